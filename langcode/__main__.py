@@ -1,0 +1,5 @@
+"""`python -m langcode`."""
+
+from langcode.frontends.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Conversational agents as graphs."""

@@ -1,0 +1,1 @@
+"""Documentation as context for a model."""

@@ -1,0 +1,1 @@
+"""Ways in: thin layers over the public API."""

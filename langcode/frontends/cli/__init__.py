@@ -1,0 +1,37 @@
+"""The `langcode` command."""
+
+import pkgutil
+import sys
+from importlib import import_module
+
+import typer
+
+from langcode.errors import CellTimeoutError, LangcodeError
+from langcode.frontends.cli import commands
+
+__all__ = ["main"]
+
+
+def _build_app() -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+    @app.callback()
+    def root() -> None:
+        """Run code in Jupyter kernels, and have a model write it.
+
+        Exit codes: 0 success, 1 the code or the agent failed, 2 usage or set-up, 124 timeout, 130 Ctrl-C.
+        """
+
+    for module in pkgutil.iter_modules(commands.__path__):
+        import_module(f"{commands.__name__}.{module.name}").register(app)
+    return app
+
+
+def main() -> None:
+    try:
+        _build_app()(prog_name="langcode")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (LangcodeError, OSError) as error:
+        print(f"langcode: {error}", file=sys.stderr)
+        sys.exit(124 if isinstance(error, CellTimeoutError) else 2)

@@ -1,0 +1,26 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+# No test may reach a real model, whatever the developer has configured.
+for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "LANGCODE_MODEL", "JUPYTER_TOKEN"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def jupyter(tmp_path):
+    from langcode.jupyter import Jupyter
+
+    with Jupyter.local(cwd=tmp_path) as session:
+        yield session
