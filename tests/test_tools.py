@@ -1,0 +1,164 @@
+import ast
+import enum
+import functools
+import threading
+from datetime import date
+from typing import Annotated, Literal
+
+import pytest
+from pydantic import BaseModel, Field
+
+from langcode.errors import ToolError
+from langcode.tools import as_tool
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    return request.param
+
+
+def add(a: int, b: int = 2) -> int:
+    """Add two numbers."""
+    return a + b
+
+
+class Unit(enum.Enum):
+    METRE = "m"
+    FOOT = "ft"
+
+
+class Point(BaseModel):
+    x: float
+    unit: Unit = Unit.METRE
+
+
+class Connection:
+    pass
+
+
+def test_stub_is_the_signature_with_real_defaults_and_the_docstring():
+    assert as_tool(add).stub == 'def add(a: int, b: int = 2) -> int:\n    """Add two numbers."""'
+
+
+def test_stub_drops_module_names_but_not_dots_in_literals():
+    def plan(day: "date | None", host: Literal["a.b"], stops: list[Point]) -> None: ...
+
+    heading = as_tool(plan).stub.splitlines()[0]
+    assert heading == "def plan(day: date | None, host: Literal['a.b'], stops: list[Point]) -> None:"
+
+
+def test_stub_tells_what_a_type_name_does_not():
+    def move(to: Point, speed: Annotated[int, Field(gt=0, description="Knots")]): ...
+
+    stub = as_tool(move).stub
+    assert '"ft"' in stub
+    assert '"x"' in stub
+    assert "Knots" in stub
+    assert "speed: int" in stub
+
+
+@pytest.mark.parametrize("description", ['ends in "', 'has """ inside', "two\nlines", "C:\\", ""])
+def test_stub_is_valid_python(description):
+    assert ast.parse(as_tool(add, description=description).stub).body[0].name == "add"
+
+
+def test_overrides_leave_the_first_tool_alone():
+    first = as_tool(add)
+    second = as_tool(first, name="plus")
+    assert as_tool(first) is first
+    assert (first.name, second.name, second.description) == ("add", "plus", "Add two numbers.")
+    assert as_tool(second, description="Sum.").stub.endswith('"""Sum."""')
+    assert second(1, b=5) == 6
+
+
+@pytest.mark.parametrize(
+    ("function", "name"), [(lambda: 1, None), (add, "get-weather"), (add, "class"), (add, ""), (3, None)]
+)
+def test_refuses_what_a_model_could_not_call(function, name):
+    with pytest.raises(ToolError, match=r"identifier|is a function"):
+        as_tool(function, name=name)
+
+
+async def test_arguments_are_converted():
+    def describe(day: date, to: Point, *rest: int, **flags: bool):
+        return day, to, rest, flags
+
+    assert await as_tool(add).call(["3"], {"b": "2"}) == 5
+    assert await as_tool(describe).call(["2024-02-29", {"x": 1, "unit": "ft"}, "7"], {"fast": "yes"}) == (
+        date(2024, 2, 29),
+        Point(x=1, unit=Unit.FOOT),
+        (7,),
+        {"fast": True},
+    )
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "message"),
+    [
+        ([], {}, "missing a required argument: 'a'"),
+        ([1, 2, 3], {}, "too many positional"),
+        ([1], {"c": 1}, "unexpected keyword argument 'c'"),
+        ([1.5], {}, "a: Input should be a valid integer.*got 1.5"),
+        (["x", "y"], {}, "a: .*got 'x'; b: .*got 'y'"),
+    ],
+)
+async def test_a_misfit_names_the_signature_and_the_argument(args, kwargs, message):
+    with pytest.raises(ToolError, match=rf"add\(a: int, b: int = 2\).*{message}"):
+        await as_tool(add).call(args, kwargs)
+
+
+async def test_a_field_as_default_gives_its_default_and_its_bounds():
+    def page(size: int = Field(10, le=50)):
+        return size
+
+    assert await as_tool(page).call() == 10
+    with pytest.raises(ToolError, match="less than or equal to 50"):
+        await as_tool(page).call([51])
+
+
+async def test_any_class_can_be_a_parameter_and_unknown_names_cost_the_others_nothing():
+    def query(connection: Connection, rows: "int", frame: "pandas.DataFrame"):  # noqa: F821
+        return connection, rows, frame
+
+    tool, connection = as_tool(query), Connection()
+    assert await tool.call([connection, "1", "any"]) == (connection, 1, "any")
+    assert "connection: Connection" in tool.stub
+    with pytest.raises(ToolError, match="instance of Connection"):
+        await tool.call([1, 1, 1])
+
+
+async def test_what_a_partial_fixes_is_hidden_and_cannot_be_changed():
+    def fetch(city: str, key: str):
+        """Look a city up."""
+        return city, key
+
+    tool = as_tool(functools.partial(fetch, key="secret"))
+    assert tool.stub == 'def fetch(city: str):\n    """Look a city up."""'
+    assert await tool.call(["Oslo"]) == ("Oslo", "secret")
+    with pytest.raises(ToolError):
+        await tool.call(["Oslo"], {"key": "other"})
+
+
+async def test_every_kind_of_callable():
+    class Doubler:
+        async def __call__(self, n: int):
+            """Double it."""
+            return 2 * n
+
+    async def halve(n: float):
+        return n / 2
+
+    assert as_tool(Doubler()).description == "Double it."
+    assert await as_tool(Doubler()).call(["4"]) == 8
+    assert await as_tool(halve).call([3]) == 1.5
+    assert await as_tool(max).call([1, 9]) == 9
+    assert await as_tool("a,b".split).call([","]) == ["a", "b"]
+    assert await as_tool(functools.cache(add)).call(["1"]) == 3
+
+
+async def test_sync_functions_leave_the_loop_free_and_their_errors_pass_through():
+    assert await as_tool(threading.get_ident).call() != threading.get_ident()
+    with pytest.raises(ZeroDivisionError):
+        await as_tool(lambda: 1 / 0, name="fail").call()
