@@ -1,6 +1,7 @@
 """Language models."""
 
+from langcode.models._openai import OpenAIModel
 from langcode.models._protocol import Model, ModelReply, ModelRequest, Usage
 from langcode.models._scripted import ScriptedModel
 
-__all__ = ["Model", "ModelReply", "ModelRequest", "ScriptedModel", "Usage"]
+__all__ = ["Model", "ModelReply", "ModelRequest", "OpenAIModel", "ScriptedModel", "Usage"]

@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, Protocol, TypedDict, runtime_checkable
 
+from langcode.errors import ModelError
+
 
 class Message(TypedDict):
     role: Literal["system", "user", "assistant"]
@@ -21,6 +23,10 @@ class ForcedTool:
     name: str
     description: str
     parameters: dict[str, Any]
+
+
+class ToolRefusedError(ModelError):
+    """The server turned down a request that has a tool, and may accept it without."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 from langcode._loop import call_user
 from langcode.errors import ModelError, UsageTypeError
+from langcode.models._openai import OpenAIModel
 from langcode.models._protocol import Model, ModelReply, ModelRequest, OnText
 
 ModelFunction = Callable[[list[Any]], str | Awaitable[str]]
@@ -28,8 +29,6 @@ class _FunctionModel:
 def as_model(model: ModelLike | None) -> Model:
     """`None` is the default OpenAI model."""
     if model is None or isinstance(model, str):
-        from langcode.models._openai import OpenAIModel
-
         return OpenAIModel(model)
     if isinstance(model, Model):
         return model
