@@ -1,0 +1,29 @@
+"""A progress bar on standard error."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def progress_bar(label: str, shown: bool | None) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function of the number done and the total. `None` shows the bar in a terminal or notebook."""
+    # The plain bar, which notebooks show too: tqdm's and rich's notebook forms need ipywidgets.
+    from tqdm import tqdm
+
+    if shown is None:
+        shown = type(sys.stderr).__module__.startswith("ipykernel") or sys.stderr.isatty()
+    bar = None
+
+    def advance(done: int, total: int) -> None:
+        nonlocal bar
+        if bar is None:
+            bar = tqdm(desc=label, initial=done, total=total, unit="")
+        bar.total = total
+        bar.update(done - bar.n)
+
+    try:
+        yield advance if shown else lambda done, total: None
+    finally:
+        if bar is not None:
+            bar.close()

@@ -1,0 +1,82 @@
+"""Loaded docs on disk: a ZIP file of JSON and NumPy arrays, with nothing in it that runs when read."""
+
+import json
+import os
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from langcode.context._passages import Passage
+from langcode.context._ranking import EmbeddingIndex, KeywordIndex
+from langcode.errors import DocsError
+
+_VERSION = 1
+_MANIFEST = "langcode-docs.json"
+_UNPACKED_BYTES = 4 * 2**30
+
+
+def is_archive(path: Path) -> bool:
+    return os.path.isfile(path) and zipfile.is_zipfile(path)
+
+
+def write_archive(
+    path: Path,
+    pages: Mapping[str, str],
+    failures: Mapping[str, str],
+    passages: Sequence[Passage],
+    indexes: Sequence[KeywordIndex | EmbeddingIndex],
+) -> None:
+    """Written beside `path` and then moved, so that a failure leaves an earlier file as it was."""
+    manifest = {"version": _VERSION, "pages": dict(pages), "failures": dict(failures)}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            folder = Path(scratch, "content")
+            folder.mkdir()
+            (folder / _MANIFEST).write_text(json.dumps(manifest))
+            (folder / "passages.json").write_text(json.dumps(list(map(vars, passages))))
+            for index in indexes:
+                index.save(folder)
+            packed = Path(scratch, "packed")
+            with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+                for file in sorted(folder.iterdir()):
+                    archive.write(file, file.name)
+            packed.replace(path)
+    except OSError as error:
+        raise DocsError(f"Cannot save the docs to {path}: {error.strerror}.") from error
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if _MANIFEST not in archive.namelist():
+                raise DocsError(f"{path} is a ZIP file that Docs.save did not write. Unpack or convert it.")
+            if sum(member.file_size for member in archive.infolist()) > _UNPACKED_BYTES:
+                raise DocsError(f"{path} unpacks to more than the limit of {_UNPACKED_BYTES >> 30} GiB.")
+            yield archive
+    except (zipfile.BadZipFile, zlib.error, OSError, KeyError, TypeError, ValueError) as error:
+        raise DocsError(f"The saved docs in {path} are damaged: {error}") from error
+
+
+def read_pages(path: Path) -> tuple[dict[str, str], dict[str, str]]:
+    """The pages and the failures."""
+    with _opened(path) as archive:
+        manifest = json.loads(archive.read(_MANIFEST))
+        if manifest["version"] > _VERSION:
+            raise DocsError(
+                f"{path} has version {manifest['version']}, and this langcode reads up to {_VERSION}. "
+                "Upgrade langcode."
+            )
+        return dict(manifest["pages"]), dict(manifest["failures"])
+
+
+def read_indexes(path: Path) -> tuple[list[Passage], KeywordIndex, EmbeddingIndex | None]:
+    with _opened(path) as archive, tempfile.TemporaryDirectory() as scratch:
+        archive.extractall(scratch)
+        folder = Path(scratch)
+        passages = [Passage(**fields) for fields in json.loads((folder / "passages.json").read_bytes())]
+        return passages, KeywordIndex.open(folder), EmbeddingIndex.open(folder)
