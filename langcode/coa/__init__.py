@@ -1,1 +1,8 @@
-"""Chain-of-Abstraction."""
+"""Chain-of-Abstraction: plan once, run the tools in parallel, fill in, refine."""
+
+from langcode.coa._agent import CoAAgent
+from langcode.coa._parser import Step, parse_plan
+from langcode.coa._python import python_tool
+from langcode.coa._records import Call, CoAEvent, CoAReply
+
+__all__ = ["Call", "CoAAgent", "CoAEvent", "CoAReply", "Step", "parse_plan", "python_tool"]

@@ -1,0 +1,98 @@
+"""A reply for a notebook: its answer, and its calls as a graph in plain SVG."""
+
+from __future__ import annotations
+
+from collections import Counter
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
+from html import escape
+from typing import TYPE_CHECKING
+
+from langcode.coa._placeholders import as_arguments, as_literal, clip
+
+if TYPE_CHECKING:
+    from langcode.coa._records import Call, CoAReply
+
+_WIDTH, _HEIGHT, _GAP_X, _GAP_Y, _LINE_CHARS = 250, 62, 20, 36, 32
+_COLOURS = {"ok": ("#e7f5ea", "#2b7a3d"), "failed": ("#fdeaea", "#b3261e")}
+_GREY = ("#f1f1f1", "#808080")
+
+
+def draw(reply: CoAReply) -> str:
+    return (
+        f'<div><p style="white-space:pre-wrap">{_text(reply.answer)}</p>{_graph(reply.calls)}'
+        f'<details><summary>Filled plan</summary><pre style="white-space:pre-wrap">'
+        f"{escape(reply.filled_plan)}</pre></details></div>"
+    )
+
+
+def _text(text: str) -> str:
+    # Notebooks typeset whatever lies between two dollar signs, unless they are in different elements.
+    return escape(text).replace("$", "<span>$</span>")
+
+
+def _graph(calls: list[Call]) -> str:
+    if not calls:
+        return ""
+    defined = {call.placeholder: index for index, call in reversed(list(enumerate(calls)))}
+    inputs = {i: [defined[name] for name in call.needs if name in defined] for i, call in enumerate(calls)}
+    rows = _rows(inputs)
+    widths, taken = Counter(rows.values()), Counter[int]()
+    widest = max(widths.values())
+    corners = {}
+    for index, row in sorted(rows.items()):
+        column = taken[row] + (widest - widths[row]) / 2
+        corners[index] = 1 + column * (_WIDTH + _GAP_X), 1 + row * (_HEIGHT + _GAP_Y)
+        taken[row] += 1
+    edges = [_edge(corners[source], corners[target]) for target in inputs for source in inputs[target]]
+    boxes = [_box(call, *corners[index]) for index, call in enumerate(calls)]
+    width, height = widest * (_WIDTH + _GAP_X), len(widths) * (_HEIGHT + _GAP_Y) - _GAP_Y + 2
+    return (
+        f'<div style="overflow:auto;max-height:40em"><svg xmlns="http://www.w3.org/2000/svg" role="img" '
+        f'aria-label="The calls of the plan" width="{width}" height="{height}" style="max-width:none" '
+        f'font-family="monospace" font-size="12">{"".join(edges + boxes)}</svg></div>'
+    )
+
+
+def _rows(inputs: dict[int, list[int]]) -> dict[int, int]:
+    """Each call one row below its lowest input. Those that a cycle holds up share the last row."""
+    sorter = TopologicalSorter(inputs)
+    with suppress(CycleError):
+        sorter.prepare()
+    rows: dict[int, int] = {}
+    row = 0
+    while ready := sorter.get_ready():
+        rows |= dict.fromkeys(ready, row)
+        sorter.done(*ready)
+        row += 1
+    return dict.fromkeys(inputs, row) | rows
+
+
+def _edge(source: tuple[float, int], target: tuple[float, int]) -> str:
+    x1, y1, x2, y2 = source[0] + _WIDTH / 2, source[1] + _HEIGHT, target[0] + _WIDTH / 2, target[1]
+    return (
+        f'<path d="M{x1} {y1}C{x1} {y1 + 24} {x2} {y2 - 30} {x2} {y2 - 6}" fill="none" stroke="#888"/>'
+        f'<path d="M{x2} {y2}l-4 -7h8z" fill="#888"/>'
+    )
+
+
+def _box(call: Call, x: float, y: int) -> str:
+    fill, stroke = _COLOURS.get(call.status, _GREY)
+    outcome = f"= {as_literal(call.result, 1000)}" if call.status == "ok" else f"{call.status}: {call.error}"
+    given = as_arguments(call.args, call.kwargs, 200) or ", ".join(call.needs)
+    title = f"{call.placeholder}: {call.tool}" if call.placeholder else call.tool
+    lines = [title, f"({given})", outcome]
+    texts = "".join(
+        f'<text x="{x + 8}" y="{y + 18 + 17 * row}" fill="#1b1b1b" '
+        f'font-weight="{"normal" if row else "bold"}">{escape(_shorten(line))}</text>'
+        for row, line in enumerate(lines)
+    )
+    return (
+        f"<g><title>{escape(clip(call.source, 1000))}\n{escape(outcome)}</title>"
+        f'<rect x="{x}" y="{y}" width="{_WIDTH}" height="{_HEIGHT}" rx="6" fill="{fill}" stroke="{stroke}"/>'
+        f"{texts}</g>"
+    )
+
+
+def _shorten(line: str) -> str:
+    return line if len(line) <= _LINE_CHARS else f"{line[: _LINE_CHARS - 1]}…"

@@ -1,0 +1,120 @@
+"""Finding `[FUNC name(arguments) = y1]` in a plan, in one pass, while the plan is still being written."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+_OPENER = r"\[ {0,4}(?i:FUNC)[\s:]"
+_IN_PROSE = re.compile(_OPENER)
+_IN_CALL = re.compile(rf"""(?P<opener>{_OPENER})|"{{3}}|'{{3}}|["'()\[\]{{}}]""")
+_IN_STRING = {
+    quote: re.compile(rf"\\.|{quote}" + (r"|\n" if len(quote) == 1 else ""), re.DOTALL)
+    for quote in ('"', "'", '"""', "'''")
+}
+_HEAD = re.compile(rf"{_OPENER}\s*([\w.-]+)\s*\(")
+_TAIL = re.compile(r"\s*=\s*(\w+)\s*\]")
+_FORM = "Write a call as [FUNC name(arguments) = y1]."
+_OPEN_STRING = (
+    "A string is not closed on its line. Check its quotes, and use triple quotes for several lines."
+)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call as a plan writes it, at `plan[start:end]`. `problem` says why it could not be read."""
+
+    tool: str
+    arguments: str
+    """The text between the call's parentheses."""
+    placeholder: str
+    start: int
+    end: int
+    problem: str | None = None
+
+
+Parser = Callable[[str], Iterable[Step]]
+
+
+def parse_plan(plan: str) -> list[Step]:
+    """Every call in a plan, in order. Anything that opens like a call gives a step, readable or not."""
+    scanner = Scanner()
+    return scanner.feed(plan) + scanner.close()
+
+
+class Scanner:
+    """Takes a plan in pieces, and gives each step as soon as its closing bracket has come."""
+
+    def __init__(self) -> None:
+        self._unread: list[str] = []
+        self._offset = 0
+        self._start: int | None = None
+        self._source: list[str] = []
+        self._depth = 0
+        self._quote: str | None = None
+
+    def feed(self, text: str) -> list[Step]:
+        # No token goes on past a "]", so text that ends in one can be read without looking ahead.
+        head, bracket, rest = text.rpartition("]")
+        if not bracket:
+            self._unread.append(text)
+            return []
+        ready, self._unread = "".join([*self._unread, head, bracket]), [rest]
+        return self._scan(ready)
+
+    def close(self) -> list[Step]:
+        steps = self._scan("".join(self._unread))
+        if self._start is not None:
+            steps.append(self._end("", _OPEN_STRING if self._quote else f"It is not closed. {_FORM}"))
+        return steps
+
+    def _scan(self, text: str) -> list[Step]:
+        steps = []
+        position = begin = 0
+        while match := self._tokens.search(text, position):
+            token, position = match[0], match.end()
+            if self._start is None or match.lastgroup == "opener":
+                if self._start is not None:
+                    problem = f"It is not closed before the next call, and calls cannot nest. {_FORM}"
+                    steps.append(self._end(text[begin : match.start()], problem))
+                begin = match.start()
+                self._start = self._offset + begin
+            elif self._quote:
+                if token == self._quote:
+                    self._quote = None
+                elif token == "\n":
+                    steps.append(self._end(text[begin : match.start()], _OPEN_STRING))
+            elif token in "([{":
+                self._depth += 1
+            elif token not in ")]}":
+                self._quote = token
+            elif self._depth:
+                self._depth -= 1
+            elif token == "]":
+                steps.append(self._end(text[begin:position]))
+        if self._start is not None:
+            self._source.append(text[begin:])
+        self._offset += len(text)
+        return steps
+
+    @property
+    def _tokens(self) -> re.Pattern[str]:
+        if self._start is None:
+            return _IN_PROSE
+        return _IN_STRING[self._quote] if self._quote else _IN_CALL
+
+    def _end(self, last: str, problem: str | None = None) -> Step:
+        assert self._start is not None
+        source, start = "".join([*self._source, last]), self._start
+        self._start, self._source, self._depth, self._quote = None, [], 0, None
+        span = start, start + len(source)
+        head = _HEAD.match(source)
+        if problem or not head:
+            return Step(head[1] if head else "", "", "", *span, problem or f"It names no function. {_FORM}")
+        arguments, _, rest = source[head.end() :].rpartition(")")
+        tail = _TAIL.fullmatch(rest)
+        if not tail or not tail[1].isidentifier():
+            problem = f"It must end in a new placeholder, and not in a value. {_FORM}"
+            return Step(head[1], arguments, "", *span, problem)
+        return Step(head[1], arguments, tail[1], *span)

@@ -1,0 +1,100 @@
+"""What the model is told."""
+
+from collections.abc import Sequence
+from string import Formatter
+
+from langcode.coa._placeholders import as_literal, clip
+from langcode.coa._records import Call
+from langcode.errors import UsageError, UsageTypeError
+
+_PROBLEMS_SHOWN = 10
+
+PLAN_PROMPT = """\
+Reason towards the answer in a few short sentences, and leave every calculation and look-up to a function.
+Write each call inside its sentence as [FUNC name(arguments) = y1], with a new placeholder each time: \
+y1, y2 and so on. The calls run later, so never write or guess a result. Use its placeholder instead.
+Arguments are Python literals and placeholders. A placeholder also works in a list or a string.
+If no function is needed, just give the answer.
+
+Examples, whose functions may differ from yours:
+
+Question: Is it warmer in Oslo or in the capital of Peru?
+Plan:
+Oslo has [FUNC weather("Oslo") = y1].
+The capital of Peru is [FUNC search("capital of Peru") = y2].
+It has [FUNC weather(y2) = y3].
+The answer is the warmer of y1 and y3.
+
+Question: A ferry has 4 decks with 35 seats each. 18 seats are empty. A ticket costs $6. \
+How much did the passengers pay?
+Plan:
+The ferry has [FUNC multiply(4, 35) = y1] seats.
+It carries [FUNC subtract(y1, 18) = y2] passengers.
+They paid [FUNC multiply(y2, 6) = y3] dollars.
+The answer is y3.
+
+Question: Ines picks 54 pears. Her brother picks a third as many. How many do they pick together?
+Plan:
+Her brother picks [FUNC divide(54, 3) = y1] pears.
+Together they pick [FUNC add(54, y1) = y2] pears.
+The answer is y2.
+
+You can call only these functions:
+```python
+{functions}
+```
+
+Question: {question}
+Plan:"""
+
+REFINE_PROMPT = """\
+The notes below work towards the answer to a question. In each [FUNC ...], the value after "=" is what a \
+function really returned: rely on it as data, and do not work it out again. \
+Answer the question directly and briefly, without mentioning the notes or the functions.
+
+Question: {question}
+
+Notes:
+{prev_reasoning}
+
+Answer:"""
+
+
+def check_template(name: str, template: str, slots: set[str], required: set[str]) -> str:
+    if not isinstance(template, str):
+        raise UsageTypeError(f"{name} must be a string, not {type(template).__name__}.")
+    advice = f"Its slots are {_braced(slots)}. Write any other brace twice: {{{{ and }}}}."
+    try:
+        used = {field for _, field, _, _ in Formatter().parse(template) if field is not None}
+    except ValueError as error:
+        raise UsageError(f"{name} cannot be read: {error}. {advice}") from None
+    if used - slots:
+        raise UsageError(f"{name} has the unknown slot {_braced(used - slots)}. {advice}")
+    if required - used:
+        raise UsageError(f"{name} lacks {_braced(required - used)}. {advice}")
+    return template
+
+
+def _braced(names: set[str]) -> str:
+    return " and ".join(f"{{{name}}}" for name in sorted(names))
+
+
+def list_problems(problems: Sequence[str]) -> str:
+    lines = [f"- {problem}" for problem in problems[:_PROBLEMS_SHOWN]]
+    if len(problems) > _PROBLEMS_SHOWN:
+        lines.append(f"- And {len(problems) - _PROBLEMS_SHOWN} more.")
+    return "\n".join(lines)
+
+
+def list_results(calls: Sequence[Call], limit: int) -> str:
+    return "\n".join(f"- {clip(call.source, 200)} gave {as_literal(call.result, limit)}" for call in calls)
+
+
+def repair_prompt(problems: Sequence[str], results: str) -> str:
+    worked = (
+        f"These calls worked, and will not run again if you repeat them:\n{results}\n\n" if results else ""
+    )
+    return (
+        f"That plan did not work:\n{list_problems(problems)}\n\n{worked}"
+        "Write the whole plan again, corrected, in the same format."
+    )
