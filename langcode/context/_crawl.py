@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import mimetypes
 import posixpath
 from dataclasses import dataclass
+from urllib.parse import urljoin
 
 import anyio
 import httpx2
@@ -147,9 +149,12 @@ def _format_of(response: httpx2.Response) -> Format:
 
 def _links(url: httpx2.URL, page: _Page) -> set[str]:
     document = parse_html(page.content, page.encoding)
-    document.resolve_links(document.base_url(str(url)))
+    base, links = document.base_url(str(url)), set()
     anchors = document.select("a[href]:not([rel~=nofollow]):not([download])")
-    return {str(anchor.attrs["href"]).partition("#")[0] for anchor in anchors}
+    for href in {str(anchor.attrs["href"]).strip().partition("#")[0] for anchor in anchors}:
+        with contextlib.suppress(ValueError):  # One malformed link must not cost the page.
+            links.add(urljoin(base, href))
+    return links
 
 
 def _parse(link: str) -> httpx2.URL | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -138,8 +139,10 @@ async def _unit_vectors(texts: Sequence[str], embed: Embed) -> NDArray[Any]:
 def embed_with_openai(model: str, texts: list[str]) -> list[list[float]]:
     import openai
 
+    # A local server wants no key, but the SDK does.
+    key = os.environ.get("OPENAI_API_KEY") or ("none" if os.environ.get("OPENAI_BASE_URL") else None)
     try:
-        with openai.OpenAI() as client:
+        with openai.OpenAI(api_key=key) as client:
             answer = client.embeddings.create(model=model, input=texts, encoding_format="float")
     except openai.AuthenticationError:  # Its message may quote the key.
         raise DocsError(f"The embedding model {model!r} refused the key in OPENAI_API_KEY.") from None
