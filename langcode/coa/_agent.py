@@ -12,7 +12,7 @@ from langcode._loop import callers
 from langcode._streams import AsyncStream, Emit, Stream, discard
 from langcode.coa._graph import Bounds
 from langcode.coa._parser import Parser, parse_plan
-from langcode.coa._plan import MENTION_CHARS, RESULT_CHARS, Plan, Planner
+from langcode.coa._plan import Plan, Planner
 from langcode.coa._prompts import (
     PLAN_PROMPT,
     REFINE_PROMPT,
@@ -71,7 +71,7 @@ class CoAAgent:
         self._parser = parser
         self._verbose = verbose
         self._model = as_model(model)
-        self.history: list[Message] = list(history)
+        self.history: list[Message] = _messages(history)
         """Each question and answer of the chat, as plain dicts."""
 
     def run(self, question: str) -> CoAReply:
@@ -149,8 +149,7 @@ class CoAAgent:
             repairs.append(Repair(text, calls, problems))
             await emit(CoAEvent("repair", list_problems(problems)))
             earlier = {name: call for name, call in plan.graph.known.items() if call.status == "ok"}
-            results = list_results(list(earlier.values()), MENTION_CHARS)
-            messages += [_assistant(text or "(empty)"), _user(repair_prompt(problems, results))]
+            messages += [_assistant(text or "(empty)"), _user(repair_prompt(problems, earlier.values()))]
         return plan, CoAReply("", text, plan.filled(), plan.carried_over + calls, problems, repairs, usage)
 
     async def _conclude(
@@ -171,9 +170,7 @@ class CoAAgent:
         if plan.calls:
             await emit(CoAEvent("filled_plan", reply.filled_plan))
         if plan.calls and reply.success and self._refine:
-            notes = reply.filled_plan
-            if results := list_results(plan.carried_over, RESULT_CHARS):
-                notes = f"Earlier results:\n{results}\n\n{notes}"
+            notes = list_results(plan.carried_over) + reply.filled_plan
             prompt = self._refine_prompt.format(question=question, prev_reasoning=notes)
             refined = await self._model.generate(ModelRequest([*history, _user(prompt)]), on_text)
             reply.usage += refined.usage
@@ -206,6 +203,16 @@ def _by_name(functions: Iterable[Callable[..., Any] | Tool]) -> dict[str, Tool]:
         if tools.setdefault(tool.name, tool) is not tool:
             raise UsageError(f'Two tools are called {tool.name}. Rename one: as_tool(function, name="...").')
     return tools
+
+
+def _messages(history: Iterable[Message]) -> list[Message]:
+    messages = list(history)
+    for message in messages:
+        if not (isinstance(message, dict) and {"role", "content"} <= message.keys()):
+            raise UsageTypeError(
+                f'history must be a list of {{"role", "content"}} dicts, and has {message!r}.'
+            )
+    return messages
 
 
 def _count(name: str, value: int, least: int) -> int:

@@ -5,6 +5,11 @@ import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
+RESULT_CHARS = 20_000
+"""How much of a result a model is shown, at the call that gave it."""
+MENTION_CHARS = 400
+"""How much of it is repeated wherever else its placeholder stands."""
+
 # Only names like y1 count without braces: a placeholder called `city` must not rewrite that word.
 _MENTION = re.compile(r"\{(?P<braced>[^\W\d]\w*)\}|\b(?P<bare>y[0-9]+)\b")
 NUMBERED = re.compile(r"y[0-9]+")

@@ -14,7 +14,7 @@ from langcode._streams import Emit
 from langcode.coa._arguments import show_arguments
 from langcode.coa._graph import Bounds, Graph
 from langcode.coa._parser import Parser, Scanner, Step, parse_plan
-from langcode.coa._placeholders import as_literal, as_text, clip, fill, mentions
+from langcode.coa._placeholders import MENTION_CHARS, RESULT_CHARS, as_literal, as_text, clip, fill, mentions
 from langcode.coa._records import Call, CoAEvent
 from langcode.coa._toolbox import Toolbox
 from langcode.errors import PlanError, UsageError
@@ -22,10 +22,6 @@ from langcode.models import Model, ModelReply, ModelRequest
 from langcode.models._protocol import Message
 
 MAX_PLAN_CHARS = 1_000_000
-RESULT_CHARS = 20_000
-"""How much of a result a model is shown, at the call that gave it."""
-MENTION_CHARS = 400
-"""How much of it is repeated wherever else its placeholder stands."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +85,8 @@ class Plan:
         return self._join(lambda text: fill(text, values, as_text), lambda _, call: as_text(call.result))
 
     def _join(self, show_prose: Callable[[str], str], show_call: Callable[[Step, Call], str]) -> str:
-        parts, position = [], 0
+        parts: list[str] = []
+        position = 0
         for step, call in sorted(self.graph.steps, key=lambda pair: pair[0].start):
             parts += show_prose(self.reply.text[position : step.start]), show_call(step, call)
             position = step.end

@@ -1,9 +1,9 @@
 """What the model is told."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from string import Formatter
 
-from langcode.coa._placeholders import as_literal, clip
+from langcode.coa._placeholders import MENTION_CHARS, RESULT_CHARS, as_arguments, as_literal, clip
 from langcode.coa._records import Call
 from langcode.errors import UsageError, UsageTypeError
 
@@ -86,15 +86,17 @@ def list_problems(problems: Sequence[str]) -> str:
     return "\n".join(lines)
 
 
-def list_results(calls: Sequence[Call], limit: int) -> str:
-    return "\n".join(f"- {clip(call.source, 200)} gave {as_literal(call.result, limit)}" for call in calls)
+def list_results(calls: Iterable[Call]) -> str:
+    """Calls as a filled plan shows them, one a line."""
+    return "".join(
+        f"[FUNC {call.tool}({as_arguments(call.args, call.kwargs, MENTION_CHARS)}) "
+        f"= {as_literal(call.result, RESULT_CHARS)}]\n"
+        for call in calls
+    )
 
 
-def repair_prompt(problems: Sequence[str], results: str) -> str:
-    worked = (
-        f"These calls worked, and will not run again if you repeat them:\n{results}\n\n" if results else ""
-    )
-    return (
-        f"That plan did not work:\n{list_problems(problems)}\n\n{worked}"
-        "Write the whole plan again, corrected, in the same format."
-    )
+def repair_prompt(problems: Sequence[str], succeeded: Iterable[Call]) -> str:
+    parts = [f"That plan did not work:\n{list_problems(problems)}"]
+    if lines := [f"- {clip(it.source, 200)} gave {as_literal(it.result, MENTION_CHARS)}" for it in succeeded]:
+        parts.append("\n".join(["These calls worked, and will not run again if you repeat them:", *lines]))
+    return "\n\n".join([*parts, "Write the whole plan again, corrected, in the same format."])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Literal
@@ -89,8 +90,12 @@ class CoAEvent:
 
 def _jsonable(value: Any) -> Any:
     try:
-        plain = to_jsonable_python(value, fallback=as_text, bytes_mode="base64", inf_nan_mode="strings")
-        json.dumps(plain, allow_nan=False)
-    except (ValueError, TypeError):
+        return json.loads(json.dumps(value, default=_simplify, allow_nan=False))
+    except (ValueError, TypeError, RecursionError):
         return as_text(value)
-    return plain
+
+
+def _simplify(value: Any) -> Any:
+    if isinstance(value, Iterator):  # pydantic would use it up.
+        return as_text(value)
+    return to_jsonable_python(value, fallback=as_text, bytes_mode="base64")

@@ -34,7 +34,6 @@ class Toolbox:
         self._timeout = timeout
         self._succeeded: defaultdict[Hashable, list[Call]] = defaultdict(list)
         self._reusable: dict[Hashable, list[Call]] = {}
-        self._results: set[int] = set()
 
     def next_plan(self) -> None:
         """Each success so far can stand in once, so a plan that rolls a die twice gets two rolls."""
@@ -57,7 +56,7 @@ class Toolbox:
             call.args, call.kwargs = arguments.evaluate(values, tool.signature, fill_strings=not is_code)
             if is_code:
                 call.kwargs = {name: values[name] for name in values if arguments.needs[name]} | call.kwargs
-            key = self._key(tool, call)
+            key = _key(tool, call)
         except Exception as error:
             return _fail(call, error)
         if earlier := self._reusable.get(key):
@@ -67,7 +66,6 @@ class Toolbox:
         await self._call(tool, call)
         if call.status == "ok":
             self._succeeded[key].append(call)
-            self._results.add(id(call.result))
         else:
             self.a_tool_failed = True
         return None
@@ -84,29 +82,32 @@ class Toolbox:
             call.status, call.error = "failed", f"It did not finish within {describe(self._timeout)}."
         call.duration = timedelta(seconds=time.perf_counter() - started)
 
-    def _key(self, tool: Tool, call: Call) -> Hashable:
-        """Equal for two calls that give a tool the same values, however each plan wrote them."""
-        try:
-            bound = tool.signature.bind(*call.args, **call.kwargs)
-        except TypeError:
-            return None  # The tool itself will refuse these, in better words.
-        bound.apply_defaults()
-        return tool.name, self._freeze(bound.arguments)
 
-    def _freeze(self, value: Any) -> Hashable:
-        if isinstance(value, dict | list | tuple | set) and id(value) in self._results:
-            return id(value)
-        if isinstance(value, dict):
-            return dict, frozenset((key, self._freeze(item)) for key, item in value.items())
-        if isinstance(value, list | tuple):
-            return list, tuple(map(self._freeze, value))
-        if isinstance(value, set):
-            return set, frozenset(value)
-        try:
-            hash(value)
-        except TypeError:
-            return id(value)
-        return type(value), value
+def _key(tool: Tool, call: Call) -> Hashable:
+    """Equal for two calls that give a tool the same values, however each plan wrote them."""
+    try:
+        bound = tool.signature.bind(*call.args, **call.kwargs)
+    except TypeError:
+        return None  # The tool itself will refuse these, in better words.
+    bound.apply_defaults()
+    try:
+        return tool.name, _freeze(bound.arguments)
+    except RecursionError:  # A result that contains itself.
+        return tool.name, tuple(map(id, bound.arguments.values()))
+
+
+def _freeze(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return dict, frozenset((key, _freeze(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return list, tuple(map(_freeze, value))
+    if isinstance(value, set):
+        return set, frozenset(value)
+    try:
+        hash(value)
+    except TypeError:
+        return id(value)
+    return type(value).__name__, value
 
 
 def _fail(call: Call, error: BaseException) -> None:

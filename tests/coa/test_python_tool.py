@@ -1,0 +1,39 @@
+import pytest
+
+from langcode.coa import python_tool
+from tests.coa.kit import TOOLS, agent_for, run
+
+
+def test_code_runs_in_the_kernel_and_values_keep_their_types(jupyter):
+    plan = """
+    [FUNC add(-5, 2) = y1]
+    [FUNC python("import math\\n[y1 ** 2, math.factorial(n)]", n=5) = y2]
+    [FUNC add(y2[0], y2[1]) = y3]
+    [FUNC python("print('total', y3)") = y4]
+    [FUNC python("range") = y5]
+    """
+    reply = run(plan, tools=[*TOOLS, python_tool(jupyter)])
+    assert [call.result for call in reply.calls] == [-3, [9, 120], 129, "total 129", "range"]
+    assert jupyter.run_cell("math.floor(n)").text.strip() == "5"
+
+
+def test_a_tools_output_reaches_the_code_as_data(jupyter):
+    def page():
+        return "1 / 0"
+
+    tools = [page, python_tool(jupyter, name="calculate")]
+    plan = '[FUNC page() = y1] [FUNC calculate("y1") = y2] [FUNC calculate("len(y1)") = y3]'
+    assert [call.result for call in run(plan, tools=tools).calls] == ["1 / 0", "1 / 0", 5]
+
+
+@pytest.mark.anyio
+async def test_parallel_calls_do_not_see_each_others_arguments(jupyter):
+    plan = " ".join(f'[FUNC python("n * 2", n={n}) = y{n}]' for n in range(6))
+    assert (await agent_for(plan, tools=[python_tool(jupyter)]).arun("q")).answer == "0 2 4 6 8 10"
+
+
+def test_errors_go_back_to_the_model_and_a_timeout_stops_the_cell(jupyter):
+    tools = [python_tool(jupyter)]
+    assert "ZeroDivisionError" in run('[FUNC python("1 / 0") = y1]', tools=tools).problems[0]
+    assert "did not finish" in run('[FUNC python("while True: pass") = y1]', tools=tools, timeout=300).answer
+    assert run('[FUNC python("6 * 7") = y1]', tools=tools).answer == "42"
