@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 from html import escape
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from langcode.coa._placeholders import as_arguments, as_literal, clip
@@ -37,16 +38,14 @@ def _graph(calls: list[Call]) -> str:
     defined = {call.placeholder: index for index, call in reversed(list(enumerate(calls)))}
     inputs = {i: [defined[name] for name in call.needs if name in defined] for i, call in enumerate(calls)}
     rows = _rows(inputs)
-    widths, taken = Counter(rows.values()), Counter[int]()
-    widest = max(widths.values())
+    taken = Counter[int]()
     corners = {}
     for index, row in sorted(rows.items()):
-        column = taken[row] + (widest - widths[row]) / 2
-        corners[index] = 1 + column * (_WIDTH + _GAP_X), 1 + row * (_HEIGHT + _GAP_Y)
+        corners[index] = 1 + taken[row] * (_WIDTH + _GAP_X), 1 + row * (_HEIGHT + _GAP_Y)
         taken[row] += 1
     edges = [_edge(corners[source], corners[target]) for target in inputs for source in inputs[target]]
     boxes = [_box(call, *corners[index]) for index, call in enumerate(calls)]
-    width, height = widest * (_WIDTH + _GAP_X), len(widths) * (_HEIGHT + _GAP_Y) - _GAP_Y + 2
+    width, height = max(taken.values()) * (_WIDTH + _GAP_X), len(taken) * (_HEIGHT + _GAP_Y)
     return (
         f'<div style="overflow:auto;max-height:40em"><svg xmlns="http://www.w3.org/2000/svg" role="img" '
         f'aria-label="The calls of the plan" width="{width}" height="{height}" style="max-width:none" '
@@ -68,19 +67,28 @@ def _rows(inputs: dict[int, list[int]]) -> dict[int, int]:
     return dict.fromkeys(inputs, row) | rows
 
 
-def _edge(source: tuple[float, int], target: tuple[float, int]) -> str:
-    x1, y1, x2, y2 = source[0] + _WIDTH / 2, source[1] + _HEIGHT, target[0] + _WIDTH / 2, target[1]
+def _edge(source: tuple[int, int], target: tuple[int, int]) -> str:
+    """An arrow that is not to the next row goes down the gap between two columns, clear of every box."""
+    points = [(source[0] + _WIDTH // 2, source[1] + _HEIGHT), (target[0] + _WIDTH // 2, target[1] - 6)]
+    (x1, y1), (x2, y2) = points
+    if target[1] != source[1] + _HEIGHT + _GAP_Y:
+        gap = min(source[0], target[0]) + _WIDTH + _GAP_X // 2
+        points[1:1] = (gap, y1 + _GAP_Y - 6), (gap, y2 - _GAP_Y + 6)
+    curves = "".join(
+        f"L{xb} {yb}" if xa == xb else f"C{xa} {ya + 20} {xb} {yb - 20} {xb} {yb}"
+        for (xa, ya), (xb, yb) in pairwise(points)
+    )
     return (
-        f'<path d="M{x1} {y1}C{x1} {y1 + 24} {x2} {y2 - 30} {x2} {y2 - 6}" fill="none" stroke="#888"/>'
-        f'<path d="M{x2} {y2}l-4 -7h8z" fill="#888"/>'
+        f'<path d="M{x1} {y1}{curves}" fill="none" stroke="#888"/>'
+        f'<path d="M{x2} {y2 + 6}l-4 -7h8z" fill="#888"/>'
     )
 
 
-def _box(call: Call, x: float, y: int) -> str:
+def _box(call: Call, x: int, y: int) -> str:
     fill, stroke = _COLOURS.get(call.status, _GREY)
     outcome = f"= {as_literal(call.result, 1000)}" if call.status == "ok" else f"{call.status}: {call.error}"
     given = as_arguments(call.args, call.kwargs, 200) or ", ".join(call.needs)
-    title = f"{call.placeholder}: {call.tool}" if call.placeholder else call.tool
+    title = f"{call.placeholder}: {call.tool}" if call.placeholder else call.source
     lines = [title, f"({given})", outcome]
     texts = "".join(
         f'<text x="{x + 8}" y="{y + 18 + 17 * row}" fill="#1b1b1b" '
