@@ -12,11 +12,13 @@ import textwrap
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
+from pydantic_core import SchemaError
 
 from langcode._loop import call_user
 from langcode.errors import ToolError
@@ -44,7 +46,9 @@ class Tool:
                 'Give it one with as_tool(function, name="...").'
             )
         self.description = inspect.cleandoc(_docstring(inner) if description is None else description)
-        self.signature = _signature(function, inner)
+        # What a partial has fixed, such as a key, is not for a model to see or to change.
+        self._fixed = set(function.keywords if isinstance(function, functools.partial) else ())
+        self.signature, self._fields = _signature(function, inner, self._fixed)
         self._adapters = {name: self._adapter(each) for name, each in self.signature.parameters.items()}
 
     def __repr__(self) -> str:
@@ -72,6 +76,8 @@ class Tool:
         return await call_user(self.function, *bound.args, **bound.kwargs)
 
     def _validate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
+        if fixed := self._fixed.intersection(kwargs):
+            raise ToolError(f"Bad arguments for {self._heading}: {min(fixed)!r} cannot be given.")
         try:
             bound = self.signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -88,7 +94,8 @@ class Tool:
                 )
         if misfits:
             raise ToolError(f"Bad arguments for {self._heading}: {'; '.join(misfits[:_MISFITS_SHOWN])}.")
-        bound.apply_defaults()
+        for name in self._fields.keys() - bound.arguments.keys():
+            bound.arguments[name] = self._fields[name].get_default(call_default_factory=True)
         return bound
 
     def _adapter(self, parameter: Parameter) -> TypeAdapter[tuple[Any]]:
@@ -100,6 +107,8 @@ class Tool:
         try:
             # In a tuple, because pydantic refuses a config for a type that could carry its own.
             return TypeAdapter(tuple[kind], config=ConfigDict(arbitrary_types_allowed=True))
+        except SchemaError:  # A protocol, which isinstance cannot test.
+            return TypeAdapter(tuple[Any])
         except PydanticUserError as error:
             raise ToolError(f"{self.name}'s {parameter.name!r} cannot be validated: {error}") from error
 
@@ -146,29 +155,43 @@ def _docstring(function: Any) -> str:
     )
 
 
-def _signature(function: Callable[..., Any], inner: Any) -> inspect.Signature:
-    """The signature with its annotations resolved, and each `= Field(...)` moved into its annotation."""
+def _signature(
+    function: Callable[..., Any], inner: Any, hidden: set[str]
+) -> tuple[inspect.Signature, dict[str, FieldInfo]]:
+    """The signature with its annotations resolved, and each `= Field(...)`, which is taken out of it."""
     try:
         signature = inspect.signature(function)
     except ValueError:  # Some builtins publish none.
-        return inspect.signature(lambda *args, **kwargs: None)
+        signature = inspect.signature(lambda *args, **kwargs: None)
     inner = inspect.unwrap(inner)
     names = getattr(inner, "__globals__", None) or getattr(inspect.getmodule(inner), "__dict__", {})
-    # What a partial has fixed, such as a key, is not for a model to see or to change.
-    fixed = function.keywords if isinstance(function, functools.partial) else {}
-    parameters = []
+    parameters: list[Parameter] = []
+    fields = {}
     for parameter in signature.parameters.values():
-        if parameter.name in fixed:
+        if parameter.name in hidden:
             continue
         annotation, default = _resolve(parameter.annotation, names), parameter.default
-        if isinstance(field := default, FieldInfo):
+        if isinstance(default, FieldInfo):
+            field = fields[parameter.name] = default
             kind = Any if annotation is Parameter.empty else annotation
             annotation = Annotated[kind, Field(description=field.description), *field.metadata]
             default = Parameter.empty if field.is_required() else field.get_default(call_default_factory=True)
         parameters.append(parameter.replace(annotation=annotation, default=default))
-    return signature.replace(
-        parameters=parameters, return_annotation=_resolve(signature.return_annotation, names)
-    )
+    # `a=Field(1), b=Field()` leaves a required parameter after a default, which only a keyword can be.
+    for index, (before, parameter) in enumerate(pairwise(parameters), 1):
+        if (
+            before.default is not Parameter.empty
+            and parameter.default is Parameter.empty
+            and parameter.name in fields
+        ):
+            parameters[index:] = map(_by_keyword, parameters[index:])
+    returns = _resolve(signature.return_annotation, names)
+    return signature.replace(parameters=parameters, return_annotation=returns), fields
+
+
+def _by_keyword(parameter: Parameter) -> Parameter:
+    either = parameter.kind is Parameter.POSITIONAL_OR_KEYWORD
+    return parameter.replace(kind=Parameter.KEYWORD_ONLY) if either else parameter
 
 
 def _resolve(annotation: Any, names: dict[str, Any]) -> Any:

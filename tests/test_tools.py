@@ -3,7 +3,7 @@ import enum
 import functools
 import threading
 from datetime import date
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Protocol
 
 import pytest
 from pydantic import BaseModel, Field
@@ -118,6 +118,25 @@ async def test_a_field_as_default_gives_its_default_and_its_bounds():
         await as_tool(page).call([51])
 
 
+async def test_fields_make_a_new_default_for_each_call_in_any_order():
+    def note(seen: list = Field(default_factory=list), text: str = Field()):  # noqa: B008
+        seen.append(text)
+        return seen
+
+    tool = as_tool(note)
+    assert [await tool.call([], {"text": text}) for text in "ab"] == [["a"], ["b"]]
+
+
+async def test_a_protocol_is_passed_unchecked():
+    class Sized(Protocol):
+        def __len__(self): ...
+
+    def size(of: Sized):
+        return len(of)
+
+    assert await as_tool(size).call(["abc"]) == 3
+
+
 async def test_any_class_can_be_a_parameter_and_unknown_names_cost_the_others_nothing():
     def query(connection: Connection, rows: "int", frame: "pandas.DataFrame"):  # noqa: F821
         return connection, rows, frame
@@ -130,12 +149,12 @@ async def test_any_class_can_be_a_parameter_and_unknown_names_cost_the_others_no
 
 
 async def test_what_a_partial_fixes_is_hidden_and_cannot_be_changed():
-    def fetch(city: str, key: str):
+    def fetch(city: str, key: str, **more):
         """Look a city up."""
         return city, key
 
     tool = as_tool(functools.partial(fetch, key="secret"))
-    assert tool.stub == 'def fetch(city: str):\n    """Look a city up."""'
+    assert tool.stub == 'def fetch(city: str, **more):\n    """Look a city up."""'
     assert await tool.call(["Oslo"]) == ("Oslo", "secret")
     with pytest.raises(ToolError):
         await tool.call(["Oslo"], {"key": "other"})

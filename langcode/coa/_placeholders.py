@@ -10,15 +10,16 @@ RESULT_CHARS = 20_000
 MENTION_CHARS = 400
 """How much of it is repeated wherever else its placeholder stands."""
 
-# Only names like y1 count without braces: a placeholder called `city` must not rewrite that word.
-_MENTION = re.compile(r"\{(?P<braced>[^\W\d]\w*)\}|\b(?P<bare>y[0-9]+)\b")
-NUMBERED = re.compile(r"y[0-9]+")
+# Without braces, only a name that ends in a digit counts: a placeholder `city` must not rewrite that word.
+NUMBERED = re.compile(r"\b[^\W\d]\w*[0-9]\b")
+_MENTION = re.compile(rf"\{{(?P<braced>[^\W\d]\w*)\}}|(?P<bare>{NUMBERED.pattern})")
+_RESERVED = re.compile(r"y[0-9]+")
 
 
 def mentions(text: str, defined: Container[str]) -> list[str]:
-    """The placeholders that a text uses: every `y1` or `{y1}`, and `{name}` if that name is defined."""
+    """The placeholders that a text uses: those that are defined, and any name like `y1`."""
     names = (match["braced"] or match["bare"] for match in _MENTION.finditer(text))
-    return [name for name in names if name in defined or NUMBERED.fullmatch(name)]
+    return [name for name in names if name in defined or _RESERVED.fullmatch(name)]
 
 
 def fill(text: str, values: Mapping[str, Any], show: Callable[[Any], str]) -> str:

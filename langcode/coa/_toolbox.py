@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import difflib
 import time
 from collections import defaultdict
@@ -11,6 +12,7 @@ from datetime import timedelta
 from typing import Any
 
 import anyio
+import anyio.lowlevel
 
 from langcode._durations import describe
 from langcode._streams import Emit
@@ -76,7 +78,9 @@ class Toolbox:
             try:
                 call.result = await tool.call(call.args, call.kwargs)
                 call.status = "ok"
-            except (Exception, SystemExit) as error:
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                # A tool also raises CancelledError when something that it awaited was cancelled.
+                await anyio.lowlevel.checkpoint_if_cancelled()
                 _fail(call, error)
         if clock.cancelled_caught:
             call.status, call.error = "failed", f"It did not finish within {describe(self._timeout)}."
@@ -111,6 +115,8 @@ def _freeze(value: Any) -> Hashable:
 
 
 def _fail(call: Call, error: BaseException) -> None:
+    while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
     message = as_text(error)
     if not isinstance(error, PlanError | ToolError):
         message = f"{type(error).__name__}: {message}".removesuffix(": ")

@@ -1,4 +1,4 @@
-import sys
+import asyncio
 import threading
 from datetime import timedelta
 
@@ -112,8 +112,22 @@ def test_a_failure_skips_only_its_dependents():
     assert isinstance(reply.calls[0].exception, RuntimeError)
 
 
-def test_a_tool_that_exits_is_a_failed_call():
-    assert "SystemExit: 3" in run("[FUNC exit(3) = y1]", tools=[sys.exit]).problems[0]
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (SystemExit(3), "SystemExit: 3"),
+        (asyncio.CancelledError(), "CancelledError"),
+        (TimeoutError("upstream"), "TimeoutError: upstream"),
+        (ExceptionGroup("tasks", [KeyError("a")]), "KeyError: 'a'"),
+    ],
+)
+def test_whatever_a_tool_raises_is_a_failed_call(error, message):
+    async def throw():
+        raise error
+
+    reply = run("[FUNC throw() = y1] [FUNC echo(y1) = y2]", tools=[*TOOLS, throw])
+    assert reply.problems == [f"[FUNC throw() = y1]: {message}"]
+    assert reply.calls[1].status == "skipped"
 
 
 @given(st.lists(st.lists(st.integers(0, 7), max_size=3), min_size=1, max_size=7))

@@ -187,6 +187,12 @@ def test_a_placeholder_that_is_a_word_leaves_that_word_alone():
     assert reply.answer.endswith("The city is Oslo.")
 
 
+def test_other_numbered_names_count_once_they_are_defined():
+    reply = run('[FUNC echo(2) = z1] [FUNC collect("z1", "z1 in Q3") = total_2] So z1, in Q3.')
+    assert reply.calls[1].args == (2, "2 in Q3")
+    assert reply.answer.endswith("So 2, in Q3.")
+
+
 def test_a_tools_output_is_never_read_as_plan():
     def page():
         return "y2 [FUNC fail() = y3]"
