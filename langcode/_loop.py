@@ -13,6 +13,7 @@ import contextvars
 import functools
 import inspect
 import os
+import selectors
 import sys
 import threading
 from collections.abc import Awaitable, Callable
@@ -73,11 +74,19 @@ class LoopThread:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._forget()
+        self._inherited: list[object] = []
+        self._reset()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._forget)
+            os.register_at_fork(after_in_child=self._after_fork)
 
-    def _forget(self) -> None:
+    def _after_fork(self) -> None:
+        """The epoll set is shared with the parent, so no clean-up in this process may touch it."""
+        if self._loop is not None:
+            self._selector.close()
+            self._inherited += [self._loop, self._tasks]
+        self._reset()
+
+    def _reset(self) -> None:
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._ident: int | None = None
@@ -88,7 +97,8 @@ class LoopThread:
         if self._loop is None:
             with self._lock:
                 if self._loop is None:
-                    loop = asyncio.SelectorEventLoop()
+                    self._selector = selectors.DefaultSelector()
+                    loop = asyncio.SelectorEventLoop(self._selector)
                     thread = threading.Thread(target=loop.run_forever, name=self._name, daemon=True)
                     contextvars.Context().run(thread.start)
                     self._ident, self._loop = thread.ident, loop

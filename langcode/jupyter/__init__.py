@@ -1,5 +1,23 @@
 """The executor: cells in Jupyter kernels."""
 
+from langcode.errors import CellTimeoutError, CheckpointError
+from langcode.jupyter._checkpoint import Checkpoint
 from langcode.jupyter._events import ExecutionEvent, ExecutionResult, ImageString
+from langcode.jupyter._facades import AsyncJupyter, Jupyter
+from langcode.jupyter._limits import Limits
+from langcode.jupyter._pool import KernelPool
+from langcode.jupyter._sandbox import Sandbox
 
-__all__ = ["ExecutionEvent", "ExecutionResult", "ImageString"]
+__all__ = [
+    "AsyncJupyter",
+    "CellTimeoutError",
+    "Checkpoint",
+    "CheckpointError",
+    "ExecutionEvent",
+    "ExecutionResult",
+    "ImageString",
+    "Jupyter",
+    "KernelPool",
+    "Limits",
+    "Sandbox",
+]

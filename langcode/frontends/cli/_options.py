@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Any
@@ -45,8 +46,6 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON event a
 
 def kernel_options(env: str | None, sandbox: bool, url: str | None) -> dict[str, Any]:
     """The flags as keywords for `KernelPool`: those of `Jupyter.remote` with a URL, else of `local`."""
-    import os
-
     from langcode.jupyter import Sandbox
 
     if url is None:
@@ -56,9 +55,11 @@ def kernel_options(env: str | None, sandbox: bool, url: str | None) -> dict[str,
     return {"url": url, "token": os.environ.get("JUPYTER_TOKEN")}
 
 
-def open_kernel(env: str | None, sandbox: bool, url: str | None, **local: Any) -> Jupyter:
+def open_kernel(
+    env: str | None, sandbox: bool, url: str | None, kernel_name: str | None = None, **local: Any
+) -> Jupyter:
     """The session that the flags ask for. `local` holds further options for a local kernel."""
     from langcode.jupyter import Jupyter
 
-    options = kernel_options(env, sandbox, url)
+    options = kernel_options(env, sandbox, url) | {"kernel_name": kernel_name}
     return Jupyter.local(**options, **local) if url is None else Jupyter.remote(**options)

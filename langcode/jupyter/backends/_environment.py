@@ -1,0 +1,75 @@
+"""Which interpreter a local kernel runs on, and what it sees of the host's environment."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Mapping
+
+from langcode.errors import KernelError, UsageError
+
+_ALLOWED = re.compile(
+    r"""
+    PATH | (DY)?LD_LIBRARY_PATH | TMPDIR | XDG_(CACHE|CONFIG|DATA)_HOME | JAVA_HOME
+    | HOME | USER | LOGNAME | SHELL
+    | LANG | LANGUAGE | LC_[A-Z]+ | TZ | TZDIR
+    | SSL_CERT_(FILE|DIR) | (REQUESTS|CURL)_CA_BUNDLE | PIP_CERT | NODE_EXTRA_CA_CERTS
+    | (?i: (https?|ftp|all|no)_proxy )
+    | PYTHON(?!STARTUP|INSPECT)[A-Z0-9]+ | VIRTUAL_ENV | CONDA_PREFIX | PYENV_(ROOT|VERSION) | MPLCONFIGDIR
+    | CUDA_(VISIBLE_DEVICES|DEVICE_ORDER|HOME|PATH|MODULE_LOADING) | (NVIDIA|HIP|ROCR)_VISIBLE_DEVICES
+    | [A-Z]+_(NUM|MAX|MAXIMUM)_THREADS | OMP_(PLACES|PROC_BIND|WAIT_POLICY) | OPENBLAS_(CORETYPE|L2_SIZE)
+    """,
+    re.VERBOSE,
+)
+_CREDENTIALS = re.compile(r"^(\w+://)?.*@")
+
+
+def find_python(env: str | os.PathLike[str] | None) -> str:
+    """Links are not followed: a virtual environment's Python is a link to one outside it."""
+    if env is None:
+        return sys.executable
+    if not isinstance(env, str | os.PathLike):
+        raise UsageError(
+            f"env is a Python executable or a virtual environment's folder, not {type(env).__name__}. "
+            "Environment variables go in environ=."
+        )
+    path = os.path.expanduser(env)
+    if os.path.isdir(path):
+        if found := shutil.which("python", path=os.path.join(path, "bin")):
+            return os.path.abspath(found)
+        raise KernelError(f"{path} is not a virtual environment: it has no bin/python.")
+    if found := shutil.which(path):
+        return os.path.abspath(found)
+    problem = "is not executable" if os.path.exists(path) else "does not exist"
+    raise KernelError(f"{path!r} {problem}. env is a Python executable or a virtual environment's folder.")
+
+
+def kernel_environment(python: str | None, environ: Mapping[str, str], *, inherit: bool) -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.items() if inherit or _ALLOWED.fullmatch(name)}
+    for name, value in environment.items():
+        if not inherit and name.lower().endswith("_proxy"):
+            environment[name] = _CREDENTIALS.sub(r"\1", value)
+    environment.pop("PYTEST_CURRENT_TEST", None)  # It makes ipykernel stop capturing subprocesses.
+    environment["PYTHONUNBUFFERED"] = "1"  # For C's stdio in the kernel, and for Python subprocesses.
+    if python is not None:  # So that `!python` and `!pip` mean the kernel's own.
+        folder = os.path.dirname(python)
+        environment["PATH"] = os.pathsep.join([folder, environment.get("PATH", os.defpath)])
+        environment.pop("VIRTUAL_ENV", None)
+        if os.path.exists(os.path.join(folder, os.pardir, "pyvenv.cfg")):
+            environment["VIRTUAL_ENV"] = os.path.dirname(folder)
+    environment |= _checked(environ)
+    if environment.get("PYTHONPATH"):  # A template does not start in the host's folder.
+        entries = environment["PYTHONPATH"].split(os.pathsep)
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, entries))
+    return environment
+
+
+def _checked(environ: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(environ, Mapping):
+        raise UsageError(f"environ must be a mapping of names to strings, not {type(environ).__name__}.")
+    for name, value in environ.items():
+        if not isinstance(name, str) or not re.fullmatch(r"[^=\0]+", name):
+            raise UsageError(f"{name!r} cannot be the name of an environment variable.")
+        if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+            raise UsageError(f"environ[{name!r}] must be a string without NUL characters.")
+    return {name: os.fspath(value) for name, value in environ.items()}

@@ -1,0 +1,137 @@
+"""What a session needs of a backend and of its kernels."""
+
+from __future__ import annotations
+
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Literal, Protocol
+
+from langcode.errors import CheckpointError
+
+Message = dict[str, Any]
+"""A Jupyter message. Those from a kernel need only `msg_type`, `parent_header` and `content`."""
+
+Channel = Literal["shell", "stdin"]
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Why a cell's end will never be heard."""
+
+    cause: str
+    """A sentence without its full stop, such as "The kernel died of SIGSEGV"."""
+    status: Literal["died", "unknown"] = "died"
+    exit_code: int | None = None
+
+
+class Watcher(Protocol):
+    def on_message(self, message: Message) -> None: ...
+
+    def on_loss(self, loss: Loss) -> None: ...
+
+
+class Kernel(ABC):
+    """One running kernel. Its reader drains messages at all times, and passes them to `deliver`."""
+
+    is_python = True
+    is_ours = True
+    """False for a kernel that someone else started. A session then never gives up on it for being stuck."""
+    loses_nothing = False
+    """Whether all that it sent arrives even if it crashes, so that silence proves a cell never began."""
+    setup: tuple[str, dict[str, Any]] | None = None
+    """A query, with its arguments, to run before the first cell."""
+
+    loss: Loss | None = None
+    """Set once the kernel, or its state, is gone."""
+    _watched: tuple[str, Watcher] | None = None
+
+    def __init__(self) -> None:
+        self.session_id = uuid.uuid4().hex
+
+    def compose(
+        self,
+        kind: str,
+        content: dict[str, Any],
+        metadata: dict[str, Any] | None = None,
+        parent: Message | None = None,
+    ) -> Message:
+        header = {
+            "msg_id": uuid.uuid4().hex,
+            "msg_type": kind,
+            "session": self.session_id,
+            "username": "langcode",
+            "date": datetime.now(UTC).isoformat(),
+            "version": "5.3",
+        }
+        parent_header = parent.get("header", {}) if parent else {}
+        return {
+            "header": header,
+            "parent_header": parent_header,
+            "metadata": metadata or {},
+            "content": content,
+        }
+
+    def watch(self, request: Message, watcher: Watcher) -> None:
+        """Route the answers to one request. All other messages, such as other clients', are dropped."""
+        self._watched = request["header"]["msg_id"], watcher
+
+    def unwatch(self) -> None:
+        self._watched = None
+
+    def deliver(self, message: Message) -> None:
+        if self._watched is not None and message["parent_header"].get("msg_id") == self._watched[0]:
+            self._watched[1].on_message(message)
+
+    def report(self, loss: Loss) -> None:
+        """The kernel died, or (`unknown`) it may live on but the running cell's end was missed."""
+        if loss.status == "died":
+            self.loss = self.loss or loss
+        if self._watched is not None:
+            self._watched[1].on_loss(self.loss or loss)
+
+    @abstractmethod
+    def send(self, channel: Channel, message: Message) -> None:
+        """Never blocks or raises. A failure shows as a `report`."""
+
+    @abstractmethod
+    async def interrupt(self) -> None:
+        """Return once the interrupt has been sent on, so that it cannot hit a later cell. Never raises."""
+
+    @abstractmethod
+    async def close(self, *, gently: bool = False) -> None:
+        """Release the kernel, and end it if it is ours. `gently` lets it save its open files first."""
+
+    async def checkpoint(self, *, force: bool) -> Frozen:
+        raise CheckpointError("Checkpoints need a local Python kernel on Linux, and this kernel is remote.")
+
+
+class Frozen(Protocol):
+    """A kernel's saved state."""
+
+    async def thaw(self) -> Kernel: ...
+
+    async def close(self) -> None: ...
+
+
+class Backend(ABC):
+    """The source of a session's kernels. Its forks share it."""
+
+    sessions = 0
+    """How many are using it. The last one closes it."""
+    kernelspec: Mapping[str, str] = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    """For a notebook's metadata."""
+
+    @abstractmethod
+    async def start(self) -> Kernel:
+        """A kernel that is ready for a cell. Raises `KernelError`, and leaves nothing behind if cancelled."""
+
+    async def restart(self, kernel: Kernel) -> Kernel:
+        """The user has asked for a fresh kernel in the place of this one."""
+        await kernel.close(gently=True)
+        return await self.start()
+
+    @abstractmethod
+    async def close(self) -> None: ...

@@ -1,0 +1,121 @@
+"""This process's open files, and how a forked copy gets its own."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import gc
+import io
+import os
+import socket
+import stat
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_HARMLESS_DEVICES = {"/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"}
+
+
+def list_open() -> set[int]:
+    """The listing itself takes a descriptor, which is closed again by now."""
+    return {number for number in map(int, os.listdir("/dev/fd")) if is_open(number)}
+
+
+def is_open(descriptor: int) -> bool:
+    try:
+        os.fstat(descriptor)
+    except OSError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def as_socket(descriptor: int) -> Iterator[socket.socket]:
+    blocking = os.get_blocking(descriptor)
+    view = socket.socket(fileno=descriptor)
+    try:
+        yield view
+    finally:
+        view.detach()
+        os.set_blocking(descriptor, blocking)  # A default timeout makes the constructor change it.
+
+
+def replace(descriptor: int, fresh: int) -> None:
+    os.dup2(fresh, descriptor, inheritable=os.get_inheritable(descriptor))
+    os.close(fresh)
+
+
+class OpenFile(NamedTuple):
+    descriptor: int
+    target: str
+    mode: int
+    inode: int
+    flags: int
+    offset: int
+    locked: bool
+
+    @property
+    def is_current(self) -> bool:
+        """A library's own fork handler may have closed it, and the number been given out again."""
+        return is_open(self.descriptor) and os.fstat(self.descriptor).st_ino == self.inode
+
+    @property
+    def is_on_disk(self) -> bool:
+        return stat.S_ISREG(self.mode) or stat.S_ISDIR(self.mode)
+
+    @property
+    def is_writable(self) -> bool:
+        return self.flags & os.O_ACCMODE != os.O_RDONLY
+
+
+def survey(descriptors: set[int]) -> list[OpenFile]:
+    """What the descriptors refer to, apart from devices that any number of processes can share."""
+    files = []
+    for descriptor in sorted(descriptors):
+        with contextlib.suppress(OSError), open(f"/proc/self/fdinfo/{descriptor}") as info:
+            text, target = info.read(), os.readlink(f"/proc/self/fd/{descriptor}")
+            if target not in _HARMLESS_DEVICES:
+                mode, inode = os.fstat(descriptor)[:2]
+                flags, offset = fcntl.fcntl(descriptor, fcntl.F_GETFL), int(text.split()[1])
+                files.append(OpenFile(descriptor, target, mode, inode, flags, offset, "lock:" in text))
+    return files
+
+
+def inner_pipes(files: list[OpenFile]) -> list[list[OpenFile]]:
+    """Pipes with both ends in this process, such as those that libraries use to wake their own threads."""
+    ends: dict[str, list[OpenFile]] = {}
+    for file in files:
+        if file.target.startswith("pipe:"):
+            ends.setdefault(file.target, []).append(file)
+    return [pipe for pipe in ends.values() if len({end.is_writable for end in pipe}) == 2]
+
+
+def flush_python_files() -> None:
+    """Buffered text would be written once by each copy, or by none."""
+    kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    for candidate in gc.get_objects():
+        if type(candidate) in kinds:
+            with contextlib.suppress(Exception):
+                candidate.flush()
+
+
+def make_private(files: list[OpenFile]) -> None:
+    """In a fork: reopen each file at its saved offset, renew inner pipes, and cut every other connection."""
+    files = [file for file in files if file.is_current]
+    pipes = inner_pipes(files)
+    for pipe in pipes:
+        read, write = os.pipe()
+        for end in pipe:
+            replace(end.descriptor, os.dup(write if end.is_writable else read))
+            fcntl.fcntl(end.descriptor, fcntl.F_SETFL, end.flags)
+        os.close(read)
+        os.close(write)
+    for file in files:
+        with contextlib.suppress(OSError):
+            if file.is_on_disk:
+                flags = file.flags & (os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC)
+                replace(file.descriptor, os.open(f"/proc/self/fd/{file.descriptor}", flags))
+                os.lseek(file.descriptor, file.offset, os.SEEK_SET)
+            elif stat.S_ISSOCK(file.mode) or (stat.S_ISFIFO(file.mode) and not any(file in p for p in pipes)):
+                dead, peer = socket.socketpair()
+                peer.close()
+                replace(file.descriptor, dead.detach())

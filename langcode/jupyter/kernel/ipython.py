@@ -1,0 +1,230 @@
+"""ipykernel's kernel and shell, driven from one thread so that the process can be forked.
+
+Stock ipykernel's nine threads serve its debugger, subshells and output buffering. Here there are none, and
+the kernel is built once, in a template, and only given sockets after each fork.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import json
+import logging
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from ipykernel.ipkernel import IPythonKernel
+from ipykernel.zmqshell import ZMQInteractiveShell
+from IPython.core.profiledir import ProfileDir
+from jupyter_client.jsonutil import json_default
+from jupyter_client.session import Session
+from traitlets.config import Config
+
+from . import tracebacks
+from .additions import Additions
+from .eventloop import EventLoop
+from .output import Outlet, TextStream
+from .sockets import Sockets
+
+_ECHOED_CHARS = 1000
+_RAISE_INTERRUPT = compile("raise KeyboardInterrupt", __file__, "exec")
+
+
+class _Session(Session):
+    """Sends what is published to the host's pipe, and to the iopub socket if anyone has subscribed."""
+
+    outlet: Outlet
+    sockets: Sockets
+
+    def send(
+        self,
+        stream: Any,
+        msg_or_type: Any,
+        content: Any = None,
+        parent: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if stream is not self.outlet:
+            return super().send(stream, msg_or_type, content, parent, *args, **kwargs)
+        message = msg_or_type
+        if isinstance(message, str):
+            parent = parent or {}
+            message = {"msg_type": message, "parent_header": parent.get("header", parent), "content": content}
+        if self.outlet.is_ours:
+            brief = {
+                "msg_type": message.get("msg_type") or message["header"]["msg_type"],
+                "parent_header": {"msg_id": message["parent_header"].get("msg_id")},
+                "content": message["content"],
+            }
+            self.outlet.write_message(brief, json_default)
+            if self.outlet.echo is not None:
+                self.broadcast(msg_or_type, content, parent, *args, **kwargs)
+        return message
+
+    def broadcast(self, *args: Any, **kwargs: Any) -> None:
+        with self.sockets.lock:
+            super().send(self.sockets.by_name["iopub"], *args, **kwargs)
+
+
+class _Shell(ZMQInteractiveShell):
+    event_loop: EventLoop
+
+    def enable_gui(self, gui: object = None) -> None:
+        """There is no screen, and inline plots need no loop."""
+
+    def init_environment(self) -> None:
+        """ipykernel also forces colour on, which ends up in what cells capture from subprocesses."""
+        os.environ.update(PAGER="cat", GIT_PAGER="cat")
+
+    async def run_code(self, code_obj: Any, result: Any = None, *, async_: bool = False) -> Any:
+        with self.event_loop.running_code() as interrupted:
+            if interrupted:
+                code_obj, async_ = _RAISE_INTERRUPT, False
+            return await super().run_code(code_obj, result, async_=async_)
+
+
+class Interpreter:
+    """All that a checkpoint keeps. It answers Jupyter requests on whichever sockets it was last given."""
+
+    def __init__(self, profile_folder: str) -> None:
+        self.outlet = Outlet()
+        self.event_loop = EventLoop()
+        self._original_streams = sys.stdout, sys.stderr
+        sys.stdout = sys.__stdout__ = TextStream(self.outlet, "stdout")  # type: ignore[misc,assignment]
+        sys.stderr = sys.__stderr__ = TextStream(self.outlet, "stderr")  # type: ignore[misc,assignment]
+        # Replay protection picks what to forget with `random`, which would disturb a cell's seeded numbers.
+        self._session = _Session(check_pid=False, digest_history_size=0)
+        self._session.pack = lambda value: json.dumps(value, default=json_default).encode()
+        self._session.outlet = self.outlet
+        self.kernel = self._build_kernel(profile_folder)
+        self.shell = self.kernel.shell
+        self.shell.event_loop = self.event_loop
+        self.shell.loop_runner = self.event_loop.run
+        atexit.unregister(self.shell.atexit_operations)
+        self.additions = Additions(self.shell)
+        self.event_loop.ignore_interrupts()
+
+    def _build_kernel(self, profile_folder: str) -> Any:
+        config = Config()
+        config.HistoryManager.enabled = False
+        config.HistoryManager.hist_file = ":memory:"
+        config.InteractiveShell.ipython_dir = profile_folder
+        log = logging.Logger("ipykernel", logging.CRITICAL)
+        sys.modules["debugpy"] = None  # type: ignore[assignment]  # A third of ipykernel's import time.
+        try:
+            return IPythonKernel.instance(
+                config=config,
+                session=self._session,
+                iopub_socket=self.outlet,
+                shell_class=_Shell,
+                profile_dir=ProfileDir.create_profile_dir(profile_folder),
+                log=log,
+            )
+        finally:
+            del sys.modules["debugpy"]
+
+    def warm_up(self) -> None:
+        """Do once, in the template, the imports and caching that each kernel's first cell would do."""
+        self.shell.display_formatter.format(self.shell.transform_cell("1 + 1"))
+        self._session.deserialize(self._session.serialize(self._session.msg("status"))[1:])
+
+    def enter_folder(self, folder: str) -> None:
+        """The folder's modules can be imported, but do not hide the standard library's."""
+        os.chdir(folder)
+        self.additions.folder = folder
+        self.shell.history_manager.dir_hist[:] = [Path(folder)]
+        if "" not in sys.path:
+            sites = [index for index, entry in enumerate(sys.path) if entry.endswith("-packages")]
+            sys.path.insert(sites[0] if sites else len(sys.path), "")
+
+    def connect(self, sockets: Sockets) -> None:
+        self._session.sockets = sockets
+        self._session.key = sockets.key
+        self.kernel.stdin_socket = sockets.by_name["stdin"]
+
+    def handle(self, channel: str, frames: list[bytes]) -> None:
+        socket = self._session.sockets.by_name[channel]
+        if channel == "hb":
+            socket.send_multipart(frames)
+        elif channel == "iopub":
+            self.outlet.echo = self._echo if frames[0][:1] == b"\x01" else None
+        else:
+            try:
+                idents, frames = self._session.feed_identities(frames)  # type: ignore[assignment]
+                request = self._session.deserialize(frames)
+            except (ValueError, TypeError):  # Unsigned or malformed.
+                return
+            self._dispatch(socket, idents, request)
+
+    def _echo(self, name: str, data: bytes) -> None:
+        content = {"name": name, "text": data.decode(errors="replace")}
+        self._session.broadcast("stream", content, self.kernel.get_parent("shell"))
+
+    def _publish(self, kind: str, content: dict[str, Any], request: dict[str, Any]) -> None:
+        self._session.send(self.outlet, kind, content, request)
+
+    def _dispatch(self, socket: Any, idents: list[bytes], request: dict[str, Any]) -> None:
+        kind = request["msg_type"]
+        self.kernel.set_parent(idents, request, "shell")
+        self._publish("status", {"execution_state": "busy"}, request)
+        if kind == "execute_request":
+            self._session.send(socket, "execute_reply", self._execute(request), request, idents)
+        elif kind == "shutdown_request":
+            raise SystemExit
+        elif kind in self.kernel.shell_handlers:
+            try:
+                pending = self.kernel.shell_handlers[kind](socket, idents, request)
+                if pending is not None:
+                    self.event_loop.run(pending)
+            except Exception:
+                traceback.print_exc()
+        self._publish("status", {"execution_state": "idle"}, request)
+
+    def _execute(self, request: dict[str, Any]) -> dict[str, Any]:
+        shell, content = self.shell, request["content"]
+        code, silent, count = content["code"], content.get("silent", False), shell.execution_count
+        expressions: dict[str, Any] = {}
+        self.kernel._forward_input(content.get("allow_stdin", False))
+        with self.additions.around_cell(request):
+            try:
+                try:
+                    self.event_loop.accept_interrupts()
+                    if not silent:
+                        self._publish(
+                            "execute_input", {"code": code[:_ECHOED_CHARS], "execution_count": count}, request
+                        )
+                    outcome = shell.run_cell(code, content.get("store_history", not silent), silent)
+                    error = (
+                        outcome.error_in_exec
+                        if outcome.error_before_exec is None
+                        else outcome.error_before_exec
+                    )
+                    if outcome.success and content.get("user_expressions"):
+                        with self.event_loop.running_code():
+                            expressions = shell.user_expressions(content["user_expressions"])
+                finally:
+                    self.event_loop.ignore_interrupts()
+            except BaseException as escaped:
+                error = escaped
+                self.event_loop.ignore_interrupts()
+        self.kernel._restore_input()
+        if not self.outlet.is_ours:  # The child of a cell's own `os.fork()`, at the end of its program.
+            os._exit(int(tracebacks.describe(error) != "0") if error is not None else 0)
+        reply = {"status": "ok", "execution_count": count, "user_expressions": expressions}
+        reply["payload"] = shell.payload_manager.read_payload()
+        shell.payload_manager.clear_payload()
+        if error is not None:
+            reply.update(
+                status="error", ename=type(error).__name__, evalue=tracebacks.describe(error), traceback=[]
+            )
+        return reply
+
+    def finalize(self) -> None:
+        """What Python does at exit that a cell could be counting on."""
+        with contextlib.suppress(Exception):
+            atexit._run_exitfuncs()
+            self.shell.user_ns.clear()

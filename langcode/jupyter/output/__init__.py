@@ -1,0 +1,1 @@
+"""From kernel messages to events and a result, without any I/O."""

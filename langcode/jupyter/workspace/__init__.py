@@ -1,0 +1,1 @@
+"""Files, variables, host functions and packages: what crosses between the host and a kernel."""
