@@ -1,0 +1,80 @@
+"""Showing runs and replies in the host's own notebook."""
+
+# mypy: allow-untyped-calls
+from __future__ import annotations
+
+from collections.abc import Sequence
+from html import escape
+
+import pygments
+from IPython.display import publish_display_data
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import PythonLexer
+
+from langcode.agent._prompts import clip
+from langcode.agent._records import Attempt, ChatReply, Run
+from langcode.agent._wording import headline
+
+# No background or text colour of its own, so that it suits light and dark themes.
+_BOX = "border-left:3px solid {};margin:.4em 0;padding:.2em .8em"
+_GREEN, _RED = "#2e9e5b", "#d9534f"
+
+
+def show_run(run: Run) -> None:
+    """The other attempts folded away, then the solution with its output."""
+    others = [attempt for attempt in run.attempts if attempt is not run.best]
+    title = headline(run.stop_reason, len(run.attempts), run.usage)
+    html = f"<p><b>{escape(title)}</b></p>{_folded(others, 'Attempt')}"
+    _publish(
+        html + (_body(run.best) if run.best else ""),
+        f"{title}\n{run.solution.source if run.solution else ''}",
+    )
+    if run.result is not None and run.result.events and not run.result.error:
+        run.result._ipython_display_()
+
+
+def show_reply(reply: ChatReply) -> None:
+    answer = reply.answer or f"(No answer: {reply.stop_reason}.)"
+    _publish(_folded(reply.attempts, "Cell") + _prose(answer), answer)
+    for image in reply.images:
+        publish_display_data({image.mime_type: image.content})
+
+
+def _publish(html: str, text: str) -> None:
+    publish_display_data({"text/html": f"<div>{html}</div>", "text/plain": text})
+
+
+def _folded(attempts: Sequence[Attempt], noun: str) -> str:
+    parts = []
+    for attempt in attempts:
+        name = f"{noun} {attempt.number}" + (
+            f", candidate {attempt.candidate}" if attempt.candidate > 1 else ""
+        )
+        outcome = f"failed at {attempt.failure.check}" if attempt.failure else "passed"
+        summary = escape(f"{name}: {outcome}" + (", rolled back" if attempt.rolled_back else ""))
+        output = _pre(attempt.result.text) if attempt.result and not attempt.failure else ""
+        parts.append(
+            f"<details><summary style='cursor:pointer'>{summary}</summary>{_body(attempt)}{output}</details>"
+        )
+    return "".join(parts)
+
+
+def _body(attempt: Attempt) -> str:
+    if attempt.solution is None:
+        html = _pre(attempt.reply)
+    else:
+        # JupyterLab colours the class `highlight` by its theme.
+        html = _prose(attempt.solution.prefix) + pygments.highlight(
+            attempt.solution.source, PythonLexer(), HtmlFormatter()
+        )
+    if attempt.failure is not None:
+        html += _pre(attempt.failure.feedback) + _pre(attempt.failure.hints)
+    return f"<div style='{_BOX.format(_GREEN if attempt.passed else _RED)}'>{html}</div>"
+
+
+def _prose(text: str) -> str:
+    return f"<p style='white-space:pre-wrap'>{escape(text)}</p>" if text else ""
+
+
+def _pre(text: str) -> str:
+    return f"<pre style='white-space:pre-wrap'>{escape(clip(text, 4_000))}</pre>" if text.strip() else ""

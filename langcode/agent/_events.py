@@ -1,0 +1,80 @@
+"""What an agent streams while it works. The kernel's own events come among these."""
+
+from __future__ import annotations
+
+import json
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from langcode.agent._records import Solution, StopReason, Verdict
+from langcode.jupyter import ExecutionEvent
+from langcode.models import Usage
+
+
+class _Event(BaseModel):
+    model_config = ConfigDict(frozen=True, json_schema_serialization_defaults_required=True)
+
+    version: Literal[1] = 1
+
+    def to_json(self) -> str:
+        # Not pydantic's encoder, which refuses the lone surrogates that output can hold.
+        return json.dumps(self.model_dump())
+
+
+class AttemptStarted(_Event):
+    """The model is being asked. The events up to `AttemptFinished` belong to this attempt."""
+
+    type: Literal["attempt_started"] = "attempt_started"
+    attempt: int
+    candidate: int = 1
+
+
+class ModelText(_Event):
+    """The next piece of the model's reply."""
+
+    type: Literal["model_text"] = "model_text"
+    text: str
+
+
+class SolutionWritten(_Event):
+    """The program that was found in the reply. None of it has run yet."""
+
+    type: Literal["solution_written"] = "solution_written"
+    solution: Solution
+
+
+class CheckFinished(_Event):
+    type: Literal["check_finished"] = "check_finished"
+    verdict: Verdict
+
+
+class AttemptFinished(_Event):
+    type: Literal["attempt_finished"] = "attempt_finished"
+    attempt: int
+    candidate: int
+    passed: bool
+    rolled_back: bool
+    rollback_error: str | None
+
+
+class RunFinished(_Event):
+    """The last event. A run has a `solution`, and a chat an `answer`."""
+
+    type: Literal["run_finished"] = "run_finished"
+    success: bool
+    stop_reason: StopReason
+    solution: Solution | None = None
+    answer: str | None = None
+    usage: Usage
+
+
+AgentEvent = (
+    AttemptStarted
+    | ModelText
+    | SolutionWritten
+    | ExecutionEvent
+    | CheckFinished
+    | AttemptFinished
+    | RunFinished
+)

@@ -1,0 +1,181 @@
+"""What the model is told."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from langcode.agent._records import MODEL_TESTS, Attempt, Solution, merit
+from langcode.agent._source import parse_cell
+from langcode.models._protocol import Message
+
+REPEAT_NOTICE = "You gave this same code before, and it failed then too."
+CODE_CHARS = 16_000
+OUTPUT_CHARS = 4_000
+_TESTS_CHARS = 4_000
+_EARLIER_FAILURES = 3
+
+
+@dataclass(frozen=True)
+class Brief:
+    """All that is known before the model answers. Each text is empty when there is nothing to tell."""
+
+    question: str
+    tests: str = ""
+    docs: str = ""
+    variables: str = ""
+    tools: str = ""
+    history: Sequence[Message] = ()
+    reply_format: Literal["tool", "fenced", "chat"] = "fenced"
+    show_images: bool = False
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Replace a text by passing it, or a whole step by overriding its method.
+
+    A request of `run` is `opening(brief) + retry(brief, attempts)`. Messages of one role in a row are joined.
+    """
+
+    instructions: str = (
+        "You write Python for a Jupyter kernel. Answer with one complete program, imports included, "
+        "that prints any result that is asked for. Use no placeholders, and install nothing."
+    )
+    chat_instructions: str = (
+        "You are a data analyst with a Jupyter kernel. To run code, reply with one ```python block and stop: "
+        "you will be shown its output. Look at the data rather than guess, and install nothing. "
+        "When you know the answer, or need no code, reply in prose with no ```python block."
+    )
+    repair: str = "Say in one sentence what caused this, then give the whole corrected program."
+
+    def opening(self, brief: Brief) -> list[Message]:
+        """The instructions, the conversation so far and the question."""
+        instructions = {
+            "chat": self.chat_instructions,
+            "fenced": f"{self.instructions} Put the program in one ```python block, and keep prose short.",
+            "tool": f"{self.instructions} Submit it by calling the tool.",
+        }[brief.reply_format]
+        # What changes least comes first, so that prompt caches hit.
+        system = _join(
+            brief.docs and f"<documentation>\n{brief.docs}\n</documentation>",
+            instructions,
+            brief.tools and f"These functions are already defined. Call them freely:\n{fence(brief.tools)}",
+        )
+        question = _join(
+            brief.variables and f"The kernel has these variables:\n{brief.variables}",
+            "The kernel has no variables now." if brief.history and not brief.variables else "",
+            brief.question,
+            brief.tests
+            and f"These tests will be run after your code:\n{fence(clip(brief.tests, _TESTS_CHARS))}",
+        )
+        return [{"role": "system", "content": system}, *brief.history, {"role": "user", "content": question}]
+
+    def retry(self, brief: Brief, attempts: Sequence[Attempt]) -> list[Message]:
+        """What follows the question once `attempts` have failed, the last of them most recently."""
+        *earlier, last = attempts
+        repeat = REPEAT_NOTICE if last.repeated else ""
+        if _is_stuck(earlier, last):
+            # A model that is shown its wrong answer again tends to copy it.
+            text = _join(f"An earlier answer was wrong. {_trouble(last)}", repeat, _state(last))
+            return [{"role": "user", "content": _join(text, "Start afresh, with a different approach.")}]
+        errors = dict.fromkeys(_headline(each) for each in earlier if _headline(each) != _headline(last))
+        lines = "\n".join(f"- {error}" for error in list(errors)[-_EARLIER_FAILURES:])
+        said, outcome = self.outcome(brief, last)
+        request = self.repair if last.solution else "Give the whole program."
+        if last.passed:
+            request = "Those tests were written by a model, and may be wrong. Fix the program, or repeat it."
+        outcome["content"] = _join(
+            outcome["content"], repeat, lines and f"Earlier attempts failed with:\n{lines}", request
+        )
+        return [said, outcome]
+
+    def outcome(self, brief: Brief, attempt: Attempt) -> list[Message]:
+        """An attempt as two messages: what the model wrote, and what came of it."""
+        if solution := attempt.solution:
+            said = _join(clip(solution.prefix, 1_000), fence(clip(solution.source, CODE_CHARS)))
+        else:
+            said = clip(attempt.reply, 1_000) or "(nothing)"
+        if attempt.failure and (attempt.rolled_back or not attempt.passed):
+            text = _join(_trouble(attempt), _state(attempt))
+        elif attempt.result and attempt.result.text.strip():
+            text = f"Output:\n{clip(attempt.result.text.rstrip(), OUTPUT_CHARS)}"
+        else:
+            text = "The code ran, with no output."
+        seen: Message = {"role": "user", "content": text}
+        if brief.show_images and attempt.result and attempt.result.images:
+            seen["images"] = [image.data_url for image in attempt.result.images]
+        return [{"role": "assistant", "content": said}, seen]
+
+    def conclude(self, brief: Brief) -> list[Message]:
+        """What ends a chat's turn when it may run no more cells."""
+        return [{"role": "user", "content": "Run no more code. Answer in prose, and say what is unknown."}]
+
+    def tests(self, brief: Brief, solution: Solution) -> list[Message]:
+        """The request for tests. It shows the solution's names, but not its logic, which tests would copy."""
+        tree = parse_cell(solution.source)
+        outline = "\n".join(
+            f"def {node.name}({ast.unparse(node.args)}): ..."
+            if isinstance(node, ast.FunctionDef)
+            else f"class {node.name}: ..."
+            for node in (tree.body if tree else ())
+            if isinstance(node, ast.FunctionDef | ast.ClassDef)
+        )
+        request = _join(
+            f"Task:\n{brief.question}",
+            outline and f"The solution defines:\n{fence(outline)}",
+            "Do not solve it. Write up to five assert statements that a right solution passes, "
+            "edge cases included, in one ```python block.",
+        )
+        return [{"role": "user", "content": request}]
+
+
+def clip(text: str, limit: int) -> str:
+    """Keep the head, and more of the tail, where a traceback is."""
+    if len(text) <= limit:
+        return text
+    head = limit // 4
+    return f"{text[:head]}\n[{len(text) - limit:,} characters left out]\n{text[head - limit :]}"
+
+
+def fence(source: str) -> str:
+    ticks = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", source))])
+    return f"{ticks}python\n{source.strip()}\n{ticks}"
+
+
+def _join(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def _trouble(attempt: Attempt) -> str:
+    if (failure := attempt.failure) is None:
+        return ""
+    lead = {"imports": "An import failed:\n", "execution": "The code failed:\n"}.get(failure.check, "")
+    return _join(lead + clip(failure.feedback, OUTPUT_CHARS), clip(failure.hints, OUTPUT_CHARS // 2))
+
+
+def _headline(attempt: Attempt) -> str:
+    if attempt.result and attempt.result.exception and attempt.result.error:
+        return f"{attempt.result.exception.name}: {attempt.result.exception.message}"[:200]
+    feedback = attempt.failure.feedback.strip() if attempt.failure else ""
+    return " ".join(feedback.splitlines()[-2:])[-200:]
+
+
+def _state(attempt: Attempt) -> str:
+    if attempt.rolled_back:
+        return "The kernel was rolled back to before that code. Files were not."
+    if attempt.state_lost:
+        return "The kernel restarted, and its variables are gone."
+    if attempt.rollback_error:
+        return "The kernel was not rolled back: what that code changed stays changed."
+    return ""
+
+
+def _is_stuck(earlier: Sequence[Attempt], last: Attempt) -> bool:
+    """The code runs but gives wrong values, and a repair has brought it no further."""
+    before = [merit(each) for each in earlier if each.number < last.number and each.tests]
+    is_wrong = bool(last.tests) and last.failure is not None and last.failure.check != MODEL_TESTS
+    # Every other time, so that a fresh answer gets one repair of its own.
+    return is_wrong and last.number % 2 == 0 and bool(before) and merit(last) <= max(before)

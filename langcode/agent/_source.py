@@ -1,0 +1,101 @@
+"""Reading a cell's source on the host, without running it."""
+
+from __future__ import annotations
+
+import ast
+import re
+import warnings
+
+_MAGIC = re.compile(r"^([ \t]*+)(?:([\w, ]++=)[ \t]*)?(?:%{1,2}[A-Za-z]|![^=]).*", re.M)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+def parse_python(source: str) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # A doubtful escape is for the kernel to warn of.
+        try:
+            return ast.parse(source)
+        except (ValueError, RecursionError, MemoryError) as error:
+            raise SyntaxError(str(error) or "too deeply nested") from None
+
+
+def parse_cell(source: str) -> ast.Module | None:
+    """The cell's tree, line for line, with a call in place of each magic. `None` if it is not valid."""
+    for text in (source, _MAGIC.sub(r"\1\2get_ipython()", source)):
+        try:
+            return parse_python(text)
+        except SyntaxError:
+            continue
+    return None
+
+
+def split_imports(source: str) -> tuple[str, str]:
+    """The imports that open a cell, and the rest.
+
+    Later imports stay where they are, since the lines above may be what makes them work.
+    """
+    tree = parse_cell(source)
+    end = 0
+    for statement in tree.body if tree else ():
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            end = statement.end_lineno or end
+        elif not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)):
+            end = 0 if statement.lineno == end else end  # As in `import os; os.getcwd()`.
+            break
+    lines = source.split("\n")
+    return "\n".join(lines[:end]).strip(), "\n".join(lines[end:]).strip("\n")
+
+
+def fingerprint(source: str) -> str:
+    """Equal for cells that differ only in comments and layout."""
+    try:
+        return ast.dump(parse_python(source))
+    except (SyntaxError, RecursionError):
+        return " ".join(source.split())
+
+
+def names(source: str) -> tuple[set[str], set[str]]:
+    """The names that a cell binds, and those that it needs from elsewhere."""
+    tree = parse_cell(source)
+    bound: set[str] = set()
+    needed: set[str] = set()
+    needed_when_called: set[str] = set()
+    for statement in tree.body if tree else ():
+        reads, writes = _reads_and_writes(statement)
+        if isinstance(statement, _DEFINITIONS):
+            needed_when_called |= reads - writes
+            bound.add(statement.name)
+            continue
+        if isinstance(statement, ast.AugAssign):
+            needed |= (reads | writes) - bound
+        elif isinstance(statement, ast.Assign):
+            needed |= reads - bound - _reads_and_writes(statement.value)[1]
+        else:
+            needed |= reads - bound - writes
+        bound |= writes
+    return bound, needed | (needed_when_called - bound)
+
+
+def main_function(source: str) -> str | None:
+    """The last top-level function that no other one uses."""
+    tree = parse_cell(source)
+    functions = [each for each in (tree.body if tree else ()) if isinstance(each, ast.FunctionDef)]
+    functions = [each for each in functions if each.name != "main" and not each.name.startswith("test")]
+    helpers = {name for each in functions for name in _reads_and_writes(each)[0] - {each.name}}
+    functions.sort(key=lambda each: each.name not in helpers)
+    return functions[-1].name if functions else None
+
+
+def _reads_and_writes(tree: ast.AST) -> tuple[set[str], set[str]]:
+    reads: set[str] = set()
+    writes: set[str] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name):
+            (reads if isinstance(node.ctx, ast.Load) else writes).add(node.id)
+        elif isinstance(node, ast.alias):
+            writes.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, ast.arg):
+            writes.add(node.arg)
+        elif isinstance(node, _DEFINITIONS):
+            writes.add(node.name)
+    return reads, writes

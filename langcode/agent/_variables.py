@@ -1,0 +1,5 @@
+from langcode.jupyter import AsyncJupyter
+
+
+async def describe_variables(jupyter: AsyncJupyter, hidden: set[str]) -> str:
+    return ""

@@ -1,0 +1,241 @@
+"""Look at the last exception where it happened, and say what is really there: names, keys, signatures."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import contextlib
+import difflib
+import inspect
+import itertools
+import linecache
+import os
+import pkgutil
+import re
+import reprlib
+import sys
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+_NAMES_SHOWN = 30
+_NAMES_SEARCHED = 5000
+_VALUES_SHOWN = 6
+_PLAIN = (ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load)
+_ALIASES = {"np": "numpy", "pd": "pandas", "plt": "matplotlib.pyplot", "sns": "seaborn", "pl": "polars"}
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 100
+
+
+class Site:
+    """The innermost statement of the model's or the tests' own code that the exception passed through."""
+
+    def __init__(self, error: BaseException, user_ns: dict[str, Any]) -> None:
+        self.nodes: list[ast.AST] = []
+        self.frame: FrameType | None = None
+        for frame, at in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals is user_ns or frame.f_globals.get("__name__") == "__tests__":
+                self.frame, line = frame, at
+        if self.frame is None:
+            return
+        with contextlib.suppress(SyntaxError):
+            tree = ast.parse("".join(linecache.getlines(self.frame.f_code.co_filename)))
+            for statement in ast.walk(tree):
+                if isinstance(statement, ast.stmt) and statement.lineno <= line <= (
+                    statement.end_lineno or 0
+                ):
+                    parts = [
+                        part for part in ast.iter_child_nodes(statement) if not isinstance(part, ast.stmt)
+                    ]
+                    self.nodes = [node for part in parts for node in ast.walk(part)]
+
+    def evaluate(self, nodes: Iterable[ast.AST]) -> dict[str, Any]:
+        """The values of the expressions that only look something up. None of them makes a call."""
+        values = {}
+        for node in nodes:
+            if self.frame is not None and all(isinstance(each, _PLAIN) for each in ast.walk(node)):
+                with contextlib.suppress(Exception):
+                    source = ast.unparse(node)
+                    values[source] = eval(source, self.frame.f_globals, self.frame.f_locals)
+        return values
+
+    def data(self) -> dict[str, Any]:
+        """The statement's variables, and whatever it indexes."""
+        variables = [node for node in self.nodes if isinstance(node, ast.Name)]
+        indexed = [node.value for node in self.nodes if isinstance(node, ast.Subscript)]
+        return {
+            source: value
+            for source, value in self.evaluate([*indexed, *variables]).items()
+            if not (callable(value) or inspect.ismodule(value))
+        }
+
+
+def main(user_ns: dict[str, Any]) -> list[str]:
+    error = getattr(sys, "last_value", None)
+    if error is None:
+        return []
+    site = Site(error, user_ns)
+    hints: list[str] = []
+    for advise in (_imports, _attribute, _key, _call, _name, _file, _values):
+        with contextlib.suppress(Exception):  # The objects are anyone's, and may fail when looked at.
+            hints.extend(advise(error, site))
+    return hints
+
+
+def _imports(error: BaseException, site: Site) -> Iterator[str]:
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        package, _, name = error.name.rpartition(".")
+        if package in sys.modules:
+            yield _offer(package, name, _contents(sys.modules[package]))
+            return
+        close = _closest(name, [module.name for module in pkgutil.iter_modules()], cutoff=0.8)
+        similar = f" Installed, with similar names: {', '.join(close)}." if close else ""
+        yield f"{error.name} is not installed, so do without it.{similar}"
+    elif wanted := re.match(r"cannot import name '(\w+)' from '([\w.]+)'", str(error)):
+        name, package = wanted.groups()
+        yield _offer(package, name, _contents(sys.modules[package]))
+        for home, module in sorted(sys.modules.items()):
+            is_related = home.partition(".")[0] == package.partition(".")[0] and "._" not in home
+            if is_related and name in getattr(module, "__dict__", ()):
+                yield f"{name} can be imported from {home}."
+                return
+        yield from _signatures(sys.modules[package], name)
+
+
+def _attribute(error: BaseException, site: Site) -> Iterator[str]:
+    if not isinstance(error, AttributeError) or not (wanted := re.search(r"attribute '(\w+)'", str(error))):
+        return
+    owners = [node.value for node in site.nodes if isinstance(node, ast.Attribute) and node.attr == wanted[1]]
+    found = [*site.evaluate(owners).values(), getattr(error, "obj", None)]
+    owner = next((each for each in found if each is not None and not hasattr(each, wanted[1])), None)
+    if owner is not None:
+        label = owner.__name__ if inspect.ismodule(owner) or inspect.isclass(owner) else type(owner).__name__
+        yield _offer(label, wanted[1], _contents(owner))
+        yield from _signatures(owner, wanted[1])
+
+
+def _key(error: BaseException, site: Site) -> Iterator[str]:
+    if isinstance(error, KeyError):
+        written = [node.value for node in site.nodes if isinstance(node, ast.Constant)]
+        wanted = [key for key in [*written, *error.args] if isinstance(key, str) and key in str(error)]
+        for source, value in site.data().items():
+            keys = [key for key in _keys(value) if isinstance(key, str)]
+            for key in dict.fromkeys(wanted):
+                if key not in keys and (close := _closest(key, keys)):
+                    yield f"{source} has no {key!r}. The closest is {close[0]!r}."
+
+
+def _call(error: BaseException, site: Site) -> Iterator[str]:
+    if not isinstance(error, TypeError):
+        return
+    called = site.evaluate(node.func for node in site.nodes if isinstance(node, ast.Call))
+    if blamed := re.match(r"([\w.]+)\(\)", str(error)):
+        path = [part for part in blamed[1].split(".") if part != "__init__"]
+        named = {source: each for source, each in called.items() if getattr(each, "__name__", "") == path[-1]}
+        called = named or _find(path) or called
+    for source, function in list(called.items())[:3]:
+        if blamed or getattr(function, "__module__", "builtins") != "builtins":
+            yield from _signature(source, function)
+
+
+def _find(path: list[str]) -> dict[str, Any]:
+    """A method by its qualified name, for a call on an object that no variable holds."""
+    for module in list(sys.modules.values()) if len(path) == 2 else ():
+        owner = getattr(module, "__dict__", {}).get(path[0])
+        if inspect.isclass(owner) and hasattr(owner, path[1]):
+            return {".".join(path): getattr(owner, path[1])}
+    return {}
+
+
+def _name(error: BaseException, site: Site) -> Iterator[str]:
+    if isinstance(error, NameError) and site.frame and (wanted := re.search(r"name '(\w+)'", str(error))):
+        name = wanted[1]
+        homes = ("typing", "collections", "itertools", "functools", "math", "pathlib")
+        if name in _ALIASES:
+            yield f"Add: import {_ALIASES[name]} as {name}"
+        elif name in getattr(sys, "stdlib_module_names", ()):
+            yield f"Add: import {name}"
+        elif len(name) > 2 and (home := next((h for h in homes if name in _contents(__import__(h))), None)):
+            yield f"Add: from {home} import {name}"
+        elif close := _closest(name, [*site.frame.f_locals, *site.frame.f_globals, *vars(builtins)], 0.75):
+            yield f"Defined, with similar names: {', '.join(close)}."
+
+
+def _file(error: BaseException, site: Site) -> Iterator[str]:
+    if isinstance(error, FileNotFoundError):
+        folder, name = os.path.split(os.fsdecode(error.filename or ""))
+        folder = folder if os.path.isdir(folder) else ""
+        with os.scandir(folder or ".") as entries:
+            files = sorted(entry.name for entry in itertools.islice(entries, _NAMES_SEARCHED))
+        yield _offer(folder or "The working folder", name, [each for each in files if each[0] != "."])
+
+
+def _values(error: BaseException, site: Site) -> Iterator[str]:
+    for source, value in list(site.data().items())[:_VALUES_SHOWN]:
+        kind, keys = type(value).__name__, _keys(value)
+        if hasattr(value, "columns"):
+            yield f"{source} is a {kind} with the columns {_listed(map(repr, keys))}."
+        elif keys and isinstance(error, KeyError):
+            yield f"{source} is a {kind} with the keys {_listed(map(repr, keys))}."
+        elif getattr(value, "shape", ()):
+            yield f"{source} is a {kind} of shape {value.shape} and dtype {getattr(value, 'dtype', '?')}."
+        elif type(value).__module__ == "builtins":
+            yield f"{source} was {_SHORT.repr(value)} ({kind})."
+
+
+def _keys(value: Any) -> list[Any]:
+    if hasattr(value, "columns"):
+        value = value.columns
+    elif isinstance(value, Mapping) or (hasattr(value, "iloc") and hasattr(value, "keys")):
+        value = value.keys()
+    else:
+        return []
+    return list(itertools.islice(value, _NAMES_SEARCHED))
+
+
+def _contents(owner: Any) -> list[str]:
+    names = getattr(owner, "__all__", None) if inspect.ismodule(owner) else None
+    names = list(names or dir(owner))
+    if inspect.ismodule(owner):
+        names += [module.name for module in pkgutil.iter_modules(getattr(owner, "__path__", []))]
+    return [name for name in dict.fromkeys(names) if not name.startswith("_")]
+
+
+def _closest(wanted: str, names: Iterable[str], cutoff: float = 0.6) -> list[str]:
+    by_lower = {name.lower(): name for name in names if not name.startswith("_")}
+    close = difflib.get_close_matches(wanted.lower(), by_lower, 3, cutoff)
+    return [by_lower[name] for name in close]
+
+
+def _offer(owner: str, wanted: str, names: list[str]) -> str:
+    close = _closest(wanted, names)
+    if close and len(names) > _NAMES_SHOWN:
+        return f"{owner} has no {wanted!r}. The closest names: {', '.join(close)}."
+    return f"{owner} has no {wanted!r}. It has: {_listed(dict.fromkeys([*close, *names])) or 'nothing'}."
+
+
+def _listed(names: Iterable[str]) -> str:
+    names = list(names)
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(name[:80] for name in names[:_NAMES_SHOWN]) + more
+
+
+def _signatures(owner: Any, wanted: str) -> Iterator[str]:
+    for name in _closest(wanted, _contents(owner))[:1]:
+        yield from _signature(name, getattr(owner, name, None))
+
+
+def _signature(name: str, function: Any) -> Iterator[str]:
+    if not callable(function):
+        return
+    summary = (inspect.getdoc(function) or "").strip().partition("\n")[0][:200]
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):  # Some builtins give theirs in the docstring instead.
+        yield f"{name}: {summary}"
+        return
+    if len(str(signature)) > 200:
+        bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+        signature = inspect.Signature(bare)
+    yield f"The signature is {name}{str(signature)[:600]}" + (f": {summary}" if summary else "")

@@ -1,0 +1,115 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from langcode.agent._prompts import fence
+from langcode.agent._records import Solution
+from langcode.agent._replies import BadReply, read_solution
+from langcode.models import ModelReply
+
+MARKDOWN = 'text = """\n```python\nprint(0)\n```\n"""\nprint(text)'
+FIELDS = {"prefix": "Plan.", "imports": "import os", "code": "print(os.sep)"}
+
+
+@pytest.mark.parametrize(
+    ("reply", "source"),
+    [
+        ("<think>\n```python\ndraft()\n```\n</think>\n```python\nx = 1\n```", "x = 1"),
+        ("Hmm\n```python\nx = draft()\n```\n</think>\n```python\nprint(x)\n```", "print(x)"),
+        ("```python\nx = 1\n```\n<thinking>\n```python\nx = 2\n```\n</thinking>", "x = 1"),
+        ("I strip `<think>` tags.\n```python\ntag = '</think>'\n```", "tag = '</think>'"),
+        ("```bash\npip install x\n```\n```python\nx = 1\n```\n```output\n1\n```", "x = 1"),
+        ("```python\nprint(1)\n```\nIt prints:\n```\n1\n```", "print(1)"),
+        (f"```python\n{MARKDOWN}\n```\nDone.", MARKDOWN),
+        (f"````python\n{MARKDOWN}\n````", MARKDOWN),
+        ("```python\nx = '```'  # or ```\ny = 1\n```", "x = '```'  # or ```\ny = 1"),
+        ("```python\nx = 1  # it's `x`\n```\nThat's all.", "x = 1  # it's `x`"),
+        ("```python\nx = 1```", "x = 1"),
+        ("Here: ```python\nx = 1\n```", "x = 1"),
+        ("~~~Python3\r\nx = 1\r\n~~~\r\n", "x = 1"),
+        ("1. Run:\n   ```py\n   if x:\n       y()\n   ```", "if x:\n    y()"),
+        ("```\nx = 1\n```", "x = 1"),
+        ("def f():\n    return 1", "def f():\n    return 1"),
+        ("```python\nx = 1\nprint(x)\n```\nBetter:\n```python\nx = 2\nprint(x)\n```", "x = 2\nprint(x)"),
+        ("```python\ndef f(): 1\n```\nUse:\n```python\nprint(f())\n```", "def f(): 1\n\nprint(f())"),
+        ("```python\ndef f(): 1\n```\n```python\ndef f(): 2\n```\n```python\nf()\n```", "def f(): 2\n\nf()"),
+        ("```python\nx = 1\n```\n```python\nx = x + 1\n```\n```python\nx\n```", "x = 1\n\nx = x + 1\n\nx"),
+        ("```python\ndef f():\n    return 1\n```\nNote\n```python\nreturn 1\n```", "def f():\n    return 1"),
+        ("```python\ndef f(): 1\n```\n```python\n>>> f()\n```", "def f(): 1"),
+        ("```python\nx = 1\n```\nFinal:\n```python\nx = (\n```", "x = ("),
+    ],
+)
+def test_only_the_final_whole_program_is_taken(reply, source):
+    assert read_solution(ModelReply(reply)).source == source
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        ModelReply("Plan.\n```python\nimport os\n\nprint(os.sep)\n```\nEnjoy."),
+        ModelReply(tool_arguments=json.dumps(FIELDS)),
+        ModelReply(json.dumps(FIELDS, indent=2)),
+        ModelReply(f"Sure.\n```json\n{json.dumps({'name': 'solution', 'arguments': FIELDS})}\n```"),
+        ModelReply(f"<tool_call>[{json.dumps({'arguments': json.dumps(FIELDS)})}]</tool_call>"),
+        ModelReply(json.dumps({"function": {"parameters": FIELDS}})),
+        *(
+            ModelReply(tool_arguments=json.dumps(FIELDS | change))
+            for change in [
+                {"code": "```python\nprint(os.sep)\n```", "imports": "```\nimport os\n```"},
+                {"imports": ["import os"]},
+                {"imports": ["os"]},
+                *({"imports": none, "code": "import os\nprint(os.sep)"} for none in ("", None, [], "None")),
+            ]
+        ),
+    ],
+)
+def test_every_form_gives_the_same_three_parts(reply):
+    assert read_solution(reply) == Solution(**FIELDS)
+
+
+@pytest.mark.parametrize(
+    ("reply", "named"),
+    [
+        (ModelReply("You could use a loop."), "no Python code"),
+        (ModelReply("Answer: yes"), "no Python code"),
+        (ModelReply("```bash\nls\n```"), "no Python code"),
+        (ModelReply(""), "reply was empty"),
+        (ModelReply("<think>```python\nx = 1\n```"), "reply was empty"),
+        (ModelReply("```python\n# Your code here\n...\n```"), "code was empty"),
+        (ModelReply("```python\n```"), "code was empty"),
+        (ModelReply(tool_arguments='{"imports": "import os", "code": null}'), "code was empty"),
+        (ModelReply(tool_arguments='{"code": "x = '), "not a JSON object"),
+        (ModelReply("No.", finish="refusal"), "refused. No."),
+        (ModelReply("```python\nx = 1\n```", finish="length"), "cut off"),
+        (ModelReply(tool_arguments=json.dumps(FIELDS), finish="length"), "cut off"),
+        (ModelReply("```python\nx = 1\n"), "cut off"),
+        (ModelReply("x" * 1_000_001), "longer than the limit"),
+    ],
+)
+def test_replies_that_must_not_run(reply, named):
+    with pytest.raises(BadReply, match=named):
+        read_solution(reply)
+
+
+@pytest.mark.parametrize(
+    ("source", "imports"),
+    [
+        ("import a\nfrom b import (\n    c,\n)\n!ls\nimport d", "import a\nfrom b import (\n    c,\n)"),
+        ("import sys\nsys.path.append('lib')\nimport mine", "import sys"),
+        ("try:\n    import a\nexcept ImportError:\n    a = None", ""),
+        ("import os; os.getcwd()", ""),
+        ("%%time\nimport os", ""),
+    ],
+)
+def test_only_opening_imports_are_split_off(source, imports):
+    solution = Solution.from_source(source)
+    assert solution.imports == imports
+    assert solution.source.split() == source.split()
+
+
+@given(st.text("`\n\"'#a<>/think ~", max_size=40))
+def test_any_string_in_code_survives_a_fence(text):
+    source = f"x = {text!r}\ny = '''\n{text.replace(chr(39), '').replace(' ', '')}\n'''"
+    assert read_solution(ModelReply(fence(source))).source == source
