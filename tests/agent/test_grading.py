@@ -13,9 +13,11 @@ CHECK = "def check(candidate):\n    n = 1\n    assert candidate(n) == 2\n    ass
         "assert 2 == double(1)\nresult = double(3)\nassert 6 == result",
         "for x in (1, 2):\n    assert double(x) == 2 * x\nfor x in (2, 3):\n    assert double(x) == 2 * x",
         "def test_a():\n    assert double(1) == 2\ndef test_b():\n    assert double(3) == 6",
-        "def test_a():\n    assert double(1) == 2\ndef test_b():\n    assert double(3) == 6\ntest_a()\ntest_b()",
+        "def test_a():\n    assert double(1) == 2\ndef test_b():\n    assert double(3) == 6\n"
+        "test_a()\ntest_b()",
         "async def test_a():\n    assert double(1) == 2\nasync def test_b():\n    assert double(3) == 6",
-        "class TestIt:\n    def test_a(self): assert double(1) == 2\n    def test_b(self): assert double(3) == 6",
+        "class TestIt:\n    def test_a(self): assert double(1) == 2\n"
+        "    def test_b(self): assert double(3) == 6",
         "def same(a, b):\n    assert a == b\nsame(double(1), 2)\nsame(double(3), 6)",
         CHECK,
         f"METADATA = {{}}\n{CHECK}\ncheck(double)",

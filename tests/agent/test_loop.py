@@ -210,7 +210,7 @@ def test_a_model_error_carries_the_attempts(agent_of):
 def test_events(agent_of):
     stream = agent_of(py("print('hi')"))[0].stream("Go", tests="assert True")
     events = list(stream)
-    assert [event.content for event in events if isinstance(event, ExecutionEvent)][0].startswith("hi")
+    assert "".join(event.content for event in events if isinstance(event, ExecutionEvent)) == "hi\n"
     records = [json.loads(event.to_json()) for event in events]
     assert list(dict.fromkeys(record["type"] for record in records)) == [
         *("attempt_started", "model_text", "solution_written", "check_finished"),

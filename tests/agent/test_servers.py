@@ -40,7 +40,7 @@ def test_a_server_without_tools_gets_fenced_requests_from_then_on(jupyter, api, 
 
 
 def test_a_dropped_stream_runs_nothing_and_keeps_the_attempts(jupyter):
-    with OpenAIServer([py("1 / 0"), Answer("x = 1\nprint(x)", drop="abruptly")]) as server:
-        with pytest.raises(ModelError) as caught:
-            list(CodeAgent(OpenAIModel("m", base_url=server.url), jupyter).stream("Go"))
+    answers = [py("1 / 0"), Answer("x = 1\nprint(x)", drop="abruptly")]
+    with OpenAIServer(answers) as server, pytest.raises(ModelError) as caught:
+        list(CodeAgent(OpenAIModel("m", base_url=server.url), jupyter).stream("Go"))
     assert len(caught.value.attempts) == 1 and jupyter.run_cell("x").error

@@ -1,0 +1,161 @@
+"""`langcode ask`: a question, answered with code that is checked and repaired."""
+
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from langcode.errors import UsageError
+from langcode.frontends.cli._options import (
+    EnvOption,
+    JsonOption,
+    SandboxOption,
+    TimeoutOption,
+    UrlOption,
+    open_kernel,
+)
+from langcode.frontends.cli._output import DEFAULT_IMAGES, EventPrinter
+
+if TYPE_CHECKING:
+    from langcode.agent import AgentEvent, Verdict
+
+# A model's text must not drive the terminal.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(ask)
+
+
+def ask(
+    question: Annotated[
+        str, typer.Argument(help="What the code should do. A - reads it from standard input.")
+    ],
+    model: Annotated[str | None, typer.Option(help="The model's name. Default: LANGCODE_MODEL.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Limit for each of the model's replies.")
+    ] = None,
+    max_attempts: Annotated[int, typer.Option(min=1, help="How often the model may try.")] = 3,
+    tests: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="A Python file of tests to pass.")
+    ] = None,
+    docs: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SOURCE", help="A site, file, folder or module to answer from. Repeatable."),
+    ] = None,
+    file: Annotated[
+        list[Path] | None,
+        typer.Option(
+            exists=True, dir_okay=False, help="With --sandbox or --url: copy this to the kernel. Repeatable."
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Save the solution as a .py or .ipynb file.")
+    ] = None,
+    images: Annotated[Path, typer.Option(file_okay=False, help="The folder for plots.")] = DEFAULT_IMAGES,
+    timeout: TimeoutOption = None,
+    env: EnvOption = None,
+    sandbox: SandboxOption = False,
+    url: UrlOption = None,
+    json_lines: JsonOption = False,
+) -> None:
+    """Have a model write code for QUESTION, run it, and repair it until it works.
+
+    The code runs with your permissions, in this folder, unless you pass --sandbox or --url.
+    """
+    import tokenize
+
+    from langcode.agent import CodeAgent
+    from langcode.agent._trial import DEFAULT_TIMEOUT
+    from langcode.agent._wording import headline
+    from langcode.models import OpenAIModel
+
+    if output is not None and output.suffix.lower() not in (".py", ".ipynb"):
+        raise UsageError(f"--output must end in .py or .ipynb, not {output.name!r}.")
+    if file and not (sandbox or url):
+        raise UsageError("--file is for --sandbox and --url. Here, name the file's path in the question.")
+    writer = OpenAIModel(model, max_tokens=max_tokens)
+    writer._key()  # So that a missing one is reported before any docs are crawled.
+    question = sys.stdin.read() if question == "-" else question
+    test_source = None
+    if tests is not None:
+        try:
+            with tokenize.open(tests) as source:
+                test_source = source.read()
+        except (SyntaxError, UnicodeError) as error:
+            raise UsageError(f"{tests} is not a Python source file: {error}.") from None
+    context = None
+    if docs:
+        from langcode.context import Docs
+
+        context = Docs.load(*docs)
+
+    with open_kernel(env, sandbox, url) as jupyter:
+        for path in file or ():
+            jupyter.files.write(path.name, path)
+        agent = CodeAgent(
+            writer, jupyter, docs=context, max_attempts=max_attempts, timeout=timeout or DEFAULT_TIMEOUT
+        )
+        show = _Narrator(json_lines, images)
+        with agent.stream(question, test_source) as stream:
+            for event in stream:
+                show(event)
+    run = stream.result
+    if not json_lines:
+        show.say(headline(run.stop_reason, len(run.attempts), run.usage), bold=True)
+    if output is not None and run.solution is not None:
+        (run.to_script if output.suffix.lower() == ".py" else run.to_notebook)(output)
+    raise typer.Exit(0 if run.success else 1)
+
+
+class _Narrator:
+    """The code's own output goes where it would go in a script. The story around it goes to stderr."""
+
+    def __init__(self, json_lines: bool, images: Path) -> None:
+        self._json_lines = json_lines
+        self._print_output = EventPrinter(json_lines, images)
+        self._has_spoken = False
+        self._in_line = False
+
+    def __call__(self, event: "AgentEvent") -> None:
+        from langcode import agent
+        from langcode.jupyter import ExecutionEvent
+
+        match event:
+            case ExecutionEvent():
+                self._print_output(event)
+            case _ if self._json_lines:
+                print(event.to_json(), flush=True)
+            case agent.AttemptStarted():
+                self._has_spoken = False
+                self.say(f"── Attempt {event.attempt} ──", bold=True)
+            case agent.ModelText() if event.text:
+                self._has_spoken, self._in_line = True, not event.text.endswith("\n")
+                typer.secho(_CONTROLS.sub("", event.text), err=True, nl=False, dim=True)
+            case agent.SolutionWritten():
+                if not self._has_spoken:  # A tool call has no text to stream.
+                    self.say(f"{event.solution.prefix}\n\n{event.solution.source}".strip(), dim=True)
+                self.say("── Running ──", bold=True)
+            case agent.CheckFinished():
+                self._tell(event.verdict)
+            case agent.AttemptFinished(rolled_back=True):
+                self.say("The kernel was rolled back.\n")
+            case agent.AttemptFinished(rollback_error=str(reason)):
+                self.say(f"The kernel was not rolled back. {reason}\n")
+
+    def _tell(self, verdict: "Verdict") -> None:
+        if verdict.passed:
+            if verdict.tests:
+                self.say(f"{len(verdict.tests)} of {len(verdict.tests)} tests passed.", fg="green")
+            return
+        # A cell's traceback has been printed with its output. A timeout or a crash is in the last line.
+        lines = verdict.feedback.splitlines()
+        self.say(f"Failed: {lines[-1] if verdict.check == 'execution' else verdict.feedback}", fg="red")
+        if verdict.hints:
+            self.say(verdict.hints, fg="yellow")
+
+    def say(self, text: str, *, fg: str | None = None, bold: bool = False, dim: bool = False) -> None:
+        start, self._in_line = "\n" if self._in_line else "", False
+        typer.secho(start + _CONTROLS.sub("", text), err=True, fg=fg, bold=bold, dim=dim)
