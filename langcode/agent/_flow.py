@@ -28,9 +28,9 @@ from langcode.agent._records import MODEL_TESTS, Attempt, Solution, StopReason, 
 from langcode.agent._replies import SOLUTION_TOOL, BadReply, NoCode, read_solution, without_thoughts
 from langcode.agent._source import fingerprint
 from langcode.agent._suite import Case, split_tests
+from langcode.agent._surroundings import describe_tables, describe_variables
 from langcode.agent._trial import examine, examine_or_undo
 from langcode.agent._turns import together
-from langcode.agent._variables import describe_variables
 from langcode.errors import CheckpointError, UsageError
 from langcode.jupyter import AsyncJupyter
 from langcode.models import Model, ModelReply, ModelRequest, Usage
@@ -107,10 +107,17 @@ class _Flow:
         docs = talk.docs or ""
         if not isinstance(docs, str):
             docs = await docs.acontext(self.question, clip(failure.feedback, 1_000) if failure else None)
-        variables = await describe_variables(jupyter, {tool.name for tool in talk.tools})
-        tools = "\n\n".join(tool.stub for tool in talk.tools)
+        bench = Bench(jupyter, talk.seconds, discard)
         return Brief(
-            self.question, tests, docs, variables, tools, recent(talk.history), form, talk.show_images
+            question=self.question,
+            tests=tests,
+            docs=docs,
+            variables=await describe_variables(bench, {tool.name for tool in talk.tools}),
+            tables=await describe_tables(bench, self.question),
+            tools="\n\n".join(tool.stub for tool in talk.tools),
+            history=recent(talk.history),
+            reply_format=form,
+            show_images=talk.show_images,
         )
 
     def _mind_budget(self) -> None:

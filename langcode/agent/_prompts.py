@@ -17,6 +17,8 @@ CODE_CHARS = 16_000
 OUTPUT_CHARS = 4_000
 _TESTS_CHARS = 4_000
 _EARLIER_FAILURES = 3
+# A library's frame that leads only to another. These fill a traceback, and tell a model nothing.
+_INNER_FRAME = re.compile(r'^  File "[^<].*\n(?:    .*\n)*+(?=  File "[^<])', re.M)
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Brief:
     tests: str = ""
     docs: str = ""
     variables: str = ""
+    tables: str = ""
     tools: str = ""
     history: Sequence[Message] = ()
     reply_format: Literal["tool", "fenced", "chat"] = "fenced"
@@ -67,6 +70,7 @@ class Prompts:
         question = _join(
             brief.variables and f"The kernel has these variables:\n{brief.variables}",
             "The kernel has no variables now." if brief.history and not brief.variables else "",
+            brief.tables,
             brief.question,
             brief.tests
             and f"These tests will be run after your code:\n{fence(clip(brief.tests, _TESTS_CHARS))}",
@@ -153,7 +157,8 @@ def _trouble(attempt: Attempt) -> str:
     if (failure := attempt.failure) is None:
         return ""
     lead = {"imports": "An import failed:\n", "execution": "The code failed:\n"}.get(failure.check, "")
-    return _join(lead + clip(failure.feedback, OUTPUT_CHARS), clip(failure.hints, OUTPUT_CHARS // 2))
+    feedback = _INNER_FRAME.sub("", failure.feedback)
+    return _join(lead + clip(feedback, OUTPUT_CHARS), clip(failure.hints, OUTPUT_CHARS // 2))
 
 
 def _headline(attempt: Attempt) -> str:

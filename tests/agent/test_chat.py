@@ -98,3 +98,12 @@ def test_version_1_of_the_history_opens():
 def test_a_broken_history(text):
     with pytest.raises(DataError):
         History.from_json(text)
+
+
+def test_the_model_sees_how_the_tables_in_the_question_begin(agent_of, tmp_path):
+    (tmp_path / "my sales.CSV").write_bytes("région;units\r\nn;1\r\ns;2\r\nlate;3\r\n".encode("utf-8-sig"))
+    (tmp_path / "other.csv").write_text("unnamed")
+    agent, model = agent_of("Yes.")
+    agent.chat("Is my sales.CSV like 'missing.csv'?")
+    assert "my sales.CSV begins:\nrégion;units\nn;1\ns;2\n\nIs my" in told(model)
+    assert "unnamed" not in told(model)

@@ -280,3 +280,11 @@ def test_bad_options(options):
 def test_bad_questions_are_refused_before_the_model_is_asked(arguments):
     with pytest.raises(UsageError):
         CodeAgent(ScriptedModel([])).run(*arguments)
+
+
+def test_a_deep_library_traceback_does_not_crowd_out_the_failing_line(agent_of):
+    source = "import ast\ndef fail(*_): raise OSError('deep')\nclass V(ast.NodeVisitor): visit_Name = fail\n"
+    agent, model = agent_of(py(source + "V().visit(ast.parse('-' * 30 + 'x'))"), py("1"))
+    agent.run("Go")
+    feedback = model.requests[1].messages[-1]["content"]
+    assert "V().visit" in feedback and "OSError: deep" in feedback and feedback.count("ast.py") == 1
