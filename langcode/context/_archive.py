@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from langcode._files import replacing
 from langcode.context._passages import Passage
 from langcode.context._ranking import EmbeddingIndex, KeywordIndex
 from langcode.errors import DocsError
@@ -29,22 +30,17 @@ def write_archive(
     passages: Sequence[Passage],
     indexes: Sequence[KeywordIndex | EmbeddingIndex],
 ) -> None:
-    """Written beside `path` and then moved, so that a failure leaves an earlier file as it was."""
     manifest = {"version": _VERSION, "pages": dict(pages), "failures": dict(failures)}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            folder = Path(scratch, "content")
-            folder.mkdir()
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
             (folder / _MANIFEST).write_text(json.dumps(manifest))
             (folder / "passages.json").write_text(json.dumps(list(map(vars, passages))))
             for index in indexes:
                 index.save(folder)
-            packed = Path(scratch, "packed")
-            with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+            with replacing(path) as packed, zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
                 for file in sorted(folder.iterdir()):
                     archive.write(file, file.name)
-            packed.replace(path)
     except OSError as error:
         raise DocsError(f"Cannot save the docs to {path}: {error.strerror}.") from error
 

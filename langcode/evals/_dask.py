@@ -1,0 +1,80 @@
+"""Trials on a Dask cluster. Workers only compute: the results file stays with the caller."""
+
+import functools
+import uuid
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+import anyio
+import distributed
+
+from langcode._loop import call_user, callers
+from langcode.errors import LangcodeError
+from langcode.evals._bench import Bench, Order, describe_failure
+from langcode.evals._trial import Trial
+from langcode.evals._workers import Workers
+from langcode.jupyter import KernelPool
+
+_CONNECT_SECONDS = 10
+
+
+class _Station(distributed.WorkerPlugin):
+    """Carries the model and the docs to each worker once, even one that joins late, and owns its kernels."""
+
+    def __init__(self, bench: Bench) -> None:
+        self.bench = bench
+
+    def setup(self, worker: distributed.Worker) -> None:
+        self.pool = KernelPool(size=worker.state.nthreads + 1, **self.bench.kernel)
+
+    async def teardown(self, worker: distributed.Worker) -> None:
+        await self.pool.aclose()
+
+
+def _on_worker(station: str, method: Callable[..., Any], argument: object) -> Any:
+    plugin: Any = distributed.get_worker().plugins[station]
+    return callers.run(method, plugin.bench, plugin.pool, argument)
+
+
+@asynccontextmanager
+async def cluster(bench: Bench, concurrency: int | None, scheduler: Any) -> AsyncIterator[Workers]:
+    """`scheduler` is an address, a cluster, or a client, which is left open."""
+    is_own = not isinstance(scheduler, distributed.Client)
+    client: Any = await call_user(_connect, scheduler) if is_own else scheduler
+    station = f"langcode-{uuid.uuid4().hex}"
+
+    async def call(method: Callable[..., Any], argument: object) -> Any:
+        future = client.submit(_on_worker, station, method, argument, pure=False)
+        try:
+            return await call_user(future.result)
+        except (distributed.client.FutureCancelledError, distributed.comm.CommClosedError) as error:
+            raise LangcodeError("The Dask scheduler was lost. Run again to resume.") from error
+        finally:
+            future.release()
+
+    async def run(order: Order) -> Trial:
+        try:
+            trial: Trial = await call(Bench.run, order)
+        except distributed.KilledWorker as error:
+            return bench.blank(order).model_copy(update={"error": describe_failure(error)})
+        return trial
+
+    try:
+        await call_user(client.register_plugin, _Station(bench), station)
+        threads = sum((await call_user(client.nthreads)).values())
+        # Twice the threads, so that a worker's next trial is there when it ends one.
+        yield Workers(concurrency or max(2 * threads, 4), run, functools.partial(call, Bench.verify))
+    finally:
+        with anyio.CancelScope(shield=True):
+            if client.status == "running":
+                await call_user(client.unregister_worker_plugin, station)
+            if is_own:
+                await call_user(client.close)
+
+
+def _connect(scheduler: Any) -> distributed.Client:
+    try:
+        return distributed.Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
+    except (OSError, ValueError) as error:
+        raise LangcodeError(f"Cannot reach a Dask scheduler at {scheduler}: {error}") from error

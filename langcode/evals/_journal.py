@@ -1,0 +1,143 @@
+"""A results file: a line of settings, then a line for each trial, appended as it ends."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from langcode._extras import needs_extra
+from langcode.errors import DataError
+from langcode.evals._trial import Trial
+
+_TYPE = "langcode_evaluation"
+_VERSION = 1
+
+Key = tuple[str, int, str]
+"""A question's id, a trial's number and a strategy's name."""
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """What stays in memory of a trial: its numbers, and where the rest is."""
+
+    offset: int
+    digest: str
+    error: str | None
+    scores: dict[str, float]
+    calls: int
+    input_tokens: int | None
+    output_tokens: int | None
+    seconds: float
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.settings: dict[str, Any] = {}
+        self.entries: dict[Key, Entry] = {}
+        """The latest record of each trial. One that failed to run is followed by its next try."""
+        self._end = 0
+
+    def read(self) -> None:
+        try:
+            with self.path.open("rb") as file:
+                self._read_header(file.readline(2**20))
+                for number, line in enumerate(file, 2):
+                    if not line.endswith(b"\n"):
+                        break  # The run was killed while it wrote this line.
+                    if line.strip():
+                        self._note(self._parse(line, number))
+                    self._end += len(line)
+        except OSError as error:
+            raise DataError(f"Cannot read {self.path}: {error.strerror}.") from error
+
+    @contextmanager
+    def appending(self, settings: dict[str, Any]) -> Iterator[None]:
+        """Hold the file for one run, which starts it or continues it with the same settings."""
+        with needs_extra("evals", "Evaluation"):
+            import filelock
+
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(f"{self.path}.lock", thread_local=False).acquire(blocking=False)
+        except filelock.Timeout:
+            raise DataError(f"Another evaluation is writing to {self.path}.") from None
+        with lock:
+            if self.path.exists() and self.path.stat().st_size:
+                self.read()
+            if any(map(self.has_run, self.entries)):
+                self._require(settings)
+            else:
+                self.settings, self.entries, self._end = settings, {}, 0
+            with self.path.open("ab") as self._file:
+                self._file.truncate(self._end)
+                if not self._end:
+                    self._write(json.dumps({"type": _TYPE, "version": _VERSION, "settings": settings}))
+                yield
+
+    def has_run(self, key: Key) -> bool:
+        return key in self.entries and self.entries[key].error is None
+
+    def append(self, trial: Trial) -> None:
+        self._note(trial)
+        # Through `json`, which escapes the lone surrogates that pydantic's encoder refuses.
+        self._write(json.dumps(trial.model_dump()))
+
+    def trials(self, keys: list[Key]) -> Iterator[Trial]:
+        with self.path.open("rb") as file:
+            for key in keys:
+                file.seek(self.entries[key].offset)
+                yield Trial.model_validate(json.loads(file.readline()))
+
+    def _write(self, line: str) -> None:
+        self._end += self._file.write(f"{line}\n".encode())
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+    def _note(self, trial: Trial) -> None:
+        self.entries[trial.key] = Entry(
+            self._end,
+            trial.digest,
+            trial.error,
+            trial.scores,
+            trial.calls,
+            trial.input_tokens,
+            trial.output_tokens,
+            trial.seconds,
+        )
+
+    def _read_header(self, line: bytes) -> None:
+        try:
+            header = json.loads(line)
+            kind, version, self.settings = header["type"], int(header["version"]), dict(header["settings"])
+        except (ValueError, KeyError, TypeError):
+            kind = None
+        if kind != _TYPE:
+            raise DataError(f"{self.path} does not hold the results of an evaluation. Name another file.")
+        if version > _VERSION:
+            raise DataError(
+                f"{self.path} has version {version}, and this langcode reads up to {_VERSION}. "
+                "Upgrade langcode."
+            )
+        self._end = len(line)
+
+    def _parse(self, line: bytes, number: int) -> Trial:
+        try:
+            return Trial.model_validate(json.loads(line))
+        except ValueError as error:
+            raise DataError(
+                f"{self.path}, line {number}: this is not a trial. Delete the line to have it run again."
+            ) from error
+
+    def _require(self, settings: dict[str, Any]) -> None:
+        for name, value in settings.items():
+            if self.settings.get(name) != json.loads(json.dumps(value)):
+                raise DataError(
+                    f"{self.path} holds trials with {name}={self.settings.get(name)!r}, and this run has "
+                    f"{value!r}. They cannot be mixed: name another file, or delete this one."
+                )
