@@ -7,6 +7,7 @@ from langcode.jupyter._facades import AsyncJupyter, Jupyter
 from langcode.jupyter._limits import Limits
 from langcode.jupyter._pool import KernelPool
 from langcode.jupyter._sandbox import Sandbox
+from langcode.jupyter._server import JupyterServer
 
 __all__ = [
     "AsyncJupyter",
@@ -17,6 +18,7 @@ __all__ = [
     "ExecutionResult",
     "ImageString",
     "Jupyter",
+    "JupyterServer",
     "KernelPool",
     "Limits",
     "Sandbox",

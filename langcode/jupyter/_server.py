@@ -1,0 +1,177 @@
+"""A Jupyter Server of one's own, on loopback."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import anyio
+
+from langcode._durations import Duration, describe, to_seconds
+from langcode._extras import needs_extra
+from langcode._loop import core
+from langcode.errors import RemoteError, UsageError
+from langcode.jupyter.backends._environment import kernel_environment
+
+if TYPE_CHECKING:
+    from langcode.jupyter.backends._supervisor import Process
+
+_POLL_SECONDS = 0.02
+_EXIT_SECONDS = 3
+_MESSAGE_BYTES = 256 << 20
+_LONGEST_IPC_FOLDER = 50
+"""A socket's whole path must fit in about 100 bytes, and the server's name for one takes half."""
+
+
+class JupyterServer:
+    """A running server. It and its kernels end with `close()`, or with this process, however that ends."""
+
+    url: str
+    token: str
+
+    def __init__(self) -> None:
+        """Use `launch`."""
+        self.token = secrets.token_hex(24)
+        self._pid = os.getpid()
+        self._process: Process | None = None
+        self._folder: Path | None = None
+
+    @classmethod
+    def launch(
+        cls,
+        *,
+        cwd: str | os.PathLike[str] | None = None,
+        port: int | None = None,
+        environ: Mapping[str, str] | None = None,
+        startup_timeout: Duration = 60_000,
+    ) -> Self:
+        """Start a Jupyter Server on 127.0.0.1, with a random token and without output limits.
+
+        Args:
+            cwd: The kernels' working folder. Default: the host's.
+            port: Default: a free one.
+            environ: Variables for the kernels, which otherwise get only an allowlist of the host's.
+            startup_timeout: How long the start may take.
+        """
+        if os.name != "posix":
+            raise RemoteError("Launching a server needs Linux or macOS. On Windows, run `jupyter server`.")
+        with needs_extra("server", "Launching a Jupyter server"):
+            import_module("jupyter_server")
+        if port is not None and (type(port) is not int or not 0 <= port < 1 << 16):
+            raise UsageError(f"port must be a whole number up to 65535, not {port!r}.")
+        root = os.path.abspath(os.path.expanduser(cwd or "."))
+        if not os.path.isdir(root):
+            raise UsageError(f"The working folder {root} does not exist, or is not a folder.")
+        environment = kernel_environment(sys.executable, environ or {}, inherit=False)
+        if "JUPYTER_PATH" in os.environ:  # Where the user's kernelspecs are.
+            environment.setdefault("JUPYTER_PATH", os.environ["JUPYTER_PATH"])
+        server = cls()
+        core.run(server._start, root, port or 0, environment, to_seconds(startup_timeout, "startup_timeout"))
+        return server
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            core.run(self._close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<JupyterServer at {self.url}>"
+
+    async def _start(self, root: str, port: int, environment: dict[str, str], seconds: float | None) -> None:
+        from langcode.jupyter.backends._site import host_site
+        from langcode.jupyter.backends._supervisor import Process
+
+        try:
+            with anyio.move_on_after(seconds):
+                site = await host_site()
+                folder = self._folder = Path(tempfile.mkdtemp(prefix="", dir=site.folder))
+                config = folder / "config.json"
+                config.write_text(json.dumps(_config(root, port, self.token, folder)))
+                process = self._process = Process(site.supervisor)
+                await process.spawn(
+                    [sys.executable, "-m", "jupyter_server", f"--config={config}"],
+                    environment | {"JUPYTER_RUNTIME_DIR": str(folder)},
+                    str(folder),  # Not the user's, whose files could hide the server's modules.
+                )
+                while (bound := await _listening_port(folder)) is None:
+                    await asyncio.wait([process.ended], timeout=_POLL_SECONDS)
+                    if process.ended.done():
+                        failure = (await process.explain_failure()).replace(self.token, "...")
+                        raise RemoteError(f"The Jupyter server {failure}")
+                for file in folder.iterdir():  # They hold the token, and the server has read them.
+                    file.unlink()
+                self.url = f"http://127.0.0.1:{bound}"
+                return
+            raise RemoteError(
+                f"The Jupyter server took longer than startup_timeout ({describe(seconds or 0)})."
+            )
+        except BaseException:
+            await self._close(gently=False)
+            raise
+
+    async def _wait(self) -> str:
+        """Until the server ends, and then how it did."""
+        assert self._process is not None
+        return str(await asyncio.shield(self._process.ended))
+
+    async def _close(self, *, gently: bool = True) -> None:
+        if self._process is not None:
+            with anyio.move_on_after(_EXIT_SECONDS, shield=True):
+                if gently and not self._process.ended.done():  # So that kernels save their open files.
+                    await self._process.interrupt()
+                    await self._wait()
+            await self._process.end()
+        if self._folder is not None:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _config(root: str, port: int, token: str, folder: Path) -> dict[str, Any]:
+    """A file is the one way in for a token that neither `ps` nor a kernel's environment shows."""
+    return {
+        "IdentityProvider": {"token": token},
+        "ServerApp": {
+            "ip": "127.0.0.1",
+            "port": port,
+            "port_retries": 0,
+            "base_url": "/",
+            "root_dir": root,
+            "allow_root": True,
+            "open_browser": False,
+            "log_level": "WARN",
+            "tornado_settings": {"websocket_max_message_size": _MESSAGE_BYTES},
+        },
+        "ZMQChannelsWebsocketConnection": {"limit_rate": False},
+        # Any user of the machine can read a kernel's output from a TCP port, and ports race when many start.
+        "KernelManager": {
+            "transport": "ipc" if len(os.fsencode(folder)) <= _LONGEST_IPC_FOLDER else "tcp",
+            "shutdown_wait_time": 2.0,
+        },
+        "KernelRestarter": {"time_to_dead": 0.25},
+    }
+
+
+async def _listening_port(folder: Path) -> int | None:
+    """The server writes down its port, and then a page to open, some time before it listens."""
+    with contextlib.suppress(OSError, ValueError, StopIteration):
+        port: int = json.loads(next(folder.glob("jpserver-*.json")).read_bytes())["port"]
+        async with await anyio.connect_tcp("127.0.0.1", port) as stream:
+            await stream.send(b"GET /api HTTP/1.0\r\n\r\n")
+            with contextlib.suppress(anyio.EndOfStream, anyio.BrokenResourceError):
+                await stream.receive()
+                return port
+    return None

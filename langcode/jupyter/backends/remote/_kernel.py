@@ -1,0 +1,265 @@
+"""A kernel on a server, and how we learn what became of it and of a cell.
+
+A server says little: a deleted kernel's socket stays open, and what was in flight at a break is gone. So while
+an answer is due and nothing is heard, we ask. The server knows whether the kernel exists. The kernel gets a
+probe, which it answers in turn: the answer shows whether it is still the same process, and that every earlier
+request is done with.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import anyio
+
+from langcode._durations import describe
+from langcode._loop import core
+from langcode.errors import RemoteError
+from langcode.jupyter.backends._interface import Channel, Kernel, Loss, Message, Watcher
+from langcode.jupyter.backends.remote._api import Api, NotFoundError
+from langcode.jupyter.backends.remote._socket import Socket
+
+OUTAGE_SECONDS = 30.0
+"""How long a cell waits for a broken connection to come back."""
+_FIRST_PROBE_SECONDS = 0.25
+_LONGEST_PROBE_SECONDS = 60.0
+_POLL_SECONDS = 1.0
+_INTERRUPT_SECONDS = 2.0
+_STOCK_FRAME_BYTES = 10 << 20
+
+_RATE_NOTICE = re.compile(r"IOPub (data|message) rate exceeded")
+_RESTARTED = "The kernel was restarted on the server"
+_GONE = "The kernel was shut down on the server"
+
+
+@dataclass
+class _Request:
+    """The one whose answers are due."""
+
+    message: Message
+    has_reply: bool = False
+    met_break: bool = False
+    """Whether the connection broke after it was written."""
+    probes: dict[str, set[str]] = field(default_factory=dict)
+    """Those sent after it, each with the kinds of answer that it still lacks."""
+
+
+class RemoteKernel(Kernel):
+    def __init__(
+        self, api: Api, kernel_id: str, max_bytes: int, delete: Callable[[], asyncio.Future[None]] | None
+    ) -> None:
+        """`delete` is for a kernel that we started."""
+        super().__init__()
+        self.id, self.is_ours = kernel_id, delete is not None
+        self.is_ipykernel = False
+        self._api, self._delete = api, delete
+        self._socket = Socket(
+            lambda: api.open_socket(kernel_id, self.session_id, max_bytes), self._receive, self._on_break
+        )
+        self._request: _Request | None = None
+        self._identity: str | None = None
+        self._quiet_since = 0.0
+        self._probe_after = _FIRST_PROBE_SECONDS
+        self._is_wanted = asyncio.Event()
+        self._vigil: asyncio.Future[None] | None = None
+
+    async def connect(self, patience: float | None) -> None:
+        """Return once the kernel has answered, or has had `patience` seconds to: it may be busy for another."""
+        greeting = _Greeting()
+        self._vigil = core.spawn(self._keep_vigil())
+        self.watch(self.compose("kernel_info_request", {}), greeting)
+        opening = core.spawn(self._socket.open())
+        try:
+            # The server holds the handshake while the kernel starts, even if it never will.
+            await asyncio.wait([opening, greeting.over], return_when=asyncio.FIRST_COMPLETED)
+            if self.loss is None:
+                opening.result()
+                self._probe()
+                await asyncio.wait([greeting.over], timeout=patience)
+        finally:
+            opening.cancel()
+            self.unwatch()
+        if greeting.over.done() and (loss := greeting.over.result()):
+            raise RemoteError(f"{loss.cause} before it was ready. The server's log should say why.")
+
+    def watch(self, request: Message, watcher: Watcher) -> None:
+        super().watch(request, watcher)
+        self._request = _Request(request)
+        self._quiet_since, self._probe_after = core.loop.time(), _FIRST_PROBE_SECONDS
+        self._socket.largest_frame = 0
+        self._is_wanted.set()
+
+    def unwatch(self) -> None:
+        super().unwatch()
+        self._request = None
+        self._socket.outbox.clear()  # A cell that has been given up must not run when the connection is back.
+
+    def send(self, channel: Channel, message: Message) -> None:
+        self._socket.send(channel, message)
+
+    async def interrupt(self) -> None:
+        request, trouble = self._request, f"The server did not answer in {describe(_INTERRUPT_SECONDS)}."
+        with anyio.move_on_after(_INTERRUPT_SECONDS):
+            if not self.is_ours and request is not None and request.met_break:
+                # Our cell may have ended unheard, and another client's be running. A probe shows that.
+                await self._await_connection()
+                self._probe()
+                await asyncio.sleep(_POLL_SECONDS)
+                if request.has_reply or not request.probes:
+                    return
+            try:
+                await self._api.interrupt(self.id)
+            except NotFoundError:
+                await self._check_existence()
+                return
+            except RemoteError as error:
+                trouble = str(error)
+            else:
+                self._probe()  # ipykernel does not notice an interrupt during `await` until its loop wakes.
+                return
+        self.report(Loss(f"It could not be interrupted, and may still be running. {trouble[:-1]}", "unknown"))
+
+    async def close(self, *, gently: bool = False) -> None:
+        self.report(Loss("The session was closed"))
+        delete, self._delete = self._delete, None
+        deleting = delete() if delete else None
+        if self._vigil is not None:
+            self._vigil.cancel()
+        with anyio.CancelScope(shield=True):
+            await self._socket.close()
+        if gently and deleting is not None:  # Otherwise not: a server takes seconds over a stuck kernel.
+            await asyncio.shield(deleting)
+
+    # Hearing
+
+    def _receive(self, message: Message) -> None:
+        kind, content, parent = message["msg_type"], message["content"], message["parent_header"]
+        if self.loss is not None:
+            return
+        if cause := self._news_of_death(message):
+            self.report(Loss(cause))
+        elif kind == "status" and "langcode_sent" in content and parent.get("session") == self.session_id:
+            self._socket.send("control", self.compose("langcode_receipt", content))  # See kernel/stock.py.
+        elif (request := self._request) is None:
+            return
+        elif parent.get("msg_id") in request.probes:
+            self.is_ipykernel |= content.get("implementation") == "ipython"
+            lacking = request.probes[parent["msg_id"]]
+            lacking.discard(content.get("execution_state", kind))
+            if not lacking:
+                self._on_probe_answered(request)
+        elif parent.get("msg_id") == request.message["header"]["msg_id"]:
+            self._quiet_since = core.loop.time()
+            request.has_reply |= kind == "execute_reply"
+            if kind == "stream" and message["header"].get("session") != self._identity:
+                self._tell_if_rate_limited(message)
+            else:
+                self.deliver(message)
+
+    def _news_of_death(self, message: Message) -> str | None:
+        kind, content = message["msg_type"], message["content"]
+        if kind == "shutdown_reply":
+            return _RESTARTED if content.get("restart") else _GONE
+        if kind == "status" and content.get("execution_state") in ("restarting", "dead"):
+            return "The kernel died, and the server does not say why"
+        is_answer = kind == "status" or kind.endswith("_reply")
+        if is_answer and message["parent_header"].get("session") == self.session_id:
+            identity = message["header"].get("session")  # Each kernel process makes up its own.
+            self._identity = self._identity or identity
+            return _RESTARTED if identity != self._identity else None
+        return None
+
+    def _tell_if_rate_limited(self, message: Message) -> None:
+        """The server's own notice poses as the cell's standard error, and the cell still ends well."""
+        if notice := _RATE_NOTICE.match(message["content"]["text"]):
+            self._mark_gap(
+                f"The server dropped output here, over its {notice[1]} rate limit. To lift that, start it with "
+                "--ZMQChannelsWebsocketConnection.limit_rate=False."
+            )
+        else:
+            self.deliver(message)
+
+    def _mark_gap(self, reason: str) -> None:
+        if self._request is not None:
+            header = self._request.message["header"]
+            self.deliver(
+                {"msg_type": "output_dropped", "parent_header": header, "content": {"reason": reason}}
+            )
+
+    def _on_break(self) -> None:
+        request = self._request
+        if request is not None and not any(waiting is request.message for _, waiting in self._socket.outbox):
+            request.met_break = True
+            self._mark_gap("The connection to the server broke here. Output in transit may be missing.")
+        self._probe()  # The kernel may be restarted before we are back.
+
+    def _on_probe_answered(self, request: _Request) -> None:
+        request.probes.clear()
+        if self._watched is not None and isinstance(greeting := self._watched[1], _Greeting):
+            greeting.on_loss(None)
+        elif request.met_break and not request.has_reply:
+            cause = "The connection broke, and the cell's end was not heard. It has not been sent again"
+            if self._socket.largest_frame > _STOCK_FRAME_BYTES:
+                cause += (
+                    f". A message had {self._socket.largest_frame:,} bytes, and a server refuses those over "
+                    "10 MiB unless websocket_max_message_size is raised in its tornado_settings"
+                )
+            self.report(Loss(cause, "unknown"))
+
+    # Asking
+
+    def _probe(self) -> None:
+        probe = self.compose("kernel_info_request", {})
+        if self._request is not None:
+            self._request.probes[probe["header"]["msg_id"]] = {"kernel_info_reply", "idle"}
+        self._socket.send("shell", probe)
+
+    async def _keep_vigil(self) -> None:
+        polled = 0.0
+        while self.loss is None:
+            await self._is_wanted.wait()
+            await asyncio.sleep(_FIRST_PROBE_SECONDS)
+            if self._request is None:
+                self._is_wanted.clear()
+                continue
+            now, broken_at = core.loop.time(), self._socket.broken_at
+            quiet = now - self._quiet_since
+            if broken_at is None and quiet >= self._probe_after:
+                # This also wakes a kernel that has left a request unread, as ipykernel 7.2 can.
+                self._probe_after = quiet + min(quiet, _LONGEST_PROBE_SECONDS)
+                self._probe()
+            if broken_at is not None and min(quiet, now - broken_at) >= OUTAGE_SECONDS:
+                fate = "may have run, or still be running" if self._request.met_break else "was not sent"
+                cause = f"The connection has been down for {describe(OUTAGE_SECONDS)}, and the cell {fate}"
+                self.report(Loss(f"{cause}. {self._socket.trouble[:-1]}", "unknown"))
+            elif min(quiet, now - polled) >= _POLL_SECONDS:
+                await self._check_existence()
+                polled = core.loop.time()
+
+    async def _check_existence(self) -> None:
+        with contextlib.suppress(RemoteError), anyio.move_on_after(_INTERRUPT_SECONDS):
+            try:
+                if (await self._api.describe(self.id)).get("execution_state") == "dead":
+                    self.report(Loss("The kernel died"))
+            except NotFoundError:
+                self.report(Loss(_GONE))
+
+    async def _await_connection(self) -> None:
+        while self._socket.broken_at is not None:
+            await asyncio.sleep(0.05)
+
+
+class _Greeting:
+    def __init__(self) -> None:
+        self.over: asyncio.Future[Loss | None] = core.loop.create_future()
+
+    def on_message(self, message: Message) -> None:
+        """Only probes are sent."""
+
+    def on_loss(self, loss: Loss | None) -> None:
+        if not self.over.done():
+            self.over.set_result(loss)

@@ -1,0 +1,98 @@
+"""One kernel's WebSocket, which comes back by itself after a break."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+import anyio
+from websockets import ConnectionClosed, State
+from websockets.asyncio.client import ClientConnection
+
+from langcode._loop import core
+from langcode.errors import RemoteError
+from langcode.jupyter.backends._interface import Message
+from langcode.jupyter.backends.remote import _frames
+
+_FIRST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 2.0
+_ATTEMPT_SECONDS = 10
+
+
+class Socket:
+    """A message is written at most once. Those not yet written wait out a break in `outbox`."""
+
+    def __init__(
+        self,
+        connect: Callable[[], Awaitable[ClientConnection]],
+        on_message: Callable[[Message], None],
+        on_break: Callable[[], None],
+    ) -> None:
+        self._connect, self._on_message, self._on_break = connect, on_message, on_break
+        self.outbox: deque[tuple[str, Message]] = deque()
+        self.broken_at: float | None = None
+        """On the loop's clock, while there is no connection."""
+        self.trouble = ""
+        """Why the last connection, or attempt at one, failed."""
+        self.largest_frame = 0
+        """Of those written since this was last reset."""
+        self._has_mail = asyncio.Event()
+        self._connection: ClientConnection | None = None
+        self._keeping: asyncio.Future[None] | None = None
+
+    async def open(self) -> None:
+        self._connection = await self._connect()
+        self._keeping = core.spawn(self._keep(self._connection))
+
+    def send(self, channel: str, message: Message) -> None:
+        self.outbox.append((channel, message))
+        self._has_mail.set()
+
+    async def close(self) -> None:
+        if self._keeping is not None:
+            self._keeping.cancel()
+            await asyncio.wait([self._keeping])
+        if self._connection is not None:
+            await self._connection.close()
+
+    async def _keep(self, connection: ClientConnection) -> None:
+        while True:
+            binary = connection.subprotocol == _frames.BINARY_PROTOCOL
+            writing = core.spawn(self._write(connection, binary))
+            try:
+                while True:
+                    if message := _frames.decode(await connection.recv(decode=False), binary=binary):
+                        with contextlib.suppress(KeyError, TypeError, AttributeError):  # A malformed content.
+                            self._on_message(message)
+            except ConnectionClosed as error:
+                self.broken_at, self.trouble = core.loop.time(), f"The connection ended: {error}."
+            finally:
+                writing.cancel()
+            self._on_break()
+            connection = self._connection = await self._reconnect()
+            self.broken_at = None
+
+    async def _write(self, connection: ClientConnection, binary: bool) -> None:
+        with contextlib.suppress(ConnectionClosed):
+            while connection.state is State.OPEN:
+                if self.outbox:
+                    frame = _frames.encode(*self.outbox.popleft(), binary=binary)
+                    self.largest_frame = max(self.largest_frame, len(frame))
+                    await connection.send(frame, text=not binary)
+                else:
+                    self._has_mail.clear()
+                    await self._has_mail.wait()
+
+    async def _reconnect(self) -> ClientConnection:
+        """The first pause lets the server see us leave, since only then does it keep messages for us."""
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            try:
+                with anyio.move_on_after(_ATTEMPT_SECONDS):
+                    return await self._connect()
+            except RemoteError as error:
+                self.trouble = str(error)
