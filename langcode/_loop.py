@@ -110,7 +110,10 @@ class LoopThread:
 
     def call_soon(self, function: Callable[..., object], *args: Any) -> None:
         """Call a plain function on the loop, from any thread."""
-        self.loop.call_soon_threadsafe(function, *args)
+        context = contextvars.copy_context()
+        if sniffio := sys.modules.get("sniffio"):  # A caller under trio has marked its context as trio's.
+            context.run(sniffio.current_async_library_cvar.set, None)
+        self.loop.call_soon_threadsafe(function, *args, context=context)
 
     def spawn(self, work: Awaitable[T]) -> asyncio.Future[T]:
         """From the loop's own thread: start a task that is kept alive until it ends."""
@@ -187,5 +190,6 @@ async def call_user(function: Callable[..., T | Awaitable[T]], /, *args: Any, **
     else:
         # A limiter of its own: callers bound their concurrency, and nested calls must not wait for a slot.
         limiter = anyio.CapacityLimiter(1)
-        value = await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
+        # Boxed, since trio refuses a coroutine from a thread.
+        (value,) = await anyio.to_thread.run_sync(lambda: (call(),), abandon_on_cancel=True, limiter=limiter)
     return cast(T, await value if inspect.isawaitable(value) else value)

@@ -38,7 +38,8 @@ class Additions:
         self._stdin_given = False
         tracebacks.install(shell)
         shell.exiter = _Exit(shell)
-        shell.push({"exit": shell.exiter, "quit": shell.exiter}, interactive=False)
+        # IPython's own `open` refuses `open(0)`, which scripts use to read their input.
+        shell.push({"exit": shell.exiter, "quit": shell.exiter, "open": builtins.open}, interactive=False)
         shell.system = self._system
         sys.argv[:] = [""]
         sys.breakpointhook = _refuse_breakpoint
@@ -73,8 +74,7 @@ class Additions:
             finally:
                 with contextlib.suppress(OSError):
                     if os.path.sameopenfile(0, file.fileno()):
-                        with open(os.devnull, "rb") as nothing:
-                            os.dup2(nothing.fileno(), 0)
+                        os.close(0)
 
     def _input(self, prompt: object = "", *, _name: str = "input()") -> str:
         sys.stdout.write(str(prompt))
@@ -94,6 +94,10 @@ class Additions:
                 with contextlib.suppress(Exception):
                     stream.flush()
         sys.stdout, sys.stderr = self._streams
+        try:
+            os.fstat(0)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)  # It takes the lowest free number.
 
     def _restore_folder(self) -> None:
         try:
