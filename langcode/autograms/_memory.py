@@ -1,0 +1,203 @@
+"""One conversation, as its owner sees it, and its form in JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Self
+
+from langcode.autograms._machine import run_import
+from langcode.autograms._nodes import TEMPORARY
+from langcode.autograms._program import Program
+from langcode.autograms._state import Frame, State, Turn
+from langcode.autograms._values import Decoder, Encoder, UnsavableError
+from langcode.errors import AutogramError, DataError, UsageError
+
+if TYPE_CHECKING:
+    from langcode.autograms._autogram import Autogram
+    from langcode.jupyter import AsyncJupyter
+
+JSON_VERSION = 1
+_KIND = "autogram_memory"
+_PLAIN_FIELDS = (
+    "status",
+    "replies",
+    "visits_at_call",
+    "last_state",
+    "last_user_reply",
+    "last_code",
+    "last_code_ok",
+)
+_NODES_NAMED = 3
+
+
+class MemoryObject:
+    """Where a conversation has got to. `Autogram.reply` makes one, and updates it in place."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._lock = threading.Lock()
+        self._kernel: AsyncJupyter | None = None
+        self._close_kernel: Callable[[], object] | None = None
+
+    def __repr__(self) -> str:
+        return f"<MemoryObject: {self._state.status}, last node {self._state.last_state!r}>"
+
+    @property
+    def finished(self) -> bool:
+        return self._state.status == "finished"
+
+    def get_last_state(self) -> str | None:
+        """The name of the last node that ran."""
+        return self._state.last_state
+
+    def get_variable_dict(self) -> dict[str, Any]:
+        """The variables of the scope that the program is in."""
+        variables = self._state.frames[-1].variables
+        return {name: value for name, value in variables.items() if not name.startswith("__")}
+
+    def to_json(self) -> str:
+        """Everything but the state of a kernel. An `AutogramError` names a value that cannot be saved."""
+        with self._held():
+            return save(self._state)
+
+    @classmethod
+    def from_json(cls, text: str | bytes, autogram: Autogram) -> Self:
+        """Resume a conversation. An `AutogramError` names the nodes that have changed since it was saved."""
+        autogram.update()
+        return cls(load(text, autogram._program))
+
+    def close(self) -> None:
+        """End the conversation's own kernel, if it has one, as finishing or dropping the memory does."""
+        close, self._close_kernel, self._kernel = self._close_kernel, None, None
+        if close is not None:
+            close()
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        # Waiting could deadlock, as the turn under way may need this thread's event loop.
+        if not self._lock.acquire(blocking=False):
+            raise UsageError("This conversation is in the middle of a turn. Wait for that turn to end.")
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+
+def save(state: State) -> str:
+    encoder = Encoder(state)
+    frame = state.frames[0]
+    try:
+        top = encoder.scope(state.top)
+        frames = []
+        for frame in state.frames:
+            aside = None if frame.set_aside is None else encoder.scope(frame.set_aside)
+            values = {"set_aside": aside, "variables": encoder.encode(frame.variables)}
+            frames.append(vars(frame) | values | {"step": frame.step and frame.step.key})
+        frame = state.frames[0]
+        binders = encoder.scope(state.binders)
+        output = encoder.scope({"_last_variable_output": state.output})
+    except (UnsavableError, RecursionError) as error:
+        raise AutogramError(_why_unsavable(encoder.variable, frame, error)) from None
+    record = {
+        "type": _KIND,
+        "version": JSON_VERSION,
+        **{name: getattr(state, name) for name in _PLAIN_FIELDS},
+        "turns": [dataclasses.asdict(turn) for turn in state.turns],
+        "imports": list(state.imported),
+        "top": top,
+        "frames": frames,
+        "binders": binders,
+        "output": output,
+        "visits": state.visits,
+        "nodes": {key: step.node.digest for key, step in state.program.steps.items()},
+    }
+    return json.dumps(record)
+
+
+def _why_unsavable(variable: str, frame: Frame, error: Exception) -> str:
+    holder = f"the variable {variable!r}" + (f" in {frame.function}()" if frame.function else "")
+    cure = "Delete it before the chat node, or keep plain data in it."
+    if TEMPORARY.fullmatch(variable) and frame.step:
+        holder = f"a loop or statement that is under way at {frame.step.node.place}"
+        cure = "Loop over a list, and leave any `with` before a chat node."
+    if isinstance(error, RecursionError):
+        return f"This memory cannot be saved: {holder} is nested too deeply."
+    return (
+        f"This memory cannot be saved: {holder} holds {error}. {cure} An object that all conversations "
+        "share, or a class, can be given a name in python_modules."
+    )
+
+
+def load(text: str | bytes, program: Program) -> State:
+    try:
+        record = json.loads(text)
+        if record["type"] != _KIND:
+            raise DataError(f"This JSON holds a {record['type']!r}, not an autogram's memory.")
+        if record["version"] > JSON_VERSION:
+            raise DataError(
+                f"This memory has version {record['version']}, and this langcode reads up to {JSON_VERSION}. "
+                "Upgrade langcode."
+            )
+        _check_unchanged(record["nodes"], program)
+        return _restore(record, program)
+    except (AutogramError, DataError):
+        raise
+    except KeyError as error:
+        raise DataError(
+            f"This memory cannot be loaded: it, or the autogram's config, lacks {error}."
+        ) from error
+    except Exception as error:  # Rebuilding a value runs its class's code, which may raise anything.
+        raise DataError(f"This memory cannot be loaded: {type(error).__name__}: {error}") from error
+
+
+def _check_unchanged(digests: dict[str, str], program: Program) -> None:
+    steps = program.steps
+    changes = [
+        f"{steps[key].node.place} differs" if key in steps else f"node {key!r} is gone"
+        for key, digest in digests.items()
+        if key not in steps or steps[key].node.digest != digest
+    ]
+    if changes:
+        more = f"; and {len(changes) - _NODES_NAMED} more" if len(changes) > _NODES_NAMED else ""
+        raise AutogramError(
+            f"The autogram has changed since this memory was saved: {'; '.join(changes[:_NODES_NAMED])}"
+            f"{more}. Resume it with the earlier program, or start a new conversation."
+        )
+
+
+def _restore(record: dict[str, Any], program: Program) -> State:
+    state = State(program, **{name: record[name] for name in _PLAIN_FIELDS})
+    state.visits = Counter(record["visits"])
+    state.turns = [Turn(**turn) for turn in record["turns"]]
+    for key in record["imports"]:
+        code = program.steps[key].code
+        if not (code and code.fixed and code.fixed.is_import):
+            raise ValueError(f"the node {key!r} is not an import")
+        state.imported[key] = run_import(code.fixed)
+    decoder = Decoder(state)
+
+    def scope(pairs: list[Any]) -> dict[str, Any]:
+        variables: dict[str, Any] = {}
+        decoder.fill(variables, pairs)
+        return variables
+
+    decoder.fill(state.top, record["top"])
+    state.frames = []
+    for saved in record["frames"]:
+        aside = None if saved["set_aside"] is None else scope(saved["set_aside"])
+        values = {"set_aside": aside, "variables": decoder.decode(saved["variables"])}
+        state.frames.append(
+            Frame(**saved | values | {"step": saved["step"] and program.steps[saved["step"]]})
+        )
+    state.binders = scope(record["binders"])
+    (state.output,) = scope(record["output"]).values()
+    if state.status not in ("new", "waiting", "finished") or (state.status == "waiting") != bool(
+        state.frames[-1].step
+    ):
+        raise ValueError("its status does not fit its frames")
+    return state

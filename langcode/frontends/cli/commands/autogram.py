@@ -1,0 +1,119 @@
+"""`langcode autogram`: talk to an autogram, or draw it."""
+
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from langcode._files import replacing
+from langcode.errors import AutogramError, LangcodeError
+from langcode.frontends.cli._options import EnvOption, SandboxOption, UrlOption, kernel_options, open_kernel
+
+if TYPE_CHECKING:
+    from langcode.autograms import Autogram, MemoryObject
+
+FileArgument = Annotated[
+    Path, typer.Argument(exists=True, dir_okay=False, help="An autogram: a .py file or a .csv sheet.")
+]
+
+# A model's text must not drive the terminal.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(no_args_is_help=True, help="Talk to an autogram, or draw its graph.")
+    group.command()(chat)
+    group.command()(graph)
+    app.add_typer(group, name="autogram")
+
+
+def chat(
+    file: FileArgument,
+    model: Annotated[str | None, typer.Option(help="The model's name. Default: LANGCODE_MODEL.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Limit for each of the model's replies.")
+    ] = None,
+    memory: Annotated[
+        Path | None,
+        typer.Option(dir_okay=False, help="Save the conversation here after each turn, and resume from it."),
+    ] = None,
+    env: EnvOption = None,
+    sandbox: SandboxOption = False,
+    url: UrlOption = None,
+) -> None:
+    """Hold a conversation with FILE, one line of standard input a turn, until either ends.
+
+    The autogram's own Python runs with your permissions. So does the code that its run_code and code_agent
+    nodes send to a kernel, unless you pass --sandbox or --url.
+    """
+    from langcode.autograms import MemoryObject
+    from langcode.models import OpenAIModel
+
+    kernel_options(env, sandbox, url)  # Refuses flags that clash, even if no kernel is ever needed.
+    autogram = _read(
+        file,
+        model=OpenAIModel(model, max_tokens=max_tokens) if model or max_tokens else None,
+        jupyter=(lambda: open_kernel(env, sandbox, url)) if env or sandbox or url else None,
+    )
+    if memory is not None and memory.exists():
+        conversation = MemoryObject.from_json(memory.read_bytes(), autogram)
+        typer.echo(
+            f"The conversation in {memory} {'is over' if conversation.finished else 'goes on'}.", err=True
+        )
+    else:
+        conversation = _turn(autogram, "", None, memory)
+    while not conversation.finished:
+        try:
+            line = input(f"{autogram.config.user_name}: " if sys.stdin.isatty() else "")
+        except EOFError:
+            break
+        conversation = _turn(autogram, line, conversation, memory)
+
+
+def graph(
+    file: FileArgument,
+    output: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="The page to write. Default: FILE's name, with .html.")
+    ] = None,
+    category: Annotated[str | None, typer.Option(help="Draw only the nodes of this state_category.")] = None,
+) -> None:
+    """Draw FILE's graph as a web page that works offline, and print the page's path."""
+    from langcode.autograms import visualize_autogram
+
+    typer.echo(visualize_autogram(_read(file), output or file.stem, category))
+
+
+def _read(file: Path, **options: Any) -> "Autogram":
+    from langcode.autograms import read_autogram
+
+    sys.path.insert(0, str(file.resolve().parent))  # As for a script, so that it can import its neighbours.
+    return read_autogram(file, **options)
+
+
+def _turn(
+    autogram: "Autogram", line: str, conversation: "MemoryObject | None", path: Path | None
+) -> "MemoryObject":
+    label = f"{autogram.config.agent_name}: "
+    try:
+        with autogram.stream(line, conversation) as stream:
+            try:
+                for piece in stream:
+                    print(label + _CONTROLS.sub("", piece), end="", flush=True)
+                    label = ""
+            finally:
+                print(end="" if label else "\n", flush=True)
+    except LangcodeError as error:
+        if conversation is not None and sys.stdin.isatty():
+            typer.echo(f"langcode: {error}\nThat turn was undone. You can answer again.", err=True)
+            return conversation
+        if not isinstance(error, AutogramError):
+            raise
+        typer.echo(f"langcode: {error}", err=True)
+        raise typer.Exit(1) from None
+    conversation = stream.result[1]
+    if path is not None:
+        with replacing(path) as saved:
+            saved.write(conversation.to_json().encode())
+    return conversation

@@ -1,0 +1,71 @@
+"""`run_code` and `code_agent`, on real kernels."""
+
+import gc
+import os
+from datetime import timedelta
+
+import pytest
+
+from langcode.autograms import AutogramConfig, read_autogram
+from langcode.errors import SessionClosedError
+from langcode.jupyter import Jupyter
+from langcode.models import ScriptedModel
+from tests.autograms.support import say, talk
+
+CONSOLE = f"""
+out = "ready"
+while _last_user_reply != "bye":
+    {say("$out?{ $_last_code_ok}")}
+    out = exec_node(action="run_code", instruction="$_last_user_reply")
+"""
+
+
+def test_code_runs_in_the_given_kernel_and_failure_is_a_result(jupyter):
+    config = AutogramConfig(code_timeout=timedelta(seconds=20))
+    autogram = read_autogram(CONSOLE, autogram_config=config, jupyter=jupyter)
+    texts, _ = talk(
+        autogram, "import os; x = 6; os.getpid()", "Here:\n```python\nprint(x * 7)\n```", "1 / 0", "bye"
+    )
+    assert texts[1] != f"{os.getpid()} True"
+    assert texts[2] == "42 True"
+    assert texts[3].endswith("ZeroDivisionError: division by zero False")
+    assert jupyter.run_cell("x").text.strip() == "6"
+
+
+def test_a_timeout_is_a_result(jupyter):
+    autogram = read_autogram(CONSOLE, None, AutogramConfig(code_timeout=timedelta(seconds=0.2)), jupyter)
+    assert talk(autogram, "while True: pass")[0][1].endswith("False")
+
+
+def test_text_stays_text_and_only_a_tight_assignment_is_the_nodes(jupyter):
+    source = """
+        tricky = "'); print('escaped"
+        exec_node(action="run_code", instruction="kept = '$tricky'")
+        exec_node(action="run_code", instruction="out=print(kept)")
+    """
+    variables = read_autogram(source, jupyter=jupyter).reply()[1].get_variable_dict()
+    assert variables == {"tricky": "'); print('escaped", "out": "'); print('escaped"}
+
+
+def test_each_conversation_has_its_own_kernel_until_it_ends_or_is_dropped():
+    opened = []
+    autogram = read_autogram(CONSOLE, jupyter=lambda: opened.append(Jupyter.local()) or opened[-1])
+    texts, first = talk(autogram, "x = 1", "x")
+    other_texts, second = talk(autogram, "x")
+    assert (texts[-1], "NameError" in other_texts[-1]) == ("1 True", True)
+    autogram.reply("bye", first)
+    del second
+    gc.collect()
+    for session in opened:
+        with pytest.raises(SessionClosedError):
+            session.run_cell("1")
+
+
+def test_code_agent_retries_in_a_kernel_of_its_own_by_default():
+    source = "out = exec_node(action='code_agent', instruction='Six sevens?')\n"
+    source += say("$out $_last_code_ok $_last_code")
+    model = ScriptedModel(["```python\nprint(six * 7)\n```", "```python\nprint(6 * 7)\n```"])
+    text, memory = read_autogram(source, model).reply()
+    memory.close()
+    assert text == "42 True print(6 * 7)"
+    assert "Six sevens?" in str(model.requests[0].messages)
