@@ -72,7 +72,7 @@ def read_solution(reply: ModelReply, *, labelled_only: bool = False) -> Solution
     if len(reply.text) + len(reply.tool_arguments or "") > MAX_REPLY_CHARS:
         raise BadReply(f"The reply is longer than the limit of {MAX_REPLY_CHARS:,} characters.")
     if reply.tool_arguments is None:
-        solution = _from_text(reply.text, labelled_only)
+        solution = _from_text(reply, labelled_only)
     elif (fields := _find_fields(reply.tool_arguments)) is not None:
         solution = _from_fields(fields)
     else:
@@ -86,8 +86,8 @@ def without_thoughts(text: str) -> str:
     return _scan(text)[0].strip()
 
 
-def _from_text(text: str, labelled_only: bool) -> Solution:
-    text, blocks = _scan(text)
+def _from_text(reply: ModelReply, labelled_only: bool) -> Solution:
+    text, blocks = _scan(reply.text)
     if not text.strip():
         raise BadReply("The reply was empty.")
     python = [block for block in blocks if _PYTHON.fullmatch(block.language)]
@@ -100,7 +100,8 @@ def _from_text(text: str, labelled_only: bool) -> Solution:
             return Solution.from_source(source)
     if not python:
         raise NoCode("The reply had no Python code.")
-    if not python[-1].closed:
+    # Small models often end a whole reply without closing its fence.
+    if not python[-1].closed and not reply.finish_is_known:
         raise BadReply(_CUT_OFF)
     return Solution.from_source(
         _final_program([each.text for each in python]), text[: python[0].start].strip()
@@ -138,7 +139,7 @@ def _scan(text: str) -> tuple[str, list[_Block]]:
 def _find_closer(text: str, start: int, fence: str, language: str) -> tuple[int, int]:
     """Where a block's closing fence starts and ends. In Python, one inside a string does not count."""
     run = f"{fence}{fence[0]}*+"
-    pattern = rf"(?P<closer>^[ \t]*{run}(?![\w{{])|(?<![ \t{fence[0]}]){run}[ \t]*$)"
+    pattern = rf"(?P<closer>^[ \t]*{run}(?![\w{{])|(?<!{fence[0]}){run}[ \t]*$)"
     if not language or _PYTHON.fullmatch(language):
         pattern += "|" + _PYTHON_TEXT
     for match in re.compile(pattern, re.M).finditer(text, start):

@@ -63,6 +63,8 @@ class ModelReply:
     """The forced tool's arguments as the model wrote them, if it made the call."""
     finish: Literal["stop", "length", "refusal"] = "stop"
     usage: Usage = field(default_factory=Usage)
+    finish_is_known: bool = True
+    """False where the model cannot say whether it ran out of tokens, as a plain function cannot."""
 
 
 OnText = Callable[[str], Awaitable[None]]

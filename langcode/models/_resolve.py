@@ -23,7 +23,7 @@ class _FunctionModel:
             raise ModelError(f"A model function must return a string, not {type(text).__name__}.")
         if text and on_text is not None:
             await on_text(text)
-        return ModelReply(text or "")
+        return ModelReply(text or "", finish_is_known=False)
 
 
 def as_model(model: ModelLike | None) -> Model:

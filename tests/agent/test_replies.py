@@ -27,6 +27,8 @@ FIELDS = {"prefix": "Plan.", "imports": "import os", "code": "print(os.sep)"}
         ("```python\nx = '```'  # or ```\ny = 1\n```", "x = '```'  # or ```\ny = 1"),
         ("```python\nx = 1  # it's `x`\n```\nThat's all.", "x = 1  # it's `x`"),
         ("```python\nx = 1```", "x = 1"),
+        ("```python\nx = 1 ```", "x = 1"),
+        ("```python\nx = 1 ", "x = 1"),
         ("Here: ```python\nx = 1\n```", "x = 1"),
         ("~~~Python3\r\nx = 1\r\n~~~\r\n", "x = 1"),
         ("1. Run:\n   ```py\n   if x:\n       y()\n   ```", "if x:\n    y()"),
@@ -84,7 +86,7 @@ def test_every_form_gives_the_same_three_parts(reply):
         (ModelReply("No.", finish="refusal"), "refused. No."),
         (ModelReply("```python\nx = 1\n```", finish="length"), "cut off"),
         (ModelReply(tool_arguments=json.dumps(FIELDS), finish="length"), "cut off"),
-        (ModelReply("```python\nx = 1\n"), "cut off"),
+        (ModelReply("```python\nx = 1\n", finish_is_known=False), "cut off"),
         (ModelReply("x" * 1_000_001), "longer than the limit"),
     ],
 )
