@@ -1,0 +1,193 @@
+"""Stand-ins for the host's functions. `workspace/_calls.py` is the other side.
+
+A call is a series of input requests, since only the stdin channel is answered in the middle of a cell.
+"""
+
+from __future__ import annotations
+
+import ast
+import base64
+import builtins
+import contextlib
+import inspect
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from . import codec, parcels
+from .wire import CALL_TAG, Refusal, chunks
+
+_POLL_MILLISECONDS = 50
+
+
+class _Verbatim(str):
+    __repr__ = str.__str__
+
+
+class _Line:
+    """The way to the host, which is open while one of its cells runs."""
+
+    def __init__(self, shell: Any) -> None:
+        self._kernel = shell.kernel
+        self._cell: Any = None
+        self._request: dict[str, Any] = {}
+        shell.events.register("pre_run_cell", self._open)
+        shell.events.register("post_run_cell", self._close)
+
+    def _open(self, info: Any) -> None:
+        request = self._kernel.get_parent("shell")
+        if request["header"]["msg_id"] == self._request.get("msg_id"):  # A magic's cell within the cell.
+            return
+        is_answered = "langcode" in request["metadata"] and request["content"].get("allow_stdin")
+        self._cell = info if is_answered else None
+        self._request, self._ident = request["header"], self._kernel._parent_ident["shell"]
+        self._pid, self._lock = os.getpid(), threading.Lock()
+
+    def _close(self, result: Any) -> None:
+        if result is None or self._cell is None or result.info.raw_cell == self._cell.raw_cell:
+            self._cell = None
+
+    @contextlib.contextmanager
+    def reserved(self, name: str) -> Iterator[Callable[..., dict[str, Any]]]:
+        """Give a function that asks the host. Threads take turns, since the socket is not safe to share."""
+        cell = self._cell
+
+        def check() -> None:
+            if cell is None or cell is not self._cell or os.getpid() != self._pid:
+                raise RuntimeError(
+                    f"{name}() runs on the host, and can be called only while a cell of the session that "
+                    "exposed it is running, and not from a child process."
+                )
+
+        check()
+        with self._lock:
+            yield lambda **fields: self._ask(fields, check)
+
+    def _ask(self, fields: dict[str, Any], check: Callable[[], None]) -> dict[str, Any]:
+        session, socket = self._kernel.session, self._kernel.stdin_socket
+        ticket = os.urandom(8).hex()
+        content = {"prompt": f"{CALL_TAG}{ticket} {json.dumps(fields)}", "password": False}
+        check()
+        with _uninterrupted():
+            session.send(socket, "input_request", content, self._request, ident=self._ident)
+        while True:
+            check()
+            if socket.poll(_POLL_MILLISECONDS):
+                check()
+                with _uninterrupted():
+                    _, reply = session.recv(socket)
+                answered, _, text = (reply["content"]["value"] if reply else "").partition(" ")
+                if answered == ticket:  # Any other is for a call that was interrupted.
+                    return dict(json.loads(text))
+                if answered == "\x04":
+                    raise RuntimeError("The session that is running this cell has exposed no functions.")
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """An interrupt between the frames of a message would garble the next one too, so it waits."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    arrived: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: arrived.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            signal.raise_signal(signal.SIGINT)
+
+
+_line: _Line | None = None
+_defined: set[str] = set()
+
+
+def define(functions: list[dict[str, Any]], arrow: bool) -> None:
+    """A restored kernel has some already, and its cells may since have used their names for other things."""
+    global _line
+    shell = sys.modules["IPython"].get_ipython()
+    _line = _line or _Line(shell)
+    for function in functions:
+        if function["id"] not in _defined:
+            shell.push({function["name"]: _stand_in(_line, function, arrow)}, interactive=False)
+            _defined.add(function["id"])
+
+
+def _stand_in(line: _Line, function: dict[str, Any], arrow: bool) -> Callable[..., Any]:
+    name = function["name"]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            message = codec.encode((args, kwargs), arrow=arrow)
+        except Refusal as refusal:
+            raise TypeError(f"An argument of {name}() cannot leave the kernel: {refusal}.") from None
+        with line.reserved(name) as ask:
+            for number, (chunk, more) in enumerate(chunks(message)):
+                text = base64.b64encode(chunk).decode()
+                answer = ask(step="argue" if more else "call", name=name, first=not number, text=text)
+                if "error" in answer:
+                    raise _rebuild(**answer["error"])
+            try:
+                return _collect(ask, answer)
+            except Refusal as refusal:
+                with contextlib.suppress(Refusal):
+                    return _collect(ask, ask(step="as data"))
+                raise TypeError(f"The result of {name}() cannot reach the kernel: {refusal}.") from None
+
+    call.__name__ = call.__qualname__ = name
+    call.__module__, call.__doc__ = "__main__", function["doc"] or None
+    parameters = [
+        inspect.Parameter(name, kind, default=_default(default), annotation=_annotation(annotation))
+        for name, kind, default, annotation in function["parameters"]
+    ]
+    signature = inspect.Signature(parameters, return_annotation=_annotation(function["returns"]))
+    call.__signature__ = signature  # type: ignore[attr-defined]
+    annotations = {each.name: each.annotation for each in parameters} | {
+        "return": signature.return_annotation
+    }
+    call.__annotations__ = {key: value for key, value in annotations.items() if value is not signature.empty}
+    return call
+
+
+def _collect(ask: Callable[..., dict[str, Any]], answer: dict[str, Any]) -> Any:
+    message = bytearray()
+    while "error" not in answer:
+        message += base64.b64decode(answer["text"])
+        if not answer["more"]:
+            return parcels.unpack(message, answer["form"])
+        answer = ask(step="more")
+    raise Refusal(answer["error"]["message"])
+
+
+def _default(text: str | None) -> Any:
+    try:
+        return inspect.Parameter.empty if text is None else ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return _Verbatim(text)
+
+
+def _annotation(text: str | None) -> Any:
+    return inspect.Parameter.empty if text is None else getattr(builtins, text, _Verbatim(text))
+
+
+def _rebuild(lineage: list[list[str]], message: str, args: list[Any]) -> BaseException:
+    """The host's exception, under its own name, as the nearest of its classes that this kernel has loaded."""
+    for module, name in lineage:
+        known = getattr(sys.modules.get(module), name, None)
+        if not (isinstance(known, type) and issubclass(known, Exception)):
+            continue
+        with contextlib.suppress(Exception):
+            if [module, name] == lineage[0] and str(error := known(*args)) == message:
+                return error
+        with contextlib.suppress(Exception):
+            members = {"__str__": lambda _: message, "__module__": "builtins"}
+            kind: Any = type(lineage[0][1], (known,), members)
+            error = kind.__new__(kind)
+            error.args = tuple(args)
+            return error
+    return RuntimeError(f"{lineage[0][1]}: {message}")

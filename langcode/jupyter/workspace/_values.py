@@ -1,0 +1,70 @@
+"""Variables: `set`, `get` and `variables`. These run on the core loop, and do their heavy work in threads."""
+
+from __future__ import annotations
+
+import keyword
+import unicodedata
+from typing import TYPE_CHECKING, Any
+
+from langcode._loop import call_user
+from langcode.errors import UsageError
+from langcode.jupyter.kernel.workspace import codec
+from langcode.jupyter.kernel.workspace.wire import CHUNK_BYTES, Refusal, check_size, chunks
+from langcode.jupyter.workspace._parcels import Parcel, as_data, as_pickle, reads_arrow
+from langcode.jupyter.workspace._records import Variable
+from langcode.jupyter.workspace._requests import Requests, failing_to
+
+if TYPE_CHECKING:
+    from langcode.jupyter._session import Session
+
+
+def _identifier(name: str) -> str:
+    if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
+        raise UsageError(
+            f"{name!r:.80} is not a variable's name. For an expression, assign it to a name in a cell first."
+        )
+    return unicodedata.normalize("NFKC", name)  # As Python does with the names in a cell.
+
+
+async def put(session: Session, name: str, value: Any) -> None:
+    name = _identifier(name)
+    with failing_to(f"set {name!r}"):
+        parcel = await call_user(as_pickle, value)
+        try:
+            await _send(session, name, parcel)
+        except Refusal as refusal:
+            try:
+                await _send(session, name, await call_user(as_data, value))
+            except Refusal:
+                raise refusal from None
+
+
+async def _send(session: Session, name: str, parcel: Parcel) -> None:
+    requests = Requests(session, "namespace")
+    async with requests.transfer():
+        offset = 0
+        for chunk, more in chunks(parcel.parts):
+            await requests.ask("put", chunk, name=name, form=parcel.form, offset=offset, more=more)
+            offset += len(chunk)
+
+
+async def take(session: Session, name: str) -> Any:
+    name = _identifier(name)
+    requests, message, more = Requests(session, "namespace"), bytearray(), True
+    with failing_to(f"get {name!r}"):
+        async with requests.transfer():
+            while more:
+                more, chunk = await requests.fetch(
+                    "take", name=name, arrow=reads_arrow(), offset=len(message)
+                )
+                if more and len(chunk) != CHUNK_BYTES:
+                    raise ValueError("Short chunks could go on for ever.")
+                message += chunk
+                check_size(len(message))
+        return await call_user(codec.decode, message)
+
+
+async def describe(session: Session) -> dict[str, Variable]:
+    with failing_to("list the variables"):
+        rows = await Requests(session, "namespace").ask("describe")
+        return {str(name): Variable(str(name), str(kind), str(summary)) for name, kind, summary in rows}
