@@ -99,7 +99,6 @@ class CodeAgent:
         self._jupyter = jupyter
         self._owns_kernel = jupyter is None
         self._starting = threading.Lock()
-        self._unexposed = list(self._conversation.tools)
         self._turns = Turns()
         self._closed = False
 
@@ -236,9 +235,9 @@ class CodeAgent:
 
     async def _session(self) -> AsyncJupyter:
         jupyter = as_async(self._jupyter or await call_user(lambda: self.jupyter))
-        while self._unexposed:
-            await jupyter.expose(self._unexposed[0])
-            del self._unexposed[0]
+        # For each run, so that an async tool runs in this caller's loop, and no earlier code has replaced it.
+        for tool in self._conversation.tools:
+            await jupyter.expose(tool)
         return jupyter
 
     def _refuse_closed(self) -> None:

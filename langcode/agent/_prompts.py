@@ -94,14 +94,16 @@ class Prompts:
         outcome["content"] = _join(
             outcome["content"], repeat, lines and f"Earlier attempts failed with:\n{lines}", request
         )
-        return [said, outcome]
+        # A reply with no code must not push out the code that is still to be repaired.
+        with_code = [] if last.solution else [each for each in earlier if each.solution][-1:]
+        return [*(message for each in with_code for message in self.outcome(brief, each)), said, outcome]
 
     def outcome(self, brief: Brief, attempt: Attempt) -> list[Message]:
         """An attempt as two messages: what the model wrote, and what came of it."""
         if solution := attempt.solution:
             said = _join(clip(solution.prefix, 1_000), fence(clip(solution.source, CODE_CHARS)))
         else:
-            said = clip(attempt.reply, 1_000) or "(nothing)"
+            said = clip(attempt.reply, 300) or "(nothing)"
         if attempt.failure and (attempt.rolled_back or not attempt.passed):
             text = _join(_trouble(attempt), _state(attempt))
         elif attempt.result and attempt.result.text.strip():

@@ -40,7 +40,7 @@ _LANDMARK = re.compile(
 )
 _PYTHON_TEXT = "|".join(
     [
-        r"#[^\n`]*|\\.",
+        r"#.*|\\.",
         *(rf"{quote * 3}(?:\\[\s\S]|[^\\])*?{quote * 3}" for quote in "\"'"),
         *(rf"{quote}(?:\\.|[^\\\n{quote}])*{quote}" for quote in "\"'"),
     ]

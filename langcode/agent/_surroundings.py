@@ -3,14 +3,36 @@
 import re
 
 from langcode.agent._bench import Bench, ProbeFailed
+from langcode.errors import WorkspaceError
 
+_VARIABLES_CHARS = 4_000
+_TEXT = re.compile(r"""(['"])(?:\\.|(?!\1).)*+\1?(?P<is_key>:)?""")
 _TABLE_SUFFIX = re.compile(r"\.[ct]sv\b", re.I)
 _MENTIONS = 20
 _PATH_CHARS = 250
 
 
 async def describe_variables(bench: Bench, hidden: set[str]) -> str:
-    return ""
+    try:
+        variables = await bench.jupyter.variables()
+    except WorkspaceError as error:
+        return f"(unknown: {error})"
+    # The newest are the likeliest to matter, and tables are what questions are most often about.
+    ranked = [each for name, each in reversed(variables.items()) if name not in hidden]
+    ranked.sort(key=lambda each: each.type != "DataFrame")
+    lines, room = [], _VARIABLES_CHARS
+    for variable in ranked:
+        line = str(variable) if variable.type == "DataFrame" else _TEXT.sub(_withhold, str(variable))
+        room -= len(line)
+        if room < 0:
+            return "\n".join([*lines, f"and {len(ranked) - len(lines):,} more"])
+        lines.append(line)
+    return "\n".join(lines)
+
+
+def _withhold(text: re.Match[str]) -> str:
+    """A string may be a password that nobody meant to send. A dict's keys are kept."""
+    return text[0] if text["is_key"] else "<text>"
 
 
 async def describe_tables(bench: Bench, question: str) -> str:

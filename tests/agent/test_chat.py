@@ -43,7 +43,7 @@ def test_the_model_is_told_of_variables(agent_of, jupyter):
     jupyter.run_cell("import pandas as pd\nsales = pd.DataFrame({'region': ['n'] * 3, 'units': [1, 2, 3]})")
     agent, model = agent_of("Three.")
     agent.chat("How many rows?")
-    for part in ("sales", "DataFrame", "(3, 2)", "region", "units"):
+    for part in ("sales", "DataFrame", "3 rows", "region", "units"):
         assert part in told(model)
 
 
@@ -107,3 +107,17 @@ def test_the_model_sees_how_the_tables_in_the_question_begin(agent_of, tmp_path)
     agent.chat("Is my sales.CSV like 'missing.csv'?")
     assert "my sales.CSV begins:\nrégion;units\nn;1\ns;2\n\nIs my" in told(model)
     assert "unnamed" not in told(model)
+
+
+def test_secrets_in_variables_are_not_volunteered(agent_of, jupyter):
+    jupyter.run_cell("""api_key = 'hunter2'; config = {'login': "it's hunter2", 'port': 80}""")
+    agent, model = agent_of(py("api_key + 1"), "No.")
+    agent.chat("Go")
+    assert "api_key" in told(model, 0) and "'port': 80" in told(model, 0) and "hunter2" not in told(model)
+
+
+def test_many_variables_do_not_flood_the_request(agent_of, jupyter):
+    jupyter.run_cell("globals().update({f'v{n}': n for n in range(5000)})")
+    agent, model = agent_of("Many.")
+    agent.chat("How many?")
+    assert len(told(model)) < 6_000 and "v4999" in told(model)

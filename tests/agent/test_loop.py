@@ -288,3 +288,9 @@ def test_a_deep_library_traceback_does_not_crowd_out_the_failing_line(agent_of):
     agent.run("Go")
     feedback = model.requests[1].messages[-1]["content"]
     assert "V().visit" in feedback and "OSError: deep" in feedback and feedback.count("ast.py") == 1
+
+
+def test_a_reply_without_code_does_not_push_out_the_last_code(agent_of):
+    agent, model = agent_of(py("total = 1\ntotl"), "Sorry.", py("1"))
+    agent.run("Go")
+    assert all(part in told(model) for part in ("total = 1", "similar names: total", "no Python code"))

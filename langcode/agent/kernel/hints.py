@@ -24,6 +24,7 @@ _NAMES_SEARCHED = 5000
 _VALUES_SHOWN = 6
 _PLAIN = (ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load)
 _ALIASES = {"np": "numpy", "pd": "pandas", "plt": "matplotlib.pyplot", "sns": "seaborn", "pl": "polars"}
+_SECRET = re.compile(r"[a-z]_?key$|token$|secret|passw|credential|auth|headers", re.I)
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 100
 
@@ -180,7 +181,7 @@ def _values(error: BaseException, site: Site) -> Iterator[str]:
             yield f"{source} is a {kind} with the keys {_listed(map(repr, keys))}."
         elif getattr(value, "shape", ()):
             yield f"{source} is a {kind} of shape {value.shape} and dtype {getattr(value, 'dtype', '?')}."
-        elif type(value).__module__ == "builtins":
+        elif type(value).__module__ == "builtins" and not _SECRET.search(source):
             yield f"{source} was {_SHORT.repr(value)} ({kind})."
 
 
