@@ -352,7 +352,7 @@ class _Compiler:
         self._enclosing.pop()
         guard.exits += graph.detach()
         graph.line = statement.lineno
-        code.python(f"{guard.outcome} = _last_error", catch)
+        code.python(f"{guard.outcome} = _last_error", name=catch, notes="on an exception")
         graph.open += guard.exits
         with graph.inside(f"except {guard.outcome}"):
             self._body(statement.finalbody)
@@ -373,7 +373,7 @@ class _Compiler:
         self._body(statement.orelse)
         done = graph.detach()
         graph.line = statement.lineno
-        code.python(f"{error} = _last_error", catch)
+        code.python(f"{error} = _last_error", name=catch, notes="on an exception")
         with graph.inside(f"except {error}"):
             for handler in statement.handlers:
                 graph.line = handler.lineno

@@ -40,12 +40,12 @@ class ExpressionCompiler:
         self._variables = variables
         """Every name that the program assigns anywhere."""
 
-    def python(self, code: str | ast.stmt, node_name: str = "") -> None:
+    def python(self, code: str | ast.stmt, **fields: Any) -> None:
         """Add a node that runs a statement which needs no other."""
         if isinstance(code, ast.stmt):
             exported = sorted(bound_names([code]) & self.globals)
             code = (f"global {', '.join(exported)}\n" if exported else "") + self.source(code)
-        self.graph.add(Node(name=node_name, action="python_function", instruction=code))
+        self.graph.add(Node(action="python_function", instruction=code, **fields))
 
     def source(self, tree: ast.AST) -> str:
         for node in ast.walk(tree):
@@ -183,20 +183,20 @@ class ExpressionCompiler:
         """The block is the body of a `for`. Yields the way to the next round, and leaves open the way out."""
         graph = self.graph
         line, items = graph.line, graph.temporary()
-        self.python(f"{items} = __loop__({self.text(iterable)})")
+        self.python(f"{items} = __loop__({self.text(iterable)})", notes="start of the loop")
         again = graph.bookmark()
         stem = graph.wildcard("for")
+        item = ast.Attribute(name(items), "item")
+        first = self.graph.temporary() if self.needs_nodes(target) else None
         with graph.inside(f"loop {graph.number('loop')}"):
-            graph.add(
-                Node(
-                    name=f"{stem}.a", action="transition", boolean_condition=f"{items}.advance()", notes=notes
-                )
-            )
-            self.assign(target, ast.Attribute(name(items), "item"))
+            takes_item = ast.Assign([name(first) if first else target], item)
+            self.python(takes_item, name=f"{stem}.a", boolean_condition=f"{items}.advance()", notes=notes)
+            if first:
+                self.assign(target, name(first))
             yield again
             graph.go_to(again.target)
         graph.line = line
-        self.python(f"del {items}", f"{stem}.b")
+        self.python(f"del {items}", name=f"{stem}.b", notes="end of the loop")
 
     def _comprehension(self, result: str, tree: ast.ListComp | ast.SetComp | ast.DictComp) -> None:
         notes = [f"for {ast.unparse(each.target)} in {ast.unparse(each.iter)}" for each in tree.generators]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import threading
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakValueDictionary
 
 from langcode.autograms._actions import Actions, World
 from langcode.autograms._code import Code, Compiled
@@ -55,6 +57,7 @@ class Machine:
         self.actions = Actions(state, world, self._halt)
         self._thread = threading.get_ident()
         self._is_preparing = False
+        self._stacks: WeakValueDictionary[int, contextlib.ExitStack] = WeakValueDictionary()
         self._failure: tuple[BaseException, str] | None = None
 
     def is_on_this_thread(self) -> bool:
@@ -127,6 +130,17 @@ class Machine:
             compile("breakpoint()\npass", "<debug_checkpoint>", "exec"), variables, ChainMap(variables, extra)
         )
 
+    def open_stack(self) -> contextlib.ExitStack:
+        """For a `with` statement."""
+        stack = self._stacks[self.steps] = contextlib.ExitStack()
+        return stack
+
+    def _leave_with_statements(self, error: BaseException) -> None:
+        """A halted turn runs no more nodes, but what it has locked or opened must be let go."""
+        for stack in reversed(list(self._stacks.values())):
+            with contextlib.suppress(Exception):  # The turn's own error is the one to report.
+                stack.__exit__(type(error), error, error.__traceback__)
+
     def explain(self, error: BaseException) -> BaseException:
         """What the caller of the turn gets in place of an exception that the program did not catch."""
         if isinstance(error, Halt):
@@ -157,7 +171,8 @@ class Machine:
         while True:
             try:
                 return self._steps(floor, after_reply)
-            except Halt:
+            except Halt as halt:
+                self._leave_with_statements(halt)
                 raise
             except BaseException as error:
                 if not self._catch(error, floor):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import threading
 from collections import Counter
@@ -107,7 +106,7 @@ def save(state: State) -> str:
         "type": _KIND,
         "version": JSON_VERSION,
         **{name: getattr(state, name) for name in _PLAIN_FIELDS},
-        "turns": [dataclasses.asdict(turn) for turn in state.turns],
+        "turns": [vars(turn) for turn in state.turns],
         "imports": list(state.imported),
         "top": top,
         "frames": frames,

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from langcode.autograms._layout import Arrow, Box, arrange
-from langcode.autograms._nodes import CHATS, SCOPES, Node, suggest
+from langcode.autograms._nodes import CHATS, SCOPES, TEMPORARY, Node, suggest
 from langcode.autograms._program import Program, Step, Target, Wildcard
 from langcode.errors import UsageError
 
@@ -146,9 +146,11 @@ def _shape(step: Step, is_start: bool) -> _Shape:
     is_named = not node.name.startswith("_")
     heading = " · ".join([node.name] * is_named + [node.action] * (kind in ("chat", "thought", "other")))
     text = node.instruction
-    if node.action == "transition" and not text:
+    if node.notes and kind == "python" and TEMPORARY.search(text):
+        kind, text = "branch", node.notes
+    elif node.action == "transition" and not text:
         if node.boolean_condition:
-            text = node.notes or f"{'while' if '_while' in node.name else 'if'} {node.boolean_condition}"
+            text = f"{'while' if '_while' in node.name else 'if'} {node.boolean_condition}"
         elif re.search(r"\.[b-z]$", node.name) and not is_named:
             text = "else"
         elif node.transitions[0].startswith("return ") and not is_named:

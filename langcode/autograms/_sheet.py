@@ -28,7 +28,7 @@ def _node(row: Row) -> Node:
         if column not in _COLUMNS:
             raise AutogramError(
                 f"the header above line {row.line} has the column {column!r}, which is no field of a node."
-                + suggest(column, _COLUMNS)
+                + (suggest(column, _COLUMNS) or " Remarks can go in a column named Notes.")
             )
     fields: dict[str, Any] = {column: cell.strip() for column, cell in row.cells.items() if cell}
     for stem, field in _LETTERED.items():

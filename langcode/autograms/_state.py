@@ -28,7 +28,7 @@ SEES_TOP = "<top>"
 SEES_DEFINITIONS = "<definitions>"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Turn:
     """What the user said, and what came of it. Without `agent`, a function went on from there."""
 
@@ -239,7 +239,7 @@ _LANGUAGE: dict[str, Callable[[State], object]] = {
     "__bind__": lambda state: state.binder,
     "__define__": lambda state: state.define,
     "__loop__": lambda _: Loop,
-    "__stack__": lambda _: contextlib.ExitStack,
+    "__stack__": lambda state: state.running().open_stack,
     "__exc_info__": lambda _: sys.exc_info,
     "__isinstance__": lambda _: isinstance,
 }

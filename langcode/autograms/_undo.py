@@ -62,11 +62,11 @@ class Snapshot:
                 for name in self._classes[-1][1]:
                     self._note_attribute(value, name)
             return
-        elif isinstance(value, Loop) and not _can_copy(value.iterator):
+        elif isinstance(value, Loop) and not self._can_rewind(value.iterator):
             # A generator cannot be copied either, but what the turn takes from it can be kept.
             value.iterator, spare = itertools.tee(value.iterator)
             self._spares[id(value.iterator)] = value.iterator, spare
-        elif isinstance(value, Iterator) and _can_copy(value):
+        elif _is_built_in_iterator(value) and self._can_rewind(value):
             self._spare(value)
         if type(value) not in (dict, list, set, tuple) and self._is_data(type(value)):
             self._note_instance(value)
@@ -87,11 +87,20 @@ class Snapshot:
         self._attributes.append((owner, name, _read(owner, name)))
         self._waiting.append(self._attributes[-1][2])
 
+    def _can_rewind(self, iterator: Any) -> bool:
+        if not _is_built_in_iterator(iterator):
+            return isinstance(type(iterator).__next__, FunctionType) and self._is_data(type(iterator))
+        try:
+            arguments = iterator.__reduce__()[1]
+        except (TypeError, RuntimeError):  # The latter if its dict has changed size.
+            return False
+        return all(self._can_rewind(each) for each in arguments if isinstance(each, Iterator))
+
     def _spare(self, iterator: Any) -> Any:
         if id(iterator) not in self._spares:
             maker, arguments, *state = iterator.__reduce__()
             self._waiting += arguments
-            spare = maker(*(self._spare(each) if isinstance(each, Iterator) else each for each in arguments))
+            spare = maker(*(self._spare(each) if _is_built_in_iterator(each) else each for each in arguments))
             if state and state[0] is not None:
                 spare.__setstate__(state[0])
             self._spares[id(iterator)] = iterator, spare
@@ -124,14 +133,8 @@ def _read(owner: object, name: str) -> Any:
         return _UNSET
 
 
-def _can_copy(iterator: Any) -> bool:
-    if type(iterator).__module__ != "builtins":
-        return False
-    try:
-        arguments = iterator.__reduce__()[1]
-    except (TypeError, RuntimeError):  # The latter if its dict has changed size.
-        return False
-    return all(_can_copy(each) for each in arguments if isinstance(each, Iterator))
+def _is_built_in_iterator(value: object) -> bool:
+    return isinstance(value, Iterator) and type(value).__module__ == "builtins"
 
 
 def _contents(container: Any) -> list[Any]:

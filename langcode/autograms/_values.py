@@ -11,11 +11,12 @@ import base64
 import collections
 import copyreg
 import enum
+import itertools
 import math
 import re
 import zoneinfo
 from collections.abc import Iterator
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, GeneratorType, MethodType
 from typing import Any
 
 from langcode.autograms._program import Program
@@ -29,6 +30,8 @@ _NEW = copyreg.__newobj__  # type: ignore[attr-defined]
 class UnsavableError(Exception):
     def __init__(self, value: object) -> None:
         kind = value if isinstance(value, type) else type(value)
+        if kind.__name__ == "_tee":  # What a snapshot puts around an iterator that it cannot copy.
+            kind = GeneratorType
         module = "" if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}."
         named = f" {value.__qualname__}" if isinstance(value, FunctionType | BuiltinMethodType) else ""
         super().__init__(
@@ -148,6 +151,8 @@ class Encoder:
             return "method", (value.__self__, value.__name__)
         if isinstance(value, re.Pattern):
             return "call", (re.compile, value.pattern, value.flags)
+        if isinstance(value, re.Match):
+            return "match", (value.re, value.string, value.pos, value.endpos, value.regs)
         if isinstance(value, zoneinfo.ZoneInfo):
             return "call", (zoneinfo.ZoneInfo, value.key)
         if isinstance(value, type | FunctionType) or type(value).__module__ == "itertools":
@@ -264,6 +269,9 @@ class Decoder:
                 return function(*rest)
             case "method", [owner, str(name)] if not name.startswith("__") and callable(getattr(owner, name)):
                 return getattr(owner, name)
+            case "match", [re.Pattern() as pattern, *where, spans]:
+                matches = itertools.chain([pattern.fullmatch(*where)], pattern.finditer(*where))
+                return next(match for match in matches if match and match.regs == spans)
             case "cell", []:
                 return CellType()
             case "lambda", [code, scope, cells]:

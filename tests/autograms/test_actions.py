@@ -196,5 +196,5 @@ def test_a_self_referential_autogram_adds_a_node_and_goes_to_it():
     assert (
         compiled(source, self_referential=True, reference_memory_object=True)[0].reply()[0] == "MemoryObject"
     )
-    with pytest.raises(AutogramError, match="name 'self' is not defined"):
+    with pytest.raises(AutogramError, match="name 'memory_object' is not defined"):
         compiled(source)[0].reply()

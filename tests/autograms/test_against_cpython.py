@@ -225,6 +225,7 @@ CASES = {
         d = {}
         d[say(1)], *d[say(2)] = say(3), say(4)
         d[say(5)] = d[say(6)] = say(7)
+        for d[say(0)] in "ab": print(d)
         del d[say(5)], d[say(6)]
         raise ValueError(say(8)) from KeyError(say(9))
     """,

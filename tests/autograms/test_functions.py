@@ -1,5 +1,7 @@
 """Scopes, calls from outside, and the limits of a turn."""
 
+import threading
+
 import pytest
 
 from langcode.errors import AutogramError, ModelError, UsageError
@@ -200,6 +202,13 @@ def test_a_program_can_handle_a_models_failure():
 def test_the_limit_of_steps_cannot_be_caught(source):
     with pytest.raises(AutogramError, match=r"line \d.*1,000 steps \(max_steps\)"):
         final_variables(source, max_steps=1000)
+
+
+def test_a_halted_turn_leaves_its_with_statements():
+    lock = threading.Lock()
+    with pytest.raises(AutogramError, match="max_steps"):
+        final_variables("with lock:\n while True: pass", max_steps=99, python_modules={"lock": lock})
+    assert not lock.locked()
 
 
 def test_the_limit_of_model_calls():

@@ -88,6 +88,7 @@ IMPORTS = (
         ("c.namedtuple('P', 'x y', defaults=[2])(1)", "v, type(v)(3)"),
         ("c.defaultdict(lambda: 7, a=1)", "v['a'], v['b']"),
         ("re.compile('a', re.I), types.SimpleNamespace(a=1), Cart()", "v"),
+        ("list(re.finditer('(a)(b)?', 'a ab'))[1], re.fullmatch('a|ab', 'ab')", "v, v[0].groups()"),
         ("random.Random(1)", "v.random()"),
         (
             "zip(reversed([1, 2]), enumerate('ab', 5), map(str, {1: 2, 3: 4}.items()), filter(None, {7, 8}))",
@@ -211,3 +212,21 @@ def test_a_failed_turn_gives_back_what_a_loop_took_from_a_generator():
     with pytest.raises(ModelError):
         autogram.reply("", memory)
     assert [autogram.reply("", memory)[0] for _ in range(2)] == ["2", "b"]
+
+
+def test_a_loop_over_the_programs_own_iterator_is_undone_and_saved():
+    source = """
+        class Count:
+            n = 0
+            def __iter__(self): return self
+            def __next__(self):
+                self.n += 1
+                return self.n
+        for i, n in enumerate(Count()): exec_node(action="chat", instruction="[$i $n]")
+    """
+    autogram, model = compiled(source, ["a", ModelError("down"), "b", "c"])
+    _, memory = autogram.reply()
+    with pytest.raises(ModelError):
+        autogram.reply("", memory)
+    autogram.reply("", through_json(autogram.reply("", memory)[1], autogram))
+    assert ("[1 2]" in sent(model, 2)[-1], "[2 3]" in sent(model, 3)[-1]) == (True, True)

@@ -1,0 +1,62 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.openai_server import OpenAIServer
+
+SHOP = """
+from prices import TEA
+exec_node(action="chat", instruction="Ask how many cups.")
+total = int(_last_user_reply) * TEA
+exec_node(action="chat_exact", instruction="That is $total.")
+"""
+
+
+@pytest.fixture
+def langcode(tmp_path):
+    (tmp_path / "bots").mkdir()
+    (tmp_path / "bots" / "shop.py").write_text(SHOP)
+    (tmp_path / "bots" / "prices.py").write_text("TEA = 3")
+
+    with OpenAIServer("How many\x1b[2J cups?") as server:
+
+        def run(*arguments, typed=""):
+            environ = os.environ | {"OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": "none"}
+            command = [sys.executable, "-m", "langcode", "autogram", *arguments]
+            return subprocess.run(
+                command, input=typed, cwd=tmp_path, env=environ, capture_output=True, text=True
+            )
+
+        yield run
+
+
+def test_a_chat_is_saved_survives_a_failed_turn_and_resumes(langcode):
+    chat = "chat", "bots/shop.py", "--memory", "saved.json"
+    failed = langcode(*chat, typed="two\n")
+    assert (failed.returncode, failed.stdout) == (1, "Agent: How many[2J cups?\n")
+    assert "shop.py, line 4" in failed.stderr
+    assert "Traceback" not in failed.stderr
+    resumed = langcode(*chat, typed="2\nthanks\nnever read\n")
+    assert (resumed.returncode, resumed.stdout) == (0, "Agent: That is 6.\n")
+    assert "is over" in langcode(*chat).stderr
+
+
+def test_the_kernel_flags_reach_run_code(langcode, tmp_path):
+    (tmp_path / "run.py").write_text("exec_node(action='run_code', instruction='1')")
+    done = langcode("chat", "run.py", "--env", "no-such-python")
+    assert (done.returncode, "no-such-python" in done.stderr) == (2, True)
+
+
+def test_graph(langcode, tmp_path):
+    done = langcode("graph", "bots/shop.py")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "shop.html\n", "")
+    assert "Ask how many cups." in (tmp_path / "shop.html").read_text(encoding="utf-8")
+
+
+def test_a_compile_error_is_one_line(langcode, tmp_path):
+    (tmp_path / "bad.py").write_text("\nexec_node(action='caht')")
+    done = langcode("graph", "bad.py")
+    assert done.returncode == 2
+    assert done.stderr == "langcode: bad.py, line 2: there is no action 'caht'. Did you mean 'chat'?\n"
