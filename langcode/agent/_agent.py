@@ -13,12 +13,14 @@ import anyio
 from langcode._durations import Duration
 from langcode._loop import call_user, callers, wait
 from langcode._streams import AsyncStream, Emit, Stream, discard
+from langcode.agent._chatting import ChatFlow
 from langcode.agent._checks import CheckLike, as_checks
 from langcode.agent._events import AgentEvent, RunFinished
-from langcode.agent._flow import Approve, ChatFlow, Conversation, RunFlow
+from langcode.agent._flow import Approve, Conversation, Flow
 from langcode.agent._history import History
 from langcode.agent._prompts import Prompts
 from langcode.agent._records import ChatReply, Run
+from langcode.agent._solving import RunFlow
 from langcode.agent._suite import split_tests
 from langcode.agent._trial import DEFAULT_TIMEOUT, cell_seconds, check_executor
 from langcode.agent._turns import Turns, together
@@ -210,19 +212,21 @@ class CodeAgent:
 
     def _accept(self, name: str, text: str) -> Future[None]:
         self._refuse_closed()
+        if self._jupyter is not None:
+            self._jupyter._queue.check_usable()  # A tool that asks its own agent would wait for itself.
         if not isinstance(text, str):
             raise UsageTypeError(f"The {name} must be a string, not {type(text).__name__}.")
         if not text.strip():
             raise UsageError(f"The {name} is empty.")
         return self._turns.signal()
 
-    async def _drive(self, flow: RunFlow | ChatFlow, signal: Future[None]) -> None:
+    async def _drive(self, flow: Flow, signal: Future[None]) -> None:
         async def in_turn() -> None:
             async with self._turns.take():
                 try:
                     await flow.carry_out(await self._session())
                 finally:
-                    flow.remember()
+                    flow.conclude()
 
         try:
             await together([functools.partial(wait, signal), in_turn], until_first=True)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ast
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from langcode.agent._records import MODEL_TESTS, Attempt, Solution, merit
-from langcode.agent._source import parse_cell
+from langcode.agent._source import outline
 from langcode.models._protocol import Message
 
 REPEAT_NOTICE = "You gave this same code before, and it failed then too."
@@ -121,17 +120,10 @@ class Prompts:
 
     def tests(self, brief: Brief, solution: Solution) -> list[Message]:
         """The request for tests. It shows the solution's names, but not its logic, which tests would copy."""
-        tree = parse_cell(solution.source)
-        outline = "\n".join(
-            f"def {node.name}({ast.unparse(node.args)}): ..."
-            if isinstance(node, ast.FunctionDef)
-            else f"class {node.name}: ..."
-            for node in (tree.body if tree else ())
-            if isinstance(node, ast.FunctionDef | ast.ClassDef)
-        )
+        defined = outline(solution.source)
         request = _join(
             f"Task:\n{brief.question}",
-            outline and f"The solution defines:\n{fence(outline)}",
+            defined and f"The solution defines:\n{fence(defined)}",
             "Do not solve it. Write up to five assert statements that a right solution passes, "
             "edge cases included, in one ```python block.",
         )

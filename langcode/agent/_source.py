@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import warnings
+from collections.abc import Iterator
 
 _MAGIC = re.compile(r"^([ \t]*+)(?:([\w, ]++=)[ \t]*)?(?:%{1,2}[A-Za-z]|![^=]).*", re.M)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -84,6 +85,23 @@ def main_function(source: str) -> str | None:
     helpers = {name for each in functions for name in _reads_and_writes(each)[0] - {each.name}}
     functions.sort(key=lambda each: each.name not in helpers)
     return functions[-1].name if functions else None
+
+
+def outline(source: str) -> str:
+    """What a cell defines, with `...` for every value and body."""
+    tree = parse_cell(source)
+    return "\n".join(dict.fromkeys(_outline(tree.body if tree else [])))
+
+
+def _outline(statements: list[ast.stmt]) -> Iterator[str]:
+    for statement in statements:
+        match statement:
+            case ast.FunctionDef(name, arguments):
+                yield f"def {name}({ast.unparse(arguments)}): ..."
+            case ast.ClassDef(name, body=body):
+                yield "\n    ".join([f"class {name}:", *(list(_outline(body)) or ["..."])])
+            case ast.Assign([ast.Name(name)]):
+                yield f"{name} = ..."
 
 
 def _reads_and_writes(tree: ast.AST) -> tuple[set[str], set[str]]:

@@ -20,7 +20,8 @@ async def describe_variables(bench: Bench, hidden: set[str]) -> str:
     # The newest are the likeliest to matter, and tables are what questions are most often about.
     ranked = [each for name, each in reversed(variables.items()) if name not in hidden]
     ranked.sort(key=lambda each: each.type != "DataFrame")
-    lines, room = [], _VARIABLES_CHARS
+    lines: list[str] = []
+    room = _VARIABLES_CHARS
     for variable in ranked:
         line = str(variable) if variable.type == "DataFrame" else _TEXT.sub(_withhold, str(variable))
         room -= len(line)

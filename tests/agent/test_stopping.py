@@ -95,3 +95,11 @@ def test_calling_an_agent_from_its_own_run_raises(agent_of):
     agent, _ = agent_of(py("1"), approve=lambda solution: agent.run("Is this safe?"))
     with pytest.raises(UsageError, match="inside its own run"):
         agent.run("Go")
+
+
+def test_a_tool_that_asks_its_own_agent_fails_at_once(agent_of):
+    def consult(question: str):
+        return agent.run(question).success
+
+    agent, _ = agent_of(py("consult('Help')"), tools=[consult], max_attempts=1)
+    assert "its own" in agent.run("Go").best.failure.feedback
