@@ -31,8 +31,10 @@ class KernelCode:
             if result.error:
                 raise ToolError(result.text)
             if any(event.msg_type == "execute_result" for event in result.events):
+                # By its number, because IPython stops updating `_` once any code has assigned to it.
+                number = await kernel._query("result = max(user_ns['_oh'], default=0)")
                 with suppress(WorkspaceError):  # A value that cannot leave the kernel is given as its text.
-                    return await kernel.get("_")
+                    return await kernel.get(f"_{number}")
             return result.text.strip()
 
 

@@ -17,6 +17,11 @@ def test_code_runs_in_the_kernel_and_values_keep_their_types(jupyter):
     assert jupyter.run_cell("math.floor(n)").text.strip() == "5"
 
 
+def test_code_that_assigns_to_underscore_does_not_hide_later_values(jupyter):
+    plan = '[FUNC python("for _ in range(3): pass\\n41 + 1") = y1] [FUNC python("y1 + 7") = y2]'
+    assert [call.result for call in run(plan, tools=[python_tool(jupyter)]).calls] == [42, 49]
+
+
 def test_a_tools_output_reaches_the_code_as_data(jupyter):
     def page():
         return "1 / 0"
