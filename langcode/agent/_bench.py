@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
@@ -72,9 +71,9 @@ class Bench:
         self.state_lost |= self.result.state_lost
         return self.result
 
-    async def probe(self, module: str, seconds: float = math.inf, /, **arguments: Any) -> Any:
+    async def probe(self, module: str, seconds: float | None = None, /, **arguments: Any) -> Any:
         """Call `main` of a module in `kernel/`, in the kernel."""
-        source, seconds = _probe_source(module), min(seconds, self.seconds)
+        source, seconds = _probe_source(module), seconds or self.seconds
         try:
             with anyio.move_on_after(seconds):
                 return await self.jupyter._arun(

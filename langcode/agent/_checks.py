@@ -81,7 +81,7 @@ async def _check_execution(solution: Solution, bench: Bench) -> Verdict:
     result = await bench.run(solution.source)
     if not result.error:
         return Verdict(True)
-    can_tell = result.exception is not None and result.status != "died" and not result.state_lost
+    can_tell = (result.exception is not None or result.status == "timeout") and not result.state_lost
     return Verdict(False, result.text.strip(), await bench.hints() if can_tell else "")
 
 

@@ -17,6 +17,7 @@ from langcode.agent._wording import headline
 
 # No background or text colour of its own, so that it suits light and dark themes.
 _BOX = "border-left:3px solid {};margin:.4em 0;padding:.2em .8em"
+_MONO = "white-space:pre-wrap;font-family:monospace;font-size:90%;line-height:1.35;margin:.5em 0"
 _GREEN, _RED = "#2e9e5b", "#d9534f"
 
 
@@ -65,7 +66,7 @@ def _body(attempt: Attempt) -> str:
     else:
         # JupyterLab colours the class `highlight` by its theme.
         html = _prose(attempt.solution.prefix) + pygments.highlight(
-            attempt.solution.source, PythonLexer(), HtmlFormatter()
+            attempt.solution.source, PythonLexer(), HtmlFormatter(prestyles=_MONO)
         )
     if attempt.failure is not None:
         html += _pre(attempt.failure.feedback) + _pre(attempt.failure.hints)
@@ -77,4 +78,5 @@ def _prose(text: str) -> str:
 
 
 def _pre(text: str) -> str:
-    return f"<pre style='white-space:pre-wrap'>{escape(clip(text, 4_000))}</pre>" if text.strip() else ""
+    style = f"{_MONO};background:#8881;padding:.4em"
+    return f"<pre style='{style}'>{escape(clip(text, 4_000))}</pre>" if text.strip() else ""

@@ -164,7 +164,7 @@ def _headline(attempt: Attempt) -> str:
 
 def _state(attempt: Attempt) -> str:
     if attempt.rolled_back:
-        return "The kernel was rolled back to before that code. Files were not."
+        return "The kernel was rolled back: variables are as they were before that code. Files are not."
     if attempt.state_lost:
         return "The kernel restarted, and its variables are gone."
     if attempt.rollback_error:

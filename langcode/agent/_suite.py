@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -28,9 +29,10 @@ def split_tests(tests: str) -> list[Case]:
     if not isinstance(tests, str):
         raise UsageTypeError(f"tests must be Python source in a string, not {type(tests).__name__}.")
     try:
-        statements = list(_inline_check(list(_top_level(parse_python(tests.lstrip("\ufeff")).body))))
+        tree = parse_python(textwrap.dedent(tests.lstrip("\ufeff")))
     except SyntaxError as error:
         raise UsageError(f"The tests are not valid Python: {error.msg} (line {error.lineno}).") from None
+    statements = list(_inline_check(list(_top_level(tree.body))))
     targets = dict.fromkeys(target for statement in statements for target in _targets(statement))
     helpers = {each.name for each in statements if isinstance(each, _FUNCTIONS) and _asserts(each, set())}
     helpers |= targets.keys()

@@ -19,6 +19,7 @@ CHECK = "def check(candidate):\n    n = 1\n    assert candidate(n) == 2\n    ass
         "class TestIt:\n    def test_a(self): assert double(1) == 2\n"
         "    def test_b(self): assert double(3) == 6",
         "def same(a, b):\n    assert a == b\nsame(double(1), 2)\nsame(double(3), 6)",
+        "\n    assert double(1) == 2\n    assert double(3) == 6\n    ",
         CHECK,
         f"METADATA = {{}}\n{CHECK}\ncheck(double)",
         f"{CHECK}\nif __name__ == '__main__':\n    check(double)",
@@ -112,3 +113,18 @@ def test_an_error_in_a_test_gets_its_place_and_values(jupyter):
     failure = grade("def last(xs):\n    return xs[len(xs)]", "assert last([1, 2]) == 2", jupyter).failure
     assert "In last: return xs[len(xs)]\nIndexError" in failure.feedback
     assert "xs was [1, 2]" in failure.hints
+
+
+def test_an_endless_loop_gets_its_values(jupyter):
+    assert "i was 0" in grade("i = 0\nwhile i < 5: i += 0", jupyter=jupyter, timeout=500).failure.hints
+
+
+def test_tests_that_skip_pass_and_tests_that_cannot_run_do_not(jupyter):
+    tests = """
+        import unittest
+        def test_skips(): raise unittest.SkipTest
+        def test_solution_skips(): f()
+        def test_yields(): yield
+    """
+    graded = grade("import unittest\ndef f(): raise unittest.SkipTest", tests, jupyter)
+    assert [test.status for test in graded.tests] == ["passed", "error", "error"]

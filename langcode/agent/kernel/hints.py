@@ -42,14 +42,13 @@ class Site:
             return
         with contextlib.suppress(SyntaxError):
             tree = ast.parse("".join(linecache.getlines(self.frame.f_code.co_filename)))
-            for statement in ast.walk(tree):
-                if isinstance(statement, ast.stmt) and statement.lineno <= line <= (
-                    statement.end_lineno or 0
-                ):
-                    parts = [
-                        part for part in ast.iter_child_nodes(statement) if not isinstance(part, ast.stmt)
-                    ]
-                    self.nodes = [node for part in parts for node in ast.walk(part)]
+            statements = [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
+            around = [each for each in statements if each.lineno <= line <= (each.end_lineno or 0)]
+            for statement in around[-1:]:  # The walk is breadth first.
+                parts = [part for part in ast.iter_child_nodes(statement) if not isinstance(part, ast.stmt)]
+                if isinstance(statement, ast.AugAssign):  # It reads its target too.
+                    parts[0] = ast.parse(ast.unparse(statement.target), mode="eval").body
+                self.nodes = [node for part in parts for node in ast.walk(part)]
 
     def evaluate(self, nodes: Iterable[ast.AST]) -> dict[str, Any]:
         """The values of the expressions that only look something up. None of them makes a call."""

@@ -75,6 +75,8 @@ def _watch(node: ast.expr) -> ast.expr:
 def _watch_inside(node: ast.expr) -> ast.expr:
     if isinstance(node, ast.Call):
         node.args = [_watch(argument) for argument in node.args]
+        if isinstance(node.func, ast.Attribute):
+            _watch_inside(node.func.value)
     elif isinstance(node, ast.Compare):
         node.left, node.comparators = _watch(node.left), [_watch(each) for each in node.comparators]
     elif isinstance(node, ast.BinOp):
@@ -132,6 +134,8 @@ def _call(function: Any) -> None:
     """Call a test once for each combination that `pytest.mark.parametrize` gives it."""
     choices = []
     for mark in getattr(function, "pytestmark", ()):
+        if mark.name in ("skip", "xfail") or (mark.name == "skipif" and any(mark.args)):
+            return
         if mark.name == "parametrize":
             names, rows = mark.args
             names = names.replace(",", " ").split() if isinstance(names, str) else names
@@ -142,6 +146,8 @@ def _call(function: Any) -> None:
 
 
 def _finish(value: object) -> None:
+    if inspect.isgenerator(value) or inspect.isasyncgen(value):
+        raise TypeError("a test that yields is never run")
     if inspect.iscoroutine(value):
         import asyncio
         from concurrent.futures import ThreadPoolExecutor
@@ -161,6 +167,8 @@ def _report(error: BaseException, scope: Scope, user_ns: dict[str, Any]) -> dict
     said = "".join(traceback.format_exception_only(type(error), error)).strip()
     steps = list(traceback.walk_tb(error.__traceback__))
     in_solution = [(frame, line) for frame, line in steps if frame.f_globals is user_ns]
+    if type(error).__name__ in ("SkipTest", "Skipped") and not in_solution:
+        return {"status": "passed", "message": said}
     if in_solution or not isinstance(error, AssertionError):
         places = [
             f"In {frame.f_code.co_name}: {linecache.getline(frame.f_code.co_filename, line).strip()}"
