@@ -116,7 +116,13 @@ class Handle:
         from langcode.jupyter.backends.remote import RemoteBackend
 
         backend = RemoteBackend(
-            url, token, kernel_id=kernel_id, kernel_name=kernel_name, headers=headers, limits=limits
+            url,
+            token,
+            kernel_id=kernel_id,
+            kernel_name=kernel_name,
+            headers=headers,
+            limits=limits,
+            private_cwd=cls._private_cwd,
         )
         return cls._open(backend, settings, event_handler)
 

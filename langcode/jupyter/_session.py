@@ -106,6 +106,7 @@ class Session:
                 raise
             old, self.kernel = self.kernel, kernel
             self._recovery_is_stale = True
+            self._has_state |= not kernel.is_ours
             if old is not None:
                 await old.close()
         return kernel

@@ -33,7 +33,7 @@ for name in preload:
 @functools.cache
 def _sources() -> dict[str, str]:
     folder = resources.files("langcode.jupyter.kernel")
-    names = ("tracebacks", "history", "additions", "stock")
+    names = ("tracebacks", "history", "additions", "relay", "stock")
     return {name: (folder / f"{name}.py").read_text("utf-8") for name in names}
 
 

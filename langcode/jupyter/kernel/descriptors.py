@@ -30,13 +30,12 @@ def is_open(descriptor: int) -> bool:
 
 @contextlib.contextmanager
 def as_socket(descriptor: int) -> Iterator[socket.socket]:
-    blocking = os.get_blocking(descriptor)
-    view = socket.socket(fileno=descriptor)
+    """For asking its addresses. Declaring it non-blocking keeps the constructor from changing its mode."""
+    view = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=descriptor)
     try:
         yield view
     finally:
         view.detach()
-        os.set_blocking(descriptor, blocking)  # A default timeout makes the constructor change it.
 
 
 def replace(descriptor: int, fresh: int) -> None:

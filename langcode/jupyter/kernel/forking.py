@@ -7,6 +7,7 @@ import os
 import random
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from . import descriptors, hazards
@@ -14,11 +15,13 @@ from .pools import ParkedPools
 
 
 class Snapshot:
-    """What a fork does not keep by itself. `ours` are the descriptors that the kernel replaces anyway."""
+    """What a fork does not keep by itself. `is_ours` knows the descriptors that the kernel replaces anyway."""
 
-    def __init__(self, shell: Any, ours: set[int]) -> None:
+    def __init__(self, shell: Any, is_ours: Callable[[int], bool]) -> None:
         self.pools = ParkedPools(shell)
-        theirs = descriptors.list_open() - ours - self.pools.descriptors
+        theirs = {
+            number for number in descriptors.list_open() - self.pools.descriptors if not is_ours(number)
+        }
         self._files = descriptors.survey(theirs)
         if any(file.is_on_disk and file.is_writable for file in self._files):
             descriptors.flush_python_files()

@@ -29,7 +29,7 @@ class Lifecycle:
         self._link = link
         self._is_template = True
         self._packages = _fingerprint(_package_paths())
-        self._snapshot = self._take_snapshot(set()) if brands.SUPPORTED else None
+        self._snapshot = self._take_snapshot(set(), None) if brands.SUPPORTED else None
         self._stderr = -1
 
     def run(self) -> NoReturn:
@@ -42,9 +42,11 @@ class Lifecycle:
                 self._serve(self._wake(self._lie_dormant(can_fork or not self._is_template)))
         os._exit(0)
 
-    def _take_snapshot(self, ours: set[int]) -> Snapshot:
+    def _take_snapshot(self, ours: set[int], sockets: Sockets | None) -> Snapshot:
         ours = {0, 1, 2, self._link.fileno(), *self._interpreter.event_loop.descriptors, *ours}
-        return Snapshot(self._interpreter.shell, ours)
+        return Snapshot(
+            self._interpreter.shell, lambda number: number in ours or bool(sockets and sockets.holds(number))
+        )
 
     def _fork(self, order: dict[str, Any]) -> bool:
         """True in the new process, which has then taken over the order's link and brand."""
@@ -117,7 +119,7 @@ class Lifecycle:
     def _checkpoint(self, order: dict[str, Any], sockets: Sockets) -> bool:
         output = {self._interpreter.outlet.descriptor, self._stderr}
         try:
-            snapshot = self._take_snapshot({*sockets.descriptors(), *output, *order["descriptors"]})
+            snapshot = self._take_snapshot({*output, *order["descriptors"]}, sockets)
         except Exception as error:
             _decline(order, error=f"the kernel could not be examined: {error!r}")
             return False

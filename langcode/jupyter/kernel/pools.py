@@ -14,6 +14,8 @@ from typing import Any
 from .memory import Memory
 
 _OMP_PAUSE_HARD = 2
+_DUCKDB_POOLS = {"threads": 1, "async_threads": 0}
+"""Each setting, with the value at which it has no workers."""
 _TRACKERS = ("multiprocessing.resource_tracker", "joblib.externals.loky.backend.resource_tracker")
 
 
@@ -46,9 +48,9 @@ class ParkedPools:
         return set(idle)
 
     def resume(self) -> None:
-        for cursor, threads in self._databases:
+        for cursor, statement in self._databases:
             with contextlib.suppress(Exception), cursor:
-                cursor.execute(f"SET threads = {threads}")
+                cursor.execute(statement)
 
     def leave_trackers(self) -> None:
         """In a checkpoint. multiprocessing starts a new tracker when it next needs one."""
@@ -87,7 +89,7 @@ def _stop_helpers(shell: Any) -> None:
         scripts.event_loop = None
 
 
-def _park_duckdb(shell: Any) -> list[tuple[Any, int]]:
+def _park_duckdb(shell: Any) -> list[tuple[Any, str]]:
     """A copy would run queries on one core, and hang when it closed a database and joined its workers."""
     duckdb = sys.modules.get("duckdb")
     if duckdb is None:
@@ -100,12 +102,13 @@ def _park_duckdb(shell: Any) -> list[tuple[Any, int]]:
     connections = {id(item): item for item in held if type(item) is duckdb.DuckDBPyConnection}
     parked = []
     for connection in [duckdb.cursor(), *connections.values()]:
-        with contextlib.suppress(duckdb.Error):  # It is closed.
-            cursor = connection.cursor()  # The connection itself may hold a half-read result.
-            (threads,) = cursor.execute("SELECT current_setting('threads')").fetchone()
-            cursor.execute("SET threads = 1")
-            if threads > 1:
-                parked.append((cursor, threads))
+        for setting, none in _DUCKDB_POOLS.items():
+            with contextlib.suppress(duckdb.Error):  # It is closed, or its version lacks this pool.
+                cursor = connection.cursor()  # The connection itself may hold a half-read result.
+                (size,) = cursor.execute(f"SELECT current_setting('{setting}')").fetchone()
+                if size > none:
+                    cursor.execute(f"SET {setting} = {none}")
+                    parked.append((cursor, f"SET {setting} = {size}"))
     return parked
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import socket
 import threading
 from typing import Any
 
@@ -50,18 +49,17 @@ class Sockets:
                     return name, channel.recv_multipart()
         return None
 
-    def descriptors(self) -> set[int]:
-        """Every descriptor that ZeroMQ holds for these sockets, the connections that it accepted too."""
-        held = set(self._made)
-        for descriptor in descriptors.list_open() - held:
-            with contextlib.suppress(OSError), descriptors.as_socket(descriptor) as view:
-                if view.family in (socket.AF_UNIX, socket.AF_INET) and view.getsockname() in self._addresses:
-                    held.add(descriptor)
-        return held
+    def holds(self, descriptor: int) -> bool:
+        """Whether ZeroMQ has this descriptor for these sockets. It may accept a connection at any time."""
+        if descriptor in self._made:
+            return True
+        with contextlib.suppress(OSError), descriptors.as_socket(descriptor) as view:
+            return view.getsockname() in self._addresses
+        return False
 
     def abandon(self) -> None:
         """In a fork, where ZeroMQ's threads are gone and its own clean-up would wait for them."""
-        for descriptor in self.descriptors():
+        for descriptor in filter(self.holds, descriptors.list_open()):
             os.close(descriptor)
         for channel in self.by_name.values():
             channel.close()  # pyzmq sees the new pid, and only marks it as closed.

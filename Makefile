@@ -1,0 +1,49 @@
+VENV ?= .venv
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode
+
+.PHONY: run test lint bench soak test-all
+
+run: $(VENV)/.for-run
+	$(BIN)/langcode run notebooks/quickstart.ipynb
+
+test: $(VENV)/.for-development
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
+
+lint: $(VENV)/.for-development
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.for-development
+	$(BIN)/python benchmarks/kernel.py --plot docs/images/speed.png
+	$(BIN)/python benchmarks/growth.py
+
+soak: $(VENV)/.for-development
+	$(BIN)/python benchmarks/soak.py
+
+# The executor's tests on other versions. The last run has kernels on an old Python, without langcode.
+EXECUTOR = -m pytest --numprocesses 3 --dist worksteal tests/jupyter
+test-all: $(VENV)/.for-development
+	$(BIN)/uv venv --quiet --clear --python 3.12 .venv-3.12
+	$(INSTALL) --python .venv-3.12 --editable ".[all]" --group dev "ipykernel==6.29.*"
+	.venv-3.12/bin/python $(EXECUTOR)
+	$(BIN)/uv venv --quiet --clear --python 3.13 .venv-3.13
+	$(INSTALL) --python .venv-3.13 --editable ".[all]" --group dev
+	.venv-3.13/bin/python $(EXECUTOR)
+	$(BIN)/uv venv --quiet --clear --python 3.9 .venv-3.9
+	$(INSTALL) --python .venv-3.9 ipykernel duckdb matplotlib pandas polars pyarrow scikit-learn tqdm
+	LANGCODE_TEST_ENV=$(CURDIR)/.venv-3.9 $(BIN)/python $(EXECUTOR) -k "not remote"
+
+$(BIN)/uv:
+	python3 -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
+
+$(VENV)/.for-run: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --python $(VENV) --editable ".[data]"
+	touch $@
+
+$(VENV)/.for-development: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --python $(VENV) --editable ".[all]" --group dev
+	touch $@
