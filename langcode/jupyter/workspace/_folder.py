@@ -16,7 +16,7 @@ from typing import IO, TYPE_CHECKING, Any
 from langcode._files import replacing
 from langcode._loop import call_user
 from langcode.errors import UsageError, UsageTypeError
-from langcode.jupyter.kernel.workspace.wire import CHUNK_BYTES, Refusal
+from langcode.jupyter.kernel.workspace.wire import CHUNK_BYTES, Refusal, explain
 from langcode.jupyter.workspace._records import FileInfo
 from langcode.jupyter.workspace._requests import Requests, failing_to, placement_of
 
@@ -61,6 +61,13 @@ def _opened(data: Content) -> contextlib.AbstractContextManager[IO[bytes]]:
     )
 
 
+def _next_chunk(source: IO[bytes]) -> bytes:
+    try:
+        return bytes(memoryview(source.read(CHUNK_BYTES)))
+    except (ValueError, TypeError) as error:  # It is closed, or gives text.
+        raise Refusal(f"its source gives no bytes ({explain(error)})") from error
+
+
 async def write(session: Session, path: StrPath, data: Content) -> None:
     path = _text_of(path)
     if path.endswith("/"):
@@ -68,9 +75,9 @@ async def write(session: Session, path: StrPath, data: Content) -> None:
     requests = await _requests(session, path)
     with failing_to(f"write {path!r}"), await call_user(_opened, data) as source:
         async with requests.transfer():
-            offset, chunk = 0, await call_user(source.read, CHUNK_BYTES)
+            offset, chunk = 0, await call_user(_next_chunk, source)
             while True:
-                following = await call_user(source.read, CHUNK_BYTES)
+                following = await call_user(_next_chunk, source)
                 await requests.ask("write", chunk, offset=offset, more=bool(following))
                 if not following:
                     return
@@ -100,6 +107,8 @@ async def _copy(session: Session, path: str, keep: Callable[[bytes], object], ma
     async with requests.transfer(leaves_traces=False):
         version, chunk = await requests.fetch("read", offset=0)
         size, offset, current = version[0], 0, version
+        if size < 0:
+            raise ValueError("A size cannot be negative.")
         if size > max_bytes:
             raise Refusal(f"it has {size:,} bytes, over max_bytes ({max_bytes:,})")
         while current == version and len(chunk) >= min(size - offset, CHUNK_BYTES):

@@ -78,7 +78,8 @@ def survey(root: str | None, path: str, hidden: bool) -> list[list[Any]]:
     if start == root and not os.path.exists(root):  # A cell removed it.
         return []
     os.scandir(start).close()  # The walk passes over what it cannot open, which would hide a mistyped name.
-    found, newest = [], 0.0
+    found: list[list[Any]] = []
+    newest = 0.0
     for file, status in _walk(root, start, hidden):
         if len(found) == MAX_FILES:
             raise Refusal(f"it holds more than {MAX_FILES:,} files. List a folder inside it")

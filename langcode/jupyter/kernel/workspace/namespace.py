@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime as dt
 import decimal
 import difflib
+import functools
 import inspect
 import itertools
 import pathlib
@@ -14,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import codec, parcels
-from .wire import Refusal, chunks
+from .wire import Refusal, Verbatim, chunks
 
 _SUMMARY_CHARS = 1000
 _TEXT_CHARS = 80
@@ -100,12 +101,25 @@ def _summarise(value: Any) -> str:
     if _is(value, _library_class("numpy", "ndarray")):
         return f"shape {value.shape} of {value.dtype}"
     if _is(value, types.FunctionType):
-        return f"{value.__name__}{inspect.signature(value)}"
+        return _heading(value)
     if _is(value, (str, bytes)) and len(value) > _TEXT_CHARS:
         return f"{_count(len(value), 'character' if _is(value, str) else 'byte')}: {_preview(value)}"
     if _is(value, tuple(_BRACKETS)) and len(value) > _ITEMS_SHOWN:
         return f"{_count(len(value), 'item')}: {_preview(value)}"
     return _preview(value) or ""
+
+
+def _heading(function: Any) -> str:
+    signature = inspect.signature(function)
+    parameters = [
+        each if each.default is each.empty else each.replace(default=Verbatim(_mention(each.default)))
+        for each in signature.parameters.values()
+    ]
+    return f"{function.__name__}{signature.replace(parameters=parameters)}"
+
+
+def _mention(value: Any, depth: int = 1) -> str:
+    return _preview(value, depth) or f"<{type(value).__name__}>"
 
 
 def _preview(value: Any, depth: int = 2) -> str | None:
@@ -118,10 +132,7 @@ def _preview(value: Any, depth: int = 2) -> str | None:
     brackets = next((pair for kind, pair in _BRACKETS.items() if _is(value, kind)), None)
     if brackets is None:
         return None
-
-    def show(item: Any) -> str:
-        return _preview(item, depth - 1) or f"<{type(item).__name__}>"
-
+    show = functools.partial(_mention, depth=depth - 1)
     shown = map(show, value)
     if _is(value, dict):
         shown = map(": ".join, zip(shown, map(show, value.values())))

@@ -19,13 +19,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import codec, parcels
-from .wire import CALL_TAG, Refusal, chunks
+from .wire import CALL_TAG, Refusal, Verbatim, chunks
 
 _POLL_MILLISECONDS = 50
-
-
-class _Verbatim(str):
-    __repr__ = str.__str__
 
 
 class _Line:
@@ -168,11 +164,11 @@ def _default(text: str | None) -> Any:
     try:
         return inspect.Parameter.empty if text is None else ast.literal_eval(text)
     except (ValueError, SyntaxError):
-        return _Verbatim(text)
+        return Verbatim(text)
 
 
 def _annotation(text: str | None) -> Any:
-    return inspect.Parameter.empty if text is None else getattr(builtins, text, _Verbatim(text))
+    return inspect.Parameter.empty if text is None else getattr(builtins, text, Verbatim(text))
 
 
 def _rebuild(lineage: list[list[str]], message: str, args: list[Any]) -> BaseException:
@@ -186,7 +182,7 @@ def _rebuild(lineage: list[list[str]], message: str, args: list[Any]) -> BaseExc
                 return error
         with contextlib.suppress(Exception):
             members = {"__str__": lambda _: message, "__module__": "builtins"}
-            kind: Any = type(lineage[0][1], (known,), members)
+            kind: type[Exception] = type(lineage[0][1], (known,), members)
             error = kind.__new__(kind)
             error.args = tuple(args)
             return error

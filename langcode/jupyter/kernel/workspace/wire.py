@@ -16,11 +16,18 @@ class Refusal(Exception):
     """Something cannot cross. The message says why, for the user."""
 
 
+class Verbatim(str):
+    """Stands for a default or an annotation in a signature."""
+
+    __repr__ = str.__str__
+
+
 def chunks(parts: Iterable[Any]) -> Iterator[tuple[bytes, bool]]:
     """Buffers of bytes, cut and joined into chunks, each with whether more follow. There is at least one."""
     pending: list[memoryview] = []
     room = CHUNK_BYTES
-    for view in map(memoryview, parts):
+    for part in parts:
+        view = memoryview(part)
         while len(view) > room:
             yield b"".join([*pending, view[:room]]), True
             pending, view, room = [], view[room:], CHUNK_BYTES
