@@ -54,6 +54,8 @@ def read_sheet(path: str | os.PathLike[str], required: str, known: Collection[st
     `known` names further columns. They tell the header from a title that happens to hold `required`.
     """
     lines = io.StringIO(read_text(path)).readlines()
+    if lines[1:] and lines[0].startswith("```") and lines[-1].strip() == "```":
+        lines.pop()  # Pasted from a chat. The opening fence passes for a title.
     hint = _SEPARATOR_HINT.fullmatch(lines[0]) if lines else None
     header = _find_header(lines, hint[1] if hint else _SEPARATORS + _NO_SEPARATOR, required, known)
     if header is None:

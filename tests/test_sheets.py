@@ -47,6 +47,7 @@ def read(tmp_path):
         "My questions, 2026\n\n" + saved(separator=";"),
         "Question\n,\n" + saved(),
         '"Draft" of the set\n' + saved(),
+        "```csv\n" + saved() + "```\n",
         "sep=:\n" + saved(separator=":"),
         saved() + "\n,\n  , \n",
         saved() + "question,hidden_tests\n",

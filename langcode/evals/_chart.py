@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from langcode._extras import needs_extra
 from langcode.evals._summary import Summary
@@ -26,7 +26,7 @@ def draw(summaries: Sequence[Summary], scorers: Sequence[str]) -> Figure:
     )
     axes = figure.subplots()
     width = 0.84 / max(len(summaries), 1)
-    groups = []
+    groups: list[Any] = []
     for index, each in enumerate(summaries):
         places = [group for group, name in enumerate(names) if name in each.scores]
         scores = [each.scores[names[group]] for group in places]

@@ -8,6 +8,7 @@ from typing import Any
 
 import anyio
 import distributed
+from distributed.comm.core import CommClosedError
 
 from langcode._loop import call_user, callers
 from langcode.errors import LangcodeError
@@ -48,7 +49,7 @@ async def cluster(bench: Bench, concurrency: int | None, scheduler: Any) -> Asyn
         future = client.submit(_on_worker, station, method, argument, pure=False)
         try:
             return await call_user(future.result)
-        except (distributed.client.FutureCancelledError, distributed.comm.CommClosedError) as error:
+        except (distributed.client.FutureCancelledError, CommClosedError) as error:
             raise LangcodeError("The Dask scheduler was lost. Run again to resume.") from error
         finally:
             future.release()

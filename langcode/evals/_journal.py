@@ -63,22 +63,19 @@ class Journal:
             import filelock
 
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(f"{self.path}.lock", thread_local=False).acquire(blocking=False)
-        except filelock.Timeout:
-            raise DataError(f"Another evaluation is writing to {self.path}.") from None
-        with lock:
-            if self.path.exists() and self.path.stat().st_size:
+        with self.path.open("ab") as self._file:
+            if not filelock.lock_descriptor(self._file.fileno(), blocking=False):
+                raise DataError(f"Another evaluation is writing to {self.path}.")
+            if self.path.stat().st_size:
                 self.read()
             if any(map(self.has_run, self.entries)):
                 self._require(settings)
             else:
                 self.settings, self.entries, self._end = settings, {}, 0
-            with self.path.open("ab") as self._file:
-                self._file.truncate(self._end)
-                if not self._end:
-                    self._write(json.dumps({"type": _TYPE, "version": _VERSION, "settings": settings}))
-                yield
+            self._file.truncate(self._end)
+            if not self._end:
+                self._write(json.dumps({"type": _TYPE, "version": _VERSION, "settings": settings}))
+            yield
 
     def has_run(self, key: Key) -> bool:
         return key in self.entries and self.entries[key].error is None

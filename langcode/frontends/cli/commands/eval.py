@@ -99,7 +99,7 @@ def evaluate(
         scheduler=scheduler,
         **options,
     )
-    print(f"{results}\n\nThe trials are in {out}.")
+    typer.echo(f"{results}\n\nThe trials are in {out}.")
     if report is not None:
         results.to_html(report)
     if chart is not None:
