@@ -8,6 +8,7 @@ from langcode.jupyter._limits import Limits
 from langcode.jupyter._pool import KernelPool
 from langcode.jupyter._sandbox import Sandbox
 from langcode.jupyter._server import JupyterServer
+from langcode.jupyter.workspace import FileInfo, Variable
 
 __all__ = [
     "AsyncJupyter",
@@ -16,10 +17,12 @@ __all__ = [
     "CheckpointError",
     "ExecutionEvent",
     "ExecutionResult",
+    "FileInfo",
     "ImageString",
     "Jupyter",
     "JupyterServer",
     "KernelPool",
     "Limits",
     "Sandbox",
+    "Variable",
 ]

@@ -29,8 +29,9 @@ _IDLE_PATIENCE_SECONDS = 10
 _FRAME_BYTES = 256 << 20
 
 _PRIVATE_FOLDER = """
-import atexit, os, shutil, tempfile
+import atexit, os, shutil, tempfile, IPython
 os.chdir(tempfile.mkdtemp(prefix="langcode-"))
+IPython.get_ipython().starting_dir = os.getcwd()  # The root of `files`.
 atexit.register(shutil.rmtree, os.getcwd(), ignore_errors=True)
 """
 

@@ -142,8 +142,8 @@ class RemoteKernel(Kernel):
             return
         if cause := self._news_of_death(message):
             self.report(Loss(cause))
-        elif kind == "status" and "langcode_sent" in content and parent.get("session") == self.session_id:
-            self._socket.send("control", self.compose("langcode_receipt", content))  # See kernel/stock.py.
+        elif kind == "status" and "langcode_sent" in content:
+            self._socket.send("control", self.compose("langcode_receipt", content))  # See kernel/relay.py.
         elif (request := self._request) is None:
             return
         elif parent.get("msg_id") in request.probes:
@@ -201,7 +201,9 @@ class RemoteKernel(Kernel):
         request.probes.clear()
         if self._watched is not None and isinstance(greeting := self._watched[1], _Greeting):
             greeting.on_loss(None)
-        elif request.met_break and not request.has_reply:
+        elif request.has_reply:
+            return
+        elif request.met_break:
             cause = "The connection broke, and the cell's end was not heard. It has not been sent again"
             if self._socket.largest_frame > _STOCK_FRAME_BYTES:
                 cause += (
@@ -209,6 +211,9 @@ class RemoteKernel(Kernel):
                     "10 MiB unless websocket_max_message_size is raised in its tornado_settings"
                 )
             self.report(Loss(cause, "unknown"))
+        elif self.is_ipykernel:  # Others may answer a probe in mid-cell.
+            # Without our additions, it sends no reply when an interrupt lands in its own code.
+            self.report(Loss("The kernel has moved on without saying how the cell ended", "unknown"))
 
     # Asking
 
