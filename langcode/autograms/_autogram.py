@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar,
 from langcode._loop import callers
 from langcode._streams import AsyncStream, Emit, Stream, discard
 from langcode.autograms._actions import World
+from langcode.autograms._calls import open_interjections
 from langcode.autograms._config import AutogramConfig
 from langcode.autograms._machine import Machine
 from langcode.autograms._memory import MemoryObject, load, save
@@ -22,7 +23,7 @@ from langcode.autograms._program import Program
 from langcode.autograms._state import State
 from langcode.autograms._threads import in_thread
 from langcode.autograms._undo import Snapshot
-from langcode.errors import MissingExtraError, UsageError, UsageTypeError
+from langcode.errors import LangcodeError, UsageError, UsageTypeError
 from langcode.models._protocol import Model
 from langcode.models._resolve import ModelLike, as_model
 
@@ -70,7 +71,7 @@ class Autogram:
 
         try:
             return as_frame(draw(self, "autogram"))
-        except MissingExtraError:
+        except LangcodeError:  # Without the extra, or with an unfinished graph, the plain repr will do.
             return None
 
     @property
@@ -191,7 +192,7 @@ class Autogram:
     ) -> _Turn[tuple[str, str, bool]]:
         chance = rng or random.Random()
         return _Turn(
-            self, memory, lambda m: m.actions.simulate_user(m.open_interjections(), max_turns, chance)
+            self, memory, lambda m: m.actions.simulate_user(open_interjections(m.state), max_turns, chance)
         )
 
     @cached_property

@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakValueDictionary
 
 from langcode.autograms._actions import Actions, World
+from langcode.autograms._calls import divert, open_interjections, pop, push, unwind_to
 from langcode.autograms._code import Code, Compiled
 from langcode.autograms._nodes import (
     CHATS,
     RETURN,
     SCOPES,
-    TEMPORARY,
     Scope,
     check_entry,
     check_exit,
     suggest,
 )
-from langcode.autograms._program import Named, Quit, Return, Step, Target, Wildcard, reachable
-from langcode.autograms._state import SEES_DEFINITIONS, Frame, State, Turn, Variables, mark_definition
+from langcode.autograms._program import Named, Quit, Return, Step, Target, Wildcard
+from langcode.autograms._state import Frame, State, Variables, mark_definition
 from langcode.errors import AutogramError, LangcodeError, UsageError
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Machine:
         self.autogram: Autogram = autogram
         self.memory: MemoryObject = memory
         self.caught: BaseException | None = None
-        self.steps = 0
+        self._count = 0
         self._halted: Halt | None = None
         self._program = state.program
         self._limit = state.program.config.max_steps
@@ -86,7 +86,7 @@ class Machine:
         if resumes:
             self._store(frame, cast(Step, frame.step), state.output)
         if set_state is not None:
-            self._divert(self._program.steps[set_state])
+            divert(state, self._program.steps[set_state])
         elif not resumes:
             if self._program.start is None:
                 raise UsageError("This autogram only defines functions. Call one with apply_fn.")
@@ -103,7 +103,7 @@ class Machine:
         try:
             self._run(0)
         except _EndOfPreparation:
-            self._unwind_to(1)
+            unwind_to(self.state, 1)
         self._is_preparing, state.frames[0].step = False, None
 
     def call(
@@ -114,13 +114,13 @@ class Machine:
         declared = self._program.functions[name].entry.node.def_type
         arguments = state.binder(name)(*args, **kwargs)
         floor, output, last_state = len(state.frames), state.output, state.last_state
-        self._push(
-            name, scope or cast(Scope, declared if declared in SCOPES else "local_function"), arguments
+        push(
+            state, name, scope or cast(Scope, declared if declared in SCOPES else "local_function"), arguments
         )
         try:
             return self._run(floor)
         finally:
-            self._unwind_to(floor)
+            unwind_to(self.state, floor)
             state.output, state.last_state = output, last_state
 
     def debug(self) -> None:
@@ -132,7 +132,7 @@ class Machine:
 
     def open_stack(self) -> contextlib.ExitStack:
         """For a `with` statement."""
-        stack = self._stacks[self.steps] = contextlib.ExitStack()
+        stack = self._stacks[self._count] = contextlib.ExitStack()
         return stack
 
     def _leave_with_statements(self, error: BaseException) -> None:
@@ -183,15 +183,15 @@ class Machine:
         """`is_done` says that the current step's action has run, and its transition is next."""
         state = self.state
         frames, visits = state.frames, state.visits
-        if is_done and (interjection := self.actions.interjection(self.open_interjections())):
-            self._divert(interjection)
+        if is_done and (interjection := self.actions.interjection(open_interjections(state))):
+            divert(state, interjection)
             is_done = False
         frame = frames[-1]
         step = cast(Step, frame.step)
         while True:
             if not is_done:
-                self.steps += 1
-                if self.steps > self._limit:
+                self._count += 1
+                if self._count > self._limit:
                     limit = self._program.config.max_steps
                     raise self._halt(f"the turn passed its limit of {limit:,} steps (max_steps).")
                 visits[step.key] += 1
@@ -215,22 +215,23 @@ class Machine:
             target = step.targets[self.actions.choose(step) if len(step.targets) > 1 else 0]
             if type(target) is not Step:
                 target = self._resolve(frame, step, target)
-            is_done = type(target) is not Step
-            if not is_done:
-                frame.step = step = cast(Step, target)
+            if type(target) is Step:
+                frame.step = step = target
+                is_done = False
             elif isinstance(target, Quit):
                 return self._quit(floor)
             else:
                 value = cast(Return, target).value
-                output = state.output if value is None else self._evaluate(frame, step, value)
+                output = state.output if value is None else self._evaluate(frame, step, self._compiled(value))
                 if len(frames) == 1:
                     raise AutogramError("'return' is outside a function. To end the program, use 'quit'.")
-                self._pop()
+                pop(state)
                 if len(frames) == floor:
                     return output
                 frame = frames[-1]
                 step = cast(Step, frame.step)
                 self._store_call(frame, step, output)
+                is_done = True
 
     def _chat(self, step: Step, floor: int) -> None:
         if self._is_preparing:
@@ -246,7 +247,7 @@ class Machine:
     def _quit(self, floor: int) -> None:
         if floor:
             raise self._halt("a function that is called by apply_fn or from plain Python cannot quit.")
-        self._unwind_to(1)
+        unwind_to(self.state, 1)
         self.state.status, self.state.frames[0].step = "finished", None
         self.state.output = None
 
@@ -259,8 +260,8 @@ class Machine:
         assert code is not None
         return code.fixed or code.compile(self.state.lookup)
 
-    def _evaluate(self, frame: Frame, step: Step, code: Code | Compiled) -> Any:
-        main = (code if isinstance(code, Compiled) else self._compiled(code)).main
+    def _evaluate(self, frame: Frame, step: Step, compiled: Compiled) -> Any:
+        main = compiled.main
         for name in step.handling:
             if isinstance(error := frame.variables.get(name), BaseException):
                 # Being in a real handler gives `raise`, `__context__` and `sys.exc_info()` their meaning.
@@ -314,7 +315,7 @@ class Machine:
                 return False
             state.visits_at_call[step.key] = counts
         compiled = self._compiled(step.code)
-        self._push(compiled.callee, cast(Scope, step.node.action), self._evaluate(frame, step, compiled))
+        push(state, compiled.callee, cast(Scope, step.node.action), self._evaluate(frame, step, compiled))
         return True
 
     def _store_call(self, frame: Frame, step: Step, output: object) -> None:
@@ -325,66 +326,6 @@ class Machine:
         elif compiled.unpack is not None:
             eval(compiled.unpack, frame.variables)
 
-    def _push(self, name: str, scope: Scope, arguments: Variables) -> None:
-        state, config = self.state, self._program.config
-        caller, entry = state.frames[-1], self._program.functions[name].entry
-        if len(state.frames) > config.max_call_depth:
-            raise RecursionError(
-                f"calls are nested more than {config.max_call_depth:,} deep (max_call_depth)"
-            )
-        prompt, user_prompt, first_visible = caller.prompt, caller.user_prompt, caller.first_visible_turn
-        if scope == "local_function":
-            variables = {
-                "__builtins__": state.beyond(name if entry.node.def_type == "def" else SEES_DEFINITIONS)
-            }
-            prompt, user_prompt, first_visible = (
-                config.default_prompt,
-                config.default_user_prompt,
-                len(state.turns),
-            )
-        elif scope == "global_function":
-            variables = caller.variables
-            caller.set_aside = _take_temporaries(variables)
-        elif caller.variables is state.top:
-            variables = {"__builtins__": state.top["__builtins__"]}
-        else:
-            variables = caller.variables.copy()
-        variables.update(arguments)
-        state.frames.append(
-            Frame(
-                variables=variables,
-                prompt=prompt,
-                user_prompt=user_prompt,
-                step=entry,
-                function=name,
-                scope=scope,
-                first_visible_turn=first_visible,
-                first_own_turn=len(state.turns),
-                pending=caller.pending,
-                replies_at_call=state.replies,
-            )
-        )
-
-    def _pop(self) -> None:
-        state = self.state
-        frame, caller = state.frames.pop(), state.frames[-1]
-        if frame.scope == "global_function":
-            _take_temporaries(caller.variables)
-            caller.variables.update(caller.set_aside or {})
-            caller.set_aside, caller.pending = None, frame.pending
-            caller.prompt, caller.user_prompt = frame.prompt, frame.user_prompt
-            return
-        del state.turns[frame.first_own_turn :]
-        # The function's turns are gone, so to its caller the user's replies are still unanswered.
-        if state.replies != frame.replies_at_call:
-            if caller.pending is not None:
-                state.turns.append(Turn(user=caller.pending))
-            caller.pending = state.last_user_reply or None
-
-    def _unwind_to(self, depth: int) -> None:
-        while len(self.state.frames) > depth:
-            self._pop()
-
     def _catch(self, error: BaseException, floor: int) -> bool:
         """Go to the nearest node that handles errors, if there is one above `floor` frames."""
         if self._failure is None or self._failure[0] is not error:
@@ -393,7 +334,7 @@ class Machine:
         for depth in range(len(frames), floor, -1):
             frame = frames[depth - 1]
             if frame.step and frame.step.on_error:
-                self._unwind_to(depth)
+                unwind_to(self.state, depth)
                 frame.step, self.caught = frame.step.on_error, error
                 return True
         return False
@@ -410,7 +351,7 @@ class Machine:
             return max(steps, key=self._score)
         for each in steps[:-1]:
             frame.step = each  # If the condition fails, it is this node's line and handler that count.
-            if self._evaluate(frame, each, cast(Code, each.condition)):
+            if self._evaluate(frame, each, self._compiled(each.condition)):
                 return each
         return steps[-1]
 
@@ -439,31 +380,6 @@ class Machine:
             raise AutogramError(f"${variable}: {str(error).removeprefix(step.node.place + ': ')}") from None
         return target
 
-    def open_interjections(self) -> list[Step]:
-        """Those of the top level, and of the functions that are under way."""
-        return [step for step in self._program.interjections if self._depth_for(step)]
-
-    def _depth_for(self, step: Step) -> int:
-        """How many frames remain after a jump to the step from anywhere. 0 if it has no frame to run in."""
-        frames = self.state.frames
-        if step.owner is not None:
-            depths = (
-                depth for depth in range(len(frames), 1, -1) if frames[depth - 1].function == step.owner
-            )
-            return next(depths, 0)
-        # A node that no function leads to, but which returns, is for whichever function is under way.
-        returns = any(isinstance(target, Return) for each in reachable(step) for target in each.targets)
-        return (len(frames) if len(frames) > 1 else 0) if returns else 1
-
-    def _divert(self, step: Step) -> None:
-        depth = self._depth_for(step)
-        if not depth or step.node.block.count("/") > bool(step.owner):
-            raise UsageError(
-                f"Cannot go to {step.node.place}: it is in a loop, or a function that is not running."
-            )
-        self._unwind_to(depth)
-        self.state.frames[-1].step = step
-
 
 def run_import(compiled: Compiled) -> Variables:
     """What an import statement binds."""
@@ -471,7 +387,3 @@ def run_import(compiled: Compiled) -> Variables:
     exec(compiled.main, names)
     del names["__builtins__"]
     return names
-
-
-def _take_temporaries(variables: Variables) -> Variables:
-    return {name: variables.pop(name) for name in list(filter(TEMPORARY.fullmatch, variables))}

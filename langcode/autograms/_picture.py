@@ -22,6 +22,7 @@ from langcode.errors import UsageError
 if TYPE_CHECKING:
     from langcode.autograms._autogram import Autogram
 
+_MAX_NODES = 2_000
 _LINE_CHARS = 38
 _CHOICE_CHARS = 24
 # Of the page's 12px monospace font.
@@ -95,6 +96,11 @@ def draw(autogram: Autogram, title: str, category: str | None = None) -> str:
     if not steps:
         categories = {step.node.state_category for step in program.steps.values()}
         raise UsageError(f"No node has the state_category {category!r}.{suggest(str(category), categories)}")
+    if len(steps) > _MAX_NODES:
+        raise UsageError(
+            f"The autogram has {len(steps):,} nodes, and the limit for a picture is {_MAX_NODES:,}. "
+            "Draw one state_category at a time."
+        )
     shapes, edges = _drawing(program, steps)
     width, height = arrange([shape.box for shape in shapes], [edge.arrow for edge in edges])
     numbers = {shape: number for number, shape in enumerate(shapes)}

@@ -20,6 +20,8 @@ from langcode.autograms._state import Beyond, Frame, Loop, State, Turn, definiti
 from langcode.autograms._values import class_data, may_call
 
 _UNSET = object()
+_UNCHANGING = ATOMS | {Turn, Beyond}
+_CONTAINERS = (dict, list, set, deque, bytearray)
 
 
 class Snapshot:
@@ -35,16 +37,16 @@ class Snapshot:
         self._waiting: list[Any] = [vars(state)]
         while self._waiting:
             value = self._waiting.pop()
-            if type(value) in ATOMS or type(value) in (Turn, Beyond) or id(value) in self._seen:
+            if type(value) in _UNCHANGING or id(value) in self._seen:
                 continue
             self._seen[id(value)] = value
             if not self._references.path(value):
                 self._note(value)
 
     def _note(self, value: Any) -> None:
-        if isinstance(value, dict | list | set | deque | bytearray):
+        if isinstance(value, _CONTAINERS):
             self._contents.append((value, _contents(value)))
-            self._waiting += () if isinstance(value, bytearray) else self._contents[-1][1]
+            self._waiting += self._contents[-1][1]
         elif isinstance(value, tuple | frozenset):
             self._waiting += value
         elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):

@@ -120,6 +120,11 @@ def test_a_category_keeps_its_nodes_and_marks_where_they_lead(tmp_path):
         visualize_autogram(autogram, tmp_path / "a", "intros")
 
 
+def test_too_many_nodes_are_refused_at_once(tmp_path):
+    with pytest.raises(UsageError, match="2,001 nodes"):
+        visualize_autogram(compiled("a = 1\n" * 2001)[0], tmp_path / "a")
+
+
 def test_without_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
     autogram, _ = compiled(FIBONACCI)
