@@ -53,12 +53,12 @@ class CoAReply:
     """An answer and how it was reached. Unless `success`, `problems` says what stood in the way."""
 
     answer: str
-    plan: str
-    filled_plan: str
-    calls: list[Call]
+    plan: str = field(repr=False)
+    filled_plan: str = field(repr=False)
+    calls: list[Call] = field(repr=False)
     problems: list[str]
-    repairs: list[Repair]
-    usage: Usage
+    repairs: list[Repair] = field(repr=False)
+    usage: Usage = field(repr=False)
 
     @property
     def success(self) -> bool:
