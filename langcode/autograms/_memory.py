@@ -13,7 +13,7 @@ from langcode.autograms._machine import run_import
 from langcode.autograms._nodes import TEMPORARY
 from langcode.autograms._program import Program
 from langcode.autograms._state import Frame, State, Turn
-from langcode.autograms._values import Decoder, Encoder, UnsavableError
+from langcode.autograms._values import MAX_DEPTH, Decoder, Encoder, UnsavableError
 from langcode.errors import AutogramError, DataError, UsageError
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ def _why_unsavable(variable: str, frame: Frame, error: Exception) -> str:
         holder = f"a loop or statement that is under way at {frame.step.node.place}"
         cure = "Loop over a list, and leave any `with` before a chat node."
     if isinstance(error, RecursionError):
-        return f"This memory cannot be saved: {holder} is nested too deeply."
+        return f"This memory cannot be saved: {holder} is nested more than {MAX_DEPTH} levels deep."
     return (
         f"This memory cannot be saved: {holder} holds {error}. {cure} An object that all conversations "
         "share, or a class, can be given a name in python_modules."

@@ -7,6 +7,7 @@ import collections
 import datetime
 import decimal
 import fractions
+import logging
 import pathlib
 import random
 import re
@@ -42,7 +43,7 @@ REBUILDERS: dict[str, Any] = {
         *(collections.Counter, collections.OrderedDict, collections.defaultdict, collections.deque),
         *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone),
         *(pathlib.Path, pathlib.PurePosixPath, pathlib.PureWindowsPath, type(pathlib.Path())),
-        *(re.compile, zoneinfo.ZoneInfo),
+        *(logging.getLogger, re.compile, zoneinfo.ZoneInfo),
     )
 }
 """What loading a memory may call, besides the classes that the program has."""

@@ -11,6 +11,7 @@ import base64
 import collections
 import copyreg
 import enum
+import io
 import itertools
 import math
 import re
@@ -24,6 +25,7 @@ from langcode.autograms._references import REBUILDERS, References
 from langcode.autograms._state import Beyond, FunctionValue, State, definition_of, mark_definition
 
 _SAFE_IN_JSON = 2**53
+MAX_DEPTH = 150
 _NEW = copyreg.__newobj__  # type: ignore[attr-defined]
 
 
@@ -64,6 +66,7 @@ class Encoder:
         self._code_names = {code: name for name, code in _functions_in(state.program).items()}
         # Each value is kept too, or a short-lived one's id could be used again.
         self._seen: dict[int, tuple[int, object]] = {id(state.top): (0, state.top)}
+        self._depth = 0
         self.variable = ""
         """The variable that was last entered, for naming what cannot be saved."""
 
@@ -95,6 +98,16 @@ class Encoder:
             return ["beyond", value.kind]
         if kind is FunctionValue:
             return ["function", value.__name__]
+        # Loading takes more of Python's stack than saving does, and what is saved must load.
+        if self._depth == MAX_DEPTH:
+            raise RecursionError
+        self._depth += 1
+        encoded = self._compound(value)
+        self._depth -= 1
+        return encoded
+
+    def _compound(self, value: Any) -> Any:
+        kind = type(value)
         if kind is list or kind is set:
             return [kind.__name__, self._number(value), *map(self.encode, value)]
         if kind is dict and isinstance(value.get("__builtins__"), Beyond):
@@ -153,6 +166,8 @@ class Encoder:
             return "call", (re.compile, value.pattern, value.flags)
         if isinstance(value, re.Match):
             return "match", (value.re, value.string, value.pos, value.endpos, value.regs)
+        if isinstance(value, io.IOBase) and value.closed:  # As `with open(...) as file` leaves behind.
+            return "closed", ()
         if isinstance(value, zoneinfo.ZoneInfo):
             return "call", (zoneinfo.ZoneInfo, value.key)
         if isinstance(value, type | FunctionType) or type(value).__module__ == "itertools":
@@ -163,6 +178,9 @@ class Encoder:
             raise UnsavableError(value) from None
         if maker is _NEW and (self._references.knows_class(type(value)) or isinstance(value, tuple)):
             return "new", arguments, *rest
+        if isinstance(value, BaseException) and isinstance(maker.__init__, FunctionType):
+            # Its own __init__ need not take what it passed on as `args`.
+            return "new", (type(value), *value.args), vars(value)
         if may_call(maker):
             return "call", (maker, *arguments), *rest
         raise UnsavableError(value)
@@ -272,6 +290,9 @@ class Decoder:
             case "match", [re.Pattern() as pattern, *where, spans]:
                 matches = itertools.chain([pattern.fullmatch(*where)], pattern.finditer(*where))
                 return next(match for match in matches if match and match.regs == spans)
+            case "closed", []:
+                with io.StringIO() as file:
+                    return file
             case "cell", []:
                 return CellType()
             case "lambda", [code, scope, cells]:

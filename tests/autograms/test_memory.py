@@ -89,6 +89,13 @@ IMPORTS = (
         ("c.defaultdict(lambda: 7, a=1)", "v['a'], v['b']"),
         ("re.compile('a', re.I), types.SimpleNamespace(a=1), Cart()", "v"),
         ("list(re.finditer('(a)(b)?', 'a ab'))[1], re.fullmatch('a|ab', 'ab')", "v, v[0].groups()"),
+        ("0\nfor _ in range(150): v = [v]", "v"),
+        ("0\nfor _ in range(150): v = (v,)", "v"),
+        ("0\nfor _ in range(150): v = {1: v}", "v"),
+        ("0\nfor _ in range(75): v = types.SimpleNamespace(v=v)", "v"),
+        ("0\nclass E(OSError):\n def __init__(s, a, b): super().__init__(a + b)\nv = E('a', 'b')", "v"),
+        ("0\nimport logging\nv = logging.getLogger('a')", "v is logging.getLogger('a')"),
+        ("0\nimport tempfile\nwith tempfile.TemporaryFile() as v: pass", "v.closed"),
         ("random.Random(1)", "v.random()"),
         (
             "zip(reversed([1, 2]), enumerate('ab', 5), map(str, {1: 2, 3: 4}.items()), filter(None, {7, 8}))",
@@ -125,7 +132,7 @@ def test_what_conversations_share_is_saved_by_name():
         ),
         (f"for n in (n for n in 'ab'):\n {PAUSE}", "under way at line 2.*generator.*Loop over a list"),
         (f"cart = make()\n{PAUSE}", "'cart' holds .*test_memory.Cart.*python_modules"),
-        (f"deep = []\nfor _ in range(9999): deep = [deep]\n{PAUSE}", "'deep' is nested too deeply"),
+        (f"deep = []\nfor _ in range(150): deep = [deep]\n{PAUSE}", "'deep' is nested more than 150"),
     ],
 )
 def test_a_value_that_cannot_be_saved_is_named_and_the_conversation_goes_on(source, message):
