@@ -180,7 +180,7 @@ class Encoder:
             return "new", arguments, *rest
         if isinstance(value, BaseException) and isinstance(maker.__init__, FunctionType):
             # Its own __init__ need not take what it passed on as `args`.
-            return "new", (type(value), *value.args), vars(value)
+            return "new", (type(value), *value.args), vars(value) | {"args": value.args}
         if may_call(maker):
             return "call", (maker, *arguments), *rest
         raise UnsavableError(value)
