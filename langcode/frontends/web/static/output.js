@@ -1,0 +1,101 @@
+// One cell's output. A kernel's markup and scripts go only into sandboxed frames, and its pictures into <img>.
+
+import { count, make } from "./dom.js";
+import { Terminal } from "./terminal.js";
+
+const MAX_BLOCKS = 200;
+const MAX_CHARS = 100_000;
+const MAX_FRAME_PIXELS = 2000;
+
+/** What shows each display id, in any cell. */
+const displays = new Map();
+
+addEventListener("message", ({ source, data }) => {
+  const frame = [...document.querySelectorAll("iframe")].find((each) => each.contentWindow === source);
+  if (!frame || !Number.isFinite(data?.height)) return;
+  frame.style.height = `${Math.min(Math.ceil(data.height), MAX_FRAME_PIXELS)}px`;
+  frame.parentNode.style.flexBasis = Number.isFinite(data.width) ? `${Math.ceil(data.width)}px` : "";
+});
+
+function fillFrame(block, content) {
+  let frame = block.querySelector("iframe");
+  if (frame) {
+    frame.contentWindow?.postMessage(content, "*");
+  } else {
+    frame = Object.assign(make("iframe"), { sandbox: "allow-scripts", src: "static/frame.html", title: "HTML output" });
+    block.replaceChildren(frame);
+  }
+  frame.onload = () => frame.contentWindow.postMessage(content, "*");
+}
+
+function picture({ content_type, content_format, content, data, metadata }) {
+  const type = content_type === "image" ? content_format.replace("base64.", "image/") : "image/svg+xml";
+  const src = content_type === "image" ? `data:${type};base64,${content}` : `data:${type},${encodeURIComponent(data[type])}`;
+  const image = Object.assign(make("img"), { src, alt: String(data["text/plain"] ?? "Image") });
+  if (metadata[type]?.width) image.width = metadata[type].width;
+  return image;
+}
+
+function clipped(text) {
+  return text.length > MAX_CHARS ? `${text.slice(0, MAX_CHARS)}\n[the rest is not shown]` : text;
+}
+
+function fill(block, event) {
+  block.className = "block";
+  if (event.content_format === "html") return fillFrame(block, { html: event.content });
+  if (event.content_format === "javascript") return fillFrame(block, { script: event.content });
+  block.style.flexBasis = "";
+  const isPicture = event.content_type === "image" || typeof event.data["image/svg+xml"] === "string";
+  block.classList.toggle("picture", isPicture);
+  block.replaceChildren(isPicture ? picture(event) : make("pre", "value", clipped(event.content)));
+}
+
+export class Output {
+  element = make("div", "output");
+  #terminal = null;
+  #isClearDue = false;
+  #note = make("div", "omitted");
+  #dropped = 0;
+
+  add(event) {
+    const earlier = (displays.get(event.display_id) ?? []).filter((block) => block.isConnected);
+    for (const block of earlier) fill(block, event);
+    if (event.msg_type === "update_display_data") return;
+    if (event.msg_type === "clear_output" && event.metadata.wait) {
+      this.#isClearDue = true;
+      return;
+    }
+    if (event.msg_type === "clear_output" || this.#isClearDue) this.#clear();
+    if (event.metadata.note) {
+      this.#append(make("p", "remark", event.content.trim().slice(1, -1)));
+    } else if (event.msg_type === "stream") {
+      const terminal = this.#terminal ?? new Terminal();
+      if (!this.#terminal) this.#append(terminal.element);
+      this.#terminal = terminal;
+      terminal.write(event.content, event.stream);
+    } else if (event.msg_type === "error") {
+      this.#append(make("pre", "traceback", clipped(event.content)));
+    } else if (event.msg_type !== "clear_output") {
+      const block = make("div");
+      fill(block, event);
+      this.#append(block);
+      if (event.display_id) displays.set(event.display_id, [...earlier, block]);
+    }
+  }
+
+  #clear() {
+    this.element.replaceChildren();
+    this.#terminal = null;
+    this.#isClearDue = false;
+    this.#dropped = 0;
+  }
+
+  #append(block) {
+    this.#terminal = null;
+    this.element.append(block);
+    if (this.element.childElementCount <= MAX_BLOCKS) return;
+    this.element.prepend(this.#note);
+    this.#note.nextSibling.remove();
+    this.#note.textContent = `${count(++this.#dropped, "earlier output")} not shown`;
+  }
+}

@@ -1,0 +1,89 @@
+"""The web app on a real loopback server, and a client for it."""
+
+import contextlib
+import json
+import socket
+import threading
+
+import httpx2
+import uvicorn
+
+TOKEN = "a-token-for-these-tests"
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+SHOW_PIXEL = f"display({{'image/png': '{PIXEL}'}}, raw=True)"
+AUTH = {"Authorization": f"Bearer {TOKEN}"}
+
+
+@contextlib.contextmanager
+def serving(app):
+    """Gives the app's address."""
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=2))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            httpx2.get(url, timeout=60, trust_env=False)
+            yield url
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def connect(url):
+    return httpx2.Client(base_url=url, headers=AUTH, timeout=60, trust_env=False)
+
+
+def events_of(response):
+    """Each with its SSE id as "id"."""
+    assert response.status_code == 200, response.read()
+    assert response.headers["content-type"].startswith("text/event-stream")
+    for line in response.iter_lines():
+        if line.startswith("id: "):
+            number = int(line[4:])
+        elif line.startswith("data: "):
+            yield json.loads(line[6:]) | {"id": number}
+
+
+def printed(events):
+    return "".join(event["content"] for event in events if event.get("stream") == "stdout")
+
+
+class Session:
+    def __init__(self, client):
+        self.client = client
+        created = client.post("/sessions")
+        assert created.status_code == 201, created.text
+        self.state = created.json()
+        self.path = f"/sessions/{self.state['id']}"
+
+    def post(self, path, **body):
+        return self.client.post(f"{self.path}/{path}", json=body or None)
+
+    def run(self, code, **body):
+        return list(events_of(self.post("cells", code=code, **body)))
+
+    def ask(self, question, **body):
+        return list(events_of(self.post("questions", question=question, **body)))
+
+    @contextlib.contextmanager
+    def stream(self, path, after=None, **body):
+        headers = {} if after is None else {"Last-Event-ID": str(after)}
+        method = "POST" if body else "GET"
+        with self.client.stream(
+            method, f"{self.path}/{path}", json=body or None, headers=headers
+        ) as response:
+            yield events_of(response)
+
+
+def until(events, kind):
+    """The events up to and with the first of this type."""
+    taken = []
+    while not taken or taken[-1]["type"] != kind:
+        taken.append(next(events))
+    return taken
+
+
+def fenced(code):
+    return f"```python\n{code}\n```"
