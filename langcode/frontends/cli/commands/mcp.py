@@ -1,0 +1,31 @@
+"""`langcode mcp`."""
+
+import typer
+
+from langcode.frontends.cli._options import EnvOption, SandboxOption, TimeoutOption, UrlOption
+from langcode.frontends.cli._serving import CwdOption, served_options
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(mcp)
+
+
+def mcp(
+    timeout: TimeoutOption = None,
+    cwd: CwdOption = None,
+    env: EnvOption = None,
+    sandbox: SandboxOption = False,
+    url: UrlOption = None,
+) -> None:
+    """Offer a kernel to an MCP client, over standard input and output.
+
+    The client's model runs code with your permissions, unless you pass --sandbox or --url.
+    A cell may run for a minute, unless you pass --timeout.
+    """
+    from langcode.frontends._code_tool import DEFAULT_TIMEOUT
+    from langcode.frontends._mcp import build_server
+    from langcode.jupyter import KernelPool
+    from langcode.jupyter._facades import as_async
+
+    with KernelPool(size=0, **served_options(env, sandbox, url, cwd)) as pool, pool.acquire() as jupyter:
+        build_server(as_async(jupyter), timeout or DEFAULT_TIMEOUT).run("stdio")
