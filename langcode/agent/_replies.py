@@ -38,6 +38,8 @@ _LANDMARK = re.compile(
     r"|(?<!`)(?P<inline>```)(?=python[ \t]*\n)python[ \t]*\n",
     re.M,
 )
+_SENTENCE = re.compile(r"[A-Z][a-z']*,? [a-z`'\"]")
+_OPENS_AS_CODE = re.compile(r"^(import [\w.]+( as \w+)?$|from [\w.]+ import|def \w+\(|class \w+[(:])", re.M)
 _PYTHON_TEXT = "|".join(
     [
         r"#.*|\\.",
@@ -96,10 +98,10 @@ def _from_text(reply: ModelReply, labelled_only: bool) -> Solution:
             if (fields := _find_fields(candidate)) is not None:
                 return _from_fields(fields)
         python = [block for block in blocks if not block.language]
-        if _is_bare_program(source := textwrap.dedent(text).strip()):
-            return Solution.from_source(source)
+        if not python and (solution := _from_bare_text(text)) is not None:
+            return solution
     if not python:
-        raise NoCode("The reply had no Python code.")
+        raise NoCode("The reply had no Python code in a fenced block.")
     # Small models often end a whole reply without closing its fence.
     if not python[-1].closed and not reply.finish_is_known:
         raise BadReply(_CUT_OFF)
@@ -172,11 +174,19 @@ def _final_program(blocks: list[str]) -> str:
     return "\n\n".join(programs[start:])
 
 
-def _is_bare_program(source: str) -> bool:
-    """Prose such as "Sorry" or "Answer: 4" is valid Python too."""
-    tree = parse_cell(source)
-    signs = (ast.Call, ast.Assign, ast.Assert, ast.alias, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-    return tree is not None and any(isinstance(node, signs) for node in ast.walk(tree))
+def _from_bare_text(text: str) -> Solution | None:
+    """A program with no fence. One with a syntax error counts too, so that the model is told of that."""
+    parts = textwrap.dedent(text).strip().split("\n\n")
+    code = [at for at, part in enumerate(parts) if not _SENTENCE.match(part) or parse_cell(part) is not None]
+    if not code:
+        return None
+    source = "\n\n".join(parts[code[0] : code[-1] + 1])
+    if (tree := parse_cell(source)) is None:
+        is_program = _OPENS_AS_CODE.search(source) is not None
+    else:  # Prose such as "Sorry" or "Answer: 4" is valid Python too.
+        signs = (ast.Call, ast.Assign, ast.Assert, ast.alias, ast.arguments, ast.ClassDef)
+        is_program = any(isinstance(node, signs) for node in ast.walk(tree))
+    return Solution.from_source(source, "\n\n".join(parts[: code[0]])) if is_program else None
 
 
 def _does_nothing(statement: ast.stmt) -> bool:

@@ -33,6 +33,8 @@ FIELDS = {"prefix": "Plan.", "imports": "import os", "code": "print(os.sep)"}
         ("~~~Python3\r\nx = 1\r\n~~~\r\n", "x = 1"),
         ("1. Run:\n   ```py\n   if x:\n       y()\n   ```", "if x:\n    y()"),
         ("```\nx = 1\n```", "x = 1"),
+        ("import os\nfrom os importpath", "import os\nfrom os importpath"),
+        ("The name was wrong.\n\nX = 1\n\nprint(X)\n\nThis prints one.", "X = 1\n\nprint(X)"),
         ("def f():\n    return 1", "def f():\n    return 1"),
         ("```python\nx = 1\nprint(x)\n```\nBetter:\n```python\nx = 2\nprint(x)\n```", "x = 2\nprint(x)"),
         ("```python\ndef f(): 1\n```\nUse:\n```python\nprint(f())\n```", "def f(): 1\n\nprint(f())"),
@@ -75,6 +77,7 @@ def test_every_form_gives_the_same_three_parts(reply):
     ("reply", "named"),
     [
         (ModelReply("You could use a loop."), "no Python code"),
+        (ModelReply("First you\nimport the module and use it."), "no Python code"),
         (ModelReply("Answer: yes"), "no Python code"),
         (ModelReply("```bash\nls\n```"), "no Python code"),
         (ModelReply(""), "reply was empty"),
