@@ -52,6 +52,8 @@ class Cell:
         self.mailbox = Mailbox(limits.output_bytes if streamed else None)
         self.fold = Fold(uuid.uuid4().hex, limits, self.mailbox.put)
         self.reply: dict[str, Any] | None = None
+        self.buffers: list[bytes] = []
+        """Go with a query. Those that the kernel sends back take their place."""
         self.loss: Loss | None = None
         self.stopping: Literal["stopped", "timeout"] | None = None
         self.is_stuck = self.was_heard = False
@@ -77,7 +79,7 @@ class Cell:
         self.loss, self._is_over = kernel.loss, False
         if self.stopping or self.loss:
             return
-        request = self._request(kernel)
+        request = self._request(kernel) | {"buffers": self.buffers}
         start = core.loop.time()
         timer = core.loop.call_later(self._timeout, self.stop, "timeout") if self._timeout else None
         kernel.watch(request, self)
@@ -126,6 +128,8 @@ class Cell:
         while self._has_begun and not obeyed() and (left := deadline - core.loop.time()) > 0:
             await kernel.interrupt()
             await self._until(obeyed, min(left, _REPEAT_SECONDS))
+        if not obeyed():
+            self.loss = kernel.explain_silence()
         self.is_stuck = not obeyed()
 
     async def _await_last_output(self) -> None:
@@ -144,6 +148,8 @@ class Cell:
             self._has_begun = True
         elif kind == "input_request":
             self._answer(message)
+        elif kind == "comm_msg" and self._expression is not None:
+            self.buffers[:] = message.get("buffers", ())
         elif kind == "execute_reply":
             self.reply = content
         else:

@@ -17,7 +17,7 @@ def show_events(events: Iterable[ExecutionEvent]) -> None:
         elif output["output_type"] == "error":
             print("\n".join(output["traceback"]), file=sys.stderr)
         else:
-            publish_display_data(output["data"], output["metadata"])  # type: ignore[no-untyped-call]
+            publish_display_data(output["data"], output["metadata"])
 
 
 def show_result(result: ExecutionResult) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-import dataclasses
+import inspect
 import json
 import os
 from collections.abc import Iterator
@@ -11,9 +11,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from langcode.errors import DataError
+
+T = TypeVar("T")
 
 JSON_VERSION = 1
 
@@ -131,9 +133,9 @@ class ExecutionResult:
         show_result(self)
 
 
-def _build(cls: type[Any], record: dict[str, Any]) -> Any:
+def _build(cls: type[T], record: dict[str, Any]) -> T:
     """Fields added by a later langcode, within the same version, are passed over."""
-    return cls(**{f.name: record[f.name] for f in dataclasses.fields(cls) if f.name in record})
+    return cls(**{name: record[name] for name in inspect.signature(cls).parameters if name in record})
 
 
 @contextmanager

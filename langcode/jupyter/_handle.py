@@ -153,7 +153,7 @@ class Handle:
 
     async def _arun(self, work: Callable[[Session], Awaitable[T]]) -> T:
         self._queue.check_usable()
-        return await core.arun(self._queue.in_turn, work)
+        return await core.arun(lambda: self._queue.in_turn(work))
 
     async def _start(self) -> None:
         """On the core loop. A session whose first kernel fails leaves nothing behind."""

@@ -51,7 +51,7 @@ class Outputs:
 def write_notebook(notebook: dict[str, Any], path: str | os.PathLike[str]) -> Path:
     import nbformat
 
-    text = nbformat.writes(nbformat.from_dict(notebook))  # type: ignore[no-untyped-call]
+    text = nbformat.writes(nbformat.from_dict(notebook))
     with replacing(path) as file:
         file.write(text.encode() + b"\n")
     return Path(path)

@@ -163,12 +163,17 @@ class Session:
                 await self._keep_recovery_point()
 
     async def query(
-        self, source: str, arguments: dict[str, Any], seconds: float | None = QUERY_SECONDS
+        self,
+        source: str,
+        arguments: dict[str, Any],
+        seconds: float | None = QUERY_SECONDS,
+        buffers: list[bytes] | None = None,
     ) -> Any:
         """See `_query.py`. If the caller is cancelled, the query is interrupted."""
         if not (await self.ready()).is_python:
             raise KernelError("This needs a Python kernel.")
         cell = query_cell(source, arguments, seconds=seconds)
+        cell.buffers = [] if buffers is None else buffers
         running = core.spawn(self._execute(cell, is_query=True))
         try:
             await asyncio.shield(running)

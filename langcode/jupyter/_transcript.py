@@ -51,6 +51,7 @@ class Transcript:
             try:
                 spool.file.seek(offset)
                 spool.size += spool.file.write(f"{self.last}\n{json.dumps(record)}\n".encode())
+                spool.file.flush()  # A fork of the host would write what it inherited of the buffer.
                 return Transcript(spool, offset)
             except OSError:  # A full disk must not fail the cell.
                 pass

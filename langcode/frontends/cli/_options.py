@@ -61,5 +61,6 @@ def open_kernel(
     """The session that the flags ask for. `local` holds further options for a local kernel."""
     from langcode.jupyter import Jupyter
 
-    options = kernel_options(env, sandbox, url) | {"kernel_name": kernel_name}
+    options = kernel_options(env, sandbox, url)
+    options["kernel_name"] = kernel_name
     return Jupyter.local(**options, **local) if url is None else Jupyter.remote(**options)

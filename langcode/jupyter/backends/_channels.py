@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hmac
-import json
 import os
 import secrets
 from collections.abc import Callable, Iterable
@@ -13,12 +11,11 @@ from typing import Any
 
 import zmq
 from jupyter_client.connect import write_connection_file
-from jupyter_client.session import DELIM
 
 from langcode._loop import core
 from langcode.jupyter.backends._interface import Message
+from langcode.jupyter.kernel import wire
 
-_PARTS = ("header", "parent_header", "metadata", "content")
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 _MESSAGES_A_TURN = 100
 
@@ -75,29 +72,19 @@ class Channels:
             core.loop.add_reader(socket.get(zmq.FD), self._read, socket)
             self._read(socket)
 
-    def _sign(self, parts: list[bytes]) -> bytes:
-        return hmac.digest(self._key, b"".join(parts), "sha256").hex().encode()
-
     def send(self, name: str, message: Message) -> None:
         if (socket := self._sockets.get(name)) is not None:
-            parts = [json.dumps(message[part]).encode() for part in _PARTS]
             with contextlib.suppress(zmq.Again):
-                socket.send_multipart([DELIM, self._sign(parts), *parts], _NOBLOCK)
+                socket.send_multipart(wire.pack(self._key, message), _NOBLOCK)
             core.loop.call_soon(self._read, socket)  # Sending uses up the descriptor's edge.
 
     def _read(self, socket: Any) -> None:
-        """jupyter_client's `Session` would do, but spends most of its time on dates that nothing here reads."""
         for _ in range(_MESSAGES_A_TURN):
             if socket.closed or not socket.get(_EVENTS) & _POLLIN:
                 return
             frames = socket.recv_multipart(_NOBLOCK)
             with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
-                signature, *parts = frames[frames.index(DELIM) + 1 :][:5]
-                if hmac.compare_digest(signature, self._sign(parts)):
-                    message = {
-                        n: json.loads(p.decode(errors="replace")) for n, p in zip(_PARTS, parts, strict=True)
-                    }
-                    self._deliver({**message, "msg_type": message["header"]["msg_type"]})
+                self._deliver(wire.unpack(self._key, frames)[1])
         core.loop.call_soon(self._read, socket)
 
     def close(self) -> None:

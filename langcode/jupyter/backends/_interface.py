@@ -6,10 +6,10 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any, Literal, Protocol
 
 from langcode.errors import CheckpointError
+from langcode.jupyter.kernel import wire
 
 Message = dict[str, Any]
 """A Jupyter message. Those from a kernel need only `msg_type`, `parent_header` and `content`."""
@@ -39,6 +39,8 @@ class Kernel(ABC):
     is_python = True
     is_ours = True
     """False for a kernel that someone else started. A session then never gives up on it for being stuck."""
+    carries_buffers = False
+    """Whether a message's binary `buffers` get through, both ways."""
     loses_nothing = False
     """Whether all that it sent arrives even if it crashes, so that silence proves a cell never began."""
     setup: tuple[str, dict[str, Any]] | None = None
@@ -58,21 +60,7 @@ class Kernel(ABC):
         metadata: dict[str, Any] | None = None,
         parent: Message | None = None,
     ) -> Message:
-        header = {
-            "msg_id": uuid.uuid4().hex,
-            "msg_type": kind,
-            "session": self.session_id,
-            "username": "langcode",
-            "date": datetime.now(UTC).isoformat(),
-            "version": "5.3",
-        }
-        parent_header = parent.get("header", {}) if parent else {}
-        return {
-            "header": header,
-            "parent_header": parent_header,
-            "metadata": metadata or {},
-            "content": content,
-        }
+        return wire.compose(self.session_id, kind, content, metadata, parent)
 
     def watch(self, request: Message, watcher: Watcher) -> None:
         """Route the answers to one request. All other messages, such as other clients', are dropped."""
@@ -103,6 +91,10 @@ class Kernel(ABC):
     @abstractmethod
     async def close(self, *, gently: bool = False) -> None:
         """Release the kernel, and end it if it is ours. `gently` lets it save its open files first."""
+
+    def explain_silence(self) -> Loss | None:
+        """Why a stopped cell has not ended, if that is no fault of the cell's: the network is down, say."""
+        return None
 
     async def checkpoint(self, *, force: bool) -> Frozen:
         raise CheckpointError("Checkpoints need a local Python kernel on Linux, and this kernel is remote.")

@@ -54,6 +54,7 @@ class LocalBackend(Backend):
             if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
                 raise UsageError(f"preload takes the names of modules, not {name!r}.")
         self._python = find_python(env)
+        self._spec_env: dict[str, str] = {}
         self._spec = self._use_spec(kernel_name, env is not None) if kernel_name is not None else None
         self._environment = kernel_environment(self._python, environ or {}, inherit=inherit_environ)
         defaults = {"HOME": "/tmp", "TMPDIR": "/tmp", "XDG_CACHE_HOME": "/tmp/.cache"} if sandbox else {}
@@ -66,8 +67,6 @@ class LocalBackend(Backend):
             raise UsageError(f"cwd is {self._cwd!r}, which is not a folder.")
         self._bubble: Bubble | None = None
         self._placing = asyncio.Lock()
-
-    _spec_env: Mapping[str, str] = {}
 
     def _use_spec(self, name: str, env_given: bool) -> Any:
         """Give the kernelspec, or None if it only names an interpreter for ipykernel."""

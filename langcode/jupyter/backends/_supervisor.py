@@ -204,7 +204,7 @@ class Supervisor:
 
     def _give_up(self, answer: asyncio.Future[str | None]) -> None:
         # A second look, since it may be the host that has stood still, as a suspended job does.
-        core.loop.call_later(_ANSWER_SECONDS, lambda: answer.done() or self.line.close())
+        core.loop.call_later(_ANSWER_SECONDS, lambda: None if answer.done() else self.line.close())
 
     def _on_message(self, message: dict[str, Any] | None) -> None:
         if message is None:

@@ -17,13 +17,12 @@ def main(profile_folder: str, module_folder: str, *preload: str) -> None:
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     try:
-        import ipykernel
-        import IPython
+        ipykernel, ipython = import_module("ipykernel"), import_module("IPython")
     except ModuleNotFoundError as error:
         link.send({"missing": error.name})
         return
-    if not _is_tested(ipykernel.version_info, IPython.version_info):
-        link.send({"untested": f"ipykernel {ipykernel.__version__} with IPython {IPython.__version__}"})
+    if not _is_tested(ipykernel.version_info, ipython.version_info):
+        link.send({"untested": f"ipykernel {ipykernel.__version__} with IPython {ipython.__version__}"})
         return
 
     from .ipython import Interpreter

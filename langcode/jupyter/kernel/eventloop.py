@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import select
 import selectors
 import signal
 import socket
@@ -49,6 +50,14 @@ class EventLoop:
     def idle(self, descriptors: Sequence[int]) -> set[int]:
         """Run background tasks until one of the descriptors is readable, and give those that are."""
         loop = self._ready()
+        if not (loop._ready or loop._scheduled) and len(loop._selector.get_map()) == 1:
+            # With nothing to run, the loop would only add to the next cell's delay.
+            poller = select.poll()
+            for descriptor in (*descriptors, loop._ssock.fileno()):
+                poller.register(descriptor, select.POLLIN)
+            readable = {descriptor for descriptor, _ in poller.poll()}
+            if loop._ssock.fileno() not in readable:
+                return readable
         readable = set()
 
         def wake(descriptor: int) -> None:

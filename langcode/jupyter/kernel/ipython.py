@@ -23,13 +23,14 @@ from jupyter_client.jsonutil import json_default
 from jupyter_client.session import Session
 from traitlets.config import Config
 
-from . import tracebacks
+from . import tracebacks, wire
 from .additions import Additions
 from .eventloop import EventLoop
 from .output import Outlet, TextStream
 from .sockets import Sockets
 
 _ECHOED_CHARS = 1000
+_ENCODER = json.JSONEncoder(default=json_default)
 _RAISE_INTERRUPT = compile("raise KeyboardInterrupt", __file__, "exec")
 
 
@@ -60,7 +61,7 @@ class _Session(Session):
                 "parent_header": {"msg_id": message["parent_header"].get("msg_id")},
                 "content": message["content"],
             }
-            self.outlet.write_message(brief, json_default)
+            self.outlet.write_message(_ENCODER.encode(brief).encode())
             if self.outlet.echo is not None:
                 self.broadcast(msg_or_type, content, parent, *args, **kwargs)
         return message
@@ -96,9 +97,7 @@ class Interpreter:
         self._original_streams = sys.stdout, sys.stderr
         sys.stdout = sys.__stdout__ = TextStream(self.outlet, "stdout")  # type: ignore[misc,assignment]
         sys.stderr = sys.__stderr__ = TextStream(self.outlet, "stderr")  # type: ignore[misc,assignment]
-        # Replay protection picks what to forget with `random`, which would disturb a cell's seeded numbers.
-        self._session = _Session(check_pid=False, digest_history_size=0)
-        self._session.pack = lambda value: json.dumps(value, default=json_default).encode()
+        self._session = _Session(check_pid=False)
         self._session.outlet = self.outlet
         self.kernel = self._build_kernel(profile_folder)
         self.shell = self.kernel.shell
@@ -130,7 +129,7 @@ class Interpreter:
     def warm_up(self) -> None:
         """Do once, in the template, the imports and caching that each kernel's first cell would do."""
         self.shell.display_formatter.format(self.shell.transform_cell("1 + 1"))
-        self._session.deserialize(self._session.serialize(self._session.msg("status"))[1:])
+        wire.unpack(b"", wire.pack(b"", wire.compose("", "status", {})))
 
     def enter_folder(self, folder: str) -> None:
         """The folder's modules can be imported, but do not hide the standard library's."""
@@ -154,9 +153,8 @@ class Interpreter:
             self.outlet.echo = self._echo if frames[0][:1] == b"\x01" else None
         else:
             try:
-                idents, frames = self._session.feed_identities(frames)  # type: ignore[assignment]
-                request = self._session.deserialize(frames)
-            except (ValueError, TypeError):  # Unsigned or malformed.
+                idents, request = wire.unpack(self._session.sockets.key, frames)
+            except (ValueError, TypeError, KeyError):  # Unsigned or malformed.
                 return
             self._dispatch(socket, idents, request)
 
@@ -172,7 +170,10 @@ class Interpreter:
         self.kernel.set_parent(idents, request, "shell")
         self._publish("status", {"execution_state": "busy"}, request)
         if kind == "execute_request":
-            self._session.send(socket, "execute_reply", self._execute(request), request, idents)
+            reply = wire.compose(
+                self._session.session, "execute_reply", self._execute(request), parent=request
+            )
+            socket.send_multipart([*idents, *wire.pack(self._session.sockets.key, reply, _ENCODER)])
         elif kind == "shutdown_request":
             raise SystemExit
         elif kind in self.kernel.shell_handlers:

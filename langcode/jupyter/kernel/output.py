@@ -11,7 +11,6 @@ kernel's random mark, a kind, a two-byte length and the payload, in one write sm
 from __future__ import annotations
 
 import io
-import json
 import os
 import select
 import threading
@@ -55,8 +54,7 @@ class Outlet:
         if self.echo is not None and self.is_ours:
             self.echo(name, data)
 
-    def write_message(self, message: dict[str, Any], default: Callable[[Any], Any]) -> None:
-        data = json.dumps(message, default=default).encode()
+    def write_message(self, data: bytes) -> None:
         with self._lock:
             if len(data) <= _PAYLOAD_BYTES:
                 self._write_frame(MESSAGE, data)

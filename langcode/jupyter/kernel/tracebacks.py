@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
+import warnings
 from typing import Any
 
 from IPython.core import interactiveshell
@@ -28,13 +29,11 @@ def install(shell: Any) -> None:
     shell.showsyntaxerror = shell.showindentationerror = lambda *_, **__: show()
     shell._format_exception_for_storage = lambda error: {}  # It would format each error again, slowly.
 
-    warn = interactiveshell.warn
-
-    def warn_unless_about_exit(message: object, *args: Any, **kwargs: Any) -> None:
+    def warn_unless_about_exit(message: Any, *args: Any, **kwargs: Any) -> None:
         if not str(message).startswith("To exit:"):
-            warn(message, *args, **kwargs)
+            warnings.warn(message, *args, **kwargs)  # noqa: B028
 
-    interactiveshell.warn = warn_unless_about_exit
+    vars(interactiveshell)["warn"] = warn_unless_about_exit
 
 
 def describe(error: BaseException) -> str:

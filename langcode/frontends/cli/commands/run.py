@@ -109,7 +109,7 @@ def _read_script(file: str) -> str:
 
 
 def _as_notebook(source: str) -> dict[str, Any]:
-    cell = {
+    cell: dict[str, Any] = {
         "cell_type": "code",
         "id": "script",
         "metadata": {},
@@ -129,7 +129,7 @@ def _read_notebook(file: str) -> dict[str, Any]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # About cell ids, which nbformat then supplies.
             text = data.decode("utf-8-sig")
-            notebook: dict[str, Any] = nbformat.reads(text, 4, capture_validation_error=problems)  # type: ignore[no-untyped-call]
+            notebook: dict[str, Any] = nbformat.reads(text, 4, capture_validation_error=problems)
         if not all(isinstance(cell["source"], str) and cell["cell_type"] for cell in notebook["cells"]):
             raise ValueError("a cell's source is not text")
     except Exception as error:  # nbformat raises many kinds, depending on where the file is broken.
