@@ -95,6 +95,7 @@ def test_grading_in_a_kernel_of_its_own():
         ("d = {'a': {'Total': 1}}\nd['a']['total']", "d['a'] has no 'total'. The closest is 'Total'"),
         ("import textwrap\ntextwrap.indent('a', by=' ')", "textwrap.indent(text, prefix, predicate=None)"),
         ("import pathlib\npathlib.Path('.').mkdir(exists=True)", "exist_ok=False"),
+        ("import pandas as pd\ndf = pd.DataFrame({'n': [2]})\ndf + 'a'", "the columns 'n' (int64)"),
         ("total = 1\nprint(totl)", "similar names: total"),
         ("def f(x: List): ...", "from typing import List"),
         ("open('sales.csv', 'w').close()\nopen('Sale.csv')", "It has: sales.csv"),

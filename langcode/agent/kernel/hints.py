@@ -127,7 +127,7 @@ def _key(error: BaseException, site: Site) -> Iterator[str]:
 
 
 def _call(error: BaseException, site: Site) -> Iterator[str]:
-    if not isinstance(error, TypeError):
+    if not isinstance(error, TypeError) or not re.search(r"\(\)|\barg|parameter|keyword", str(error)):
         return
     called = site.evaluate(node.func for node in site.nodes if isinstance(node, ast.Call))
     if blamed := re.match(r"([\w.]+)\(\)", str(error)):
@@ -175,7 +175,11 @@ def _values(error: BaseException, site: Site) -> Iterator[str]:
     for source, value in list(site.data().items())[:_VALUES_SHOWN]:
         kind, keys = type(value).__name__, _keys(value)
         if hasattr(value, "columns"):
-            yield f"{source} is a {kind} with the columns {_listed(map(repr, keys))}."
+            columns = list(map(repr, keys))
+            if not isinstance(error, KeyError):
+                dtypes = list(getattr(value, "dtypes", ()))
+                columns = [f"{name} ({dtypes[at]})" if dtypes else name for at, name in enumerate(columns)]
+            yield f"{source} is a {kind} with the columns {_listed(columns)}."
         elif keys and isinstance(error, KeyError):
             yield f"{source} is a {kind} with the keys {_listed(map(repr, keys))}."
         elif getattr(value, "shape", ()):
