@@ -189,6 +189,8 @@ class Cell:
         what = "The cell was stopped"
         if self.stopping == "timeout":
             what = f"The cell timed out after {describe(self._timeout or 0)}"
+        if self.is_stuck and not self._has_begun:
+            return f"{what} before it began, as the kernel was busy with something else"
         if self.is_stuck:
             return f"{what}, and ignored the interrupt for {describe(GRACE_SECONDS)}"
         return f"{what}. {self.loss.cause}" if self.loss else what

@@ -10,6 +10,7 @@ from typing import Any
 from langcode.errors import KernelError
 from langcode.jupyter._cell import Cell
 from langcode.jupyter._limits import Limits
+from langcode.jupyter.backends._interface import Kernel
 
 QUERY_SECONDS = 120.0
 
@@ -41,6 +42,13 @@ def query_cell(source: str, arguments: dict[str, Any], *, seconds: float | None)
         f"(lambda scope: __import__('builtins').exec({_RUNNER!r}, scope) or scope.pop('answer'))({scope})"
     )
     return Cell("", _LIMITS, timeout=seconds, expression=expression)
+
+
+async def ask_kernel(kernel: Kernel, source: str, arguments: dict[str, Any], *, seconds: float | None) -> Any:
+    """For a kernel that is not yet a session's."""
+    cell = query_cell(source, arguments, seconds=seconds)
+    await cell.run(kernel)
+    return read_answer(cell)
 
 
 def read_answer(cell: Cell) -> Any:

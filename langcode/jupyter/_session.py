@@ -19,7 +19,8 @@ from langcode._loop import core
 from langcode.errors import CheckpointError, KernelError, SessionClosedError
 from langcode.jupyter._cell import Cell
 from langcode.jupyter._limits import Limits
-from langcode.jupyter._query import QUERY_SECONDS, query_cell, read_answer
+from langcode.jupyter._query import QUERY_SECONDS, ask_kernel, query_cell, read_answer
+from langcode.jupyter._recovery import Recovery
 from langcode.jupyter._transcript import Spool, Transcript
 from langcode.jupyter.backends._interface import Backend, Frozen, Kernel
 from langcode.jupyter.workspace._state import WorkspaceState
@@ -52,9 +53,7 @@ class Session:
         self._has_state = self._state_lost = self._is_busy = False
         self._notes: list[str] = []
         """For the next result to tell."""
-        self._recovery: SavedState | None = None
-        self._recovery_is_stale = True
-        self._refusal: str | None = None
+        self._recovery = Recovery(self)
         self._changing = asyncio.Lock()
         self._change: anyio.CancelScope | None = None
         self._closing: asyncio.Future[None] | None = None
@@ -77,7 +76,8 @@ class Session:
     async def ready(self) -> Kernel:
         self.check_open()
         if self.kernel is not None and self.kernel.loss is not None:
-            await self._give_up(f"{self.kernel.loss.cause} before this cell")
+            cause = f"{self.kernel.loss.cause} before this cell"
+            await self._give_up(cause, recovery_is_behind=self._recovery.is_stale)
         return self.kernel or await self._replace_kernel(self.backend.start)
 
     @contextlib.asynccontextmanager
@@ -98,34 +98,35 @@ class Session:
             kernel = await start()
             try:
                 if kernel.setup is not None:
-                    cell = query_cell(*kernel.setup, seconds=None)
-                    await cell.run(kernel)
-                    read_answer(cell)
+                    await ask_kernel(kernel, *kernel.setup, seconds=None)
             except BaseException:
                 await kernel.close()
                 raise
             old, self.kernel = self.kernel, kernel
-            self._recovery_is_stale = True
+            self._recovery.is_stale = True
             self._has_state |= not kernel.is_ours
             if old is not None:
                 await old.close()
         return kernel
 
-    async def _give_up(self, cause: str) -> None:
+    async def _give_up(self, cause: str, *, recovery_is_behind: bool = False) -> None:
         """Leave a dead or stuck kernel for the recovery point, if there is one."""
         kernel, self.kernel = self.kernel, None
         if kernel is not None:
             await kernel.close()
-        refusal = self._refusal
-        if self._recovery is not None and not self._closing:
+        point, refusal = self._recovery.point, self._recovery.refusal
+        if point is not None and not self._closing:
             try:
-                await self._replace_kernel(self._recovery.frozen.thaw)
+                await self._replace_kernel(self._recovery.thaw)
             except (CheckpointError, KernelError) as error:
+                self._recovery.drop()
                 refusal = str(error)
             else:
-                self.transcript = self._recovery.transcript
+                self.transcript, self._recovery.is_stale = point.transcript, False
+                self._state_lost |= recovery_is_behind
+                when = "the latest changes to them" if recovery_is_behind else "this cell"
                 self._notes.append(
-                    f"{cause}. Variables are as they were before this cell; files are not rolled back."
+                    f"{cause}. Variables are as they were before {when}; files are not rolled back."
                 )
                 return
         if self._has_state:
@@ -137,7 +138,7 @@ class Session:
             self.transcript = self.transcript.with_note("The kernel's state was lost here.")
 
     async def restart(self) -> None:
-        self._drop_recovery()
+        self._recovery.drop()
         kernel, self.kernel = self.kernel, None
         self._has_state, self._state_lost, self._notes = False, False, []
         self.transcript = self.transcript.with_note("The kernel was restarted here.")
@@ -200,7 +201,7 @@ class Session:
                 self._is_busy = False
             if cell.loss is None or cell.was_heard or not kernel.loses_nothing or self._closing:
                 break  # Otherwise the kernel was dead already, and the cell has not run.
-        self._has_state = self._recovery_is_stale = True
+        self._has_state = self._recovery.is_stale = True
 
     async def _settle(self, cell: Cell) -> bool:
         """Deal with a cell that did not end by itself. Says whether its kernel had to be given up."""
@@ -241,7 +242,7 @@ class Session:
                 "This checkpoint is of another session, and not of one related to it by fork()."
             )
         await self._replace_kernel(state.frozen.thaw)
-        self._drop_recovery()
+        self._recovery.drop()
         self.transcript, self._has_state, self._state_lost, self._notes = state.transcript, True, False, []
 
     async def fork(self, *, force: bool = False) -> Session:
@@ -258,21 +259,8 @@ class Session:
         return branch
 
     async def _keep_recovery_point(self) -> None:
-        if not (self.settings.recover and self._recovery_is_stale):
-            return
-        try:
-            state, refusal = await self.checkpoint(), None
-        except CheckpointError as error:
-            state, refusal = None, str(error).removesuffix(", or pass force=True.").rstrip(".") + "."
-            if self._refusal is None:
-                self._notes.append(f"A crash cannot be undone for now. {refusal}")
-        self._drop_recovery()
-        self._recovery, self._refusal, self._recovery_is_stale = state, refusal, False
-
-    def _drop_recovery(self) -> None:
-        if self._recovery is not None:
-            core.spawn(self.release(self._recovery))
-        self._recovery = None
+        if note := await self._recovery.save():
+            self._notes.append(note)
 
     # The end
 

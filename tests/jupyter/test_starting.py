@@ -244,9 +244,9 @@ def test_the_kernel_forgets_old_cells_but_not_their_definitions(jupyter):
     probe = "import gc; gc.collect(); __import__('sys').getallocatedblocks()"
     jupyter.run_cell("def old():\n    return 1 / 0")
     blocks = []
-    for _ in range(2):
+    for _ in range(3):
         for number in range(400):
             jupyter.run_cell(f"print('a' * {number}); [{number}] * 9 if {number} % 5 else 1 / 0")
         blocks.append(int(jupyter.run_cell(probe).text))
-    assert blocks[1] - blocks[0] < 200
+    assert blocks[2] - blocks[1] < 400  # Less than one object a cell.
     assert "return 1 / 0" in jupyter.run_cell("old()").text

@@ -1,7 +1,10 @@
+import contextlib
 import gc
 import os
 import signal
+import time
 
+import psutil
 import pytest
 
 from langcode.errors import CellTimeoutError, CheckpointError
@@ -180,8 +183,6 @@ def test_force_overrides_and_cuts_the_copys_connections(jupyter):
 
 
 def children_of_supervisor(jupyter):
-    import psutil
-
     return {child.pid for child in psutil.Process(pid_of(jupyter)).parent().children()}
 
 
@@ -270,3 +271,22 @@ def test_recover_says_when_it_cannot(tmp_path):
         result = jupyter.run_cell("import os; os._exit(1)")
         assert result.state_lost
         assert "report.txt is open for writing" in result.text
+
+
+@pytest.mark.parametrize(
+    "poison",
+    [
+        "import ast; ast.Module = ast.Interactive = None",
+        "import asyncio; asyncio.get_event_loop().call_later(0.3, sum, range(10**13));",
+    ],
+    ids=["broken", "blocked"],
+)
+def test_recover_does_not_go_back_to_a_state_that_cannot_run_code(poison):
+    with Jupyter.local(KERNEL_ENV, recover=True) as jupyter:
+        run(jupyter, poison)
+        time.sleep(0.5)
+        stream = jupyter.stream_cell("1", 200)
+        with contextlib.suppress(CellTimeoutError):
+            list(stream)
+        assert stream.result.state_lost
+        assert run(jupyter, "2") == "2"

@@ -72,6 +72,8 @@ class Pipes:
         return data
 
     def _read_err(self) -> None:
+        if not self._parent:  # Word of the cell that wrote this may still be waiting in the other pipe.
+            self._read_out()
         self._add_text(2, self._read(self._err))
         self._schedule()
 
@@ -110,9 +112,8 @@ class Pipes:
             self._take_message()
 
     def _take_message(self) -> None:
-        self._add_text(
-            2, self._read(self._err)
-        )  # What was written there before this message belongs before it.
+        if self._parent:  # What the cell wrote there before this message belongs before it.
+            self._add_text(2, self._read(self._err))
         if self._piece_bytes > self._max_message:
             reason = f"An output of {self._piece_bytes:,} bytes was left out: see Limits.output_bytes."
             self._flush()

@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -41,6 +42,7 @@ class Additions:
         # IPython's own `open` refuses `open(0)`, which scripts use to read their input.
         shell.push({"exit": shell.exiter, "quit": shell.exiter, "open": builtins.open}, interactive=False)
         shell.system = self._system
+        warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's text bar is the one that is wanted.
         sys.argv[:] = [""]
         sys.breakpointhook = _refuse_breakpoint
 
@@ -52,9 +54,9 @@ class Additions:
             with self._feeding(options["stdin"]) if options else contextlib.nullcontext():
                 yield
         finally:
-            self._restore_streams()
-            self._restore_folder()
-            self._history.trim()
+            for tidy in (self._restore_streams, self._restore_folder, self._history.trim):
+                with contextlib.suppress(Exception):  # The cell may have patched what it calls.
+                    tidy()
 
     @contextlib.contextmanager
     def _feeding(self, text: str | None) -> Iterator[None]:
@@ -103,9 +105,8 @@ class Additions:
         try:
             os.getcwd()
         except OSError:  # The cell removed the folder that it was in.
-            with contextlib.suppress(OSError):
-                os.makedirs(self.folder, exist_ok=True)
-                os.chdir(self.folder)
+            os.makedirs(self.folder, exist_ok=True)
+            os.chdir(self.folder)
 
     def _system(self, command: str) -> None:
         """`!command`. IPython's own gives it a terminal, where it would wait for keys, and hides its status."""

@@ -29,6 +29,7 @@ class EventLoop:
         self._in_cell = False
         self._in_code = 0
         self._interrupt_due = False
+        self.code_was_reached = False
 
     @property
     def descriptors(self) -> list[int]:
@@ -49,7 +50,12 @@ class EventLoop:
 
     def idle(self, descriptors: Sequence[int]) -> set[int]:
         """Run background tasks until one of the descriptors is readable, and give those that are."""
-        loop = self._ready()
+        try:
+            return self._idle(self._ready(), descriptors)
+        except BaseException:  # From a task, or a signal handler, that an earlier cell left behind.
+            return set()
+
+    def _idle(self, loop: Any, descriptors: Sequence[int]) -> set[int]:
         if not (loop._ready or loop._scheduled) and len(loop._selector.get_map()) == 1:
             # With nothing to run, the loop would only add to the next cell's delay.
             poller = select.poll()
@@ -64,12 +70,13 @@ class EventLoop:
             readable.add(descriptor)
             loop.stop()
 
-        for descriptor in descriptors:
-            loop.add_reader(descriptor, wake, descriptor)
-        with contextlib.suppress(KeyboardInterrupt, SystemExit):  # From a background task.
+        try:
+            for descriptor in descriptors:
+                loop.add_reader(descriptor, wake, descriptor)
             loop.run_forever()
-        for descriptor in descriptors:
-            loop.remove_reader(descriptor)
+        finally:
+            for descriptor in descriptors:
+                loop.remove_reader(descriptor)
         return readable
 
     def run(self, cell: Coroutine[Any, Any, Any]) -> Any:
@@ -98,11 +105,13 @@ class EventLoop:
     def accept_interrupts(self) -> None:
         self._ready()
         self._in_code, self._interrupt_due, self._in_cell = 0, False, True
+        self.code_was_reached = False
 
     @contextlib.contextmanager
     def running_code(self) -> Iterator[bool]:
         """Marks the cell's own code. Gives whether an interrupt came before it."""
         self._in_code += 1
+        self.code_was_reached = True
         due, self._interrupt_due = self._interrupt_due, False
         try:
             yield due

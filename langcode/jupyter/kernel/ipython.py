@@ -71,7 +71,7 @@ class _Session(Session):
             super().send(self.sockets.by_name["iopub"], *args, **kwargs)
 
 
-class _Shell(ZMQInteractiveShell):
+class HeadlessShell(ZMQInteractiveShell):
     event_loop: EventLoop
 
     def enable_gui(self, gui: object = None) -> None:
@@ -119,7 +119,7 @@ class Interpreter:
                 config=config,
                 session=self._session,
                 iopub_socket=self.outlet,
-                shell_class=_Shell,
+                shell_class=HeadlessShell,
                 profile_dir=ProfileDir.create_profile_dir(profile_folder),
                 log=log,
             )
@@ -215,6 +215,8 @@ class Interpreter:
         self.kernel._restore_input()
         if not self.outlet.is_ours:  # The child of a cell's own `os.fork()`, at the end of its program.
             os._exit(int(tracebacks.describe(error) != "0") if error is not None else 0)
+        if error is not None and not self.event_loop.code_was_reached:
+            self._check_health()
         reply = {"status": "ok", "execution_count": count, "user_expressions": expressions}
         reply["payload"] = shell.payload_manager.read_payload()
         shell.payload_manager.clear_payload()
@@ -223,6 +225,14 @@ class Interpreter:
                 status="error", ename=type(error).__name__, evalue=tracebacks.describe(error), traceback=[]
             )
         return reply
+
+    def _check_health(self) -> None:
+        """A cell can break what IPython needs to run any other. A new kernel is then the only cure."""
+        with contextlib.suppress(BaseException):
+            if self.shell.run_cell("None").success:
+                return
+        self.outlet.write_stream("stderr", b"An earlier cell has left this kernel unable to run code.\n")
+        os._exit(1)
 
     def finalize(self) -> None:
         """What Python does at exit that a cell could be counting on."""

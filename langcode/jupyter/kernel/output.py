@@ -15,6 +15,7 @@ import os
 import select
 import threading
 from collections.abc import Callable
+from os import getpid, write  # Bound now, since a cell may patch `os`.
 from typing import Any
 
 MARK_BYTES = 8
@@ -36,14 +37,14 @@ class Outlet:
         self._pid = 0
 
     def connect(self, descriptor: int, mark: bytes) -> None:
-        self.descriptor, self._mark, self._pid = descriptor, mark, os.getpid()
+        self.descriptor, self._mark, self._pid = descriptor, mark, getpid()
         self._lock = threading.RLock()
         self.echo = None
 
     @property
     def is_ours(self) -> bool:
         """False in a process that a cell has forked."""
-        return os.getpid() == self._pid
+        return getpid() == self._pid
 
     def write_stream(self, name: str, data: bytes) -> None:
         if name == "stdout" or not self._mark:
@@ -70,7 +71,7 @@ class Outlet:
     def _write(self, data: bytes) -> None:
         while data:
             try:
-                data = data[os.write(self.descriptor, data) :]
+                data = data[write(self.descriptor, data) :]
             except BlockingIOError:  # A subprocess, such as Node.js, changed the mode that it shares with us.
                 os.set_blocking(self.descriptor, True)
 

@@ -49,6 +49,8 @@ def describe(error: BaseException) -> str:
 
 def _format(error: BaseException) -> list[str]:
     report = traceback.TracebackException.from_exception(error)
+    if isinstance(error, SystemExit):  # Which line asked to exit is all that matters.
+        report.stack[:] = [frame for frame in report.stack if frame.filename.startswith("<cell")]
     pending: list[Any] = [report]
     while pending:
         part = pending.pop()

@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 
 import pytest
 
@@ -107,6 +108,27 @@ def test_later_cells_survive_meddling_with_the_process(jupyter, code):
     assert jupyter.run_cell(code).status == "ok"
     result = jupyter.run_cell("print('a' * 200_000); os.system('echo b; echo c >&2'); await asyncio.sleep(0)")
     assert (result.status, result.stdout, result.stderr) == ("ok", "a" * 200_000 + "\nb\n", "c\n")
+
+
+@pytest.mark.needs("pipe")
+def test_a_signal_handler_that_raises_between_cells_does_no_harm(jupyter):
+    jupyter.run_cell(
+        "import signal; rang = []; signal.signal(signal.SIGALRM, lambda *_: rang.append(1) or 1 / 0)\n"
+        "signal.setitimer(signal.ITIMER_REAL, 0.2)"
+    )
+    time.sleep(0.6)  # Any cell that asked whether it has rung could be the one that it hits.
+    assert jupyter.run_cell("rang").text == "[1]"
+
+
+@pytest.mark.needs("pipe")
+def test_a_kernel_that_can_no_longer_run_code_is_replaced(jupyter):
+    assert jupyter.run_cell("os.getcwd = os.write = None").status == "ok"
+    assert jupyter.run_cell("print(1)").text == "1"
+    jupyter.run_cell("import ast; ast.Module = ast.Interactive = None")
+    result = jupyter.run_cell("1")
+    assert (result.status, result.state_lost) == ("died", True)
+    assert "unable to run code" in result.text
+    assert jupyter.run_cell("1").text == "1"
 
 
 @pytest.mark.needs("local")

@@ -69,7 +69,7 @@ def test_errors_have_their_real_name(jupyter, code, name):
 
 
 def test_progress_bars_leave_their_last_frame(jupyter):
-    bar = "from tqdm import tqdm\nfor _ in tqdm(range(5), mininterval=0): pass"
+    bar = "from tqdm.auto import tqdm\nfor _ in tqdm(range(5), mininterval=0): pass"
     (line,) = jupyter.run_cell(bar).text.splitlines()
     assert line.startswith("100%")
     split = "for part in ['a long frame', '\\r\\x1b', '[2', 'K\\x1b[3', '2mdone']: print(part, end='', flush=True); time.sleep(0.03)"  # noqa: E501

@@ -1,0 +1,55 @@
+"""The host's reader, on pipes that were filled before it looked, as when the host is busy."""
+
+import json
+import os
+
+import anyio
+import pytest
+
+from langcode._loop import core
+from langcode.jupyter.backends import _pipes
+from langcode.jupyter.kernel.output import Outlet
+
+
+def message(kind, **content):
+    return json.dumps({"msg_type": kind, "parent_header": {"msg_id": "cell"}, "content": content}).encode()
+
+
+def read(write):
+    async def scenario():
+        delivered, outlet = [], Outlet()
+        pipes = _pipes.Pipes(delivered.append, 4096)
+        outlet.connect(pipes.far_ends[0], pipes.mark)
+        write(outlet, pipes.far_ends[1])
+        with anyio.fail_after(30):
+            while not delivered or delivered[-1]["content"] != {"execution_state": "idle"}:
+                await anyio.sleep(0.001)
+        pipes.close()
+        return [item["content"] for item in delivered if item["parent_header"].get("msg_id") == "cell"][1:-1]
+
+    return core.run(scenario)
+
+
+def test_raw_stderr_belongs_to_the_cell_however_late_it_is_read():
+    def write(outlet, stderr):
+        os.write(stderr, b"err")  # First, so that this pipe is the first to be reported as readable.
+        outlet.write_message(message("status", execution_state="busy"))
+        outlet.write_message(message("status", execution_state="idle"))
+
+    assert read(write) == [{"name": "stderr", "text": "err"}]
+
+
+@pytest.mark.parametrize("read_bytes", [1, 7, 1 << 16])
+def test_frames_and_characters_survive_any_cut(read_bytes, monkeypatch):
+    monkeypatch.setattr(_pipes, "_READ_BYTES", read_bytes)
+
+    def write(outlet, stderr):
+        outlet.write_message(message("status", execution_state="busy"))
+        outlet.write_stream("stdout", "é".encode() + b"\xff")
+        outlet.write_stream("stderr", b"warning")
+        outlet.write_message(message("display_data", data="x" * 9000))
+        outlet.write_message(message("status", execution_state="idle"))
+
+    *texts, display = read(write)
+    assert "".join(piece["text"] for piece in texts) == "é\ufffdwarning"
+    assert (texts[-1]["name"], display) == ("stderr", {"data": "x" * 9000})
