@@ -33,7 +33,7 @@ _WINDOW_CHARS = 2 << 20
 _RECEIPT_SECONDS = 5.0
 _EXIT_SECONDS = 0.1
 
-_RECEIPT = "langcode_receipt"
+_RECEIPT, _REPEAT = "langcode_receipt", "langcode_repeat"
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 _UNBUFFERED = 2  # C's _IONBF
 
@@ -48,6 +48,7 @@ class Relay:
         self._queued_chars = self._messages = 0
         self._published_at = 0.0
         self._pace = _Pace()
+        self._question: dict[str, Any] | None = None
         self._pipes = {_capture(descriptor): (name, _decoder()) for name, descriptor in _DESCRIPTORS.items()}
         self._poller = _poller(*self._pipes)
         self._alarm, self._bell = os.pipe()
@@ -59,6 +60,7 @@ class Relay:
         _unbuffer_c_stdout()
         kernel.session.send = self._send_in_order
         kernel.control_handlers[_RECEIPT] = lambda stream, ident, receipt: self._pace.hear(receipt["content"])
+        kernel.control_handlers[_REPEAT] = self._repeat_question
         thread.schedule(lambda: setattr(thread.socket, "sndhwm", 0))  # At its mark, it drops without a word.
         os._exit = functools.partial(self._exit_after_output, os._exit)  # type: ignore[assignment]
         threading.Thread(target=self._pump, name="langcode-relay", daemon=True).start()
@@ -71,7 +73,7 @@ class Relay:
     def end_cell(self) -> None:
         with self._lock:
             self._drain()
-            self._state = "idle"
+            self._state, self._question = "idle", None
 
     def _take_over(self, name: str) -> None:
         """The object stays, since log handlers hold it and ipykernel sets its parent."""
@@ -120,16 +122,23 @@ class Relay:
     ) -> Any:
         if self._is_forked:
             return self._send(stream, kind, content, parent, *args, **kwargs)
-        if parent and parent.get("msg_type") == _RECEIPT:
-            return None  # Its busy and idle would tell the server that the cell is over.
+        if parent and parent.get("msg_type") in (_RECEIPT, _REPEAT):
+            return None  # Their busy and idle would tell the server that the cell is over.
         data = ((kind.get("content") if isinstance(kind, dict) else content) or {}).get("data")
         self._drain()
         message = self._send(stream, kind, content, parent, *args, **kwargs)
-        if isinstance(data, dict):
+        if kind == "input_request":
+            self._question = message
+        elif isinstance(data, dict):
             with self._lock:
                 self._count(sum(len(form) for form in data.values() if isinstance(form, (str, bytes))))
             self._pace.wait()
         return message
+
+    def _repeat_question(self, stream: Any, ident: Any, request: Any) -> None:
+        """The host asks this after a broken connection, which may have swallowed a call of its functions."""
+        if question := self._question:
+            self._send(stream, question, ident=ident)
 
     def _exit_after_output(self, exit_now: Any, status: int) -> None:
         with contextlib.suppress(Exception):

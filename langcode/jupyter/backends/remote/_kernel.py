@@ -23,12 +23,13 @@ from langcode.jupyter.backends._interface import Channel, Kernel, Loss, Message,
 from langcode.jupyter.backends.remote._api import Api, NotFoundError
 from langcode.jupyter.backends.remote._socket import Socket
 
-OUTAGE_SECONDS = 30.0
+_OUTAGE_SECONDS = 30.0
 """How long a cell waits for a broken connection to come back."""
 _FIRST_PROBE_SECONDS = 0.25
 _LONGEST_PROBE_SECONDS = 60.0
 _POLL_SECONDS = 1.0
 _INTERRUPT_SECONDS = 2.0
+_UNREACHED_SECONDS = 4.0
 _STOCK_FRAME_BYTES = 10 << 20
 
 _RATE_NOTICE = re.compile(r"IOPub (data|message) rate exceeded")
@@ -41,11 +42,15 @@ class _Request:
     """The one whose answers are due."""
 
     message: Message
+    was_heard: bool = False
     has_reply: bool = False
     met_break: bool = False
     """Whether the connection broke after it was written."""
     probes: dict[str, set[str]] = field(default_factory=dict)
     """Those sent after it, each with the kinds of answer that it still lacks."""
+    questions: set[str] = field(default_factory=set)
+    """The ids of the input requests that it has made."""
+    last_answer: Message | None = None
 
 
 class RemoteKernel(Kernel):
@@ -62,7 +67,7 @@ class RemoteKernel(Kernel):
         )
         self._request: _Request | None = None
         self._identity: str | None = None
-        self._quiet_since = 0.0
+        self._quiet_since = self._reached_at = 0.0
         self._probe_after = _FIRST_PROBE_SECONDS
         self._is_wanted = asyncio.Event()
         self._vigil: asyncio.Future[None] | None = None
@@ -99,6 +104,8 @@ class RemoteKernel(Kernel):
         self._socket.outbox.clear()  # A cell that has been given up must not run when the connection is back.
 
     def send(self, channel: Channel, message: Message) -> None:
+        if channel == "stdin" and self._request is not None:
+            self._request.last_answer = message
         self._socket.send(channel, message)
 
     async def interrupt(self) -> None:
@@ -119,9 +126,24 @@ class RemoteKernel(Kernel):
             except RemoteError as error:
                 trouble = str(error)
             else:
+                self._reached_at = core.loop.time()
                 self._probe()  # ipykernel does not notice an interrupt during `await` until its loop wakes.
                 return
         self.report(Loss(f"It could not be interrupted, and may still be running. {trouble[:-1]}", "unknown"))
+
+    def explain_silence(self) -> Loss | None:
+        request = self._request
+        if request is None:
+            return None
+        recently = max(self._quiet_since, core.loop.time() - _UNREACHED_SECONDS)
+        if self._socket.broken_at is not None or self._reached_at < recently:
+            return self._outage(request)
+        if not request.was_heard and not self.is_ours:
+            cause = (
+                "It had not begun, as the kernel is busy with another cell, and will run when its turn comes"
+            )
+            return Loss(cause, "unknown")
+        return None
 
     async def close(self, *, gently: bool = False) -> None:
         self.report(Loss("The session was closed"))
@@ -153,12 +175,29 @@ class RemoteKernel(Kernel):
             if not lacking:
                 self._on_probe_answered(request)
         elif parent.get("msg_id") == request.message["header"]["msg_id"]:
-            self._quiet_since = core.loop.time()
-            request.has_reply |= kind == "execute_reply"
-            if kind == "stream" and message["header"].get("session") != self._identity:
-                self._tell_if_rate_limited(message)
-            else:
-                self.deliver(message)
+            self._on_answer(request, message)
+
+    def _on_answer(self, request: _Request, message: Message) -> None:
+        kind, header = message["msg_type"], message["header"]
+        self._quiet_since = self._reached_at = core.loop.time()
+        request.was_heard = True
+        request.has_reply |= kind == "execute_reply"
+        if kind == "input_request":
+            if header["msg_id"] in request.questions:
+                # A repeat, after a break. A call's answer names the call, so a second copy does no harm.
+                if request.last_answer is not None:
+                    self._socket.send("stdin", request.last_answer)
+                return
+            request.questions.add(header["msg_id"])
+        elif kind == "stream" and header.get("session") != self._identity:
+            # The server's own notice poses as the cell's standard error, and the cell still ends well.
+            if notice := _RATE_NOTICE.match(message["content"]["text"]):
+                self._mark_gap(
+                    f"The server dropped output here, over its {notice[1]} rate limit. To lift that, start it "
+                    "with --ZMQChannelsWebsocketConnection.limit_rate=False."
+                )
+                return
+        self.deliver(message)
 
     def _news_of_death(self, message: Message) -> str | None:
         kind, content = message["msg_type"], message["content"]
@@ -173,16 +212,6 @@ class RemoteKernel(Kernel):
             return _RESTARTED if identity != self._identity else None
         return None
 
-    def _tell_if_rate_limited(self, message: Message) -> None:
-        """The server's own notice poses as the cell's standard error, and the cell still ends well."""
-        if notice := _RATE_NOTICE.match(message["content"]["text"]):
-            self._mark_gap(
-                f"The server dropped output here, over its {notice[1]} rate limit. To lift that, start it with "
-                "--ZMQChannelsWebsocketConnection.limit_rate=False."
-            )
-        else:
-            self.deliver(message)
-
     def _mark_gap(self, reason: str) -> None:
         if self._request is not None:
             header = self._request.message["header"]
@@ -190,11 +219,21 @@ class RemoteKernel(Kernel):
                 {"msg_type": "output_dropped", "parent_header": header, "content": {"reason": reason}}
             )
 
+    def _was_written(self, request: _Request) -> bool:
+        return not any(waiting is request.message for _, waiting in self._socket.outbox)
+
+    def _outage(self, request: _Request) -> Loss:
+        fate = "may have run, or still be running" if self._was_written(request) else "was not sent"
+        trouble = self._socket.trouble if self._socket.broken_at else "The server does not answer."
+        return Loss(f"The connection is down, and the cell {fate}. {trouble[:-1]}", "unknown")
+
     def _on_break(self) -> None:
         request = self._request
-        if request is not None and not any(waiting is request.message for _, waiting in self._socket.outbox):
+        if request is not None and self._was_written(request):
             request.met_break = True
             self._mark_gap("The connection to the server broke here. Output in transit may be missing.")
+            if self.setup is not None:
+                self._socket.send("control", self.compose("langcode_repeat", {}))
         self._probe()  # The kernel may be restarted before we are back.
 
     def _on_probe_answered(self, request: _Request) -> None:
@@ -237,10 +276,8 @@ class RemoteKernel(Kernel):
                 # This also wakes a kernel that has left a request unread, as ipykernel 7.2 can.
                 self._probe_after = quiet + min(quiet, _LONGEST_PROBE_SECONDS)
                 self._probe()
-            if broken_at is not None and min(quiet, now - broken_at) >= OUTAGE_SECONDS:
-                fate = "may have run, or still be running" if self._request.met_break else "was not sent"
-                cause = f"The connection has been down for {describe(OUTAGE_SECONDS)}, and the cell {fate}"
-                self.report(Loss(f"{cause}. {self._socket.trouble[:-1]}", "unknown"))
+            if broken_at is not None and min(quiet, now - broken_at) >= _OUTAGE_SECONDS:
+                self.report(self._outage(self._request))
             elif min(quiet, now - polled) >= _POLL_SECONDS:
                 await self._check_existence()
                 polled = core.loop.time()
@@ -250,6 +287,7 @@ class RemoteKernel(Kernel):
             try:
                 if (await self._api.describe(self.id)).get("execution_state") == "dead":
                     self.report(Loss("The kernel died"))
+                self._reached_at = core.loop.time()
             except NotFoundError:
                 self.report(Loss(_GONE))
 

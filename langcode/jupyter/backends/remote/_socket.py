@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import socket
 from collections import deque
 from collections.abc import Awaitable, Callable
 
@@ -63,7 +64,9 @@ class Socket:
             writing = core.spawn(self._write(connection, binary))
             try:
                 while True:
-                    if message := _frames.decode(await connection.recv(decode=False), binary=binary):
+                    frame = await connection.recv(decode=False)
+                    _acknowledge(connection)
+                    if message := _frames.decode(frame, binary=binary):
                         with contextlib.suppress(KeyError, TypeError, AttributeError):  # A malformed content.
                             self._on_message(message)
             except ConnectionClosed as error:
@@ -96,3 +99,9 @@ class Socket:
                     return await self._connect()
             except RemoteError as error:
                 self.trouble = str(error)
+
+
+def _acknowledge(connection: ClientConnection) -> None:
+    """The server holds small frames until the last is acknowledged, which Linux would put off for 40 ms."""
+    with contextlib.suppress(OSError, AttributeError):  # Closed by now, or not Linux.
+        connection.transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)

@@ -1,0 +1,122 @@
+"""Real servers, shared by the tests: ours, a stock Jupyter Server under a prefix, and Kernel Gateway."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import httpx2
+import psutil
+import pytest
+
+from langcode.jupyter import Jupyter, JupyterServer
+from tests.jupyter.remote.proxy import Proxy
+from tests.support.processes import eventually
+
+TOKEN = "s3cret-of-the-tests"
+
+
+def api(server, method, path):
+    headers = {"Authorization": f"token {server.token}"}
+    return httpx2.request(method, f"{server.url}/api/{path}", headers=headers, trust_env=False, timeout=60)
+
+
+def id_of(jupyter):
+    return jupyter._session.kernel.id
+
+
+def exists(server, kernel_id):
+    return api(server, "GET", f"kernels/{kernel_id}").status_code == 200
+
+
+def waiting_for(path):
+    return f"import os, time\nprint('begun', flush=True)\nwhile not os.path.exists({str(path)!r}): time.sleep(0.01)"
+
+
+@contextlib.contextmanager
+def serving(folder, module, prefix, *flags):
+    (folder / "kernels/broken").mkdir(parents=True)
+    broken = {"argv": [sys.executable, "-Sc", "1 / 0"], "display_name": "Broken", "language": "python"}
+    (folder / "kernels/broken/kernel.json").write_text(json.dumps(broken))
+    places = ("JUPYTER_PATH", "JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "IPYTHONDIR")
+    environ = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
+    with (folder / "log").open("w") as log:
+        process = psutil.Popen(
+            [sys.executable, "-m", module, "--ip=127.0.0.1", "--port=0", *flags],
+            env=environ | dict.fromkeys(places, str(folder)),
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+
+    def answering():
+        for link in process.net_connections():
+            if link.status == psutil.CONN_LISTEN:
+                server = SimpleNamespace(url=f"http://127.0.0.1:{link.laddr.port}{prefix}", token=TOKEN)
+                with contextlib.suppress(httpx2.HTTPError):
+                    return api(server, "GET", "kernelspecs") and server
+        return None
+
+    try:
+        server = eventually(answering, 90)
+        assert server, (folder / "log").read_text()
+        yield server
+    finally:
+        for each in [*process.children(recursive=True), process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
+        process.wait()
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with JupyterServer.launch(cwd=tmp_path_factory.mktemp("served"), environ={"GIVEN": "yes"}) as launched:
+        yield launched
+
+
+@pytest.fixture(scope="session")
+def stock(tmp_path_factory):
+    """With its default limits, but with quick pings, and speaking JSON as older servers do."""
+    flags = [
+        "--allow-root",
+        "--ServerApp.base_url=/user/lab/",
+        f"--IdentityProvider.token={TOKEN}",
+        '--ServerApp.tornado_settings={"ws_ping_interval": 250, "ws_ping_timeout": 2000}',
+        "--ZMQChannelsWebsocketConnection.kernel_ws_protocol=",
+    ]
+    with serving(tmp_path_factory.mktemp("stock"), "jupyter_server", "/user/lab", *flags) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def gateway(tmp_path_factory):
+    flags = [f"--KernelGatewayApp.auth_token={TOKEN}", "--KernelRestarter.time_to_dead=0.1"]
+    with serving(tmp_path_factory.mktemp("gateway"), "kernel_gateway", "", *flags) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def proxy(server):
+    with Proxy(httpx2.URL(server.url).port) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def proxied(server, proxy):
+    with Jupyter.remote(proxy.url, server.token) as session:
+        yield session
+
+
+@pytest.fixture(scope="session")
+def on_stock(stock):
+    with Jupyter.remote(stock.url, stock.token) as session:
+        yield session
+
+
+@pytest.fixture(scope="session")
+def notebook(server):
+    """The id of a kernel that someone else has started."""
+    return api(server, "POST", "kernels").json()["id"]
