@@ -145,7 +145,7 @@ class Program:
             raise node.fault(f"{_excerpt(error)}is not valid here: {error.msg}.") from None
         except TemplateError as error:
             raise node.fault(str(error)) from None
-        if self.is_linked:
+        if self.is_linked or self.start:
             self.steps = self.steps.copy()  # Conversations may be reading it.
         self.steps[step.key] = step
         self.is_linked = False
@@ -226,6 +226,8 @@ class Program:
         for function in self.functions.values():
             if not function.entry.node.def_type:
                 owners = dict.fromkeys(reachable(function.entry), function.name) | owners
+        if not steps[0].node.function:
+            owners.pop(steps[0], None)  # A function may lead back to the start.
         outside = (step for step in steps if not (owner_of(step.node) or step in owners))
         start = self.steps.get(named or "start1") or next(outside, None)
         for step in reachable(start) if start else ():

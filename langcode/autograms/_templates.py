@@ -113,9 +113,11 @@ class Source:
 
     def __init__(self, text: str) -> None:
         self._parts: list[str | _Variable | _Literal] = []
-        for index, piece in enumerate(_LITERAL_OR_COMMENT.split(text)):
+        pieces = _LITERAL_OR_COMMENT.split(text)
+        for index, piece in enumerate(pieces):
             if index % 2 == 0:
-                self._parts += _code_parts(piece)
+                # Rebuilt literals that touch could run together into a triple quote.
+                self._parts += _code_parts(piece or " " * (0 < index < len(pieces) - 1))
             else:
                 self._parts.append(piece if piece.startswith("#") else _literal_part(piece))
         self.spliced = [part.name for part in self._parts if isinstance(part, _Variable)]

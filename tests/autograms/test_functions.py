@@ -116,6 +116,15 @@ def test_functions_written_node_by_node():
     assert (autogram.reply()[0], autogram.apply_fn("split", [7])) == ("[2, 1]", (3, 1))
 
 
+def test_the_first_node_is_the_start_even_if_a_function_leads_back_to_it():
+    nodes = [
+        ("hub", "chat_exact", "hub", "call"),
+        ("call", "function", "f()", "quit"),
+        ("f()", "transition", "", "hub"),
+    ]
+    assert talk(built(nodes)[0], "")[0] == ["hub", "hub"]
+
+
 def test_required_revisit_counts_from_the_last_call():
     nodes = [
         ("call", "function", "r = f()", "tell", {"required_revisit": ["x.2"]}),

@@ -54,7 +54,16 @@ def test_a_variable_without_a_value_is_named(name):
         compiled(f"nothing = None\n{say(f'${name}')}")[0].reply()
 
 
-LITERALS = ["'<$v>'", '"<$v>"', "'''<$v>'''", '"""<$v>"""', "r'<$v>'", "f'<{\"\"}$v>'", "'<' \"$v\" '>'"]
+LITERALS = [
+    "'<' \"\"'$v''>'",
+    "'<$v>'",
+    '"<$v>"',
+    "'''<$v>'''",
+    '"""<$v>"""',
+    "r'<$v>'",
+    "f'<{\"\"}$v>'",
+    "'<' \"$v\" '>'",
+]
 INSERTING = "def f(v):\n" + "".join(
     f" r{n} = exec_node(action='python_function', instruction={literal!r})\n"
     for n, literal in enumerate(LITERALS)
@@ -69,6 +78,7 @@ def inserting():
 @given(value=st.text(st.sampled_from("'\"\\{}$?\n\r\0\x1a#v é\ud800")))
 @example(value="' + str(1 / 0) + '")
 @example(value="{1 / 0}")
+@example(value="")
 def test_any_value_goes_into_any_string_literal(inserting, value):
     assert inserting.apply_fn("f", [value]) == {f"<{value}>"}
 
