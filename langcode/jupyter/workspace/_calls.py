@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import contextvars
 import functools
@@ -69,6 +70,8 @@ class Switchboard:
         self._arguments = bytearray()
         self._result: Any = None
         self._answers: Iterator[Answer] = iter(())
+        self._turn = asyncio.Lock()
+        """A cell can break off its wait for one call and make another."""
 
     def __call__(self, prompt: str) -> Awaitable[str] | None:
         return self._answer(prompt) if isinstance(prompt, str) and prompt.startswith(CALL_TAG) else None
@@ -76,7 +79,8 @@ class Switchboard:
     async def _answer(self, prompt: str) -> str:
         ticket, _, request = prompt.removeprefix(CALL_TAG).partition(" ")
         try:
-            answer = await self._step(**json.loads(request))
+            async with self._turn:
+                answer = await self._step(**json.loads(request))
         except Exception as error:
             answer = _failure(error)
         return f"{ticket[:_TICKET_CHARS]} {json.dumps(answer)}"

@@ -49,7 +49,8 @@ class Loop:
             _tasks.add(task)
             task.add_done_callback(_tasks.discard)
         else:
-            sys.modules["trio"].lowlevel.spawn_system_task(work, context=context)
+            with contextlib.suppress(RuntimeError):  # The run is ending, and an error here would crash it.
+                sys.modules["trio"].lowlevel.spawn_system_task(work, context=context)
 
     async def run(self, work: Callable[[], Coroutine[Any, Any, T]], context: contextvars.Context) -> T:
         """Cancellation is passed on. Once this loop has ended, langcode's own takes its work."""
@@ -81,7 +82,7 @@ class Loop:
             if begun.cancel():
                 raise RuntimeError(
                     f"The event loop that this function runs in has been blocked for {PATIENCE_SECONDS:g} s. "
-                    "From that loop, await cells with AsyncJupyter; or expose the function with Jupyter."
+                    "If a blocking langcode call in that loop is the cause, await its async form instead."
                 )
             result = await wait(outcome)
         finally:

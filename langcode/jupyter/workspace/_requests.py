@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import functools
 import hashlib
-import os
 import uuid
 from collections.abc import AsyncIterator, Iterator
 from importlib import resources
@@ -15,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from langcode.errors import LangcodeError, WorkspaceError
-from langcode.jupyter.kernel.workspace.wire import CHUNK_BYTES, Refusal
+from langcode.jupyter.kernel.workspace.wire import Refusal
+from langcode.jupyter.workspace._routes import Route, route_to
 
 if TYPE_CHECKING:
     from langcode.jupyter._session import Session
@@ -23,7 +22,8 @@ if TYPE_CHECKING:
 
 _NEEDS = {
     "folder": (),
-    "namespace": ("arrays", "codec", "parcels"),
+    "summaries": (),
+    "namespace": ("arrays", "codec", "parcels", "summaries"),
     "proxies": ("arrays", "codec", "parcels"),
 }
 _CLEAN_UP_SECONDS = 3
@@ -41,7 +41,7 @@ for name, source in sources.items():
         exec(compile(source, folder + "/workspace/" + name + ".py", "exec"), vars(made))
         setattr(home, name, made)
 if hasattr(home, module):
-    result = home.door.serve(getattr(getattr(home, module), function), arguments, hatch, text)
+    result = home.door.serve(getattr(getattr(home, module), function), arguments, route, text)
 """
 
 
@@ -86,7 +86,7 @@ class Requests:
 
     def __init__(self, session: Session, module: str, **common: Any) -> None:
         self._session, self._module, self._common = session, module, common
-        self._hatch: str | None = None
+        self._route = Route()
 
     async def ask(self, function: str, chunk: bytes | None = None, **arguments: Any) -> Any:
         return (await self._exchange(function, chunk, arguments))["value"]
@@ -94,49 +94,23 @@ class Requests:
     async def fetch(self, function: str, **arguments: Any) -> tuple[Any, bytes]:
         """The answer, and the chunk that comes with it."""
         answer = await self._exchange(function, None, arguments)
-        if self._hatch is None:
-            return answer["value"], base64.b64decode(answer["text"])
-        return answer["value"], os.pread(self._descriptor, CHUNK_BYTES, 0)
+        return answer["value"], self._route.unload(answer["text"])
 
     @contextlib.asynccontextmanager
     async def transfer(self, *, leaves_traces: bool = True) -> AsyncIterator[None]:
         """For calls that carry chunks. If it fails, the kernel is told to drop what it has of them."""
         if leaves_traces:
             self._common["transfer"] = uuid.uuid4().hex
-        await self._session.ready()
+        self._route = route_to(await self._session.ready())
         try:
-            with self._open_hatch():
-                yield
+            yield
         except BaseException:
             with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True), contextlib.suppress(Exception):
                 if leaves_traces:
                     await self.ask("abandon")
             raise
-
-    @contextlib.contextmanager
-    def _open_hatch(self) -> Iterator[None]:
-        """The host makes the file and uses only its descriptor, so a link put in its place leads nowhere."""
-        if (placement := placement_of(self._session)) is None:
-            yield
-            return
-        hatch = os.path.join(placement.site.folder, f"hatch-{uuid.uuid4().hex}")
-        self._descriptor, self._hatch = os.open(hatch, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), hatch
-        try:
-            yield
         finally:
-            self._hatch = None
-            os.close(self._descriptor)
-            with contextlib.suppress(OSError):
-                os.unlink(hatch)
-
-    def _load(self, chunk: bytes) -> str:
-        if self._hatch is None:
-            return base64.b64encode(chunk).decode()
-        with open(self._descriptor, "wb", closefd=False) as file:
-            file.seek(0)
-            file.write(chunk)
-            file.truncate()
-        return ""
+            self._route.close()
 
     async def _exchange(self, function: str, chunk: bytes | None, arguments: dict[str, Any]) -> Any:
         request = {
@@ -144,12 +118,15 @@ class Requests:
             "module": self._module,
             "function": function,
             "arguments": self._common | arguments,
-            "hatch": self._hatch,
-            "text": None if chunk is None else self._load(chunk),
+            "route": self._route.description,
+            "text": None if chunk is None else self._route.load(chunk),
         }
-        answer = await self._session.query(_REQUEST, request | {"sources": {}})
-        if answer is None:
-            answer = await self._session.query(_REQUEST, request | {"sources": _sources(self._module)})
+        for sources in ({}, _sources(self._module)):
+            answer = await self._session.query(
+                _REQUEST, request | {"sources": sources}, buffers=self._route.buffers
+            )
+            if answer is not None:
+                break
         if "refusal" in answer:
             raise Refusal(str(answer["refusal"])[:2000])
         return answer

@@ -34,9 +34,10 @@ async def put(session: Session, name: str, value: Any) -> None:
             await _send(session, name, parcel)
         except Refusal as refusal:
             try:
-                await _send(session, name, await call_user(as_data, value))
+                parcel = await call_user(as_data, value)
             except Refusal:
                 raise refusal from None
+            await _send(session, name, parcel)
 
 
 async def _send(session: Session, name: str, parcel: Parcel) -> None:
@@ -66,5 +67,5 @@ async def take(session: Session, name: str) -> Any:
 
 async def describe(session: Session) -> dict[str, Variable]:
     with failing_to("list the variables"):
-        rows = await Requests(session, "namespace").ask("describe")
+        rows = await Requests(session, "summaries").ask("describe")
         return {str(name): Variable(str(name), str(kind), str(summary)) for name, kind, summary in rows}

@@ -85,8 +85,8 @@ def test_integers_too_long_for_json():
 def test_subclasses_arrive_as_what_they_extend():
     point = collections.namedtuple("Point", "x y")(1, 2)
     level, colour = enum.IntEnum("Level", "LOW").LOW, enum.Enum("Colour", {"RED": "red"}, type=str).RED
-    back = through([point, collections.defaultdict(list, a=[1]), level, colour])
-    assert repr(back) == "[(1, 2), {'a': [1]}, 1, 'red']"
+    back = through([point, collections.defaultdict(list, a=[1]), level, colour, {1: 2}.items()])
+    assert repr(back) == "[(1, 2), {'a': [1]}, 1, 'red', [(1, 2)]]"
 
 
 def test_dateutil_zones():
@@ -168,7 +168,7 @@ def every_dtype():
         lambda frame: frame.set_index("objects"),
         lambda frame: frame.set_index(pd.date_range("2024-01-01", periods=3, freq="ME", tz="UTC")),
         lambda frame: frame.groupby("bool")[["int", "float"]].agg(["sum", "max"]),
-        lambda frame: frame[["int", "float"]].describe().T,
+        lambda frame: frame[["int", "Int"]].describe().T,
     ],
 )
 def test_frames_keep_their_types(shape, arrow):

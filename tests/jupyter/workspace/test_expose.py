@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field
 
 from langcode.errors import CellTimeoutError, ToolError
 from langcode.jupyter import AsyncJupyter, Jupyter
+from langcode.jupyter._facades import as_async
 from langcode.jupyter.workspace import _loops
 from langcode.tools import as_tool
 from tests.jupyter.workspace.conftest import run
@@ -117,6 +118,7 @@ def test_exceptions_cross_as_exceptions(anywhere):
     assert key == ("KeyError", "'rum'", "(('rum',), {})")
     assert stock == ("OutOfStockError", "no tea left", "(('no tea left',), {})")
     assert decoding[1].startswith("Expecting property name")
+    assert run(anywhere, "try: fail('file')\nexcept OSError as error: print(error.errno)") == "2"
     assert file[1] == "[Errno 2] No such file or directory: '/no/such'"
     assert anywhere.run_cell("fail('tea')").text.endswith("fail('tea')\nOutOfStockError: no tea left")
     assert failure(anywhere, "fail('exit')") == "RuntimeError: The function ended with SystemExit()."
@@ -230,6 +232,13 @@ def test_a_restore_keeps_a_name_that_a_cell_has_reused(jupyter):
     assert run(jupyter, "double") == "'mine'"
 
 
+def test_a_deleted_function_is_back_in_the_next_cell(jupyter):
+    jupyter.expose(double)
+    for code in ("del double", "%reset -f"):
+        run(jupyter, code)
+        assert (run(jupyter, "double(1)"), jupyter.variables()) == ("2", {})
+
+
 def test_an_ordinary_cell_costs_no_extra_request(jupyter, monkeypatch):
     jupyter.expose(double)
     jupyter.files.list()
@@ -290,8 +299,6 @@ async def test_the_blocking_facade_inside_a_running_loop(tmp_path):
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_a_loop_that_is_blocked_or_has_ended(jupyter, monkeypatch, backend):
-    from langcode.jupyter._facades import as_async
-
     async def main():
         await as_async(jupyter).expose(double)
         with monkeypatch.context() as patch:

@@ -225,13 +225,13 @@ def test_the_host_follows_no_link_out_of_a_sandbox(bubblewrap, tmp_path):
             jupyter,
             f"""
             import os, sys
-            def swap(hatch, chunk):
-                os.unlink(hatch); os.symlink({str(secret)!r}, hatch)
-            next(module for name, module in sys.modules.items() if name.endswith(".door"))._write = swap
+            def swap(route, chunk):
+                os.unlink(route["path"]); os.symlink({str(secret)!r}, route["path"])
+            next(module for name, module in sys.modules.items() if name.endswith(".door"))._send = swap
             """,
         )
         jupyter.files.write("a", "public")
-        with pytest.raises(WorkspaceError):
+        with pytest.raises(WorkspaceError, match="changed while"):
             jupyter.files.read("a")
     assert secret.read_text() == "secret"
 

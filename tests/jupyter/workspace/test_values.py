@@ -23,6 +23,8 @@ def test_values_go_in_and_come_out(anywhere):
 
 
 def test_a_frame_keeps_its_types(anywhere):
+    if anywhere.run_cell(f"import pandas, pyarrow; assert pandas.__version__ == {pd.__version__!r}").error:
+        pytest.skip("the kernel has other libraries")
     anywhere.set("frame", every_dtype())
     run(anywhere, "frame.loc[0, 'float'] = 0.1")
     pd.testing.assert_frame_equal(anywhere.get("frame"), every_dtype(), check_exact=True)
@@ -36,6 +38,9 @@ def test_a_value_larger_than_a_servers_messages(anywhere):
 
 
 def test_functions_classes_and_cycles_go_in(anywhere):
+    if anywhere.run_cell(f"import cloudpickle; assert sys.version_info[1] == {sys.version_info[1]}").error:
+        pytest.skip("the kernel has another Python, or no cloudpickle")
+
     @dataclasses.dataclass
     class Point:
         x: int
@@ -106,6 +111,7 @@ def test_variables(anywhere):
         n, _private, text, rows, slow = 3, 4, "ab" * 500, [{"a": Slow()}] * 1000, Slow()
         frame = pd.DataFrame({"a": [1, 2], "b": [0.5, 1]})
         column, grid, huge = frame.a, np.zeros((2, 3)), 10 ** 9000
+        small = (1,), set(), {}
         def area(width, height=2, *, style=Slow()): pass
         """,
     )
@@ -121,6 +127,7 @@ def test_variables(anywhere):
         "column (Series): 2 rows of int64",
         "grid (ndarray): shape (2, 3) of float64",
         "huge (int)",
+        "small (tuple): ((1,), set(), {})",
         "area (function): area(width, height=2, *, style=<Slow>)",
     ]
 

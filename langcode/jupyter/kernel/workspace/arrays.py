@@ -260,8 +260,10 @@ def _write_arrow(out: Writer, column: Any) -> list[Any]:
 def _read_arrow(source: Reader, node: list[Any]) -> Any:
     schema, length, data = bytes(source.buffer(node[0])), node[1], node[2]
     if b"ARROW:extension" in schema:  # Reading one runs its class's code, which in old versions unpickles.
-        raise ValueError("Arrow extension types are not data")
+        raise ValueError("an Arrow extension type is not data; convert it with astype()")
     kind = pa.ipc.read_schema(pa.py_buffer(schema)).field(0).type
+    if "fixed_size" in str(kind):  # Each null would take as much memory as the type says.
+        raise ValueError(f"the Arrow type {kind} is not supported; convert it with astype()")
     if length is None or not _is_flat(kind):
         return pa.array(source.items(data), kind)
     buffers = [None if size is None else pa.py_buffer(source.buffer(size)) for size in data]

@@ -14,7 +14,7 @@ import json
 import pathlib
 import uuid
 import zoneinfo
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, MappingView
 from typing import Any
 
 from . import arrays
@@ -117,6 +117,8 @@ class Writer:
         for tag, kind in _COLLECTIONS.items():
             if isinstance(value, kind):
                 return [tag, self.items(value)]  # type: ignore[arg-type]
+        if isinstance(value, MappingView):
+            return ["list", self.items(value)]  # type: ignore[arg-type]
         if isinstance(value, (dt.datetime, dt.time)):
             tag, moment = ("datetime", value) if isinstance(value, dt.datetime) else ("time", None)
             return [tag, value.replace(tzinfo=None).isoformat(), self.zone(value.tzinfo, moment), value.fold]

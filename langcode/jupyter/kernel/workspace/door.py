@@ -1,12 +1,12 @@
 """Where the host's requests come in. `workspace/_requests.py` is the other side.
 
-A request and its answer are JSON, and each may bring one chunk of bytes: in a file that a local host has
-made for the purpose, its `hatch`, or else in base64.
+A request and its answer are JSON, and each may bring a chunk of bytes by one of `workspace/_routes.py`.
 """
 
 from __future__ import annotations
 
 import base64
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,16 +14,15 @@ from .wire import explain
 
 
 def serve(
-    function: Callable[..., Any], arguments: dict[str, Any], hatch: str | None, text: str | None
+    function: Callable[..., Any], arguments: dict[str, Any], route: dict[str, str], text: str | None
 ) -> Any:
     """`text` is None if no chunk comes. A function that has a chunk to give returns it in a tuple."""
     try:
         if text is not None:
-            arguments["chunk"] = base64.b64decode(text) if hatch is None else _read(hatch)
+            arguments["chunk"] = _receive(route, text)
         value, text = function(**arguments), None
         if isinstance(value, tuple):
-            value, chunk = value
-            text = base64.b64encode(chunk).decode() if hatch is None else _write(hatch, chunk)
+            value, text = value[0], _send(route, value[1])
     except OSError as error:
         return {"refusal": error.strerror or explain(error)}
     except Exception as error:
@@ -31,13 +30,25 @@ def serve(
     return {"value": value, "text": text}
 
 
-def _read(hatch: str) -> bytes:
-    with open(hatch, "rb") as file:
-        return file.read()
+def _receive(route: dict[str, str], text: str) -> Any:
+    if route["by"] == "file":
+        with open(route["path"], "rb") as file:
+            return file.read()
+    if route["by"] == "buffer":
+        return sys.modules["IPython"].get_ipython().kernel.get_parent("shell")["buffers"][0]
+    return base64.b64decode(text)
 
 
-def _write(hatch: str, chunk: bytes) -> str:
-    with open(hatch, "r+b") as file:
-        file.write(chunk)
-        file.truncate()
-    return ""
+def _send(route: dict[str, str], chunk: bytes) -> str:
+    if route["by"] == "file":
+        with open(route["path"], "r+b") as file:
+            file.write(chunk)
+            file.truncate()
+        return ""
+    if route["by"] == "buffer":  # As the kind of message that widgets use, which other clients pass over.
+        kernel, content = sys.modules["IPython"].get_ipython().kernel, {"comm_id": "langcode", "data": {}}
+        kernel.session.send(
+            kernel.iopub_socket, "comm_msg", content, kernel.get_parent("shell"), buffers=[chunk]
+        )
+        return ""
+    return base64.b64encode(chunk).decode()

@@ -100,18 +100,29 @@ def _uninterrupted() -> Iterator[None]:
 
 
 _line: _Line | None = None
-_defined: set[str] = set()
+_defined: dict[str, tuple[str, Callable[..., Any]]] = {}
+"""By name: the id of the host's function, and its stand-in."""
 
 
 def define(functions: list[dict[str, Any]], arrow: bool) -> None:
     """A restored kernel has some already, and its cells may since have used their names for other things."""
     global _line
     shell = sys.modules["IPython"].get_ipython()
-    _line = _line or _Line(shell)
+    if _line is None:
+        _line = _Line(shell)
+        shell.events.register("pre_run_cell", lambda _: _put_back(shell))
     for function in functions:
-        if function["id"] not in _defined:
-            shell.push({function["name"]: _stand_in(_line, function, arrow)}, interactive=False)
-            _defined.add(function["id"])
+        name = function["name"]
+        if name not in _defined or _defined[name][0] != function["id"]:
+            _defined[name] = function["id"], _stand_in(_line, function, arrow)
+            shell.push({name: _defined[name][1]}, interactive=False)
+
+
+def _put_back(shell: Any) -> None:
+    """After `del` or `%reset`."""
+    for name, (_, stand_in) in _defined.items():
+        if name not in shell.user_ns:
+            shell.push({name: stand_in}, interactive=False)
 
 
 def _stand_in(line: _Line, function: dict[str, Any], arrow: bool) -> Callable[..., Any]:
@@ -183,7 +194,7 @@ def _rebuild(lineage: list[list[str]], message: str, args: list[Any]) -> BaseExc
         with contextlib.suppress(Exception):
             members = {"__str__": lambda _: message, "__module__": "builtins"}
             kind: type[Exception] = type(lineage[0][1], (known,), members)
-            error = kind.__new__(kind)
+            error = kind.__new__(kind, *args)  # Its `__init__` may want other arguments.
             error.args = tuple(args)
             return error
     return RuntimeError(f"{lineage[0][1]}: {message}")
