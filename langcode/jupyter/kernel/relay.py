@@ -29,7 +29,7 @@ _ORDERED_MESSAGES = 1000
 """Past this, a cell's two streams are no longer interleaved line by line: servers limit the rate of messages."""
 _MESSAGE_CHARS = 2048
 """What a message costs, apart from its text."""
-_WINDOW_CHARS = 2 << 20
+_WINDOW_CHARS = 1 << 20
 _RECEIPT_SECONDS = 5.0
 _EXIT_SECONDS = 0.1
 

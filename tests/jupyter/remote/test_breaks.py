@@ -94,6 +94,7 @@ def test_a_call_of_a_host_function_survives_a_break(jupyter, proxy, direction):
 
 def test_a_long_outage_ends_the_cell_unsent(jupyter, proxy, monkeypatch):
     monkeypatch.setattr(_kernel, "_OUTAGE_SECONDS", 0.3)
+    monkeypatch.setattr(_kernel, "_UNREACHED_SECONDS", 0.3)
     cut_and_keep_down(proxy, jupyter)
     result = jupyter.run_cell("runs += 2")
     monkeypatch.undo()
@@ -125,6 +126,16 @@ def test_a_restart_during_a_break_is_noticed(proxied, proxy, server):
     proxy.is_down = False
     assert proxied.run_cell("pass").state_lost
     assert proxied.run_cell("'old' in dir()").text == "False"
+
+
+def test_a_cell_that_never_left_runs_in_the_kernel_that_replaces_a_deleted_one(proxied, proxy, server):
+    proxied.run_cell("old = 1")
+    cut_and_keep_down(proxy, proxied)
+    stream = proxied.stream_cell("print('old' in dir())")
+    api(server, "DELETE", f"kernels/{id_of(proxied)}")
+    proxy.is_down = False
+    list(stream)
+    assert (stream.result.status, stream.result.stdout, stream.result.state_lost) == ("ok", "False\n", True)
 
 
 def test_a_deleted_kernel_is_replaced_whether_idle_or_busy(proxied, server):

@@ -50,8 +50,8 @@ child = multiprocessing.get_context('fork').Process(target=print, args=[6]); chi
 
 
 def test_code_with_a_lone_surrogate_is_an_error(proxied, on_stock):
-    for jupyter in (proxied, on_stock):
-        assert jupyter.run_cell("'\ud800'", timeout=30_000).status == "error"
+    assert proxied.run_cell("'\ud800'").status == "error"
+    assert on_stock.run_cell("'\ud800'").error  # A server that speaks JSON drops the request.
 
 
 def test_the_last_words_before_an_exit_arrive(on_stock):

@@ -58,13 +58,13 @@ class Api:
     async def find_kernelspecs(self) -> dict[str, Any]:
         """The first request, which also settles where the prefix ends."""
         refusal = None
-        for self.root in self._address.roots:
+        for root in self._address.roots:
+            self.root = root
             try:
                 answer = await self._call("GET", "kernelspecs")
             except NotFoundError:
                 continue
             except UnreachableError:
-                self.root = self._address.roots[-1]
                 raise
             except RemoteError as error:
                 refusal = error
@@ -150,7 +150,9 @@ class Api:
         cure = "Check that it is running, and the URL's scheme and port."
         if "certificate" in reason.lower():
             cure = "To trust a private certificate authority, set SSL_CERT_FILE to its certificate."
-        return UnreachableError(f"The server at {self.root} cannot be reached: {reason}. {cure}")
+        return UnreachableError(
+            f"The server at {self._address.roots[-1]} cannot be reached: {reason}. {cure}"
+        )
 
     def _refusal(self, response: httpx2.Response, request: str, answer: dict[str, Any]) -> RemoteError:
         code = response.status_code

@@ -11,25 +11,26 @@ from langcode.jupyter.backends._interface import Message
 BINARY_PROTOCOL = "v1.kernel.websocket.jupyter.org"
 
 _PARTS = ("header", "parent_header", "metadata", "content")
-_OFFSETS = struct.Struct("<7Q")
-"""A count, then where the channel's name and each part begin, and where the last ends. Buffers add more."""
+_NUMBER = struct.Struct("<Q")
+"""A frame starts with a count, then where the channel's name, each part and each buffer begin, and its length."""
 
 
 def encode(channel: str, message: Message, *, binary: bool) -> bytes:
     if not binary:
         return _dump({**message, "channel": channel})
-    parts = [channel.encode(), *(_dump(message[part]) for part in _PARTS)]
-    offsets = itertools.accumulate(map(len, parts), initial=_OFFSETS.size)
-    return b"".join([_OFFSETS.pack(len(parts) + 1, *offsets), *parts])
+    parts = [channel.encode(), *(_dump(message[part]) for part in _PARTS), *message.get("buffers", ())]
+    offsets = itertools.accumulate(map(len, parts), initial=_NUMBER.size * (len(parts) + 2))
+    return b"".join([*map(_NUMBER.pack, (len(parts) + 1, *offsets)), *parts])
 
 
 def decode(frame: bytes, *, binary: bool) -> Message | None:
     """None for what is not a message, and for a JSON server's frames with buffers, which only widgets send."""
     try:
         if binary:
-            spans = itertools.pairwise(_OFFSETS.unpack_from(frame)[2:])
-            parts = (json.loads(frame[start:end].decode(errors="replace")) for start, end in spans)
-            message = dict(zip(_PARTS, parts, strict=True))
+            offsets = sorted(struct.unpack_from(f"<{_NUMBER.unpack_from(frame)[0]}Q", frame, _NUMBER.size))
+            pieces = (frame[start:end] for start, end in itertools.pairwise(offsets[1:]))
+            message = {part: json.loads(next(pieces, b"").decode(errors="replace")) for part in _PARTS}
+            message["buffers"] = list(pieces)
         else:
             message = json.loads(frame.decode(errors="replace"))
         message["msg_type"] = message["header"]["msg_type"]

@@ -13,18 +13,20 @@ import contextlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import anyio
+from websockets.asyncio.client import ClientConnection
 
 from langcode._durations import describe
 from langcode._loop import core
 from langcode.errors import RemoteError
 from langcode.jupyter.backends._interface import Channel, Kernel, Loss, Message, Watcher
-from langcode.jupyter.backends.remote._api import Api, NotFoundError
+from langcode.jupyter.backends.remote._api import Api, NotFoundError, UnreachableError
 from langcode.jupyter.backends.remote._socket import Socket
 
 _OUTAGE_SECONDS = 30.0
-"""How long a cell waits for a broken connection to come back."""
+"""How long a cell waits for a broken connection to come back. Later cells wait only for one more attempt."""
 _FIRST_PROBE_SECONDS = 0.25
 _LONGEST_PROBE_SECONDS = 60.0
 _POLL_SECONDS = 1.0
@@ -61,10 +63,8 @@ class RemoteKernel(Kernel):
         super().__init__()
         self.id, self.is_ours = kernel_id, delete is not None
         self.is_ipykernel = False
-        self._api, self._delete = api, delete
-        self._socket = Socket(
-            lambda: api.open_socket(kernel_id, self.session_id, max_bytes), self._receive, self._on_break
-        )
+        self._api, self._max_bytes, self._delete = api, max_bytes, delete
+        self._socket = Socket(self._open_socket, self._receive, self._on_break)
         self._request: _Request | None = None
         self._identity: str | None = None
         self._quiet_since = self._reached_at = 0.0
@@ -77,12 +77,13 @@ class RemoteKernel(Kernel):
         greeting = _Greeting()
         self._vigil = core.spawn(self._keep_vigil())
         self.watch(self.compose("kernel_info_request", {}), greeting)
-        opening = core.spawn(self._socket.open())
+        opening: asyncio.Future[Any] = core.spawn(self._socket.open())
         try:
             # The server holds the handshake while the kernel starts, even if it never will.
             await asyncio.wait([opening, greeting.over], return_when=asyncio.FIRST_COMPLETED)
             if self.loss is None:
                 opening.result()
+                self.carries_buffers = self._socket.is_binary
                 self._probe()
                 await asyncio.wait([greeting.over], timeout=patience)
         finally:
@@ -130,6 +131,12 @@ class RemoteKernel(Kernel):
                 self._probe()  # ipykernel does not notice an interrupt during `await` until its loop wakes.
                 return
         self.report(Loss(f"It could not be interrupted, and may still be running. {trouble[:-1]}", "unknown"))
+
+    def report(self, loss: Loss) -> None:
+        if loss.status == "died" and self.loss is None:
+            self.loses_nothing = self._request is not None and not self._was_written(self._request)
+            core.spawn(self._socket.close())
+        super().report(loss)
 
     def explain_silence(self) -> Loss | None:
         request = self._request
@@ -189,15 +196,15 @@ class RemoteKernel(Kernel):
                     self._socket.send("stdin", request.last_answer)
                 return
             request.questions.add(header["msg_id"])
-        elif kind == "stream" and header.get("session") != self._identity:
-            # The server's own notice poses as the cell's standard error, and the cell still ends well.
-            if notice := _RATE_NOTICE.match(message["content"]["text"]):
-                self._mark_gap(
-                    f"The server dropped output here, over its {notice[1]} rate limit. To lift that, start it "
-                    "with --ZMQChannelsWebsocketConnection.limit_rate=False."
-                )
-                return
-        self.deliver(message)
+        # The server's own notice poses as the cell's standard error, and the cell still ends well.
+        is_from_server = kind == "stream" and header.get("session") != self._identity
+        if is_from_server and (notice := _RATE_NOTICE.match(message["content"]["text"])):
+            self._mark_gap(
+                f"The server dropped output here, over its {notice[1]} rate limit. To lift that, start it "
+                "with --ZMQChannelsWebsocketConnection.limit_rate=False."
+            )
+        else:
+            self.deliver(message)
 
     def _news_of_death(self, message: Message) -> str | None:
         kind, content = message["msg_type"], message["content"]
@@ -276,11 +283,19 @@ class RemoteKernel(Kernel):
                 # This also wakes a kernel that has left a request unread, as ipykernel 7.2 can.
                 self._probe_after = quiet + min(quiet, _LONGEST_PROBE_SECONDS)
                 self._probe()
-            if broken_at is not None and min(quiet, now - broken_at) >= _OUTAGE_SECONDS:
+            if broken_at is not None and now - broken_at >= _OUTAGE_SECONDS and quiet >= _UNREACHED_SECONDS:
                 self.report(self._outage(self._request))
             elif min(quiet, now - polled) >= _POLL_SECONDS:
                 await self._check_existence()
                 polled = core.loop.time()
+
+    async def _open_socket(self) -> ClientConnection:
+        try:
+            return await self._api.open_socket(self.id, self.session_id, self._max_bytes)
+        except RemoteError as error:
+            if not isinstance(error, UnreachableError):
+                await self._check_existence()
+            raise
 
     async def _check_existence(self) -> None:
         with contextlib.suppress(RemoteError), anyio.move_on_after(_INTERRUPT_SECONDS):

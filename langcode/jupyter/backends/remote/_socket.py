@@ -43,6 +43,10 @@ class Socket:
         self._connection: ClientConnection | None = None
         self._keeping: asyncio.Future[None] | None = None
 
+    @property
+    def is_binary(self) -> bool:
+        return self._connection is not None and self._connection.subprotocol == _frames.BINARY_PROTOCOL
+
     async def open(self) -> None:
         self._connection = await self._connect()
         self._keeping = core.spawn(self._keep(self._connection))
@@ -60,7 +64,7 @@ class Socket:
 
     async def _keep(self, connection: ClientConnection) -> None:
         while True:
-            binary = connection.subprotocol == _frames.BINARY_PROTOCOL
+            binary = self.is_binary
             writing = core.spawn(self._write(connection, binary))
             try:
                 while True:
