@@ -43,6 +43,13 @@ def test_cells_call_sync_and_async_functions(anywhere):
     assert run(anywhere, "get_ipython().run_cell('a = double(1)'); double(a)") == "4"
 
 
+@pytest.mark.anyio
+async def test_queries_can_call_them_as_an_agents_tests_do(anywhere):
+    anywhere.expose(double)
+    run(anywhere, "def solution(n): return double(n) + 1")
+    assert await as_async(anywhere)._query("result = user_ns['solution'](3)") == 7
+
+
 def test_signature_and_docstring(anywhere):
     anywhere.expose(price)
     assert run(

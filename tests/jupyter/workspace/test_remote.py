@@ -1,6 +1,5 @@
 """What differs on a server: kernels that are someone else's, pools, and servers without binary frames."""
 
-
 from langcode.jupyter import Jupyter, KernelPool
 from tests.jupyter.remote.conftest import TOKEN, api, serving
 from tests.jupyter.workspace.conftest import run

@@ -9,6 +9,7 @@ import ast
 import base64
 import builtins
 import contextlib
+import functools
 import inspect
 import json
 import os
@@ -25,35 +26,46 @@ _POLL_MILLISECONDS = 50
 
 
 class _Line:
-    """The way to the host, which is open while one of its cells runs."""
+    """The way to the host, which is open while one of its cells or queries runs."""
 
     def __init__(self, shell: Any) -> None:
         self._kernel = shell.kernel
-        self._cell: Any = None
         self._request: dict[str, Any] = {}
-        shell.events.register("pre_run_cell", self._open)
-        shell.events.register("post_run_cell", self._close)
+        self._source: str | None = None
+        self._is_open = False
+        shell.events.register("pre_run_cell", lambda info: self._open(info.raw_cell))
+        shell.events.register("post_run_cell", lambda result: self._close(result and result.info.raw_cell))
+        shell.user_expressions = functools.partial(self._evaluate, shell.user_expressions)
 
-    def _open(self, info: Any) -> None:
+    def _evaluate(self, evaluate: Callable[[Any], Any], expressions: Any) -> Any:
+        """An agent's tests run in queries, for which IPython has no event."""
+        self._open(None)
+        try:
+            return evaluate(expressions)
+        finally:
+            self._close(None)
+
+    def _open(self, source: str | None) -> None:
         request = self._kernel.get_parent("shell")
-        if request["header"]["msg_id"] == self._request.get("msg_id"):  # A magic's cell within the cell.
+        if request["header"]["msg_id"] == self._request.get(
+            "msg_id"
+        ):  # As for a magic's cell within the cell.
             return
-        is_answered = "langcode" in request["metadata"] and request["content"].get("allow_stdin")
-        self._cell = info if is_answered else None
         self._request, self._ident = request["header"], self._kernel._parent_ident["shell"]
-        self._pid, self._lock = os.getpid(), threading.Lock()
+        self._source, self._pid, self._lock = source, os.getpid(), threading.Lock()
+        self._is_open = "langcode" in request["metadata"] and bool(request["content"].get("allow_stdin"))
 
-    def _close(self, result: Any) -> None:
-        if result is None or self._cell is None or result.info.raw_cell == self._cell.raw_cell:
-            self._cell = None
+    def _close(self, source: str | None) -> None:
+        if source in (None, self._source):
+            self._is_open = False
 
     @contextlib.contextmanager
     def reserved(self, name: str) -> Iterator[Callable[..., dict[str, Any]]]:
         """Give a function that asks the host. Threads take turns, since the socket is not safe to share."""
-        cell = self._cell
+        request = self._request
 
         def check() -> None:
-            if cell is None or cell is not self._cell or os.getpid() != self._pid:
+            if not self._is_open or request is not self._request or os.getpid() != self._pid:
                 raise RuntimeError(
                     f"{name}() runs on the host, and can be called only while a cell of the session that "
                     "exposed it is running, and not from a child process."
