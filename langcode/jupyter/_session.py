@@ -196,7 +196,7 @@ class Session:
             kernel = await self.ready()
             self._is_busy = True
             try:
-                await cell.run(kernel, None if is_query else self.workspace.answerer(self))
+                await cell.run(kernel, self.workspace.answerer(self))
             finally:
                 self._is_busy = False
             if cell.loss is None or cell.was_heard or not kernel.loses_nothing or self._closing:
