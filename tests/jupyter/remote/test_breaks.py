@@ -8,7 +8,7 @@ import pytest
 from langcode.errors import CellTimeoutError
 from langcode.jupyter import Jupyter, Limits
 from langcode.jupyter.backends.remote import _kernel
-from tests.jupyter.remote.conftest import api, id_of, waiting_for
+from tests.jupyter.remote.conftest import api, exists, id_of, waiting_for
 from tests.support.processes import eventually
 
 
@@ -152,6 +152,13 @@ def test_a_deleted_kernel_is_replaced_whether_idle_or_busy(proxied, server):
     assert (stream.result.status, stream.result.state_lost) == ("died", True)
     assert "shut down on the server" in stream.result.text
     assert proxied.run_cell("6 * 7").text == "42"
+
+
+def test_a_crashed_kernel_is_not_left_on_the_server(proxied, server):
+    proxied.run_cell("import os")
+    crashed = id_of(proxied)
+    assert proxied.run_cell("os._exit(1)").status == "died"
+    assert eventually(lambda: not exists(server, crashed))
 
 
 def test_a_message_over_the_servers_limit_names_the_setting(stock, on_stock):

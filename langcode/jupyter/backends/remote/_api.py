@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import logging
 import ssl
@@ -19,6 +20,7 @@ _CONNECT_SECONDS = 10
 _PING_SECONDS = 10
 _PONG_SECONDS = 20
 _FAREWELL_SECONDS = 0.25
+_DELETE_PAUSES = (0, 0.1, 0.5, 2)
 _DETAIL_CHARS = 300
 
 # At debug level, websockets logs the handshake's headers, and so the token.
@@ -92,7 +94,16 @@ class Api:
         await self._call("POST", f"kernels/{kernel_id}/restart", {})
 
     async def delete(self, kernel_id: str) -> None:
-        await self._call("DELETE", f"kernels/{kernel_id}")
+        """A server answers 500, and keeps the kernel, while it is itself restarting it after a crash."""
+        for pause in _DELETE_PAUSES:
+            await asyncio.sleep(pause)
+            try:
+                await self._call("DELETE", f"kernels/{kernel_id}")
+            except (NotFoundError, UnreachableError):
+                return
+            except RemoteError:
+                continue
+            return
 
     def delete_at_exit(self, kernel_id: str) -> None:
         """Blocking, since an exiting interpreter has no threads left to look up names. The server needs no audience."""

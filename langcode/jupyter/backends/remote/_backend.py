@@ -143,7 +143,7 @@ class RemoteBackend(Backend):
 
     def _delete(self, kernel_id: str) -> asyncio.Future[None]:
         async def delete() -> None:
-            with contextlib.suppress(RemoteError), anyio.move_on_after(_DELETE_SECONDS):
+            with anyio.move_on_after(_DELETE_SECONDS):
                 await self._api.delete(kernel_id)
             _started.pop(kernel_id, None)
 
