@@ -97,6 +97,13 @@ def test_output_is_shown_as_a_terminal_and_a_notebook_would(app):
     assert app.evaluate("window.ran") is None
 
 
+def test_a_flood_of_html_gets_frames_only_where_it_is_in_sight(app):
+    card = run(app, "for n in range(300): display({'text/html': f'<p style=height:200px>{n}'}, raw=True)")
+    expect(card.locator(".block").last.frame_locator("iframe").locator("p")).to_have_text("299")
+    expect(card.locator(".omitted")).to_contain_text("earlier outputs not shown")
+    assert card.locator("iframe").count() < 100
+
+
 def test_a_kernels_html_and_scripts_run_only_in_a_frame_without_origin_or_network(app):
     probe = """
         const outcome = (work) => { try { work(); return "reached"; } catch { return "refused"; } };

@@ -53,7 +53,7 @@ def serve(
     options = served_options(env, sandbox, url, cwd)
     if timeout is not None:
         options["timeout"] = timeout
-    given_token = os.environ.pop("LANGCODE_TOKEN", None)
+    given_token = os.environ.get("LANGCODE_TOKEN")
     token = given_token or secrets.token_urlsafe(24)
     name = _EVERY_ADDRESS.get(host, host)
     app = create_app(

@@ -5,7 +5,8 @@ import { Terminal } from "./terminal.js";
 
 const MAX_BLOCKS = 200;
 const MAX_CHARS = 100_000;
-const MAX_FRAME_PIXELS = 2000;
+const MAX_FRAME_PIXELS = 20_000;
+const IN_SIGHT_MS = 80;
 
 /** What shows each display id, in any cell. */
 const displays = new Map();
@@ -17,15 +18,33 @@ addEventListener("message", ({ source, data }) => {
   frame.parentNode.style.flexBasis = Number.isFinite(data.width) ? `${Math.ceil(data.width)}px` : "";
 });
 
-function fillFrame(block, content) {
-  let frame = block.querySelector("iframe");
-  if (frame) {
-    frame.contentWindow?.postMessage(content, "*");
-  } else {
-    frame = Object.assign(make("iframe"), { sandbox: "allow-scripts", src: "static/frame.html", title: "HTML output" });
-    block.replaceChildren(frame);
+/** What each block's frame is to show. */
+const contents = new WeakMap();
+const timers = new WeakMap();
+
+// A frame is costly, so a block gets one only once it has stayed in sight. Those of a flood never do.
+const sightings = new IntersectionObserver((entries) => {
+  for (const { target, isIntersecting } of entries) {
+    clearTimeout(timers.get(target));
+    if (isIntersecting) timers.set(target, setTimeout(() => addFrame(target), IN_SIGHT_MS));
   }
-  frame.onload = () => frame.contentWindow.postMessage(content, "*");
+}, { root: document.querySelector("main"), rootMargin: "300px" });
+
+function addFrame(block) {
+  sightings.unobserve(block);
+  if (!block.isConnected || !block.matches(".framed:empty")) return;
+  const frame = Object.assign(make("iframe"), { sandbox: "allow-scripts", src: "static/frame.html", title: "HTML output" });
+  frame.onload = () => frame.contentWindow.postMessage(contents.get(block), "*");
+  block.append(frame);
+}
+
+function fillFrame(block, content) {
+  contents.set(block, content);
+  block.classList.add("framed");
+  const frame = block.querySelector("iframe");
+  if (frame) return frame.contentWindow?.postMessage(content, "*");
+  block.replaceChildren();
+  sightings.observe(block);
 }
 
 function picture({ content_type, content_format, content, data, metadata }) {

@@ -4,6 +4,7 @@ import { count, make } from "./dom.js";
 
 const MAX_ROWS = 1000;
 const MAX_COLUMNS = 5000;
+const REDRAW_MS = 30;
 const CONTROL = /\x1b\[([0-?]{0,32})[ -/]{0,4}([@-~])|\x1b\][^\x07\x1b]{0,2048}(?:\x07|\x1b\\)|[\x00-\x08\x0a-\x1f]/g;
 const UNFINISHED = /\x1b(?:\[[0-?]{0,32})?$/;
 const PROGRESS = /^(.{0,200}?) *(\d{1,3})%\|[^|]*\| *(.*)$/;
@@ -55,9 +56,33 @@ export class Terminal {
   #colour = "";
   #isBold = false;
   #unfinished = "";
-  #isDue = false;
+  #waiting = [];
+  #pause = REDRAW_MS;
 
-  write(chunk, stream) {
+  write(text, stream) {
+    const last = this.#waiting.at(-1);
+    if (!last) setTimeout(() => this.#catchUp(), this.#pause);
+    if (last?.stream === stream) last.text += text;
+    else this.#waiting.push({ text, stream });
+  }
+
+  /** Under a flood, drawing gets a fifth of the time, so that the stop button still answers. */
+  #catchUp() {
+    const start = performance.now();
+    for (const { text, stream } of this.#waiting.splice(0)) this.#take(this.#withoutScrolledPast(text), stream);
+    this.#draw();
+    this.#pause = Math.max(REDRAW_MS, 4 * (performance.now() - start));
+  }
+
+  #withoutScrolledPast(text) {
+    // Where the cursor goes up, a line feed need not make a new row.
+    const lines = /\x1b\[\d*A/.test(text) ? [] : text.split("\n");
+    if (lines.length <= MAX_ROWS + 1) return text;
+    this.#dropped += lines.splice(1, lines.length - MAX_ROWS - 1).length;
+    return lines.join("\n");
+  }
+
+  #take(chunk, stream) {
     let text = this.#unfinished + chunk;
     this.#unfinished = UNFINISHED.exec(text.slice(-40))?.[0] ?? "";
     text = text.slice(0, text.length - this.#unfinished.length);
@@ -68,8 +93,6 @@ export class Terminal {
       position = match.index + match[0].length;
     }
     this.#put(text.slice(position), stream);
-    if (!this.#isDue) requestAnimationFrame(() => this.#draw());
-    this.#isDue = true;
   }
 
   #put(text, stream) {
@@ -124,7 +147,6 @@ export class Terminal {
       if (!row.element.parentNode) this.element.append(row.element);
     }
     this.#changed.clear();
-    this.#isDue = false;
     this.#note.textContent = this.#dropped ? `${count(this.#dropped, "earlier line")} not shown` : "";
     if (followsEnd) this.element.scrollTop = this.element.scrollHeight;
   }
