@@ -2,16 +2,19 @@
 
 import contextlib
 import json
+import shutil
 import socket
 import threading
 
 import httpx2
+import pytest
 import uvicorn
 
 TOKEN = "a-token-for-these-tests"
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 SHOW_PIXEL = f"display({{'image/png': '{PIXEL}'}}, raw=True)"
 AUTH = {"Authorization": f"Bearer {TOKEN}"}
+needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 
 
 @contextlib.contextmanager

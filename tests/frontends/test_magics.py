@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 from jupyter_client.manager import KernelManager
 
-from tests.frontends.serving import PIXEL, SHOW_PIXEL, fenced
+from tests.frontends.serving import PIXEL, SHOW_PIXEL, fenced, needs_sandbox
 from tests.support.processes import eventually, is_running
 
 FOREVER = "print('begun', flush=True)\nwhile True: pass"
@@ -155,3 +155,19 @@ def test_the_stop_button_stops_a_model_that_thinks(notebook):
 def test_new_kernel_options_start_a_new_kernel(notebook):
     notebook.run("%config Langcode.kernel_options = {'environ': {'COLOUR': 'red'}}")
     assert notebook.run("%%isolated\nimport os; os.environ['COLOUR']").text == "'red'"
+    notebook.run("%config Langcode.kernel_options = {}")
+
+
+@needs_sandbox
+def test_a_sandboxed_kernel_puts_no_markup_into_the_notebook(notebook):
+    code = f"display({{'text/html': '<p>Hello</p>', 'application/javascript': '1'}}, raw=True)\n{SHOW_PIXEL}"
+    notebook.run(
+        "from langcode.jupyter import Sandbox\n%config Langcode.kernel_options = dict(sandbox=Sandbox())"
+    )
+    notebook.run(f"answer = {fenced(code)!r}\n%config Langcode.model = ScriptedModel([answer])")
+    for cell in (f"%%isolated\n{code}", "%%ask\nGreet."):
+        shown = [each["data"] for each in notebook.run(cell).of("display_data")]
+        assert {"text/plain": "Hello"} in shown
+        assert {"text/plain": "[image]", "image/png": PIXEL} in shown
+        assert not any("application/javascript" in data for data in shown)
+    notebook.run("%config Langcode.kernel_options = {}")

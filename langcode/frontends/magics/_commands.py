@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -17,10 +17,10 @@ from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 from IPython.display import clear_output
 
-from langcode.agent import ChatReply, CodeAgent, History, Run
+from langcode.agent import AgentEvent, ChatReply, CodeAgent, History, Run
 from langcode.errors import CellTimeoutError, LangcodeError, UsageError
 from langcode.frontends.cli._options import parse_duration
-from langcode.frontends.magics._live import AttemptsView, relay
+from langcode.frontends.magics._live import AttemptsView, make_inert, relay
 from langcode.jupyter import Jupyter
 
 
@@ -87,8 +87,10 @@ class Langcode(Magics):
             question = cell.strip()
             with agent.stream_chat(question) if arguments.chat else agent.stream(question, tests) as stream:
                 for event in stream:
+                    self._screen([event])
                     show(event)
         outcome = stream.result
+        self._screen(event for each in outcome.attempts if each.result for event in each.result.events)
         if isinstance(outcome, Run) and outcome.success and outcome.solution is not None:
             self.shell.set_next_input(outcome.solution.source)
         clear_output(wait=True)  # The outcome shows itself, with the failed attempts folded away.
@@ -112,6 +114,7 @@ class Langcode(Magics):
                 contextlib.suppress(CellTimeoutError),
             ):
                 for event in stream:
+                    self._screen([event])
                     if event.msg_type == "error" or (event.stream and event.metadata.get("note")):
                         remarks.append(event)
                     else:
@@ -139,6 +142,12 @@ class Langcode(Magics):
         for name, value in values.items():
             self._jupyter.set(name, value)
         return self._jupyter
+
+    def _screen(self, events: Iterable[AgentEvent]) -> None:
+        """What runs in a sandbox or on a server must not reach this machine through the page."""
+        if self.kernel_options.get("sandbox") or "url" in self.kernel_options:
+            for event in events:
+                make_inert(event)
 
     def _value(self, name: str) -> Any:
         if name not in self.shell.user_ns:
