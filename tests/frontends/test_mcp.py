@@ -1,14 +1,14 @@
 import contextlib
-import shutil
-import subprocess
+import signal
 import sys
 
 import anyio
+import psutil
 import pytest
 from mcp import Client, StdioServerParameters
 
 from langcode.jupyter import JupyterServer
-from tests.frontends.serving import PIXEL, SHOW_PIXEL
+from tests.frontends.serving import PIXEL, SHOW_PIXEL, needs_sandbox
 from tests.support.processes import eventually, is_running, make_environment
 
 pytestmark = pytest.mark.anyio
@@ -119,19 +119,19 @@ async def test_env_cwd_and_timeout_with_an_older_client(tmp_path):
     assert eventually(lambda: not is_running(int(pid)))
 
 
+@needs_sandbox
 async def test_sandbox(tmp_path):
-    if (
-        not shutil.which("bwrap")
-        or subprocess.run(["bwrap", "--unshare-all", "--bind", "/", "/", "true"]).returncode
-    ):
-        pytest.skip("bubblewrap cannot run here.")
     (outside := tmp_path / "outside.txt").touch()
     async with launched("--sandbox") as client:
         assert await call(client, "run_code", code=f"import os; os.path.exists('{outside}')") == "False"
 
 
-async def test_url():
+async def test_url_and_ctrl_c():
     with JupyterServer.launch() as server:
         async with launched("--url", server.url, env={"JUPYTER_TOKEN": server.token}) as client:
             assert await call(client, "run_code", code="6 * 7") == "42"
             assert "local" in await call(client, "checkpoint", fails=True)
+            kernel = int(await call(client, "run_code", code="import os; os.getpid()"))
+            (command,) = (each for each in psutil.Process().children() if server.url in each.cmdline())
+            command.send_signal(signal.SIGINT)
+            assert eventually(lambda: not is_running(command.pid) and not is_running(kernel))

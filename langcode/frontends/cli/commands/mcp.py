@@ -1,5 +1,8 @@
 """`langcode mcp`."""
 
+import os
+import signal
+
 import typer
 
 from langcode.frontends.cli._options import EnvOption, SandboxOption, TimeoutOption, UrlOption
@@ -28,4 +31,14 @@ def mcp(
     from langcode.jupyter._facades import as_async
 
     with KernelPool(size=0, **served_options(env, sandbox, url, cwd)) as pool, pool.acquire() as jupyter:
+
+        def leave(number: int, _: object) -> None:
+            """The SDK reads stdin in a thread that cannot be cancelled, so it would wait for another line."""
+            try:
+                jupyter.close()
+            finally:
+                os._exit(128 + number)
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, leave)
         build_server(as_async(jupyter), timeout or DEFAULT_TIMEOUT).run("stdio")
