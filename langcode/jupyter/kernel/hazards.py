@@ -34,6 +34,7 @@ def find(pools: ParkedPools, files: list[OpenFile]) -> list[str]:
             for mapping in pools.memory.shared
             if not mapping.is_semaphore
         ),
+        *pools.openmp.hazards,
         *_threads(pools),
         *_processes(pools.processes),
     ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import os
 import queue
@@ -12,8 +11,8 @@ import threading
 from typing import Any
 
 from .memory import Memory
+from .openmp import OpenMP
 
-_OMP_PAUSE_HARD = 2
 _DUCKDB_POOLS = {"threads": 1, "async_threads": 0}
 """Each setting, with the value at which it has no workers."""
 _TRACKERS = ("multiprocessing.resource_tracker", "joblib.externals.loky.backend.resource_tracker")
@@ -26,7 +25,7 @@ class ParkedPools:
         _stop_helpers(shell)
         self._databases = _park_duckdb(shell)
         self.memory = Memory()
-        _pause_openmp(self.memory)
+        self.openmp = OpenMP(self.memory)
         self._executors: list[Any] = []
         trackers = [getattr(sys.modules.get(name), "_resource_tracker", None) for name in _TRACKERS]
         self._trackers: list[Any] = [
@@ -60,6 +59,7 @@ class ParkedPools:
 
     def revive(self) -> None:
         self.memory.renew_semaphores()
+        self.openmp.revive()
         for executor in self._executors:
             executor._threads.clear()
             executor._work_queue = queue.SimpleQueue()
@@ -110,9 +110,3 @@ def _park_duckdb(shell: Any) -> list[tuple[Any, str]]:
                     cursor.execute(f"SET {setting} = {none}")
                     parked.append((cursor, f"SET {setting} = {size}"))
     return parked
-
-
-def _pause_openmp(memory: Memory) -> None:
-    for path in {mapping.path for mapping in memory.code if "/libgomp" in mapping.path}:
-        with contextlib.suppress(OSError, AttributeError):
-            ctypes.CDLL(path).omp_pause_resource_all(_OMP_PAUSE_HARD)
