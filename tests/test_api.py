@@ -1,6 +1,7 @@
 """docs/api.md is made from the exported names. Run this module to rewrite it."""
 
 import dataclasses
+import functools
 import inspect
 import re
 from importlib import import_module
@@ -16,6 +17,8 @@ MODULES = {
     "langcode.coa": "coa.md",
     "langcode.autograms": "autograms.md",
     "langcode.evals": "evaluation.md",
+    "langcode.frontends.openai": "recipes.md",
+    "langcode.frontends.web": "web.md",
 }
 
 
@@ -60,8 +63,8 @@ def describe(name, value):
     elif "__init__" in vars(value) and not getattr(value, "_is_protocol", False) and name != "Checkpoint":
         lines.append(f"- `{name}{parameters(value)}`")
     for member_name, member in members(value):
-        if isinstance(member, property):
-            lines.append(f"- `{member_name}` {summary(member.fget)}".rstrip())
+        if isinstance(member, property | functools.cached_property):
+            lines.append(f"- `{member_name}` {summary(member)}".rstrip())
         elif inspect.isroutine(member):
             method = getattr(value, member_name)
             lines.append(f"- `{call(member_name, method)}` {summary(method)}".rstrip())

@@ -1,6 +1,5 @@
 """Showing runs and replies in the host's own notebook."""
 
-# mypy: allow-untyped-calls
 from __future__ import annotations
 
 from collections.abc import Sequence

@@ -1,12 +1,34 @@
 """Showing events and results in the host's own notebook."""
 
+import base64
 import sys
 from collections.abc import Iterable
+from typing import Any
 
+import nh3
 from IPython.display import publish_display_data
 
 from langcode.jupyter._events import ExecutionEvent, ExecutionResult
 from langcode.jupyter._notebook import Outputs
+from langcode.jupyter.output._bundles import readable
+
+_ATTRIBUTES = {**nh3.ALLOWED_ATTRIBUTES, "table": {"class", "border"}}
+
+
+def inert(data: dict[str, Any]) -> dict[str, Any]:
+    """A MIME bundle without scripts. A notebook trusts its cells' output, which could then run code in it."""
+    forms = {mime: value for mime, value in data.items() if isinstance(value, str)}
+    kept = {mime: forms[mime] for mime in ("image/png", "image/jpeg") if mime in forms}
+    if "image/svg+xml" in forms:  # As an image, its scripts do not run.
+        source = base64.b64encode(forms["image/svg+xml"].encode()).decode()
+        kept["text/html"] = f'<img src="data:image/svg+xml;base64,{source}">'
+    elif (
+        "text/html" in forms
+    ):  # Without <img>, which would fetch an address for a kernel that has no network.
+        kept["text/html"] = nh3.clean(
+            forms["text/html"], tags=nh3.ALLOWED_TAGS - {"img"}, attributes=_ATTRIBUTES
+        )
+    return {"text/plain": readable(data), **kept}
 
 
 def show_events(events: Iterable[ExecutionEvent]) -> None:
@@ -17,7 +39,7 @@ def show_events(events: Iterable[ExecutionEvent]) -> None:
         elif output["output_type"] == "error":
             print("\n".join(output["traceback"]), file=sys.stderr)
         else:
-            publish_display_data(output["data"], output["metadata"])
+            publish_display_data(inert(output["data"]), output["metadata"])
 
 
 def show_result(result: ExecutionResult) -> None:

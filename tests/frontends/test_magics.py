@@ -159,15 +159,16 @@ def test_new_kernel_options_start_a_new_kernel(notebook):
 
 
 @needs_sandbox
-def test_a_sandboxed_kernel_puts_no_markup_into_the_notebook(notebook):
-    code = f"display({{'text/html': '<p>Hello</p>', 'application/javascript': '1'}}, raw=True)\n{SHOW_PIXEL}"
+def test_a_sandboxed_kernel_puts_no_script_into_the_notebook(notebook):
+    bundle = {"text/html": "<p onclick=go()>Hello</p>", "application/javascript": "1"}
+    code = f"display({bundle}, raw=True)\n{SHOW_PIXEL}"
     notebook.run(
         "from langcode.jupyter import Sandbox\n%config Langcode.kernel_options = dict(sandbox=Sandbox())"
     )
     notebook.run(f"answer = {fenced(code)!r}\n%config Langcode.model = ScriptedModel([answer])")
     for cell in (f"%%isolated\n{code}", "%%ask\nGreet."):
         shown = [each["data"] for each in notebook.run(cell).of("display_data")]
-        assert {"text/plain": "Hello"} in shown
+        assert {"text/plain": "Hello", "text/html": "<p>Hello</p>"} in shown
         assert {"text/plain": "[image]", "image/png": PIXEL} in shown
         assert not any("application/javascript" in data for data in shown)
     notebook.run("%config Langcode.kernel_options = {}")

@@ -8,6 +8,7 @@ import pytest
 
 from langcode.errors import CellTimeoutError, DataError
 from langcode.jupyter import ExecutionEvent, ExecutionResult, ImageString
+from langcode.jupyter._display import inert
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -52,3 +53,13 @@ def test_an_image_gives_its_bytes(tmp_path):
     image = ImageString("base64.jpeg", base64.b64encode(b"jpeg").decode())
     assert image.save(tmp_path / "a.jpg").read_bytes() == image.to_bytes() == b"jpeg"
     assert image.data_url == "data:image/jpeg;base64,anBlZw=="
+
+
+def test_a_displayed_result_keeps_tables_and_pictures_but_no_scripts():
+    table = '<table class="dataframe"><tbody><tr><td>1</td></tr></tbody></table>'
+    html = f'<script>go()</script><img src="x" onerror="go()">{table}'
+    shown = inert({"text/html": html, "application/javascript": "go()", "image/png": "AAAA"})
+    assert shown == {"text/plain": "[image]", "image/png": "AAAA", "text/html": table}
+    assert inert({"image/svg+xml": "<svg onload='go()'/>"})["text/html"].startswith(
+        '<img src="data:image/svg+xml;'
+    )

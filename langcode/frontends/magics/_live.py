@@ -1,6 +1,5 @@
 """Showing the second kernel's work in the notebook while it goes on."""
 
-# mypy: allow-untyped-calls
 import sys
 import time
 import uuid
@@ -10,17 +9,14 @@ from IPython.display import clear_output, publish_display_data
 
 from langcode import agent
 from langcode.jupyter import ExecutionEvent
-from langcode.jupyter.output._bundles import readable
+from langcode.jupyter._display import inert
 
 _REDRAW_SECONDS = 0.1
-_INERT_TYPES = ("image/png", "image/jpeg")
 
 
 def make_inert(event: agent.AgentEvent) -> None:
-    """Leave only text and pictures. A notebook trusts its cells' markup, whose scripts could run code in it."""
     if isinstance(event, ExecutionEvent) and event.data:
-        pictures = {mime: event.data[mime] for mime in _INERT_TYPES if mime in event.data}
-        event.data = {"text/plain": readable(event.data), **pictures}
+        event.data = inert(event.data)
 
 
 def relay(event: ExecutionEvent) -> None:

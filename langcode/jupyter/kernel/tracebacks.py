@@ -31,7 +31,7 @@ def install(shell: Any) -> None:
 
     def warn_unless_about_exit(message: Any, *args: Any, **kwargs: Any) -> None:
         if not str(message).startswith("To exit:"):
-            warnings.warn(message, *args, **kwargs)  # noqa: B028
+            warnings.warn(message, *args, **kwargs)
 
     vars(interactiveshell)["warn"] = warn_unless_about_exit
 

@@ -1,12 +1,12 @@
 """`langcode ask`: a question, answered with code that is checked and repaired."""
 
-import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from langcode._text import printable
 from langcode.errors import UsageError
 from langcode.frontends.cli._options import (
     EnvOption,
@@ -20,9 +20,6 @@ from langcode.frontends.cli._output import DEFAULT_IMAGES, EventPrinter
 
 if TYPE_CHECKING:
     from langcode.agent import AgentEvent, Verdict
-
-# A model's text must not drive the terminal.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def register(app: typer.Typer) -> None:
@@ -133,7 +130,7 @@ class _Narrator:
                 self.say(f"── Attempt {event.attempt} ──", bold=True)
             case agent.ModelText() if event.text:
                 self._has_spoken, self._in_line = True, not event.text.endswith("\n")
-                typer.secho(_CONTROLS.sub("", event.text), err=True, nl=False, dim=True)
+                typer.secho(printable(event.text), err=True, nl=False, dim=True)
             case agent.SolutionWritten():
                 if not self._has_spoken:  # A tool call has no text to stream.
                     self.say(f"{event.solution.prefix}\n\n{event.solution.source}".strip(), dim=True)
@@ -158,4 +155,4 @@ class _Narrator:
 
     def say(self, text: str, *, fg: str | None = None, bold: bool = False, dim: bool = False) -> None:
         start, self._in_line = "\n" if self._in_line else "", False
-        typer.secho(start + _CONTROLS.sub("", text), err=True, fg=fg, bold=bold, dim=dim)
+        typer.secho(start + printable(text), err=True, fg=fg, bold=bold, dim=dim)

@@ -1,6 +1,5 @@
 """`langcode autogram`: talk to an autogram, or draw it."""
 
-import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from langcode._files import replacing
+from langcode._text import printable
 from langcode.errors import AutogramError, LangcodeError
 from langcode.frontends.cli._options import EnvOption, SandboxOption, UrlOption, kernel_options, open_kernel
 
@@ -17,9 +17,6 @@ if TYPE_CHECKING:
 FileArgument = Annotated[
     Path, typer.Argument(exists=True, dir_okay=False, help="An autogram: a .py file or a .csv sheet.")
 ]
-
-# A model's text must not drive the terminal.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def register(app: typer.Typer) -> None:
@@ -100,7 +97,7 @@ def _turn(
         with autogram.stream(line, conversation) as stream:
             try:
                 for piece in stream:
-                    print(label + _CONTROLS.sub("", piece), end="", flush=True)
+                    print(label + printable(piece), end="", flush=True)
                     label = ""
             finally:
                 print(end="" if label else "\n", flush=True)
