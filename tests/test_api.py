@@ -20,6 +20,7 @@ MODULES = {
     "langcode.frontends.openai": "recipes.md",
     "langcode.frontends.web": "web.md",
 }
+GIVEN_NOT_MADE = {"Checkpoint", "JupyterServer"}
 
 
 class Shown(str):
@@ -60,9 +61,11 @@ def describe(name, value):
     lines = [f"### `{name}`", "", summary(value), ""]
     if dataclasses.is_dataclass(value) or hasattr(value, "model_fields"):
         lines.append(f"- Fields: `{parameters(value)[1:-1]}`")
-    elif "__init__" in vars(value) and not getattr(value, "_is_protocol", False) and name != "Checkpoint":
+    elif (
+        "__init__" in vars(value) and not getattr(value, "_is_protocol", False) and name not in GIVEN_NOT_MADE
+    ):
         lines.append(f"- `{name}{parameters(value)}`")
-    for member_name, member in members(value):
+    for member_name, member in sorted(members(value), key=lambda item: not isinstance(item[1], classmethod)):
         if isinstance(member, property | functools.cached_property):
             lines.append(f"- `{member_name}` {summary(member)}".rstrip())
         elif inspect.isroutine(member):
