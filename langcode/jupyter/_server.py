@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from langcode.jupyter.backends._supervisor import Process
 
 _POLL_SECONDS = 0.02
-_EXIT_SECONDS = 3
+_EXIT_SECONDS = 6
 _MESSAGE_BYTES = 256 << 20
 _LONGEST_IPC_FOLDER = 50
 """A socket's whole path must fit in about 100 bytes, and the server's name for one takes half."""
@@ -104,9 +104,10 @@ class JupyterServer:
                 config.write_text(json.dumps(_config(root, port, self.token, folder)))
                 process = self._process = Process(site.supervisor)
                 await process.spawn(
-                    [sys.executable, "-m", "jupyter_server", f"--config={config}"],
+                    # -P, or the user's files could hide the server's modules.
+                    [sys.executable, "-P", "-m", "jupyter_server", f"--config={config}"],
                     environment | {"JUPYTER_RUNTIME_DIR": str(folder)},
-                    str(folder),  # Not the user's, whose files could hide the server's modules.
+                    root,
                 )
                 while (bound := await _listening_port(folder)) is None:
                     await asyncio.wait([process.ended], timeout=_POLL_SECONDS)
@@ -157,16 +158,13 @@ def _config(root: str, port: int, token: str, folder: Path) -> dict[str, Any]:
         },
         "ZMQChannelsWebsocketConnection": {"limit_rate": False},
         # Any user of the machine can read a kernel's output from a TCP port, and ports race when many start.
-        "KernelManager": {
-            "transport": "ipc" if len(os.fsencode(folder)) <= _LONGEST_IPC_FOLDER else "tcp",
-            "shutdown_wait_time": 2.0,
-        },
+        "KernelManager": {"transport": "ipc" if len(os.fsencode(folder)) <= _LONGEST_IPC_FOLDER else "tcp"},
         "KernelRestarter": {"time_to_dead": 0.25},
     }
 
 
 async def _listening_port(folder: Path) -> int | None:
-    """The server writes down its port, and then a page to open, some time before it listens."""
+    """The server writes down its port some time before it answers."""
     with contextlib.suppress(OSError, ValueError, StopIteration):
         port: int = json.loads(next(folder.glob("jpserver-*.json")).read_bytes())["port"]
         async with await anyio.connect_tcp("127.0.0.1", port) as stream:

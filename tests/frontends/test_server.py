@@ -15,6 +15,7 @@ PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
 
 def test_it_serves_until_told_to_stop_and_kernels_save_their_files(tmp_path):
+    (tmp_path / "jupyter_server.py").write_text("raise SystemError('shadowed')")
     with subprocess.Popen([*COMMAND, "server", "--json", "--cwd", tmp_path], **PIPES) as command:
         try:
             jupyter = Jupyter.remote(**json.loads(command.stdout.readline()))

@@ -33,10 +33,6 @@ class Proxy:
         self.cut()
         self._stack.close()
 
-    @property
-    def handshakes(self):
-        return self.heard.count(b"/channels?")
-
     def cut(self, stay_down=False):
         self._portal.call(self._cut, stay_down)
 

@@ -35,6 +35,15 @@ def test_an_idle_session_answers_pings(on_stock):
     assert on_stock._session.kernel._socket._connection is connection
 
 
+def test_a_request_that_stays_unread_brings_a_fresh_connection(jupyter, proxy):
+    handshakes = proxy.heard.count(b"/channels?")
+    proxy.swallows = {"up"}
+    stream = jupyter.stream_cell("runs += 1")
+    assert eventually(lambda: proxy.heard.count(b"/channels?") > handshakes)
+    proxy.cut()
+    list(stream)
+
+
 def test_a_cell_waits_out_a_break_between_cells(jupyter, proxy):
     cut_and_keep_down(proxy, jupyter)
     stream = jupyter.stream_cell("runs += 1; runs")

@@ -79,7 +79,8 @@ class Api:
         )
 
     async def start_kernel(self, name: str | None) -> dict[str, Any]:
-        model = await self._call("POST", "kernels", {"name": name} if name else {})
+        """The empty path is the server's root folder."""
+        model = await self._call("POST", "kernels", {"path": ""} | ({"name": name} if name else {}))
         if not isinstance(model.get("id"), str):
             raise RemoteError(f"The server at {self.root} was asked for a kernel, and did not name one.")
         return model

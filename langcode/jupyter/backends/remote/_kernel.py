@@ -11,6 +11,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import re
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,6 +30,7 @@ _OUTAGE_SECONDS = 30.0
 """How long a cell waits for a broken connection to come back. Later cells wait only for one more attempt."""
 _FIRST_PROBE_SECONDS = 0.25
 _LONGEST_PROBE_SECONDS = 60.0
+_KNOCK_SECONDS = 0.5
 _POLL_SECONDS = 1.0
 _INTERRUPT_SECONDS = 2.0
 _UNREACHED_SECONDS = 4.0
@@ -84,6 +86,7 @@ class RemoteKernel(Kernel):
             if self.loss is None:
                 opening.result()
                 self.carries_buffers = self._socket.is_binary
+                self._quiet_since = core.loop.time()
                 self._probe()
                 await asyncio.wait([greeting.over], timeout=patience)
         finally:
@@ -279,15 +282,21 @@ class RemoteKernel(Kernel):
                 continue
             now, broken_at = core.loop.time(), self._socket.broken_at
             quiet = now - self._quiet_since
-            if broken_at is None and quiet >= self._probe_after:
-                # This also wakes a kernel that has left a request unread, as ipykernel 7.2 can.
+            if self._socket.is_open and quiet >= self._probe_after:
                 self._probe_after = quiet + min(quiet, _LONGEST_PROBE_SECONDS)
                 self._probe()
+                if not self._request.was_heard and quiet >= _KNOCK_SECONDS:
+                    core.spawn(self._knock())
             if broken_at is not None and now - broken_at >= _OUTAGE_SECONDS and quiet >= _UNREACHED_SECONDS:
                 self.report(self._outage(self._request))
             elif min(quiet, now - polled) >= _POLL_SECONDS:
                 await self._check_existence()
                 polled = core.loop.time()
+
+    async def _knock(self) -> None:
+        """ipykernel 7.2 can miss a request, and all that follow it, until another client connects."""
+        with contextlib.suppress(RemoteError), anyio.move_on_after(_OUTAGE_SECONDS):
+            await (await self._api.open_socket(self.id, uuid.uuid4().hex, self._max_bytes)).close()
 
     async def _open_socket(self) -> ClientConnection:
         try:
@@ -307,7 +316,7 @@ class RemoteKernel(Kernel):
                 self.report(Loss(_GONE))
 
     async def _await_connection(self) -> None:
-        while self._socket.broken_at is not None:
+        while not self._socket.is_open:
             await asyncio.sleep(0.05)
 
 

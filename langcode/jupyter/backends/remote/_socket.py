@@ -44,6 +44,10 @@ class Socket:
         self._keeping: asyncio.Future[None] | None = None
 
     @property
+    def is_open(self) -> bool:
+        return self._connection is not None and self.broken_at is None
+
+    @property
     def is_binary(self) -> bool:
         return self._connection is not None and self._connection.subprotocol == _frames.BINARY_PROTOCOL
 
