@@ -1,6 +1,9 @@
 VENV ?= .venv
 BIN = $(VENV)/bin
-INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode
+INSTALL = $(BIN)/uv pip install --quiet
+
+# The tests start hundreds of interpreters, and timings without bytecode mislead.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint bench soak test-all
 

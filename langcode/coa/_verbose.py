@@ -1,13 +1,11 @@
 """The steps of a run, printed."""
 
-import re
-
+from langcode._text import printable
 from langcode.coa._placeholders import as_arguments, as_literal
 from langcode.coa._records import Call, CoAEvent
 
 _VALUE_CHARS = 200
 _HEADINGS = {"plan_text": "Plan", "repair": "Repair", "filled_plan": "Filled plan", "answer_text": "Answer"}
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class StepPrinter:
@@ -33,7 +31,7 @@ class StepPrinter:
             self._write("\n")
 
     def _write(self, text: str) -> None:
-        if text := _CONTROLS.sub("", text):  # A terminal would obey them.
+        if text := printable(text):
             print(text, end="", flush=True)
             self._in_line = not text.endswith("\n")
 

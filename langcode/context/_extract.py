@@ -101,7 +101,7 @@ def _pdf(content: bytes) -> str:
 def _notebook(source: str) -> str:
     import nbformat
 
-    notebook = nbformat.reads(source, as_version=4)  # type: ignore[no-untyped-call]
+    notebook = nbformat.reads(source, as_version=4)
     language = notebook.metadata.get("kernelspec", {}).get("language", "python")
     parts = []
     for cell in notebook.cells:

@@ -18,7 +18,7 @@ _ATTRIBUTES = {**nh3.ALLOWED_ATTRIBUTES, "table": {"class", "border"}}
 def inert(data: dict[str, Any]) -> dict[str, Any]:
     """A MIME bundle without scripts. A notebook trusts its cells' output, which could then run code in it."""
     forms = {mime: value for mime, value in data.items() if isinstance(value, str)}
-    kept = {mime: forms[mime] for mime in ("image/png", "image/jpeg") if mime in forms}
+    kept: dict[str, str] = {mime: forms[mime] for mime in ("image/png", "image/jpeg") if mime in forms}
     if "image/svg+xml" in forms:  # As an image, its scripts do not run.
         source = base64.b64encode(forms["image/svg+xml"].encode()).decode()
         kept["text/html"] = f'<img src="data:image/svg+xml;base64,{source}">'

@@ -153,7 +153,8 @@ class Handle:
 
     async def _arun(self, work: Callable[[Session], Awaitable[T]]) -> T:
         self._queue.check_usable()
-        return await core.arun(lambda: self._queue.in_turn(work))
+        outcome: T = await core.arun(self._queue.in_turn, work)
+        return outcome
 
     async def _start(self) -> None:
         """On the core loop. A session whose first kernel fails leaves nothing behind."""

@@ -38,7 +38,7 @@ class Additions:
         self._streams = sys.stdout, sys.stderr
         self._stdin_given = False
         tracebacks.install(shell)
-        shell.exiter = _Exit(shell)
+        shell.exiter = _Exit(shell)  # type: ignore[no-untyped-call]
         # IPython's own `open` refuses `open(0)`, which scripts use to read their input.
         shell.push({"exit": shell.exiter, "quit": shell.exiter, "open": builtins.open}, interactive=False)
         shell.system = self._system

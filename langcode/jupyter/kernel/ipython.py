@@ -85,7 +85,7 @@ class HeadlessShell(ZMQInteractiveShell):
         with self.event_loop.running_code() as interrupted:
             if interrupted:
                 code_obj, async_ = _RAISE_INTERRUPT, False
-            return await super().run_code(code_obj, result, async_=async_)
+            return await super().run_code(code_obj, result, async_=async_)  # type: ignore[no-untyped-call]
 
 
 class Interpreter:
