@@ -8,6 +8,7 @@ import json
 import os
 import secrets
 import shutil
+import signal
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -44,6 +45,7 @@ class JupyterServer:
         self.token = secrets.token_hex(24)
         self._pid = os.getpid()
         self._process: Process | None = None
+        self._server_pid: int | None = None
         self._folder: Path | None = None
 
     @classmethod
@@ -109,20 +111,20 @@ class JupyterServer:
                     environment | {"JUPYTER_RUNTIME_DIR": str(folder)},
                     root,
                 )
-                while (bound := await _listening_port(folder)) is None:
+                while (info := await _info_once_answering(folder)) is None:
                     await asyncio.wait([process.ended], timeout=_POLL_SECONDS)
                     if process.ended.done():
                         failure = (await process.explain_failure()).replace(self.token, "...")
                         raise RemoteError(f"The Jupyter server {failure}")
                 for file in folder.iterdir():  # They hold the token, and the server has read them.
                     file.unlink()
-                self.url = f"http://127.0.0.1:{bound}"
+                self.url, self._server_pid = f"http://127.0.0.1:{info['port']}", info["pid"]
                 return
             raise RemoteError(
                 f"The Jupyter server took longer than startup_timeout ({describe(seconds or 0)})."
             )
         except BaseException:
-            await self._close(gently=False)
+            await self._close()
             raise
 
     async def _wait(self) -> str:
@@ -130,11 +132,12 @@ class JupyterServer:
         assert self._process is not None
         return str(await asyncio.shield(self._process.ended))
 
-    async def _close(self, *, gently: bool = True) -> None:
+    async def _close(self) -> None:
         if self._process is not None:
-            with anyio.move_on_after(_EXIT_SECONDS, shield=True):
-                if gently and not self._process.ended.done():  # So that kernels save their open files.
-                    await self._process.interrupt()
+            with contextlib.suppress(ProcessLookupError), anyio.move_on_after(_EXIT_SECONDS, shield=True):
+                if self._server_pid is not None and not self._process.ended.done():
+                    # On this signal alone it shuts its kernels down, so that they save their open files.
+                    os.kill(self._server_pid, signal.SIGTERM)
                     await self._wait()
             await self._process.end()
         if self._folder is not None:
@@ -163,13 +166,13 @@ def _config(root: str, port: int, token: str, folder: Path) -> dict[str, Any]:
     }
 
 
-async def _listening_port(folder: Path) -> int | None:
+async def _info_once_answering(folder: Path) -> dict[str, Any] | None:
     """The server writes down its port some time before it answers."""
     with contextlib.suppress(OSError, ValueError, StopIteration):
-        port: int = json.loads(next(folder.glob("jpserver-*.json")).read_bytes())["port"]
-        async with await anyio.connect_tcp("127.0.0.1", port) as stream:
+        info: dict[str, Any] = json.loads(next(folder.glob("jpserver-*.json")).read_bytes())
+        async with await anyio.connect_tcp("127.0.0.1", info["port"]) as stream:
             await stream.send(b"GET /api HTTP/1.0\r\n\r\n")
             with contextlib.suppress(anyio.EndOfStream, anyio.BrokenResourceError):
                 await stream.receive()
-                return port
+                return info
     return None
