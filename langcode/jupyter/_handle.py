@@ -149,7 +149,8 @@ class Handle:
     def _run(self, work: Callable[[Session], Awaitable[T]]) -> T:
         """Block until `work` has had its turn on the core loop."""
         self._queue.check_usable()
-        return core.run(self._queue.in_turn, work)
+        outcome: T = core.run(self._queue.in_turn, work)
+        return outcome
 
     async def _arun(self, work: Callable[[Session], Awaitable[T]]) -> T:
         self._queue.check_usable()
