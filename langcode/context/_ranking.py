@@ -6,6 +6,7 @@ import functools
 import logging
 import os
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -30,7 +31,9 @@ _UNSPACED_PAIR = re.compile(r"(?=([\u3040-\u30ff\u3400-\u9fff]{2}))")
 
 @functools.cache
 def _bm25s() -> ModuleType:
-    with needs_extra("docs", "Searching docs"):
+    with needs_extra("docs", "Searching docs"), warnings.catch_warnings():
+        # In a notebook, bm25s's import of tqdm asks for ipywidgets, for bars that are never shown here.
+        warnings.filterwarnings("ignore", "IProgress not found")
         import bm25s
         import Stemmer  # noqa: F401
 
