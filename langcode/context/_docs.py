@@ -72,7 +72,7 @@ class Docs:
         self._search = Search(self.pages, embed)
 
     def __repr__(self) -> str:
-        return f"<Docs: {len(self.pages)} pages, {len(self.text):,} characters, {len(self.failures)} failed>"
+        return f"<Docs pages={len(self.pages)} characters={len(self.text)} failures={len(self.failures)}>"
 
     @classmethod
     def load(cls, *sources: Location | Source, **options: Any) -> Self:

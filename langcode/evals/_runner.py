@@ -225,4 +225,4 @@ def _describe_docs(docs: Docs) -> str:
     # Without the pages' names, which change with the folder or the port that they were read from.
     texts = "".join(sorted(docs.pages.values())).encode(errors="replace")
     name = hashlib.sha256(texts).hexdigest()[:8]
-    return f"{len(docs.pages)} pages ({name}), max_chars={docs.max_chars}, top_k={docs.top_k}"
+    return f"pages={len(docs.pages)} ({name}), max_chars={docs.max_chars}, top_k={docs.top_k}"
