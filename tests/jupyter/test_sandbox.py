@@ -1,8 +1,10 @@
 """Each guard is tried on a file, process or loopback server that the test itself has made."""
 
 import os
+import shutil
 import socket
 import subprocess
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import pytest
 
 from langcode.errors import SandboxError
 from langcode.jupyter import Jupyter, Sandbox
-from tests.support.processes import KERNEL_ENV
+from tests.support.processes import KERNEL_ENV, make_environment
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
 
@@ -46,9 +48,19 @@ def test_only_the_named_paths_are_shown(boxed, folders):
 
 
 def test_the_system_and_the_interpreter_are_read_only(boxed):
-    probe = "[p for p in ('/', '/usr', '/etc', sys.prefix, os.path.dirname(os.__file__)) if os.access(p, os.W_OK)]"
+    probe = "[p for p in ('/', '/usr', '/etc', sys.prefix + '/lib', os.path.dirname(os.__file__)) if os.access(p, os.W_OK)]"
     assert boxed.run_cell(probe).text == "[]"
     assert boxed.run_cell("!grep CapEff /proc/self/status").text.endswith("0" * 16)
+
+
+def test_an_environment_in_the_working_folder_stays_read_only_and_its_links_show_nothing(tmp_path, folders):
+    site = make_environment(tmp_path / ".venv")
+    shutil.rmtree(tmp_path / ".venv/include")
+    (tmp_path / ".venv/include").symlink_to(folders / "hidden")
+    sandbox = Sandbox(read=[sysconfig.get_path("purelib")])
+    with Jupyter.local(tmp_path / ".venv", cwd=tmp_path, sandbox=sandbox) as jupyter:
+        assert "Read-only" in failure(jupyter, f"open('{site}/evil.pth', 'w')")
+        assert "No such file" in failure(jupyter, "open('.venv/include/file')")
 
 
 def test_the_home_folder_is_hidden(boxed):

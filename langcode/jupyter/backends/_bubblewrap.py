@@ -63,6 +63,9 @@ class Bubble(Site):
         executable, interpreter = await _interpreter_paths(python)
         etc = [f"/etc/{name}" for name in (*_ETC, *(_ETC_FOR_NETWORK if sandbox.network else ()))]
         trusted = [*_SYSTEM, *etc, *interpreter, os.path.dirname(LAUNCHER), *also_read]
+        given = [str(path) for path in (cwd, *sandbox.read, *sandbox.write)]
+        # A link in a given folder is shown already, and an earlier cell may have aimed it anywhere.
+        trusted = [path for path in trusted if not (os.path.islink(path) and _is_within(path, given))]
         mounts = [
             *(("--ro-bind", path, path) for path in trusted if os.path.exists(path)),
             *(("--ro-bind", str(path), str(path)) for path in sandbox.read),
@@ -78,7 +81,7 @@ class Bubble(Site):
             *(word for mount in mounts for word in mount),
             *(
                 word
-                for link in _links_to(executable, trusted)
+                for link in _links_to(executable, trusted + given)
                 for word in ("--symlink", os.readlink(link), link)
             ),
             *("--proc", "/proc", "--dev", "/dev", "--remount-ro", self._host.folder, "--remount-ro", "/"),
@@ -128,4 +131,4 @@ def _links_to(executable: str, shown: Sequence[str]) -> Iterator[str]:
 
 
 def _is_within(path: str, folders: Sequence[str]) -> bool:
-    return any(path == folder or path.startswith(folder + "/") for folder in folders)
+    return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
