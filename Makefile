@@ -26,14 +26,15 @@ bench: $(VENV)/.for-development
 soak: $(VENV)/.for-development
 	$(BIN)/python benchmarks/soak.py
 
-# The executor's tests on other versions. The last run has kernels on an old Python, without langcode.
-EXECUTOR = -m pytest --numprocesses 3 --dist worksteal tests/jupyter
+# The conformance suite and time travel on other versions. The last run has kernels on an old Python, without langcode.
+EXECUTOR = -m pytest --numprocesses 3 --dist worksteal tests/jupyter/conformance tests/jupyter/test_time_travel.py
+FOR_EXECUTOR = --editable ".[data,server]" duckdb hypothesis polars pytest pytest-timeout pytest-xdist scikit-learn
 test-all: $(VENV)/.for-development
 	$(BIN)/uv venv --quiet --clear --python 3.12 .venv-3.12
-	$(INSTALL) --python .venv-3.12 --editable ".[all]" --group dev "ipykernel==6.29.*"
+	$(INSTALL) --python .venv-3.12 $(FOR_EXECUTOR) "ipykernel==6.29.*"
 	.venv-3.12/bin/python $(EXECUTOR)
 	$(BIN)/uv venv --quiet --clear --python 3.13 .venv-3.13
-	$(INSTALL) --python .venv-3.13 --editable ".[all]" --group dev
+	$(INSTALL) --python .venv-3.13 $(FOR_EXECUTOR)
 	.venv-3.13/bin/python $(EXECUTOR)
 	$(BIN)/uv venv --quiet --clear --python 3.9 .venv-3.9
 	$(INSTALL) --python .venv-3.9 ipykernel duckdb matplotlib pandas polars pyarrow scikit-learn tqdm
