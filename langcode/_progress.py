@@ -11,6 +11,7 @@ def progress_bar(label: str, shown: bool | None) -> Iterator[Callable[[int, int]
     # The plain bar, which notebooks show too: tqdm's and rich's notebook forms need ipywidgets.
     from tqdm import tqdm
 
+    delay = 0 if shown else 1  # Unless it was asked for, quick work leaves no bar behind.
     if shown is None:
         shown = type(sys.stderr).__module__.startswith("ipykernel") or sys.stderr.isatty()
     bar = None
@@ -18,7 +19,7 @@ def progress_bar(label: str, shown: bool | None) -> Iterator[Callable[[int, int]
     def advance(done: int, total: int) -> None:
         nonlocal bar
         if bar is None:
-            bar = tqdm(desc=label, initial=done, total=total, unit="")
+            bar = tqdm(desc=label, initial=done, total=total, unit="", delay=delay)
         bar.total = total
         bar.update(done - bar.n)
 
