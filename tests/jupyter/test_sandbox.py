@@ -48,7 +48,8 @@ def test_only_the_named_paths_are_shown(boxed, folders):
 
 
 def test_the_system_and_the_interpreter_are_read_only(boxed):
-    probe = "[p for p in ('/', '/usr', '/etc', sys.prefix + '/lib', os.path.dirname(os.__file__)) if os.access(p, os.W_OK)]"
+    paths = "'/', '/usr', '/etc', sys.prefix + '/lib', os.path.dirname(os.__file__)"
+    probe = f"[path for path in ({paths}) if os.access(path, os.W_OK)]"
     assert boxed.run_cell(probe).text == "[]"
     assert boxed.run_cell("!grep CapEff /proc/self/status").text.endswith("0" * 16)
 
