@@ -155,7 +155,7 @@ def describe_failure(error: BaseException) -> str:
 def _facade(jupyter: AsyncJupyter, function: Callable[..., Any]) -> object:
     if inspect.iscoroutinefunction(function):
         return jupyter
-    return Jupyter(jupyter._queue, jupyter.event_handler, jupyter._owner)
+    return Jupyter._sharing(jupyter)
 
 
 def _number(name: str, score: Any) -> float:

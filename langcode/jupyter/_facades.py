@@ -164,7 +164,7 @@ def as_async(jupyter: Jupyter | AsyncJupyter) -> AsyncJupyter:
     """An async handle on the same session."""
     if isinstance(jupyter, AsyncJupyter):
         return jupyter
-    return AsyncJupyter(jupyter._queue, jupyter.event_handler, jupyter._owner)
+    return AsyncJupyter._sharing(jupyter)
 
 
 async def _checkpoint(session: Session, force: bool) -> Checkpoint:

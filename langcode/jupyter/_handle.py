@@ -134,6 +134,11 @@ class Handle:
             raise UsageError(f"event_handler must be a function of one event, not {event_handler!r}.")
         return cls(Queue(Session(backend, settings)), event_handler)
 
+    @classmethod
+    def _sharing(cls, other: Handle) -> Self:
+        """Another handle on the same session, with the same place in its queue."""
+        return cls(other._queue, other.event_handler, other._owner)
+
     def stop_execution(self) -> None:
         """Interrupt the running cell, if there is one. This never blocks, and is safe from any thread."""
         if not self._session.is_inherited:

@@ -160,7 +160,7 @@ class Lease:
         except BaseException:
             self._abandon()
             raise
-        return Jupyter(jupyter._queue, jupyter.event_handler, jupyter._owner)
+        return Jupyter._sharing(jupyter)
 
     def __exit__(self, *_: object) -> None:
         core.run(self._end)
@@ -171,7 +171,7 @@ class Lease:
         except BaseException:
             self._abandon()
             raise
-        return AsyncJupyter(jupyter._queue, jupyter.event_handler, jupyter._owner)
+        return AsyncJupyter._sharing(jupyter)
 
     async def __aexit__(self, *_: object) -> None:
         with anyio.CancelScope(shield=True):
