@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
+from langcode._stored import read_record
 from langcode.errors import DataError
 from langcode.models._protocol import Message
 
@@ -26,13 +27,7 @@ class History(list[Message]):
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         try:
-            record = json.loads(text.lstrip("\ufeff") if isinstance(text, str) else text)
-            if record["version"] > VERSION:
-                raise DataError(
-                    f"This history has version {record['version']}, and this langcode reads up to {VERSION}. "
-                    "Upgrade langcode."
-                )
-            return cls(record["messages"])
+            return cls(read_record(text, "history", VERSION)["messages"])
         except KeyError as error:
             raise DataError(f"This is not the JSON of a history: it has no {error}.") from error
         except (TypeError, ValueError, RecursionError) as error:

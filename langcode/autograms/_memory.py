@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
+from langcode._stored import read_record
 from langcode.autograms._machine import run_import
 from langcode.autograms._nodes import TEMPORARY
 from langcode.autograms._program import Program
@@ -134,14 +135,7 @@ def _why_unsavable(variable: str, frame: Frame, error: Exception) -> str:
 
 def load(text: str | bytes, program: Program) -> State:
     try:
-        record = json.loads(text)
-        if record["type"] != _KIND:
-            raise DataError(f"This JSON holds a {record['type']!r}, not an autogram's memory.")
-        if record["version"] > JSON_VERSION:
-            raise DataError(
-                f"This memory has version {record['version']}, and this langcode reads up to {JSON_VERSION}. "
-                "Upgrade langcode."
-            )
+        record = read_record(text, _KIND, JSON_VERSION)
         _check_unchanged(record["nodes"], program)
         return _restore(record, program)
     except (AutogramError, DataError):

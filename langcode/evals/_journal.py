@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from langcode._extras import needs_extra
+from langcode._stored import check_version
 from langcode.errors import DataError
 from langcode.evals._trial import Trial
 
@@ -116,11 +117,7 @@ class Journal:
             kind = None
         if kind != _TYPE:
             raise DataError(f"{self.path} does not hold the results of an evaluation. Name another file.")
-        if version > _VERSION:
-            raise DataError(
-                f"{self.path} has version {version}, and this langcode reads up to {_VERSION}. "
-                "Upgrade langcode."
-            )
+        check_version(str(self.path), version, _VERSION)
         self._end = len(line)
 
     def _parse(self, line: bytes, number: int) -> Trial:

@@ -13,6 +13,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
+from langcode._stored import read_record
 from langcode.errors import DataError
 
 T = TypeVar("T")
@@ -141,15 +142,7 @@ def _build(cls: type[T], record: dict[str, Any]) -> T:
 @contextmanager
 def _reading(text: str | bytes, kind: str) -> Iterator[dict[str, Any]]:
     try:
-        record = json.loads(text)
-        if record["type"] != kind:
-            raise DataError(f"This JSON holds a {record['type']!r}, not an {kind!r}.")
-        if record["version"] > JSON_VERSION:
-            raise DataError(
-                f"This {kind} has version {record['version']}, and this langcode reads up to "
-                f"{JSON_VERSION}. Upgrade langcode."
-            )
-        yield record
+        yield read_record(text, kind, JSON_VERSION)
     except KeyError as error:
         raise DataError(f"This is not the JSON of an {kind}: it has no {error}.") from error
     except (TypeError, ValueError, RecursionError) as error:

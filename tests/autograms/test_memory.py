@@ -163,7 +163,7 @@ def test_a_changed_program_is_named_but_comments_may_change():
     ("change", "message"),
     [
         ({"version": 2}, "Upgrade langcode"),
-        ({"type": "execution_result"}, "not an autogram's memory"),
+        ({"type": "execution_result"}, "not 'autogram_memory'"),
         ({"frames": []}, "cannot be loaded"),
         ({"top": [["x", ["name", "", "eval"]]]}, "lacks 'eval'"),
         ({"top": [["x", ["call", 1, ["name", "", "print"], "hello"]]]}, "not a way to make a value"),

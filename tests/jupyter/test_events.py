@@ -41,7 +41,7 @@ def test_version_1_still_opens():
         ("[]", "not the JSON"),
         (json.dumps({"type": "execution_event", "version": 1}), "msg_type"),
         (json.dumps({"type": "execution_event", "version": 99}), "Upgrade"),
-        (json.dumps({"type": "execution_result", "version": 1}), "holds a 'execution_result'"),
+        (json.dumps({"type": "execution_result", "version": 1}), "has the type 'execution_result'"),
     ],
 )
 def test_other_json_is_refused_with_the_reason(text, message):
