@@ -155,3 +155,8 @@ def test_other_languages_are_refused(kernelspecs, tmp_path):
             with pytest.raises(KernelError, match="needs a Python kernel"):
                 call()
         assert run(bash, "echo fine") == "fine"
+
+
+def test_imports_from_typing_are_not_listed_as_variables(jupyter):
+    jupyter.run_cell("from typing import Any, List, Optional\nVector = List[int]\nText = 'mine'")
+    assert list(jupyter.variables()) == ["Vector", "Text"]

@@ -10,6 +10,7 @@ import itertools
 import pathlib
 import sys
 import types
+import typing
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,7 +40,10 @@ def visible() -> Iterator[tuple[str, Any]]:
     hidden = shell.user_ns_hidden
     for name, value in list(shell.user_ns.items()):
         is_ours = name in hidden and hidden[name] is value
-        if isinstance(name, str) and name[:1] != "_" and not is_ours and not _is(value, types.ModuleType):
+        is_import = _is(value, types.ModuleType) or (
+            name in typing.__all__ and vars(typing).get(name) is value
+        )
+        if isinstance(name, str) and name[:1] != "_" and not is_ours and not is_import:
             yield name, value
 
 
