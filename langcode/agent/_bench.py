@@ -13,6 +13,7 @@ import anyio
 from langcode._durations import Duration, describe, from_seconds
 from langcode._streams import Emit
 from langcode.agent._events import AgentEvent
+from langcode.agent._source import imported, names
 from langcode.errors import CellTimeoutError, KernelError, SessionClosedError
 from langcode.jupyter import AsyncJupyter, ExecutionResult, Jupyter
 from langcode.jupyter._cell import Cell
@@ -55,10 +56,7 @@ class Bench:
 
     def lend(self, *, is_async: bool) -> Jupyter | AsyncJupyter:
         """The session, for a user's check."""
-        held = self.jupyter
-        lent = (_TimedAsyncJupyter if is_async else _TimedJupyter)(
-            held._queue, held.event_handler, held._owner
-        )
+        lent = (_TimedAsyncJupyter if is_async else _TimedJupyter)._sharing(self.jupyter)
         lent.default_timeout = from_seconds(self.seconds)
         return lent
 
@@ -90,10 +88,11 @@ class Bench:
             ) from None
         raise ProbeFailed(f"It did not finish in {describe(seconds)}.", timed_out=True)
 
-    async def hints(self) -> str:
-        """What the kernel can add to its last exception."""
+    async def hints(self, source: str) -> str:
+        """What the kernel can add to its last exception, which came from this program."""
+        program = {"imported": imported(source), "needed": sorted(names(source)[1])}
         try:
-            return "\n".join(await self.probe("hints", _HINT_SECONDS))
+            return "\n".join(await self.probe("hints", _HINT_SECONDS, **program))
         except ProbeFailed:
             return ""
 

@@ -74,7 +74,7 @@ async def _check_imports(solution: Solution, bench: Bench) -> Verdict:
         error = await bench.probe("imports", imports=imports)
     except ProbeFailed as failure:
         return Verdict(False, f"{imports}\n{failure}")
-    return Verdict(True) if error is None else Verdict(False, error, await bench.hints())
+    return Verdict(True) if error is None else Verdict(False, error, await bench.hints(solution.source))
 
 
 async def _check_execution(solution: Solution, bench: Bench) -> Verdict:
@@ -82,7 +82,7 @@ async def _check_execution(solution: Solution, bench: Bench) -> Verdict:
     if not result.error:
         return Verdict(True)
     can_tell = (result.exception is not None or result.status == "timeout") and not result.state_lost
-    return Verdict(False, result.text.strip(), await bench.hints() if can_tell else "")
+    return Verdict(False, result.text.strip(), await bench.hints(solution.source) if can_tell else "")
 
 
 async def _check_tests(cases: Sequence[Case], solution: Solution, bench: Bench) -> Verdict:
@@ -96,7 +96,7 @@ async def _check_tests(cases: Sequence[Case], solution: Solution, bench: Bench) 
         results.append(await _run_case(case, candidate, not results, bench))
         timeouts += results[-1].status == "timeout"
         if results[-1].status == "error" and not hints and not bench.state_lost:
-            hints = await bench.hints()
+            hints = await bench.hints(solution.source)
     failures = [result for result in results if not result.passed]
     if not failures:
         return Verdict(True, tests=tuple(results))

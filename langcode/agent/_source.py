@@ -47,6 +47,18 @@ def split_imports(source: str) -> tuple[str, str]:
     return "\n".join(lines[:end]).strip(), "\n".join(lines[end:]).strip("\n")
 
 
+def imported(source: str) -> list[tuple[str, str]]:
+    """What a cell imports at its top level: each module, with the name that is taken from it or ""."""
+    tree = parse_cell(source)
+    found = []
+    for statement in tree.body if tree else ():
+        if isinstance(statement, ast.Import):
+            found += [(alias.name, "") for alias in statement.names]
+        elif isinstance(statement, ast.ImportFrom) and statement.module:
+            found += [(statement.module, alias.name) for alias in statement.names]
+    return found
+
+
 def fingerprint(source: str) -> str:
     """Equal for cells that differ only in comments and layout."""
     try:
@@ -114,6 +126,6 @@ def _reads_and_writes(tree: ast.AST) -> tuple[set[str], set[str]]:
             writes.add(node.asname or node.name.partition(".")[0])
         elif isinstance(node, ast.arg):
             writes.add(node.arg)
-        elif isinstance(node, _DEFINITIONS):
+        elif isinstance(node, (*_DEFINITIONS, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)) and node.name:
             writes.add(node.name)
     return reads, writes

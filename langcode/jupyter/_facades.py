@@ -155,7 +155,7 @@ class AsyncJupyter(AsyncWorkspace):
 
         job = Job(core, keep)
         try:
-            yield AsyncJupyter(await wait(granted), self.event_handler, self._owner)
+            yield AsyncJupyter._on(await wait(granted), self.event_handler, self._owner)
         finally:
             job.cancel()
 

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 from langcode._durations import Duration, to_seconds
 from langcode._loop import core
-from langcode.errors import KernelError, UsageError
+from langcode.errors import KernelError, UsageError, UsageTypeError
 from langcode.jupyter._cell import Cell
 from langcode.jupyter._cell_stream import EventHandler
 from langcode.jupyter._limits import Limits
@@ -37,12 +37,22 @@ def _close_soon(session: Session) -> None:
 
 
 class Handle:
-    def __init__(self, queue: Queue, event_handler: EventHandler | None, owner: Owner | None = None) -> None:
-        """Use `local` or `remote`."""
-        self._queue = queue
-        self._session = queue.session
-        self._owner = owner or Owner(queue.session)
-        self.event_handler = event_handler
+    event_handler: EventHandler | None
+    _queue: Queue
+    _session: Session
+    _owner: Owner
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        name = type(self).__name__
+        raise UsageTypeError(f"Open a session with {name}.local() or {name}.remote(url), not {name}().")
+
+    @classmethod
+    def _on(cls, queue: Queue, event_handler: EventHandler | None, owner: Owner | None = None) -> Self:
+        handle = cls.__new__(cls)
+        handle._queue, handle._session = queue, queue.session
+        handle._owner = owner or Owner(queue.session)
+        handle.event_handler = event_handler
+        return handle
 
     @classmethod
     def local(
@@ -132,12 +142,12 @@ class Handle:
     def _open(cls, backend: Backend, settings: Settings, event_handler: EventHandler | None) -> Self:
         if event_handler is not None and not callable(event_handler):
             raise UsageError(f"event_handler must be a function of one event, not {event_handler!r}.")
-        return cls(Queue(Session(backend, settings)), event_handler)
+        return cls._on(Queue(Session(backend, settings)), event_handler)
 
     @classmethod
     def _sharing(cls, other: Handle) -> Self:
         """Another handle on the same session, with the same place in its queue."""
-        return cls(other._queue, other.event_handler, other._owner)
+        return cls._on(other._queue, other.event_handler, other._owner)
 
     def stop_execution(self) -> None:
         """Interrupt the running cell, if there is one. This never blocks, and is safe from any thread."""
@@ -171,7 +181,7 @@ class Handle:
             raise
 
     async def _branch(self, session: Session, force: bool) -> Self:
-        return type(self)(Queue(await session.fork(force=force)), self.event_handler)
+        return self._on(Queue(await session.fork(force=force)), self.event_handler)
 
     def __reduce__(self) -> Any:
         raise TypeError("A session cannot be pickled or copied. Open one in each process, or use fork().")

@@ -89,7 +89,12 @@ def test_grading_in_a_kernel_of_its_own():
         ("import colections", "similar names: collections"),
         ("import xml.etre", "etree"),
         ("from itertools import groupBy", "groupby"),
-        ("import xml.dom.minidom\nfrom xml import parseString", "imported from xml.dom.minidom"),
+        ("import xml.dom.minidom\nfrom xml import parseString", "from xml.dom.minidom import parseString"),
+        ("import xml.dom.minidom\nxml.parseString('')", "from xml.dom.minidom import parseString"),
+        ("import json\nloads('1')", "Add: from json import loads"),
+        ("import os.path\ntimedelta(1)", "Add: from datetime import timedelta"),
+        ("import pathlib\npathlib.read_text('a')", "It is a method of Path"),
+        ("import fractions\nfractions.Fraction(text='1')", "class methods from_decimal, from_float"),
         ("import statistics\nstatistics.meen([1])", "The signature is mean(data)"),
         ("class A:\n    def area(self): ...\nA().aera()", "It has: area"),
         ("d = {'a': {'Total': 1}}\nd['a']['total']", "d['a'] has no 'total'. The closest is 'Total'"),
@@ -108,6 +113,21 @@ def test_grading_in_a_kernel_of_its_own():
 )
 def test_the_kernel_says_what_is_really_there(jupyter, code, hint):
     assert hint in grade(code, jupyter=jupyter, roll_back=False).failure.hints
+
+
+def test_names_that_would_fail_later_are_told_with_the_first(jupyter):
+    code = (
+        "from json import lods, dumps, wobble, decoder, JSONDecoder\nprint(math.pi, Counter('a'), dumps(1))"
+    )
+    hints = grade(code, jupyter=jupyter).failure.hints.splitlines()
+    assert hints[0].startswith("json has no 'lods'. It has: loads")
+    assert hints[2:] == ["json has no 'wobble'.", "Add: from collections import Counter", "Add: import math"]
+
+
+def test_no_import_is_advised_for_a_name_that_is_bound(jupyter):
+    jupyter.run_cell("time = 1")
+    code = "import re\ntry:\n    code = time\nexcept OSError as error:\n    print(error, code)\n1 / 0"
+    assert grade(code, jupyter=jupyter).failure.hints == ""
 
 
 def test_an_error_in_a_test_gets_its_place_and_values(jupyter):

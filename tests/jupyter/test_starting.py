@@ -13,7 +13,7 @@ import zmq
 from jupyter_client import BlockingKernelClient
 
 from langcode.errors import CellTimeoutError, CheckpointError, KernelError, UsageError
-from langcode.jupyter import Jupyter, Limits
+from langcode.jupyter import AsyncJupyter, Jupyter, Limits
 from langcode.jupyter.backends._templates import MAX_TEMPLATES
 from tests.support.processes import KERNEL_ENV, eventually, is_running, make_environment, pid_of
 
@@ -84,6 +84,12 @@ def test_a_cell_can_override_or_lift_the_sessions_timeout():
 def test_bad_options_are_named(options, message):
     with pytest.raises(UsageError, match=message):
         Jupyter.local(**options)
+
+
+@pytest.mark.parametrize("facade", [Jupyter, AsyncJupyter])
+def test_calling_the_class_says_how_a_session_is_opened(facade):
+    with pytest.raises(UsageError, match=rf"with {facade.__name__}\.local\(\)"):
+        facade(timeout=1000)
 
 
 def test_bad_limits_and_code_are_named(jupyter):

@@ -23,6 +23,8 @@ _NAMES_SHOWN = 30
 _NAMES_SEARCHED = 5000
 _VALUES_SHOWN = 6
 _PLAIN = (ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load)
+_OTHERS_SHOWN = 5
+_HOMES = ("collections", "itertools", "functools", "math", "pathlib", "datetime", "dataclasses", "typing")
 _ALIASES = {"np": "numpy", "pd": "pandas", "plt": "matplotlib.pyplot", "sns": "seaborn", "pl": "polars"}
 _SECRET = re.compile(r"[a-z]_?key$|token$|secret|passw|credential|auth|headers", re.I)
 _SHORT = reprlib.Repr()
@@ -71,16 +73,25 @@ class Site:
         }
 
 
-def main(user_ns: dict[str, Any]) -> list[str]:
+def main(user_ns: dict[str, Any], imported: list[list[str]], needed: list[str]) -> list[str]:
+    """`imported` has the program's imports, as a module and a name or "". `needed` is what it does not bind."""
     error = getattr(sys, "last_value", None)
     if error is None:
         return []
     site = Site(error, user_ns)
+    packages = [module.partition(".")[0] for module, _ in imported]
     hints: list[str] = []
-    for advise in (_imports, _attribute, _key, _call, _name, _file, _values):
+    for advice in (
+        *(advise(error, site) for advise in (_imports, _attribute, _key, _call, _file)),
+        _name(error, site, packages),
+        # Told now, these do not cost an attempt each.
+        itertools.islice(_bad_imports(error, imported), _OTHERS_SHOWN),
+        itertools.islice(_missing_imports(needed, user_ns, packages), _OTHERS_SHOWN),
+        _values(error, site),
+    ):
         with contextlib.suppress(Exception):  # The objects are anyone's, and may fail when looked at.
-            hints.extend(advise(error, site))
-    return hints
+            hints.extend(advice)
+    return list(dict.fromkeys(hints))
 
 
 def _imports(error: BaseException, site: Site) -> Iterator[str]:
@@ -93,14 +104,69 @@ def _imports(error: BaseException, site: Site) -> Iterator[str]:
         similar = f" Installed, with similar names: {', '.join(close)}." if close else ""
         yield f"{error.name} is not installed, so do without it.{similar}"
     elif wanted := re.match(r"cannot import name '(\w+)' from '([\w.]+)'", str(error)):
-        name, package = wanted.groups()
-        yield _offer(package, name, _contents(sys.modules[package]))
-        for home, module in sorted(sys.modules.items()):
-            is_related = home.partition(".")[0] == package.partition(".")[0] and "._" not in home
-            if is_related and name in getattr(module, "__dict__", ()):
-                yield f"{name} can be imported from {home}."
-                return
-        yield from _signatures(sys.modules[package], name)
+        yield from _absent(sys.modules[wanted[2]], wanted[1])
+
+
+def _bad_imports(error: BaseException, imported: list[list[str]]) -> Iterator[str]:
+    for package, name in imported:
+        module = sys.modules.get(package)
+        if module is None or name in ("", "*") or repr(name) in str(error) or hasattr(module, name):
+            continue
+        if name not in _contents(module):
+            yield _elsewhere(package, name) or f"{package} has no {name!r}."
+
+
+def _missing_imports(needed: list[str], user_ns: dict[str, Any], packages: list[str]) -> Iterator[str]:
+    for name in needed:
+        if name not in user_ns and not hasattr(builtins, name) and (line := _import_of(name, packages)):
+            yield f"Add: {line}"
+
+
+def _absent(owner: Any, name: str) -> Iterator[str]:
+    """Where a name really is, or else what its supposed owner has."""
+    label = owner.__name__ if inspect.ismodule(owner) or inspect.isclass(owner) else type(owner).__name__
+    if inspect.ismodule(owner):
+        if advice := _elsewhere(label, name):
+            yield advice
+            return
+        classes = [each for each, kind in _classes(owner) if inspect.isroutine(getattr(kind, name, None))]
+        if classes:
+            yield f"{name} is not in {label}. It is a method of {' and '.join(classes[:3])}."
+    yield _offer(label, name, _contents(owner))
+    yield from _signatures(owner, name)
+
+
+def _elsewhere(module: str, name: str) -> str | None:
+    home = _home(name, [module.partition(".")[0]])
+    return home and f"{module} has no {name!r}. Write: from {home} import {name}"
+
+
+def _classes(module: Any) -> list[tuple[str, type]]:
+    members = ((name, getattr(module, name, None)) for name in _exports(module) if name[0].isupper())
+    return [(name, member) for name, member in members if inspect.isclass(member)]
+
+
+def _home(name: str, packages: list[str]) -> str | None:
+    """The nearest public module of these packages, among those that are loaded, that offers the name."""
+    loaded = [each for each in list(sys.modules) if each.partition(".")[0] in packages and "._" not in each]
+    for home in sorted(loaded, key=lambda each: (each.count("."), each)):
+        module = sys.modules[home]
+        if name in _exports(module) and not inspect.ismodule(member := getattr(module, name, module)):
+            # A module without `__all__` lists whatever it imported from other packages, too.
+            origin = str(getattr(member, "__module__", home)).partition(".")[0].lstrip("_")
+            if hasattr(module, "__all__") or origin in packages:
+                return home
+    return None
+
+
+def _import_of(name: str, packages: list[str]) -> str | None:
+    if name in _ALIASES:
+        return f"import {_ALIASES[name]} as {name}"
+    if name in packages or name in getattr(sys, "stdlib_module_names", ()):
+        return f"import {name}"
+    common = (home for home in _HOMES if name in _exports(__import__(home)))
+    home = _home(name, packages) or next(common, None)
+    return f"from {home} import {name}" if home and len(name) > 2 else None
 
 
 def _attribute(error: BaseException, site: Site) -> Iterator[str]:
@@ -110,9 +176,7 @@ def _attribute(error: BaseException, site: Site) -> Iterator[str]:
     found = [*site.evaluate(owners).values(), getattr(error, "obj", None)]
     owner = next((each for each in found if each is not None and not hasattr(each, wanted[1])), None)
     if owner is not None:
-        label = owner.__name__ if inspect.ismodule(owner) or inspect.isclass(owner) else type(owner).__name__
-        yield _offer(label, wanted[1], _contents(owner))
-        yield from _signatures(owner, wanted[1])
+        yield from _absent(owner, wanted[1])
 
 
 def _key(error: BaseException, site: Site) -> Iterator[str]:
@@ -131,12 +195,20 @@ def _call(error: BaseException, site: Site) -> Iterator[str]:
         return
     called = site.evaluate(node.func for node in site.nodes if isinstance(node, ast.Call))
     if blamed := re.match(r"([\w.]+)\(\)", str(error)):
-        path = [part for part in blamed[1].split(".") if part != "__init__"]
+        path = [part for part in blamed[1].split(".") if part not in ("__init__", "__new__")]
         named = {source: each for source, each in called.items() if getattr(each, "__name__", "") == path[-1]}
         called = named or _find(path) or called
     for source, function in list(called.items())[:3]:
         if blamed or getattr(function, "__module__", "builtins") != "builtins":
             yield from _signature(source, function)
+            yield from _constructors(source, function)
+
+
+def _constructors(source: str, kind: Any) -> Iterator[str]:
+    if inspect.isclass(kind):
+        methods = [name for name in _exports(kind) if inspect.ismethod(getattr(kind, name, None))]
+        if methods:
+            yield f"{source} has the class methods {_listed(methods)}."
 
 
 def _find(path: list[str]) -> dict[str, Any]:
@@ -148,16 +220,11 @@ def _find(path: list[str]) -> dict[str, Any]:
     return {}
 
 
-def _name(error: BaseException, site: Site) -> Iterator[str]:
+def _name(error: BaseException, site: Site, packages: list[str]) -> Iterator[str]:
     if isinstance(error, NameError) and site.frame and (wanted := re.search(r"name '(\w+)'", str(error))):
         name = wanted[1]
-        homes = ("typing", "collections", "itertools", "functools", "math", "pathlib")
-        if name in _ALIASES:
-            yield f"Add: import {_ALIASES[name]} as {name}"
-        elif name in getattr(sys, "stdlib_module_names", ()):
-            yield f"Add: import {name}"
-        elif len(name) > 2 and (home := next((h for h in homes if name in _contents(__import__(h))), None)):
-            yield f"Add: from {home} import {name}"
+        if line := _import_of(name, packages):
+            yield f"Add: {line}"
         elif close := _closest(name, [*site.frame.f_locals, *site.frame.f_globals, *vars(builtins)], 0.75):
             yield f"Defined, with similar names: {', '.join(close)}."
 
@@ -198,9 +265,13 @@ def _keys(value: Any) -> list[Any]:
     return list(itertools.islice(value, _NAMES_SEARCHED))
 
 
-def _contents(owner: Any) -> list[str]:
+def _exports(owner: Any) -> list[str]:
     names = getattr(owner, "__all__", None) if inspect.ismodule(owner) else None
-    names = list(names or dir(owner))
+    return [name for name in names or dir(owner) if not name.startswith("_")]
+
+
+def _contents(owner: Any) -> list[str]:
+    names = _exports(owner)
     if inspect.ismodule(owner):
         names += [module.name for module in pkgutil.iter_modules(getattr(owner, "__path__", []))]
     return [name for name in dict.fromkeys(names) if not name.startswith("_")]
