@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from langcode.agent._records import MODEL_TESTS, Attempt, Solution, merit
+from langcode.agent._records import Attempt, Solution
+from langcode.agent._rewriting import is_better_rewritten
 from langcode.agent._source import outline
 from langcode.models._protocol import Message
 
@@ -16,8 +17,10 @@ CODE_CHARS = 16_000
 OUTPUT_CHARS = 4_000
 _TESTS_CHARS = 4_000
 _EARLIER_FAILURES = 3
-# A library's frame that leads only to another. These fill a traceback, and tell a model nothing.
-_INNER_FRAME = re.compile(r'^  File "[^<].*\n(?:    .*\n)*+(?=  File "[^<])', re.M)
+# A library's frame that leads only to another, or only raises. These fill a traceback, and tell a model nothing.
+_INNER_FRAME = re.compile(
+    r'^  File "[^<].*\n(?:    raise .*\n(?:    .*\n)*+|(?:    .*\n)*+(?=  File "[^<]))', re.M
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ class Prompts:
         "When you know the answer, or need no code, reply in prose with no ```python block."
     )
     repair: str = "Say in one sentence what caused this, then give the whole corrected program."
+    rewrite_lines: int = 20
+    """A failed program of up to this many lines may be left out, and asked for afresh."""
 
     def opening(self, brief: Brief) -> list[Message]:
         """The instructions, the conversation so far and the question."""
@@ -80,10 +85,10 @@ class Prompts:
         """What follows the question once `attempts` have failed, the last of them most recently."""
         *earlier, last = attempts
         repeat = REPEAT_NOTICE if last.repeated else ""
-        if _is_stuck(earlier, last):
-            # A model that is shown its wrong answer again tends to copy it.
-            text = _join(f"An earlier answer was wrong. {_trouble(last)}", repeat, _state(last))
-            return [{"role": "user", "content": _join(text, "Start afresh, with a different approach.")}]
+        if is_better_rewritten(attempts, self.rewrite_lines, has_docs=bool(brief.docs)):
+            state = "" if last.rolled_back else _state(last)
+            text = _join(f"An earlier answer was wrong. {_trouble(last)}", repeat, state)
+            return [{"role": "user", "content": _join(text, _fresh_start(brief, last))}]
         errors = dict.fromkeys(_headline(each) for each in earlier if _headline(each) != _headline(last))
         lines = "\n".join(f"- {error}" for error in list(errors)[-_EARLIER_FAILURES:])
         said, outcome = self.outcome(brief, last)
@@ -155,6 +160,15 @@ def _trouble(attempt: Attempt) -> str:
     return _join(lead + clip(feedback, OUTPUT_CHARS), clip(failure.hints, OUTPUT_CHARS // 2))
 
 
+def _fresh_start(brief: Brief, last: Attempt) -> str:
+    if brief.docs and not last.tests:
+        return "Start afresh. Answer the question in a few lines, with only what the documentation shows."
+    # The two wordings bring different programs.
+    if last.number % 2:
+        return "Start afresh, with a different approach."
+    return "Start afresh. Write it in small, plain steps over several lines, with a comment before each step."
+
+
 def _headline(attempt: Attempt) -> str:
     if attempt.result and attempt.result.exception and attempt.result.error:
         return f"{attempt.result.exception.name}: {attempt.result.exception.message}"[:200]
@@ -164,17 +178,12 @@ def _headline(attempt: Attempt) -> str:
 
 def _state(attempt: Attempt) -> str:
     if attempt.rolled_back:
-        return "The kernel was rolled back: variables are as they were before that code. Files are not."
+        # Told only that files were not, a model may set about deleting some.
+        return (
+            "The kernel was rolled back, so there is nothing to undo. Any files that the code wrote remain."
+        )
     if attempt.state_lost:
         return "The kernel restarted, and its variables are gone."
     if attempt.rollback_error:
         return "The kernel was not rolled back: what that code changed stays changed."
     return ""
-
-
-def _is_stuck(earlier: Sequence[Attempt], last: Attempt) -> bool:
-    """The code runs but gives wrong values, and a repair has brought it no further."""
-    before = [merit(each) for each in earlier if each.number < last.number and each.tests]
-    is_wrong = bool(last.tests) and last.failure is not None and last.failure.check != MODEL_TESTS
-    # Every other time, so that a fresh answer gets one repair of its own.
-    return is_wrong and last.number % 2 == 0 and bool(before) and merit(last) <= max(before)

@@ -126,13 +126,6 @@ def test_a_failed_run_returns_its_best_attempt(agent_of):
     assert (run.success, run.solution.code, run.best.rolled_back) == (False, "f = lambda x: x", True)
 
 
-def test_a_repair_that_gains_nothing_is_followed_by_a_fresh_start(agent_of):
-    agent, model = agent_of(py("f = lambda x: 11"), py("f = lambda x: 12"), py("f = lambda x: x * x"))
-    assert agent.run("Square", tests="assert f(2) == 4").success
-    assert "lambda x: 11" in told(model, 1) and "got 11, expected 4" in told(model, 1)
-    assert "lambda" not in told(model, 2) and "afresh" in told(model, 2)
-
-
 @pytest.mark.parametrize("is_async", [False, True])
 def test_nothing_of_a_rejected_solution_runs(agent_of, tmp_path, is_async):
     async def refuse(solution):
@@ -294,3 +287,9 @@ def test_a_reply_without_code_does_not_push_out_the_last_code(agent_of):
     agent, model = agent_of(py("total = 1\ntotl"), "Sorry.", py("1"))
     agent.run("Go")
     assert all(part in told(model) for part in ("total = 1", "similar names: total", "no Python code"))
+
+
+def test_a_librarys_raise_is_not_told_twice(agent_of):
+    agent, model = agent_of(py("import statistics\nstatistics.mean([])"), py("1"))
+    agent.run("Go")
+    assert told(model).count("at least one data point") == 1 and "statistics.py" not in told(model)

@@ -1,0 +1,60 @@
+import pytest
+
+from langcode.agent import Prompts
+from tests.agent.conftest import py, told
+
+SQUARES = "\n".join(f"assert f({n}) == {n * n}" for n in range(5))
+PADDING = "pass\n" * 20
+
+
+def requests_with_code(model):
+    """For each retry, whether the model was shown its last program."""
+    return ["assistant" in [each["role"] for each in request.messages] for request in model.requests[1:]]
+
+
+def test_a_short_wrong_program_is_asked_for_afresh_with_the_values(agent_of):
+    agent, model = agent_of(*(py(f"f = lambda x: {n}") for n in range(11, 16)), max_attempts=5)
+    agent.run("Square", tests="assert f(2) == 4")
+    assert requests_with_code(model) == [False, False, True, False]
+    assert "got 11, expected 4" in told(model, 1) and "lambda" not in told(model, 1)
+    assert "different approach" in told(model, 1) and "plain steps" in told(model, 2)
+
+
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        (PADDING + "f = lambda x: -1", {}),
+        ("f = lambda x: min(x * x, 9)", {}),
+        ("f = lambda x: 1 / x", {}),
+        ("f = lambda x: -1", {"prompts": Prompts(rewrite_lines=0)}),
+    ],
+    ids=["long", "near miss", "raises", "turned off"],
+)
+def test_code_worth_keeping_is_repaired_until_that_gains_nothing(agent_of, source, options):
+    agent, model = agent_of(py(source), py(f"{source}\npass"), py("f = lambda x: x * x"), **options)
+    assert agent.run("Square", tests=SQUARES).success
+    assert requests_with_code(model) == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("source", "docs", "is_shown"),
+    [
+        ("from json import read", "Use json.loads.", False),
+        ("import json\njson.read('1')", "Use json.loads.", False),
+        ("import json\njson.loads('?')", "Use json.loads.", True),
+        ("import json\njson.read('1')", None, True),
+    ],
+)
+def test_a_made_up_interface_sends_the_model_back_to_its_docs(agent_of, source, docs, is_shown):
+    agent, model = agent_of(py(source), py("1"), docs=docs)
+    agent.run("Parse")
+    assert requests_with_code(model) == [is_shown]
+    assert source.splitlines()[-1] in told(model)
+    assert ("only what the documentation shows" in told(model)) != is_shown
+
+
+def test_a_fresh_start_still_says_that_the_kernel_was_not_rolled_back(agent_of, jupyter):
+    jupyter.run_cell("import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()")
+    agent, model = agent_of(py("f = lambda x: 1"), py("f = lambda x: 4"))
+    agent.run("Square", tests="assert f(2) == 4")
+    assert requests_with_code(model) == [False] and "not rolled back" in told(model)
