@@ -163,7 +163,7 @@ def _trouble(attempt: Attempt) -> str:
 def _fresh_start(brief: Brief, last: Attempt) -> str:
     if brief.docs and not last.tests:
         return "Start afresh. Answer the question in a few lines, with only what the documentation shows."
-    # The two wordings bring different programs.
+    # Two wordings, so that one fresh start is not a rerun of the last.
     if last.number % 2:
         return "Start afresh, with a different approach."
     return "Start afresh. Write it in small, plain steps over several lines, with a comment before each step."
