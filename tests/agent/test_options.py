@@ -1,6 +1,6 @@
 """Candidates, model-written tests and tools."""
 
-from langcode.agent import AttemptStarted
+from langcode.agent import AttemptStarted, Prompts
 from tests.agent.conftest import py, told
 from tests.agent.test_loop import BLOCK_CHECKPOINTS
 
@@ -21,7 +21,8 @@ def test_candidates_run_at_the_same_time(agent_of):
 
 
 def test_the_best_candidate_is_the_one_repaired(agent_of):
-    agent, model = agent_of(py("x = 11"), py("1 / 0"), py("x = 2"), "Sorry", candidates=2)
+    replies = py("x = 11"), py("1 / 0"), py("x = 2"), "Sorry"
+    agent, model = agent_of(*replies, candidates=2, prompts=Prompts(rewrite_lines=0))
     assert agent.run("Go", tests="assert x == 2").success
     assert "x = 11" in model.requests[-1].messages[-2]["content"]
 
