@@ -5,6 +5,8 @@ LangcodeError
 │   └── UsageTypeError (TypeError)  ... because of its type
 ├── MissingExtraError (ImportError) an optional dependency is not installed
 ├── KernelError                     no kernel can be had, or it cannot do what was asked
+│   ├── EvaluationError             an expression raised an exception in the kernel
+│   ├── NoAnswerError               an expression timed out, or its kernel died
 │   ├── SandboxError
 │   ├── RemoteError
 │   └── SessionClosedError
@@ -24,11 +26,8 @@ Code that fails in a cell is a result, not an error.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from langcode.agent import Attempt
-    from langcode.jupyter import ExecutionResult
+from dataclasses import dataclass
+from typing import Any, Literal
 
 
 class LangcodeError(Exception):
@@ -51,6 +50,34 @@ class KernelError(LangcodeError):
     """No kernel can be had, or it cannot do what was asked."""
 
 
+class EvaluationError(KernelError):
+    """An expression given to `evaluate` raised an exception called `name`, with this `message`."""
+
+    def __init__(self, name: str, message: str) -> None:
+        super().__init__(name, message)
+        self.name, self.message = name, message
+
+    def __str__(self) -> str:
+        return f"The kernel answered with {self.name}: {self.message}"
+
+
+class NoAnswerError(KernelError):
+    """The kernel did not finish evaluating an expression.
+
+    Attributes:
+        reason: What happened instead, as a sentence.
+        timed_out: Whether the expression ran past its timeout.
+        state_lost: Whether the kernel's variables went with it.
+    """
+
+    def __init__(self, reason: str, timed_out: bool = False, state_lost: bool = False) -> None:
+        super().__init__(reason, timed_out, state_lost)
+        self.reason, self.timed_out, self.state_lost = reason, timed_out, state_lost
+
+    def __str__(self) -> str:
+        return f"The kernel did not answer langcode's own request. {self.reason}"
+
+
 class SandboxError(KernelError):
     """The sandbox could not be set up, so no kernel was started."""
 
@@ -64,18 +91,35 @@ class SessionClosedError(KernelError):
 
 
 class CellTimeoutError(LangcodeError, TimeoutError):
-    """A cell ran past its timeout. `result` holds its output so far."""
+    """A cell ran past its timeout. `result` is an `ExecutionResult` with its output so far."""
 
-    def __init__(self, message: str, result: ExecutionResult) -> None:
+    def __init__(self, message: str, result: Any) -> None:
         super().__init__(message)
         self.result = result
 
-    def __reduce__(self) -> tuple[type[CellTimeoutError], tuple[str, ExecutionResult]]:
+    def __reduce__(self) -> tuple[type[CellTimeoutError], tuple[str, Any]]:
         return type(self), (str(self), self.result)
 
 
+@dataclass(frozen=True)
+class Hazard:
+    """Something in a kernel that a fork would break, or would share with the original.
+
+    Attributes:
+        kind: What sort of thing it is.
+        description: A phrase that names it, such as "the file /data/sales.db is open for writing".
+    """
+
+    kind: Literal["thread", "file", "connection", "process", "device"]
+    description: str
+
+
 class CheckpointError(LangcodeError):
-    """A checkpoint would be unsafe, is unsupported here, or is gone."""
+    """A checkpoint would be unsafe, is unsupported here, or is gone. `hazards` lists what made it unsafe."""
+
+    def __init__(self, *args: object, hazards: Sequence[Hazard] = ()) -> None:
+        super().__init__(*args)
+        self.hazards = tuple(hazards)
 
 
 class WorkspaceError(LangcodeError):
@@ -87,9 +131,18 @@ class ToolError(LangcodeError):
 
 
 class ModelError(LangcodeError):
-    """The model gave no reply. When an agent was asking, `attempts` holds the ones that it had made."""
+    """The model gave no reply.
 
-    attempts: Sequence[Attempt] = ()
+    Attributes:
+        status: The HTTP status of the server's refusal, or None if there was none.
+        attempts: When a `CodeAgent` was asking, each `Attempt` that it had made.
+    """
+
+    attempts: Sequence[Any] = ()
+
+    def __init__(self, *args: object, status: int | None = None) -> None:
+        super().__init__(*args)
+        self.status = status
 
 
 class DocsError(LangcodeError):

@@ -20,7 +20,7 @@ from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, Validati
 from pydantic.fields import FieldInfo
 from pydantic_core import SchemaError
 
-from langcode._loop import call_user
+from langcode._concurrency import call_user
 from langcode.errors import ToolError
 
 __all__ = ["Tool", "as_tool"]

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import anyio
 
+from langcode._concurrency import AsyncStream, Emit, Stream, call_user, callers, discard, wait
 from langcode._durations import Duration
-from langcode._loop import call_user, callers, wait
-from langcode._streams import AsyncStream, Emit, Stream, discard
 from langcode.agent._chatting import ChatFlow
 from langcode.agent._checks import CheckLike, as_checks
 from langcode.agent._events import AgentEvent, RunFinished
@@ -26,9 +25,8 @@ from langcode.agent._trial import DEFAULT_TIMEOUT, cell_seconds, check_executor
 from langcode.agent._turns import Turns, together
 from langcode.errors import ModelError, SessionClosedError, UsageError, UsageTypeError
 from langcode.jupyter import AsyncJupyter, Jupyter
-from langcode.jupyter._facades import as_async
-from langcode.models._protocol import Message
-from langcode.models._resolve import ModelLike, as_model
+from langcode.jupyter.client import as_async, check_usable
+from langcode.models import Message, ModelLike, as_model
 from langcode.tools import Tool, as_tool
 
 if TYPE_CHECKING:
@@ -213,7 +211,7 @@ class CodeAgent:
     def _accept(self, name: str, text: str) -> Future[None]:
         self._refuse_closed()
         if self._jupyter is not None:
-            self._jupyter._queue.check_usable()  # A tool that asks its own agent would wait for itself.
+            check_usable(self._jupyter)  # A tool that asks its own agent would wait for itself.
         if not isinstance(text, str):
             raise UsageTypeError(f"The {name} must be a string, not {type(text).__name__}.")
         if not text.strip():

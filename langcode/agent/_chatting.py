@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from langcode._durations import from_seconds
 from langcode.agent._events import (
     AttemptStarted,
 )
@@ -11,7 +12,7 @@ from langcode.agent._prompts import REPEAT_NOTICE
 from langcode.agent._records import Solution, StopReason
 from langcode.agent._replies import BadReply, NoCode, without_thoughts
 from langcode.jupyter import AsyncJupyter
-from langcode.models._protocol import Message
+from langcode.models import Message
 
 
 class ChatFlow(Flow):
@@ -48,7 +49,7 @@ class ChatFlow(Flow):
             attempt = self._record(number, 1, reply, found)
             await self._admit(attempt, self.emit)
             if attempt.solution is not None:
-                async with jupyter._hold() as held:
+                async with jupyter.hold(from_seconds(self.conversation.seconds)) as held:
                     await self._try(attempt, talk.checks, held, self.emit, lambda attempt: attempt.passed)
             await self.emit(finished(attempt))
             if attempt.failure and (talk.docs or attempt.state_lost):

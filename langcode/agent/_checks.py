@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from langcode._loop import call_user
+from langcode._concurrency import call_user
 from langcode.agent._bench import Bench, ProbeFailed
 from langcode.agent._records import Solution, TestResult, Verdict
 from langcode.agent._source import main_function, split_imports

@@ -2,27 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
-
+from langcode._event_model import EventModel
 from langcode.agent._records import Solution, StopReason, Verdict
 from langcode.jupyter import ExecutionEvent
 from langcode.models import Usage
 
 
-class _Event(BaseModel):
-    model_config = ConfigDict(frozen=True, json_schema_serialization_defaults_required=True)
-
-    version: Literal[1] = 1
-
-    def to_json(self) -> str:
-        # Not pydantic's encoder, which refuses the lone surrogates that output can hold.
-        return json.dumps(self.model_dump())
-
-
-class AttemptStarted(_Event):
+class AttemptStarted(EventModel):
     """The model is being asked. The events up to `AttemptFinished` belong to this attempt."""
 
     type: Literal["attempt_started"] = "attempt_started"
@@ -30,26 +18,26 @@ class AttemptStarted(_Event):
     candidate: int = 1
 
 
-class ModelText(_Event):
+class ModelText(EventModel):
     """The next piece of the model's reply."""
 
     type: Literal["model_text"] = "model_text"
     text: str
 
 
-class SolutionWritten(_Event):
+class SolutionWritten(EventModel):
     """The program that was found in the reply. None of it has run yet."""
 
     type: Literal["solution_written"] = "solution_written"
     solution: Solution
 
 
-class CheckFinished(_Event):
+class CheckFinished(EventModel):
     type: Literal["check_finished"] = "check_finished"
     verdict: Verdict
 
 
-class AttemptFinished(_Event):
+class AttemptFinished(EventModel):
     type: Literal["attempt_finished"] = "attempt_finished"
     attempt: int
     candidate: int
@@ -58,7 +46,7 @@ class AttemptFinished(_Event):
     rollback_error: str | None
 
 
-class RunFinished(_Event):
+class RunFinished(EventModel):
     """The last event. A run has a `solution`, and a chat an `answer`."""
 
     type: Literal["run_finished"] = "run_finished"

@@ -9,7 +9,7 @@ from langcode._files import replacing
 from langcode.agent._records import Run, Solution
 from langcode.agent._source import parse_python
 from langcode.errors import UsageError
-from langcode.jupyter import _notebook
+from langcode.jupyter.output import notebook as notebooks
 
 
 def write_script(run: Run, path: Path) -> Path:
@@ -35,7 +35,7 @@ def write_notebook(run: Run, path: Path) -> Path:
     solution = _solution(run)
     about = "\n\n".join(filter(None, [run.question.strip(), _warning(run), solution.prefix]))
     count = len(run._earlier) + 1
-    outputs = _notebook.Outputs().of_cell(run.result.events if run.result else (), count)
+    outputs = notebooks.Outputs().of_cell(run.result.events if run.result else (), count)
     cells = [
         *(v4.new_code_cell(source) for source in run._earlier),
         # Markdown passes HTML on, and these words are the user's and the model's.
@@ -43,7 +43,7 @@ def write_notebook(run: Run, path: Path) -> Path:
         v4.new_code_cell(solution.source, execution_count=count) | {"outputs": outputs},
     ]
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
-    return _notebook.write_notebook(v4.new_notebook(metadata={"kernelspec": kernel}) | {"cells": cells}, path)
+    return notebooks.write_notebook(v4.new_notebook(metadata={"kernelspec": kernel}) | {"cells": cells}, path)
 
 
 def _solution(run: Run) -> Solution:

@@ -7,8 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
-from langcode._loop import call_user
-from langcode._streams import Emit, discard
+from langcode._concurrency import Emit, call_user, discard
 from langcode.agent._bench import Bench
 from langcode.agent._checks import Check
 from langcode.agent._events import (
@@ -26,8 +25,7 @@ from langcode.agent._source import fingerprint
 from langcode.agent._surroundings import describe_tables, describe_variables
 from langcode.agent._trial import examine_or_undo
 from langcode.jupyter import AsyncJupyter
-from langcode.models import Model, ModelReply, ModelRequest, Usage
-from langcode.models._protocol import ForcedTool, Message
+from langcode.models import ForcedTool, Message, Model, ModelReply, ModelRequest, Usage
 from langcode.tools import Tool
 
 if TYPE_CHECKING:

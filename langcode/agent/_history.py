@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from langcode._stored import read_record
 from langcode.errors import DataError
-from langcode.models._protocol import Message
+from langcode.models import Message
 
 VERSION = 1
 HISTORY_CHARS = 24_000

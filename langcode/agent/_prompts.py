@@ -10,7 +10,7 @@ from typing import Literal
 from langcode.agent._records import Attempt, Solution
 from langcode.agent._rewriting import is_better_rewritten
 from langcode.agent._source import outline
-from langcode.models._protocol import Message
+from langcode.models import Message
 
 REPEAT_NOTICE = "You gave this same code before, and it failed then too."
 CODE_CHARS = 16_000

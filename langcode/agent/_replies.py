@@ -11,8 +11,7 @@ from typing import Any
 
 from langcode.agent._records import Solution
 from langcode.agent._source import names, parse_cell
-from langcode.models import ModelReply
-from langcode.models._protocol import ForcedTool
+from langcode.models import ForcedTool, ModelReply
 
 SOLUTION_TOOL = ForcedTool(
     "solution",

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import anyio
 
-from langcode._streams import Emit, discard
+from langcode._concurrency import Emit, discard
+from langcode._durations import from_seconds
 from langcode.agent._bench import Bench
 from langcode.agent._checks import suite_check
 from langcode.agent._events import (
@@ -26,7 +27,7 @@ from langcode.agent._trial import examine
 from langcode.agent._turns import together
 from langcode.errors import CheckpointError, UsageError
 from langcode.jupyter import AsyncJupyter
-from langcode.models._protocol import Message, ToolRefusedError
+from langcode.models import Message, ToolRefusedError
 
 
 class RunFlow(Flow):
@@ -61,7 +62,7 @@ class RunFlow(Flow):
         self.earlier_code = tuple(self.conversation.kept_code)
         reason = await self._rounds(jupyter)
         if self._winner is None and self._doubted is not None:
-            async with jupyter._hold() as held:
+            async with jupyter.hold(from_seconds(self.conversation.seconds)) as held:
                 await self._try(self._doubted, self._checks, held, discard, lambda attempt: attempt.passed)
         return reason
 
@@ -86,7 +87,7 @@ class RunFlow(Flow):
         await self._admit(attempt, self.emit)
         if attempt.solution is not None:
             await self._add_model_tests(brief, attempt.solution)
-            async with jupyter._hold() as held:
+            async with jupyter.hold(from_seconds(self.conversation.seconds)) as held:
                 await self._try(attempt, self._checks, held, self.emit, self._should_stay)
         await self.emit(finished(attempt))
         return [attempt]
@@ -101,7 +102,7 @@ class RunFlow(Flow):
             await self._admit(attempt, discard)
             if attempt.solution is not None:
                 await self._add_model_tests(brief, attempt.solution)
-        async with jupyter._hold() as held:
+        async with jupyter.hold(from_seconds(self.conversation.seconds)) as held:
             await self._compete([attempt for attempt in latest if attempt.solution is not None], held)
         for attempt in latest:
             await _retell(attempt, self.emit)

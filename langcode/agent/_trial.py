@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 
 import anyio
 
-from langcode._durations import Duration, to_seconds
-from langcode._loop import callers
-from langcode._streams import discard
+from langcode._concurrency import callers, discard
+from langcode._durations import Duration, from_seconds, to_seconds
 from langcode.agent._bench import Bench
 from langcode.agent._checks import Check, CheckLike, as_checks, judge, suite_check
 from langcode.agent._events import CheckFinished
@@ -16,7 +15,7 @@ from langcode.agent._records import Attempt, Solution
 from langcode.agent._suite import split_tests
 from langcode.errors import CheckpointError, SessionClosedError, UsageTypeError
 from langcode.jupyter import AsyncJupyter, Jupyter
-from langcode.jupyter._facades import as_async
+from langcode.jupyter.client import as_async
 
 DEFAULT_TIMEOUT = 60_000
 
@@ -91,7 +90,7 @@ async def agrade(
         async with AsyncJupyter.local() as own:
             await examine(attempt, steps, Bench(own, seconds, discard))
         return attempt
-    async with as_async(jupyter)._hold() as held:
+    async with as_async(jupyter).hold(from_seconds(seconds)) as held:
         if roll_back:
             await examine_or_undo(attempt, steps, Bench(held, seconds, discard), lambda _: False)
         else:

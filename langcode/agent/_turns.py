@@ -11,7 +11,7 @@ from contextvars import ContextVar
 
 import anyio
 
-from langcode._loop import wait
+from langcode._concurrency import wait
 from langcode.errors import UsageError
 
 Work = Callable[[], Awaitable[object]]

@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
-from langcode._streams import Emit, discard
+from langcode._concurrency import Emit, discard
 from langcode.autograms import _messages
 from langcode.autograms._nodes import Node
 from langcode.autograms._program import Step
 from langcode.autograms._state import State, Turn
 from langcode.autograms._templates import Prose
 from langcode.errors import CellTimeoutError, ModelError, UsageError
-from langcode.models._protocol import Message, Model, ModelRequest
+from langcode.models import Message, Model, ModelRequest
 
 if TYPE_CHECKING:
     from langcode.jupyter import AsyncJupyter, ExecutionResult

@@ -11,8 +11,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
-from langcode._loop import callers
-from langcode._streams import AsyncStream, Emit, Stream, discard
+from langcode._concurrency import AsyncStream, Emit, Stream, callers, discard
 from langcode.autograms._actions import World
 from langcode.autograms._calls import open_interjections
 from langcode.autograms._config import AutogramConfig
@@ -24,8 +23,7 @@ from langcode.autograms._state import State
 from langcode.autograms._threads import in_thread
 from langcode.autograms._undo import Snapshot
 from langcode.errors import LangcodeError, UsageError, UsageTypeError
-from langcode.models._protocol import Model
-from langcode.models._resolve import ModelLike, as_model
+from langcode.models import Model, ModelLike, as_model
 
 if TYPE_CHECKING:
     from langcode.jupyter import AsyncJupyter, Jupyter
@@ -201,7 +199,7 @@ class Autogram:
 
     def _kernel(self, memory: MemoryObject) -> AsyncJupyter:
         from langcode.jupyter import Jupyter
-        from langcode.jupyter._facades import as_async
+        from langcode.jupyter.client import as_async
 
         if not (self._jupyter is None or callable(self._jupyter)):
             return as_async(self._jupyter)

@@ -15,7 +15,7 @@ from langcode.autograms._autogram import Autogram
 from langcode.autograms._config import AutogramConfig
 from langcode.autograms._syntax import called_name, unindented
 from langcode.errors import AutogramError, DataError, UsageTypeError
-from langcode.models._resolve import ModelLike
+from langcode.models import ModelLike
 
 if TYPE_CHECKING:
     from langcode.autograms._autogram import Kernels

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import anyio
 from anyio.from_thread import BlockingPortal
 
-from langcode._loop import wait
+from langcode._concurrency import wait
 
 T = TypeVar("T")
 

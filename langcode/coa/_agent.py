@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+from langcode._concurrency import AsyncStream, Emit, Stream, callers, discard
 from langcode._durations import Duration, to_seconds
-from langcode._loop import callers
-from langcode._streams import AsyncStream, Emit, Stream, discard
 from langcode.coa._graph import Bounds
 from langcode.coa._parser import Parser, parse_plan
 from langcode.coa._plan import Plan, Planner
@@ -25,9 +24,7 @@ from langcode.coa._records import Call, CoAEvent, CoAReply, Repair
 from langcode.coa._toolbox import Toolbox
 from langcode.coa._verbose import StepPrinter
 from langcode.errors import UsageError, UsageTypeError
-from langcode.models import ModelRequest, Usage
-from langcode.models._protocol import Message
-from langcode.models._resolve import ModelLike, as_model
+from langcode.models import Message, ModelLike, ModelRequest, Usage, as_model
 from langcode.tools import Tool, as_tool
 
 

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import anyio
 from anyio.abc import TaskGroup
 
-from langcode._streams import Emit
+from langcode._concurrency import Emit
 from langcode.coa._arguments import Arguments, read_arguments
 from langcode.coa._parser import Step
 from langcode.coa._placeholders import clip

@@ -9,8 +9,7 @@ from typing import Any
 
 import anyio
 
-from langcode._loop import call_user
-from langcode._streams import Emit
+from langcode._concurrency import Emit, call_user
 from langcode.coa._arguments import show_arguments
 from langcode.coa._graph import Bounds, Graph
 from langcode.coa._parser import Parser, Scanner, Step, parse_plan
@@ -18,8 +17,7 @@ from langcode.coa._placeholders import MENTION_CHARS, RESULT_CHARS, as_literal, 
 from langcode.coa._records import Call, CoAEvent
 from langcode.coa._toolbox import Toolbox
 from langcode.errors import PlanError, UsageError
-from langcode.models import Model, ModelReply, ModelRequest
-from langcode.models._protocol import Message
+from langcode.models import Message, Model, ModelReply, ModelRequest
 
 MAX_PLAN_CHARS = 1_000_000
 

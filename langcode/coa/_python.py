@@ -19,12 +19,12 @@ class KernelCode:
     """
 
     def __init__(self, jupyter: Jupyter | AsyncJupyter) -> None:
-        from langcode.jupyter._facades import as_async
+        from langcode.jupyter.client import as_async
 
         self._jupyter = as_async(jupyter)
 
     async def __call__(self, code: str, **variables: Any) -> Any:
-        async with self._jupyter._hold() as kernel:
+        async with self._jupyter.hold() as kernel:
             for name, value in variables.items():
                 await kernel.set(name, value)
             result = await kernel.run_cell(code)
@@ -32,7 +32,7 @@ class KernelCode:
                 raise ToolError(result.text)
             if any(event.msg_type == "execute_result" for event in result.events):
                 # By its number, because IPython stops updating `_` once any code has assigned to it.
-                number = await kernel._query("result = max(user_ns['_oh'], default=0)")
+                number = await kernel.evaluate("__import__('builtins').max(_oh, default=0)")
                 with suppress(WorkspaceError):  # A value that cannot leave the kernel is given as its text.
                     return await kernel.get(f"_{number}")
             return result.text.strip()

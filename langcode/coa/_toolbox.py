@@ -14,8 +14,8 @@ from typing import Any
 import anyio
 import anyio.lowlevel
 
+from langcode._concurrency import Emit
 from langcode._durations import describe
-from langcode._streams import Emit
 from langcode.coa._arguments import Arguments
 from langcode.coa._placeholders import as_text, clip
 from langcode.coa._python import KernelCode

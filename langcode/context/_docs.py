@@ -13,8 +13,8 @@ from typing import Any, Self
 
 import anyio
 
+from langcode._concurrency import call_user, callers
 from langcode._durations import Duration, describe, to_seconds
-from langcode._loop import call_user, callers
 from langcode._progress import progress_bar
 from langcode.context._archive import is_archive
 from langcode.context._extract import Extractor
@@ -24,8 +24,7 @@ from langcode.context._passages import Passage
 from langcode.context._ranking import Embed, embed_with_openai
 from langcode.context._search import Search
 from langcode.errors import DocsError, ModelError, UsageError, UsageTypeError
-from langcode.models import ModelRequest
-from langcode.models._resolve import ModelLike, as_model
+from langcode.models import ModelLike, ModelRequest, as_model
 from langcode.tools import Tool
 
 Retriever = Callable[[str, int], Iterable[str | Passage] | Awaitable[Iterable[str | Passage]]]

@@ -6,8 +6,8 @@ import io
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Literal
 
+from langcode._concurrency import call_user
 from langcode._extras import needs_extra
-from langcode._loop import call_user
 from langcode.errors import DocsError
 
 if TYPE_CHECKING:

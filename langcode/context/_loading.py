@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
+from langcode._concurrency import call_user
 from langcode._extras import needs_extra
-from langcode._loop import call_user
 from langcode.context._archive import is_archive, read_pages
 from langcode.context._extract import FORMATS, Extractor, extract
 from langcode.context._haul import Haul

@@ -10,8 +10,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from langcode._concurrency import call_user
 from langcode._durations import Duration
-from langcode._loop import call_user
 from langcode.agent import Attempt, Run, Solution, agrade
 from langcode.agent._prompts import clip
 from langcode.context import Docs
@@ -20,7 +20,8 @@ from langcode.evals._dataset import Question, digest
 from langcode.evals._sharing import SharedModel
 from langcode.evals._strategies import Strategy, Task
 from langcode.evals._trial import AttemptRecord, ReplyRecord, Trial
-from langcode.jupyter import AsyncJupyter, Jupyter, KernelPool
+from langcode.jupyter import AsyncJupyter, KernelPool
+from langcode.jupyter.client import as_sync
 from langcode.models import Model, Usage
 
 Scorer = Callable[..., Any]
@@ -155,7 +156,7 @@ def describe_failure(error: BaseException) -> str:
 def _facade(jupyter: AsyncJupyter, function: Callable[..., Any]) -> object:
     if inspect.iscoroutinefunction(function):
         return jupyter
-    return Jupyter._sharing(jupyter)
+    return as_sync(jupyter)
 
 
 def _number(name: str, score: Any) -> float:

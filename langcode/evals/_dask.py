@@ -10,7 +10,7 @@ import anyio
 import distributed
 from distributed.comm.core import CommClosedError
 
-from langcode._loop import call_user, callers
+from langcode._concurrency import call_user, callers
 from langcode.errors import LangcodeError
 from langcode.evals._bench import Bench, Order, describe_failure
 from langcode.evals._trial import Trial

@@ -17,9 +17,9 @@ from typing import Any, Literal, TypeVar
 
 import anyio
 
+from langcode._concurrency import callers
 from langcode._durations import Duration, describe, from_seconds, to_seconds
 from langcode._extras import needs_extra
-from langcode._loop import callers
 from langcode._progress import progress_bar
 from langcode.context import Docs
 from langcode.context._loading import check_count
@@ -31,8 +31,7 @@ from langcode.evals._results import Results
 from langcode.evals._strategies import BUILT_IN, Strategy
 from langcode.evals._trial import Trial
 from langcode.evals._workers import Workers, this_machine
-from langcode.models import OpenAIModel
-from langcode.models._resolve import ModelLike, as_model
+from langcode.models import ModelLike, OpenAIModel, as_model
 
 T = TypeVar("T")
 

@@ -6,8 +6,7 @@ import time
 from collections.abc import Sequence
 
 from langcode.evals._trial import ReplyRecord
-from langcode.models import Model, ModelReply, ModelRequest
-from langcode.models._protocol import OnText
+from langcode.models import Model, ModelReply, ModelRequest, OnText
 
 
 class SharedModel:

@@ -7,8 +7,7 @@ from typing import Any
 from langcode.agent import Attempt, Brief, CodeAgent, Prompts, Run, Solution
 from langcode.agent._prompts import CODE_CHARS, OUTPUT_CHARS, clip, fence
 from langcode.context import Docs
-from langcode.models import Model
-from langcode.models._protocol import Message
+from langcode.models import Message, Model
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from langcode._extras import needs_extra
 from langcode.errors import CheckpointError, LangcodeError, WorkspaceError
 from langcode.frontends._code_tool import CODE_DESCRIPTION, DESCRIPTION, MAX_IMAGE_CHARS, for_model
 from langcode.jupyter import AsyncJupyter, Checkpoint, Limits
-from langcode.jupyter.output._terminal import without_codes
+from langcode.jupyter.output.terminal import without_codes
 
 with needs_extra("mcp", "langcode mcp"):
     from mcp.server.mcpserver import Context, MCPServer

@@ -6,12 +6,12 @@ import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
+from langcode._concurrency import callers
 from langcode._durations import Duration
-from langcode._loop import callers
 from langcode.errors import CellTimeoutError, UsageError, UsageTypeError
 from langcode.frontends._code_tool import CODE_DESCRIPTION, DEFAULT_TIMEOUT, DESCRIPTION, NAME, for_model
 from langcode.jupyter import AsyncJupyter, ExecutionResult, Jupyter
-from langcode.jupyter._facades import as_async
+from langcode.jupyter.client import as_async
 
 if TYPE_CHECKING:
     from openai.types.chat import ChatCompletion
@@ -78,7 +78,7 @@ async def arun_calls(
 ) -> list[Any]:
     """`run_calls`, for asyncio and trio."""
     session = as_async(jupyter)
-    if timeout is None and session._session.settings.timeout is None:
+    if timeout is None and session.timeout is None:
         timeout = DEFAULT_TIMEOUT
     api, calls = _calls_in(response)
     return tool_messages({name: await _run(session, arguments, timeout) for name, arguments in calls}, api)
@@ -109,7 +109,8 @@ async def _run(jupyter: AsyncJupyter, arguments: str, timeout: Duration | None) 
     try:
         return await jupyter.run_cell(code, timeout)
     except CellTimeoutError as error:
-        return error.result
+        result: ExecutionResult = error.result
+        return result
 
 
 def _is_chat(api: _Api) -> bool:

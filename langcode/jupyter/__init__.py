@@ -1,28 +1,68 @@
 """The executor: cells in Jupyter kernels."""
 
-from langcode.errors import CellTimeoutError, CheckpointError
-from langcode.jupyter._checkpoint import Checkpoint
-from langcode.jupyter._events import ExecutionEvent, ExecutionResult, ImageString
-from langcode.jupyter._facades import AsyncJupyter, Jupyter
+from langcode._durations import Duration
+from langcode.errors import CellTimeoutError, CheckpointError, Hazard
+from langcode.jupyter._executor import (
+    Checkpointing,
+    Evaluating,
+    Executor,
+    Forking,
+    Holding,
+    Stopping,
+    Streaming,
+    Workspace,
+)
 from langcode.jupyter._limits import Limits
-from langcode.jupyter._pool import KernelPool
 from langcode.jupyter._sandbox import Sandbox
 from langcode.jupyter._server import JupyterServer
+from langcode.jupyter.changes._records import Change, Changes
+from langcode.jupyter.client import AsyncJupyter, Jupyter
+from langcode.jupyter.client._cell_stream import AsyncCellStream, CellStream, EventHandler
+from langcode.jupyter.client._checkpoint import Checkpoint
+from langcode.jupyter.client._files import AsyncFiles, Files
+from langcode.jupyter.client._pool import KernelPool, Lease
+from langcode.jupyter.output._events import (
+    CellException,
+    ExecutionEvent,
+    ExecutionResult,
+    ImageString,
+    Status,
+)
 from langcode.jupyter.workspace import FileInfo, Variable
 
 __all__ = [
+    "AsyncCellStream",
+    "AsyncFiles",
     "AsyncJupyter",
+    "CellException",
+    "CellStream",
     "CellTimeoutError",
+    "Change",
+    "Changes",
     "Checkpoint",
     "CheckpointError",
+    "Checkpointing",
+    "Duration",
+    "Evaluating",
+    "EventHandler",
     "ExecutionEvent",
     "ExecutionResult",
+    "Executor",
     "FileInfo",
+    "Files",
+    "Forking",
+    "Hazard",
+    "Holding",
     "ImageString",
     "Jupyter",
     "JupyterServer",
     "KernelPool",
+    "Lease",
     "Limits",
     "Sandbox",
+    "Status",
+    "Stopping",
+    "Streaming",
     "Variable",
+    "Workspace",
 ]

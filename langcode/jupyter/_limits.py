@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from langcode.errors import UsageError
+from langcode._arguments import check_count
 
 _SMALLEST = {"text_chars": 100, "output_bytes": 4096, "code_bytes": 1, "memory_bytes": 32 << 20}
 
@@ -20,9 +20,5 @@ class Limits:
     def __post_init__(self) -> None:
         for name in (field.name for field in fields(self)):
             value = getattr(self, name)
-            if (value, name) != (None, "memory_bytes") and (
-                type(value) is not int or value < _SMALLEST[name]
-            ):
-                raise UsageError(
-                    f"Limits.{name} must be a whole number from {_SMALLEST[name]:,} up, not {value!r}."
-                )
+            if (value, name) != (None, "memory_bytes"):
+                check_count(f"Limits.{name}", value, _SMALLEST[name])

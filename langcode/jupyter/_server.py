@@ -18,14 +18,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 
+from langcode._arguments import check_count
+from langcode._concurrency import core
 from langcode._durations import Duration, describe, to_seconds
 from langcode._extras import needs_extra
-from langcode._loop import core
 from langcode.errors import RemoteError, UsageError
-from langcode.jupyter.backends._environment import kernel_environment
+from langcode.jupyter.backends.local._environment import kernel_environment
 
 if TYPE_CHECKING:
-    from langcode.jupyter.backends._supervisor import Process
+    from langcode.jupyter.backends.forked._supervisor import Process
 
 _POLL_SECONDS = 0.02
 _EXIT_SECONDS = 6
@@ -69,8 +70,8 @@ class JupyterServer:
             raise RemoteError("Launching a server needs Linux or macOS. On Windows, run `jupyter server`.")
         with needs_extra("server", "Launching a Jupyter server"):
             import_module("jupyter_server")
-        if port is not None and (type(port) is not int or not 0 <= port < 1 << 16):
-            raise UsageError(f"port must be a whole number up to 65535, not {port!r}.")
+        if port is not None:
+            check_count("port", port, 0, 65535)
         root = os.path.abspath(os.path.expanduser(cwd or "."))
         if not os.path.isdir(root):
             raise UsageError(f"The working folder {root} does not exist, or is not a folder.")
@@ -95,8 +96,8 @@ class JupyterServer:
         return f"<JupyterServer at {self.url}>"
 
     async def _start(self, root: str, port: int, environment: dict[str, str], seconds: float | None) -> None:
-        from langcode.jupyter.backends._site import host_site
-        from langcode.jupyter.backends._supervisor import Process
+        from langcode.jupyter.backends.forked._site import host_site
+        from langcode.jupyter.backends.forked._supervisor import Process
 
         try:
             with anyio.move_on_after(seconds):

@@ -16,8 +16,8 @@ from urllib.parse import urlsplit
 import anyio
 import anyio.to_thread
 
+from langcode._concurrency import Job, callers, waker
 from langcode._durations import to_seconds
-from langcode._loop import Job, callers, waker
 from langcode.errors import ModelError, UsageError, UsageTypeError
 from langcode.models._protocol import Message, ModelReply, ModelRequest, OnText, ToolRefusedError
 from langcode.models._wire import ChatExchange, Json, ResponsesExchange

@@ -3,7 +3,7 @@ import pytest
 
 from langcode.errors import CellTimeoutError, KernelError, SessionClosedError
 from langcode.jupyter import AsyncJupyter, Jupyter
-from langcode.jupyter._facades import as_async
+from langcode.jupyter.client import as_async
 
 pytestmark = pytest.mark.anyio
 
@@ -63,7 +63,7 @@ async def test_a_session_outlives_the_task_that_opened_it():
 
 async def test_a_hold_goes_ahead_of_other_callers():
     with Jupyter.local() as blocking:
-        async with as_async(blocking)._hold() as held:
+        async with as_async(blocking).hold() as held:
             await held.run_cell("order = []")
             outsider = blocking.stream_cell("order + ['outsider']")
             blocking.stop_execution()
@@ -75,12 +75,9 @@ async def test_a_hold_goes_ahead_of_other_callers():
 async def test_a_query_is_silent_and_can_fail_or_be_cancelled():
     async with AsyncJupyter.local() as jupyter:
         await jupyter.run_cell("x = 'é\\n'")
-        assert await jupyter._query("result = [user_ns['x'], given]", given={"a": None}) == [
-            "é\n",
-            {"a": None},
-        ]
+        assert await jupyter.evaluate("[x, {'a': None}]") == ["é\n", {"a": None}]
         with pytest.raises(KernelError, match="ZeroDivisionError"):
-            await jupyter._query("1 / 0")
+            await jupyter.evaluate("1 / 0")
         with anyio.move_on_after(0.2):
-            await jupyter._query("import time; time.sleep(600)")
-        assert (await jupyter.run_cell("len(x), 'given' in dir(), len(In)")).text == "(2, False, 3)"
+            await jupyter.evaluate("__import__('time').sleep(600)")
+        assert (await jupyter.run_cell("len(x), len(In)")).text == "(2, 3)"

@@ -6,9 +6,9 @@ import os
 import anyio
 import pytest
 
-from langcode._loop import core
+from langcode._concurrency import core
 from langcode.jupyter.backends import _pipes
-from langcode.jupyter.kernel.output import Outlet
+from langcode.jupyter.kernel.shell.output import Outlet
 
 
 def message(kind, **content):

@@ -14,7 +14,7 @@ from jupyter_client import BlockingKernelClient
 
 from langcode.errors import CellTimeoutError, CheckpointError, KernelError, UsageError
 from langcode.jupyter import AsyncJupyter, Jupyter, Limits
-from langcode.jupyter.backends._templates import MAX_TEMPLATES
+from langcode.jupyter.backends.forked._templates import MAX_TEMPLATES
 from tests.support.processes import KERNEL_ENV, eventually, is_running, make_environment, pid_of
 
 

@@ -10,8 +10,7 @@ import anyio
 import pytest
 
 from langcode.errors import ModelError, UsageError
-from langcode.models import ModelReply, ModelRequest, OpenAIModel, Usage
-from langcode.models._protocol import ForcedTool, ToolRefusedError
+from langcode.models import ForcedTool, ModelReply, ModelRequest, OpenAIModel, ToolRefusedError, Usage
 from tests.support.openai_server import Answer, OpenAIServer, Raw, Refuse
 
 HELLO = ModelRequest([{"role": "user", "content": "Hello"}])

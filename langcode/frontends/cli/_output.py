@@ -23,8 +23,8 @@ class EventPrinter:
         self._at_line_start = True
 
     def __call__(self, event: ExecutionEvent) -> None:
-        from langcode.jupyter.output._bundles import image_of, readable
-        from langcode.jupyter.output._terminal import only_styles
+        from langcode.jupyter.output.bundles import image_of, readable
+        from langcode.jupyter.output.terminal import only_styles
 
         if self._json_lines:
             print(event.to_json(), flush=True)

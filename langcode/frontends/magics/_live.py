@@ -9,7 +9,7 @@ from IPython.display import clear_output, publish_display_data
 
 from langcode import agent
 from langcode.jupyter import ExecutionEvent
-from langcode.jupyter._display import inert
+from langcode.jupyter.output.display import inert
 
 _REDRAW_SECONDS = 0.1
 

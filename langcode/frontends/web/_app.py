@@ -23,7 +23,7 @@ from langcode.frontends.web._guard import AddressGuard
 from langcode.frontends.web._limits import WebLimits
 from langcode.frontends.web._sessions import Sessions
 from langcode.jupyter import KernelPool
-from langcode.models._resolve import ModelLike
+from langcode.models import ModelLike
 
 _STATUSES = {UsageError: 422, SessionClosedError: 404, CheckpointError: 409}
 _DEFAULT_LIMITS = WebLimits()

@@ -6,20 +6,20 @@ from typing import Any, Literal
 
 from pydantic import Field, TypeAdapter
 
+from langcode._event_model import EventModel
+from langcode._events import JSON_VERSION
 from langcode.agent import AgentEvent
-from langcode.agent._events import _Event
-from langcode.jupyter import ExecutionEvent
-from langcode.jupyter._events import JSON_VERSION, CellException, Status
+from langcode.jupyter import CellException, ExecutionEvent, Status
 
 
-class CellStarted(_Event):
+class CellStarted(EventModel):
     """The events up to `cell_finished` or `failed` are this cell's."""
 
     type: Literal["cell_started"] = "cell_started"
     code: str
 
 
-class CellFinished(_Event):
+class CellFinished(EventModel):
     """The cell's result, without the output that has been streamed already."""
 
     type: Literal["cell_finished"] = "cell_finished"
@@ -32,7 +32,7 @@ class CellFinished(_Event):
     exit_code: int | None
 
 
-class QuestionStarted(_Event):
+class QuestionStarted(EventModel):
     """The events up to `run_finished` or `failed` are the agent's work on this question."""
 
     type: Literal["question_started"] = "question_started"
@@ -40,7 +40,7 @@ class QuestionStarted(_Event):
     mode: Literal["run", "chat"]
 
 
-class Failed(_Event):
+class Failed(EventModel):
     """The cell or question could not go on, for a reason other than its code."""
 
     type: Literal["failed"] = "failed"
@@ -48,28 +48,28 @@ class Failed(_Event):
     message: str
 
 
-class CheckpointSaved(_Event):
+class CheckpointSaved(EventModel):
     type: Literal["checkpoint_saved"] = "checkpoint_saved"
     checkpoint: int
 
 
-class Restored(_Event):
+class Restored(EventModel):
     type: Literal["restored"] = "restored"
     checkpoint: int
 
 
-class Restarted(_Event):
+class Restarted(EventModel):
     type: Literal["restarted"] = "restarted"
 
 
-class SessionClosed(_Event):
+class SessionClosed(EventModel):
     """A session's last event."""
 
     type: Literal["session_closed"] = "session_closed"
     reason: Literal["requested", "idle", "shutdown"]
 
 
-class Gap(_Event):
+class Gap(EventModel):
     """Events that this client has not had are no longer kept. The stream goes on after them."""
 
     type: Literal["gap"] = "gap"

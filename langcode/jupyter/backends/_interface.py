@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from langcode.errors import CheckpointError
-from langcode.jupyter.kernel import wire
+from langcode.jupyter.kernel.shell import wire
 
 Message = dict[str, Any]
 """A Jupyter message. Those from a kernel need only `msg_type`, `parent_header` and `content`."""
@@ -44,7 +44,9 @@ class Kernel(ABC):
     loses_nothing = False
     """Whether all that it sent arrives even if it crashes, so that silence proves a cell never began."""
     setup: tuple[str, dict[str, Any]] | None = None
-    """A query, with its arguments, to run before the first cell."""
+    """A kernel-side function, as `_inject.call` names it, and its arguments, to call before the first cell."""
+    folder: str | None = None
+    """The working folder of a local kernel. A remote one knows its own."""
 
     loss: Loss | None = None
     """Set once the kernel, or its state, is gone."""
@@ -96,14 +98,14 @@ class Kernel(ABC):
         """Why a stopped cell has not ended, if that is no fault of the cell's: the network is down, say."""
         return None
 
-    async def checkpoint(self, *, force: bool) -> Frozen:
+    async def checkpoint(self, *, force: bool) -> KernelState:
         raise CheckpointError("Checkpoints need a local Python kernel on Linux, and this kernel is remote.")
 
 
-class Frozen(Protocol):
+class KernelState(Protocol):
     """A kernel's saved state."""
 
-    async def thaw(self) -> Kernel: ...
+    async def start_kernel(self) -> Kernel: ...
 
     async def close(self) -> None: ...
 

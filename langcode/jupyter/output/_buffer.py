@@ -3,7 +3,7 @@
 import sys
 from collections import deque
 
-from langcode.jupyter._events import ExecutionEvent
+from langcode.jupyter.output._events import ExecutionEvent
 
 EVENT_BYTES = 500
 """What an event costs in memory before its content."""

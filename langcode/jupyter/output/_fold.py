@@ -6,12 +6,13 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from langcode.jupyter._events import CellException, ExecutionEvent, ExecutionResult, MsgType, Status
+from langcode._events import now
 from langcode.jupyter._limits import Limits
-from langcode.jupyter.output import _bundles
+from langcode.jupyter.output import bundles
 from langcode.jupyter.output._buffer import EVENT_BYTES, EventBuffer, size_of
+from langcode.jupyter.output._events import CellException, ExecutionEvent, ExecutionResult, MsgType, Status
 from langcode.jupyter.output._page import Page
-from langcode.jupyter.output._terminal import without_codes
+from langcode.jupyter.output.terminal import without_codes
 
 _PIECE_CHARS = 1 << 18
 _INTERRUPTS = ("KeyboardInterrupt", "CancelledError")
@@ -67,7 +68,7 @@ class Fold:
             self._page.clear()
 
     def _add(self, event: ExecutionEvent) -> None:
-        event.cell_id = self._cell_id
+        event.cell_id, event.time = self._cell_id, now()
         size = EVENT_BYTES + sys.getsizeof(event.content)
         if event.msg_type != "stream":
             size += size_of([event.metadata, [v for v in event.data.values() if v is not event.content]])
@@ -83,9 +84,9 @@ class Fold:
 
     def _display(self, kind: MsgType, content: dict[str, Any]) -> None:
         data = {mime: _well_formed(v) if isinstance(v, str) else v for mime, v in content["data"].items()}
-        text = _well_formed(_bundles.readable(data))
-        content_type, content_format, richest = _bundles.richest(data) or ("console", "output", text)
-        image = _bundles.image_of(content_format, richest)
+        text = _well_formed(bundles.readable(data))
+        content_type, content_format, richest = bundles.richest(data) or ("console", "output", text)
+        image = bundles.image_of(content_format, richest)
         display_id = (content.get("transient") or {}).get("display_id")
         if kind == "update_display_data" and display_id is not None:
             self._page.update(text, image, display_id)
@@ -146,6 +147,7 @@ class Fold:
             truncated=self.truncated or self._page.truncated or self._retained.truncated,
             state_lost=state_lost,
             exit_code=self._exit_code if exit_code is None else exit_code,
+            time=now(),
         )
 
 

@@ -3,9 +3,9 @@
 from collections import deque
 from dataclasses import dataclass
 
-from langcode.jupyter._events import ImageString
 from langcode.jupyter._limits import Limits
-from langcode.jupyter.output._terminal import Terminal
+from langcode.jupyter.output._events import ImageString
+from langcode.jupyter.output.terminal import Terminal
 
 _UPDATABLE_DISPLAYS = 1000
 

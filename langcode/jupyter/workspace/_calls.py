@@ -10,22 +10,28 @@ import inspect
 import json
 import typing
 import uuid
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Annotated, Any
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
-from langcode._loop import call_user
+import anyio
+
+from langcode._concurrency import Job, Loop, call_user, callers, is_async, wait
 from langcode.errors import ToolError
 from langcode.jupyter.kernel.workspace import codec
 from langcode.jupyter.kernel.workspace.wire import CALL_TAG, Refusal, check_size, chunks
-from langcode.jupyter.workspace._loops import Loop
-from langcode.jupyter.workspace._parcels import Parcel, as_data, as_pickle
+from langcode.jupyter.workspace._packing import Packed, as_data, as_pickle
 
 if TYPE_CHECKING:
     from langcode.tools import Tool
 
 _MESSAGE_CHARS = 100_000
 _TICKET_CHARS = 16
+PATIENCE_SECONDS = 10.0
+"""How long a call waits for a blocked event loop to start it."""
 
+T = TypeVar("T")
 Answer = dict[str, Any]
 
 
@@ -35,7 +41,7 @@ class Exposed:
         from langcode.tools import as_tool  # pydantic is slow to import, and most sessions never need it.
 
         self.tool = tool = as_tool(function, name)
-        self.loop = loop if loop is not None and _is_async(tool.function) else Loop.langcodes()
+        self.loop = loop if loop is not None and is_async(tool.function) else callers
         self.description = {
             "id": uuid.uuid4().hex,
             "name": tool.name,
@@ -48,12 +54,6 @@ class Exposed:
         }
 
 
-def _is_async(function: Any) -> bool:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function), function.__call__)))
-
-
 def _written(annotation: Any) -> str | None:
     if annotation is inspect.Parameter.empty:
         return None
@@ -62,11 +62,14 @@ def _written(annotation: Any) -> str | None:
     return inspect.formatannotation(None if annotation is type(None) else annotation)
 
 
-class Switchboard:
+class CellCalls:
     """One cell's calls. They come one at a time: chunks of arguments, then requests for the result."""
 
-    def __init__(self, functions: Mapping[str, Exposed], context: contextvars.Context) -> None:
-        self._functions, self._context = functions, context
+    def __init__(
+        self, functions: Mapping[str, Exposed], context: contextvars.Context, made: Counter[str]
+    ) -> None:
+        """`made` counts each call as it starts."""
+        self._functions, self._context, self._made = functions, context, made
         self._arguments = bytearray()
         self._result: Any = None
         self._answers: Iterator[Answer] = iter(())
@@ -98,9 +101,35 @@ class Switchboard:
             if step == "argue":
                 return {}
             function, message, self._arguments = self._functions[name], self._arguments, bytearray()
+            self._made[name] += 1
             call = functools.partial(_call, function.tool, message)
-            self._result, self._answers = await function.loop.run(call, self._context.copy())
+            self._result, self._answers = await _run_in(function.loop, call, self._context)
         return next(self._answers)
+
+
+async def _run_in(loop: Loop, work: Callable[[], Awaitable[T]], context: contextvars.Context) -> T:
+    """Cancellation is passed on. Once the function's loop has ended, langcode's own takes its work."""
+    try:
+        job = context.copy().run(Job, loop, work)
+    except RuntimeError:
+        job = context.copy().run(Job, callers, work)
+    ended: Future[None] = Future()
+    job.future.add_done_callback(lambda _: ended.set_result(None))
+    try:
+        with anyio.move_on_after(PATIENCE_SECONDS):
+            await wait(ended)
+        if job.withdraw():
+            raise RuntimeError(
+                f"The event loop that this function runs in has been blocked for {PATIENCE_SECONDS:g} s. "
+                "If a blocking langcode call in that loop is the cause, await its async form instead."
+            )
+        await wait(ended)
+    finally:
+        if not ended.done():
+            job.cancel()
+    if (error := job.future.exception()) is not None:
+        raise RuntimeError(f"The function ended with {error!r}.") from error
+    return job.future.result()
 
 
 async def _call(tool: Tool, message: bytearray) -> tuple[Any, Iterator[Answer]]:
@@ -125,9 +154,9 @@ async def _call(tool: Tool, message: bytearray) -> tuple[Any, Iterator[Answer]]:
     return None, iter([_failure(failure)])
 
 
-def _in_chunks(parcel: Parcel) -> Iterator[Answer]:
-    for chunk, more in chunks(parcel.parts):
-        yield {"form": parcel.form, "more": more, "text": base64.b64encode(chunk).decode()}
+def _in_chunks(packed: Packed) -> Iterator[Answer]:
+    for chunk, more in chunks(packed.parts):
+        yield {"form": packed.form, "more": more, "text": base64.b64encode(chunk).decode()}
 
 
 def _failure(error: Exception) -> Answer:

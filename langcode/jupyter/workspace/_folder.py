@@ -11,17 +11,14 @@ import os
 from collections.abc import Callable, Collection
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
+from langcode._concurrency import call_user
 from langcode._files import replacing
-from langcode._loop import call_user
 from langcode.errors import UsageError, UsageTypeError
 from langcode.jupyter.kernel.workspace.wire import CHUNK_BYTES, Refusal, explain
 from langcode.jupyter.workspace._records import FileInfo
-from langcode.jupyter.workspace._requests import Requests, failing_to, placement_of
-
-if TYPE_CHECKING:
-    from langcode.jupyter._session import Session
+from langcode.jupyter.workspace._requests import Requests, Session, failing_to
 
 StrPath = str | os.PathLike[str]
 Content = bytes | bytearray | memoryview | str | os.PathLike[str] | IO[bytes]
@@ -39,9 +36,7 @@ def _text_of(path: StrPath) -> str:
 
 
 async def _requests(session: Session, path: str) -> Requests:
-    await session.ready()
-    placement = placement_of(session)
-    return Requests(session, "folder", root=placement and placement.cwd, path=path)
+    return Requests(session, "workspace.folder", root=(await session.ready()).folder, path=path)
 
 
 def _opened(data: Content) -> contextlib.AbstractContextManager[IO[bytes]]:

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import contextvars
-from typing import TYPE_CHECKING
+from collections import Counter
 
-from langcode.jupyter.workspace._calls import Exposed, Switchboard
-from langcode.jupyter.workspace._parcels import reads_arrow
-from langcode.jupyter.workspace._requests import Requests, failing_to
+from langcode.jupyter.backends._interface import Kernel
+from langcode.jupyter.workspace._calls import CellCalls, Exposed
+from langcode.jupyter.workspace._packing import reads_arrow
+from langcode.jupyter.workspace._requests import Requests, Session, failing_to
 
-if TYPE_CHECKING:
-    from langcode.jupyter._cell import Answerer
-    from langcode.jupyter._session import Session
-    from langcode.jupyter.backends._interface import Kernel
+called_by: contextvars.ContextVar[frozenset[Session]] = contextvars.ContextVar(
+    "called_by", default=frozenset()
+)
+"""The sessions whose event handlers or exposed functions are running in this context."""
 
 
-class WorkspaceState:
+class ExposedFunctions:
+    """A session's exposed functions. They are defined again in each kernel that the session moves to."""
+
     def __init__(self) -> None:
         self._functions: dict[str, Exposed] = {}
         self._defined_in: Kernel | None = None
+        self.calls_made: Counter[str] = Counter()
+        """How often cells have called each function."""
 
     async def expose(self, session: Session, function: Exposed) -> None:
         functions = self._functions | {function.tool.name: function}
@@ -26,28 +31,28 @@ class WorkspaceState:
         self._functions = functions
 
     async def before_cell(self, session: Session) -> None:
-        """Called in the session's turn, when `session.kernel` is ready."""
-        if self._functions and self._defined_in is not session.kernel:
+        """Called in the session's turn."""
+        if self._functions and self._defined_in is not await session.ready():
             await self._define(session, self._functions)
 
     async def _define(self, session: Session, functions: dict[str, Exposed]) -> None:
         with failing_to(f"expose {', '.join(functions)}"):
             descriptions = [function.description for function in functions.values()]
-            await Requests(session, "proxies").ask("define", functions=descriptions, arrow=reads_arrow())
-        self._defined_in = session.kernel
+            await Requests(session, "workspace.proxies").ask(
+                "define", functions=descriptions, arrow=reads_arrow()
+            )
+        self._defined_in = await session.ready()
 
-    def answerer(self, session: Session) -> Answerer | None:
+    def answerer(self, session: Session) -> CellCalls | None:
         """Who answers the cell's tagged input requests. This runs in the context of the cell's caller."""
         if not self._functions:
             return None
-        from langcode.jupyter._queue import called_by  # The queue imports the session, which imports this.
-
         context = contextvars.copy_context()
         context.run(called_by.set, called_by.get() | {session})
-        return Switchboard(self._functions, context)
+        return CellCalls(self._functions, context, self.calls_made)
 
-    def copy(self) -> WorkspaceState:
+    def copy(self) -> ExposedFunctions:
         """For a fork."""
-        state = WorkspaceState()
+        state = ExposedFunctions()
         state._functions = self._functions
         return state

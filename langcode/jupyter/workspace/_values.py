@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import keyword
 import unicodedata
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from langcode._loop import call_user
+from langcode._concurrency import call_user
 from langcode.errors import UsageError
 from langcode.jupyter.kernel.workspace import codec
 from langcode.jupyter.kernel.workspace.wire import CHUNK_BYTES, Refusal, check_size, chunks
-from langcode.jupyter.workspace._parcels import Parcel, as_data, as_pickle, reads_arrow
+from langcode.jupyter.workspace._packing import Packed, as_data, as_pickle, reads_arrow
 from langcode.jupyter.workspace._records import Variable
-from langcode.jupyter.workspace._requests import Requests, failing_to
-
-if TYPE_CHECKING:
-    from langcode.jupyter._session import Session
+from langcode.jupyter.workspace._requests import Requests, Session, failing_to
 
 
 def _identifier(name: str) -> str:
@@ -29,29 +26,29 @@ def _identifier(name: str) -> str:
 async def put(session: Session, name: str, value: Any) -> None:
     name = _identifier(name)
     with failing_to(f"set {name!r}"):
-        parcel = await call_user(as_pickle, value)
+        packed = await call_user(as_pickle, value)
         try:
-            await _send(session, name, parcel)
+            await _send(session, name, packed)
         except Refusal as refusal:
             try:
-                parcel = await call_user(as_data, value)
+                packed = await call_user(as_data, value)
             except Refusal:
                 raise refusal from None
-            await _send(session, name, parcel)
+            await _send(session, name, packed)
 
 
-async def _send(session: Session, name: str, parcel: Parcel) -> None:
-    requests = Requests(session, "namespace")
+async def _send(session: Session, name: str, packed: Packed) -> None:
+    requests = Requests(session, "workspace.namespace")
     async with requests.transfer():
         offset = 0
-        for chunk, more in chunks(parcel.parts):
-            await requests.ask("put", chunk, name=name, form=parcel.form, offset=offset, more=more)
+        for chunk, more in chunks(packed.parts):
+            await requests.ask("put", chunk, name=name, form=packed.form, offset=offset, more=more)
             offset += len(chunk)
 
 
 async def take(session: Session, name: str) -> Any:
     name = _identifier(name)
-    requests, message, more = Requests(session, "namespace"), bytearray(), True
+    requests, message, more = Requests(session, "workspace.namespace"), bytearray(), True
     with failing_to(f"get {name!r}"):
         async with requests.transfer():
             while more:
@@ -67,5 +64,5 @@ async def take(session: Session, name: str) -> Any:
 
 async def describe(session: Session) -> dict[str, Variable]:
     with failing_to("list the variables"):
-        rows = await Requests(session, "summaries").ask("describe")
+        rows = await Requests(session, "workspace.summaries").ask("describe")
         return {str(name): Variable(str(name), str(kind), str(summary)) for name, kind, summary in rows}

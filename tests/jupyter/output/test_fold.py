@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from langcode.jupyter import Limits
 from langcode.jupyter.output._fold import Fold
-from langcode.jupyter.output._terminal import only_styles
+from langcode.jupyter.output.terminal import only_styles
 
 CODES = [
     "\n",

@@ -17,7 +17,10 @@ def test_each_of_200_sessions_runs_its_cell_once_and_leaves_the_kernel_as_it_was
             code = "turns = [0]; 1" if turn == 0 else f"turns.append({turn}); len(turns)"
             assert jupyter.run_cell(code, timeout=60_000).text == str(turn + 1)
     with attach() as jupyter:
-        assert jupyter.run_cell("import sys; '_langcode' in sys.modules").text == "False"
+        assert (
+            jupyter.run_cell("import sys; any(name.startswith('_langcode') for name in sys.modules)").text
+            == "False"
+        )
 
 
 def test_input_and_timeouts_work_without_the_additions(attach):

@@ -14,8 +14,8 @@ from pydantic import BaseModel, Field
 
 from langcode.errors import CellTimeoutError, ToolError
 from langcode.jupyter import AsyncJupyter, Jupyter
-from langcode.jupyter._facades import as_async
-from langcode.jupyter.workspace import _loops
+from langcode.jupyter.client import as_async
+from langcode.jupyter.workspace import _calls
 from langcode.tools import as_tool
 from tests.jupyter.workspace.conftest import run
 
@@ -47,7 +47,7 @@ def test_cells_call_sync_and_async_functions(anywhere):
 async def test_queries_can_call_them_as_an_agents_tests_do(anywhere):
     anywhere.expose(double)
     run(anywhere, "def solution(n): return double(n) + 1")
-    assert await as_async(anywhere)._query("result = user_ns['solution'](3)") == 7
+    assert await as_async(anywhere).evaluate("solution(3)") == 7
 
 
 def test_signature_and_docstring(anywhere):
@@ -249,7 +249,7 @@ def test_a_deleted_function_is_back_in_the_next_cell(jupyter):
 def test_an_ordinary_cell_costs_no_extra_request(jupyter, monkeypatch):
     jupyter.expose(double)
     jupyter.files.list()
-    monkeypatch.setattr(jupyter._session, "query", None)
+    monkeypatch.setattr(jupyter._session, "evaluate", None)
     assert run(jupyter, "double(1)") == "2"
 
 
@@ -309,7 +309,7 @@ def test_a_loop_that_is_blocked_or_has_ended(jupyter, monkeypatch, backend):
     async def main():
         await as_async(jupyter).expose(double)
         with monkeypatch.context() as patch:
-            patch.setattr(_loops, "PATIENCE_SECONDS", 0.1)
+            patch.setattr(_calls, "PATIENCE_SECONDS", 0.1)
             assert "has been blocked" in failure(jupyter, "double(1)")
 
     anyio.run(main, backend=backend)

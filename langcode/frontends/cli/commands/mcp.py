@@ -28,7 +28,7 @@ def mcp(
     from langcode.frontends._code_tool import DEFAULT_TIMEOUT
     from langcode.frontends._mcp import build_server
     from langcode.jupyter import KernelPool
-    from langcode.jupyter._facades import as_async
+    from langcode.jupyter.client import as_async
 
     with KernelPool(size=0, **served_options(env, sandbox, url, cwd)) as pool, pool.acquire() as jupyter:
 

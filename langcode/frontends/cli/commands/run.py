@@ -23,11 +23,9 @@ from langcode.frontends.cli._options import (
 )
 from langcode.frontends.cli._output import DEFAULT_IMAGES, EventPrinter
 
-_AS_SCRIPT = """
-import os, sys
-user_ns["__file__"] = sys.argv[0] = path
-sys.path.insert(0, os.path.dirname(path))
-"""
+_AS_SCRIPT = (
+    "import os, sys; cells['__file__'] = sys.argv[0] = path; sys.path.insert(0, os.path.dirname(path))"
+)
 
 
 def register(app: typer.Typer) -> None:
@@ -49,7 +47,7 @@ def run(
     json_lines: JsonOption = False,
 ) -> None:
     """Run a script or a notebook in a kernel, with live output. A notebook stops at its first error."""
-    from langcode.jupyter._notebook import Outputs, write_notebook
+    from langcode.jupyter.output.notebook import Outputs, write_notebook
 
     if (file is None) == (code is None):
         raise UsageError("Give a FILE to run, or -c CODE, but not both.")
@@ -71,9 +69,8 @@ def run(
     show, outputs = EventPrinter(json_lines, images), Outputs()
     with open_kernel(env, sandbox, url, kernel_name=kernel) as jupyter:
         if file not in (None, "-") and not is_notebook and kernel is None:
-            jupyter._run(
-                lambda session: session.query(_AS_SCRIPT, {"path": str(Path(file or "").absolute())})
-            )
+            path = str(Path(file or "").absolute())
+            jupyter.evaluate(f"exec({_AS_SCRIPT!r}, {{'cells': globals(), 'path': {path!r}}})")
         try:
             for count, cell in enumerate(cells, 1):
                 stream = jupyter.stream_cell(cell["source"], timeout)

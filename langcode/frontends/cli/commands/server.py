@@ -23,7 +23,7 @@ def server(
     json_lines: Annotated[bool, typer.Option("--json", help="Print the URL and token as JSON.")] = False,
 ) -> None:
     """Run a Jupyter server on loopback until Ctrl-C, and print its URL and token."""
-    from langcode._loop import core
+    from langcode._concurrency import core
     from langcode.jupyter import JupyterServer
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # So that kernels get to save their open files.

@@ -13,11 +13,10 @@ from typing import Any
 
 import anyio
 
-from langcode._loop import core
+from langcode._concurrency import core
 from langcode.errors import RemoteError, UsageError
 from langcode.jupyter._limits import Limits
 from langcode.jupyter.backends._interface import Backend, Kernel
-from langcode.jupyter.backends._stock import stock_setup
 from langcode.jupyter.backends.remote._address import parse_address
 from langcode.jupyter.backends.remote._api import Api, NotFoundError
 from langcode.jupyter.backends.remote._kernel import RemoteKernel
@@ -27,13 +26,6 @@ _EXIT_SECONDS = 3
 _BUSY_PATIENCE_SECONDS = 0.2
 _IDLE_PATIENCE_SECONDS = 10
 _FRAME_BYTES = 256 << 20
-
-_PRIVATE_FOLDER = """
-import atexit, os, shutil, tempfile, IPython
-os.chdir(tempfile.mkdtemp(prefix="langcode-"))
-IPython.get_ipython().starting_dir = os.getcwd()  # The root of `files`.
-atexit.register(shutil.rmtree, os.getcwd(), ignore_errors=True)
-"""
 
 _started: dict[str, Api] = {}
 """By kernel id. Nothing on a server ends a kernel whose client has left."""
@@ -90,8 +82,7 @@ class RemoteBackend(Backend):
         }
         kernel.is_python = self.kernelspec["language"].lower() == "python"
         if kernel.is_ours and kernel.is_ipykernel:
-            source, arguments = stock_setup()
-            kernel.setup = (_PRIVATE_FOLDER if self._private_cwd else "") + source, arguments
+            kernel.setup = "jupyter.kernel.shell.stock:set_up", {"private_folder": self._private_cwd}
         return kernel
 
     async def restart(self, kernel: Kernel) -> Kernel:

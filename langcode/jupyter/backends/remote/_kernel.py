@@ -19,8 +19,8 @@ from typing import Any
 import anyio
 from websockets.asyncio.client import ClientConnection
 
+from langcode._concurrency import core
 from langcode._durations import describe
-from langcode._loop import core
 from langcode.errors import RemoteError
 from langcode.jupyter.backends._interface import Channel, Kernel, Loss, Message, Watcher
 from langcode.jupyter.backends.remote._api import Api, NotFoundError, UnreachableError

@@ -12,7 +12,7 @@ import anyio
 from websockets import ConnectionClosed, State
 from websockets.asyncio.client import ClientConnection
 
-from langcode._loop import core
+from langcode._concurrency import core
 from langcode.errors import RemoteError
 from langcode.jupyter.backends._interface import Message
 from langcode.jupyter.backends.remote import _frames

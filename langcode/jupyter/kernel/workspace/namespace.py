@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from . import codec, parcels, summaries
+from . import codec, summaries, unpacking
 from .wire import Refusal, chunks
 
 # By transfer, since two sessions may be attached to one kernel.
@@ -24,7 +24,7 @@ def put(transfer: str, name: str, form: str, offset: int, more: bool, chunk: byt
         _arriving[transfer] = bytearray()
     _arriving[transfer] += chunk
     if not more:
-        _shell().push({name: parcels.unpack(_arriving.pop(transfer), form)})
+        _shell().push({name: unpacking.unpack(_arriving.pop(transfer), form)})
 
 
 def take(transfer: str, name: str, arrow: bool, offset: int) -> tuple[bool, bytes]:

@@ -14,7 +14,7 @@ import sys
 _PIP_INSTALL = ["install", "--no-input", "--disable-pip-version-check", "--progress-bar", "off"]
 
 
-def install(packages: list[str], root: str | None, host_pip: list[str] | None) -> None:
+def install(namespace: object, packages: list[str], root: str | None, host_pip: list[str] | None) -> None:
     process = subprocess.Popen(
         [*_installer(host_pip), "--", *packages],
         cwd=root or sys.modules["IPython"].get_ipython().starting_dir,

@@ -19,7 +19,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import codec, parcels
+from . import codec, unpacking
 from .wire import CALL_TAG, Refusal, Verbatim, chunks
 
 _POLL_MILLISECONDS = 50
@@ -178,7 +178,7 @@ def _collect(ask: Callable[..., dict[str, Any]], answer: dict[str, Any]) -> Any:
     while "error" not in answer:
         message += base64.b64decode(answer["text"])
         if not answer["more"]:
-            return parcels.unpack(message, answer["form"])
+            return unpacking.unpack(message, answer["form"])
         answer = ask(step="more")
     raise Refusal(answer["error"]["message"])
 

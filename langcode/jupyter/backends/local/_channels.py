@@ -1,0 +1,99 @@
+"""The host's ZeroMQ sockets to one local kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import secrets
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import zmq
+from jupyter_client.connect import write_connection_file
+
+from langcode._concurrency import core
+from langcode.jupyter.backends._interface import Message
+from langcode.jupyter.kernel.shell import wire
+
+_EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+_MESSAGES_A_TURN = 100
+
+
+@functools.cache
+def _context(pid: int) -> zmq.Context[Any]:
+    context: zmq.Context[Any] = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))
+    return context
+
+
+class Channels:
+    """Writes a connection file for a kernel to bind to. The sockets are ipc, or else encrypted loopback TCP."""
+
+    def __init__(self, folder: str, deliver: Callable[[Message], None]) -> None:
+        self._deliver = deliver
+        self._key = secrets.token_hex(16).encode()
+        self._sockets: dict[str, Any] = {}
+        stem = os.path.join(folder, secrets.token_hex(6))
+        self.is_encrypted = not zmq.has("ipc")
+        address: dict[str, Any] = {"transport": "ipc", "ip": stem}
+        if self.is_encrypted:
+            public, secret = zmq.curve_keypair()
+            address = {
+                "transport": "tcp",
+                "ip": "127.0.0.1",
+                "curve_publickey": public,
+                "curve_secretkey": secret,
+            }
+        self.file, info = write_connection_file(f"{stem}.json", key=self._key, **address)
+        self._info: dict[str, Any] = dict(info)
+        self._files = [
+            self.file,
+            *(f"{stem}-{port}" for name, port in info.items() if name.endswith("_port")),
+        ]
+
+    def connect(self, names: Iterable[str], identity: str) -> None:
+        for name in names:
+            socket = self._sockets[name] = _context(os.getpid()).socket(
+                zmq.SUB if name == "iopub" else zmq.DEALER
+            )
+            socket.set(zmq.LINGER, 0)
+            socket.set(zmq.RECONNECT_IVL, 10)
+            if name == "iopub":
+                socket.set(zmq.RCVHWM, 0)  # At the default mark, the kernel drops messages without a word.
+                socket.set(zmq.SUBSCRIBE, b"")
+            else:
+                socket.set(zmq.IDENTITY, identity.encode())
+            ip, port = self._info["ip"], self._info[f"{name}_port"]
+            if self.is_encrypted:
+                socket.curve_serverkey = self._info["curve_publickey"].encode()
+                socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+            socket.connect(f"tcp://{ip}:{port}" if self.is_encrypted else f"ipc://{ip}-{port}")
+            core.loop.add_reader(socket.get(zmq.FD), self._read, socket)
+            self._read(socket)
+
+    def send(self, name: str, message: Message) -> None:
+        if (socket := self._sockets.get(name)) is not None:
+            with contextlib.suppress(zmq.Again):
+                socket.send_multipart(wire.pack(self._key, message), _NOBLOCK)
+            core.loop.call_soon(self._read, socket)  # Sending uses up the descriptor's edge.
+
+    def _read(self, socket: Any) -> None:
+        for _ in range(_MESSAGES_A_TURN):
+            if socket.closed or not socket.get(_EVENTS) & _POLLIN:
+                return
+            frames = socket.recv_multipart(_NOBLOCK)
+            with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
+                self._deliver(wire.unpack(self._key, frames)[1])
+        core.loop.call_soon(self._read, socket)
+
+    def close(self) -> None:
+        """Deliver what has arrived, then stop."""
+        while self._sockets:
+            _, socket = self._sockets.popitem()
+            self._read(socket)
+            core.loop.remove_reader(socket.get(zmq.FD))
+            socket.close()
+        while self._files:
+            with contextlib.suppress(OSError):
+                os.unlink(self._files.pop())

@@ -1,0 +1,1 @@
+"""What cells changed: variables, files, and calls of exposed functions."""

@@ -1,0 +1,223 @@
+"""The blocking way to drive a session. `_async.py` has the same methods, and neither has logic of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from langcode._concurrency import core
+from langcode._durations import Duration
+from langcode.errors import UsageError
+from langcode.jupyter.backends._interface import Backend
+from langcode.jupyter.client._cell_stream import CellStream, EventHandler
+from langcode.jupyter.client._checkpoint import Checkpoint, state_of, take_checkpoint
+from langcode.jupyter.client._files import Files
+from langcode.jupyter.client._handle import Handle
+from langcode.jupyter.output._events import ExecutionResult
+from langcode.jupyter.output.notebook import write_notebook
+from langcode.jupyter.session._cell import Cell
+from langcode.jupyter.session._install import INSTALL_TIMEOUT, Installation
+from langcode.jupyter.session._session import Session, Settings
+from langcode.jupyter.workspace import _values
+from langcode.jupyter.workspace._calls import Exposed
+from langcode.jupyter.workspace._records import Variable
+
+
+class Jupyter(Handle):
+    """A session with a kernel, for blocking code. Open one with `Jupyter.local()` or `Jupyter.remote(url)`.
+
+    Any thread may use it, and concurrent calls queue in order. After `close`, every call raises
+    `SessionClosedError`. A call that needs a kernel raises `KernelError` if none can be started.
+    """
+
+    @classmethod
+    def _open(cls, backend: Backend, settings: Settings, event_handler: EventHandler | None) -> Self:
+        if inspect.iscoroutinefunction(event_handler):
+            raise UsageError("An async event_handler needs AsyncJupyter.")
+        jupyter = super()._open(backend, settings, event_handler)
+        core.run(jupyter._start)
+        return jupyter
+
+    # Cells
+
+    def run_cell(
+        self, code: str, timeout: Duration | None = None, stdin: str | None = None
+    ) -> ExecutionResult:
+        """Run code to its end.
+
+        Args:
+            code: The cell's source. It may use IPython's magics and top-level `await`.
+            timeout: Milliseconds or a timedelta. Default: the session's.
+            stdin: Text for `input()` and `sys.stdin`.
+
+        Returns:
+            The cell's output and how it ended. An exception in the code, or a crash, is a result too.
+
+        Raises:
+            CellTimeoutError: If the cell ran past its timeout and was stopped.
+        """
+        cell = self._cell(code, timeout, stdin, streamed=self.event_handler is not None)
+        return self._finish(cell, self.event_handler)
+
+    def stream_cell(self, code: str, timeout: Duration | None = None, stdin: str | None = None) -> CellStream:
+        """Submit code at once, and return a stream of its events. The arguments are those of `run_cell`."""
+        cell = self._cell(code, timeout, stdin, streamed=True)
+        return CellStream(self._queue, cell, self.event_handler, self._owner)
+
+    def evaluate(self, expression: str, timeout: Duration | None = None) -> Any:
+        """Evaluate a Python expression silently: it makes no events and is not kept as a cell.
+
+        Args:
+            expression: Its value must be something that `json.dumps` takes.
+            timeout: Milliseconds or a timedelta. Default: the session's.
+
+        Returns:
+            The value, as JSON data.
+
+        Raises:
+            EvaluationError: If the expression raised an exception.
+            NoAnswerError: If it ran past the timeout, or the kernel died.
+        """
+        return self._run(self._evaluation(expression, timeout))
+
+    @contextlib.contextmanager
+    def hold(self, timeout: Duration | None = None) -> Iterator[Self]:
+        """Have the session to yourself for a `with` block, while every other caller waits.
+
+        Args:
+            timeout: The default for cells that are run through the hold.
+
+        Yields:
+            The same session. Make your calls through this object: calls through the original wait too.
+        """
+        with self._requesting_hold(timeout) as granted:
+            yield granted.result()
+
+    def restart(self) -> None:
+        """Stop the running cell, and replace the kernel with a fresh one. Checkpoints stay valid."""
+        self.stop_execution()
+        self._run(Session.restart)
+
+    def to_notebook(self, path: str | os.PathLike[str]) -> Path:
+        """Write the session's cells and outputs to a notebook file, and return its path.
+
+        Cells that were rolled back are left out.
+        """
+        return write_notebook(self._run(Session.to_notebook), path)
+
+    # Time travel
+
+    def checkpoint(self, *, force: bool = False) -> Checkpoint:
+        """Keep the whole live interpreter, to go back to with `restore`.
+
+        Args:
+            force: Go ahead although threads, connections or open files make that unsafe.
+
+        Raises:
+            CheckpointError: If it would be unsafe, or this kind of kernel cannot be forked.
+        """
+        return self._run(lambda session: take_checkpoint(session, force=force))
+
+    def restore(self, point: Checkpoint) -> None:
+        """Go back to a checkpoint, which can be used again. Files are not rolled back.
+
+        Raises:
+            CheckpointError: If the checkpoint is closed, or is of an unrelated session.
+        """
+        self._run(lambda session: session.restore(state_of(point)))
+
+    def fork(self, *, force: bool = False) -> Self:
+        """Return an independent session with the same state, options and working folder.
+
+        `force`, and what may be raised, are as for `checkpoint`.
+        """
+        return self._run(lambda session: self._branch(session, force=force))
+
+    # The workspace
+
+    @property
+    def files(self) -> Files:
+        """The session's working folder."""
+        return Files(self)
+
+    def set(self, name: str, value: Any) -> None:
+        """Give the kernel a variable called `name`, with a copy of `value`.
+
+        Raises:
+            WorkspaceError: If the value does not pickle, or the kernel cannot load it.
+        """
+        self._run(lambda session: _values.put(session, name, value))
+
+    def get(self, name: str) -> Any:
+        """Return a copy of a variable that holds data: plain values, dates, decimals, NumPy or pandas objects.
+
+        Raises:
+            WorkspaceError: If there is no such variable, or its value is not data.
+        """
+        return self._run(lambda session: _values.take(session, name))
+
+    def variables(self) -> dict[str, Variable]:
+        """Return the kernel's variables, by name, each with its type and a short summary."""
+        return self._run(_values.describe)
+
+    def expose(self, function: Callable[..., Any], name: str | None = None) -> None:
+        """Let cells call a function, which runs on the host.
+
+        Args:
+            function: A sync or async function, or a `Tool`.
+            name: What cells call it. Default: its own name.
+
+        Raises:
+            ToolError: If the function cannot serve as a tool.
+        """
+        # Not in the caller's loop, if it has one: this class blocks that loop for as long as a cell runs.
+        exposed = Exposed(function, name, loop=None)
+        self._run(lambda session: session.functions.expose(session, exposed))
+
+    def install(
+        self,
+        *packages: str | os.PathLike[str],
+        timeout: Duration | None = INSTALL_TIMEOUT,
+        event_handler: EventHandler | None = None,
+    ) -> ExecutionResult:
+        """Install packages into the kernel's environment, and return the installer's output.
+
+        Args:
+            packages: One requirement, or one path, in each argument.
+            timeout: Milliseconds or a timedelta.
+            event_handler: Gets the output as it comes. Default: the session's handler.
+
+        Raises:
+            WorkspaceError: If the installer fails.
+        """
+        self._queue.check_usable()
+        cell = Installation(self._session, packages, timeout)
+        return cell.check(self._finish(cell, event_handler or self.event_handler))
+
+    # The end
+
+    def close(self) -> None:
+        """End the kernel, all that it started, and the session's checkpoints."""
+        if not self._session.is_inherited:
+            core.run(self._session.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _finish(self, cell: Cell, handler: EventHandler | None) -> ExecutionResult:
+        stream = CellStream(self._queue, cell, handler, self._owner)
+        for _ in stream:
+            pass
+        return stream.result
+
+
+def as_sync(jupyter: Handle) -> Jupyter:
+    """A blocking handle on the same session."""
+    return jupyter if isinstance(jupyter, Jupyter) else Jupyter._sharing(jupyter)

@@ -1,0 +1,66 @@
+"""The five ZeroMQ sockets of the Jupyter protocol, all served from the main thread."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import threading
+from typing import Any
+
+import zmq
+
+from ..forking import descriptors
+
+_KINDS = {"shell": zmq.ROUTER, "control": zmq.ROUTER, "stdin": zmq.ROUTER, "iopub": zmq.XPUB, "hb": zmq.REP}
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+
+
+class Sockets:
+    def __init__(self, connection_file: str) -> None:
+        with open(connection_file) as file:
+            info = json.load(file)
+        self.key: bytes = info["key"].encode()
+        self.lock = threading.RLock()
+        """Any thread may publish."""
+        self.by_name: dict[str, Any] = {}
+        self._addresses: set[object] = set()
+        before = descriptors.list_open()
+        self._context = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, 8)
+        for name, kind in _KINDS.items():
+            channel = self.by_name[name] = self._context.socket(kind)
+            if info.get("curve_secretkey"):
+                channel.curve_secretkey = info["curve_secretkey"].encode()
+                channel.curve_server = True
+            ip, port = info["ip"], info[f"{name}_port"]
+            is_ipc = info["transport"] == "ipc"
+            channel.bind(f"ipc://{ip}-{port}" if is_ipc else f"tcp://{ip}:{port}")
+            self._addresses.add(f"{ip}-{port}" if is_ipc else (ip, port))
+        self._made = descriptors.list_open() - before
+        self._served = [(name, self.by_name[name]) for name in ("shell", "control", "iopub", "hb")]
+        self.signals: list[int] = [channel.getsockopt(zmq.FD) for _, channel in self._served]
+        """Descriptors to wait on once `receive` has given nothing."""
+
+    def receive(self) -> tuple[str, list[bytes]] | None:
+        with self.lock:
+            for name, channel in self._served:
+                if channel.get(_EVENTS) & _POLLIN:
+                    return name, channel.recv_multipart()
+        return None
+
+    def holds(self, descriptor: int) -> bool:
+        """Whether ZeroMQ has this descriptor for these sockets. It may accept a connection at any time."""
+        if descriptor in self._made:
+            return True
+        with contextlib.suppress(OSError), descriptors.as_socket(descriptor) as view:
+            return view.getsockname() in self._addresses
+        return False
+
+    def abandon(self) -> None:
+        """In a fork, where ZeroMQ's threads are gone and its own clean-up would wait for them."""
+        for descriptor in filter(self.holds, descriptors.list_open()):
+            os.close(descriptor)
+        for channel in self.by_name.values():
+            channel.close()  # pyzmq sees the new pid, and only marks it as closed.
+        self._context.term()
