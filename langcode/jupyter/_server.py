@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import anyio
 
@@ -24,9 +24,7 @@ from langcode._durations import Duration, describe, to_seconds
 from langcode._extras import needs_extra
 from langcode.errors import RemoteError, UsageError
 from langcode.jupyter.backends.local._environment import kernel_environment
-
-if TYPE_CHECKING:
-    from langcode.jupyter.backends.forked._supervisor import Process
+from langcode.jupyter.backends.local._process import Process
 
 _POLL_SECONDS = 0.02
 _EXIT_SECONDS = 6
@@ -96,16 +94,15 @@ class JupyterServer:
         return f"<JupyterServer at {self.url}>"
 
     async def _start(self, root: str, port: int, environment: dict[str, str], seconds: float | None) -> None:
-        from langcode.jupyter.backends.forked._site import host_site
-        from langcode.jupyter.backends.forked._supervisor import Process
+        from langcode.jupyter.backends.local._systems import host_processes
 
         try:
             with anyio.move_on_after(seconds):
-                site = await host_site()
-                folder = self._folder = Path(tempfile.mkdtemp(prefix="", dir=site.folder))
+                processes = await host_processes()
+                folder = self._folder = Path(tempfile.mkdtemp(prefix="", dir=processes.folder))
                 config = folder / "config.json"
                 config.write_text(json.dumps(_config(root, port, self.token, folder)))
-                process = self._process = Process(site.supervisor)
+                process = self._process = processes.new_process()
                 await process.spawn(
                     # -P, or the user's files could hide the server's modules.
                     [sys.executable, "-P", "-m", "jupyter_server", f"--config={config}"],
