@@ -1,0 +1,9 @@
+"""Checkpoints that are copies of a kernel's variables, and states that are saved in a file.
+
+The kernel does all the pickling and unpickling (`kernel/copying/`). The host only stores bytes.
+"""
+
+from langcode.jupyter.checkpoints.copied._copies import Copies, Copy
+from langcode.jupyter.checkpoints.copied._saving import load, save
+
+__all__ = ["Copies", "Copy", "load", "save"]

@@ -1,0 +1,129 @@
+"""Checkpoints by copy."""
+
+from __future__ import annotations
+
+import contextlib
+import uuid
+import weakref
+from collections.abc import Iterator
+
+import anyio
+
+from langcode._concurrency import call_user
+from langcode.errors import CheckpointError, EvaluationError, NoAnswerError, WorkspaceError
+from langcode.jupyter.backends._interface import Kernel
+from langcode.jupyter.checkpoints.copied import _transfer
+from langcode.jupyter.checkpoints.copied._store import Store
+from langcode.jupyter.checkpoints.copied._transfer import Manifest, Record
+from langcode.jupyter.kernel.workspace.wire import chunks
+from langcode.jupyter.workspace._requests import Requests, Session, failing_to
+
+
+@contextlib.contextmanager
+def _failing_to(action: str) -> Iterator[None]:
+    try:
+        with failing_to(action):
+            yield
+    except WorkspaceError as error:
+        raise CheckpointError(str(error)) from error
+    except (EvaluationError, NoAnswerError) as error:
+        raise CheckpointError(f"Cannot {action}. {error}") from error
+
+
+class Copy:
+    """The variables of a kernel at one moment. It outlives the kernel.
+
+    Attributes:
+        uncopied: The names whose values could not be copied, with the reasons.
+    """
+
+    def __init__(self, store: Store, name: str, manifest: Manifest, digests: set[str]) -> None:
+        self._store, self._manifest, self._digests = store, manifest, digests
+        self.name, self.uncopied = name, manifest.uncopied
+        self.is_closed = False
+
+    async def restore(self, session: Session) -> dict[str, str]:
+        """Make the variables of the session's kernel what they were, and remove all others.
+
+        In the kernel that the copy was taken from, uncopied values stay in place. Exposed functions must be
+        defined first, since variables may refer to them.
+
+        Returns:
+            The names that did not come back, with the reasons.
+
+        Raises:
+            CheckpointError: The copy is closed, or the kernel could not take it.
+        """
+        if self.is_closed:
+            raise CheckpointError("This checkpoint is closed.")
+        with _failing_to("restore the variables"):
+            return await _transfer.put(session, self._manifest, self._read, self.name)
+
+    def _read(self, records: list[Record]) -> Iterator[bytes]:
+        pieces = (self._store.read(digest) for record in records for digest in record.digests)
+        return (chunk for chunk, _ in chunks(pieces))
+
+    async def close(self) -> None:
+        """Free the space that no other copy shares. It needs no turn of the session."""
+        if not self.is_closed:
+            self.is_closed = True
+            with anyio.CancelScope(shield=True):
+                await call_user(self._store.release, self._digests)
+
+
+class Copies:
+    """The copies of one session and its forks. What they have in common is stored once."""
+
+    def __init__(self) -> None:
+        self.store = Store()
+        self._holding: weakref.WeakKeyDictionary[Kernel, list[Copy]] = weakref.WeakKeyDictionary()
+
+    async def take(self, session: Session, *, hold: bool = True) -> Copy:
+        """Copy the variables of the session's kernel.
+
+        Args:
+            session: A session whose turn the caller has.
+            hold: Whether the kernel keeps uncopied values alive for a restore. A copy that is only for after
+                a crash should not: a file that a cell lets go of would stay open.
+
+        Raises:
+            CheckpointError: No copy could be made. The kernel and earlier copies are as they were.
+        """
+        name, used = uuid.uuid4().hex, await call_user(self.store.use_all)
+
+        def keep(listing: list[tuple[str, int]], chunk: bytes) -> None:
+            pieces, rest = {}, memoryview(chunk)
+            for digest, size in listing:
+                pieces[digest], rest = rest[:size], rest[size:]
+            self.store.add({digest: piece for digest, piece in pieces.items() if digest not in used})
+            used.update(pieces)
+
+        needed: set[str] = set()
+        try:
+            with _failing_to("copy the variables"):
+                await self.release_values(session)
+                manifest = await _transfer.take(session, keep, list(used), name if hold else None)
+                digests = {digest for record in manifest.records for digest in record.digests}
+                if not digests <= used:
+                    raise ValueError("The manifest lists pieces that never arrived.")
+                copy = Copy(self.store, name, manifest, digests)
+                if hold and copy.uncopied:
+                    self._holding.setdefault(await session.ready(), []).append(copy)
+                needed = digests
+                return copy
+        finally:
+            with anyio.CancelScope(shield=True):
+                await call_user(self.store.release, used - needed)
+
+    async def release_values(self, session: Session) -> None:
+        """Let the kernel drop the uncopied values of closed copies. Call it before a cell: it is mostly free."""
+        holding = self._holding.get(await session.ready(), [])
+        if closed := [copy for copy in holding if copy.is_closed]:
+            holding[:] = [copy for copy in holding if not copy.is_closed]
+            with _failing_to("release a checkpoint"):
+                await Requests(session, "copying.taking").ask("release", copies=[copy.name for copy in closed])
+
+    async def close(self) -> None:
+        """Delete every copy."""
+        with anyio.CancelScope(shield=True):
+            await call_user(self.store.close)

@@ -1,0 +1,119 @@
+"""The names that code has mentioned since they were last asked for.
+
+Code can change a variable that nothing else refers to only by mentioning its name, or by looking into the
+namespace as a whole. So this listens wherever code enters the kernel: cells, queries and langcode's own calls.
+"""
+
+from __future__ import annotations
+
+import gc
+import json
+import re
+import sys
+import unicodedata
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+EVERYTHING = "globals"
+"""Mentioning this counts as mentioning every variable."""
+# fmt: off
+REFLECTIVE = frozenset({
+    EVERYTHING, "locals", "vars", "eval", "exec", "get_ipython", "user_ns", "__main__", "modules", "__globals__",
+    "f_globals", "f_locals", "getargvalues", "get_objects", "get_referrers", "__subclasses__", "ctypes",
+    "last_value", "last_exc", "last_traceback",
+})
+# fmt: on
+_PACKAGE = __name__.partition(".")[0]
+_READERS = ("jupyter.kernel.copying.", "jupyter.kernel.changes.")
+"""Modules whose arguments name variables that they do not change."""
+_WORD = re.compile(r"[^\W\d]\w*")
+
+
+def nested_code(code: CodeType) -> list[CodeType]:
+    """The code of the functions, classes and comprehensions that are written directly in this code."""
+    return [constant for constant in code.co_consts if type(constant) is CodeType]
+
+
+def names_in(code: CodeType) -> set[str]:
+    """Words in strings count too, since libraries look variables up by them, as in `query("a > @limit")`."""
+    words = set(_words(code.co_consts))
+    if "__name__" in code.co_names:
+        words.discard("__main__")
+    return words.union(code.co_names, *map(names_in, nested_code(code)))
+
+
+def _words(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield from _WORD.findall(unicodedata.normalize("NFKC", value))
+    elif isinstance(value, (tuple, list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _words(item)
+
+
+class Mentions:
+    """Listens to one shell.
+
+    Attributes:
+        names: What has been mentioned. Whoever acts on them clears them.
+        code: By id, the code from cells that something still holds, and that can therefore still run.
+    """
+
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._hears_this_query = False
+        self.names = {EVERYTHING}
+        self.code: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
+        loader: Any = sys.modules[_PACKAGE]
+        loader.call = self._before(loader.call, self._hear_call)
+
+    def listen(self) -> None:
+        """Call this once in a query. Whoever wrapped the shell's methods earlier may have unwrapped them."""
+        if not self._hears_this_query:
+            self.names.add(EVERYTHING)
+            self._shell.run_code = self._before(self._shell.run_code, self._hear_cell)
+            evaluate = self._shell.user_expressions
+            self._shell.user_expressions = lambda expressions: self._evaluate(evaluate, expressions)
+
+    def remember(self, code: CodeType) -> None:
+        """Note code that runs in the namespace."""
+        self.code[id(code)] = code
+        for inner in nested_code(code):
+            self.remember(inner)
+
+    def find_functions(self) -> None:
+        """Search the heap for functions that were defined unheard: before listening began, or by `exec`."""
+        for each in gc.get_objects():
+            if type(each) is FunctionType and each.__globals__ is self._shell.user_ns:
+                self.remember(each.__code__)
+
+    @staticmethod
+    def _before(function: Callable[..., Any], hear: Callable[..., None]) -> Callable[..., Any]:
+        def heard(*args: Any, **kwargs: Any) -> Any:
+            hear(*args)
+            return function(*args, **kwargs)
+
+        return heard
+
+    def _hear_cell(self, code: Any = None, *_: object) -> None:
+        if type(code) is not CodeType:
+            self.names.add(EVERYTHING)
+            return
+        self.names |= names_in(code)
+        for inner in nested_code(code):
+            self.remember(inner)
+
+    def _hear_call(self, namespace: object, target: str, modules: list[str], arguments: str) -> None:
+        if not any(module.startswith(_READERS) for module in modules):
+            self.names.update(_words(json.loads(arguments)))
+
+    def _evaluate(self, evaluate: Callable[[Any], Any], expressions: dict[str, str]) -> Any:
+        for expression in expressions.values():
+            if _PACKAGE not in expression:
+                self.names.update(_words(expression))
+        self._hears_this_query = True
+        try:
+            return evaluate(expressions)
+        finally:
+            self._hears_this_query = False

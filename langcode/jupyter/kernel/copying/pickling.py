@@ -1,0 +1,314 @@
+"""Pickling variables so that they come back as they were. `rebuilding.py` reads the result.
+
+This adds to cloudpickle: functions stay bound to the live namespace, views stay views, large buffers are not
+copied, and whatever owns something outside the process is refused.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+import dis
+import functools
+import io
+import linecache
+import marshal
+import math
+import mmap
+import pickle
+import sys
+import time
+import types
+import weakref
+from collections.abc import Iterator
+from importlib import import_module
+from typing import Any
+
+import cloudpickle
+
+from ..workspace.wire import Refusal, explain
+from . import rebuilding
+from .mentions import nested_code
+from .variables import OUTPUT_NAME, ModuleObjects, is_a, is_importable, library_class, provided
+from .watchdog import Overdue, watchdog
+
+MAX_BYTES = 16 << 30
+MAX_SECONDS = 60
+MAX_REDUCE_SECONDS = 2
+"""For one object of a class that a cell defined. A library's may be turning gigabytes into bytes."""
+_MAX_STREAM_BYTES = 2 << 30
+"""Of small objects, whose pickle is built in memory."""
+_LARGE_BYTES = 1 << 17
+"""More than a frame of the pickle protocol."""
+_FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+_CACHED_FUNCTION = type(functools.lru_cache(len))
+_FUNCTION_ATTRIBUTES = ("name", "qualname", "module", "doc", "defaults", "kwdefaults", "annotations", "dict")
+
+# The helpers and the namespace are put in the pickler's memo, and this puts them in the unpickler's. So no
+# pickle names this package, whose name changes with each version.
+_PREFIX = b"".join(
+    pickle.GLOBAL + f"{rebuilding.MODULE}\n{name}\n".encode() + pickle.MEMOIZE + pickle.POP
+    for name in ("namespace", *rebuilding.HELPERS)
+)
+_too_slow: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+class Pickled:
+    """A pickle, and the large buffers that go with it. It shares their memory with the values.
+
+    Attributes:
+        parts: The pickle and then each buffer, each as a list of blocks of bytes.
+        has_code: Whether it holds bytecode, which only this version of Python can run.
+    """
+
+    def __init__(self) -> None:
+        self.parts: list[list[Any]] = [[bytearray(_PREFIX)]]
+        self.has_code = False
+        self._bytes = self._stream_bytes = 0
+
+    @property
+    def sizes(self) -> list[int]:
+        """The length of each part."""
+        return [sum(map(len, part)) for part in self.parts]
+
+    def write(self, data: Any) -> None:
+        """Take the pickler's output. A large string gets a block to itself, so that it is always cut alike."""
+        view, stream = pickle.PickleBuffer(data).raw(), self.parts[0]
+        if len(view) >= _LARGE_BYTES:
+            stream += [view, bytearray()]
+        else:
+            stream[-1] += view
+            self._stream_bytes += len(view)
+        self._count(len(view))
+
+    def add_buffer(self, buffer: pickle.PickleBuffer) -> bool:
+        """Take a large buffer. True tells the pickler to put a small one in the pickle itself."""
+        view = buffer.raw()
+        if len(view) < _LARGE_BYTES:
+            return True
+        self.parts.append([view])
+        self._count(len(view))
+        return False
+
+    def _count(self, size: int) -> None:
+        self._bytes += size
+        watchdog.step_deadline = math.inf
+        if self._bytes > MAX_BYTES or self._stream_bytes > _MAX_STREAM_BYTES:
+            raise Refusal(f"it takes over {MAX_BYTES >> 30} GiB, or {_MAX_STREAM_BYTES >> 30} GiB in small objects")
+
+
+class Pickling:
+    """Pickles values from one namespace, while no cell runs."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.namespace = namespace
+        self.module_objects = ModuleObjects()
+        self.provided = {
+            id(value): name for name, value in provided(namespace).items() if not OUTPUT_NAME.fullmatch(name)
+        }
+
+    def dump(self, value: Any, into: Pickled | None = None, seconds: float = MAX_SECONDS) -> Pickled:
+        """Pickle a value. Raises `Refusal` with the reason why it cannot be copied."""
+        pickled = into or Pickled()
+        pickler = _Pickler(self, pickled)
+        try:
+            with watchdog.limit(seconds):
+                pickler.dump(value)
+        except Overdue:
+            if time.monotonic() > watchdog.step_deadline:
+                _too_slow.add(pickler.latest)
+                raise _slow(pickler.latest) from None
+            raise Refusal(f"copying it takes more than {seconds:g} s") from None
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # Even SystemExit, from someone's `__reduce__`.
+            is_deep = RecursionError in (type(error), type(error.__cause__))
+            raise Refusal("it is nested too deeply" if is_deep else reason_for(error)) from None
+        return pickled
+
+    def dump_variables(self, names: list[str]) -> tuple[list[str], Pickled, dict[str, str]]:
+        """The names that can be copied, the pickle of a list of their values, and why not for the others."""
+        values = {name: self.namespace[name] for name in names if name in self.namespace}
+        uncopied = {}
+        try:
+            return list(values), self.dump(list(values.values())), {}
+        except Refusal as refusal:
+            reason = str(refusal)
+        if len(values) > 1:
+            for name in list(values):
+                try:
+                    self.dump([values[name]])
+                except Refusal as refusal:
+                    uncopied[name] = str(refusal)
+                    del values[name]
+        if uncopied:
+            with contextlib.suppress(Refusal):
+                return list(values), self.dump(list(values.values())), uncopied
+        return [], Pickled(), {**dict.fromkeys(values, reason), **uncopied}
+
+
+def reason_for(error: BaseException) -> str:
+    """An error in one short line, even if its class is broken."""
+    try:
+        return " ".join(explain(error).split())[:300].encode(errors="replace").decode()
+    except Exception:
+        return type(error).__name__
+
+
+def _slow(kind: type) -> Refusal:
+    return Refusal(f"pickling a {kind.__name__} takes more than {MAX_REDUCE_SECONDS} s")
+
+
+class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    def __init__(self, pickling: Pickling, pickled: Pickled) -> None:
+        super().__init__(pickled, protocol=5, buffer_callback=pickled.add_buffer)
+        known = (pickling.namespace, *rebuilding.HELPERS.values())
+        self.memo = {id(each): (index, each) for index, each in enumerate(known)}
+        self._pickling, self._pickled = pickling, pickled
+        self._reducers: dict[type, Any] = {}
+        self._unshared: set[int] = set()
+        self.latest: type = object
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = self.latest = type(value)
+        is_from_cell = kind.__module__ == "__main__"
+        watchdog.step_deadline = time.monotonic() + MAX_REDUCE_SECONDS if is_from_cell else math.inf
+        if name := self._pickling.provided.get(id(value)):
+            return rebuilding.find_provided, (name,)
+        if not is_from_cell and (name := self._pickling.module_objects.name_of(value)) and not callable(value):
+            return getattr, (sys.modules[kind.__module__], name)
+        if kind not in self._reducers:
+            self._reducers[kind] = self._choose_reducer(kind)
+        reducer = self._reducers[kind]
+        return NotImplemented if reducer is None else reducer(self, value)
+
+    @staticmethod
+    def _choose_reducer(kind: type) -> Any:
+        if kind in _too_slow:
+            raise _slow(kind)
+        if issubclass(kind, (io.IOBase, mmap.mmap, library_class("numpy", "memmap"))):
+            return None if kind in (io.BytesIO, io.StringIO) else _Pickler._reduce_file
+        cleans_up = isinstance(getattr(kind, "__del__", None), types.FunctionType)
+        if kind is weakref.finalize or (cleans_up and not _has_own_pickling(kind)):
+            raise Refusal("it cleans something up when it is deleted, which a copy would do too")
+        if kind is memoryview:
+            raise Refusal("it holds a memoryview")
+        if issubclass(kind, type):
+            return _Pickler._reduce_class
+        if issubclass(kind, library_class("pandas._libs.internals", "Block")):
+            return _Pickler._reduce_block
+        if issubclass(kind, BaseException) and kind.__module__ == "__main__":
+            return _Pickler._reduce_error if kind.__reduce__ is BaseException.__reduce__ else None
+        return {
+            types.FunctionType: _Pickler._reduce_function,
+            types.CodeType: _Pickler._reduce_code,
+            types.CellType: _Pickler._reduce_cell,
+            types.ModuleType: _Pickler._reduce_module,
+            _CACHED_FUNCTION: _Pickler._reduce_cached_function,
+            functools.cached_property: _Pickler._reduce_cached_property,
+            library_class("numpy", "ndarray"): _Pickler._reduce_array,
+        }.get(kind)
+
+    def _reduce_module(self, module: types.ModuleType) -> Any:
+        _check_is_not_ours(module.__name__)
+        return (import_module, (module.__name__,)) if module.__name__ in sys.modules else NotImplemented
+
+    def _reduce_class(self, kind: type) -> Any:
+        _check_is_not_ours(kind.__module__)
+        reduced = super().reducer_override(kind)
+        if reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        make, arguments, content, _, _, fill = reduced
+        return make, arguments, (fill, content, sorted(vars(kind))), None, None, rebuilding.fill_class
+
+    def _reduce_function(self, function: types.FunctionType) -> Any:
+        scope: Any = function.__globals__
+        _check_is_not_ours(scope.get("__name__"))
+        if is_importable(function):
+            return NotImplemented
+        if scope is not self._pickling.namespace:
+            if getattr(sys.modules.get(scope.get("__name__")), "__dict__", None) is not scope:
+                return super().reducer_override(function)
+            scope = scope["__name__"]
+        attributes = {f"__{name}__": getattr(function, f"__{name}__") for name in _FUNCTION_ATTRIBUTES}
+        arguments = function.__code__, scope, function.__closure__
+        return rebuilding.make_function, arguments, attributes, None, None, rebuilding.set_attributes
+
+    def _reduce_code(self, code: types.CodeType) -> Any:
+        self._pickled.has_code = True
+        lines = linecache.getlines(code.co_filename) if code.co_filename in linecache.cache else []
+        # Later versions of marshal write different bytes for the same code, as its reference counts change.
+        return rebuilding.make_code, (marshal.dumps(code, 2), lines[code.co_firstlineno - 1 : max(_lines(code))])
+
+    def _reduce_cell(self, cell: Any) -> Any:
+        try:
+            content = {"cell_contents": cell.cell_contents}
+        except ValueError:
+            content = {}
+        return rebuilding.make_cell, (), content, None, None, rebuilding.set_attributes
+
+    def _reduce_cached_function(self, function: Any) -> Any:
+        if is_importable(function):
+            return NotImplemented
+        return rebuilding.make_cached, (function.__wrapped__, *function.cache_parameters().values())
+
+    def _reduce_cached_property(self, member: Any) -> Any:
+        """Before Python 3.12 it holds a lock."""
+        return functools.cached_property, (member.func,), {"attrname": member.attrname}
+
+    def _reduce_error(self, error: BaseException) -> Any:
+        """Pickle would call `__init__` with `args`, which need not be what it takes."""
+        return copyreg.__newobj__, (type(error), *error.args), vars(error)  # type: ignore[attr-defined]
+
+    def _reduce_file(self, file: Any) -> Any:
+        for name in ("stdin", "stdout", "stderr"):
+            if file is getattr(sys, name):
+                return getattr, (sys, name)
+        if type(file) in _FILES and file.closed and isinstance(getattr(file, "mode", None), str):
+            return rebuilding.make_closed_file, (file.name, file.mode)
+        raise Refusal("it holds an open file")
+
+    def _reduce_block(self, block: Any) -> Any:
+        """pandas copies shared columns before it writes to them. Unpickled, it would not know them for shared."""
+        make, (values, *rest) = block.__reduce__()
+        if not hasattr(block, "refs") or block.refs.has_reference():
+            values = values.view() if is_a(values, library_class("numpy", "ndarray")) else values.copy()
+            self._unshared.add(id(values))
+        return make, (values, *rest)
+
+    def _reduce_array(self, array: Any) -> Any:
+        if array.dtype.hasobject or not array.nbytes:
+            return NotImplemented
+        whole = array
+        while type(whole.base) is type(array):
+            whole = whole.base
+        if is_a(whole.base, (mmap.mmap, library_class("numpy", "memmap"))):
+            raise Refusal("it holds an open file")
+        if whole is not array and id(array) not in self._unshared and whole.flags.forc and not whole.dtype.hasobject:
+            memory = whole
+            offset = array.__array_interface__["data"][0] - whole.__array_interface__["data"][0]
+        elif array.flags.forc:
+            memory, offset = pickle.PickleBuffer(array.ravel("K").view("u1")), 0
+        else:
+            return NotImplemented
+        layout = array.dtype, array.shape, array.strides, offset
+        return rebuilding.make_array, (memory, *layout, array.flags.writeable)
+
+
+def _has_own_pickling(kind: type) -> bool:
+    return any(
+        getattr(kind, name, None) is not getattr(object, name, None)
+        for name in ("__reduce__", "__reduce_ex__", "__getstate__")
+    )
+
+
+def _check_is_not_ours(module: object) -> None:
+    if str(module).startswith("_langcode"):
+        raise Refusal("it holds a part of langcode itself")
+
+
+def _lines(code: types.CodeType) -> Iterator[int]:
+    yield code.co_firstlineno
+    yield from (line for _, line in dis.findlinestarts(code) if line)
+    for inner in nested_code(code):
+        yield from _lines(inner)

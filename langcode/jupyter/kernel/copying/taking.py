@@ -1,0 +1,133 @@
+"""Sending a copy of the variables to the host, a chunk at a time.
+
+A copy is a manifest and some pickles. The manifest's `records` describe the pickles in order: the `names` of
+their variables, the `sizes` of their parts, and, for a checkpoint, the `digests` of the pieces that the parts
+are cut into. The first two records have no names, and hold what `surroundings.py` captures.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import platform
+import time
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from ..workspace.wire import CHUNK_BYTES
+from . import surroundings
+from .groups import kernel_groups, variables_of
+from .pickling import Pickled, Pickling
+from .variables import get_shell
+from .watchdog import watchdog
+
+STEP_SECONDS = 1.0
+"""After this long a request is answered, so that only a single slow value can run into the host's timeout."""
+_PIECE_BYTES = 1 << 20
+
+Piece = tuple[str, Any]
+"""A digest and its bytes. Empty bytes are nothing to send, and only give the request a chance to end."""
+
+held: dict[str, dict[str, Any]] = {}
+"""For each copy, the values that could not be copied, so that a restore in this kernel can bind them again."""
+_transfers: dict[str, Generator[Piece, None, dict[str, Any]]] = {}
+
+
+def python_version() -> dict[str, str]:
+    """What must be the same for bytecode to run, and a name for it."""
+    name = f"{platform.python_implementation()} {platform.python_version()}"
+    return {"name": name, "bytecode": importlib.util.MAGIC_NUMBER.hex()}
+
+
+def pieces(pickled: Pickled) -> Iterator[memoryview]:
+    """Cut a pickle and its buffers, so that a change to a large one costs only the pieces that differ."""
+    for part in pickled.parts:
+        for block in map(memoryview, part):
+            yield from (block[start : start + _PIECE_BYTES] for start in range(0, len(block), _PIECE_BYTES))
+
+
+def digest_of(piece: Any) -> str:
+    """SHA-1 is the quickest hash in the standard library that no two pieces share by accident."""
+    return hashlib.sha1(piece, usedforsecurity=False).hexdigest()
+
+
+def begin(transfer: str, root: str | None, known: list[str] | None, copy: str | None) -> Any:
+    """Start a copy, and answer as `proceed` does.
+
+    `known` has the digests of the pieces that the host has; None asks for all the bytes, without digests.
+    `copy` is the name to hold uncopied values under, if any.
+    """
+    kernel_groups().mentions.listen()
+    _transfers[transfer] = _copy(root, None if known is None else set(known), copy)
+    return proceed(transfer)
+
+
+def proceed(transfer: str) -> tuple[dict[str, Any], bytes]:
+    """The next pieces' digests and sizes, with their bytes. The last answer has the manifest."""
+    sent: list[Piece] = []
+    size, manifest, deadline = 0, None, time.monotonic() + STEP_SECONDS
+    with watchdog.running():
+        try:
+            while size + _PIECE_BYTES <= CHUNK_BYTES and time.monotonic() < deadline:
+                digest, piece = next(_transfers[transfer])
+                sent += [(digest, piece)] * bool(piece)
+                size += len(piece)
+        except StopIteration as end:
+            manifest = end.value
+            del _transfers[transfer]
+    listing = [[digest, len(piece)] for digest, piece in sent]
+    return {"pieces": listing, "manifest": manifest}, b"".join(piece for _, piece in sent)
+
+
+def abandon(transfer: str) -> None:
+    """Let go of a copy that will not be finished."""
+    _transfers.pop(transfer, None)
+
+
+def release(copies: list[str]) -> None:
+    """Let go of the values that were held for these copies."""
+    for copy in copies:
+        held.pop(copy, None)
+
+
+def _copy(root: str | None, known: set[str] | None, copy: str | None) -> Generator[Piece, None, dict[str, Any]]:
+    groups, namespace = kernel_groups().current(), get_shell().user_ns
+    pickling, records, uncopied = Pickling(namespace), [], {}
+    for state in (surroundings.capture(root), surroundings.capture_generators()):
+        records.append((yield from _send([], pickling.dump(state), known)))
+    for group in groups:
+        record = group.record
+        if record is None or known is None or not known.issuperset(record["digests"]):
+            names, pickled, reasons = pickling.dump_variables(variables_of(group))
+            record = yield from _send(names, pickled, known) if names else _nothing()
+            record["uncopied"] = reasons
+            del pickled
+            if known is not None:
+                group.record = record
+        uncopied.update(record["uncopied"])
+        if record["names"]:
+            records.append({key: value for key, value in record.items() if key != "uncopied"})
+    if copy is not None and uncopied:
+        held[copy] = {name: namespace[name] for name in uncopied if name in namespace}
+    order = {name: index for index, name in enumerate(list(namespace))}
+    records[2:] = sorted(records[2:], key=lambda record: min(order.get(name, 0) for name in record["names"]))
+    return {"python": python_version(), "records": records, "uncopied": dict(sorted(uncopied.items()))}
+
+
+def _nothing() -> Generator[Piece, None, dict[str, Any]]:
+    yield "", b""
+    return {"names": [], "digests": []}
+
+
+def _send(names: list[str], pickled: Pickled, known: set[str] | None) -> Generator[Piece, None, dict[str, Any]]:
+    record: dict[str, Any] = {"names": names, "sizes": pickled.sizes, "has_code": pickled.has_code}
+    if known is None:
+        yield from (("", piece) for piece in pieces(pickled))
+        return record
+    record["digests"] = []
+    for piece in map(bytes, pieces(pickled)):  # A thread must not change it between hashing and sending.
+        digest = digest_of(piece)
+        record["digests"].append(digest)
+        yield digest, b"" if digest in known else piece
+        known.add(digest)
+    return record

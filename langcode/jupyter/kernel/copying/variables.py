@@ -1,0 +1,74 @@
+"""Which names in a namespace are the user's variables, and which objects belong to modules."""
+
+from __future__ import annotations
+
+import re
+import sys
+from typing import Any
+
+_MODULE_NAMES = {
+    f"__{name}__"
+    for name in ("annotations", "builtin", "builtins", "doc", "loader", "name", "package", "spec", "warningregistry")
+} | {"_exit_code", "__conditional_annotations__", "__annotate__"}
+OUTPUT_NAME = re.compile(r"_{1,3}|_\d+|Out|_oh")
+"""The names under which IPython keeps the results of cells."""
+
+
+def get_shell() -> Any:
+    """The IPython shell, or None where code runs without one."""
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+def provided(namespace: dict[str, Any]) -> dict[str, Any]:
+    """What IPython and the session put in the namespace, such as `Out` and exposed functions."""
+    shell = get_shell()
+    return shell.user_ns_hidden if shell is not None and shell.user_ns is namespace else {}
+
+
+def user_variables(namespace: dict[str, Any]) -> dict[str, Any]:
+    """All that cells have bound, imports included."""
+    hidden = provided(namespace)
+    return {
+        name: value
+        for name, value in list(namespace.items())
+        if type(name) is str and name not in _MODULE_NAMES and not (name in hidden and hidden[name] is value)
+    }
+
+
+def library_class(module: str, name: str) -> Any:
+    """A class for `is_a`, without importing its library. Nothing is an instance if that is not loaded."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def is_a(value: Any, kind: Any) -> bool:
+    """`isinstance` would ask a lazy proxy for its `__class__`, which sets it to work."""
+    return issubclass(type(value), kind)
+
+
+def package_of(kind: type) -> str:
+    """The top package of the module that defines a class."""
+    return str(kind.__module__).partition(".")[0]
+
+
+def is_importable(definition: Any) -> bool:
+    """Whether a function or a class can be found again by its module and its name."""
+    module = getattr(definition, "__module__", None)
+    found = sys.modules.get(module) if isinstance(module, str) and module != "__main__" else None
+    for part in getattr(definition, "__qualname__", "").split("."):
+        found = getattr(found, part, None)
+    return found is definition
+
+
+class ModuleObjects:
+    """Finds the objects that their own class's module holds, such as `os.environ` and sentinels."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, dict[int, str]] = {"__main__": {}, "builtins": {}}
+
+    def name_of(self, value: Any) -> str | None:
+        """The name that the value has in the module of its class, if it has one."""
+        module = str(type(value).__module__)
+        if module not in self._names:
+            members = list(getattr(sys.modules.get(module), "__dict__", {}).items())
+            self._names[module] = {id(member): name for name, member in members}
+        return self._names[module].get(id(value))
