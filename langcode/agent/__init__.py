@@ -1,5 +1,6 @@
 """The retry agent: generate, check, repair."""
 
+from langcode._concurrency import AsyncStream, Stream
 from langcode.agent._agent import CodeAgent
 from langcode.agent._events import (
     AgentEvent,
@@ -10,19 +11,24 @@ from langcode.agent._events import (
     RunFinished,
     SolutionWritten,
 )
+from langcode.agent._flow import Approve
 from langcode.agent._history import History
-from langcode.agent._prompts import Brief, Prompts
-from langcode.agent._records import Attempt, ChatReply, Run, Solution, TestResult, Verdict
-from langcode.agent._trial import agrade, grade
+from langcode.agent._records import Attempt, ChatReply, Run, Solution, StopReason, TestResult, Verdict
+from langcode.agent.checks._kinds import CheckLike
+from langcode.agent.checks.grading import agrade, grade
+from langcode.agent.prompting._prompts import Brief, Prompts
 
 __all__ = [
     "AgentEvent",
+    "Approve",
+    "AsyncStream",
     "Attempt",
     "AttemptFinished",
     "AttemptStarted",
     "Brief",
     "ChatReply",
     "CheckFinished",
+    "CheckLike",
     "CodeAgent",
     "History",
     "ModelText",
@@ -31,6 +37,8 @@ __all__ = [
     "RunFinished",
     "Solution",
     "SolutionWritten",
+    "StopReason",
+    "Stream",
     "TestResult",
     "Verdict",
     "agrade",

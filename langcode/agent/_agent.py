@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, cast
 
 import anyio
+from typing_extensions import TypeVar
 
+from langcode._arguments import check_count
 from langcode._concurrency import AsyncStream, Emit, Stream, call_user, callers, discard, wait
-from langcode._durations import Duration
-from langcode.agent._chatting import ChatFlow
-from langcode.agent._checks import CheckLike, as_checks
+from langcode._durations import Duration, to_seconds
+from langcode.agent._chat import ChatFlow
 from langcode.agent._events import AgentEvent, RunFinished
 from langcode.agent._flow import Approve, Conversation, Flow
 from langcode.agent._history import History
-from langcode.agent._prompts import Prompts
 from langcode.agent._records import ChatReply, Run
-from langcode.agent._solving import RunFlow
+from langcode.agent._run import RunFlow
 from langcode.agent._suite import split_tests
-from langcode.agent._trial import DEFAULT_TIMEOUT, cell_seconds, check_executor
 from langcode.agent._turns import Turns, together
+from langcode.agent.checks._kinds import CheckLike, as_checks
+from langcode.agent.checks.grading import DEFAULT_TIMEOUT
+from langcode.agent.prompting._prompts import Prompts
 from langcode.errors import ModelError, SessionClosedError, UsageError, UsageTypeError
-from langcode.jupyter import AsyncJupyter, Jupyter
-from langcode.jupyter.client import as_async, check_usable
+from langcode.jupyter import Executor, Jupyter
+from langcode.jupyter.adapter import ExecutorAdapter
 from langcode.models import Message, ModelLike, as_model
 from langcode.tools import Tool, as_tool
 
@@ -35,16 +38,40 @@ if TYPE_CHECKING:
 MAX_CANDIDATES = 32
 
 
-class CodeAgent:
+ExecutorT = TypeVar("ExecutorT", bound=Executor, default=Jupyter, covariant=True)
+
+
+class CodeAgent(Generic[ExecutorT]):
     """Has a model write code, checks it in a kernel, and feeds failures back until it works.
 
     One agent is one conversation: its runs queue, and each builds on the state that the last one left.
+
+    Args:
+        model: A model, its name, or a function of the messages. Default: from the environment.
+        jupyter: A session, or any other object with `run_cell`. Default: a local kernel of the agent's own.
+        docs: Documentation for the model. A large `Docs` is searched for the question and the last error.
+        max_attempts: How many attempts a question gets. In a chat, how many cells may fail in a row.
+        checks: What a solution must pass before its tests. Default: "imports" and "execution".
+        approve: Sees each solution before it runs. A false answer ends the run as "rejected".
+        timeout: For each cell and each test, in milliseconds or as a timedelta.
+        reply_format: Whether `run` asks for a tool call or a fenced block. "auto" leaves it to the model.
+        prompts: Other words for the model.
+        tools: Functions on the host that the code can call. The executor must have `expose`.
+        candidates: How many replies `run` asks for at each attempt, up to 32.
+        write_tests: Have the model write tests too. Failing them costs an attempt, but never fails a run.
+        token_budget: No attempt starts once a question has used this many tokens.
+        show_images: Send the model the plots that it made.
+        max_cells: How many cells the model may run for one chat message.
+        history: An earlier agent's `history`, or its JSON.
+
+    Raises:
+        UsageError: If an argument cannot be right.
     """
 
     def __init__(
         self,
         model: ModelLike | None = None,
-        jupyter: Jupyter | AsyncJupyter | None = None,
+        jupyter: ExecutorT | None = None,
         *,
         docs: str | Docs | None = None,
         max_attempts: int = 3,
@@ -61,7 +88,7 @@ class CodeAgent:
         max_cells: int = 8,
         history: Iterable[Message] | str | None = None,
     ) -> None:
-        check_executor(jupyter)
+        self._executor = None if jupyter is None else ExecutorAdapter(jupyter)
         if reply_format not in ("auto", "tool", "fenced"):
             raise UsageError(f"reply_format must be 'auto', 'tool' or 'fenced', not {reply_format!r}.")
         for name, value, is_right, right in [
@@ -73,8 +100,6 @@ class CodeAgent:
         ]:
             if value is not None and not is_right:
                 raise UsageTypeError(f"{name} must be {right}, not {value!r}.")
-        if _count("candidates", candidates) > MAX_CANDIDATES:
-            raise UsageError(f"candidates may be at most {MAX_CANDIDATES}, not {candidates}.")
         model = as_model(model)
         wants_tool = (
             getattr(model, "prefers_tool", False) if reply_format == "auto" else reply_format == "tool"
@@ -86,40 +111,52 @@ class CodeAgent:
             docs=docs,
             tools=_distinct([as_tool(tool) for tool in tools or ()]),
             approve=approve,
-            seconds=cell_seconds(timeout),
-            max_attempts=_count("max_attempts", max_attempts),
-            max_cells=_count("max_cells", max_cells),
-            candidates=candidates,
-            token_budget=None if token_budget is None else _count("token_budget", token_budget),
+            seconds=to_seconds(timeout) or math.inf,
+            max_attempts=check_count("max_attempts", max_attempts),
+            max_cells=check_count("max_cells", max_cells),
+            candidates=check_count("candidates", candidates, most=MAX_CANDIDATES),
+            token_budget=None if token_budget is None else check_count("token_budget", token_budget),
             write_tests=write_tests,
             show_images=show_images,
             reply_format="tool" if wants_tool else "fenced",
             history=History.from_json(history) if isinstance(history, str) else History(history or ()),
         )
-        self._jupyter = jupyter
-        self._owns_kernel = jupyter is None
+        if self._conversation.tools and self._executor and not self._executor.has("expose"):
+            raise UsageError(f"tools need an executor with expose(), and {type(jupyter).__name__} has none.")
+        self._own_kernel: Jupyter | None = None
         self._starting = threading.Lock()
         self._turns = Turns()
         self._closed = False
 
     @property
-    def jupyter(self) -> Jupyter | AsyncJupyter:
-        """The session that was given, or else the agent's own, which starts at first use."""
-        with self._starting:
-            self._refuse_closed()
-            if self._jupyter is None:
-                self._jupyter = Jupyter.local()
-            return self._jupyter
+    def jupyter(self) -> ExecutorT:
+        """The executor that was given, or else the agent's own session, which starts at first use."""
+        return cast(ExecutorT, self._started().executor)
 
     @property
     def history(self) -> History:
+        """The conversation so far. It holds none of the kernel's variables."""
         return self._conversation.history
 
     def run(self, question: str, tests: str | None = None) -> Run:
-        """Have the model write code that runs and, if `tests` are given, passes them."""
+        """Have the model write a program that runs and passes its checks.
+
+        Args:
+            question: What the program is to do.
+            tests: Python source with tests that it must pass.
+
+        Returns:
+            The run. Code that never passed is a run whose `success` is false, and no error.
+
+        Raises:
+            ModelError: If the model gave no reply. Its `attempts` has what was done until then.
+            UsageError: If an argument cannot be right.
+            SessionClosedError: If the agent or its session is closed.
+        """
         return callers.run(self._run(question, tests), discard)
 
     async def arun(self, question: str, tests: str | None = None) -> Run:
+        """`run`, for asyncio and trio. Cancelling it rolls the attempt back."""
         return await self._run(question, tests)(discard)
 
     def stream(self, question: str, tests: str | None = None) -> Stream[AgentEvent, Run]:
@@ -127,13 +164,27 @@ class CodeAgent:
         return Stream(self._run(question, tests))
 
     def astream(self, question: str, tests: str | None = None) -> AsyncStream[AgentEvent, Run]:
+        """`stream`, for `async with` and `async for`."""
         return AsyncStream(self._run(question, tests))
 
     def chat(self, message: str) -> ChatReply:
-        """Have the model answer in prose, after running whichever cells it needs."""
+        """Have the model answer a message, after running whichever cells it needs.
+
+        Args:
+            message: What to ask.
+
+        Returns:
+            The answer, with the cells that led to it.
+
+        Raises:
+            ModelError: If the model gave no reply. Its `attempts` has what was done until then.
+            UsageError: If an argument cannot be right.
+            SessionClosedError: If the agent or its session is closed.
+        """
         return callers.run(self._chat(message), discard)
 
     async def achat(self, message: str) -> ChatReply:
+        """`chat`, for asyncio and trio. Cancelling it rolls the running cell back."""
         return await self._chat(message)(discard)
 
     def stream_chat(self, message: str) -> Stream[AgentEvent, ChatReply]:
@@ -141,6 +192,7 @@ class CodeAgent:
         return Stream(self._chat(message))
 
     def astream_chat(self, message: str) -> AsyncStream[AgentEvent, ChatReply]:
+        """`stream_chat`, for `async with` and `async for`."""
         return AsyncStream(self._chat(message))
 
     def stop(self) -> None:
@@ -156,10 +208,11 @@ class CodeAgent:
         self._closed = True
         self.stop()
         with self._starting:
-            if self._owns_kernel and isinstance(self._jupyter, Jupyter):
-                self._jupyter.close()
+            if self._own_kernel is not None:
+                self._own_kernel.close()
 
     async def aclose(self) -> None:
+        """`close`, for asyncio and trio."""
         with anyio.CancelScope(shield=True):
             await call_user(self.close)
 
@@ -210,8 +263,8 @@ class CodeAgent:
 
     def _accept(self, name: str, text: str) -> Future[None]:
         self._refuse_closed()
-        if self._jupyter is not None:
-            check_usable(self._jupyter)  # A tool that asks its own agent would wait for itself.
+        if self._executor is not None:
+            self._executor.check_usable()  # A tool that asks its own agent would wait for itself.
         if not isinstance(text, str):
             raise UsageTypeError(f"The {name} must be a string, not {type(text).__name__}.")
         if not text.strip():
@@ -222,7 +275,7 @@ class CodeAgent:
         async def in_turn() -> None:
             async with self._turns.take():
                 try:
-                    await flow.carry_out(await self._session())
+                    await flow.execute(await self._session())
                 finally:
                     flow.conclude()
 
@@ -235,24 +288,24 @@ class CodeAgent:
             if not self._closed:
                 raise
 
-    async def _session(self) -> AsyncJupyter:
-        jupyter = as_async(self._jupyter or await call_user(lambda: self.jupyter))
+    def _started(self) -> ExecutorAdapter:
+        with self._starting:
+            self._refuse_closed()
+            if self._executor is None:
+                self._own_kernel = Jupyter.local()
+                self._executor = ExecutorAdapter(self._own_kernel)
+            return self._executor
+
+    async def _session(self) -> ExecutorAdapter:
+        executor = self._executor or await call_user(self._started)
         # For each run, so that an async tool runs in this caller's loop, and no earlier code has replaced it.
         for tool in self._conversation.tools:
-            await jupyter.expose(tool)
-        return jupyter
+            await executor.invoke("expose", tool)
+        return executor
 
     def _refuse_closed(self) -> None:
         if self._closed:
             raise SessionClosedError("This agent is closed. Make a new one; it can take this one's history.")
-
-
-def _count(name: str, value: int) -> int:
-    if not isinstance(value, int) or isinstance(value, bool):
-        raise UsageTypeError(f"{name} must be a whole number, not {value!r}.")
-    if value < 1:
-        raise UsageError(f"{name} must be at least 1, not {value}.")
-    return value
 
 
 def _distinct(tools: list[Tool]) -> list[Tool]:

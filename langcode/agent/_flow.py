@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from langcode._concurrency import Emit, call_user, discard
-from langcode.agent._bench import Bench
-from langcode.agent._checks import Check
+from langcode._text import clip
 from langcode.agent._events import (
     AgentEvent,
     AttemptFinished,
@@ -18,13 +17,15 @@ from langcode.agent._events import (
     SolutionWritten,
 )
 from langcode.agent._history import History, for_request, recent
-from langcode.agent._prompts import Brief, Prompts, clip
 from langcode.agent._records import Attempt, Solution, StopReason, Verdict
-from langcode.agent._replies import BadReply, read_solution
 from langcode.agent._source import fingerprint
-from langcode.agent._surroundings import describe_tables, describe_variables
-from langcode.agent._trial import examine_or_undo
-from langcode.jupyter import AsyncJupyter
+from langcode.agent.checks._attempt import check_or_undo
+from langcode.agent.checks._context import CheckContext
+from langcode.agent.checks._kinds import Check
+from langcode.agent.prompting._prompts import Brief, Prompts
+from langcode.agent.prompting._replies import BadReply, read_solution
+from langcode.agent.prompting._workspace import describe_tables, describe_variables
+from langcode.jupyter.adapter import ExecutorAdapter
 from langcode.models import ForcedTool, Message, Model, ModelReply, ModelRequest, Usage
 from langcode.tools import Tool
 
@@ -73,9 +74,9 @@ class Flow(ABC):
         self._undecided: list[Attempt] = []
         self._tokens = 0
 
-    async def carry_out(self, jupyter: AsyncJupyter) -> None:
+    async def execute(self, executor: ExecutorAdapter) -> None:
         try:
-            self.reason = await self._loop(jupyter)
+            self.reason = await self._loop(executor)
         except Rejected:
             self.reason = "rejected"
         finally:
@@ -89,23 +90,23 @@ class Flow(ABC):
         """Add what was done to the history. This is called however the flow ended."""
 
     @abstractmethod
-    async def _loop(self, jupyter: AsyncJupyter) -> StopReason: ...
+    async def _loop(self, executor: ExecutorAdapter) -> StopReason: ...
 
     async def _brief(
-        self, jupyter: AsyncJupyter, tests: str, form: Literal["tool", "fenced", "chat"]
+        self, executor: ExecutorAdapter, tests: str, form: Literal["tool", "fenced", "chat"]
     ) -> Brief:
         talk = self.conversation
         failure = self.attempts[-1].failure if self.attempts else None
         docs = talk.docs or ""
         if not isinstance(docs, str):
             docs = await docs.acontext(self.question, clip(failure.feedback, 1_000) if failure else None)
-        bench = Bench(jupyter, talk.seconds, discard)
+        context = CheckContext(executor, talk.seconds, discard)
         return Brief(
             question=self.question,
             tests=tests,
             docs=docs,
-            variables=await describe_variables(bench, {tool.name for tool in talk.tools}),
-            tables=await describe_tables(bench, self.question),
+            variables=await describe_variables(context, {tool.name for tool in talk.tools}),
+            tables=await describe_tables(context, self.question),
             tools="\n\n".join(tool.stub for tool in talk.tools),
             history=recent(talk.history),
             reply_format=form,
@@ -167,14 +168,14 @@ class Flow(ABC):
         self,
         attempt: Attempt,
         checks: Sequence[Check],
-        held: AsyncJupyter,
+        held: ExecutorAdapter,
         emit: Emit[AgentEvent],
         should_stay: Callable[[Attempt], bool],
     ) -> None:
         if not any(each is attempt for each in self._undecided):  # It is being run a second time.
             self._undecided.append(attempt)
-        bench = Bench(held, self.conversation.seconds, emit)
-        stays = await examine_or_undo(attempt, checks, bench, should_stay)
+        context = CheckContext(held, self.conversation.seconds, emit)
+        stays = await check_or_undo(attempt, checks, context, should_stay)
         self._decide(attempt)
         if stays:
             self._keep(attempt)
@@ -184,7 +185,7 @@ class Flow(ABC):
         assert attempt.solution is not None
         self.conversation.kept_code.append(attempt.solution.source)
 
-    def _is_going_round(self) -> bool:
+    def _keeps_repeating(self) -> bool:
         """The model repeated failed code, was told so, and did it again."""
         number = self.attempts[-1].number
         return all(each.repeated and not each.passed for each in self.attempts if each.number >= number - 1)

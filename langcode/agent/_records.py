@@ -10,6 +10,8 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from langcode.agent._source import split_imports
+from langcode.agent.rendering._export import write_notebook, write_script
+from langcode.errors import UsageError
 from langcode.jupyter import ExecutionResult, ImageString
 from langcode.models import Usage
 
@@ -99,7 +101,7 @@ class Attempt:
         return next((verdict.tests for verdict in self.verdicts if verdict.check == "tests"), ())
 
 
-def merit(attempt: Attempt) -> tuple[bool, bool, int, int]:
+def progress(attempt: Attempt) -> tuple[bool, bool, int, int]:
     """Orders attempts by how far they got."""
     return (
         attempt.passed,
@@ -134,19 +136,31 @@ class Run:
         return self.best.result if self.best else None
 
     def to_script(self, path: str | os.PathLike[str]) -> Path:
-        """Write the solution as a Python file, after the conversation's earlier code, and return the path."""
-        from langcode.agent._export import write_script
+        """Write the solution as a Python file, after the conversation's earlier code, and return the path.
 
-        return write_script(self, Path(path))
+        Raises:
+            UsageError: If the run has no solution.
+        """
+        return write_script(*self._exported(), Path(path))
 
     def to_notebook(self, path: str | os.PathLike[str]) -> Path:
-        """Write the question, the solution and its output as a notebook, and return the path."""
-        from langcode.agent._export import write_notebook
+        """Write the question, the solution and its output as a notebook, and return the path.
 
-        return write_notebook(self, Path(path))
+        Raises:
+            UsageError: If the run has no solution.
+        """
+        return write_notebook(*self._exported(), self.result.events if self.result else (), Path(path))
+
+    def _exported(self) -> tuple[str, list[str]]:
+        """The words and the cells of a script or a notebook."""
+        if self.solution is None:
+            raise UsageError(f"There is nothing to export: the run ended ({self.stop_reason}) with no code.")
+        failed = f"This code did not pass its checks (the run ended: {self.stop_reason})."
+        about = [self.question.strip(), "" if self.success else failed, self.solution.prefix]
+        return "\n\n".join(filter(None, about)), [*self._earlier, self.solution.source]
 
     def _ipython_display_(self) -> None:
-        from langcode.agent._display import show_run
+        from langcode.agent.rendering._display import show_run
 
         show_run(self)
 
@@ -172,6 +186,6 @@ class ChatReply:
         ]
 
     def _ipython_display_(self) -> None:
-        from langcode.agent._display import show_reply
+        from langcode.agent.rendering._display import show_reply
 
         show_reply(self)

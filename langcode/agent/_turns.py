@@ -11,20 +11,21 @@ from contextvars import ContextVar
 
 import anyio
 
-from langcode._concurrency import wait
+from langcode._concurrency import Lock
 from langcode.errors import UsageError
 
 Work = Callable[[], Awaitable[object]]
 
-_inside: ContextVar[tuple[Future[None], ...]] = ContextVar("langcode_agent_turns", default=())
+_inside: ContextVar[tuple[object, ...]] = ContextVar("langcode_agent_turns", default=())
 
 
 class Turns:
+    """Lets one run of an agent go at a time, in the order that they were asked for."""
+
     def __init__(self) -> None:
+        self._queue = Lock()
+        self._current: object = None
         self._lock = threading.Lock()
-        self._last: Future[None] = Future()
-        self._last.set_result(None)
-        self._current: Future[None] | None = None
         self._signals: weakref.WeakSet[Future[None]] = weakref.WeakSet()
 
     def signal(self) -> Future[None]:
@@ -35,6 +36,7 @@ class Turns:
         return signal
 
     def stop(self) -> None:
+        """Complete the signal of every run that has been asked for."""
         with self._lock:
             signals = list(self._signals)
         for signal in signals:
@@ -43,21 +45,17 @@ class Turns:
 
     @contextlib.asynccontextmanager
     async def take(self) -> AsyncIterator[None]:
+        """Wait for the earlier runs, and keep later ones waiting until the block ends."""
         if self._current in _inside.get():
             raise UsageError("An agent was called from inside its own run, and would wait for itself.")
-        mine: Future[None] = Future()
-        with self._lock:
-            before, self._last = self._last, mine
-        token = _inside.set((*_inside.get(), mine))
-        try:
-            await wait(before)
-            self._current = mine
-            yield
-        finally:
-            if self._current is mine:
+        async with self._queue.held():
+            self._current = object()
+            token = _inside.set((*_inside.get(), self._current))
+            try:
+                yield
+            finally:
                 self._current = None
-            before.add_done_callback(lambda _: mine.set_result(None))
-            _inside.reset(token)
+                _inside.reset(token)
 
 
 async def together(works: Iterable[Work], *, until_first: bool = False) -> None:

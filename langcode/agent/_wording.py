@@ -1,18 +1,5 @@
-"""How the end of a run is put to a person."""
+"""The old home of a name that the command line imports."""
 
-from langcode.agent._records import StopReason
-from langcode.models import Usage
+from langcode.agent.rendering.headline import headline
 
-_ENDINGS: dict[StopReason, str] = {
-    "passed": "Passed",
-    "max_attempts": "Failed",
-    "repeated": "Failed, since the model kept repeating itself",
-    "rejected": "Not approved",
-    "budget": "Out of tokens",
-    "stopped": "Stopped",
-}
-
-
-def headline(reason: StopReason, attempts: int, usage: Usage) -> str:
-    tokens = f", {usage.total_tokens:,} tokens" if usage.total_tokens else ""
-    return f"{_ENDINGS[reason]} ({attempts} attempt{'' if attempts == 1 else 's'}{tokens})."
+__all__ = ["headline"]

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from langcode.agent._prompts import fence
 from langcode.agent._records import Solution
-from langcode.agent._replies import BadReply, read_solution
+from langcode.agent.prompting._replies import BadReply, read_solution
+from langcode.agent.prompting.text import fence
 from langcode.models import ModelReply
 
 MARKDOWN = 'text = """\n```python\nprint(0)\n```\n"""\nprint(text)'

@@ -31,7 +31,7 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 100
 
 
-class Site:
+class Statement:
     """The innermost statement of the model's or the tests' own code that the exception passed through."""
 
     def __init__(self, error: BaseException, user_ns: dict[str, Any]) -> None:
@@ -78,23 +78,23 @@ def main(user_ns: dict[str, Any], imported: list[list[str]], needed: list[str]) 
     error = getattr(sys, "last_value", None)
     if error is None:
         return []
-    site = Site(error, user_ns)
+    failing = Statement(error, user_ns)
     packages = [module.partition(".")[0] for module, _ in imported]
     hints: list[str] = []
     for advice in (
-        *(advise(error, site) for advise in (_imports, _attribute, _key, _call, _file)),
-        _name(error, site, packages),
+        *(advise(error, failing) for advise in (_imports, _attribute, _key, _call, _file)),
+        _name(error, failing, packages),
         # Told now, these do not cost an attempt each.
         itertools.islice(_bad_imports(error, imported), _OTHERS_SHOWN),
         itertools.islice(_missing_imports(needed, user_ns, packages), _OTHERS_SHOWN),
-        _values(error, site),
+        _values(error, failing),
     ):
         with contextlib.suppress(Exception):  # The objects are anyone's, and may fail when looked at.
             hints.extend(advice)
     return list(dict.fromkeys(hints))
 
 
-def _imports(error: BaseException, site: Site) -> Iterator[str]:
+def _imports(error: BaseException, failing: Statement) -> Iterator[str]:
     if isinstance(error, ModuleNotFoundError) and error.name:
         package, _, name = error.name.rpartition(".")
         if package in sys.modules:
@@ -169,31 +169,33 @@ def _import_of(name: str, packages: list[str]) -> str | None:
     return f"from {home} import {name}" if home and len(name) > 2 else None
 
 
-def _attribute(error: BaseException, site: Site) -> Iterator[str]:
+def _attribute(error: BaseException, failing: Statement) -> Iterator[str]:
     if not isinstance(error, AttributeError) or not (wanted := re.search(r"attribute '(\w+)'", str(error))):
         return
-    owners = [node.value for node in site.nodes if isinstance(node, ast.Attribute) and node.attr == wanted[1]]
-    found = [*site.evaluate(owners).values(), getattr(error, "obj", None)]
+    owners = [
+        node.value for node in failing.nodes if isinstance(node, ast.Attribute) and node.attr == wanted[1]
+    ]
+    found = [*failing.evaluate(owners).values(), getattr(error, "obj", None)]
     owner = next((each for each in found if each is not None and not hasattr(each, wanted[1])), None)
     if owner is not None:
         yield from _absent(owner, wanted[1])
 
 
-def _key(error: BaseException, site: Site) -> Iterator[str]:
+def _key(error: BaseException, failing: Statement) -> Iterator[str]:
     if isinstance(error, KeyError):
-        written = [node.value for node in site.nodes if isinstance(node, ast.Constant)]
+        written = [node.value for node in failing.nodes if isinstance(node, ast.Constant)]
         wanted = [key for key in [*written, *error.args] if isinstance(key, str) and key in str(error)]
-        for source, value in site.data().items():
+        for source, value in failing.data().items():
             keys = [key for key in _keys(value) if isinstance(key, str)]
             for key in dict.fromkeys(wanted):
                 if key not in keys and (close := _closest(key, keys)):
                     yield f"{source} has no {key!r}. The closest is {close[0]!r}."
 
 
-def _call(error: BaseException, site: Site) -> Iterator[str]:
+def _call(error: BaseException, failing: Statement) -> Iterator[str]:
     if not isinstance(error, TypeError) or not re.search(r"\(\)|\barg|parameter|keyword", str(error)):
         return
-    called = site.evaluate(node.func for node in site.nodes if isinstance(node, ast.Call))
+    called = failing.evaluate(node.func for node in failing.nodes if isinstance(node, ast.Call))
     if blamed := re.match(r"([\w.]+)\(\)", str(error)):
         path = [part for part in blamed[1].split(".") if part not in ("__init__", "__new__")]
         named = {source: each for source, each in called.items() if getattr(each, "__name__", "") == path[-1]}
@@ -220,16 +222,18 @@ def _find(path: list[str]) -> dict[str, Any]:
     return {}
 
 
-def _name(error: BaseException, site: Site, packages: list[str]) -> Iterator[str]:
-    if isinstance(error, NameError) and site.frame and (wanted := re.search(r"name '(\w+)'", str(error))):
+def _name(error: BaseException, failing: Statement, packages: list[str]) -> Iterator[str]:
+    if isinstance(error, NameError) and failing.frame and (wanted := re.search(r"name '(\w+)'", str(error))):
         name = wanted[1]
         if line := _import_of(name, packages):
             yield f"Add: {line}"
-        elif close := _closest(name, [*site.frame.f_locals, *site.frame.f_globals, *vars(builtins)], 0.75):
+        elif close := _closest(
+            name, [*failing.frame.f_locals, *failing.frame.f_globals, *vars(builtins)], 0.75
+        ):
             yield f"Defined, with similar names: {', '.join(close)}."
 
 
-def _file(error: BaseException, site: Site) -> Iterator[str]:
+def _file(error: BaseException, failing: Statement) -> Iterator[str]:
     if isinstance(error, FileNotFoundError):
         folder, name = os.path.split(os.fsdecode(error.filename or ""))
         folder = folder if os.path.isdir(folder) else ""
@@ -238,8 +242,8 @@ def _file(error: BaseException, site: Site) -> Iterator[str]:
         yield _offer(folder or "The working folder", name, [each for each in files if each[0] != "."])
 
 
-def _values(error: BaseException, site: Site) -> Iterator[str]:
-    for source, value in list(site.data().items())[:_VALUES_SHOWN]:
+def _values(error: BaseException, failing: Statement) -> Iterator[str]:
+    for source, value in list(failing.data().items())[:_VALUES_SHOWN]:
         kind, keys = type(value).__name__, _keys(value)
         if hasattr(value, "columns"):
             columns = list(map(repr, keys))

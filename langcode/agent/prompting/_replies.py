@@ -31,7 +31,7 @@ MAX_REPLY_CHARS = 1_000_000
 
 _CUT_OFF = "The reply was cut off before its end, so none of it was run. Write a shorter one."
 _PYTHON = re.compile(r"i?py(thon)?[\d.]*|tool_code")
-_LANDMARK = re.compile(
+_OPENING = re.compile(
     r"(?<!`)<(?P<closing>/?)(?P<thought>think|thinking|reasoning)>"
     r"|^[ \t]*(?P<fence>`{3,}+|~{3,}+)[ \t]*+(?P<language>[^`\n]*+)\n"
     r"|(?<!`)(?P<inline>```)(?=python[ \t]*\n)python[ \t]*\n",
@@ -115,7 +115,7 @@ def _scan(text: str) -> tuple[str, list[_Block]]:
     kept: list[str] = []
     blocks: list[_Block] = []
     position = length = 0
-    while mark := _LANDMARK.search(text, position):
+    while mark := _OPENING.search(text, position):
         if mark["closing"]:  # Some chat templates put the opening tag in the prompt.
             kept, blocks, length, position = [], [], 0, mark.end()
             continue

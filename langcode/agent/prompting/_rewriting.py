@@ -6,7 +6,7 @@ long, it nearly works, or a traceback points at the line to change.
 
 from collections.abc import Sequence
 
-from langcode.agent._records import Attempt, merit
+from langcode.agent._records import Attempt, progress
 
 _NEAR_MISS = 0.75
 """A program that passes more than this share of the tests nearly works."""
@@ -39,6 +39,6 @@ def _misuses_library(attempt: Attempt) -> bool:
 def _is_stuck(attempts: Sequence[Attempt]) -> bool:
     """The code runs but fails tests, and a second try has brought it no further."""
     *earlier, last = attempts
-    before = [merit(each) for each in earlier if each.number < last.number and each.tests]
+    before = [progress(each) for each in earlier if each.number < last.number and each.tests]
     # Every other time, so that a fresh answer gets one repair of its own.
-    return bool(last.tests and before) and last.number % 2 == 0 and merit(last) <= max(before)
+    return bool(last.tests and before) and last.number % 2 == 0 and progress(last) <= max(before)

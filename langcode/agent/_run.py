@@ -9,9 +9,6 @@ from dataclasses import replace
 import anyio
 
 from langcode._concurrency import Emit, discard
-from langcode._durations import from_seconds
-from langcode.agent._bench import Bench
-from langcode.agent._checks import suite_check
 from langcode.agent._events import (
     AgentEvent,
     AttemptStarted,
@@ -19,14 +16,16 @@ from langcode.agent._events import (
     SolutionWritten,
 )
 from langcode.agent._flow import Conversation, Flow, Rejected, finished, solution_or_problem
-from langcode.agent._prompts import Brief
-from langcode.agent._records import MODEL_TESTS, Attempt, Solution, StopReason, Verdict, merit
-from langcode.agent._replies import SOLUTION_TOOL, BadReply, read_solution
+from langcode.agent._records import MODEL_TESTS, Attempt, Solution, StopReason, Verdict, progress
 from langcode.agent._suite import Case, split_tests
-from langcode.agent._trial import examine
 from langcode.agent._turns import together
+from langcode.agent.checks._attempt import run_checks
+from langcode.agent.checks._context import CheckContext
+from langcode.agent.checks._kinds import suite_check
+from langcode.agent.prompting._prompts import Brief
+from langcode.agent.prompting._replies import SOLUTION_TOOL, BadReply, read_solution
 from langcode.errors import CheckpointError, UsageError
-from langcode.jupyter import AsyncJupyter
+from langcode.jupyter.adapter import ExecutorAdapter
 from langcode.models import Message, ToolRefusedError
 
 
@@ -45,7 +44,7 @@ class RunFlow(Flow):
 
     @property
     def best(self) -> Attempt | None:
-        return self._winner or max(reversed(self.attempts), key=merit, default=None)
+        return self._winner or max(reversed(self.attempts), key=progress, default=None)
 
     def conclude(self) -> None:
         if self._winner is not None:
@@ -58,43 +57,43 @@ class RunFlow(Flow):
         super()._keep(attempt)
         self._winner = attempt
 
-    async def _loop(self, jupyter: AsyncJupyter) -> StopReason:
+    async def _loop(self, executor: ExecutorAdapter) -> StopReason:
         self.earlier_code = tuple(self.conversation.kept_code)
-        reason = await self._rounds(jupyter)
+        reason = await self._rounds(executor)
         if self._winner is None and self._doubted is not None:
-            async with jupyter.hold(from_seconds(self.conversation.seconds)) as held:
+            async with executor.hold(self.conversation.seconds) as held:
                 await self._try(self._doubted, self._checks, held, discard, lambda attempt: attempt.passed)
         return reason
 
-    async def _rounds(self, jupyter: AsyncJupyter) -> StopReason:
+    async def _rounds(self, executor: ExecutorAdapter) -> StopReason:
         talk = self.conversation
         for number in range(1, talk.max_attempts + 1):
-            if self.attempts and self._is_going_round():
+            if self.attempts and self._keeps_repeating():
                 return "repeated"
             if self._is_over_budget():
                 return "budget"
-            latest = await (self._one if talk.candidates == 1 else self._several)(number, jupyter)
+            latest = await (self._one if talk.candidates == 1 else self._several)(number, executor)
             if self._winner is not None:
                 return "passed"
             if doubted := [each for each in [self._doubted, *latest] if each is not None and each.passed]:
-                self._doubted = max(doubted, key=merit)
+                self._doubted = max(doubted, key=progress)
         return "max_attempts"
 
-    async def _one(self, number: int, jupyter: AsyncJupyter) -> list[Attempt]:
+    async def _one(self, number: int, executor: ExecutorAdapter) -> list[Attempt]:
         await self.emit(AttemptStarted(attempt=number))
-        brief = await self._brief(jupyter, self._tests, self.conversation.reply_format)
+        brief = await self._brief(executor, self._tests, self.conversation.reply_format)
         attempt = await self._generate(brief, number, 1, self.emit)
         await self._admit(attempt, self.emit)
         if attempt.solution is not None:
             await self._add_model_tests(brief, attempt.solution)
-            async with jupyter.hold(from_seconds(self.conversation.seconds)) as held:
+            async with executor.hold(self.conversation.seconds) as held:
                 await self._try(attempt, self._checks, held, self.emit, self._should_stay)
         await self.emit(finished(attempt))
         return [attempt]
 
-    async def _several(self, number: int, jupyter: AsyncJupyter) -> list[Attempt]:
+    async def _several(self, number: int, executor: ExecutorAdapter) -> list[Attempt]:
         """Candidates work at once, so their events are sent afterwards, one candidate at a time."""
-        brief = await self._brief(jupyter, self._tests, self.conversation.reply_format)
+        brief = await self._brief(executor, self._tests, self.conversation.reply_format)
         start, count = len(self.attempts), self.conversation.candidates
         await together(functools.partial(self._generate, brief, number, n + 1, discard) for n in range(count))
         latest = self.attempts[start:] = sorted(self.attempts[start:], key=lambda each: each.candidate)
@@ -102,28 +101,31 @@ class RunFlow(Flow):
             await self._admit(attempt, discard)
             if attempt.solution is not None:
                 await self._add_model_tests(brief, attempt.solution)
-        async with jupyter.hold(from_seconds(self.conversation.seconds)) as held:
+        async with executor.hold(self.conversation.seconds) as held:
             await self._compete([attempt for attempt in latest if attempt.solution is not None], held)
         for attempt in latest:
-            await _retell(attempt, self.emit)
+            await _emit_events(attempt, self.emit)
         return latest
 
-    async def _compete(self, rivals: list[Attempt], held: AsyncJupyter) -> None:
-        async def check_on(branch: AsyncJupyter, attempt: Attempt) -> None:
+    async def _compete(self, rivals: list[Attempt], held: ExecutorAdapter) -> None:
+        async def check_on(branch: ExecutorAdapter, attempt: Attempt) -> None:
             attempt.rolled_back = True
-            await examine(attempt, self._checks, Bench(branch, self.conversation.seconds, discard))
+            await run_checks(attempt, self._checks, CheckContext(branch, self.conversation.seconds, discard))
             attempt.state_lost = False
             self._decide(attempt)
 
         async with contextlib.AsyncExitStack() as forks:
             # Where the state cannot go to a fork, or come back from one, rivals take turns in the session.
             with contextlib.suppress(CheckpointError):
-                pairs = [(await forks.enter_async_context(await held.fork()), each) for each in rivals]
+                pairs = []
+                for each in rivals:
+                    pairs.append((await held.fork(), each))
+                    forks.push_async_callback(pairs[-1][0].aclose)
                 await together(functools.partial(check_on, *pair) for pair in pairs)
                 pairs = [pair for pair in pairs if self._should_stay(pair[1])]
                 rivals = [attempt for _, attempt in pairs]
                 if pairs:
-                    branch, winner = max(pairs, key=lambda pair: merit(pair[1]))
+                    branch, winner = max(pairs, key=lambda pair: progress(pair[1]))
                     with await branch.checkpoint() as point, anyio.CancelScope(shield=True):
                         await held.restore(point)
                         winner.rolled_back = False
@@ -138,7 +140,7 @@ class RunFlow(Flow):
         talk = self.conversation
         # Of each round's candidates, the best is the one to repair.
         failed = sorted(
-            (each for each in self.attempts if each.number < number), key=lambda a: (a.number, merit(a))
+            (each for each in self.attempts if each.number < number), key=lambda a: (a.number, progress(a))
         )
 
         def messages(brief: Brief) -> list[Message]:
@@ -173,10 +175,10 @@ class RunFlow(Flow):
             return attempt.passed
         if self._doubted is None:
             return attempt.number == self.conversation.max_attempts
-        return merit(attempt) >= merit(self._doubted)
+        return progress(attempt) >= progress(self._doubted)
 
 
-async def _retell(attempt: Attempt, emit: Emit[AgentEvent]) -> None:
+async def _emit_events(attempt: Attempt, emit: Emit[AgentEvent]) -> None:
     await emit(AttemptStarted(attempt=attempt.number, candidate=attempt.candidate))
     if attempt.solution is not None:
         await emit(SolutionWritten(solution=attempt.solution))

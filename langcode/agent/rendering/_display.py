@@ -10,9 +10,9 @@ from IPython.display import publish_display_data
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
-from langcode.agent._prompts import clip
+from langcode._text import clip
 from langcode.agent._records import Attempt, ChatReply, Run
-from langcode.agent._wording import headline
+from langcode.agent.rendering.headline import headline
 
 # No background or text colour of its own, so that it suits light and dark themes.
 _BOX = "border-left:3px solid {};margin:.4em 0;padding:.2em .8em"

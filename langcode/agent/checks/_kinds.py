@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from langcode._concurrency import call_user
-from langcode.agent._bench import Bench, ProbeFailed
 from langcode.agent._records import Solution, TestResult, Verdict
 from langcode.agent._source import main_function, split_imports
 from langcode.agent._suite import Case
+from langcode.agent.checks._context import CheckContext, KernelCallFailed
 from langcode.errors import CellTimeoutError, UsageError, UsageTypeError
 
 Judgement = Verdict | bool | tuple[bool, str]
 CheckLike = Literal["imports", "execution"] | Callable[[Solution, Any], Judgement | Awaitable[Judgement]]
 
 _FAILURES_SHOWN = 3
-_TIMEOUTS_BORNE = 2
+_MAX_TIMEOUTS = 2
 
 
 @dataclass(frozen=True)
 class Check:
     name: str
-    judge: Callable[[Solution, Bench], Awaitable[Verdict]]
+    judge: Callable[[Solution, CheckContext], Awaitable[Verdict]]
 
 
 def as_checks(checks: Sequence[CheckLike] | None) -> list[Check]:
@@ -51,10 +50,9 @@ def _as_check(check: CheckLike) -> Check:
     return Check(check, _check_imports if check == "imports" else _check_execution)
 
 
-async def _ask_user(check: Callable[..., Any], solution: Solution, bench: Bench) -> Verdict:
-    is_async = any(map(inspect.iscoroutinefunction, (check, type(check).__call__)))
+async def _ask_user(check: Callable[..., Any], solution: Solution, context: CheckContext) -> Verdict:
     try:
-        judgement = await call_user(check, solution, bench.lend(is_async=is_async))
+        judgement = await call_user(check, solution, context.executor.for_function(check))
     except CellTimeoutError as error:
         return Verdict(False, error.result.text)
     match judgement:
@@ -67,36 +65,36 @@ async def _ask_user(check: Callable[..., Any], solution: Solution, bench: Bench)
     raise UsageTypeError(f"A check must return a Verdict, a bool or (passed, feedback), not {judgement!r}.")
 
 
-async def _check_imports(solution: Solution, bench: Bench) -> Verdict:
+async def _check_imports(solution: Solution, context: CheckContext) -> Verdict:
     if not (imports := split_imports(solution.source)[0]):
         return Verdict(True)
     try:
-        error = await bench.probe("imports", imports=imports)
-    except ProbeFailed as failure:
+        error = await context.call("imports:main", imports=imports)
+    except KernelCallFailed as failure:
         return Verdict(False, f"{imports}\n{failure}")
-    return Verdict(True) if error is None else Verdict(False, error, await bench.hints(solution.source))
+    return Verdict(True) if error is None else Verdict(False, error, await context.hints(solution.source))
 
 
-async def _check_execution(solution: Solution, bench: Bench) -> Verdict:
-    result = await bench.run(solution.source)
+async def _check_execution(solution: Solution, context: CheckContext) -> Verdict:
+    result = await context.run(solution.source)
     if not result.error:
         return Verdict(True)
     can_tell = (result.exception is not None or result.status == "timeout") and not result.state_lost
-    return Verdict(False, result.text.strip(), await bench.hints(solution.source) if can_tell else "")
+    return Verdict(False, result.text.strip(), await context.hints(solution.source) if can_tell else "")
 
 
-async def _check_tests(cases: Sequence[Case], solution: Solution, bench: Bench) -> Verdict:
+async def _check_tests(cases: Sequence[Case], solution: Solution, context: CheckContext) -> Verdict:
     candidate = main_function(solution.source)
     results: list[TestResult] = []
     hints, timeouts = "", 0
     for case in cases:
-        if timeouts == _TIMEOUTS_BORNE:
+        if timeouts == _MAX_TIMEOUTS:
             results.append(TestResult(case.name, "skipped", "Earlier tests did not finish."))
             continue
-        results.append(await _run_case(case, candidate, not results, bench))
+        results.append(await _run_case(case, candidate, not results, context))
         timeouts += results[-1].status == "timeout"
-        if results[-1].status == "error" and not hints and not bench.state_lost:
-            hints = await bench.hints(solution.source)
+        if results[-1].status == "error" and not hints and not context.state_lost:
+            hints = await context.hints(solution.source)
     failures = [result for result in results if not result.passed]
     if not failures:
         return Verdict(True, tests=tuple(results))
@@ -111,18 +109,18 @@ async def _check_tests(cases: Sequence[Case], solution: Solution, bench: Bench) 
     return Verdict(False, feedback, hints, tests=tuple(results))
 
 
-async def _run_case(case: Case, candidate: str | None, first: bool, bench: Bench) -> TestResult:
+async def _run_case(case: Case, candidate: str | None, first: bool, context: CheckContext) -> TestResult:
     try:
-        report = await bench.probe(
-            "testing", source=case.source, target=case.target, candidate=candidate, first=first
+        report = await context.call(
+            "testing:main", source=case.source, target=case.target, candidate=candidate, first=first
         )
-    except ProbeFailed as failure:
+    except KernelCallFailed as failure:
         return TestResult(case.name, "timeout" if failure.timed_out else "error", str(failure))
-    bench.state_lost |= report["status"] == "skipped"
+    context.state_lost |= report["status"] == "skipped"
     return TestResult(case.name, **report)
 
 
-async def judge(check: Check, solution: Solution, bench: Bench) -> Verdict:
-    verdict = await check.judge(solution, bench)
+async def judge(check: Check, solution: Solution, context: CheckContext) -> Verdict:
+    verdict = await check.judge(solution, context)
     feedback = verdict.feedback or ("" if verdict.passed else f"The check {check.name} failed.")
     return dataclasses.replace(verdict, check=check.name, feedback=feedback)

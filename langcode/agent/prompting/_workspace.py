@@ -2,7 +2,7 @@
 
 import re
 
-from langcode.agent._bench import Bench, ProbeFailed
+from langcode.agent.checks._context import CheckContext, KernelCallFailed
 from langcode.errors import WorkspaceError
 
 _VARIABLES_CHARS = 4_000
@@ -12,9 +12,11 @@ _MENTIONS = 20
 _PATH_CHARS = 250
 
 
-async def describe_variables(bench: Bench, hidden: set[str]) -> str:
+async def describe_variables(context: CheckContext, hidden: set[str]) -> str:
+    if not context.executor.has("variables"):
+        return "(unknown)"
     try:
-        variables = await bench.jupyter.variables()
+        variables = await context.executor.invoke("variables")
     except WorkspaceError as error:
         return f"(unknown: {error})"
     # The newest are the likeliest to matter, and tables are what questions are most often about.
@@ -36,12 +38,12 @@ def _withhold(text: re.Match[str]) -> str:
     return text[0] if text["is_key"] else "<text>"
 
 
-async def describe_tables(bench: Bench, question: str) -> str:
+async def describe_tables(context: CheckContext, question: str) -> str:
     paths = []
     for suffix in list(_TABLE_SUFFIX.finditer(question))[:_MENTIONS]:
         text = question[max(0, suffix.start() - _PATH_CHARS) : suffix.end()]
         paths.append([text[start.end() :] for start in re.finditer(r"^|[\s\"'`(=:,]", text)])
     try:
-        return str(await bench.probe("tables", paths=paths)) if paths else ""
-    except ProbeFailed:
+        return str(await context.call("tables:main", paths=paths)) if paths else ""
+    except KernelCallFailed:
         return ""

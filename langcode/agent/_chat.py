@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from langcode._durations import from_seconds
 from langcode.agent._events import (
     AttemptStarted,
 )
 from langcode.agent._flow import Flow, finished, is_same, solution_or_problem
 from langcode.agent._history import recent
-from langcode.agent._prompts import REPEAT_NOTICE
 from langcode.agent._records import Solution, StopReason
-from langcode.agent._replies import BadReply, NoCode, without_thoughts
-from langcode.jupyter import AsyncJupyter
+from langcode.agent.prompting._prompts import REPEAT_NOTICE
+from langcode.agent.prompting._replies import BadReply, NoCode, without_thoughts
+from langcode.jupyter.adapter import ExecutorAdapter
 from langcode.models import Message
 
 
@@ -29,9 +28,9 @@ class ChatFlow(Flow):
         prompts, brief = self.conversation.prompts, self._plain_brief()
         return [message for attempt in self.attempts for message in prompts.outcome(brief, attempt)]
 
-    async def _loop(self, jupyter: AsyncJupyter) -> StopReason:
+    async def _loop(self, executor: ExecutorAdapter) -> StopReason:
         talk = self.conversation
-        brief = await self._brief(jupyter, "", "chat")
+        brief = await self._brief(executor, "", "chat")
         while not self._is_over_budget():
             number, limit = len(self.attempts) + 1, self._limit_reached()
             await self.emit(AttemptStarted(attempt=number))
@@ -49,11 +48,11 @@ class ChatFlow(Flow):
             attempt = self._record(number, 1, reply, found)
             await self._admit(attempt, self.emit)
             if attempt.solution is not None:
-                async with jupyter.hold(from_seconds(self.conversation.seconds)) as held:
+                async with executor.hold(self.conversation.seconds) as held:
                     await self._try(attempt, talk.checks, held, self.emit, lambda attempt: attempt.passed)
             await self.emit(finished(attempt))
             if attempt.failure and (talk.docs or attempt.state_lost):
-                brief = await self._brief(jupyter, "", "chat")
+                brief = await self._brief(executor, "", "chat")
         return "budget"
 
     def _limit_reached(self) -> StopReason | None:
@@ -62,7 +61,7 @@ class ChatFlow(Flow):
         is_failing = len(last) == talk.max_attempts and not any(attempt.passed for attempt in last)
         if is_failing or len(self.attempts) == talk.max_cells:
             return "max_attempts"
-        return "repeated" if self.attempts and self._is_going_round() else None
+        return "repeated" if self.attempts and self._keeps_repeating() else None
 
     def _restates(self, found: Solution | BadReply) -> bool:
         """An answer may quote the cell that has just worked, and that is no request to run it again."""

@@ -1,0 +1,69 @@
+"""What the checks of one attempt share: the kernel, the timeout, and what has happened in it so far."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from langcode._concurrency import Emit, discard
+from langcode._durations import describe
+from langcode.agent._events import AgentEvent
+from langcode.agent._source import imported, names
+from langcode.errors import EvaluationError, NoAnswerError
+from langcode.jupyter import ExecutionResult
+from langcode.jupyter.adapter import ExecutorAdapter
+
+_HINT_SECONDS = 10
+
+
+class KernelCallFailed(Exception):
+    """One of the agent's kernel-side functions raised, timed out or lost its kernel. The model may be told."""
+
+    def __init__(self, message: str, *, timed_out: bool = False) -> None:
+        super().__init__(message)
+        self.timed_out = timed_out
+
+
+@dataclass
+class CheckContext:
+    """An executor on which everything runs within the agent's timeout.
+
+    Attributes:
+        executor: Where the code runs.
+        seconds: The timeout of each cell and each test.
+        emit: Takes the output of cells, and each verdict.
+        result: The result of the solution's cell, once it has run.
+        state_lost: Whether the kernel has lost its variables.
+    """
+
+    executor: ExecutorAdapter
+    seconds: float
+    emit: Emit[AgentEvent] = discard
+    result: ExecutionResult | None = None
+    state_lost: bool = False
+
+    async def run(self, source: str) -> ExecutionResult:
+        """Run the solution's cell."""
+        self.result = await self.executor.run_cell(source, self.seconds, self.emit)
+        self.state_lost |= self.result.state_lost
+        return self.result
+
+    async def call(self, target: str, seconds: float | None = None, /, **arguments: Any) -> Any:
+        """Call a function of `agent/kernel/` in the kernel, named as "module:function"."""
+        seconds = seconds or self.seconds
+        try:
+            return await self.executor.call(f"agent.kernel.{target}", seconds, **arguments)
+        except EvaluationError as error:
+            raise KernelCallFailed(f"{error.name}: {error.message}") from None
+        except NoAnswerError as error:
+            self.state_lost |= error.state_lost or not error.timed_out
+            reason = f"It did not finish in {describe(seconds)}." if error.timed_out else error.reason
+            raise KernelCallFailed(reason, timed_out=error.timed_out) from None
+
+    async def hints(self, source: str) -> str:
+        """What the kernel can add to its last exception, which came from this program."""
+        program = {"imported": imported(source), "needed": sorted(names(source)[1])}
+        try:
+            return "\n".join(await self.call("hints:main", _HINT_SECONDS, **program))
+        except KernelCallFailed:
+            return ""

@@ -1,0 +1,172 @@
+"""What the model is told."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from langcode._text import clip
+from langcode.agent._records import Attempt, Solution
+from langcode.agent._source import outline
+from langcode.agent.prompting._rewriting import is_better_rewritten
+from langcode.agent.prompting.text import CODE_CHARS, OUTPUT_CHARS, fence, paragraphs
+from langcode.models import Message
+
+REPEAT_NOTICE = "You gave this same code before, and it failed then too."
+_TESTS_CHARS = 4_000
+_EARLIER_FAILURES = 3
+# A library's frame that leads only to another, or only raises. These fill a traceback, and tell a model nothing.
+_INNER_FRAME = re.compile(
+    r'^  File "[^<].*\n(?:    raise .*\n(?:    .*\n)*+|(?:    .*\n)*+(?=  File "[^<]))', re.M
+)
+
+
+@dataclass(frozen=True)
+class Brief:
+    """All that is known before the model answers. Each text is empty when there is nothing to tell."""
+
+    question: str
+    tests: str = ""
+    docs: str = ""
+    variables: str = ""
+    tables: str = ""
+    tools: str = ""
+    history: Sequence[Message] = ()
+    reply_format: Literal["tool", "fenced", "chat"] = "fenced"
+    show_images: bool = False
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Replace a text by passing it, or a whole step by overriding its method.
+
+    A request of `run` is `opening(brief) + retry(brief, attempts)`. Messages of one role in a row are joined.
+    """
+
+    instructions: str = (
+        "You write Python for a Jupyter kernel. Answer with one complete program, imports included, "
+        "that prints any result that is asked for. Use no placeholders, and install nothing."
+    )
+    chat_instructions: str = (
+        "You are a data analyst with a Jupyter kernel. To run code, reply with one ```python block and stop: "
+        "you will be shown its output. Look at the data rather than guess, and install nothing. "
+        "When you know the answer, or need no code, reply in prose with no ```python block."
+    )
+    repair: str = "Say in one sentence what caused this, then give the whole corrected program."
+    rewrite_lines: int = 20
+    """A failed program of up to this many lines may be left out, and asked for afresh."""
+
+    def opening(self, brief: Brief) -> list[Message]:
+        """The instructions, the conversation so far and the question."""
+        instructions = {
+            "chat": self.chat_instructions,
+            "fenced": f"{self.instructions} Put the program in one ```python block, and keep prose short.",
+            "tool": f"{self.instructions} Submit it by calling the tool.",
+        }[brief.reply_format]
+        # What changes least comes first, so that prompt caches hit.
+        system = paragraphs(
+            brief.docs and f"<documentation>\n{brief.docs}\n</documentation>",
+            instructions,
+            brief.tools and f"These functions are already defined. Call them freely:\n{fence(brief.tools)}",
+        )
+        question = paragraphs(
+            brief.variables and f"The kernel has these variables:\n{brief.variables}",
+            "The kernel has no variables now." if brief.history and not brief.variables else "",
+            brief.tables,
+            brief.question,
+            brief.tests
+            and f"These tests will be run after your code:\n{fence(clip(brief.tests, _TESTS_CHARS))}",
+        )
+        return [{"role": "system", "content": system}, *brief.history, {"role": "user", "content": question}]
+
+    def retry(self, brief: Brief, attempts: Sequence[Attempt]) -> list[Message]:
+        """What follows the question once `attempts` have failed, the last of them most recently."""
+        *earlier, last = attempts
+        repeat = REPEAT_NOTICE if last.repeated else ""
+        if is_better_rewritten(attempts, self.rewrite_lines, has_docs=bool(brief.docs)):
+            state = "" if last.rolled_back else _state(last)
+            text = paragraphs(f"An earlier answer was wrong. {_trouble(last)}", repeat, state)
+            return [{"role": "user", "content": paragraphs(text, _fresh_start(brief, last))}]
+        errors = dict.fromkeys(_headline(each) for each in earlier if _headline(each) != _headline(last))
+        lines = "\n".join(f"- {error}" for error in list(errors)[-_EARLIER_FAILURES:])
+        said, outcome = self.outcome(brief, last)
+        request = self.repair if last.solution else "Give the whole program."
+        if last.passed:
+            request = "Those tests were written by a model, and may be wrong. Fix the program, or repeat it."
+        outcome["content"] = paragraphs(
+            outcome["content"], repeat, lines and f"Earlier attempts failed with:\n{lines}", request
+        )
+        # A reply with no code must not push out the code that is still to be repaired.
+        with_code = [] if last.solution else [each for each in earlier if each.solution][-1:]
+        return [*(message for each in with_code for message in self.outcome(brief, each)), said, outcome]
+
+    def outcome(self, brief: Brief, attempt: Attempt) -> list[Message]:
+        """An attempt as two messages: what the model wrote, and what came of it."""
+        if solution := attempt.solution:
+            said = paragraphs(clip(solution.prefix, 1_000), fence(clip(solution.source, CODE_CHARS)))
+        else:
+            said = clip(attempt.reply, 300) or "(nothing)"
+        if attempt.failure and (attempt.rolled_back or not attempt.passed):
+            text = paragraphs(_trouble(attempt), _state(attempt))
+        elif attempt.result and attempt.result.text.strip():
+            text = f"Output:\n{clip(attempt.result.text.rstrip(), OUTPUT_CHARS)}"
+        else:
+            text = "The code ran, with no output."
+        seen: Message = {"role": "user", "content": text}
+        if brief.show_images and attempt.result and attempt.result.images:
+            seen["images"] = [image.data_url for image in attempt.result.images]
+        return [{"role": "assistant", "content": said}, seen]
+
+    def conclude(self, brief: Brief) -> list[Message]:
+        """What ends a chat's turn when it may run no more cells."""
+        return [{"role": "user", "content": "Run no more code. Answer in prose, and say what is unknown."}]
+
+    def tests(self, brief: Brief, solution: Solution) -> list[Message]:
+        """The request for tests. It shows the solution's names, but not its logic, which tests would copy."""
+        defined = outline(solution.source)
+        request = paragraphs(
+            f"Task:\n{brief.question}",
+            defined and f"The solution defines:\n{fence(defined)}",
+            "Do not solve it. Write up to five assert statements that a right solution passes, "
+            "edge cases included, in one ```python block.",
+        )
+        return [{"role": "user", "content": request}]
+
+
+def _trouble(attempt: Attempt) -> str:
+    if (failure := attempt.failure) is None:
+        return ""
+    lead = {"imports": "An import failed:\n", "execution": "The code failed:\n"}.get(failure.check, "")
+    feedback = _INNER_FRAME.sub("", failure.feedback)
+    return paragraphs(lead + clip(feedback, OUTPUT_CHARS), clip(failure.hints, OUTPUT_CHARS // 2))
+
+
+def _fresh_start(brief: Brief, last: Attempt) -> str:
+    if brief.docs and not last.tests:
+        return "Start afresh. Answer the question in a few lines, with only what the documentation shows."
+    # Two wordings, so that one fresh start is not a rerun of the last.
+    if last.number % 2:
+        return "Start afresh, with a different approach."
+    return "Start afresh. Write it in small, plain steps over several lines, with a comment before each step."
+
+
+def _headline(attempt: Attempt) -> str:
+    if attempt.result and attempt.result.exception and attempt.result.error:
+        return f"{attempt.result.exception.name}: {attempt.result.exception.message}"[:200]
+    feedback = attempt.failure.feedback.strip() if attempt.failure else ""
+    return " ".join(feedback.splitlines()[-2:])[-200:]
+
+
+def _state(attempt: Attempt) -> str:
+    if attempt.rolled_back:
+        # Told only that files were not, a model may set about deleting some.
+        return (
+            "The kernel was rolled back, so there is nothing to undo. Any files that the code wrote remain."
+        )
+    if attempt.state_lost:
+        return "The kernel restarted, and its variables are gone."
+    if attempt.rollback_error:
+        return "The kernel was not rolled back: what that code changed stays changed."
+    return ""
