@@ -1,0 +1,110 @@
+"""Listing a folder, with a stamp for each thing in it."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import os
+import re
+import stat
+import sys
+import tempfile
+import time
+from typing import Any
+
+from .directory import Directory, open_root, reason_for
+
+MAX_DEPTH = 100
+_CLOCK_TICK_SECONDS = 0.016 if os.name == "nt" else 0.011
+"""Files are stamped with a clock that may advance only this often."""
+
+
+class _TooLargeError(Exception):
+    pass
+
+
+def locate(namespace: object, root: str | None) -> list[str]:
+    """Return the working folder's real path, and a new private folder in which to store copies."""
+    root = root or sys.modules["IPython"].get_ipython().starting_dir
+    return [os.path.realpath(root), os.path.realpath(tempfile.mkdtemp(prefix="langcode-files-"))]
+
+
+def scan(namespace: object, root: str, exclude: list[str], max_files: int) -> dict[str, Any]:
+    """Return `stamps` by path, the folders that were `skipped`, and the `time`; or else a `refusal`."""
+    walk = _Walk(exclude, max_files)
+    try:
+        with open_root(root) as directory:
+            walk.visit(directory, "", 0)
+    except (OSError, _TooLargeError) as error:
+        return {"refusal": reason_for(error)}
+    # So that a change right after this scan cannot get the stamp that the file has in it.
+    newest = max((stamp[2 if os.name == "nt" else 4] for stamp in walk.stamps.values()), default=0) / 1e9
+    if 0 < (wait := newest + _CLOCK_TICK_SECONDS - time.time()) <= _CLOCK_TICK_SECONDS:
+        time.sleep(wait)
+    return {"stamps": walk.stamps, "skipped": walk.skipped, "time": time.time() - _CLOCK_TICK_SECONDS}
+
+
+class _Walk:
+    def __init__(self, exclude: list[str], max_files: int) -> None:
+        self.stamps: dict[str, tuple[int, ...]] = {}
+        self.skipped: list[str] = []
+        self._max_files = max_files
+        self._is_excluded_name = _matcher([each for each in exclude if "/" not in each])
+        self._is_excluded_path = _matcher([each.strip("/") for each in exclude if "/" in each and each[:3] != "**/"])
+        self._markers = {each[3:] for each in exclude if each[:3] == "**/"}
+
+    def visit(self, directory: Directory, prefix: str, depth: int) -> None:
+        names = directory.names()
+        if depth and not self._markers.isdisjoint(names):
+            self.skipped.append(prefix)
+            return
+        if len(self.stamps) + len(names) > self._max_files:
+            raise _TooLargeError(f"it holds more than {self._max_files:,} files")
+        if depth > MAX_DEPTH:
+            raise _TooLargeError(f"its folders are nested more than {MAX_DEPTH} deep")
+        for name in names:
+            path = prefix + name
+            if self._is_excluded_name(name) or self._is_excluded_path(path):
+                continue
+            try:
+                stamp = self.stamps[path] = directory.stamp(name)
+                if stat.S_ISDIR(stamp[0]):
+                    with directory.enter(name) as folder:
+                        self.visit(folder, f"{path}/", depth + 1)
+            except FileNotFoundError:
+                self.stamps.pop(path, None)
+            except PermissionError:
+                self.skipped.append(f"{path}/" if path in self.stamps else prefix)
+
+
+def _matcher(patterns: list[str]) -> Any:
+    if not any(re.search(r"[*?\[]", pattern) for pattern in patterns):
+        return frozenset(patterns).__contains__  # Several times quicker.
+    return re.compile("|".join(map(fnmatch.translate, patterns))).match
+
+
+def open_for_writing(namespace: object, root: str, paths: list[str]) -> list[str]:
+    """In the kernel: those of the paths that it has open for writing. Windows protects such files itself."""
+    if sys.platform == "win32":
+        return []
+    import fcntl
+    import gc
+
+    def find() -> list[str]:
+        writable, found = set(), []
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            with contextlib.suppress(OSError):
+                status = os.fstat(descriptor)
+                if stat.S_ISREG(status.st_mode) and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE:
+                    writable.add((status.st_dev, status.st_ino))
+        for path in paths if writable else ():
+            with contextlib.suppress(OSError):
+                status = os.lstat(os.path.join(root, path))
+                found += [path] * ((status.st_dev, status.st_ino) in writable)
+        return found
+
+    if find():  # Perhaps only the last error's traceback still refers to the file.
+        for name in ("last_exc", "last_type", "last_value", "last_traceback"):
+            vars(sys).pop(name, None)
+        gc.collect()
+    return find()
