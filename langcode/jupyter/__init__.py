@@ -6,6 +6,7 @@ from langcode.jupyter._executor import (
     Checkpointing,
     Evaluating,
     Executor,
+    Forking,
     Holding,
     Stopping,
     Streaming,
@@ -27,9 +28,6 @@ from langcode.jupyter.output._events import (
     ImageString,
     Status,
 )
-from langcode.jupyter.checkpoints.folder import FileTracking
-from langcode.jupyter.client._preview import AsyncPreview, Preview
-from langcode.jupyter.session._saved import RestoreReport
 from langcode.jupyter.workspace import FileInfo, Variable
 
 __all__ = [
@@ -52,10 +50,7 @@ __all__ = [
     "Executor",
     "FileInfo",
     "Files",
-    "FileTracking",
-    "Preview",
-    "AsyncPreview",
-    "RestoreReport",
+    "Forking",
     "Hazard",
     "Holding",
     "ImageString",

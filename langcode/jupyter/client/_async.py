@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable, Generator, Iterable
+from collections.abc import AsyncIterator, Callable, Generator
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,9 +21,6 @@ from langcode.jupyter.output.notebook import write_notebook
 from langcode.jupyter.session._cell import Cell
 from langcode.jupyter.session._install import INSTALL_TIMEOUT, Installation
 from langcode.jupyter.session._session import Session
-from langcode.jupyter.session._saved import RestoreReport
-from langcode.jupyter.client._map import map_cells
-from langcode.jupyter.client._preview import AsyncPreview, try_cell
 from langcode.jupyter.workspace import _values
 from langcode.jupyter.workspace._calls import Exposed
 from langcode.jupyter.workspace._records import Variable
@@ -68,44 +65,17 @@ class AsyncJupyter(Handle):
         """Write the session's cells and outputs to a notebook file, and return its path."""
         return await anyio.to_thread.run_sync(write_notebook, await self._arun(Session.to_notebook), path)
 
-    async def checkpoint(self, *, force: bool = False, exact: bool = True, files: bool | None = None) -> Checkpoint:
+    async def checkpoint(self, *, force: bool = False) -> Checkpoint:
         """Keep the present state, to go back to with `restore`."""
-        return await self._arun(lambda session: take_checkpoint(session, exact=exact, force=force, files=files))
+        return await self._arun(lambda session: take_checkpoint(session, force=force))
 
-    async def restore(self, point: Checkpoint) -> RestoreReport:
-        """Go back to a checkpoint, and return what did not go back."""
-        return await self._arun(lambda session: session.restore(state_of(point)))
+    async def restore(self, point: Checkpoint) -> None:
+        """Go back to a checkpoint, which can be used again."""
+        await self._arun(lambda session: session.restore(state_of(point)))
 
-    async def fork(self, *, force: bool = False, exact: bool = True, seed: int | None = None) -> Self:
-        """Open an independent session with the same state and options."""
-        return await self._arun(lambda session: self._branch(session, exact=exact, force=force, seed=seed))
-
-    async def preview(
-        self, code: str, timeout: Duration | None = None, stdin: str | None = None, *, files: bool = True
-    ) -> AsyncPreview:
-        """Run code on the live state, return what it changed, and leave the session as it was."""
-        cell = self._cell(code, timeout, stdin, streamed=False)
-        return AsyncPreview(self, await self._arun(lambda session: try_cell(session, cell, files=files)))
-
-    async def map(
-        self,
-        cells: Iterable[str],
-        max_active: int | None = None,
-        *,
-        timeout: Duration | None = None,
-        seed: int | None = None,
-        progress: bool | None = None,
-    ) -> list[ExecutionResult]:
-        """Run each cell on a fork of its own, and return the results in order."""
-        return await map_cells(self, cells, max_active, timeout, seed, progress)
-
-    async def save(self, path: str | os.PathLike[str]) -> dict[str, str]:
-        """Write the variables to a file on the host, and return those that were left out."""
-        return await self._arun(lambda session: session.save(path))
-
-    async def load(self, path: str | os.PathLike[str]) -> dict[str, str]:
-        """Replace the variables with those that `save` wrote, and return those that are missing."""
-        return await self._arun(lambda session: session.load(path))
+    async def fork(self, *, force: bool = False) -> Self:
+        """Return an independent session with the same state and options."""
+        return await self._arun(lambda session: self._branch(session, force=force))
 
     @property
     def files(self) -> AsyncFiles:
@@ -114,7 +84,7 @@ class AsyncJupyter(Handle):
 
     async def set(self, name: str, value: Any) -> None:
         """Give the kernel a variable called `name`, with a copy of `value`."""
-        await self._arun(lambda session: session.change(lambda: _values.put(session, name, value)))
+        await self._arun(lambda session: _values.put(session, name, value))
 
     async def get(self, name: str) -> Any:
         """Return a copy of a variable that holds data."""

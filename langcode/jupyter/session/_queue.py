@@ -31,14 +31,11 @@ class Queue:
     def check_usable(self) -> None:
         """In the caller's own thread or task, before it joins the queue."""
         self.session.check_open()
-        if any(map(self._waits_for, called_by.get())):
+        if self.session in called_by.get():
             raise UsageError(
                 "A session cannot be used from its own event handler or exposed function, since the call "
                 "would wait for the cell that is waiting for it. Use another session."
             )
-
-    def _waits_for(self, other: object) -> bool:
-        return other is self.session or (isinstance(other, Session) and other.folder.takes_turns_with(self.session.folder))
 
     @property
     def _current(self) -> Queue:
@@ -89,8 +86,6 @@ class Queue:
 
     def stop_current(self) -> None:
         """The running cell, or the one that has just been submitted and is about to run."""
-        for cell in list(self.session.side_cells):
-            cell.stop()
         queue = self
         while queue._outer is not None:
             queue = queue._outer
