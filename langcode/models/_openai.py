@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 import math
 import os
 import re
 import ssl
+import warnings
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Literal
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import anyio
 import anyio.to_thread
 
 from langcode._concurrency import Job, callers, waker
 from langcode._durations import to_seconds
+from langcode._log import log
+from langcode._text import clip
 from langcode.errors import ModelError, UsageError, UsageTypeError
-from langcode.models._protocol import Message, ModelReply, ModelRequest, OnText, ToolRefusedError
-from langcode.models._wire import ChatExchange, Json, ResponsesExchange
+from langcode.models._protocol import ModelReply, ModelRequest, OnText, ToolRefusedError, Usage
+from langcode.models._refusals import Refusal, image_ids, images_to_drop, redact, without_images
+from langcode.models._thinking import ThinkingFilter
+from langcode.models._wire import ChatExchange, ErrorInAnswer, Json, ResponsesExchange
 
 if TYPE_CHECKING:
     import openai
@@ -28,22 +34,27 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "gpt-6.2-sol"
 
 _OPENAI_URL = "https://api.openai.com/v1"
-_IMAGE_PLACEHOLDER = "[An image was left out, since this model takes none.]"
-_TOO_LONG = re.compile(r"context[ _](length|window|size)|too many tokens|(prompt|input) is too long", re.I)
-
-# What langcode adds to a request of its own accord and can do without, by how a server's error names it.
-_EXTRAS = {
-    "stream_options": re.compile(r"stream_options|include_usage", re.I),
-    "images": re.compile(r"image|vision|multi-?modal", re.I),
-    "tools": re.compile(r"tool|function", re.I),
-    "stream": re.compile(r"\bstream", re.I),
-}
+_FIRST_RETRY_SECONDS = 0.5
+_SECRET_NAME = re.compile(r"key|token|auth|secret|sig", re.I)
+_WORD = re.compile(r"[^\W_]{1,12}")
+_SMALLEST_CONTEXT = 500
 
 
 class OpenAIModel:
-    """A model on OpenAI's endpoint or a compatible server. `settings` go into each request's body.
+    """A model on OpenAI's endpoint, or on any server that has the same API.
 
-    Four settings are for the connection instead: `timeout`, `max_retries`, `extra_headers` and `extra_query`.
+    Args:
+        name: The model's name on the server. The default is `LANGCODE_MODEL`, or else OpenAI's.
+        base_url: Where the API is. The default is `OPENAI_BASE_URL`, or else OpenAI's.
+        api_key: The default is `OPENAI_API_KEY`. Only OpenAI's endpoint must have one.
+        api: "auto" is Responses on OpenAI's endpoint, and chat completions elsewhere.
+        thinks_first: Whether replies begin with thinking that has a closing tag but no opening one. The first
+            such reply shows this too, but by then its thinking has been streamed.
+        **settings: Fields of each request's body, such as `max_tokens`. Four are for the connection instead:
+            `timeout`, `max_retries`, `extra_headers` and `extra_query`.
+
+    Raises:
+        UsageError: The URL, the API or a setting cannot be right.
     """
 
     def __init__(
@@ -53,6 +64,7 @@ class OpenAIModel:
         base_url: str | None = None,
         api_key: str | None = None,
         api: Literal["auto", "responses", "chat"] = "auto",
+        thinks_first: bool = False,
         **settings: Any,
     ) -> None:
         if not isinstance(name, str | None):
@@ -65,7 +77,9 @@ class OpenAIModel:
         self._on_openai = f".{self._host}".endswith(".api.openai.com")
         self.api = api if api != "auto" else "responses" if self._on_openai else "chat"
         self._api_key = api_key
-        self._refused: set[str] = set()
+        self._thinking = ThinkingFilter(thinks_first)
+        # The features and the images that requests go without. OpenAI's newer models all refuse max_tokens.
+        self._refused = {"max_tokens"} if self._on_openai else set()
 
         settings = {key: value for key, value in settings.items() if value is not None}
         self._connection: Json = {
@@ -77,6 +91,9 @@ class OpenAIModel:
             ]
             if ours in settings
         }
+        # The SDK appends its paths to the base URL, so a query there would end up in front of them.
+        if query := dict(parse_qsl(urlsplit(self.base_url).query, keep_blank_values=True)):
+            self._connection["default_query"] = query | dict(self._connection.get("default_query", {}))
         if seconds := to_seconds(settings.pop("timeout", None)):
             self._connection["timeout"] = None if math.isinf(seconds) else seconds
         self.settings: Json = settings.pop("extra_body", {}) | settings
@@ -96,47 +113,13 @@ class OpenAIModel:
         """Whether `reply_format="auto"` asks this model for a tool call."""
         return self._on_openai
 
-    async def generate(self, request: ModelRequest, on_text: OnText | None = None) -> ModelReply:
-        # The SDK's transport leaves async generators open, which trio objects to, so it runs on our loop.
-        if on_text is None:
-            return await callers.arun(self._generate, request, None)
-        return await _relay(functools.partial(self._generate, request), on_text)
+    def check_key(self) -> None:
+        """Find out, without a request, whether a key is needed and missing, or cannot be one.
 
-    async def _generate(self, request: ModelRequest, on_text: OnText | None) -> ModelReply:
+        Raises:
+            ModelError: It is. The message says what to set.
+        """
         key = self._key()
-        tls = await anyio.to_thread.run_sync(_load_sdk, abandon_on_cancel=True)
-        import openai
-
-        # A client for each request leaves nothing to close, and a model that pickles and survives a fork.
-        client = openai.AsyncOpenAI(
-            api_key=key,
-            base_url=self.base_url,
-            http_client=openai.DefaultAsyncHttpxClient(verify=tls),
-            **self._connection,
-        )
-        without = set(self._refused)
-        try:
-            while True:
-                try:
-                    reply = await self._exchange(client, request, on_text, without)
-                except openai.APIStatusError as error:
-                    extra = self._suspect(error, _extras_of(request, on_text, self.api) - without)
-                    if extra is None or extra == "tools":
-                        kind = ToolRefusedError if extra else ModelError
-                        raise kind(self._explain(error)) from None
-                    without.add(extra)
-                except openai.OpenAIError as error:
-                    # Never chained: the SDK's error may quote the key.
-                    raise ModelError(self._explain(error)) from None
-                else:
-                    self._refused |= without
-                    return reply
-        finally:
-            with anyio.CancelScope(shield=True):
-                await client.close()
-
-    def _key(self) -> str:
-        key = (self._api_key or os.environ.get("OPENAI_API_KEY") or "").strip()
         if not key and self._on_openai:
             raise ModelError(
                 "No model is configured. For OpenAI, set OPENAI_API_KEY (and LANGCODE_MODEL to choose one).\n"
@@ -144,25 +127,167 @@ class OpenAIModel:
             )
         if not (key.isascii() and key.isprintable()):
             raise ModelError("The API key holds a character that no key has. Copy it again.")
-        return key or "none"
 
-    async def _exchange(
+    def _key(self) -> str:
+        return (self._api_key or os.environ.get("OPENAI_API_KEY") or "").strip()
+
+    async def generate(self, request: ModelRequest, on_text: OnText | None = None) -> ModelReply:
+        """Ask the server for one reply.
+
+        Args:
+            request: The conversation, and the tool to call if there is one.
+            on_text: If given, the reply is streamed, and this is awaited with each piece of its text.
+
+        Returns:
+            The reply, with its thinking apart. A `RuntimeWarning` says if the server cut the request short.
+
+        Raises:
+            ToolRefusedError: The server might take the request without its tool.
+            ModelError: There is no reply, even after the retries. `status` has the server's HTTP status.
+        """
+        # The SDK's transport leaves async generators open, which trio objects to, so it runs on our loop.
+        if on_text is None:
+            reply = await callers.arun(self._generate, request, None)
+        else:
+            reply = await _relay(functools.partial(self._generate, request), on_text)
+        if not _was_cut(request, reply.usage):
+            return reply
+        message = (
+            f"The server at {self._address} read only {reply.usage.input_tokens:,} tokens of a longer request, "
+            "so the model did not see all of it. Raise the server's context size (for Ollama, "
+            "OLLAMA_CONTEXT_LENGTH), or send less."
+        )
+        log.warning(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return dataclasses.replace(reply, prompt_was_cut=True)
+
+    async def _generate(self, request: ModelRequest, on_text: OnText | None) -> ModelReply:
+        self.check_key()
+        tls = await anyio.to_thread.run_sync(_load_sdk, abandon_on_cancel=True)
+        import openai
+
+        # A client for each request leaves nothing to close, and a model that pickles and survives a fork.
+        client = openai.AsyncOpenAI(
+            api_key=self._key() or "none",
+            base_url=self.base_url.partition("?")[0],
+            http_client=openai.DefaultAsyncHttpxClient(verify=tls, event_hooks=self._retry_hooks()),
+            **self._connection,
+        )
+        try:
+            return await self._negotiate(client, request, on_text)
+        except openai.APITimeoutError:
+            failure = f"The server at {self._address} did not answer in time. "
+            failure += "OpenAIModel(timeout=...) sets how long to wait."
+        except openai.OpenAIError as error:
+            failure = f"The connection to the model server at {self._address} failed: "
+            failure += f"{error.__cause__ or error}. Check that it is running, and that the URL is right."
+        finally:
+            with anyio.CancelScope(shield=True):
+                await client.close()
+        raise ModelError(self._redact(failure))  # Never chained: the SDK's error may quote the key.
+
+    def _retry_hooks(self) -> dict[str, list[Callable[[Any], Awaitable[None]]]]:
+        """Log the SDK's own retries. Its `on_retry` would do, but is newer than the oldest SDK we allow."""
+        statuses: list[int] = []
+
+        async def before(request: Any) -> None:
+            if request.headers.get("x-stainless-retry-count", "0") != "0":
+                self._log_retry(statuses[-1] if statuses else None)
+            statuses.clear()
+
+        async def after(response: Any) -> None:
+            statuses.append(response.status_code)
+
+        return {"request": [before], "response": [after]}
+
+    def _log_retry(self, status: int | None) -> None:
+        log.info("Asking the model %r again, after %s.", self.name, status or "a failed connection")
+
+    async def _negotiate(
+        self, client: openai.AsyncOpenAI, request: ModelRequest, on_text: OnText | None
+    ) -> ModelReply:
+        """Send the request, and send it again without whatever the server refuses and langcode can spare."""
+        import openai
+
+        refused = set(self._refused)
+        guessed: set[str] = set()
+        dropped: set[str] = set()
+        drops = images_to_drop([each for each in image_ids(request) if each not in refused])
+        next_drop = next(drops, None)
+        last_change: set[str] = set()
+        while True:
+            without = refused | guessed | dropped
+            try:
+                reply = await self._send_with_retries(client, request, on_text, without)
+            except openai.APIStatusError as error:
+                refusal = Refusal.read(error.body or error.message, error.status_code)
+            else:
+                # Of the guesses, only the last is known to have been needed.
+                self._refused |= refused | last_change
+                return reply
+            used = {
+                "stream": on_text is not None,
+                "stream_options": on_text is not None and self.api == "chat",
+                "max_tokens": "max_tokens" in self.settings and self.api == "chat",
+                "images": next_drop is not None,
+                "tools": request.tool is not None,
+            }
+            feature = refusal.suspect({name for name in used if used[name]} - without, self.settings)
+            if feature is None or feature == "tools":
+                raise self._explain(refusal, ToolRefusedError if feature else ModelError)
+            log.info("Asking the model %r again, since its server refused: %s.", self.name, feature)
+            if feature == "images" and next_drop is not None:
+                last_change = dropped = next_drop
+                next_drop = next(drops, None)
+            else:
+                last_change = {feature}
+                (refused if refusal.names_feature(feature) else guessed).add(feature)
+
+    async def _send_with_retries(
         self, client: openai.AsyncOpenAI, request: ModelRequest, on_text: OnText | None, without: set[str]
+    ) -> ModelReply:
+        """The SDK retries on an HTTP status. This does so for an error that comes after the status 200."""
+        import openai
+
+        send = functools.partial(self._send, client, request, without)
+        delivered = False
+        retries = 0
+
+        async def deliver(text: str) -> None:
+            nonlocal delivered
+            delivered = True
+            if on_text is not None:
+                await on_text(text)
+
+        while True:
+            try:
+                return await self._thinking.apply(send, None if on_text is None else deliver)
+            except (openai.APIStatusError, openai.APIConnectionError):
+                raise
+            except (openai.APIError, ErrorInAnswer) as error:
+                refusal = Refusal.read(error.body or error)
+            if delivered or not refusal.is_temporary or retries >= client.max_retries:
+                raise self._explain(refusal)
+            self._log_retry(refusal.status)
+            await anyio.sleep(_FIRST_RETRY_SECONDS * 2 ** min(retries, 4))
+            retries += 1
+
+    async def _send(
+        self, client: openai.AsyncOpenAI, request: ModelRequest, without: set[str], on_text: OnText | None
     ) -> ModelReply:
         import openai
 
         exchange = ResponsesExchange() if self.api == "responses" else ChatExchange()
-        if "images" in without:
-            request = ModelRequest([_without_images(message) for message in request.messages], request.tool)
+        request = ModelRequest([without_images(each, without) for each in request.messages], request.tool)
         body = {"model": self.name, **exchange.body(request, self.settings)}
+        if "max_tokens" in without and "max_tokens" in body:
+            body.setdefault("max_completion_tokens", body.pop("max_tokens"))
 
         async def take(fold: Callable[[Any], str], answer: object) -> None:
             try:
                 text = fold(answer)
-            except ModelError as error:
-                raise ModelError(self._redact(f"The server at {self._address} failed: {error}")) from None
             except (LookupError, TypeError, AttributeError):
-                raise self._nonsense(answer) from None
+                raise self._not_a_reply(answer) from None
             if text and on_text is not None:
                 await on_text(text)
 
@@ -188,65 +313,52 @@ class OpenAIModel:
                         while (event := await anext(stream, None)) is not None:
                             await take(exchange.take_event, event)
         except json.JSONDecodeError as error:
-            raise self._nonsense(error.doc) from None
+            raise self._not_a_reply(error.doc) from None
         if (reply := exchange.reply()) is None:
             raise ModelError(f"The server at {self._address} ended its stream before the reply was whole.")
         return reply
 
-    def _suspect(self, error: openai.APIStatusError, in_use: set[str]) -> str | None:
-        """The extra that the request might succeed without."""
-        detail = _detail(error)
-        if error.status_code in (401, 429) or _TOO_LONG.search(detail):
-            return None
-        suspects = [extra for extra in _EXTRAS if extra in in_use]
-        for extra in suspects:
-            if _EXTRAS[extra].search(f"{error.param} {detail}"):
-                return extra
-        if error.status_code in (400, 422) and not self._settings_named(error):
-            return next((extra for extra in suspects if extra != "stream"), None)
-        return None
-
-    def _settings_named(self, error: openai.APIStatusError) -> list[str]:
-        said = f"{error.param} {_detail(error)}".replace("max_output_tokens", "max_tokens")
-        return [name for name in self.settings if re.search(rf"\b{re.escape(name)}\b", said)]
-
-    def _explain(self, error: openai.OpenAIError) -> str:
-        import openai
-
-        server, detail = f"The server at {self._address}", _detail(error)
-        if isinstance(error, openai.APITimeoutError):
-            text = f"{server} did not answer in time. OpenAIModel(timeout=...) sets how long to wait."
-        elif isinstance(error, openai.APIConnectionError):
-            text = (
-                f"The connection to the model server at {self._address} failed: "
-                f"{error.__cause__ or error}. Check that it is running, and that the URL is right."
-            )
-        elif _TOO_LONG.search(detail):
-            text = f"The request is too long for the context of the model {self.name!r}: {detail}"
-        elif not isinstance(error, openai.APIStatusError):
-            text = f"{server} failed: {detail}"
-        elif error.status_code == 401:
-            # The server's own words are left out, since they tend to quote part of the key.
-            text = f"{server} refused the API key (401). Set OPENAI_API_KEY, or pass api_key."
-        elif error.status_code in (400, 422) and (names := self._settings_named(error)):
-            text = f"{server} refused the setting {', '.join(names)}. Change it or leave it out: {detail}"
-        elif error.status_code == 404:
-            text = (
-                f"{server} gave 404 for the model {self.name!r}. Check the name, and the URL, "
-                f"which usually ends in /v1: {detail}"
-            )
+    def _explain(self, refusal: Refusal, kind: type[ModelError] = ModelError) -> ModelError:
+        server = f"The server at {self._address}"
+        if refusal.status == 401:
+            cause = f"{server} refused the API key (401). Set OPENAI_API_KEY, or pass api_key"
+        elif refusal.is_too_long:
+            cause = f"The request is too long for the context of the model {self.name!r}"
+        elif names := refusal.settings_named(self.settings):
+            cause = f"{server} refused the setting {', '.join(names)}. Change it or leave it out"
+        elif refusal.status == 404:
+            cause = f"{server} gave 404 for the model {self.name!r}. "
+            cause += "Check the name, and the URL, which usually ends in /v1"
+        elif refusal.status is None:
+            cause = f"{server} failed"
         else:
-            text = f"{server} gave {error.status_code} for the model {self.name!r}: {detail}"
-        return self._redact(text)
+            cause = f"{server} gave {refusal.status} for the model {self.name!r}"
+        return kind(f"{cause}: {self._redact(refusal.message)}", status=refusal.status)
 
-    def _nonsense(self, answer: object) -> ModelError:
-        return ModelError(self._redact(f"The server at {self._address} sent no model's reply, but: {answer}"))
+    def _not_a_reply(self, answer: object) -> ModelError:
+        return ModelError(f"The server at {self._address} sent no model's reply, but: {self._redact(answer)}")
 
-    def _redact(self, text: str) -> str:
-        """One short line without the key. A placeholder such as "none" is no secret, and is a common word."""
-        if len(key := self._key()) >= 8:
-            text = text.replace(key, "[key]")
-        return " ".join(text.split())[:600]
+    def _redact(self, said: object) -> str:
+        """One short line, without the key or any other secret of the connection."""
+        extras = {**self._connection.get("default_headers", {}), **self._connection.get("default_query", {})}
+        secrets = [
+            str(value).rpartition(" ")[2] for name, value in extras.items() if _SECRET_NAME.search(name)
+        ]
+        secrets += [self._key(), urlsplit(self.base_url).password or ""]
+        return " ".join(clip(redact(str(said)[:5000], secrets), 600).split())
+
+
+def _was_cut(request: ModelRequest, usage: Usage) -> bool:
+    """Whether the server counted clearly fewer tokens than the request has words, which no tokenizer does.
+
+    A count below any model's context size is a server's placeholder, and says nothing.
+    """
+    if not isinstance(usage.input_tokens, int) or usage.input_tokens < _SMALLEST_CONTEXT:
+        return False
+    words = sum(len(_WORD.findall(message["content"])) for message in request.messages)
+    # Some gateways leave cached tokens out of the input's count.
+    cached = usage.cached_tokens or 0
+    return usage.input_tokens + (cached if cached > usage.input_tokens else 0) < 0.8 * words
 
 
 async def _relay(generate: Callable[[OnText], Awaitable[ModelReply]], on_text: OnText) -> ModelReply:
@@ -293,23 +405,3 @@ def _locate(url: str) -> tuple[str, str]:
         pass
     shown = url.rpartition("@")[2]
     raise UsageError(f"The model's base URL must look like http://localhost:8000/v1, not {shown!r}.")
-
-
-def _detail(error: Exception) -> str:
-    body = getattr(error, "body", None)
-    return str((isinstance(body, dict) and body.get("message")) or body or error)
-
-
-def _extras_of(request: ModelRequest, on_text: OnText | None, api: str) -> set[str]:
-    used = {
-        "stream": on_text is not None,
-        "stream_options": on_text is not None and api == "chat",
-        "images": any(message.get("images") for message in request.messages),
-        "tools": request.tool is not None,
-    }
-    return {extra for extra, is_used in used.items() if is_used}
-
-
-def _without_images(message: Message) -> Message:
-    notes = [_IMAGE_PLACEHOLDER for _ in message.get("images", ())]
-    return {"role": message["role"], "content": "\n".join([message["content"], *notes])}

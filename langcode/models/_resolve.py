@@ -1,5 +1,7 @@
 """A name, a `Model` or a plain function, as a `Model`."""
 
+import dataclasses
+import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -7,6 +9,8 @@ from langcode._concurrency import call_user
 from langcode.errors import ModelError, UsageTypeError
 from langcode.models._openai import OpenAIModel
 from langcode.models._protocol import Model, ModelReply, ModelRequest, OnText
+from langcode.models._scripted import ScriptedModel
+from langcode.models._thinking import ThinkingFilter
 
 ModelFunction = Callable[[list[Any]], str | Awaitable[str]]
 ModelLike = Model | ModelFunction | str
@@ -21,17 +25,54 @@ class _FunctionModel:
         text: object = await call_user(self._function, messages)
         if not isinstance(text, str | None):
             raise ModelError(f"A model function must return a string, not {type(text).__name__}.")
-        if text and on_text is not None:
-            await on_text(text)
-        return ModelReply(text or "", finish_is_known=False)
+        reply = ThinkingFilter().clean(ModelReply(text or "", finish_is_known=False))
+        if reply.text and on_text is not None:
+            await on_text(reply.text)
+        return reply
+
+
+class _FilteredModel:
+    """A user's own `Model`, with its thinking taken out. Its other attributes show through."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._thinking = ThinkingFilter(bool(getattr(model, "thinks_first", False)))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # Unpickling looks for special methods before `_model` is set.
+            raise AttributeError(name)
+        return getattr(self._model, name)
+
+    async def generate(self, request: ModelRequest, on_text: OnText | None = None) -> ModelReply:
+        return await self._thinking.apply(functools.partial(self._generate, request), on_text)
+
+    async def _generate(self, request: ModelRequest, on_text: OnText | None) -> ModelReply:
+        reply: object = await self._model.generate(request, on_text)
+        if not isinstance(reply, ModelReply):
+            raise ModelError(f"A model's generate must return a ModelReply, not {type(reply).__name__}.")
+        return reply if reply.text else dataclasses.replace(reply, text="")
+
+
+_FILTERING = [kind.generate for kind in (OpenAIModel, ScriptedModel, _FunctionModel, _FilteredModel)]
 
 
 def as_model(model: ModelLike | None) -> Model:
-    """`None` is the default OpenAI model."""
+    """Turn anything that langcode takes as a model into a `Model` whose text holds no thinking.
+
+    Args:
+        model: A `Model`, a function from messages to text, the name of an `OpenAIModel`, or None for the
+            one that the environment names.
+
+    Returns:
+        One of langcode's own models as it is, and anything else wrapped.
+
+    Raises:
+        UsageTypeError: `model` is none of those.
+    """
     if model is None or isinstance(model, str):
         return OpenAIModel(model)
     if isinstance(model, Model):
-        return model
+        return model if getattr(model.generate, "__func__", None) in _FILTERING else _FilteredModel(model)
     if callable(model):
         return _FunctionModel(model)
     raise UsageTypeError(f"A model is a name, a Model or a function of the messages, not {model!r}.")

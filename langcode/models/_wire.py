@@ -4,13 +4,38 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from typing import Any, Literal
+from typing import Any
 
-from langcode.errors import ModelError
-from langcode.models._protocol import Message, ModelReply, ModelRequest, Usage
+from langcode.models._protocol import Finish, Message, ModelReply, ModelRequest, Usage
 
 Json = dict[str, Any]
-Finish = Literal["stop", "length", "refusal"]
+
+# Servers have their own words for why a reply ended. One that is not known here is not taken as whole.
+_FINISHES: dict[Finish, str] = {
+    "stop": "stop tool_calls function_call tool_use eos eos_token stop_sequence end end_turn complete completed",
+    "length": "length model_length max_tokens max_output_tokens model_context_window_exceeded",
+    "refusal": "content_filter content_filtered refusal safety recitation prohibited_content sensitive",
+}
+
+
+class ErrorInAnswer(Exception):
+    """An answer with the status 200 holds an error, which is `body`."""
+
+    def __init__(self, body: object) -> None:
+        self.body = body or "It gave no reason."
+
+
+def _finish(reason: str) -> Finish:
+    return next((finish for finish, words in _FINISHES.items() if reason.lower() in words.split()), "error")
+
+
+def _usage(counts: Json, input_name: str, output_name: str) -> Usage:
+    return Usage(
+        counts.get(input_name),
+        counts.get(output_name),
+        (counts.get(f"{input_name}_details") or {}).get("cached_tokens"),
+        (counts.get(f"{output_name}_details") or {}).get("reasoning_tokens"),
+    )
 
 
 class ChatExchange:
@@ -20,9 +45,11 @@ class ChatExchange:
 
     def __init__(self) -> None:
         self._text: list[str] = []
+        self._thinking: list[str] = []
         self._arguments: list[str] = []
         self._refused = False
         self._finish: str | None = None
+        self._finish_is_known = True
         self._usage = Usage()
 
     def body(self, request: ModelRequest, settings: Json) -> Json:
@@ -41,14 +68,18 @@ class ChatExchange:
         return {"role": message["role"], "content": content}
 
     def take_whole(self, answer: Json) -> str:
+        """Add an answer that was not streamed, and return its text."""
+        if answer.get("error"):
+            raise ErrorInAnswer(answer["error"])
         choice = answer["choices"][0]
+        self._finish_is_known = bool(choice.get("finish_reason"))
         whole = {"delta": choice["message"], "finish_reason": choice.get("finish_reason") or "stop"}
         return self.take_event({"choices": [whole], "usage": answer.get("usage")})
 
     def take_event(self, event: Json) -> str:
-        """Add one streamed event, and give the text that it brought."""
+        """Add one streamed event, and return the text that it brought."""
         if usage := event.get("usage"):
-            self._usage = Usage(usage.get("prompt_tokens"), usage.get("completion_tokens"))
+            self._usage = _usage(usage, "prompt_tokens", "completion_tokens")
         choice: Json = next((each for each in event.get("choices") or () if not each.get("index")), {})
         self._finish = choice.get("finish_reason") or self._finish
         delta = choice.get("delta") or {}
@@ -57,6 +88,7 @@ class ChatExchange:
                 arguments = (call.get("function") or {}).get("arguments") or ""
                 self._arguments.append(arguments if isinstance(arguments, str) else json.dumps(arguments))
         self._refused |= bool(delta.get("refusal"))
+        self._thinking.append(str(delta.get("reasoning_content") or delta.get("reasoning") or ""))
         text = delta.get("content") or delta.get("refusal") or ""
         if not isinstance(text, str):
             text = "".join(part["text"] for part in text if part["type"] == "text")
@@ -67,13 +99,14 @@ class ChatExchange:
         """`None` if the answer never reached its end."""
         if self._finish is None:
             return None
-        finish: Finish = "stop"
-        if self._finish == "length":
-            finish = "length"
-        elif self._refused or self._finish == "content_filter":
-            finish = "refusal"
-        arguments = "".join(self._arguments) if self._arguments else None
-        return ModelReply("".join(self._text), arguments, finish, self._usage)
+        return ModelReply(
+            "".join(self._text),
+            "".join(self._arguments) if self._arguments else None,
+            "refusal" if self._refused else _finish(str(self._finish)),
+            self._usage,
+            self._finish_is_known,
+            "".join(self._thinking),
+        )
 
 
 class ResponsesExchange:
@@ -83,6 +116,8 @@ class ResponsesExchange:
 
     def __init__(self) -> None:
         self._reply: ModelReply | None = None
+        self._limit: int | None = None
+        self._in_commentary = False
 
     def body(self, request: ModelRequest, settings: Json) -> Json:
         body: Json = {"input": [self._message(message) for message in request.messages]}
@@ -98,6 +133,7 @@ class ResponsesExchange:
                 body["reasoning"] = {"effort": value}
             else:
                 body[name] = value
+        self._limit = body.get("max_output_tokens")
         return body
 
     @staticmethod
@@ -106,38 +142,51 @@ class ResponsesExchange:
         if images := message.get("images"):
             content = [{"type": "input_text", "text": content}]
             content += [{"type": "input_image", "image_url": url, "detail": "auto"} for url in images]
-        return {"role": message["role"], "content": content}
+        # OpenAI can do without the type, but llama.cpp cannot on an assistant's message.
+        return {"type": "message", "role": message["role"], "content": content}
 
     def take_whole(self, answer: Json) -> str:
-        if answer.get("status") == "failed":
-            raise ModelError((answer.get("error") or {}).get("message") or "It gave no reason.")
-        output = answer["output"]
-        parts = [part for item in output if item["type"] == "message" for part in item["content"]]
-        calls = [item["arguments"] for item in output if item["type"] == "function_call"]
-        reason = (answer.get("incomplete_details") or {}).get("reason")
-        finish: Finish = "stop"
-        if reason == "content_filter" or any(part["type"] == "refusal" for part in parts):
+        """Take the finished response, and return its text."""
+        if answer.get("status") == "failed" or answer.get("error"):
+            raise ErrorInAnswer(answer.get("error"))
+        parts: list[Json] = []
+        thoughts: list[Json] = []
+        for item in answer["output"]:
+            if item["type"] == "reasoning" or item.get("phase") == "commentary":
+                thoughts += item.get("content") or item.get("summary") or ()
+            elif item["type"] == "message":
+                parts += item["content"]
+        calls = [item["arguments"] for item in answer["output"] if item["type"] == "function_call"]
+        usage = _usage(answer.get("usage") or {}, "input_tokens", "output_tokens")
+        finish = _finish(answer.get("status") or "completed")
+        if any(part["type"] == "refusal" for part in parts):
             finish = "refusal"
         elif answer.get("status") == "incomplete":
-            finish = "length"
-        usage = answer.get("usage") or {}
+            finish = _finish((answer.get("incomplete_details") or {}).get("reason") or "length")
+        elif self._limit and (usage.output_tokens or 0) >= self._limit:
+            finish = "length"  # llama.cpp calls a response "completed" even when the limit cut it off.
         self._reply = ModelReply(
             "".join(part.get("text") or part.get("refusal") or "" for part in parts),
             calls[0] if calls else None,
             finish,
-            Usage(usage.get("input_tokens"), usage.get("output_tokens")),
+            usage,
+            thinking="\n".join(part.get("text") or "" for part in thoughts),
         )
         return self._reply.text
 
     def take_event(self, event: Json) -> str:
+        """Add one streamed event, and return the text that it brought."""
         match event["type"]:
-            case "response.output_text.delta" | "response.refusal.delta":
+            case "response.output_item.added":
+                self._in_commentary = event["item"].get("phase") == "commentary"
+            case "response.output_text.delta" | "response.refusal.delta" if not self._in_commentary:
                 return str(event["delta"])
             case "response.completed" | "response.incomplete" | "response.failed":
                 self.take_whole(event["response"])
             case "error":
-                raise ModelError(event["message"])
+                raise ErrorInAnswer(event)
         return ""
 
     def reply(self) -> ModelReply | None:
+        """`None` if the answer never reached its end."""
         return self._reply

@@ -140,9 +140,11 @@ def test_a_refused_tool_is_told_apart(refusal):
         ask(OpenAIModel("m", base_url=server.url), WITH_TOOL)
 
 
-def test_the_sdk_retries():
-    with OpenAIServer([Refuse(429), Refuse(503), "ok"]) as server:
+def test_retries_are_logged(caplog):
+    with OpenAIServer([Refuse(429), Refuse(503), "ok"]) as server, caplog.at_level("INFO", "langcode"):
         assert ask(OpenAIModel("m", base_url=server.url)).text == "ok"
+    logged = [record.getMessage() for record in caplog.records if record.name == "langcode"]
+    assert logged == [f"Asking the model 'm' again, after {status}." for status in (429, 503)]
 
 
 @both_apis
@@ -151,7 +153,7 @@ def test_the_sdk_retries():
     [
         (Refuse(429, f"Slow down, {KEY}"), "429.*Slow down"),
         (Refuse(500, "Out of memory"), "500.*Out of memory"),
-        (Refuse(401, f"Incorrect key {KEY[:12]}***"), "refused the API key"),
+        (Refuse(401, f"Incorrect key {KEY[:12]}***. It expired."), "refused the API key.*It expired"),
         (Refuse(400, "This model's maximum context length is 8192 tokens"), "too long for the context"),
         (Refuse(404, "Unknown"), "Check the name"),
         (Answer("A long enough reply", drop="cleanly"), "before the reply was whole"),
@@ -165,6 +167,7 @@ def test_failures_name_their_cause_and_never_the_key(api, answer, cause):
     with OpenAIServer(answer) as server, pytest.raises(ModelError, match=cause) as caught:
         ask(OpenAIModel("m", base_url=server.url, api_key=KEY, api=api), WITH_TOOL, streamed=True)
     assert type(caught.value) is ModelError
+    assert caught.value.status == getattr(answer, "status", None)
     assert KEY[:12] not in "".join(traceback.format_exception(caught.value))
 
 
@@ -201,7 +204,7 @@ def test_cancelling_in_mid_stream(backend):
 def test_defaults(monkeypatch):
     assert (OpenAIModel().api, OpenAIModel().prefers_tool) == ("responses", True)
     with pytest.raises(ModelError, match=r"OPENAI_API_KEY.*\n.*OPENAI_BASE_URL"):
-        OpenAIModel()._key()
+        OpenAIModel().check_key()
     monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:1/v1")
     monkeypatch.setenv("LANGCODE_MODEL", "small")
     model = OpenAIModel()

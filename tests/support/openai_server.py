@@ -17,7 +17,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 class Answer:
     text: str | None = None
     tool_arguments: str | None = None
-    finish: str = "stop"  # Or "length", or "refusal".
+    finish: str = "stop"  # Or "length", "refusal", or on chat completions any other finish_reason.
     usage: tuple[int, int] | None = (10, 5)
     drop: str | None = None  # End a stream after its first text: "cleanly" or "abruptly".
     hold: bool = False  # Stall after the first text, until the server closes.
@@ -28,12 +28,18 @@ class Refuse:
     status: int
     message: str = "Refused."
     param: str | None = None
+    code: str | None = None
 
 
 @dataclass
 class Raw:
     body: str
     content_type: str = "application/json"
+
+
+def stream_of(*records):
+    """A stream of exactly these JSON events."""
+    return Raw("".join(f"data: {json.dumps(record)}\n\n" for record in records), "text/event-stream")
 
 
 @dataclass
@@ -86,9 +92,13 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _reply(self, owner, body):
         api = {"/v1/responses": _responses, "/v1/chat/completions": _chat}.get(self.path.partition("?")[0])
+        if any(item["role"] == "assistant" and "type" not in item for item in body.get("input", ())):
+            return self._send(
+                400, Raw('{"error": {"message": "An item has no type."}}')
+            )  # As llama.cpp does.
         answer = owner.answer(body) if api else Refuse(404, "Not Found")
         if isinstance(answer, Refuse):
-            error = {"error": {"message": answer.message, "param": answer.param}}
+            error = {"error": {"message": answer.message, "param": answer.param, "code": answer.code}}
             return self._send(answer.status, Raw(json.dumps(error)))
         if isinstance(answer, Raw):
             return self._send(200, answer)
@@ -136,7 +146,7 @@ def _chat(answer, body):
     key = "refusal" if answer.finish == "refusal" else "content"
     message = {"role": "assistant", "content": None, key: answer.text}
     deltas = [{key: piece} for piece in _pieces(answer.text)]
-    finish = "length" if answer.finish == "length" else "stop"
+    finish = "stop" if answer.finish == "refusal" else answer.finish
     if answer.tool_arguments is not None:
         call = {"id": "call_1", "type": "function", "function": {"name": _tool_name(body), "arguments": ""}}
         deltas.append({"tool_calls": [{"index": 0, **call}]})

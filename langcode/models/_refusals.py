@@ -1,0 +1,137 @@
+"""Reading a server's errors, and changing a request so that the server may take it."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from langcode.models._protocol import Message, ModelRequest
+
+# An error inside a stream has no HTTP status of its own, but its code or its type stands for one.
+_STATUSES = {
+    "rate_limit_exceeded": 429,
+    "rate_limit_error": 429,
+    "too_many_requests": 429,
+    "server_error": 500,
+    "server_is_overloaded": 503,
+    "overloaded_error": 503,
+}
+_TOO_LONG = re.compile(r"context[ _](length|window|size)|too many tokens|(prompt|input) is too long", re.I)
+
+# What langcode adds to a request and can do without, by how a server's error names it.
+_FEATURES = {
+    "stream_options": re.compile(r"stream_options|include_usage", re.I),
+    "images": re.compile(r"image|vision|multi-?modal", re.I),
+    "tools": re.compile(r"tool|function", re.I),
+    "stream": re.compile(r"\bstream", re.I),
+}
+_IMAGE_PLACEHOLDER = "[An image was left out, since the model's server refused it.]"
+_MOST_IMAGES_TRIED = 4
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """An error as a server sent it."""
+
+    status: int | None
+    code: str
+    param: str
+    message: str
+
+    @staticmethod
+    def read(body: object, status: int | None = None) -> Refusal:
+        """From the `error` object of an answer, or from whatever the server sent in its place."""
+        fields = body if isinstance(body, dict) else {}
+        codes = [str(fields[name]) for name in ("code", "type") if fields.get(name)]
+        for code in codes:
+            status = status or (int(code) if re.fullmatch(r"[45]\d\d", code) else _STATUSES.get(code))
+        return Refusal(
+            status, " ".join(codes), str(fields.get("param") or ""), str(fields.get("message") or body)
+        )
+
+    @property
+    def is_temporary(self) -> bool:
+        return self.status is not None and (self.status == 429 or self.status >= 500)
+
+    @property
+    def is_too_long(self) -> bool:
+        return self.status != 429 and self._names(_TOO_LONG)
+
+    def _names(self, pattern: re.Pattern[str]) -> bool:
+        """Many compatible servers send no code and no param, so the message counts too."""
+        return pattern.search(f"{self.code} {self.param} {self.message}") is not None
+
+    def settings_named(self, settings: Iterable[str]) -> list[str]:
+        """Those of the user's settings that the server blames."""
+        if self.status not in (400, 422):
+            return []
+        said = re.sub("max_(output|completion)_tokens", r"\g<0> max_tokens", self.param or self.message)
+        return [name for name in settings if re.search(rf"\b{re.escape(name)}\b", said)]
+
+    def suspect(self, features: set[str], settings: Iterable[str]) -> str | None:
+        """The one of a request's `features` that the server might take it without."""
+        if self.status in (401, 429) or self.is_too_long:
+            return None
+        if "max_tokens" in features and (
+            (self.param == "max_tokens" and "unsupported_parameter" in self.code)
+            or (self.param != "max_completion_tokens" and "max_completion_tokens" in self.message)
+        ):
+            return "max_tokens"
+        if self.status == 413:
+            return "images" if "images" in features else None
+        suspects = [feature for feature in _FEATURES if feature in features]
+        if named := [feature for feature in suspects if self.names_feature(feature)]:
+            return named[0]
+        if self.status in (400, 422) and not self.settings_named(settings):
+            return next((feature for feature in suspects if feature != "stream"), None)
+        return None
+
+    def names_feature(self, feature: str) -> bool:
+        return feature not in _FEATURES or self._names(_FEATURES[feature])
+
+
+def image_ids(request: ModelRequest) -> list[str]:
+    """A short name for each of a request's images, the largest first."""
+    images = {url for message in request.messages for url in message.get("images", ())}
+    return [_image_id(url) for url in sorted(images, key=lambda url: (-len(url), url))]
+
+
+def _image_id(url: str) -> str:
+    return f"image {len(url)} {zlib.crc32(url.encode())}"
+
+
+def images_to_drop(ids: list[str]) -> Iterator[set[str]]:
+    """Sets of images to try a request without, since a server does not say which one it refuses.
+
+    First each alone, then more and more of the largest, and at last all of them.
+    """
+    yield from ({each} for each in ids[:_MOST_IMAGES_TRIED])
+    for count in range(2, len(ids) + 1):
+        if count < _MOST_IMAGES_TRIED or count == len(ids):
+            yield set(ids[:count])
+
+
+def without_images(message: Message, dropped: set[str]) -> Message:
+    """The message with a line of text in the place of each image whose id is in `dropped`."""
+    images = message.get("images", [])
+    kept = [url for url in images if _image_id(url) not in dropped]
+    notes = [_IMAGE_PLACEHOLDER] * (len(images) - len(kept))
+    return {"role": message["role"], "content": "\n".join([message["content"], *notes]), "images": kept}
+
+
+def redact(text: str, secrets: Iterable[str]) -> str:
+    """Hide each secret, and each word that shows a part of one, as "sk-ab***yz" does."""
+    for secret in filter(None, secrets):
+        if len(secret) < 8:  # So short a key may well be a piece of an ordinary word.
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "[key]", text)
+            continue
+        pieces = {secret[start : start + 8] for start in range(len(secret) - 7)}
+        for word in set(re.findall(r"[\w*…+/=-]+", text := text.replace(secret, "[key]"))):
+            ends = [part for part in re.split("[*…]+", word) if len(part) >= 4]
+            if any(secret.startswith(end) or secret.endswith(end) for end in ends) or any(
+                piece in word for piece in pieces
+            ):
+                text = text.replace(word, "[key]")
+    return text
