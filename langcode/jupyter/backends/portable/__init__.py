@@ -1,0 +1,1 @@
+"""Local kernels without Linux's own calls: those on Windows and macOS. They are stock ipykernels."""

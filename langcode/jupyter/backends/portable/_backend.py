@@ -1,0 +1,36 @@
+"""A session's kernels on Windows and macOS."""
+
+from __future__ import annotations
+
+from langcode.errors import SandboxError, UsageError
+from langcode.jupyter.backends._interface import Kernel
+from langcode.jupyter.backends.local._backend import LocalBackend
+from langcode.jupyter.backends.local._options import LocalOptions
+from langcode.jupyter.backends.portable._process import host_processes
+from langcode.jupyter.backends.portable._ready import KernelKind, take_kernel
+
+
+class PortableBackend(LocalBackend):
+    """Takes Python kernels from those that are kept ready, and starts a kernelspec's when asked."""
+
+    def __init__(self, options: LocalOptions) -> None:
+        if options.sandbox is not None:
+            raise SandboxError(
+                "A sandbox needs Linux. On this system, run langcode in WSL 2 or a Linux virtual machine, "
+                "or use Jupyter.remote() with a server in a container."
+            )
+        for name in ("disk_bytes", "processes", "cpus", "total_memory_bytes"):
+            if getattr(options.limits, name, None) is not None:
+                raise UsageError(f"Limits.{name} needs a sandbox, and so Linux.")
+        super().__init__(options)
+
+    async def _start(self) -> Kernel:
+        options, processes = self.options, host_processes()
+        cwd = self.working_folder(processes.folder)
+        if options.spec is not None:
+            return await self.start_stock(processes.new_process(), processes.folder, cwd)
+        installed = tuple(name for name in options.preload if name not in options.preloaded_from(cwd))
+        kernel = await take_kernel(KernelKind(options.python, tuple(sorted(options.environment.items())), installed))
+        kernel.no_fork = "Exact checkpoints need Linux, since a live process cannot be forked safely elsewhere."
+        kernel.prepare(cwd, options.limits, options.preload)
+        return kernel

@@ -1,0 +1,1 @@
+"""The kernel's side of running on Windows and macOS."""
