@@ -10,7 +10,7 @@ import inspect
 import json
 import typing
 import uuid
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -20,11 +20,12 @@ import anyio
 from langcode._concurrency import Job, Loop, call_user, callers, is_async, wait
 from langcode.errors import ToolError
 from langcode.jupyter.kernel.workspace import codec
+from langcode.jupyter.kernel.workspace.proxies_channel import MAX_CALLS
 from langcode.jupyter.kernel.workspace.wire import CALL_TAG, Refusal, check_size, chunks
-from langcode.jupyter.workspace._packing import Packed, as_data, as_pickle
+from langcode.jupyter.workspace._packing import Packed, as_data, as_pickle_or_data
 
 if TYPE_CHECKING:
-    from langcode.tools import Tool
+    from langcode.tools import Approver
 
 _MESSAGE_CHARS = 100_000
 _TICKET_CHARS = 16
@@ -36,15 +37,19 @@ Answer = dict[str, Any]
 
 
 class Exposed:
-    def __init__(self, function: Callable[..., Any], name: str | None, loop: Loop | None) -> None:
-        """An async function runs in `loop`, if there is one."""
+    """A tool that cells may call, with the description from which the kernel makes its proxy."""
+
+    def __init__(
+        self, function: object, name: str | None, loop: Loop | None, approve: Approver | None = None
+    ) -> None:
+        """An async function or approver runs in `loop`, if there is one."""
         from langcode.tools import as_tool  # pydantic is slow to import, and most sessions never need it.
 
-        self.tool = tool = as_tool(function, name)
-        self.loop = loop if loop is not None and is_async(tool.function) else callers
+        self.tool = tool = as_tool(function, name, approve=approve)
+        self.loop = loop if loop is not None and any(map(is_async, (tool.function, tool.approve))) else callers
+        self.pack = as_pickle_or_data
         self.description = {
             "id": uuid.uuid4().hex,
-            "name": tool.name,
             "doc": tool.description,
             "parameters": [
                 [p.name, p.kind, None if p.default is p.empty else repr(p.default), _written(p.annotation)]
@@ -62,49 +67,59 @@ def _written(annotation: Any) -> str | None:
     return inspect.formatannotation(None if annotation is type(None) else annotation)
 
 
+class _Slot:
+    """Carries one call at a time: chunks of its arguments, and then requests for chunks of its result."""
+
+    def __init__(self) -> None:
+        self.arguments = bytearray()
+        self.result: Any = None
+        self.answers: Iterator[Answer] = iter(())
+        self.turn = asyncio.Lock()
+        """A cell can break off its wait for one call and make another."""
+
+
 class CellCalls:
-    """One cell's calls. They come one at a time: chunks of arguments, then requests for the result."""
+    """One cell's calls. The kernel gives each a free slot, so the slots bound how many run at once."""
 
     def __init__(
-        self, functions: Mapping[str, Exposed], context: contextvars.Context, made: Counter[str]
+        self, functions: Mapping[str, Exposed], context: contextvars.Context, on_start: Callable[[str], object]
     ) -> None:
-        """`made` counts each call as it starts."""
-        self._functions, self._context, self._made = functions, context, made
-        self._arguments = bytearray()
-        self._result: Any = None
-        self._answers: Iterator[Answer] = iter(())
-        self._turn = asyncio.Lock()
-        """A cell can break off its wait for one call and make another."""
+        """`on_start` is given a function's name just before it runs."""
+        self._functions, self._context, self._on_start = functions, context, on_start
+        self._slots: defaultdict[int, _Slot] = defaultdict(_Slot)
 
     def __call__(self, prompt: str) -> Awaitable[str] | None:
         return self._answer(prompt) if isinstance(prompt, str) and prompt.startswith(CALL_TAG) else None
 
     async def _answer(self, prompt: str) -> str:
-        ticket, _, request = prompt.removeprefix(CALL_TAG).partition(" ")
+        ticket, _, text = prompt.removeprefix(CALL_TAG).partition(" ")
         try:
-            async with self._turn:
-                answer = await self._step(**json.loads(request))
+            request = json.loads(text)
+            slot = self._slots[range(MAX_CALLS).index(request.pop("slot"))]
+            async with slot.turn:
+                answer = await self._step(slot, **request)
         except Exception as error:
             answer = _failure(error)
         return f"{ticket[:_TICKET_CHARS]} {json.dumps(answer)}"
 
-    async def _step(self, step: str, name: str = "", first: bool = False, text: str = "") -> Answer:
+    async def _step(
+        self, slot: _Slot, step: str, name: str = "", first: bool = False, text: str = ""
+    ) -> Answer:
         if step == "as data":
-            self._answers = _in_chunks(await call_user(as_data, self._result))
+            slot.answers = _in_chunks(await call_user(as_data, slot.result))
         elif step != "more":
             if name not in self._functions:
                 raise NameError(f"{name}() is not exposed by the session that is running this cell.")
             if first:
-                self._arguments = bytearray()
-            check_size(len(self._arguments) + len(text) * 3 // 4)
-            self._arguments += base64.b64decode(text)
-            if step == "argue":
+                slot.arguments = bytearray()
+            check_size(sum(len(each.arguments) for each in self._slots.values()) + len(text) * 3 // 4)
+            slot.arguments += base64.b64decode(text)
+            if step == "arguments":
                 return {}
-            function, message, self._arguments = self._functions[name], self._arguments, bytearray()
-            self._made[name] += 1
-            call = functools.partial(_call, function.tool, message)
-            self._result, self._answers = await _run_in(function.loop, call, self._context)
-        return next(self._answers)
+            function, message, slot.arguments = self._functions[name], slot.arguments, bytearray()
+            call = functools.partial(_call, function, message, functools.partial(self._on_start, name))
+            slot.result, slot.answers = await _run_in(function.loop, call, self._context)
+        return next(slot.answers)
 
 
 async def _run_in(loop: Loop, work: Callable[[], Awaitable[T]], context: contextvars.Context) -> T:
@@ -132,23 +147,26 @@ async def _run_in(loop: Loop, work: Callable[[], Awaitable[T]], context: context
     return job.future.result()
 
 
-async def _call(tool: Tool, message: bytearray) -> tuple[Any, Iterator[Answer]]:
+async def _call(
+    function: Exposed, message: bytearray, on_start: Callable[[], object]
+) -> tuple[Any, Iterator[Answer]]:
     """Off the core loop, since validators, `__reduce__` and `__str__` are the user's code too."""
+    tool = function.tool
     failure: Exception
     try:
         args, kwargs = await call_user(codec.decode, message)
         if type(args) is not tuple or type(kwargs) is not dict:
             raise Refusal("the request is malformed")
-        value = await tool.call(args, kwargs)
+        value = await tool.call(args, kwargs, on_start=on_start)
     except Refusal as refusal:
         failure = TypeError(f"An argument of {tool.name}() cannot reach the host: {refusal}.")
-    except ToolError as misfit:
-        failure = TypeError(str(misfit))
+    except ToolError as error:
+        failure = TypeError(str(error))
     except Exception as error:
         failure = error
     else:
         try:
-            return value, _in_chunks(await call_user(as_pickle, value))
+            return value, _in_chunks(await call_user(function.pack, value))
         except Refusal as refusal:
             failure = TypeError(f"The result of {tool.name}() cannot reach the kernel: {refusal}.")
     return None, iter([_failure(failure)])

@@ -1,176 +1,126 @@
-"""Stand-ins for the host's functions. `workspace/_calls.py` is the other side.
-
-A call is a series of input requests, since only the stdin channel is answered in the middle of a cell.
-"""
+"""The kernel's proxies for the host's functions. `workspace/_calls.py` is the other side."""
 
 from __future__ import annotations
 
 import ast
+import asyncio
 import base64
 import builtins
 import contextlib
+import dataclasses
 import functools
 import inspect
-import json
-import os
-import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator
+import types
+from collections.abc import Callable
 from typing import Any
 
 from . import codec, unpacking
-from .wire import CALL_TAG, Refusal, Verbatim, chunks
+from .proxies_awaiting import AwaitedCalls
+from .proxies_channel import Channel, Channels
+from .wire import Refusal, Verbatim, chunks
 
-_POLL_MILLISECONDS = 50
-
-
-class _Line:
-    """The way to the host, which is open while one of its cells or queries runs."""
-
-    def __init__(self, shell: Any) -> None:
-        self._kernel = shell.kernel
-        self._request: dict[str, Any] = {}
-        self._source: str | None = None
-        self._is_open = False
-        shell.events.register("pre_run_cell", lambda info: self._open(info.raw_cell))
-        shell.events.register("post_run_cell", lambda result: self._close(result and result.info.raw_cell))
-        shell.user_expressions = functools.partial(self._evaluate, shell.user_expressions)
-
-    def _evaluate(self, evaluate: Callable[[Any], Any], expressions: Any) -> Any:
-        """An agent's tests run in queries, for which IPython has no event."""
-        self._open(None)
-        try:
-            return evaluate(expressions)
-        finally:
-            self._close(None)
-
-    def _open(self, source: str | None) -> None:
-        request = self._kernel.get_parent("shell")
-        if request["header"]["msg_id"] == self._request.get(
-            "msg_id"
-        ):  # As for a magic's cell within the cell.
-            return
-        self._request, self._ident = request["header"], self._kernel._parent_ident["shell"]
-        self._source, self._pid, self._lock = source, os.getpid(), threading.Lock()
-        self._is_open = "langcode" in request["metadata"] and bool(request["content"].get("allow_stdin"))
-
-    def _close(self, source: str | None) -> None:
-        if source in (None, self._source):
-            self._is_open = False
-
-    @contextlib.contextmanager
-    def reserved(self, name: str) -> Iterator[Callable[..., dict[str, Any]]]:
-        """Give a function that asks the host. Threads take turns, since the socket is not safe to share."""
-        request = self._request
-
-        def check() -> None:
-            if not self._is_open or request is not self._request or os.getpid() != self._pid:
-                raise RuntimeError(
-                    f"{name}() runs on the host, and can be called only while a cell of the session that "
-                    "exposed it is running, and not from a child process."
-                )
-
-        check()
-        with self._lock:
-            yield lambda **fields: self._ask(fields, check)
-
-    def _ask(self, fields: dict[str, Any], check: Callable[[], None]) -> dict[str, Any]:
-        session, socket = self._kernel.session, self._kernel.stdin_socket
-        ticket = os.urandom(8).hex()
-        content = {"prompt": f"{CALL_TAG}{ticket} {json.dumps(fields)}", "password": False}
-        check()
-        with _uninterrupted():
-            session.send(socket, "input_request", content, self._request, ident=self._ident)
-        while True:
-            check()
-            if socket.poll(_POLL_MILLISECONDS):
-                check()
-                with _uninterrupted():
-                    _, reply = session.recv(socket)
-                answered, _, text = (reply["content"]["value"] if reply else "").partition(" ")
-                if answered == ticket:  # Any other is for a call that was interrupted.
-                    return dict(json.loads(text))
-                if answered == "\x04":
-                    raise RuntimeError("The session that is running this cell has exposed no functions.")
+_channels: Channels | None = None
+_defined: dict[str, tuple[list[str], Any]] = {}
+"""By variable name: the ids of the host's functions, and their proxy or the module that holds their proxies."""
 
 
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """An interrupt between the frames of a message would garble the next one too, so it waits."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    arrived: list[int] = []
-    handler = signal.signal(signal.SIGINT, lambda number, _: arrived.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if arrived:
-            signal.raise_signal(signal.SIGINT)
-
-
-_line: _Line | None = None
-_defined: dict[str, tuple[str, Callable[..., Any]]] = {}
-"""By name: the id of the host's function, and its stand-in."""
-
-
-def define(functions: list[dict[str, Any]], arrow: bool) -> None:
+def define(functions: dict[str, dict[str, Any]], withdrawn: list[str], arrow: bool) -> None:
     """A restored kernel has some already, and its cells may since have used their names for other things."""
-    global _line
+    global _channels
     shell = sys.modules["IPython"].get_ipython()
-    if _line is None:
-        _line = _Line(shell)
+    if _channels is None:
+        _channels = Channels(shell)
         shell.events.register("pre_run_cell", lambda _: _put_back(shell))
-    for function in functions:
-        name = function["name"]
-        if name not in _defined or _defined[name][0] != function["id"]:
-            _defined[name] = function["id"], _stand_in(_line, function, arrow)
-            shell.push({name: _defined[name][1]}, interactive=False)
+        shell.ast_transformers.append(AwaitedCalls(_defined))
+    for variable in _defined.keys() & withdrawn:
+        if shell.user_ns.get(variable) is _defined.pop(variable)[1]:
+            del shell.user_ns[variable]
+    groups: dict[str, list[str]] = {}
+    for name in functions:
+        groups.setdefault(name.partition(".")[0], []).append(name)
+    for variable, names in groups.items():
+        ids = [functions[name]["id"] for name in names]
+        if variable not in _defined or _defined[variable][0] != ids:
+            proxies = {name: _proxy(_channels, name, functions[name], arrow) for name in names}
+            _defined[variable] = ids, proxies.get(variable) or _module(variable, proxies)
+            shell.push({variable: _defined[variable][1]}, interactive=False)
 
 
 def _put_back(shell: Any) -> None:
     """After `del` or `%reset`."""
-    for name, (_, stand_in) in _defined.items():
-        if name not in shell.user_ns:
-            shell.push({name: stand_in}, interactive=False)
+    for variable, (_, value) in _defined.items():
+        if variable not in shell.user_ns:
+            shell.push({variable: value}, interactive=False)
 
 
-def _stand_in(line: _Line, function: dict[str, Any], arrow: bool) -> Callable[..., Any]:
-    name = function["name"]
+def _module(name: str, proxies: dict[str, Any]) -> types.ModuleType:
+    """An MCP server's tools. As a module, they get `help`, `dir` and Python's hints for a wrong name."""
+    members = {proxy.__name__: proxy for proxy in proxies.values()}
+    module = types.ModuleType(name, "The tools of an MCP server, which run on the host.")
+    vars(module).update(members, __all__=list(members))
+    return module
 
+
+def _proxy(channels: Channels, name: str, function: dict[str, Any], arrow: bool) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            message = codec.encode((args, kwargs), arrow=arrow)
-        except Refusal as refusal:
-            raise TypeError(f"An argument of {name}() cannot leave the kernel: {refusal}.") from None
-        with line.reserved(name) as ask:
-            for number, (chunk, more) in enumerate(chunks(message)):
-                text = base64.b64encode(chunk).decode()
-                answer = ask(step="argue" if more else "call", name=name, first=not number, text=text)
-                if "error" in answer:
-                    raise _rebuild(**answer["error"])
-            try:
-                return _collect(ask, answer)
-            except Refusal as refusal:
-                with contextlib.suppress(Refusal):
-                    return _collect(ask, ask(step="as data"))
-                raise TypeError(f"The result of {name}() cannot reach the kernel: {refusal}.") from None
+        return _call(channels.current, name, _encode(name, (args, kwargs), arrow))
 
-    call.__name__ = call.__qualname__ = name
-    call.__module__, call.__doc__ = "__main__", function["doc"] or None
+    async def aio(*args: Any, **kwargs: Any) -> Any:
+        channel = channels.current
+        channel.check(name)
+        work = functools.partial(_call, channel, name, _encode(name, (args, kwargs), arrow))
+        return await asyncio.get_running_loop().run_in_executor(channel.threads, work)
+
     parameters = [
-        inspect.Parameter(name, kind, default=_default(default), annotation=_annotation(annotation))
-        for name, kind, default, annotation in function["parameters"]
+        inspect.Parameter(parameter, kind, default=_default(default), annotation=_annotation(annotation))
+        for parameter, kind, default, annotation in function["parameters"]
     ]
     signature = inspect.Signature(parameters, return_annotation=_annotation(function["returns"]))
-    call.__signature__ = signature  # type: ignore[attr-defined]
-    annotations = {each.name: each.annotation for each in parameters} | {
-        "return": signature.return_annotation
-    }
-    call.__annotations__ = {key: value for key, value in annotations.items() if value is not signature.empty}
+    annotations = {each.name: each.annotation for each in parameters}
+    annotations["return"] = signature.return_annotation
+    for form in (call, aio):
+        form.__name__, form.__qualname__ = name.rpartition(".")[2], name
+        form.__module__, form.__doc__ = "__main__", function["doc"] or None
+        form.__annotations__ = {key: value for key, value in annotations.items() if value is not signature.empty}
+        vars(form)["__signature__"] = signature
+    vars(call)["aio"] = aio
     return call
+
+
+def _encode(name: str, arguments: Any, arrow: bool) -> list[Any]:
+    try:
+        return codec.encode(arguments, arrow=arrow)
+    except Refusal as refusal:
+        with contextlib.suppress(Refusal, RecursionError):
+            return codec.encode(_with_dicts(arguments), arrow=arrow)
+        raise TypeError(f"An argument of {name}() cannot leave the kernel: {refusal}.") from None
+
+
+def _with_dicts(value: Any) -> Any:
+    """Dataclasses and models go as dicts, so that one call's result can be another's argument."""
+    if dataclasses.is_dataclass(type(value)):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif hasattr(type(value), "model_computed_fields"):
+        value = value.model_dump(by_alias=True)
+    if isinstance(value, dict):
+        return {key: _with_dicts(item) for key, item in value.items()}
+    return type(value)(map(_with_dicts, value)) if type(value) in (list, tuple) else value
+
+
+def _call(channel: Channel, name: str, message: list[Any]) -> Any:
+    with channel.slot(name) as ask:
+        for number, (chunk, more) in enumerate(chunks(message)):
+            text = base64.b64encode(chunk).decode()
+            answer = ask(step="arguments" if more else "call", name=name, first=not number, text=text)
+            if "error" in answer:
+                raise _rebuild(**answer["error"])
+        try:
+            return _collect(ask, answer)
+        except Refusal as refusal:
+            with contextlib.suppress(Refusal):
+                return _collect(ask, ask(step="as data"))
+            raise TypeError(f"The result of {name}() cannot reach the kernel: {refusal}.") from None
 
 
 def _collect(ask: Callable[..., dict[str, Any]], answer: dict[str, Any]) -> Any:

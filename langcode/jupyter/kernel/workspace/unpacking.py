@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import base64
+import dataclasses
+import functools
+import keyword
 import pickle
 import sys
 from typing import Any
@@ -9,11 +13,16 @@ from typing import Any
 from . import codec
 from .wire import Refusal, explain
 
+RECORD_KEY = "\0class"
+"""In the form "records", a dict with this key stands for a pydantic model or a dataclass of the host's."""
+
 
 def unpack(message: bytearray, form: str) -> Any:
-    """`form` is "data", "pickle", or the cache tag of the Python whose bytecode is in the pickle."""
+    """`form` is "data", "records", "pickle", or the cache tag of the Python whose bytecode is in the pickle."""
     if form == "data":
         return codec.decode(message)
+    if form == "records":
+        return _with_dataclasses(codec.decode(message))
     if form not in ("pickle", sys.implementation.cache_tag):  # Running it could crash the kernel.
         raise Refusal(
             f"it holds code compiled for {form}, and the kernel runs {sys.implementation.cache_tag}. "
@@ -28,3 +37,34 @@ def unpack(message: bytearray, form: str) -> Any:
         ) from None
     except Exception as error:
         raise Refusal(f"the kernel could not load it ({explain(error)})") from None
+
+
+def _with_dataclasses(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_with_dataclasses, value))
+    if type(value) is not dict:
+        return value
+    fields = {key: _with_dataclasses(item) for key, item in value.items()}
+    name = fields.pop(RECORD_KEY, None)
+    if name is None or not all(key.isidentifier() and not keyword.iskeyword(key) for key in fields):
+        return fields
+    return _dataclass(name, tuple(fields))(*fields.values())
+
+
+@functools.cache
+def _dataclass(name: str, fields: tuple[str, ...]) -> type:
+    """Its methods are local functions, so that a saved state holds them whole and needs none of our modules."""
+
+    def as_dict(self: Any, **_: Any) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def as_image(self: Any, **_: Any) -> dict[str, str]:
+        return {self.mime_type: base64.b64encode(self.data).decode()} if "image/" in self.mime_type else {}
+
+    methods: dict[str, Any] = {"__getitem__": lambda self, key: vars(self)[key], "model_dump": as_dict}
+    if fields == ("mime_type", "data"):  # From an MCP server.
+        methods["_repr_mimebundle_"] = as_image
+        methods["__repr__"] = lambda self: f"<{self.mime_type}, {len(self.data):,} bytes in .data>"
+    kind = dataclasses.make_dataclass(name, fields, namespace=methods)
+    kind.__module__ = "__main__"
+    return kind
