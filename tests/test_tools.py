@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from langcode.errors import ToolError
-from langcode.tools import as_tool
+from langcode.tools import Catalog, as_tool
 
 pytestmark = pytest.mark.anyio
 
@@ -181,3 +181,79 @@ async def test_sync_functions_leave_the_loop_free_and_their_errors_pass_through(
     assert await as_tool(threading.get_ident).call() != threading.get_ident()
     with pytest.raises(ZeroDivisionError):
         await as_tool(lambda: 1 / 0, name="fail").call()
+
+
+def frameworks_tools():
+    import pydantic_ai
+    import smolagents
+    from langchain_core.tools import StructuredTool, tool
+
+    def scale(number: int, factor: int = 2) -> int:
+        """Multiply a number.
+
+        Args:
+            number: What to multiply.
+            factor: By how much.
+        """
+        return number * factor
+
+    async def awaited(number, factor=2):
+        return number * factor
+
+    number = {"type": "integer", "description": "What to multiply."}
+    schema = {
+        "type": "object",
+        "properties": {"number": number, "factor": {"type": "integer", "default": 2}},
+        "required": ["number"],
+    }
+    return [
+        tool(scale, parse_docstring=True),
+        StructuredTool(name="scale", description="Multiply a number.", args_schema=schema, coroutine=awaited),
+        smolagents.tool(scale),
+        pydantic_ai.Tool(scale),
+        pydantic_ai.Tool.from_schema(lambda **given: scale(**given), "scale", "Multiply a number.", schema),
+    ]
+
+
+@pytest.mark.anyio
+async def test_other_frameworks_tools():
+    for tool in map(as_tool, frameworks_tools()):
+        assert tool.stub.startswith("def scale(number: int, factor: int = 2)"), tool.stub
+        assert "Multiply a number." in tool.stub and "What to multiply." in tool.stub
+        assert (await tool.call(["4"]), await tool.call([], {"number": 4, "factor": 3})) == (8, 12)
+        with pytest.raises(ToolError, match="number: Input should be a valid integer"):
+            await tool.call(["many"])
+
+
+@pytest.mark.anyio
+async def test_a_langchain_tool_that_takes_one_string():
+    from langchain_core.tools import Tool as TextTool
+
+    tool = as_tool(TextTool("shout-it", str.upper, "Make it loud."))
+    assert (tool.name, await tool.call(["hi"])) == ("shout_it", "HI")
+
+
+def test_what_a_pydantic_ai_tool_demands_is_not_dropped():
+    import pydantic_ai
+
+    def erase(path: str): ...
+
+    guarded = pydantic_ai.Tool(erase, requires_approval=True)
+    with pytest.raises(ToolError, match="requires approval"):
+        as_tool(guarded)
+    assert as_tool(as_tool(guarded, approve=bool), name="other").approve is bool
+    guarded.takes_ctx = True
+    with pytest.raises(ToolError, match="RunContext"):
+        as_tool(guarded, approve=bool)
+
+
+def test_a_catalog_shows_few_tools_whole_and_searches_many():
+    tools = [as_tool(lambda: 0, f"report_{n}", f"The sales of region {n}.") for n in range(300)]
+    refund = as_tool(lambda order: 0, "issueRefund", "Send a customer's money back.")
+    assert Catalog([refund, tools[0]]).describe() == f"{refund.stub}\n\n{tools[0].stub}"
+    catalog = Catalog([*tools, refund])
+    assert catalog.search('refunds: "OR" NEAR( *') == catalog.search("customers' money") == ["issueRefund"]
+    assert catalog.search("") == catalog.search("weather") == []
+    told = catalog.describe("Refund order 7, and give the sales of its region.")
+    assert "301 functions" in told and refund.stub in told and told.count("def ") == 11
+    assert catalog.search_tool("region 123", 1) == tools[123].stub

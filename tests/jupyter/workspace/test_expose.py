@@ -1,5 +1,7 @@
 import asyncio
 import contextvars
+import dataclasses
+import enum
 import functools
 import json
 import sys
@@ -10,7 +12,7 @@ import anyio
 import numpy as np
 import pandas as pd
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, SecretStr
 
 from langcode.errors import CellTimeoutError, ToolError
 from langcode.jupyter import AsyncJupyter, Jupyter
@@ -181,6 +183,117 @@ def test_threads_of_a_cell(anywhere):
     anywhere.expose(double)
     code = "from concurrent.futures import ThreadPoolExecutor as Pool\nwith Pool(4) as pool: "
     assert run(anywhere, code + "print(sum(pool.map(double, range(20))))") == "380"
+
+
+def test_calls_run_side_by_side(anywhere):
+    """No call returns until eight have begun."""
+    barrier = threading.Barrier(8)
+    anywhere.expose(lambda n: (barrier.wait(30), n * n)[1], "square")
+    run(anywhere, "import asyncio; from concurrent.futures import ThreadPoolExecutor as Pool")
+    for code in (
+        "with Pool(8) as pool: out = list(pool.map(square, range(8)))",
+        "out = await asyncio.gather(*(square(n) for n in range(8)))",
+        "calls = [square(n) for n in range(8)]; out = await asyncio.gather(*calls)",
+        "out = await asyncio.gather(*map(square.aio, range(8)))",
+    ):
+        assert run(anywhere, f"{code}\nout") == "[0, 1, 4, 9, 16, 25, 36, 49]"
+
+
+def test_no_more_than_the_bound_run_at_once(jupyter):
+    running, peaks, full = set(), [], asyncio.Event()
+
+    async def work(n):
+        running.add(n)
+        peaks.append(len(running))
+        if len(running) == 32:
+            full.set()
+        await full.wait()
+        running.remove(n)
+        return n
+
+    jupyter.expose(work)
+    code = "from concurrent.futures import ThreadPoolExecutor as Pool\nwith Pool(50) as pool: "
+    assert run(jupyter, code + "print(list(pool.map(work, range(100))) == list(range(100)))") == "True"
+    assert max(peaks) == 32
+
+
+def test_awaited_calls_can_be_stopped_and_leave_no_thread(jupyter):
+    async def hang():
+        jupyter.stop_execution()
+        await anyio.sleep_forever()
+
+    jupyter.expose(hang)
+    jupyter.expose(double)
+    assert jupyter.run_cell("await hang()").status == "stopped"
+    assert run(jupyter, "await double(double(1))") == "4"
+    assert run(jupyter, "import threading; threading.active_count()") == "1"
+    assert run(jupyter, "async def double(n): return 'mine'\nawait double(1)") == "'mine'"
+
+
+def test_a_refused_call_never_runs(jupyter):
+    asked, paid = [], []
+
+    def pay(amount: int, currency: str = "EUR"):
+        paid.append(amount)
+
+    async def approve(call):
+        asked.append((call.name, call.arguments))
+        return 1 / call.arguments["amount"] > 0.01
+
+    jupyter.expose(pay, approve=approve)
+    run(jupyter, "pay('5')")
+    assert (
+        failure(jupyter, "pay(500)")
+        == "PermissionError: This call of pay() was not approved, and did not run."
+    )
+    assert failure(jupyter, "pay(0)").startswith("ZeroDivisionError")
+    assert failure(jupyter, "pay('much')").startswith("TypeError")
+    assert asked == [("pay", {"amount": amount, "currency": "EUR"}) for amount in (5, 500, 0)]
+    assert (paid, jupyter._session.functions.calls_made) == ([5], {"pay": 1})
+
+
+def test_a_withdrawn_function_is_gone_even_after_a_restore(jupyter):
+    jupyter.expose(double)
+    jupyter.expose(price)
+    with jupyter.checkpoint() as point:
+        jupyter.withdraw("price")
+        jupyter.withdraw("unknown")
+        assert failure(jupyter, "price").startswith("NameError")
+        jupyter.restore(point)
+    assert failure(jupyter, "price").startswith("NameError")
+    assert (list(jupyter.exposed), run(jupyter, "double(1)")) == (["double"], "2")
+
+
+class Size(enum.Enum):
+    LARGE = 3
+
+
+@dataclasses.dataclass
+class Line:
+    item: str
+    size: Size
+
+
+class Basket(BaseModel):
+    items: list[Line]
+    key: SecretStr = SecretStr("host-secret")
+    margin: float = Field(0.4, exclude=True)
+
+
+def test_the_applications_own_classes_arrive_as_dataclasses(anywhere):
+    basket = Basket(items=[Line("tea", Size.LARGE)])
+
+    def first(given: Basket):
+        return given.items == basket.items
+
+    anywhere.expose(lambda: {"mine": basket}, "fetch")
+    anywhere.expose(first)
+    assert run(anywhere, "basket = fetch()['mine']; basket") == (
+        "Basket(items=[Line(item='tea', size=3)], key='**********')"
+    )
+    assert run(anywhere, "basket.items[0].item, basket['items'][0].model_dump(), first(basket)") == (
+        "('tea', {'item': 'tea', 'size': 3}, True)"
+    )
 
 
 def test_a_thread_that_outlives_its_cell_is_told(jupyter):
