@@ -83,7 +83,8 @@ class Catalog:
 
     def _stubs(self, names: Iterable[str]) -> str:
         return "\n\n".join(
-            self._tools[name].stub.replace(f"def {self._tools[name].name}", f"def {name}", 1) for name in names
+            self._tools[name].stub.replace(f"def {self._tools[name].name}", f"def {name}", 1)
+            for name in names
         )
 
 

@@ -51,7 +51,8 @@ def _from_smolagents(tool: Any) -> Callable[..., Any]:
         parameters = [
             Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=None if optional else Parameter.empty)
             for optional, name in sorted(
-                ((bool(each.get("nullable")), name) for name, each in tool.inputs.items()), key=lambda it: it[0]
+                ((bool(each.get("nullable")), name) for name, each in tool.inputs.items()),
+                key=lambda it: it[0],
             )
         ]
     notes = "\n".join(f"{name} ({each['type']}): {each['description']}" for name, each in tool.inputs.items())

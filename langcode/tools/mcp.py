@@ -80,7 +80,9 @@ class McpConnection:
         if not self._is_borrowed and not isinstance(
             server, str | mcp.StdioServerParameters | MCPServer | Server
         ):
-            raise UsageTypeError(f"An MCP server is a command, a URL or a connected client, not {server!r:.80}.")
+            raise UsageTypeError(
+                f"An MCP server is a command, a URL or a connected client, not {server!r:.80}."
+            )
         self._server, self._headers = server, dict(headers or {})
         self._loop = loop if loop is not None and self._is_borrowed else callers
         self._client: Any = server if self._is_borrowed else None
@@ -103,7 +105,9 @@ class McpConnection:
             raise ToolError(f"Cannot use the MCP server: {_cause(error)}") from error
         self.name = name or identifiers([own_name])[own_name]
         names = identifiers(listed)
-        return {f"{self.name}.{names[key]}": self._tool(each, names[key], approve) for key, each in listed.items()}
+        return {
+            f"{self.name}.{names[key]}": self._tool(each, names[key], approve) for key, each in listed.items()
+        }
 
     async def aclose(self) -> None:
         """End the connection, and the server if this started it. A borrowed client stays open."""
@@ -134,7 +138,9 @@ class McpConnection:
         # Structured content must be an object, so the SDKs put any other value under "result".
         is_wrapped = returns is not None and list(returns.get("properties", ())) == ["result"]
         if returns is not None and is_wrapped:
-            returns = returns["properties"]["result"] | {key: returns[key] for key in returns.keys() & {"$defs"}}
+            returns = returns["properties"]["result"] | {
+                key: returns[key] for key in returns.keys() & {"$defs"}
+            }
 
         async def run(arguments: dict[str, Any]) -> Any:
             return _value(await self._loop.arun(self._call, listed.name, arguments), is_wrapped)
@@ -212,7 +218,9 @@ class McpConnection:
             elif isinstance(transport, str):
                 # The cell's timeout bounds a call.
                 http = httpx2.AsyncClient(headers=self._headers, timeout=httpx2.Timeout(30, read=None))
-                transport = streamable_http_client(transport, http_client=await stack.enter_async_context(http))
+                transport = streamable_http_client(
+                    transport, http_client=await stack.enter_async_context(http)
+                )
             yield await stack.enter_async_context(mcp.Client(transport))
 
 

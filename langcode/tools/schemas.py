@@ -109,7 +109,9 @@ class SchemaFunction:
         kind = validators.validator_for(self._schema, Draft202012Validator)
         # The default registry would fetch any address that the schema refers to.
         errors = kind(self._schema, registry=Registry()).iter_errors(self._object(bound))
-        return [f"{'.'.join(map(str, error.path)) or 'arguments'}: {clip(error.message, 200)}" for error in errors]
+        return [
+            f"{'.'.join(map(str, error.path)) or 'arguments'}: {clip(error.message, 200)}" for error in errors
+        ]
 
     def _object(self, bound: inspect.BoundArguments) -> dict[str, Any]:
         given = {}

@@ -46,7 +46,9 @@ class Exposed:
         from langcode.tools import as_tool  # pydantic is slow to import, and most sessions never need it.
 
         self.tool = tool = as_tool(function, name, approve=approve)
-        self.loop = loop if loop is not None and any(map(is_async, (tool.function, tool.approve))) else callers
+        self.loop = (
+            loop if loop is not None and any(map(is_async, (tool.function, tool.approve))) else callers
+        )
         self.pack = as_pickle_or_data
         self.description = {
             "id": uuid.uuid4().hex,
@@ -82,7 +84,10 @@ class CellCalls:
     """One cell's calls. The kernel gives each a free slot, so the slots bound how many run at once."""
 
     def __init__(
-        self, functions: Mapping[str, Exposed], context: contextvars.Context, on_start: Callable[[str], object]
+        self,
+        functions: Mapping[str, Exposed],
+        context: contextvars.Context,
+        on_start: Callable[[str], object],
     ) -> None:
         """`on_start` is given a function's name just before it runs."""
         self._functions, self._context, self._on_start = functions, context, on_start

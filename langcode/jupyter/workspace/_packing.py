@@ -84,7 +84,11 @@ def _with_records(value: Any) -> Any:
     for collection in (list, tuple, set, frozenset):
         if isinstance(value, collection):
             items = list(map(_with_records, value))
-            return items if any(isinstance(item, dict) for item in items) and collection is not tuple else collection(items)
+            return (
+                items
+                if any(isinstance(item, dict) for item in items) and collection is not tuple
+                else collection(items)
+            )
     if getattr(kind, "__pydantic_root_model__", False):
         return _with_records(value.root)
     if hasattr(kind, "model_computed_fields"):

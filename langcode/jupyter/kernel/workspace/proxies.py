@@ -82,7 +82,9 @@ def _proxy(channels: Channels, name: str, function: dict[str, Any], arrow: bool)
     for form in (call, aio):
         form.__name__, form.__qualname__ = name.rpartition(".")[2], name
         form.__module__, form.__doc__ = "__main__", function["doc"] or None
-        form.__annotations__ = {key: value for key, value in annotations.items() if value is not signature.empty}
+        form.__annotations__ = {
+            key: value for key, value in annotations.items() if value is not signature.empty
+        }
         vars(form)["__signature__"] = signature
     vars(call)["aio"] = aio
     return call
