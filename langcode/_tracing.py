@@ -46,6 +46,16 @@ class Span:
         """Record the tokens of a model call, or of a whole run."""
         self.set({"gen_ai.usage.input_tokens": input_tokens, "gen_ai.usage.output_tokens": output_tokens})
 
+    def cell_ended(self, code: str, result: Any) -> None:
+        """Record a cell's `ExecutionResult`."""
+        if self._native is not None:
+            self.set({"langcode.cell.status": result.status, "langcode.cell.state_lost": result.state_lost})
+            self.content("langcode.cell.code", code)
+            self.content("langcode.cell.output", result.text)
+            if result.error:
+                raised = result.exception if result.status == "error" else None
+                self.fail(raised.name if raised else result.status)
+
     def fail(self, kind: str) -> None:
         """Mark the span as failed. `kind` is a class's name or a status, never a message."""
         if self._native is not None:

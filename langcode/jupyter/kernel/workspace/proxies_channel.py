@@ -64,7 +64,8 @@ class Channel:
 
     def _ask(self, name: str, fields: dict[str, Any]) -> dict[str, Any]:
         session, socket = self._kernel.session, self._kernel.stdin_socket
-        ticket = os.urandom(8).hex()
+        # A remote kernel repeats each slot's last request after a broken connection, and tells them by this.
+        ticket = f"{fields['slot']:02x}{os.urandom(7).hex()}"
         content = {"prompt": f"{CALL_TAG}{ticket} {json.dumps(fields)}", "password": False}
         try:
             with self._socket_use, _uninterrupted():
