@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import sys
 from collections.abc import Callable
 from inspect import Parameter
 from typing import Any
 
-from langcode._concurrency import call_user, is_async
+import anyio
+
+from langcode._concurrency import call_user, callers, is_async
 from langcode.errors import ToolError
 from langcode.tools.schemas import SchemaFunction, identifiers, parameter_notes
 
@@ -38,6 +41,8 @@ def _from_langchain(tool: Any) -> SchemaFunction:
     async def run(arguments: dict[str, Any]) -> Any:
         if getattr(tool, "coroutine", True) is None:  # `ainvoke` would use asyncio's few threads.
             return await call_user(tool.invoke, arguments)
+        if anyio.get_cancelled_exc_class() is not asyncio.CancelledError:  # LangChain cannot run under trio.
+            return await callers.arun(tool.ainvoke, arguments)
         return await tool.ainvoke(arguments)
 
     return SchemaFunction(run, tool.name, tool.description, schema)

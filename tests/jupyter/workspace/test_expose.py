@@ -280,7 +280,9 @@ class Basket(BaseModel):
     margin: float = Field(0.4, exclude=True)
 
 
-def test_the_applications_own_classes_arrive_as_dataclasses(anywhere):
+def test_the_applications_own_classes_arrive_as_dataclasses(anywhere, monkeypatch):
+    monkeypatch.setitem(sys.modules, "only_on_the_host", sys.modules[__name__])
+    monkeypatch.setattr(Basket, "__module__", "only_on_the_host")
     basket = Basket(items=[Line("tea", Size.LARGE)])
 
     def first(given: Basket):

@@ -65,8 +65,8 @@ def ask(
     import tokenize
 
     from langcode.agent import CodeAgent
-    from langcode.agent._trial import DEFAULT_TIMEOUT
-    from langcode.agent._wording import headline
+    from langcode.agent.checks.grading import DEFAULT_TIMEOUT
+    from langcode.agent.rendering.headline import headline
     from langcode.models import OpenAIModel
 
     if output is not None and output.suffix.lower() not in (".py", ".ipynb"):
@@ -74,7 +74,7 @@ def ask(
     if file and not (sandbox or url):
         raise UsageError("--file is for --sandbox and --url. Here, name the file's path in the question.")
     writer = OpenAIModel(model, max_tokens=max_tokens)
-    writer._key()  # So that a missing one is reported before any docs are crawled.
+    writer.check_key()  # So that a missing one is reported before any docs are crawled.
     question = sys.stdin.read() if question == "-" else question
     test_source = None
     if tests is not None:
