@@ -52,6 +52,7 @@ class TestResult:
     message: str = ""
     actual: str | None = None
     expected: str | None = None
+    ran: bool = True
 
     @property
     def passed(self) -> bool:
