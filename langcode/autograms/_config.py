@@ -4,13 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from langcode._arguments import check_count
 from langcode._durations import Duration, from_seconds, to_seconds
 from langcode.errors import UsageError, UsageTypeError
 
 
 @dataclass(frozen=True, kw_only=True)
 class AutogramConfig:
-    """Templates have the slots `<last_response>`, `<instruction>`, `<agent_name>` and `<user_name>`."""
+    """An autogram's prompts, limits and other settings. The language reference describes each.
+
+    Templates have the slots `<last_response>`, `<instruction>`, `<agent_name>` and `<user_name>`.
+
+    Raises:
+        UsageError: A setting has a value that cannot be right.
+    """
 
     start_state: str | None = None
     """The first node to run. By default `start1` if there is one, else the first."""
@@ -64,8 +71,8 @@ class AutogramConfig:
         if not isinstance(self.python_modules, Mapping):
             raise UsageTypeError("python_modules maps names to objects, as in {'json': json}.")
         for name in ("max_steps", "max_model_calls", "max_call_depth", "max_history_chars"):
-            if not (isinstance(value := getattr(self, name), int | float) and value >= 1):
-                raise UsageError(f"{name} must be a number from 1 up, not {value!r}.")
+            value = getattr(self, name)  # A limit may be written 1e6, or lifted with math.inf.
+            check_count(name, int(min(value, 2**63)) if isinstance(value, float) and value >= 1 else value)
         if self.reply_start_type not in ("suffix", "prefix", "none"):
             raise UsageError(
                 f"reply_start_type is 'suffix', 'prefix' or 'none', not {self.reply_start_type!r}."

@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from langcode._sheets import read_text
-from langcode.autograms import _compiler, _sheet
 from langcode.autograms._autogram import Autogram
 from langcode.autograms._config import AutogramConfig
-from langcode.autograms._syntax import called_name, unindented
+from langcode.autograms.compiler._sheet import read_nodes
+from langcode.autograms.compiler._statements import compile_module, parse
+from langcode.autograms.program._syntax import called_name, unindented
 from langcode.errors import AutogramError, DataError, UsageTypeError
 from langcode.models import ModelLike
 
 if TYPE_CHECKING:
-    from langcode.autograms._autogram import Kernels
+    from langcode.autograms._conversation import Kernels
 
 _SHEETS = (".csv", ".tsv")
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
@@ -34,6 +35,19 @@ def read_autogram(
     """Compile Python source, a `.py` file or a `.csv` sheet.
 
     A file that builds its graph itself, with `autogram = Autogram(...)` and `add_node`, is run to get it.
+
+    Args:
+        source_or_path: The program's text, or the path of its file.
+        model: As for `Autogram`.
+        autogram_config: As for `Autogram`.
+        jupyter: As for `Autogram`.
+
+    Returns:
+        The autogram, with its graph checked.
+
+    Raises:
+        AutogramError: The program has a mistake. The message gives its line.
+        DataError: The file cannot be read.
     """
     if not isinstance(source_or_path, str | os.PathLike):
         raise UsageTypeError(f"Give an autogram's source or its path, not {type(source_or_path).__name__}.")
@@ -46,20 +60,19 @@ def read_autogram(
     origin = f"{path}, " if path else ""
     try:
         if path and path.suffix.lower() in _SHEETS:
-            nodes = _sheet.read_nodes(path)
+            nodes = read_nodes(path)
         else:
-            tree = _compiler.parse(
-                read_text(path) if path else unindented(str(source_or_path).removeprefix("\ufeff"))
-            )
+            tree = parse(read_text(path) if path else unindented(str(source_or_path).removeprefix("\ufeff")))
             if path and any(map(_builds_autogram, tree.body)):
                 built = runpy.run_path(str(path))["autogram"]
                 nodes, autogram_config = list(built.nodes.values()), autogram_config or built.config
                 model, jupyter = model or built._model_like, jupyter or built._jupyter
             else:
-                nodes = _compiler.compile_module(tree)
+                nodes = compile_module(tree)
         autogram = Autogram(autogram_config, model=model, jupyter=jupyter)
         autogram._program.origin = origin
-        autogram._add(nodes)
+        for node in nodes:
+            autogram._program.add(node)
         autogram.update()
     except AutogramError as error:
         raise AutogramError(f"{origin}{error}") from None

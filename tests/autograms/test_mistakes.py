@@ -1,5 +1,6 @@
 """A mistake is an error before anything runs, and the error has its line."""
 
+import inspect
 import sys
 
 import pytest
@@ -110,7 +111,7 @@ def test_add_node_gives_its_own_line():
         ({"python_imports": ["import no_such_module"]}, "No module named"),
         ({"python_modules": [sys]}, "maps names"),
         ({"python_built_ins": ["lenn"]}, "'lenn'"),
-        ({"max_steps": 0}, "from 1 up"),
+        ({"max_steps": 0}, "at least 1"),
     ],
 )
 def test_in_the_config(config, message):
@@ -133,4 +134,5 @@ def test_an_editors_import_is_harmless_and_a_real_call_explains_itself():
 
 
 def test_exports():
-    assert [name for name in dir(langcode.autograms) if name[0] != "_"] == sorted(langcode.autograms.__all__)
+    names = [name for name, value in vars(langcode.autograms).items() if not inspect.ismodule(value)]
+    assert sorted(name for name in names if name[0] != "_") == sorted(langcode.autograms.__all__)

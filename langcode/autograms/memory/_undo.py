@@ -15,12 +15,12 @@ from collections.abc import Iterator
 from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
-from langcode.autograms._references import ATOMS, References
-from langcode.autograms._state import Beyond, Frame, Loop, State, Turn, definition_of
-from langcode.autograms._values import class_data, may_call
+from langcode.autograms.memory._references import ATOMS, References
+from langcode.autograms.memory._values import class_data, may_call
+from langcode.autograms.runtime._state import ForLoop, Frame, OuterScope, State, Turn, definition_of
 
 _UNSET = object()
-_UNCHANGING = ATOMS | {Turn, Beyond}
+_UNCHANGING = ATOMS | {Turn, OuterScope}
 _CONTAINERS = (dict, list, set, deque, bytearray)
 
 
@@ -53,7 +53,9 @@ class Snapshot:
             self._generators.append((value, value.getstate()))
         elif isinstance(value, MethodType | BuiltinMethodType):
             self._waiting.append(value.__self__)
-        elif isinstance(value, FunctionType) and isinstance(value.__globals__.get("__builtins__"), Beyond):
+        elif isinstance(value, FunctionType) and isinstance(
+            value.__globals__.get("__builtins__"), OuterScope
+        ):
             self._waiting += value.__globals__, value.__closure__, value.__defaults__, value.__kwdefaults__
             self._waiting.append(vars(value))
         elif isinstance(value, CellType):
@@ -64,7 +66,7 @@ class Snapshot:
                 for name in self._classes[-1][1]:
                     self._note_attribute(value, name)
             return
-        elif isinstance(value, Loop) and not self._can_rewind(value.iterator):
+        elif isinstance(value, ForLoop) and not self._can_rewind(value.iterator):
             # A generator cannot be copied either, but what the turn takes from it can be kept.
             value.iterator, spare = itertools.tee(value.iterator)
             self._spares[id(value.iterator)] = value.iterator, spare

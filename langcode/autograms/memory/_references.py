@@ -17,29 +17,16 @@ import zoneinfo
 from typing import Any
 
 from langcode import errors
-from langcode.autograms._state import Loop, State, definition_of
+from langcode.autograms.runtime._state import ForLoop, State, definition_of
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 
 REBUILDERS: dict[str, Any] = {
     each.__qualname__: each
     for each in (
-        *(
-            bytearray,
-            complex,
-            dict,
-            enumerate,
-            filter,
-            frozenset,
-            iter,
-            list,
-            map,
-            range,
-            reversed,
-            set,
-            slice,
-        ),
-        *(tuple, zip, types.SimpleNamespace, decimal.Decimal, fractions.Fraction, uuid.UUID, random.Random),
+        *(bytearray, complex, dict, enumerate, filter, frozenset, iter, list, map, range, reversed, set),
+        *(slice, tuple, zip, types.SimpleNamespace),
+        *(decimal.Decimal, fractions.Fraction, uuid.UUID, random.Random),
         *(collections.Counter, collections.OrderedDict, collections.defaultdict, collections.deque),
         *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone),
         *(pathlib.Path, pathlib.PurePosixPath, pathlib.PureWindowsPath, type(pathlib.Path())),
@@ -60,7 +47,7 @@ _STANDARD: dict[str, Any] = {
         if isinstance(value, type) and issubclass(value, BaseException)
     },
     "Ellipsis": ...,
-    "Loop": Loop,
+    "Loop": ForLoop,
 }
 
 

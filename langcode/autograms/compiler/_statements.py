@@ -6,11 +6,11 @@ import ast
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, cast
 
-from langcode.autograms._builder import Exit, GraphBuilder
-from langcode.autograms._expressions import ExpressionCompiler, fault
-from langcode.autograms._nodes import (
+from langcode.autograms.compiler._builder import Exit, GraphBuilder
+from langcode.autograms.compiler._expressions import ExpressionCompiler, fault
+from langcode.autograms.program._nodes import (
     LETTERS,
     RETURN,
     SCOPES,
@@ -22,7 +22,14 @@ from langcode.autograms._nodes import (
     check_exit,
     owner_of,
 )
-from langcode.autograms._syntax import DEFINITIONS, bound_names, declared_global, name, walk_scope
+from langcode.autograms.program._syntax import (
+    DEFINITIONS,
+    bound_names,
+    declared_global,
+    name,
+    parameters_of,
+    walk_scope,
+)
 from langcode.errors import AutogramError
 
 _PART_OF_THE_LANGUAGE = SCOPES | {"exec_node", "debug_checkpoint"}
@@ -65,7 +72,7 @@ class _Guard:
     """Code with a `finally`. `outcome` is 0, an exception, or the number of the jump that is under way."""
 
     outcome: str
-    jumps: list[Callable[[], None]] = field(default_factory=list)
+    jumps: list[tuple[str, Callable[[], None]]] = field(default_factory=list)
     exits: list[Exit] = field(default_factory=list)
 
 
@@ -124,7 +131,7 @@ class _Compiler:
         graph, code = self.graph, self._code
         code.globals = declared_global(definition.body)
         parameters = _without_annotations(definition.args)
-        self._locals = bound_names([*definition.body, *_parameters(parameters)]) - code.globals
+        self._locals = bound_names([*definition.body, *parameters_of(parameters)]) - code.globals
         code.functions = {key: scope for key, scope in self._functions.items() if key not in self._locals}
         graph.function, graph.line = definition.name, definition.lineno
         with graph.inside(f"{definition.name}()"):
@@ -143,6 +150,7 @@ class _Compiler:
     def _body(self, statements: Sequence[ast.stmt]) -> None:
         for statement in statements:
             self.graph.line = statement.lineno
+            self.graph.statement = _first_line(statement)
             self._statement(statement)
 
     def _statement(self, statement: ast.stmt) -> None:
@@ -187,7 +195,7 @@ class _Compiler:
             case ast.While() | ast.For():
                 self._loop(statement)
             case ast.Break() | ast.Continue():
-                self._leave_round(isinstance(statement, ast.Break))
+                self._leave_loop(isinstance(statement, ast.Break))
             case ast.Return():
                 value = code.value(statement.value or ast.Constant(None))
                 guarded = any(isinstance(block, _Guard) for block in self._enclosing)
@@ -201,12 +209,8 @@ class _Compiler:
             case ast.Match():
                 self._match(statement)
             case _:
-                first_line = ast.unparse(statement).partition("\n")[0]
-                kind = (
-                    "except* around loops, jumps or nodes"
-                    if isinstance(statement, ast.TryStar)
-                    else first_line
-                )
+                is_star = isinstance(statement, ast.TryStar)
+                kind = "except* around loops, jumps or nodes" if is_star else _first_line(statement)
                 raise fault(statement, f"`{kind}` is not supported. Move it to a module in python_modules.")
 
     def _is_plain(self, statement: ast.stmt) -> bool:
@@ -300,8 +304,7 @@ class _Compiler:
             return loop.breaks
 
         if isinstance(statement, ast.For):
-            notes = f"for {ast.unparse(statement.target)} in {ast.unparse(statement.iter)}"
-            with self._code.loop(statement.target, statement.iter, notes) as again:
+            with self._code.loop(statement.target, statement.iter) as again:
                 breaks = body(again)
         else:
             again = graph.bookmark()
@@ -316,11 +319,11 @@ class _Compiler:
         self._body(statement.orelse)
         graph.open += breaks
 
-    def _leave_round(self, for_good: bool) -> None:
+    def _leave_loop(self, is_break: bool) -> None:
         block = self._enclosing[-1]
         if isinstance(block, _Guard):
-            self._through_finally(block, lambda: self._leave_round(for_good))
-        elif for_good:
+            self._through_finally(block, lambda: self._leave_loop(is_break))
+        elif is_break:
             block.breaks += self.graph.detach()
         else:
             self.graph.go_to(block.again.target)
@@ -333,8 +336,8 @@ class _Compiler:
             self.graph.add(Node(action="transition", transitions=[f"return {value}"]))
 
     def _through_finally(self, guard: _Guard, jump: Callable[[], None]) -> None:
-        guard.jumps.append(jump)
-        self._code.python(f"{guard.outcome} = {len(guard.jumps)}")
+        guard.jumps.append((self.graph.statement, jump))
+        self._code.python(f"{guard.outcome} = {len(guard.jumps)}", shown_as=self.graph.statement)
         guard.exits += self.graph.detach()
 
     def _try(self, statement: ast.Try) -> None:
@@ -342,7 +345,7 @@ class _Compiler:
             return self._handled(statement)
         graph, code = self.graph, self._code
         guard, catch = _Guard(graph.temporary()), graph.fresh_name("try")
-        code.python(f"{guard.outcome} = 0")
+        code.python(f"{guard.outcome} = 0", shown_as="try")
         self._enclosing.append(guard)
         with graph.inside(f"guard {guard.outcome}", on_error=catch):
             if statement.handlers:
@@ -352,46 +355,53 @@ class _Compiler:
         self._enclosing.pop()
         guard.exits += graph.detach()
         graph.line = statement.lineno
-        code.python(f"{guard.outcome} = _last_error", name=catch, notes="on an exception")
+        code.python(f"{guard.outcome} = _last_error", name=catch, shown_as="on an exception")
         graph.open += guard.exits
         with graph.inside(f"except {guard.outcome}"):
             self._body(statement.finalbody)
-        for number, jump in enumerate(guard.jumps, 1):
-            otherwise = graph.fork(f"{guard.outcome} == {number}")
+        for number, (written, jump) in enumerate(guard.jumps, 1):
+            graph.statement = written
+            otherwise = graph.fork(f"{guard.outcome} == {number}", f"after {written}")
             jump()
             graph.open = otherwise
-        otherwise = graph.fork(f"{guard.outcome} != 0")
-        code.python(f"raise {guard.outcome}")
+        otherwise = graph.fork(f"{guard.outcome} != 0", "after an exception")
+        code.python(f"raise {guard.outcome}", shown_as="raise")
         graph.open += otherwise
         return None
 
     def _handled(self, statement: ast.Try) -> None:
         graph, code = self.graph, self._code
-        error, catch = graph.temporary(), graph.fresh_name("try")
+        error, catch = graph.temporary("the exception"), graph.fresh_name("try")
         with graph.inside(on_error=catch):
             self._body(statement.body)
         self._body(statement.orelse)
         done = graph.detach()
         graph.line = statement.lineno
-        code.python(f"{error} = _last_error", name=catch, notes="on an exception")
+        code.python(f"{error} = _last_error", name=catch, shown_as="on an exception")
         with graph.inside(f"except {error}"):
             for handler in statement.handlers:
                 graph.line = handler.lineno
                 kind = handler.type and f"__isinstance__({error}, {code.text(handler.type)})"
-                otherwise = graph.fork(kind or "True")
+                written = f"except {ast.unparse(handler.type)}" if handler.type else "except"
+                otherwise = graph.fork(kind or "True", written)
                 if handler.name:
                     code.assign(ast.Name(handler.name, ast.Store()), name(error))
                 self._body(handler.body)
                 if handler.name and graph.open:
-                    code.python(f"{handler.name} = None; del {handler.name}")
+                    code.python(f"{handler.name} = None; del {handler.name}", shown_as="end of except")
                 done += graph.open
                 graph.open = otherwise
-            code.python(f"raise {error}")
+            code.python(f"raise {error}", shown_as="raise")
         graph.open += done
 
     def _with(self, statement: ast.With) -> None:
         stack = self.graph.temporary()
-        self._code.python(f"{stack} = __stack__()")
+        self._code.python(f"{stack} = __stack__()", shown_as="start of with")
+        self.graph.shown_as |= {
+            f"{stack}.enter_context": _first_line(statement),
+            f"{stack}.__exit__": "with passes it on",
+            f"{stack}.close": "end of with",
+        }
         template = (
             f"try: pass\nexcept:\n if not {stack}.__exit__(*__exc_info__()): raise\nfinally: {stack}.close()"
         )
@@ -415,12 +425,12 @@ class _Compiler:
             chooser.cases.append(
                 ast.match_case(case.pattern, case.guard, ast.parse(f"{chosen} = {number}").body)
             )
-        self._code.python(f"{chosen} = 0")
-        self._code.python(chooser)
+        self._code.python(f"{chosen} = 0", shown_as="start of match")
+        self._code.python(chooser, shown_as=_first_line(statement))
         done = []
         for number, case in enumerate(statement.cases, 1):
             graph.line = case.pattern.lineno
-            otherwise = graph.fork(f"{chosen} == {number}")
+            otherwise = graph.fork(f"{chosen} == {number}", f"case {ast.unparse(case.pattern)}")
             self._body(case.body)
             done += graph.open
             graph.open = otherwise
@@ -436,13 +446,19 @@ class _NonlocalToGlobal(ast.NodeTransformer):
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         outer = self._variables
         declared = {n for each in walk_scope(node.body) if isinstance(each, ast.Nonlocal) for n in each.names}
-        self._variables = outer - (bound_names([*node.body, *_parameters(node.args)]) - declared)
+        self._variables = outer - (bound_names([*node.body, *parameters_of(node.args)]) - declared)
         self.generic_visit(node)
         self._variables = outer
         return node
 
     def visit_Nonlocal(self, node: ast.Nonlocal) -> list[ast.stmt]:
         return [ast.Global([n]) if n in self._variables else ast.Nonlocal([n]) for n in node.names]
+
+
+def _first_line(statement: ast.stmt) -> str:
+    header: Any = copy.copy(statement)
+    header.body = header.orelse = header.handlers = header.finalbody = header.cases = []
+    return ast.unparse(header).partition("\n")[0].removesuffix(":")
 
 
 def _scope_of(definition: ast.FunctionDef) -> Scope | None:
@@ -460,12 +476,8 @@ def _is_graph(definition: ast.FunctionDef) -> bool:
     return not any(isinstance(node, ast.Yield | ast.YieldFrom) for node in walk_scope(definition.body))
 
 
-def _parameters(arguments: ast.arguments) -> list[ast.arg]:
-    return [each for each in ast.iter_child_nodes(arguments) if isinstance(each, ast.arg)]
-
-
 def _without_annotations(arguments: ast.arguments) -> ast.arguments:
     arguments = copy.deepcopy(arguments)
-    for parameter in _parameters(arguments):
+    for parameter in parameters_of(arguments):
         parameter.annotation = None
     return arguments

@@ -1,7 +1,7 @@
 """All that one conversation has: its call stack, variables and history.
 
 A scope is a real dict that Python code runs in as its globals, so lambdas, comprehensions and classes see
-its variables as they would a function's. What lies beyond a scope is served by its `__builtins__`.
+its variables as they would a function's. Every other name is served by the scope's `__builtins__`.
 """
 
 from __future__ import annotations
@@ -10,17 +10,14 @@ import builtins
 import contextlib
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
-from langcode.autograms._nodes import TEMPORARY, Scope
-from langcode.autograms._program import Program, Step
+from langcode.autograms.program._nodes import TEMPORARY, Scope
+from langcode.autograms.program._program import Program, Step
 from langcode.errors import AutogramError
-
-if TYPE_CHECKING:
-    from langcode.autograms._machine import Machine
 
 Variables = dict[str, Any]
 
@@ -28,9 +25,21 @@ SEES_TOP = "<top>"
 SEES_DEFINITIONS = "<definitions>"
 
 
+class Running(Protocol):
+    """What a program's own code can reach of the interpreter that is running it."""
+
+    caught: BaseException | None
+    names: Mapping[str, object]
+
+    def is_on_this_thread(self) -> bool: ...
+    def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
+    def debug(self) -> None: ...
+    def open_stack(self) -> contextlib.ExitStack: ...
+
+
 @dataclass(frozen=True)
 class Turn:
-    """What the user said, and what came of it. Without `agent`, a function went on from there."""
+    """One exchange of the history. `agent` is None where a function answered, and its turns are gone."""
 
     user: str | None = None
     instruction: str | None = None
@@ -41,6 +50,8 @@ class Turn:
 
 @dataclass
 class Frame:
+    """The top level, or one call that is under way."""
+
     variables: Variables
     prompt: str
     user_prompt: str
@@ -66,7 +77,7 @@ class Definition:
     inputs: Variables
 
 
-class Loop:
+class ForLoop:
     """Where a `for` loop has got to."""
 
     def __init__(self, items: Iterable[Any]) -> None:
@@ -93,7 +104,7 @@ class FunctionValue:
         return f"<autogram function {self.__name__}>"
 
 
-class Beyond(dict[str, Any]):
+class OuterScope(dict[str, Any]):
     """What a scope sees besides its own variables. `kind` is a `SEES_` constant or a function's name."""
 
     def __init__(self, state: State, kind: str) -> None:
@@ -121,6 +132,8 @@ class Beyond(dict[str, Any]):
 
 @dataclass(eq=False, repr=False)
 class State:
+    """Everything that must be remembered from one turn to the next."""
+
     program: Program
     status: Literal["new", "waiting", "finished"] = "new"
     top: Variables = field(default_factory=dict)
@@ -144,16 +157,16 @@ class State:
 
     def __post_init__(self) -> None:
         config = self.program.config
-        self.machine: Machine | None = None
-        self._beyond: dict[str, Beyond] = {}
+        self.interpreter: Running | None = None
+        self._outer_scopes: dict[str, OuterScope] = {}
         self._function_values: dict[str, FunctionValue] = {}
-        self.top["__builtins__"] = self.beyond(SEES_TOP)
+        self.top["__builtins__"] = self.outer_scope(SEES_TOP)
         self.frames.append(Frame(self.top, config.default_prompt, config.default_user_prompt))
 
-    def beyond(self, kind: str) -> Beyond:
-        if kind not in self._beyond:
-            self._beyond[kind] = Beyond(self, kind)
-        return self._beyond[kind]
+    def outer_scope(self, kind: str) -> OuterScope:
+        if kind not in self._outer_scopes:
+            self._outer_scopes[kind] = OuterScope(self, kind)
+        return self._outer_scopes[kind]
 
     def function_value(self, name: str) -> FunctionValue:
         if name not in self._function_values:
@@ -163,13 +176,13 @@ class State:
     def is_definition(self, name: str) -> bool:
         return name in self.program.definitions or any(name in names for names in self.imported.values())
 
-    def running(self) -> Machine:
-        if self.machine is None or not self.machine.is_on_this_thread():
+    def running(self) -> Running:
+        if self.interpreter is None or not self.interpreter.is_on_this_thread():
             raise AutogramError(
                 "An autogram function was called outside its conversation's turn, or from another thread. "
                 "Use apply_fn."
             )
-        return self.machine
+        return self.interpreter
 
     def define(self, name: str) -> None:
         """Evaluate a function's default values."""
@@ -195,7 +208,7 @@ class State:
         return None if is_provided and (callable(value) or isinstance(value, ModuleType)) else value
 
     def drop_spent_temporaries(self) -> None:
-        """They would only be in the way of saving."""
+        """Delete the compiler's variables that no later node reads, since they might not be savable."""
         for frame in self.frames:
             held = frame.variables if frame.set_aside is None else frame.set_aside
             for name in list(filter(TEMPORARY.fullmatch, held)):
@@ -213,13 +226,12 @@ def mark_definition(step: Step, scope: Variables, name: str, inputs: Variables) 
         scope[name].__autogram__ = Definition(scope[name], step.key, scope, inputs)
 
 
-def _optional(setting: str, value: Callable[[Machine], object], name: str) -> Callable[[State], object]:
+def _optional(setting: str, name: str) -> Callable[[State], object]:
+    """A name that the language provides only if a setting is on."""
+
     def get(state: State) -> object:
-        return (
-            value(state.running())
-            if getattr(state.program.config, setting)
-            else state.program.namespace[name]
-        )
+        is_on = getattr(state.program.config, setting)
+        return (state.running().names if is_on else state.program.namespace)[name]
 
     return get
 
@@ -232,13 +244,13 @@ _LANGUAGE: dict[str, Callable[[State], object]] = {
     "_last_code_ok": lambda state: state.last_code_ok,
     "_last_error": lambda state: state.running().caught,
     "debug_checkpoint": lambda state: state.running().debug,
-    "self": _optional("self_referential", lambda machine: machine.autogram, "self"),
-    "memory_object": _optional("reference_memory_object", lambda machine: machine.memory, "memory_object"),
+    "self": _optional("self_referential", "self"),
+    "memory_object": _optional("reference_memory_object", "memory_object"),
     "__name__": lambda state: state.module_name,
     # For compiled code, under names that a program's variables do not hide.
     "__bind__": lambda state: state.binder,
     "__define__": lambda state: state.define,
-    "__loop__": lambda _: Loop,
+    "__loop__": lambda _: ForLoop,
     "__stack__": lambda state: state.running().open_stack,
     "__exc_info__": lambda _: sys.exc_info,
     "__isinstance__": lambda _: isinstance,

@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 from importlib.resources import files
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-from langcode.autograms._layout import Arrow, Box, arrange
-from langcode.autograms._nodes import CHATS, SCOPES, TEMPORARY, Node, suggest
-from langcode.autograms._program import Program, Step, Target, Wildcard
+from langcode._text import clip
+from langcode.autograms.drawing._layout import Arrow, Box, arrange
+from langcode.autograms.program._nodes import CHATS, SCOPES, Node, suggest
+from langcode.autograms.program._program import Program, Step, Target, Wildcard
 from langcode.errors import UsageError
-
-if TYPE_CHECKING:
-    from langcode.autograms._autogram import Autogram
 
 _MAX_NODES = 2_000
 _LINE_CHARS = 38
@@ -28,6 +23,20 @@ _CHOICE_CHARS = 24
 # Of the page's 12px monospace font.
 _CHAR_WIDTH = 7.3
 _LINE_HEIGHT = 16
+_NOTEBOOK_THEMES = (
+    '[data-jp-theme-light="true"] .langcode-graph, .vscode-light .langcode-graph { color-scheme: light }'
+    '[data-jp-theme-light="false"] .langcode-graph, .vscode-dark .langcode-graph { color-scheme: dark }'
+)
+_LEGEND = {
+    "chat": "chat",
+    "thought": "thought",
+    "python": "Python",
+    "branch": "branch",
+    "entry": "function",
+    "other": "prompt or kernel",
+    "start": "first node",
+    "interjection": "interjection",
+}
 
 
 @dataclass(eq=False)
@@ -39,7 +48,7 @@ class _Shape:
     fields: list[tuple[str, str]]
 
     def __post_init__(self) -> None:
-        self.heading, self.text = _clip(self.heading, _LINE_CHARS), _clip(self.text, _LINE_CHARS)
+        self.heading, self.text = _one_line(self.heading, _LINE_CHARS), _one_line(self.text, _LINE_CHARS)
         lines = [line for line in (self.heading, self.text) if line]
         self.box = Box(max(map(_width, lines)) + 20, len(lines) * _LINE_HEIGHT + 12)
 
@@ -52,46 +61,21 @@ class _Edge:
     label: str = ""
 
     def __post_init__(self) -> None:
-        self.label = _clip(self.label, _CHOICE_CHARS)
+        self.label = _one_line(self.label, _CHOICE_CHARS)
         room = Box(_width(self.label) + 8, _LINE_HEIGHT) if self.label else None
         self.arrow = Arrow(self.start.box, self.end.box, room, weight=4 if self.kind == "transition" else 1)
 
 
-class _PagePath(type(Path())):  # type: ignore[misc]
-    """The path of a page, which a notebook shows as the page."""
-
-    def _repr_html_(self) -> str | None:
-        return (
-            as_frame(self.read_text(encoding="utf-8")) if self.suffix == ".html" and self.is_file() else None
-        )
-
-    def __repr__(self) -> str:
-        return repr(Path(self))
-
-
-def visualize_autogram(
-    autogram: Autogram, root_path: str | os.PathLike[str] = "autogram", filter_category: str | None = None
-) -> Path:
-    """Write the graph to `root_path` + `.html`, and give that path. The page needs no network.
-
-    `filter_category` keeps only the nodes with that `state_category`.
-    """
-    path: Path = _PagePath(f"{os.fspath(root_path).removesuffix('.html')}.html")
-    page = draw(autogram, path.stem, filter_category)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(page, encoding="utf-8", errors="backslashreplace")
-    return path
-
-
 def as_frame(page: str) -> str:
+    """The page as a notebook's output. A frame takes its light or dark scheme from the element around it."""
     style = "width: 100%; height: 560px; border: 1px solid #8884; border-radius: 6px"
     frame = f'title="Autogram graph" sandbox="allow-scripts" style="{style}" srcdoc="{escape(page)}"'
-    return f"<div><iframe {frame}></iframe></div>"
+    return f'<div class="langcode-graph"><style>{_NOTEBOOK_THEMES}</style><iframe {frame}></iframe></div>'
 
 
-def draw(autogram: Autogram, title: str, category: str | None = None) -> str:
-    autogram.update()
-    program = autogram._program
+def draw(program: Program, title: str, category: str | None = None) -> str:
+    """The HTML of a page that shows the program's nodes, or only those of one `state_category`."""
+    program.link()
     steps = [step for step in program.steps.values() if category in (None, step.node.state_category)]
     if not steps:
         categories = {step.node.state_category for step in program.steps.values()}
@@ -104,9 +88,14 @@ def draw(autogram: Autogram, title: str, category: str | None = None) -> str:
     shapes, edges = _drawing(program, steps)
     width, height = arrange([shape.box for shape in shapes], [edge.arrow for edge in edges])
     numbers = {shape: number for number, shape in enumerate(shapes)}
+    kinds = {kind for shape in shapes for kind in shape.kind.split()}
     slots = {
         "title": escape(title),
         "count": f"{len(steps)} node{'s' * (len(steps) != 1)}",
+        "legend": "".join(
+            f'<span><b class="{k}"></b>{text}</span>' for k, text in _LEGEND.items() if k in kinds
+        ),
+        "size": f'width="{width + 20:g}" viewBox="-10 -10 {width + 20:g} {height + 20:g}"',
         "drawing": "\n".join([*(_edge_svg(edge, numbers) for edge in edges), *map(_shape_svg, shapes)]),
         "data": json.dumps(
             {"width": width, "height": height, "fields": [shape.fields for shape in shapes]}
@@ -151,9 +140,9 @@ def _shape(step: Step, is_start: bool) -> _Shape:
     kind = _kind(node)
     is_named = not node.name.startswith("_")
     heading = " · ".join([node.name] * is_named + [node.action] * (kind in ("chat", "thought", "other")))
-    text = node.instruction
-    if node.notes and kind == "python" and TEMPORARY.search(text):
-        kind, text = "branch", node.notes
+    text = node.shown_as or node.instruction
+    if node.boolean_condition and node.shown_as and kind == "python":
+        kind = "branch"
     elif node.action == "transition" and not text:
         if node.boolean_condition:
             text = f"{'while' if '_while' in node.name else 'if'} {node.boolean_condition}"
@@ -180,6 +169,8 @@ def _kind(node: Node) -> str:
 def _fields(node: Node) -> Iterator[tuple[str, str]]:
     given = {"name": node.name} | node.given()
     given.pop("block", None)
+    if written := given.pop("shown_as", None):
+        given = {"written as": written} | given
     if choices := given.pop("transition_choices", None):
         given["transitions"] = [f"{c} → {t}" for c, t in zip(choices, node.transitions, strict=True)]
     for name, value in given.items():
@@ -193,10 +184,11 @@ def _shape_svg(shape: _Shape) -> str:
         f'<text class="{style}" y="{(row - (len(lines) - 1) / 2) * _LINE_HEIGHT:g}">{escape(line)}</text>'
         for row, (style, line) in enumerate(lines)
     )
+    fields = "\n".join(f"{name}: {value}" for name, value in shape.fields)
     return (
         f'<g class="node {shape.kind}" data-name="{escape(shape.key)}" transform="translate({x:g} {y:g})" '
         f'tabindex="0" role="button"><rect x="{-width / 2:g}" y="{-height / 2:g}" width="{width:g}" '
-        f'height="{height:g}" rx="{14 if shape.kind == "end" else 6}"/>{texts}</g>'
+        f'height="{height:g}" rx="{14 if shape.kind == "end" else 6}"/>{texts}<title>{escape(fields)}</title></g>'
     )
 
 
@@ -217,9 +209,8 @@ def _edge_svg(edge: _Edge, numbers: dict[_Shape, int]) -> str:
     )
 
 
-def _clip(text: str, limit: int) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= limit else text[: limit - 1] + "…"
+def _one_line(text: str, limit: int) -> str:
+    return clip(" ".join(text.split()), limit)
 
 
 def _width(text: str) -> float:

@@ -16,10 +16,17 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from langcode.autograms._builder import Exit, GraphBuilder
-from langcode.autograms._nodes import COMPILER_FIELDS, PYTHON_ACTIONS, TEMPORARY, Node, Scope, make_node
-from langcode.autograms._syntax import COMPREHENSIONS, bound_names, called_name, name, walk_scope
-from langcode.autograms._templates import escape
+from langcode.autograms.compiler._builder import Exit, GraphBuilder
+from langcode.autograms.program._nodes import (
+    COMPILER_FIELDS,
+    PYTHON_ACTIONS,
+    TEMPORARY,
+    Node,
+    Scope,
+    make_node,
+)
+from langcode.autograms.program._syntax import COMPREHENSIONS, bound_names, called_name, name, walk_scope
+from langcode.autograms.program._templates import escape
 from langcode.errors import AutogramError
 
 T = TypeVar("T", bound=ast.AST)
@@ -30,6 +37,8 @@ def fault(where: Any, problem: str) -> AutogramError:
 
 
 class ExpressionCompiler:
+    """Adds the nodes that expressions and assignments need to a graph."""
+
     def __init__(self, graph: GraphBuilder, functions: Mapping[str, Scope], variables: set[str]) -> None:
         self.graph = graph
         self.functions = functions
@@ -81,7 +90,7 @@ class ExpressionCompiler:
             return held
         is_chain = isinstance(tree, ast.Compare) and len(tree.ops) > 1
         if is_chain or self._is_node(tree) or isinstance(tree, (ast.BoolOp, ast.IfExp, *COMPREHENSIONS)):
-            result = self.graph.temporary()
+            result = self.graph.temporary(ast.unparse(tree))
             self._compute(result, tree)
             return name(result)
         return self.with_operands(tree)
@@ -126,8 +135,9 @@ class ExpressionCompiler:
                 return ast.Tuple([self.hold(item) for item in tree.elts])
             case ast.FormattedValue():
                 return ast.FormattedValue(self.hold(ast.JoinedStr([tree])), -1, None)
-        result = self.graph.temporary()
-        self.python(f"{result} = {self.source(tree)}")
+        source = self.source(tree)
+        result = self.graph.temporary(source)
+        self.python(f"{result} = {source}")
         return name(result)
 
     def with_operands(self, tree: T) -> T:
@@ -179,50 +189,58 @@ class ExpressionCompiler:
         graph.open += done
 
     @contextmanager
-    def loop(self, target: ast.expr, iterable: ast.expr, notes: str) -> Iterator[Exit]:
+    def loop(self, target: ast.expr, iterable: ast.expr) -> Iterator[Exit]:
         """The block is the body of a `for`. Yields the way to the next round, and leaves open the way out."""
         graph = self.graph
+        header = f"for {ast.unparse(target)} in {ast.unparse(iterable)}"
         line, items = graph.line, graph.temporary()
-        self.python(f"{items} = __loop__({self.text(iterable)})", notes="start of the loop")
+        self.python(f"{items} = __loop__({self.text(iterable)})", shown_as="start of the loop")
         again = graph.bookmark()
         stem = graph.wildcard("for")
         item = ast.Attribute(name(items), "item")
         first = self.graph.temporary() if self.needs_nodes(target) else None
         with graph.inside(f"loop {graph.number('loop')}"):
             takes_item = ast.Assign([name(first) if first else target], item)
-            self.python(takes_item, name=f"{stem}.a", boolean_condition=f"{items}.advance()", notes=notes)
+            self.python(
+                takes_item,
+                name=f"{stem}.a",
+                boolean_condition=f"{items}.advance()",
+                shown_as=graph.as_written(header),
+            )
             if first:
                 self.assign(target, name(first))
             yield again
             graph.go_to(again.target)
         graph.line = line
-        self.python(f"del {items}", name=f"{stem}.b", notes="end of the loop")
+        self.python(f"del {items}", name=f"{stem}.b", shown_as="end of the loop")
 
     def _comprehension(self, result: str, tree: ast.ListComp | ast.SetComp | ast.DictComp) -> None:
-        notes = [f"for {ast.unparse(each.target)} in {ast.unparse(each.iter)}" for each in tree.generators]
         self._make_private(tree)
         empty = {ast.ListComp: "[]", ast.SetComp: "{*()}", ast.DictComp: "{}"}[type(tree)]
-        self.python(f"{result} = {empty}")
+        self.python(f"{result} = {empty}", shown_as=self.graph.as_written(result))
+
+        def collect(method: str, item: ast.expr) -> None:
+            text = self.text(item)
+            self.python(f"{result}.{method}({text})", shown_as=f"collect {self.graph.as_written(text)}")
 
         def nest(depth: int) -> None:
             if depth < len(tree.generators):
                 generator = tree.generators[depth]
-                with self.loop(generator.target, generator.iter, notes[depth]):
+                with self.loop(generator.target, generator.iter):
                     skipped = [exit for test in generator.ifs for exit in self.graph.fork(self.text(test))]
                     nest(depth + 1)
                     self.graph.open += skipped
             elif isinstance(tree, ast.DictComp):
-                self.python(f"{result}.update({self.text(ast.Dict([tree.key], [tree.value]))})")
+                collect("update", ast.Dict([tree.key], [tree.value]))
             else:
-                method = "append" if isinstance(tree, ast.ListComp) else "add"
-                self.python(f"{result}.{method}({self.text(tree.elt)})")
+                collect("append" if isinstance(tree, ast.ListComp) else "add", tree.elt)
 
         nest(0)
 
     def _make_private(self, tree: ast.ListComp | ast.SetComp | ast.DictComp) -> None:
         """Rename a comprehension's variables, so that they neither leak nor hide others."""
         targets = sorted(bound_names(generator.target for generator in tree.generators))
-        names = {target: self.graph.temporary() for target in targets}
+        names = {target: self.graph.temporary(target) for target in targets}
         outside = set(ast.walk(tree.generators[0].iter))
 
         def rename(match: re.Match[str]) -> str:

@@ -132,8 +132,13 @@ class Source:
         )
 
 
+def without_wording(code: str) -> str:
+    """Python with its comments and strings blanked, but for strings like `"total"`, which may be keys."""
+    return _LITERAL_OR_COMMENT.sub(lambda it: it[0] if re.fullmatch(r"\W[a-z0-9_]+\W", it[0]) else "''", code)
+
+
 def escape(code: str) -> str:
-    """Python as an instruction that means just that."""
+    """Write Python as an instruction, so that no `$` in it is read as a variable."""
     return code.replace("$", "\\$")
 
 

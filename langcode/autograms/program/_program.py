@@ -8,15 +8,17 @@ import functools
 import math
 import operator
 import re
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
-from langcode.autograms._code import Code, Shape, binder
+from langcode._text import clip
 from langcode.autograms._config import AutogramConfig
-from langcode.autograms._nodes import (
+from langcode.autograms.program._code import Code, Shape, binder
+from langcode.autograms.program._nodes import (
     CHATS,
     LETTERS,
     PYTHON_ACTIONS,
@@ -30,17 +32,15 @@ from langcode.autograms._nodes import (
     owner_of,
     suggest,
 )
-from langcode.autograms._syntax import bound_names
-from langcode.autograms._templates import Prose, Source, TemplateError
+from langcode.autograms.program._syntax import bound_names, parameters_of
+from langcode.autograms.program._templates import Prose, Source, TemplateError
 from langcode.errors import AutogramError, UsageError
-
-_STORES = re.compile(r"\s*([^\W\d]\w*)\s*=(?!=)\s*")
-# Code often opens with an assignment of its own, and is written with spaces.
-_STORES_BEFORE_CODE = re.compile(r"\s*([^\W\d]\w*)=(?!=)")
 
 
 @dataclass(eq=False, slots=True, repr=False)
 class Step:
+    """A node in the form that runs: its text compiled, and its transitions pointing at other steps."""
+
     node: Node
     key: str
     index: int
@@ -129,9 +129,14 @@ class Program:
         self.lifetimes: dict[str, range] = {}
         """For each of the compiler's variables, the indexes of the steps during which it is needed."""
         self._variables: set[str] = set()
-        self.is_linked = False
+        self._is_linked = False
+        self._editing = threading.Lock()
 
     def add(self, node: Node) -> None:
+        with self._editing:
+            self._add(node)
+
+    def _add(self, node: Node) -> None:
         check_node(node)
         if earlier := self.steps.get(node.key):
             raise node.fault(f"the name is already taken ({earlier.node.place}).")
@@ -145,10 +150,10 @@ class Program:
             raise node.fault(f"{_excerpt(error)}is not valid here: {error.msg}.") from None
         except TemplateError as error:
             raise node.fault(str(error)) from None
-        if self.is_linked or self.start:
+        if self._is_linked or self.start:
             self.steps = self.steps.copy()  # Conversations may be reading it.
         self.steps[step.key] = step
-        self.is_linked = False
+        self._is_linked = False
 
     def _code(self, text: str, shape: Shape) -> Code:
         return Code(text, shape, self.config.allow_code_injection)
@@ -158,10 +163,8 @@ class Program:
         if node.action in PYTHON_ACTIONS:
             step.code = self._code(node.instruction, "call" if node.action in SCOPES else "statements")
         else:
-            is_code = node.action == "run_code"
-            stores = (_STORES_BEFORE_CODE if is_code else _STORES).match(node.instruction)
-            step.variable = stores[1] if stores else None
-            step.text = (Source if is_code else Prose)(node.instruction[stores.end() if stores else 0 :])
+            step.variable, text = node.split_instruction()
+            step.text = Source(text) if node.action == "run_code" else Prose(text)
         if node.boolean_condition:
             step.condition = self._code(node.boolean_condition, "expression")
         if node.transition_question:
@@ -170,6 +173,12 @@ class Program:
             Prose(template)
 
     def link(self) -> None:
+        """Resolve and check every transition and call, unless no node has been added since the last time."""
+        with self._editing:
+            if not self._is_linked:
+                self._link()
+
+    def _link(self) -> None:
         if not self.steps:
             raise AutogramError("this autogram has no nodes.")
         steps = list(self.steps.values())
@@ -181,7 +190,7 @@ class Program:
         self._find_owners(steps)
         self._survey_variables(steps)
         self._check_calls(steps)
-        self.is_linked = True
+        self._is_linked = True
 
     def _link_step(self, step: Step) -> None:
         node = step.node
@@ -309,7 +318,7 @@ def reachable(start: Step, functions: dict[str, Function] | None = None) -> list
 def _function(name: str, entry: Step) -> Function:
     definition = ast.parse(f"def {entry.node.name}: pass").body[0]
     assert isinstance(definition, ast.FunctionDef)
-    parameters = [each for each in ast.iter_child_nodes(definition.args) if isinstance(each, ast.arg)]
+    parameters = parameters_of(definition.args)
     for parameter in parameters:
         parameter.annotation = None
     in_defaults = {each.id for each in ast.walk(definition.args) if isinstance(each, ast.Name)}
@@ -317,7 +326,7 @@ def _function(name: str, entry: Step) -> Function:
 
 
 def _excerpt(error: SyntaxError) -> str:
-    return f"`{error.text.strip()[:80]}` " if error.text else "its Python "
+    return f"`{clip(error.text.strip(), 80)}` " if error.text else "its Python "
 
 
 def _provided_names(config: AutogramConfig) -> dict[str, Any]:

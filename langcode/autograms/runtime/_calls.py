@@ -1,8 +1,8 @@
 """The call stack: what each of the three scopes sees and leaves behind, and jumps across frames."""
 
-from langcode.autograms._nodes import TEMPORARY, Scope
-from langcode.autograms._program import Return, Step, reachable
-from langcode.autograms._state import SEES_DEFINITIONS, Frame, State, Turn, Variables
+from langcode.autograms.program._nodes import TEMPORARY, Scope
+from langcode.autograms.program._program import Return, Step, reachable
+from langcode.autograms.runtime._state import SEES_DEFINITIONS, Frame, State, Turn, Variables
 from langcode.errors import UsageError
 
 
@@ -13,7 +13,9 @@ def push(state: State, name: str, scope: Scope, arguments: Variables) -> None:
         raise RecursionError(f"calls are nested more than {config.max_call_depth:,} deep (max_call_depth)")
     prompt, user_prompt, first_visible = caller.prompt, caller.user_prompt, caller.first_visible_turn
     if scope == "local_function":
-        variables = {"__builtins__": state.beyond(name if entry.node.def_type == "def" else SEES_DEFINITIONS)}
+        variables = {
+            "__builtins__": state.outer_scope(name if entry.node.def_type == "def" else SEES_DEFINITIONS)
+        }
         prompt, user_prompt, first_visible = (
             config.default_prompt,
             config.default_user_prompt,

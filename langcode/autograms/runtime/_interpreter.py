@@ -7,28 +7,16 @@ import contextlib
 import threading
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
-from langcode.autograms._actions import Actions, World
-from langcode.autograms._calls import divert, open_interjections, pop, push, unwind_to
-from langcode.autograms._code import Code, Compiled
-from langcode.autograms._nodes import (
-    CHATS,
-    RETURN,
-    SCOPES,
-    Scope,
-    check_entry,
-    check_exit,
-    suggest,
-)
-from langcode.autograms._program import Named, Quit, Return, Step, Target, Wildcard
-from langcode.autograms._state import Frame, State, Variables, mark_definition
+from langcode.autograms.program._code import Code, Compiled
+from langcode.autograms.program._nodes import CHATS, RETURN, SCOPES, Scope, check_entry, check_exit, suggest
+from langcode.autograms.program._program import Named, Quit, Return, Step, Target, Wildcard
+from langcode.autograms.runtime._actions import Actions, Environment
+from langcode.autograms.runtime._calls import divert, open_interjections, pop, push, unwind_to
+from langcode.autograms.runtime._state import Frame, State, Variables, mark_definition
 from langcode.errors import AutogramError, LangcodeError, UsageError
-
-if TYPE_CHECKING:
-    from langcode.autograms._autogram import Autogram
-    from langcode.autograms._memory import MemoryObject
 
 _UNSUITED = -10_000
 _CALLERS_SHOWN = 3
@@ -42,19 +30,18 @@ class _EndOfPreparation(Halt):
     pass
 
 
-class Machine:
-    """One turn of one conversation."""
+class Interpreter:
+    """Runs the nodes of one turn of one conversation."""
 
-    def __init__(self, state: State, world: World, autogram: Autogram, memory: MemoryObject) -> None:
+    def __init__(self, state: State, environment: Environment, names: Mapping[str, object]) -> None:
         self.state = state
-        self.autogram: Autogram = autogram
-        self.memory: MemoryObject = memory
+        self.names = names
         self.caught: BaseException | None = None
         self._count = 0
         self._halted: Halt | None = None
         self._program = state.program
         self._limit = state.program.config.max_steps
-        self.actions = Actions(state, world, self._halt)
+        self.actions = Actions(state, environment, self._halt)
         self._thread = threading.get_ident()
         self._is_preparing = False
         self._stacks: WeakValueDictionary[int, contextlib.ExitStack] = WeakValueDictionary()
@@ -64,7 +51,7 @@ class Machine:
         return threading.get_ident() == self._thread
 
     def cancel(self) -> None:
-        """From any thread. The machine stops before its next step."""
+        """From any thread. The interpreter stops before its next step."""
         self._halted, self._limit = Halt("The turn was cancelled."), 0
 
     def check_not_halted(self) -> None:
@@ -125,13 +112,13 @@ class Machine:
 
     def debug(self) -> None:
         variables = self.state.frames[-1].variables
-        extra = {"memory_object": self.memory, "breakpoint": builtins.breakpoint}
+        extra = {"memory_object": self.names["memory_object"], "breakpoint": builtins.breakpoint}
         exec(
             compile("breakpoint()\npass", "<debug_checkpoint>", "exec"), variables, ChainMap(variables, extra)
         )
 
     def open_stack(self) -> contextlib.ExitStack:
-        """For a `with` statement."""
+        """Start the stack of context managers for a `with` statement."""
         stack = self._stacks[self._count] = contextlib.ExitStack()
         return stack
 
@@ -298,8 +285,8 @@ class Machine:
             self.state.imported[step.key] = run_import(compiled)
             variables.update(self.state.imported[step.key])
             return
-        beyond = {name: self.state.top[name] for name in compiled.reads_at_once if name in self.state.top}
-        inputs = beyond | {name: variables[name] for name in compiled.reads_at_once if name in variables}
+        outer = {name: self.state.top[name] for name in compiled.reads_at_once if name in self.state.top}
+        inputs = outer | {name: variables[name] for name in compiled.reads_at_once if name in variables}
         self._evaluate(frame, step, compiled)
         if compiled.defines and step.code and step.code.fixed:
             mark_definition(step, variables, compiled.defines, inputs)
@@ -369,7 +356,7 @@ class Machine:
         # The text may be a model's or a user's, so it chooses among nodes and is never run as Python.
         if not isinstance(named, str) or named[:1] == "$" or (named != "return" and RETURN.fullmatch(named)):
             raise AutogramError(f"the transition ${variable} needs a node's name, and found {named!r}.")
-        self.autogram.update()
+        self._program.link()
         try:
             target = self._program.resolve(step.node, named)
             for each in target.steps if isinstance(target, Wildcard) else [target]:

@@ -20,9 +20,9 @@ from collections.abc import Iterator
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, GeneratorType, MethodType
 from typing import Any
 
-from langcode.autograms._program import Program
-from langcode.autograms._references import REBUILDERS, References
-from langcode.autograms._state import Beyond, FunctionValue, State, definition_of, mark_definition
+from langcode.autograms.memory._references import REBUILDERS, References
+from langcode.autograms.program._program import Program
+from langcode.autograms.runtime._state import FunctionValue, OuterScope, State, definition_of, mark_definition
 
 _SAFE_IN_JSON = 2**53
 MAX_DEPTH = 150
@@ -94,7 +94,7 @@ class Encoder:
             return ["same", self._seen[id(value)][0]]
         if path := self._references.path(value):
             return ["name", *path]
-        if kind is Beyond:
+        if kind is OuterScope:
             return ["beyond", value.kind]
         if kind is FunctionValue:
             return ["function", value.__name__]
@@ -110,7 +110,7 @@ class Encoder:
         kind = type(value)
         if kind is list or kind is set:
             return [kind.__name__, self._number(value), *map(self.encode, value)]
-        if kind is dict and isinstance(value.get("__builtins__"), Beyond):
+        if kind is dict and isinstance(value.get("__builtins__"), OuterScope):
             return ["dict", self._number(value), *self.scope(value)]
         if kind is dict:
             return [
@@ -255,7 +255,7 @@ class Decoder:
             case ["name", *path]:
                 return self._references.find(*path)
             case ["beyond", kind]:
-                return self._state.beyond(kind)
+                return self._state.outer_scope(kind)
             case ["function", name]:
                 return self._state.function_value(name)
             case ["last", *values]:

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from langcode.autograms._nodes import Node
+from langcode._text import clip
+from langcode.autograms.program._nodes import TEMPORARY, Node
+
+_SHOWN_CHARS = 200
+_STORES_TEMPORARY = re.compile(rf"^{TEMPORARY.pattern} ?= ?")
+_METHOD_OF_TEMPORARY = re.compile(rf"{TEMPORARY.pattern}\.\w+")
 
 
 @dataclass
@@ -21,9 +27,15 @@ class Exit:
 
 
 class GraphBuilder:
+    """Collects nodes, and fills in each `next` transition once the node after it is known."""
+
     def __init__(self) -> None:
         self.line = 0
         self.function = ""
+        self.statement = ""
+        """The first line of the statement that is being compiled."""
+        self.shown_as: dict[str, str] = {}
+        """What the author wrote for each temporary, or for a whole node that calls `temporary.method`."""
         self.open: list[Exit] = []
         """The transitions that lead to whatever comes next."""
         self._drafts: list[tuple[Node, list[Exit]]] = []
@@ -35,16 +47,29 @@ class GraphBuilder:
         self._counts[kind] += 1
         return self._counts[kind]
 
-    def temporary(self) -> str:
-        return f"__{self.number('temporary')}"
+    def temporary(self, meaning: str = "") -> str:
+        """Name a new variable of the compiler's, which holds the value of the code `meaning`."""
+        name = f"__{self.number('temporary')}"
+        if meaning:
+            self.shown_as[name] = self.as_written(meaning)
+        return name
+
+    def as_written(self, code: str) -> str:
+        """Compiled code with the author's expressions back in place of the temporaries."""
+        if (method := _METHOD_OF_TEMPORARY.search(code)) and method[0] in self.shown_as:
+            return self.shown_as[method[0]]
+        code = TEMPORARY.sub(lambda it: self.shown_as.get(it[0], it[0]), _STORES_TEMPORARY.sub("", code))
+        return clip(self.statement if TEMPORARY.search(code) else code, _SHOWN_CHARS)
 
     def fresh_name(self, kind: str) -> str:
         stem = f"_{self.function}_{kind}" if self.function else f"_{kind}"
         return f"{stem}{self.number(stem)}"
 
     def add(self, node: Node, *, written: bool = False) -> Node:
+        code = node.instruction or node.boolean_condition or "".join(node.transitions[:1])
         node = dataclasses.replace(
             node,
+            shown_as=node.shown_as or (self.as_written(code) if TEMPORARY.search(code) else ""),
             name=node.name or self.fresh_name("node"),
             block=self._block,
             on_error=node.on_error or self._on_error,
@@ -66,7 +91,7 @@ class GraphBuilder:
         return exits
 
     def bookmark(self) -> Exit:
-        """Learns the target that leads to whatever comes next, for a loop to come back to."""
+        """Return an exit whose target will be the next node added, for a loop to come back to."""
         self.open.append(Exit())
         return self.open[-1]
 
@@ -75,14 +100,16 @@ class GraphBuilder:
         self.go_to(f"{stem}.*")
         return stem
 
-    def arm(self, name: str, condition: str = "") -> None:
+    def arm(self, name: str, condition: str = "", shown_as: str = "") -> None:
         """Start a target of a wildcard. Open transitions must have been detached."""
-        self.add(Node(name=name, action="transition", boolean_condition=condition))
+        if not shown_as and TEMPORARY.search(condition):
+            shown_as = f"{'while' if '_while' in name else 'if'} {self.as_written(condition)}"
+        self.add(Node(name=name, action="transition", boolean_condition=condition, shown_as=shown_as))
 
-    def fork(self, condition: str) -> list[Exit]:
+    def fork(self, condition: str, shown_as: str = "") -> list[Exit]:
         """Go on where `condition` is true, and return the way on where it is false."""
         stem = self.wildcard("if")
-        self.arm(f"{stem}.a", condition)
+        self.arm(f"{stem}.a", condition, shown_as)
         true = self.detach()
         self.arm(f"{stem}.b")
         false, self.open = self.open, true

@@ -8,15 +8,16 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Literal
 
-from langcode.autograms._syntax import (
+from langcode.autograms.program._syntax import (
     DEFINITIONS,
     bound_names,
     called_name,
     declared_global,
     name,
+    parameters_of,
     unindented,
 )
-from langcode.autograms._templates import Lookup, Source, TemplateError
+from langcode.autograms.program._templates import Lookup, Source, TemplateError
 
 Shape = Literal["statements", "call", "expression"]
 
@@ -134,9 +135,7 @@ def _call(body: list[ast.stmt]) -> Compiled:
 
 def binder(parameters: ast.arguments) -> CodeType:
     """Evaluates to a function with these parameters that returns them by name, so CPython binds each call."""
-    names = sorted(
-        bound_names(each for each in ast.iter_child_nodes(parameters) if isinstance(each, ast.arg))
-    )
+    names = sorted(bound_names(parameters_of(parameters)))
     by_name = ast.Dict([ast.Constant(each) for each in names], [name(each) for each in names])
     return _expression(ast.Lambda(parameters, by_name))
 

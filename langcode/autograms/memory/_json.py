@@ -1,25 +1,18 @@
-"""One conversation, as its owner sees it, and its form in JSON."""
+"""A conversation's state as JSON, and back."""
 
 from __future__ import annotations
 
 import json
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any
 
 from langcode._stored import read_record
-from langcode.autograms._machine import run_import
-from langcode.autograms._nodes import TEMPORARY
-from langcode.autograms._program import Program
-from langcode.autograms._state import Frame, State, Turn
-from langcode.autograms._values import MAX_DEPTH, Decoder, Encoder, UnsavableError
-from langcode.errors import AutogramError, DataError, UsageError
-
-if TYPE_CHECKING:
-    from langcode.autograms._autogram import Autogram
-    from langcode.jupyter import AsyncJupyter
+from langcode.autograms.memory._values import MAX_DEPTH, Decoder, Encoder, UnsavableError
+from langcode.autograms.program._nodes import TEMPORARY
+from langcode.autograms.program._program import Program
+from langcode.autograms.runtime._interpreter import run_import
+from langcode.autograms.runtime._state import Frame, State, Turn
+from langcode.errors import AutogramError, DataError
 
 JSON_VERSION = 1
 _KIND = "autogram_memory"
@@ -33,59 +26,6 @@ _PLAIN_FIELDS = (
     "last_code_ok",
 )
 _NODES_NAMED = 3
-
-
-class MemoryObject:
-    """Where a conversation has got to. `Autogram.reply` makes one, and updates it in place."""
-
-    def __init__(self, state: State) -> None:
-        self._state = state
-        self._lock = threading.Lock()
-        self._kernel: AsyncJupyter | None = None
-        self._close_kernel: Callable[[], object] | None = None
-
-    def __repr__(self) -> str:
-        return f"<MemoryObject: {self._state.status}, last node {self._state.last_state!r}>"
-
-    @property
-    def finished(self) -> bool:
-        return self._state.status == "finished"
-
-    def get_last_state(self) -> str | None:
-        """The name of the last node that ran."""
-        return self._state.last_state
-
-    def get_variable_dict(self) -> dict[str, Any]:
-        """The variables of the scope that the program is in."""
-        variables = self._state.frames[-1].variables
-        return {name: value for name, value in variables.items() if not name.startswith("__")}
-
-    def to_json(self) -> str:
-        """Everything but the state of a kernel. An `AutogramError` names a value that cannot be saved."""
-        with self._held():
-            return save(self._state)
-
-    @classmethod
-    def from_json(cls, text: str | bytes, autogram: Autogram) -> Self:
-        """Resume a conversation. An `AutogramError` names the nodes that have changed since it was saved."""
-        autogram.update()
-        return cls(load(text, autogram._program))
-
-    def close(self) -> None:
-        """End the conversation's own kernel, if it has one, as finishing or dropping the memory does."""
-        close, self._close_kernel, self._kernel = self._close_kernel, None, None
-        if close is not None:
-            close()
-
-    @contextmanager
-    def _held(self) -> Iterator[None]:
-        # Waiting could deadlock, as the turn under way may need this thread's event loop.
-        if not self._lock.acquire(blocking=False):
-            raise UsageError("This conversation is in the middle of a turn. Wait for that turn to end.")
-        try:
-            yield
-        finally:
-            self._lock.release()
 
 
 def save(state: State) -> str:
@@ -115,6 +55,7 @@ def save(state: State) -> str:
         "output": output,
         "visits": state.visits,
         "nodes": {key: step.node.digest for key, step in state.program.steps.items()},
+        "flow": {key: step.node.flow_digest for key, step in state.program.steps.items()},
     }
     return json.dumps(record)
 
@@ -136,7 +77,7 @@ def _why_unsavable(variable: str, frame: Frame, error: Exception) -> str:
 def load(text: str | bytes, program: Program) -> State:
     try:
         record = read_record(text, _KIND, JSON_VERSION)
-        _check_unchanged(record["nodes"], program)
+        _check_unchanged(record["nodes"], record.get("flow", {}), program)
         return _restore(record, program)
     except (AutogramError, DataError):
         raise
@@ -148,12 +89,14 @@ def load(text: str | bytes, program: Program) -> State:
         raise DataError(f"This memory cannot be loaded: {type(error).__name__}: {error}") from error
 
 
-def _check_unchanged(digests: dict[str, str], program: Program) -> None:
+def _check_unchanged(digests: dict[str, str], flow: dict[str, str], program: Program) -> None:
+    """Refuse a change to anything but wording. A memory from 0.2.0 has no `flow`, and allows none."""
     steps = program.steps
     changes = [
         f"{steps[key].node.place} differs" if key in steps else f"node {key!r} is gone"
         for key, digest in digests.items()
-        if key not in steps or steps[key].node.digest != digest
+        if key not in steps
+        or (steps[key].node.digest != digest and steps[key].node.flow_digest != flow.get(key))
     ]
     if changes:
         more = f"; and {len(changes) - _NODES_NAMED} more" if len(changes) > _NODES_NAMED else ""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from langcode._sheets import Row, read_sheet
-from langcode.autograms._nodes import FIELDS, LETTERS, Node, make_node, suggest
+from langcode.autograms.program._nodes import FIELDS, LETTERS, Node, make_node, suggest
 from langcode.errors import AutogramError
 
 # Their items are sentences, which hold commas, so each has a column.

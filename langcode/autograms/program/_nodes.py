@@ -15,6 +15,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
+from langcode.autograms.program._templates import without_wording
 from langcode.errors import AutogramError
 
 Scope = Literal["function", "local_function", "global_function"]
@@ -54,11 +55,21 @@ STATE_LISTS = (
     "required_revisit",
 )
 _COMMA_LISTS = ("transitions", "transition_probs", *STATE_LISTS)
-_WITHOUT_EFFECT = ("notes", "lineno", "instruction_short", "conv_context")
+_WITHOUT_EFFECT = ("notes", "lineno", "instruction_short", "conv_context", "shown_as")
+_FOR_THE_MODEL = (
+    *("transition_question", "transition_choices", "question_prompt", "transition_context"),
+    *("reply_start", "instruction_template", "condition_interjection", "example_interjection"),
+    *("user_instruction_transitions", "transition_probs", "user_interjection", "probability_interjection"),
+)
+_STORES = re.compile(r"\s*([^\W\d]\w*)\s*=(?!=)\s*")
+# Code often opens with an assignment of its own, and is written with spaces.
+_STORES_BEFORE_CODE = re.compile(r"\s*([^\W\d]\w*)=(?!=)")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Node:
+    """One node of an autogram's graph. The language reference describes each field."""
+
     action: Action
     name: str = ""
     instruction: str = ""
@@ -88,6 +99,8 @@ class Node:
     """On a function's first node: its decorator, or `def` for Python's own scoping."""
     block: str = ""
     """The function, loops and handlers around a compiled node, as in `/f()/loop 2/except __5`."""
+    shown_as: str = ""
+    """What the author wrote, where the compiler has rewritten it. The picture shows this."""
     notes: str = ""
     lineno: int | None = None
     instruction_short: str = ""
@@ -104,13 +117,29 @@ class Node:
         """What transitions call the node."""
         return f"{self.function}()" if self.function else self.name
 
+    def split_instruction(self) -> tuple[str | None, str]:
+        """Return the variable that an opening `name =` stores the output in, if any, and the rest."""
+        stores = (_STORES_BEFORE_CODE if self.action == "run_code" else _STORES).match(self.instruction)
+        return (stores[1], self.instruction[stores.end() :]) if stores else (None, self.instruction)
+
     @cached_property
     def digest(self) -> str:
-        fields = {name: value for name, value in self.given().items() if name not in _WITHOUT_EFFECT}
-        return hashlib.sha256(ascii(fields).encode()).hexdigest()[:12]
+        """A hash of all that the node does and says."""
+        return _digest(self.given())
+
+    @cached_property
+    def flow_digest(self) -> str:
+        """A hash that an edit of the node's wording leaves as it is."""
+        fields = {name: value for name, value in self.given().items() if name not in _FOR_THE_MODEL}
+        is_code = self.action in PYTHON_ACTIONS or self.action == "run_code"
+        fields["instruction"] = without_wording(self.instruction) if is_code else self.split_instruction()[0]
+        fields["transitions"] = [without_wording(target) for target in self.transitions]
+        fields["name"] = without_wording(self.name)
+        return _digest(dict(sorted(fields.items())))
 
     @property
     def place(self) -> str:
+        """The node's line and name, for a message."""
         return ("" if self.lineno is None else f"line {self.lineno}, ") + f"node {self.key!r}"
 
     def given(self) -> dict[str, Any]:
@@ -118,11 +147,17 @@ class Node:
         return {f.name: value for f in FIELDS.values() if (value := getattr(self, f.name)) != f.default}
 
     def fault(self, problem: str) -> AutogramError:
+        """Return an error that says where in the program the problem is."""
         return AutogramError(f"{self.place}: {problem}")
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Node)}
-COMPILER_FIELDS = frozenset({"block", "def_type", "lineno"})
+COMPILER_FIELDS = frozenset({"block", "def_type", "lineno", "shown_as"})
+
+
+def _digest(fields: Mapping[str, Any]) -> str:
+    with_effect = {name: value for name, value in fields.items() if name not in _WITHOUT_EFFECT}
+    return hashlib.sha256(ascii(with_effect).encode()).hexdigest()[:12]
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

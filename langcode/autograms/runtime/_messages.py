@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from langcode.autograms._config import AutogramConfig
-from langcode.autograms._nodes import LETTERS, Node
-from langcode.autograms._state import Turn
+from langcode.autograms.program._nodes import LETTERS, Node
+from langcode.autograms.runtime._state import Turn
 from langcode.models import Message
 
 _SLOT = re.compile(r"<(last_response|instruction|agent_name|user_name)>")

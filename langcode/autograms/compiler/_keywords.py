@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from langcode.autograms._nodes import Node
+from langcode.autograms.program._nodes import Node
 from langcode.errors import AutogramError
 
 P = ParamSpec("P")

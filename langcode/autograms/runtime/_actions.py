@@ -3,44 +3,50 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
 
 from langcode._concurrency import Emit, discard
-from langcode.autograms import _messages
-from langcode.autograms._nodes import Node
-from langcode.autograms._program import Step
-from langcode.autograms._state import State, Turn
-from langcode.autograms._templates import Prose
-from langcode.errors import CellTimeoutError, ModelError, UsageError
-from langcode.models import Message, Model, ModelRequest
+from langcode._durations import to_seconds
+from langcode.autograms.program._nodes import Node
+from langcode.autograms.program._program import Step
+from langcode.autograms.program._templates import Prose
+from langcode.autograms.runtime import _messages
+from langcode.autograms.runtime._state import State, Turn
+from langcode.errors import ModelError, UsageError
+from langcode.models import Message, Model, ModelReply, ModelRequest, Usage
 
 if TYPE_CHECKING:
-    from langcode.jupyter import AsyncJupyter, ExecutionResult
+    from langcode.jupyter import ExecutionResult
+    from langcode.jupyter.adapter import ExecutorAdapter
 
 _TRIES_WITH_BANNED_PHRASES = 3
+_TRIES_FOR_A_WHOLE_REPLY = 2
 _FIRST_TURN_THAT_MAY_END = 3
 
 
 @dataclass
-class World:
+class Environment:
     """What a turn reaches outside its conversation."""
 
     wait_for: Callable[..., Any]
     """Blocks for the result of an async function and its arguments."""
     model: Callable[[], Model]
-    kernel: Callable[[], AsyncJupyter]
+    kernel: Callable[[], Awaitable[ExecutorAdapter]]
     emit: Emit[str] = discard
 
 
 class Actions:
-    def __init__(self, state: State, world: World, halt: Callable[[str], BaseException]) -> None:
+    """Performs those actions for one turn, and counts its model calls."""
+
+    def __init__(self, state: State, environment: Environment, halt: Callable[[str], BaseException]) -> None:
         self._state = state
         self._config = state.program.config
-        self._world = world
+        self._environment = environment
         self._halt = halt
         self._model_calls = 0
+        self.usage = Usage(0, 0)
 
     def perform(self, step: Step) -> str:
         """Run a step's action, and give its output."""
@@ -49,7 +55,7 @@ class Actions:
         text = step.text.render(self._state.lookup)
         match node.action:
             case "chat":
-                return self._remember(node, text, self._write(node, text, self._world.emit))
+                return self._remember(node, text, self._write(node, text, self._environment.emit))
             case "chat_exact":
                 return self._remember(node, "Say your next line.", self._send(text))
             case "chat_suffix":
@@ -63,10 +69,10 @@ class Actions:
             case "thought_exact":
                 return self._remember(node, "Think to yourself before you go on.", text)
             case "run_code":
-                return self._world.wait_for(self._run_code, self._world.kernel(), text)  # type: ignore[no-any-return]
+                return str(self._environment.wait_for(self._run_code, text))
             case "code_agent":
                 self._count_model_call()
-                return self._world.wait_for(self._solve, self._world.model(), self._world.kernel(), text)  # type: ignore[no-any-return]
+                return str(self._environment.wait_for(self._solve, text))
             case "set_prompt":
                 frame.prompt = text
             case "append_prompt":
@@ -149,8 +155,8 @@ class Actions:
         return answer
 
     def _send(self, text: str) -> str:
-        if text and self._world.emit is not discard:
-            self._world.wait_for(self._world.emit, text)
+        if text and self._environment.emit is not discard:
+            self._environment.wait_for(self._environment.emit, text)
         return text
 
     def _write(self, node: Node, instruction: str, emit: Emit[str] = discard) -> str:
@@ -184,21 +190,32 @@ class Actions:
             raise self._halt(f"the turn passed its limit of {limit:,} model calls (max_model_calls).")
 
     def _generate(self, messages: list[Message], labels: Sequence[str], emit: Emit[str] = discard) -> str:
-        self._count_model_call()
+        """The text of a whole reply. Part of one must never choose a branch, or be run as code."""
         labels = labels if self._config.post_process_response else []
-        return cast(str, self._world.wait_for(_generate, self._world.model(), messages, labels, emit))
+        for _ in range(_TRIES_FOR_A_WHOLE_REPLY):
+            self._count_model_call()
+            reply: ModelReply = self._environment.wait_for(
+                _generate, self._environment.model(), messages, labels, emit
+            )
+            self.usage += reply.usage
+            if reply.is_whole:
+                return reply.text
+            if reply.text and emit is not discard:  # What has been streamed cannot be taken back.
+                break
+        raise ModelError(reply.problem)
 
-    async def _run_code(self, kernel: AsyncJupyter, code: str) -> str:
-        try:
-            result = await kernel.run_cell(code, self._config.code_timeout)
-        except CellTimeoutError as error:
-            result = error.result
+    async def _run_code(self, code: str) -> str:
+        kernel = await self._environment.kernel()
+        result = await kernel.run_cell(code, to_seconds(self._config.code_timeout))
         return self._ran(code, result, not result.error)
 
-    async def _solve(self, model: Model, kernel: AsyncJupyter, question: str) -> str:
+    async def _solve(self, question: str) -> str:
         from langcode.agent import CodeAgent
 
-        run = await CodeAgent(model, kernel, timeout=self._config.code_timeout).arun(question)
+        kernel = await self._environment.kernel()
+        agent = CodeAgent(self._environment.model(), kernel.executor, timeout=self._config.code_timeout)
+        run = await agent.arun(question)
+        self.usage += run.usage
         code = run.solution and f"{run.solution.imports}\n{run.solution.code}".strip()
         return self._ran(code or None, run.result, run.success)
 
@@ -207,7 +224,9 @@ class Actions:
         return result.text.rstrip("\n") if result else ""
 
 
-async def _generate(model: Model, messages: list[Message], labels: Sequence[str], emit: Emit[str]) -> str:
+async def _generate(
+    model: Model, messages: list[Message], labels: Sequence[str], emit: Emit[str]
+) -> ModelReply:
     """The reply without its speaker's label. The pieces that `emit` gets add up to it."""
     written, sent = "", 0
 
@@ -227,4 +246,4 @@ async def _generate(model: Model, messages: list[Message], labels: Sequence[str]
     reply = await model.generate(ModelRequest(messages), None if emit is discard else on_text)
     text = _messages.without_label(reply.text, labels)
     await send(text)
-    return text
+    return replace(reply, text=text)

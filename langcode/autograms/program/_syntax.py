@@ -39,6 +39,10 @@ def bound_names(roots: Iterable[ast.AST]) -> set[str]:
     return names - {""}
 
 
+def parameters_of(arguments: ast.arguments) -> list[ast.arg]:
+    return [each for each in ast.iter_child_nodes(arguments) if isinstance(each, ast.arg)]
+
+
 def declared_global(roots: Iterable[ast.AST]) -> set[str]:
     return {name for node in walk_scope(roots) if isinstance(node, ast.Global) for name in node.names}
 

@@ -1,0 +1,1 @@
+"""Turning Python source and spreadsheets into nodes."""

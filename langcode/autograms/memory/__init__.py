@@ -1,0 +1,1 @@
+"""Saving a conversation as JSON, loading it, and undoing a turn that failed."""
