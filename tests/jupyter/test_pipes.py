@@ -7,8 +7,8 @@ import anyio
 import pytest
 
 from langcode._concurrency import core
-from langcode.jupyter.backends import _pipes
-from langcode.jupyter.kernel.shell.output import Outlet
+from langcode.jupyter.backends.forked import _pipes
+from langcode.jupyter.kernel.shell.output import OutputPipe
 
 
 def message(kind, **content):
@@ -17,10 +17,10 @@ def message(kind, **content):
 
 def read(write):
     async def scenario():
-        delivered, outlet = [], Outlet()
+        delivered, pipe = [], OutputPipe()
         pipes = _pipes.Pipes(delivered.append, 4096)
-        outlet.connect(pipes.far_ends[0], pipes.mark)
-        write(outlet, pipes.far_ends[1])
+        pipe.connect(pipes.far_ends[0], pipes.mark)
+        write(pipe, pipes.far_ends[1])
         with anyio.fail_after(30):
             while not delivered or delivered[-1]["content"] != {"execution_state": "idle"}:
                 await anyio.sleep(0.001)
@@ -31,10 +31,10 @@ def read(write):
 
 
 def test_raw_stderr_belongs_to_the_cell_however_late_it_is_read():
-    def write(outlet, stderr):
+    def write(pipe, stderr):
         os.write(stderr, b"err")  # First, so that this pipe is the first to be reported as readable.
-        outlet.write_message(message("status", execution_state="busy"))
-        outlet.write_message(message("status", execution_state="idle"))
+        pipe.write_message(message("status", execution_state="busy"))
+        pipe.write_message(message("status", execution_state="idle"))
 
     assert read(write) == [{"name": "stderr", "text": "err"}]
 
@@ -43,12 +43,12 @@ def test_raw_stderr_belongs_to_the_cell_however_late_it_is_read():
 def test_frames_and_characters_survive_any_cut(read_bytes, monkeypatch):
     monkeypatch.setattr(_pipes, "_READ_BYTES", read_bytes)
 
-    def write(outlet, stderr):
-        outlet.write_message(message("status", execution_state="busy"))
-        outlet.write_stream("stdout", "é".encode() + b"\xff")
-        outlet.write_stream("stderr", b"warning")
-        outlet.write_message(message("display_data", data="x" * 9000))
-        outlet.write_message(message("status", execution_state="idle"))
+    def write(pipe, stderr):
+        pipe.write_message(message("status", execution_state="busy"))
+        pipe.write_stream("stdout", "é".encode() + b"\xff")
+        pipe.write_stream("stderr", b"warning")
+        pipe.write_message(message("display_data", data="x" * 9000))
+        pipe.write_message(message("status", execution_state="idle"))
 
     *texts, display = read(write)
     assert "".join(piece["text"] for piece in texts) == "é\ufffdwarning"

@@ -29,7 +29,7 @@ def templates(marker):
     found = []
     for process in psutil.Process().children(recursive=True):
         try:
-            if process.environ().get("MARKER", "").startswith(marker):
+            if process.environ().get("PYTHONMARKER", "").startswith(marker):
                 found.append(process.pid)
         except psutil.Error:
             continue
@@ -112,7 +112,7 @@ def test_a_wrong_interpreter_fails_with_its_cause_and_leaves_nothing(tmp_path):
     ]
     for options, message in cases:
         with pytest.raises(KernelError, match=message):
-            Jupyter.local(environ={"MARKER": str(tmp_path)}, **options)
+            Jupyter.local(environ={"PYTHONMARKER": str(tmp_path)}, **options)
         assert templates(str(tmp_path)) == []
 
 
@@ -174,13 +174,13 @@ def test_a_preload_that_cannot_be_forked_starts_each_kernel_anew(tmp_path):
 
 
 def test_a_dead_template_is_replaced_and_their_number_is_bounded(tmp_path):
-    with Jupyter.local(KERNEL_ENV, environ={"MARKER": str(tmp_path)}) as jupyter:
+    with Jupyter.local(KERNEL_ENV, environ={"PYTHONMARKER": str(tmp_path)}) as jupyter:
         (template,) = set(templates(str(tmp_path))) - {pid_of(jupyter)}
         os.kill(template, signal.SIGKILL)
         jupyter.restart()
         assert jupyter.run_cell("1").text == "1"
     for number in range(MAX_TEMPLATES):
-        Jupyter.local(KERNEL_ENV, environ={"MARKER": f"{tmp_path}/{number}"}).close()
+        Jupyter.local(KERNEL_ENV, environ={"PYTHONMARKER": f"{tmp_path}/{number}"}).close()
     assert eventually(lambda: len(templates(str(tmp_path))) == MAX_TEMPLATES)
 
 

@@ -1,4 +1,4 @@
-"""Reading a kernel's output pipes (see `kernel/output.py`) back into Jupyter messages."""
+"""Reading a kernel's output pipes (see `kernel/shell/output.py`) back into Jupyter messages."""
 
 from __future__ import annotations
 
@@ -24,14 +24,19 @@ _MIN_MESSAGE_BYTES = 1 << 20
 
 
 class Pipes:
-    """`far_ends` are the kernel's standard output and error."""
+    """The reader of one kernel's two pipes. `far_ends` are to be the kernel's standard output and error."""
 
     def __init__(self, deliver: Callable[[Message], None], output_bytes: int) -> None:
         self.mark = b"\xff" + os.urandom(output.MARK_BYTES - 1)
         self._deliver = deliver
         self._max_message = max(output_bytes, _MIN_MESSAGE_BYTES)
         self._out, out = os.pipe()
-        self._err, err = os.pipe()
+        try:
+            self._err, err = os.pipe()
+        except OSError:
+            os.close(self._out)
+            os.close(out)
+            raise
         self.far_ends = [out, err]
         self._unparsed = b""
         self._pieces: list[bytes] = []
@@ -45,13 +50,14 @@ class Pipes:
             os.set_blocking(descriptor, False)
             core.loop.add_reader(descriptor, reader)
 
-    def hand_over(self) -> None:
+    def close_far_ends(self) -> None:
+        """Call this once they have been sent to the kernel."""
         while self.far_ends:
             os.close(self.far_ends.pop())
 
     def close(self) -> None:
         """Deliver what is left, then stop."""
-        self.hand_over()
+        self.close_far_ends()
         if self._out >= 0:
             for _ in range(16):  # The most that a pipe holds.
                 self._read_out()

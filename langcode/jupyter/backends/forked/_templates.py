@@ -3,109 +3,226 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import dataclasses
 import os
+import re
 import shlex
 import shutil
 import tempfile
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Mapping
 
 from langcode._concurrency import core
 from langcode.errors import KernelError
-from langcode.jupyter.backends.forked._supervisor import LAUNCHER, Line, Process, Supervisor
+from langcode.jupyter.backends.forked._link import HostLink
+from langcode.jupyter.backends.forked._supervisor import LAUNCHER, SupervisedProcess, Supervisor
+from langcode.jupyter.kernel.forking.imports import EVERY_VARIABLE
 
 MAX_TEMPLATES = 4
 """The least recently used one makes way. Its kernels live on."""
+
+_SILENT_SECONDS = 3
+"""A fork takes milliseconds. A process that has answered none of its orders for this long has hung."""
+
+_READ_AT_START = re.compile(
+    r"""
+    PATH | HOME | TMPDIR | TEMP | TMP | TZ | TZDIR | LANG | LANGUAGE | LOCPATH | GCONV_PATH | VIRTUAL_ENV
+    | _?PYTHON.* | .*_THREADS | .*_VISIBLE_DEVICES | SSL_CERT_(FILE|DIR)
+    | ( LD | LC | XDG | GLIBC | MALLOC | MIMALLOC | OPENSSL | CONDA | PYENV | SETUPTOOLS | COV | COVERAGE | FONTCONFIG
+      | OMP | GOMP | KMP | MKL | OPENBLAS | BLIS | TBB | NPY | ARROW | POLARS | RAYON | RUST | GDAL | PROJ | QT | GRPC
+      | CUDA | CUBLAS | CUDNN | NCCL | HIP | HSA | TORCH | PYTORCH | ATEN | DNNL | ONEDNN | TF | XLA | JAX ) _.*
+    """,
+    re.VERBOSE,
+)
+"""Variables that the interpreter or a native library may read as it loads, which a template cannot observe."""
 
 
 class UntestedVersionError(KernelError):
     """Only a stock kernel can be started on this interpreter."""
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """Everything that is fixed when a process starts or imports, and so cannot differ between its forks."""
+class BootError(KernelError):
+    """A template ended before it was ready."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TemplateSpec:
+    """Everything that is fixed when a process starts or imports, and so cannot differ between its forks.
+
+    Attributes:
+        python: The interpreter.
+        preload: The modules to import.
+        module_folder: The working folder, if a preloaded module is found there.
+        wrapper: The command that runs the interpreter in a sandbox, if it is to fork into sandboxes.
+        environment: The variables that it starts with.
+    """
 
     python: str
-    environment: tuple[tuple[str, str], ...]
     preload: tuple[str, ...]
-    module_folder: str
-    """The working folder, if a preloaded module is found there."""
+    module_folder: str = ""
+    wrapper: tuple[str, ...] = ()
+    environment: frozenset[tuple[str, str]] = frozenset()
 
 
-class Template:
-    def __init__(self, supervisor: Supervisor, recipe: Recipe, folder: str) -> None:
-        self.recipe = recipe
-        self.line = Line()
-        self.process = Process(supervisor)
-        self.process.ended.add_done_callback(lambda _: self.line.close())
-        self.users = 0
-        self.booted = core.spawn(self._boot(folder))
-        self.booted.add_done_callback(lambda task: task.exception())  # Its waiters may all have left.
+class Forkable:
+    """A process that waits for orders to fork: a template or a checkpoint."""
 
-    async def _boot(self, folder: str) -> bool:
-        """Whether it can fork. If not, it can still become one kernel itself."""
-        python = self.recipe.python
-        profile = tempfile.mkdtemp(prefix="profile-", dir=folder)
-        argv = [python, LAUNCHER, "forking.boot", profile, self.recipe.module_folder, *self.recipe.preload]
+    def __init__(self, link: HostLink, process: SupervisedProcess) -> None:
+        self.link, self.process = link, process
+        self._answers = 0
+
+    def order(self, op: str, child: SupervisedProcess, link: HostLink) -> None:
+        """Ask for a fork that takes the child's tag, and answers on `link`."""
+        self.link.send({"op": op, "tag": child.tag}, [link.far_end])
+        link.close_far_end()
+
+    async def answer(self, link: HostLink) -> dict[str, object] | None:
+        """Wait for the first message on an order's link."""
+        while not link.first.done():
+            answers = self._answers
+            for _ in range(2):  # In halves, since it may be the host that has stood still.
+                if not link.first.done():
+                    await asyncio.wait([link.first], timeout=_SILENT_SECONDS / 2)
+            if not link.first.done() and answers == self._answers:
+                self.on_silence(link)
+        self._answers += 1
+        return link.first.result()
+
+    def on_silence(self, link: HostLink) -> None:
+        """A process that cannot be replaced can only be continued, in case it was stopped."""
+        self.process.resume()
+
+
+class Template(Forkable):
+    """A template that is started as a program.
+
+    Attributes:
+        booted: Done once it is ready.
+        can_fork: If not, it can still become one kernel itself.
+        variables_read: The environment variables that its imports read.
+    """
+
+    def __init__(self, supervisor: Supervisor, spec: TemplateSpec) -> None:
+        super().__init__(HostLink(), supervisor.new_process())
+        self.spec, self.users, self.can_fork = spec, 0, False
+        self.variables_read: set[str] = set()
+        self.process.ended.add_done_callback(lambda _: self.link.close())
+        self.booted = core.spawn(self._boot(supervisor.folder))
+        self.booted.add_done_callback(
+            lambda task: task.cancelled() or task.exception()
+        )  # Nobody may be waiting.
+
+    async def _boot(self, folder: str) -> None:
+        spec, python = self.spec, self.spec.python
         try:
-            await self.process.spawn(argv, dict(self.recipe.environment), profile, self.line)
-            match await self.line.first:
-                case {"can_fork": bool(can_fork)}:
-                    return can_fork
+            os.makedirs(folder, mode=0o700, exist_ok=True)
+            profile = tempfile.mkdtemp(prefix="profile-", dir=folder)
+            self.process.ended.add_done_callback(lambda _: shutil.rmtree(profile, ignore_errors=True))
+            arguments = ["/tmp/.ipython" if spec.wrapper else profile, spec.module_folder, *spec.preload]
+            argv = [*spec.wrapper, python, LAUNCHER, "forking.boot", *arguments]
+            await self.process.spawn(argv, dict(spec.environment), profile, self.link)
+            match await asyncio.shield(self.link.first):
+                case {"can_fork": bool(can_fork), "variables_read": list(names)}:
+                    self.can_fork, self.variables_read = can_fork, set(map(str, names))
+                    return
                 case {"missing": name}:
-                    raise KernelError(
+                    raise BootError(
                         f"{python} cannot import {name}. To run kernels there, "
                         f"run: {shlex.quote(python)} -m pip install ipykernel"
                     )
                 case {"untested": versions}:
                     raise UntestedVersionError(versions)
                 case {"error": error}:
-                    raise KernelError(error)
-            raise KernelError(f"{python} is not a working Python: it {await self.process.explain_failure()}")
+                    raise BootError(error)
+            raise BootError(f"{python} is not a working Python: it {await self.process.explain_failure()}")
         except BaseException:
             await self.process.end()
             raise
-        finally:
-            self.process.ended.add_done_callback(lambda _: shutil.rmtree(profile, ignore_errors=True))
+
+    def on_silence(self, link: HostLink) -> None:
+        """Another template can take its place."""
+        self.process.kill()
+        link.close()
 
 
 class Templates:
-    def __init__(self, supervisor: Supervisor, folder: str) -> None:
-        self._supervisor = supervisor
-        self._folder = folder
-        self._kept: dict[Recipe, Template] = {}
+    """The templates of one supervisor."""
 
-    async def borrow(self, recipe: Recipe) -> Template:
-        """A template that is ready, to `give_back`. One that cannot fork is the borrower's to use up."""
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.supervisor = supervisor
+        self._kept: dict[TemplateSpec, Template] = {}
+
+    @contextlib.asynccontextmanager
+    async def use(self, spec: TemplateSpec, environment: Mapping[str, str]) -> AsyncIterator[Template]:
+        """Lend a template that is ready. One that cannot fork is the borrower's to use up.
+
+        The template starts with only those variables that are read before the first cell, so that sessions
+        which differ in the others can share it. Each kernel sets the others for itself.
+        """
+        is_opaque = spec.module_folder or _is_script(spec.python)
+        names = {name for name in environment if is_opaque or _READ_AT_START.fullmatch(name)}
         while True:
-            template = self._kept.pop(recipe, None)
-            if template is None or not template.line.is_open:
-                os.makedirs(self._folder, mode=0o700, exist_ok=True)
-                template = Template(self._supervisor, recipe, self._folder)
-            self._kept[recipe] = template
+            variables = frozenset((name, environment[name]) for name in names)
+            try:
+                template = await self._borrow(dataclasses.replace(spec, environment=variables))
+            except BootError:
+                if len(names) == len(environment) or not spec.preload:
+                    raise
+                names = set(environment)  # A preloaded module may need one of the others.
+                continue
+            read = template.variables_read
+            missed = {name for name in environment.keys() - names if name in read or EVERY_VARIABLE in read}
+            if not missed:
+                break
+            names |= missed
+            if not template.can_fork:
+                template.process.kill()
+            self._give_back(template)
+        try:
+            yield template
+        finally:
+            self._give_back(template)
+
+    async def _borrow(self, spec: TemplateSpec) -> Template:
+        while True:
+            template = self._kept.pop(spec, None)
+            if template is None or not template.link.is_open:
+                template = Template(self.supervisor, spec)
+            self._kept[spec] = template
             template.users += 1
             try:
-                can_fork = await asyncio.shield(template.booted)
+                await asyncio.shield(template.booted)
             except BaseException:
-                if template.booted.done() or template.users == 1:
+                template.users -= 1
+                if template.booted.done() or not template.users:
                     self.retire(template)
-                await self.give_back(template)
+                    await template.process.end()
                 raise
-            if can_fork:
+            if template.can_fork:
                 return template
-            if self._kept.get(recipe) is template:
+            if self._kept.get(spec) is template:
                 self.retire(template)
                 return template
             template.users -= 1
 
     def retire(self, template: Template) -> None:
-        if self._kept.get(template.recipe) is template:
-            del self._kept[template.recipe]
+        """Lend this template no more. It ends when its last borrower has finished."""
+        if self._kept.get(template.spec) is template:
+            del self._kept[template.spec]
 
-    async def give_back(self, template: Template) -> None:
+    def _give_back(self, template: Template) -> None:
         template.users -= 1
-        if not template.users and self._kept.get(template.recipe) is not template:
-            await template.process.end()
+        if template.can_fork and not template.users and self._kept.get(template.spec) is not template:
+            template.process.kill()
         for spare in [kept for kept in list(self._kept.values())[:-MAX_TEMPLATES] if not kept.users]:
             self.retire(spare)
             spare.process.kill()
+
+
+def _is_script(python: str) -> bool:
+    """Whether the interpreter is started by a script, such as pyenv's, which may read any variable."""
+    try:
+        with open(python, "rb", buffering=0) as file:
+            return file.read(2) == b"#!"
+    except PermissionError:
+        return False

@@ -1,4 +1,4 @@
-"""A site inside bubblewrap. A session and its forks share it, since a fork keeps its parent's namespaces."""
+"""A supervisor inside bubblewrap. A session and its forks share it, since a fork keeps its parent's namespaces."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ import anyio
 
 from langcode.errors import SandboxError
 from langcode.jupyter._sandbox import Sandbox
-from langcode.jupyter.backends.forked._site import Site
-from langcode.jupyter.backends.forked._supervisor import LAUNCHER, Process
+from langcode.jupyter.backends.forked._link import HostLink
+from langcode.jupyter.backends.forked._supervisor import LAUNCHER, Supervisor
+from langcode.jupyter.backends.forked._templates import Templates
+from langcode.jupyter.backends.local._process import remove_folder
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/var/cache/fontconfig")
 _ETC = (
@@ -42,14 +44,16 @@ print(json.dumps([sys.executable, [sys.prefix, sys.base_prefix], user_site]))
 """
 
 
-class Bubble(Site):
-    def __init__(self, host: Site) -> None:
+class RunningSandbox:
+    def __init__(self, host: Supervisor) -> None:
         self._root = tempfile.mkdtemp(prefix="box-", dir=host.folder)
         for name in ("run", "tmp"):
             os.mkdir(os.path.join(self._root, name), 0o700)
-        super().__init__(os.path.join(self._root, "run"))
+        self.folder = os.path.join(self._root, "run")
+        self.supervisor = Supervisor(self.folder, HostLink())
+        self.templates = Templates(self.supervisor)
         self._host = host
-        self._process = Process(host.supervisor)
+        self._process = host.new_process()
 
     async def launch(self, sandbox: Sandbox, python: str, cwd: str, also_read: Sequence[str]) -> None:
         bwrap = shutil.which("bwrap")
@@ -87,25 +91,16 @@ class Bubble(Site):
             *("--proc", "/proc", "--dev", "/dev", "--remount-ro", self._host.folder, "--remount-ro", "/"),
             *("--chdir", "/", "--", executable, "-I", "-S", LAUNCHER, "process.supervisor"),
         ]
-        await self._process.spawn(argv, {}, "/", self.supervisor.line)
-        if await asyncio.shield(self.supervisor.line.first) is None:
+        await self._process.spawn(argv, {}, "/", self.supervisor.link)
+        if await asyncio.shield(self.supervisor.link.first) is None:
             raise SandboxError(
                 f"The sandbox could not be set up: bwrap {await self._process.explain_failure()}"
             )
 
     async def close(self) -> None:
         await self._process.end()
-        self.supervisor.line.close()
+        self.supervisor.link.close()
         await remove_folder(self._root)
-
-
-async def remove_folder(folder: str) -> None:
-    """In a thread, since a cell may have left a million files."""
-    with anyio.CancelScope(shield=True):
-        try:
-            os.rmdir(folder)
-        except OSError:
-            await anyio.to_thread.run_sync(shutil.rmtree, folder, True)
 
 
 async def _interpreter_paths(python: str) -> tuple[str, list[str]]:

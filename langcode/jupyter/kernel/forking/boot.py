@@ -6,27 +6,40 @@ import gc
 import os
 import sys
 import traceback
+from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
 from ..process.link import Link
+from .imports import noting_variables
 
 
 def main(profile_folder: str, module_folder: str, *preload: str) -> None:
+    """Become a template, or tell the host why not. The link is standard input."""
     gc.disable()  # Importing makes many objects and little garbage.
     link = Link(os.dup(0))
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
+    with noting_variables() as names:
+        interpreter = _build_interpreter(link, profile_folder, module_folder, preload)
+    gc.enable()
+    if interpreter is not None:
+        from .lifecycle import Lifecycle
+
+        Lifecycle(interpreter, link).run(variables_read=sorted(names))
+
+
+def _build_interpreter(link: Link, profile_folder: str, module_folder: str, preload: Sequence[str]) -> Any:
     try:
         ipykernel, ipython = import_module("ipykernel"), import_module("IPython")
     except ModuleNotFoundError as error:
         link.send({"missing": error.name})
-        return
+        return None
     if not _is_tested(ipykernel.version_info, ipython.version_info):
         link.send({"untested": f"ipykernel {ipykernel.__version__} with IPython {ipython.__version__}"})
-        return
+        return None
 
     from ..shell.ipython import Interpreter
-    from .lifecycle import Lifecycle
 
     os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
     interpreter = Interpreter(profile_folder)
@@ -38,10 +51,9 @@ def main(profile_folder: str, module_folder: str, *preload: str) -> None:
         except BaseException as error:
             reason = "".join(traceback.format_exception_only(type(error), error)).strip()
             link.send({"error": f"preload could not import {name!r} in {sys.executable}: {reason}"})
-            return
+            return None
     interpreter.warm_up()
-    gc.enable()
-    Lifecycle(interpreter, link).run()
+    return interpreter
 
 
 def _is_tested(ipykernel: tuple[object, ...], ipython: tuple[object, ...]) -> bool:

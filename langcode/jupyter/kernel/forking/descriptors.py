@@ -16,7 +16,7 @@ _HARMLESS_DEVICES = {"/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"}
 
 
 def list_open() -> set[int]:
-    """The listing itself takes a descriptor, which is closed again by now."""
+    """Return the open descriptors, without the one that the listing itself takes."""
     return {number for number in map(int, os.listdir("/dev/fd")) if is_open(number)}
 
 
@@ -30,7 +30,10 @@ def is_open(descriptor: int) -> bool:
 
 @contextlib.contextmanager
 def as_socket(descriptor: int) -> Iterator[socket.socket]:
-    """For asking its addresses. Declaring it non-blocking keeps the constructor from changing its mode."""
+    """Lend a descriptor as a socket, to ask for its addresses.
+
+    Declaring it non-blocking keeps the constructor from changing its mode.
+    """
     view = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=descriptor)
     try:
         yield view
@@ -39,11 +42,14 @@ def as_socket(descriptor: int) -> Iterator[socket.socket]:
 
 
 def replace(descriptor: int, fresh: int) -> None:
+    """Move `fresh` to the number `descriptor`."""
     os.dup2(fresh, descriptor, inheritable=os.get_inheritable(descriptor))
     os.close(fresh)
 
 
 class OpenFile(NamedTuple):
+    """A descriptor as it was before a fork."""
+
     descriptor: int
     target: str
     mode: int
@@ -67,15 +73,23 @@ class OpenFile(NamedTuple):
 
 
 def survey(descriptors: set[int]) -> list[OpenFile]:
-    """What the descriptors refer to, apart from devices that any number of processes can share."""
+    """Describe what the descriptors refer to, apart from devices that any number of processes can share."""
     files = []
     for descriptor in sorted(descriptors):
-        with contextlib.suppress(OSError), open(f"/proc/self/fdinfo/{descriptor}") as info:
-            text, target = info.read(), os.readlink(f"/proc/self/fd/{descriptor}")
-            if target not in _HARMLESS_DEVICES:
-                mode, inode = os.fstat(descriptor)[:2]
-                flags, offset = fcntl.fcntl(descriptor, fcntl.F_GETFL), int(text.split()[1])
-                files.append(OpenFile(descriptor, target, mode, inode, flags, offset, "lock:" in text))
+        try:
+            target = os.readlink(f"/proc/self/fd/{descriptor}")
+            if target in _HARMLESS_DEVICES:
+                continue
+            mode, inode = os.fstat(descriptor)[:2]
+            flags, offset, locked = fcntl.fcntl(descriptor, fcntl.F_GETFL), 0, False
+            if (stat.S_ISREG(mode) or stat.S_ISDIR(mode)) and not flags & os.O_PATH:
+                offset = os.lseek(descriptor, 0, os.SEEK_CUR)
+                with open(f"/proc/self/fdinfo/{descriptor}", "rb") as info:
+                    locked = b"lock:" in info.read()
+            files.append(OpenFile(descriptor, target, mode, inode, flags, offset, locked))
+        except OSError:
+            if is_open(descriptor):  # Otherwise another thread has just closed it.
+                raise
     return files
 
 
@@ -89,7 +103,7 @@ def inner_pipes(files: list[OpenFile]) -> list[list[OpenFile]]:
 
 
 def flush_python_files() -> None:
-    """Buffered text would be written once by each copy, or by none."""
+    """Flush every file object. This walks the whole heap, so it is slow in a large one."""
     kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
     for candidate in gc.get_objects():
         if type(candidate) in kinds:
@@ -109,12 +123,11 @@ def make_private(files: list[OpenFile]) -> None:
         os.close(read)
         os.close(write)
     for file in files:
-        with contextlib.suppress(OSError):
-            if file.is_on_disk:
-                flags = file.flags & (os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC)
-                replace(file.descriptor, os.open(f"/proc/self/fd/{file.descriptor}", flags))
-                os.lseek(file.descriptor, file.offset, os.SEEK_SET)
-            elif stat.S_ISSOCK(file.mode) or (stat.S_ISFIFO(file.mode) and not any(file in p for p in pipes)):
-                dead, peer = socket.socketpair()
-                peer.close()
-                replace(file.descriptor, dead.detach())
+        if file.is_on_disk and not file.flags & os.O_PATH:
+            flags = file.flags & (os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC)
+            replace(file.descriptor, os.open(f"/proc/self/fd/{file.descriptor}", flags))
+            os.lseek(file.descriptor, file.offset, os.SEEK_SET)
+        elif stat.S_ISSOCK(file.mode) or (stat.S_ISFIFO(file.mode) and not any(file in p for p in pipes)):
+            dead, peer = socket.socketpair()
+            peer.close()
+            replace(file.descriptor, dead.detach())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import ctypes
+import functools
 import mmap
 import os
 from typing import NamedTuple
@@ -16,6 +17,8 @@ _renewed_semaphores: set[int] = set()
 
 
 class Mapping(NamedTuple):
+    """One line of /proc/self/maps."""
+
     start: int
     end: int
     path: str
@@ -26,19 +29,35 @@ class Mapping(NamedTuple):
 
 
 class Memory:
+    """The mappings at one moment. `shared` are those that a fork would share, and could write."""
+
     def __init__(self) -> None:
-        with open("/proc/self/maps", errors="replace") as file:
-            lines = file.readlines()
-        self.code = [_parse(line) for line in lines if " r-xp " in line]
-        self.shared = [_parse(line) for line in lines if " rw-s " in line or " rwxs " in line]
+        with open("/proc/self/maps", "rb", buffering=0) as file:
+            self._text = os.fsdecode(file.readall())
+        self.shared = self._select(" rw-s ") + self._select(" rwxs ")
         self._semaphores = [
             (mapping.start, ctypes.string_at(mapping.start, mapping.end - mapping.start))
             for mapping in self.shared
             if mapping.is_semaphore
         ]
 
+    def _select(self, part: str) -> list[Mapping]:
+        lines = self._text.split("\n") if part in self._text else []
+        return [_parse(line) for line in lines if part in line]
+
+    @functools.cached_property
+    def code(self) -> list[Mapping]:
+        return self._select(" r-xp ")
+
+    def libraries_named(self, part: str) -> set[str]:
+        """Return the paths of the loaded libraries that have `part` in their file's name."""
+        return {found.path for found in self._select(part) if part in os.path.basename(found.path)}
+
     def libraries_under(self, thread: int) -> set[str] | None:
-        """The libraries with code on a sleeping thread's stack, which is all that tells unnamed threads apart."""
+        """Return the libraries with code on a thread's stack, which is all that tells unnamed threads apart.
+
+        The stack of a thread that is running cannot be found, and gives None.
+        """
         try:
             with open(f"/proc/self/task/{thread}/syscall") as registers, open("/proc/self/mem", "rb") as mem:
                 stack = os.pread(mem.fileno(), _STACK_BYTES, int(registers.read().split()[-2], 16) & ~7)
@@ -53,7 +72,9 @@ class Memory:
         return found
 
     def renew_semaphores(self) -> None:
-        """In a fork. If the original were killed while it held one, such as tqdm's, the copy would wait for ever."""
+        """In a fork: stop sharing semaphores, such as tqdm's. The original could be killed while it holds one."""
+        if not self._semaphores:
+            return
         map_memory = ctypes.CDLL(None).mmap
         map_memory.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
         for start, content in self._semaphores:

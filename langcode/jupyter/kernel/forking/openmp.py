@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 
+from .hazards import Hazard
 from .memory import Memory
 
 _OMP_PAUSE_HARD = 2
@@ -21,8 +22,8 @@ class OpenMP:
 
     def __init__(self, memory: Memory) -> None:
         self._old: list[tuple[ctypes.CDLL, int, int]] = []
-        self.hazards: list[str] = []
-        for path in {mapping.path for mapping in memory.code if "/libgomp" in mapping.path}:
+        self.hazards: list[Hazard] = []
+        for path in memory.libraries_named("libgomp"):
             try:
                 library = ctypes.CDLL(path)
                 if hasattr(library, "omp_pause_resource_all"):
@@ -30,9 +31,10 @@ class OpenMP:
                 else:
                     self._old.append((library, _thread_storage(library), _thread_storage_size(path)))
             except (OSError, AttributeError, ValueError):
-                self.hazards.append(f"the OpenMP threads of {path} cannot be paused")
+                self.hazards.append(Hazard("thread", f"the OpenMP threads of {path} cannot be paused"))
 
     def revive(self) -> None:
+        """In a fork: make each old libgomp start new workers."""
         for library, address, size in self._old:
             threads = library.omp_get_max_threads()
             ctypes.memset(address, 0, size)

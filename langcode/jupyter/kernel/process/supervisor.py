@@ -1,7 +1,8 @@
 """The one owner of local processes: it starts, signals and reaps them, and kills them when the host goes.
 
 A kernel cannot do this for itself while a cell holds the GIL, and a forked kernel is not the host's child.
-Each process that the host asks about is known by its brand.
+The host names each process by its tag (see `tags.py`). The process that it starts or adopts under a tag is
+that tag's leader, and the rest are the leader's descendants.
 """
 
 from __future__ import annotations
@@ -17,55 +18,83 @@ import subprocess
 import time
 from typing import Any
 
-from . import brands
+from . import tags
 from .link import Link, encode
 
-_PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
 _MEMORY_SECONDS = 0.05
 _HOST_SECONDS = 0.5
-_BURIAL_SECONDS = 0.5
+_DYING_SECONDS = 0.5
+"""How long the report of a leader's end waits for its descendants to go."""
 _REMEMBERED_EXITS = 1024
 
 
 class Supervisor:
+    """Answers the host's requests on a link. A request's "op" names one of the methods, without its underscore."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
         self._outbox = b""
-        self._leaders: dict[int, int] = {}  # pid: brand
-        self._memory_limits: dict[int, int] = {}  # brand: bytes
+        self._host = os.getppid()
+        self._leaders: dict[int, int] = {}  # pid: tag
+        self._memory_limits: dict[int, int] = {}  # tag: bytes
         self._over_limit: set[int] = set()
+        self._causes: dict[int, str] = {}  # tag: why else it was killed
         self._unclaimed_exits: dict[int, int] = {}  # A fork can end before the host has named it.
-        self._next_memory_check = 0.0
-        self._dying: dict[int, tuple[int | None, float]] = {}  # brand: the leader's exit code, a deadline
+        self._next_check = 0.0
+        self._dying: dict[int, tuple[int | None, float]] = {}  # tag: the leader's exit code, a deadline
+        self._wakeup, self._waker = os.pipe()
+        os.set_blocking(self._waker, False)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Kernels would inherit an ignored one.
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
 
-    def serve(self, wakeup: int) -> None:
-        host = os.getppid()
-        while os.getppid() == host:  # The link alone could be held open by a fork of the host.
-            timeout = 0.005 if self._dying else _MEMORY_SECONDS if self._memory_limits else _HOST_SECONDS
+    def leave(self) -> None:
+        """In a fork of the supervisor: give up its descriptors and its handling of signals."""
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.close(self._wakeup)
+        os.close(self._waker)
+        self._link.close()
+
+    def serve(self, until_readable: int | None = None) -> None:
+        """Serve until that descriptor is readable. Raises EOFError once the host has gone."""
+        while os.getppid() == self._host:  # The link alone could be held open by a fork of the host.
             descriptor = self._link.fileno()
             poller = select.poll()
-            poller.register(wakeup, select.POLLIN)
+            poller.register(self._wakeup, select.POLLIN)
             poller.register(descriptor, select.POLLIN | (select.POLLOUT if self._outbox else 0))
-            ready = dict(poller.poll(timeout * 1000))
-            if wakeup in ready:
-                os.read(wakeup, 4096)
+            if until_readable is not None:
+                poller.register(until_readable, select.POLLIN)
+            seconds = 0.005 if self._dying else self._idle_seconds()
+            ready = dict(poller.poll(None if seconds is None else seconds * 1000))
+            if self._wakeup in ready:
+                os.read(self._wakeup, 4096)
                 self._reap()
             if ready.get(descriptor, 0) & ~select.POLLOUT:
                 for request in self._link.receive():
                     self._answer(request)
-            self._check_memory()
-            self._bury()
+            if time.monotonic() >= self._next_check:
+                self._next_check = time.monotonic() + _MEMORY_SECONDS / 2
+                self._check_limits()
+            self._report_ends()
             if self._outbox:
                 with contextlib.suppress(BlockingIOError):
                     sent = self._link.socket.send(self._outbox, socket.MSG_DONTWAIT)
                     self._outbox = self._outbox[sent:]
+            if until_readable in ready:
+                return
+        raise EOFError
+
+    def _idle_seconds(self) -> float | None:
+        return _MEMORY_SECONDS if self._memory_limits else _HOST_SECONDS
 
     def _answer(self, request: dict[str, Any]) -> None:
         reply = {"id": request.pop("id")}
         try:
             getattr(self, "_" + request.pop("op"))(**request)
-        except (OSError, ValueError, subprocess.SubprocessError) as error:
+        except (OSError, ValueError, IndexError, subprocess.SubprocessError) as error:
             reply["error"] = str(error)
         finally:
             for descriptor in request["descriptors"]:
@@ -73,7 +102,7 @@ class Supervisor:
         self._outbox += encode(reply)
 
     def _spawn(
-        self, brand: int, argv: list[str], env: dict[str, str], cwd: str, descriptors: list[int]
+        self, tag: int, argv: list[str], env: dict[str, str], cwd: str, descriptors: list[int]
     ) -> None:
         """The descriptors are the process's output and then, if it has one, its link, given as stdin."""
         process = subprocess.Popen(
@@ -84,33 +113,31 @@ class Supervisor:
             stdout=descriptors[0],
             stderr=descriptors[0],
             start_new_session=True,
-            preexec_fn=lambda: brands.wear(brand),
+            preexec_fn=lambda: tags.apply(tag),
         )
         process.returncode = 0  # `_reap` waits for it, and Popen must not.
-        self._leaders[process.pid] = brand
+        self._leaders[process.pid] = tag
 
-    def _adopt(self, brand: int, pid: int, **_: object) -> None:
-        if brands.brand_of(pid) == brand:
-            self._leaders[pid] = brand
+    def _adopt(self, tag: int, pid: int, **_: object) -> None:
+        is_tagged = tags.of(pid) == tag if tags.AVAILABLE else _session_of(pid) == pid
+        if is_tagged:
+            self._leaders[pid] = tag
         else:
-            self._dying[brand] = self._unclaimed_exits.pop(pid, None), time.monotonic() + _BURIAL_SECONDS
+            self._dying[tag] = self._unclaimed_exits.pop(pid, None), time.monotonic() + _DYING_SECONDS
 
-    def _limit(self, brand: int, memory_bytes: int, **_: object) -> None:
-        if brand in self._leaders.values():
-            self._memory_limits[brand] = memory_bytes
+    def _limit(self, tag: int, memory_bytes: int, **_: object) -> None:
+        if tag in self._leaders.values():
+            self._memory_limits[tag] = memory_bytes
 
-    def _interrupt(self, brand: int, **_: object) -> None:
-        self._signal_group(brand, signal.SIGINT)
-
-    def _kill(self, brand: int, **_: object) -> None:
-        self._signal_group(brand, signal.SIGKILL)
-        if brand not in self._leaders.values():  # Otherwise the rest go when the leader is reaped.
-            self._dying.setdefault(brand, (None, time.monotonic() + _BURIAL_SECONDS))
-
-    def _signal_group(self, brand: int, number: int) -> None:
-        for pid in [pid for pid, worn in self._leaders.items() if worn == brand]:
+    def _signal(self, tag: int, number: int, **_: object) -> None:
+        for pid in [pid for pid, its_tag in self._leaders.items() if its_tag == tag]:
             with contextlib.suppress(OSError):
                 os.killpg(pid, number)
+
+    def _kill(self, tag: int, **_: object) -> None:
+        self._signal(tag, signal.SIGKILL)
+        if tag not in self._leaders.values():  # Otherwise the rest go when the leader is reaped.
+            self._dying.setdefault(tag, (None, time.monotonic() + _DYING_SECONDS))
 
     def _reap(self) -> bool:
         """Collect the children that have ended, and say whether any are left."""
@@ -123,7 +150,7 @@ class Supervisor:
                 return True
             code = os.waitstatus_to_exitcode(status)
             if pid in self._leaders:
-                self._dying[self._leaders.pop(pid)] = code, time.monotonic() + _BURIAL_SECONDS
+                self._dying[self._leaders.pop(pid)] = code, time.monotonic() + _DYING_SECONDS
                 with contextlib.suppress(OSError):
                     os.killpg(pid, signal.SIGKILL)
             else:
@@ -131,81 +158,85 @@ class Supervisor:
                 if len(self._unclaimed_exits) > _REMEMBERED_EXITS:
                     del self._unclaimed_exits[next(iter(self._unclaimed_exits))]
 
-    def _bury(self) -> None:
-        """Report an end once nothing of that brand is left. A bearer may fork while it is being killed."""
-        for brand, (code, deadline) in list(self._dying.items()):
-            if not brands.kill(brand) or time.monotonic() > deadline:
-                self._outbox += encode(
-                    {"ended": brand, "code": code, "over_limit": brand in self._over_limit}
-                )
-                del self._dying[brand]
-                self._memory_limits.pop(brand, None)
-                self._over_limit.discard(brand)
+    def _report_ends(self) -> None:
+        """Report an end once no process has that tag. One of them may fork while it is being killed."""
+        left = tags.kill(set(self._dying)) if self._dying else set()
+        for tag, (code, deadline) in list(self._dying.items()):
+            if tag not in left or time.monotonic() > deadline:
+                why = {"over_limit": tag in self._over_limit, "cause": self._causes.pop(tag, None)}
+                self._outbox += encode({"ended": tag, "code": code, **why})
+                self._over_limit.discard(tag)
+                del self._dying[tag]
+                self._memory_limits.pop(tag, None)
 
-    def _check_memory(self) -> None:
-        if not self._memory_limits or time.monotonic() < self._next_memory_check:
-            return
-        self._next_memory_check = time.monotonic() + _MEMORY_SECONDS / 2
-        families: dict[int | None, list[int]] = {}
-        for pid in brands.all_pids():
-            families.setdefault(brands.brand_of(pid), []).append(pid)
-        for brand, limit in self._memory_limits.items():
-            pids = families.get(brand, [])
-            if sum(map(_resident_bytes, pids)) <= limit:
+    def _pids_by_tag(self) -> dict[int | None, list[int]]:
+        found: dict[int | None, list[int]] = {}
+        for pid in tags.all_pids():
+            tag = tags.of(pid) if tags.AVAILABLE else self._leaders.get(_session_of(pid))
+            found.setdefault(tag, []).append(pid)
+        return found
+
+    def _check_limits(self) -> None:
+        found = self._pids_by_tag() if self._memory_limits else {}
+        for tag, limit in self._memory_limits.items():
+            pids = found.get(tag, [])
+            if sum(map(resident_bytes, pids)) <= limit:
                 continue
             # Forked workers share their parent's pages. Telling those apart is slow, so it is left until now.
-            if sum(_resident_bytes(p) if p in self._leaders else _private_bytes(p) for p in pids) > limit:
-                self._over_limit.add(brand)
-                self._kill(brand)
+            used = (resident_bytes(p) if p in self._leaders else mapped_bytes(p, "Private_") for p in pids)
+            if sum(used) > limit:
+                self._over_limit.add(tag)
+                self._kill(tag)
 
     def kill_everything(self) -> None:
         """Orphans come to a subreaper, so killing its children until it has none reaches every descendant."""
         deadline = time.monotonic() + 2
         me = str(os.getpid()).encode()
-        for brand in list(self._leaders.values()):
-            self._kill(brand)
+        for tag in list(self._leaders.values()):
+            self._kill(tag)
         while self._reap() and time.monotonic() < deadline:
-            for pid in brands.all_pids():
-                if brands.status_of(pid)[1] == me:
+            for pid in tags.all_pids():
+                if tags.status_of(pid)[1] == me:
                     with contextlib.suppress(OSError):
                         os.kill(pid, signal.SIGKILL)
             time.sleep(0.002)
 
 
-def _resident_bytes(pid: int) -> int:
-    fields = brands.status_of(pid)
-    return int(fields[21]) * os.sysconf("SC_PAGE_SIZE") if len(fields) > 21 else 0
-
-
-def _private_bytes(pid: int) -> int:
+def _session_of(pid: int) -> int:
     try:
-        with open(f"/proc/{pid}/smaps_rollup") as lines:
-            return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("Private_"))
+        return os.getsid(pid)
     except OSError:
         return 0
 
 
+def resident_bytes(pid: int) -> int:
+    """Return a process's resident memory, shared pages included. This is quick."""
+    fields = tags.status_of(pid)
+    return int(fields[21]) * os.sysconf("SC_PAGE_SIZE") if len(fields) > 21 else 0
+
+
+def mapped_bytes(pid: int, prefix: str) -> int:
+    """Return the sum of the figures in /proc/PID/smaps whose names start with `prefix`. This is slow."""
+    for name in ("smaps_rollup", "smaps"):  # gVisor has only the second.
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", errors="replace") as lines:
+            return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith(prefix))
+    return resident_bytes(pid)
+
+
 def main(folder_to_remove: str = "") -> None:
-    brands.wear(None)  # A host may itself run in a kernel, and this process must outlive it to clean up.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Kernels would inherit an ignored one.
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    if brands.SUPPORTED:
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    if os.getpid() == 1:  # A sandbox's first process, which its cells can now neither signal nor trace.
-        ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
+    """Be the host's supervisor. The link is standard input."""
+    tags.apply(None)  # A host may itself run in a kernel, and this process must outlive it to clean up.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    if os.getpid() == 1:
+        ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)
     else:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-    wakeup, waker = os.pipe()
-    os.set_blocking(waker, False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
     link = Link(0)
     supervisor = Supervisor(link)
     try:
         with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
             link.send({"id": 0})
-            supervisor.serve(wakeup)
+            supervisor.serve()
     finally:
         supervisor.kill_everything()
-        if folder_to_remove:
-            shutil.rmtree(folder_to_remove, ignore_errors=True)
+        shutil.rmtree(folder_to_remove, ignore_errors=True)

@@ -26,7 +26,7 @@ from traitlets.config import Config
 from . import tracebacks, wire
 from .additions import Additions
 from .eventloop import EventLoop
-from .output import Outlet, TextStream
+from .output import OutputPipe, TextStream
 from .sockets import Sockets
 
 _ECHOED_CHARS = 1000
@@ -37,7 +37,7 @@ _RAISE_INTERRUPT = compile("raise KeyboardInterrupt", __file__, "exec")
 class _Session(Session):
     """Sends what is published to the host's pipe, and to the iopub socket if anyone has subscribed."""
 
-    outlet: Outlet
+    pipe: OutputPipe
     sockets: Sockets
 
     def send(
@@ -49,20 +49,20 @@ class _Session(Session):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if stream is not self.outlet:
+        if stream is not self.pipe:
             return super().send(stream, msg_or_type, content, parent, *args, **kwargs)
         message = msg_or_type
         if isinstance(message, str):
             parent = parent or {}
             message = {"msg_type": message, "parent_header": parent.get("header", parent), "content": content}
-        if self.outlet.is_ours:
+        if self.pipe.is_ours:
             brief = {
                 "msg_type": message.get("msg_type") or message["header"]["msg_type"],
                 "parent_header": {"msg_id": message["parent_header"].get("msg_id")},
                 "content": message["content"],
             }
-            self.outlet.write_message(_ENCODER.encode(brief).encode())
-            if self.outlet.echo is not None:
+            self.pipe.write_message(_ENCODER.encode(brief).encode())
+            if self.pipe.echo is not None:
                 self.broadcast(msg_or_type, content, parent, *args, **kwargs)
         return message
 
@@ -92,13 +92,13 @@ class Interpreter:
     """All that a checkpoint keeps. It answers Jupyter requests on whichever sockets it was last given."""
 
     def __init__(self, profile_folder: str) -> None:
-        self.outlet = Outlet()
+        self.pipe = OutputPipe()
         self.event_loop = EventLoop()
         self._original_streams = sys.stdout, sys.stderr
-        sys.stdout = sys.__stdout__ = TextStream(self.outlet, "stdout")  # type: ignore[misc,assignment]
-        sys.stderr = sys.__stderr__ = TextStream(self.outlet, "stderr")  # type: ignore[misc,assignment]
+        sys.stdout = sys.__stdout__ = TextStream(self.pipe, "stdout")  # type: ignore[misc,assignment]
+        sys.stderr = sys.__stderr__ = TextStream(self.pipe, "stderr")  # type: ignore[misc,assignment]
         self._session = _Session(check_pid=False)
-        self._session.outlet = self.outlet
+        self._session.pipe = self.pipe
         self.kernel = self._build_kernel(profile_folder)
         self.shell = self.kernel.shell
         self.shell.event_loop = self.event_loop
@@ -118,7 +118,7 @@ class Interpreter:
             return IPythonKernel.instance(
                 config=config,
                 session=self._session,
-                iopub_socket=self.outlet,
+                iopub_socket=self.pipe,
                 shell_class=HeadlessShell,
                 profile_dir=ProfileDir.create_profile_dir(profile_folder),
                 log=log,
@@ -150,7 +150,7 @@ class Interpreter:
         if channel == "hb":
             socket.send_multipart(frames)
         elif channel == "iopub":
-            self.outlet.echo = self._echo if frames[0][:1] == b"\x01" else None
+            self.pipe.echo = self._echo if frames[0][:1] == b"\x01" else None
         else:
             try:
                 idents, request = wire.unpack(self._session.sockets.key, frames)
@@ -163,7 +163,7 @@ class Interpreter:
         self._session.broadcast("stream", content, self.kernel.get_parent("shell"))
 
     def _publish(self, kind: str, content: dict[str, Any], request: dict[str, Any]) -> None:
-        self._session.send(self.outlet, kind, content, request)
+        self._session.send(self.pipe, kind, content, request)
 
     def _dispatch(self, socket: Any, idents: list[bytes], request: dict[str, Any]) -> None:
         kind = request["msg_type"]
@@ -213,7 +213,7 @@ class Interpreter:
                 error = escaped
                 self.event_loop.ignore_interrupts()
         self.kernel._restore_input()
-        if not self.outlet.is_ours:  # The child of a cell's own `os.fork()`, at the end of its program.
+        if not self.pipe.is_ours:  # The child of a cell's own `os.fork()`, at the end of its program.
             os._exit(int(tracebacks.describe(error) != "0") if error is not None else 0)
         if error is not None and not self.event_loop.code_was_reached:
             self._check_health()
@@ -231,7 +231,7 @@ class Interpreter:
         with contextlib.suppress(BaseException):
             if self.shell.run_cell("None").success:
                 return
-        self.outlet.write_stream("stderr", b"An earlier cell has left this kernel unable to run code.\n")
+        self.pipe.write_stream("stderr", b"An earlier cell has left this kernel unable to run code.\n")
         os._exit(1)
 
     def finalize(self) -> None:

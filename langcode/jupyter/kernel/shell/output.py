@@ -26,7 +26,7 @@ _PAYLOAD_BYTES = select.PIPE_BUF - HEADER_BYTES
 _ENCODE_CHARS = 1 << 20
 
 
-class Outlet:
+class OutputPipe:
     """The writing end of the pipe. Until `connect`, it is plain standard output without messages."""
 
     def __init__(self) -> None:
@@ -77,13 +77,13 @@ class Outlet:
 
 
 class _ByteStream(io.BufferedIOBase):
-    def __init__(self, outlet: Outlet, name: str) -> None:
-        self._outlet, self._name = outlet, name
+    def __init__(self, pipe: OutputPipe, name: str) -> None:
+        self._pipe, self._name = pipe, name
         self.name = f"<{name}>"
 
     def write(self, data: Any) -> int:
         whole = bytes(memoryview(data))
-        self._outlet.write_stream(self._name, whole)
+        self._pipe.write_stream(self._name, whole)
         return len(whole)
 
     def fileno(self) -> int:
@@ -104,9 +104,9 @@ class TextStream(io.TextIOBase):
     line_buffering = write_through = True
     mode = "w"
 
-    def __init__(self, outlet: Outlet, name: str) -> None:
-        self._outlet, self._name = outlet, name
-        self.buffer = _ByteStream(outlet, name)
+    def __init__(self, pipe: OutputPipe, name: str) -> None:
+        self._pipe, self._name = pipe, name
+        self.buffer = _ByteStream(pipe, name)
         self.name = self.buffer.name
 
     def write(self, text: str) -> int:
@@ -114,7 +114,7 @@ class TextStream(io.TextIOBase):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
         for start in range(0, len(text), _ENCODE_CHARS):
             piece = text[start : start + _ENCODE_CHARS]
-            self._outlet.write_stream(self._name, piece.encode("utf-8", "backslashreplace"))
+            self._pipe.write_stream(self._name, piece.encode("utf-8", "backslashreplace"))
         return len(text)
 
     def fileno(self) -> int:

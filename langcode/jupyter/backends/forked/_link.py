@@ -1,0 +1,113 @@
+"""The host's ends of its connections to other processes, read on the core loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from langcode._concurrency import core
+from langcode.jupyter.kernel.process.link import Link
+
+_SEND_SECONDS = 5
+_TAIL_BYTES = 4000
+
+
+class HostLink:
+    """The host's end of a `Link`.
+
+    Attributes:
+        far_end: The descriptor to give to the other process.
+        first: The other process's first message, or None if it left without one.
+        on_message: Is called with each message, and with None when the link closes.
+    """
+
+    def __init__(self, first_descriptors: int = 0) -> None:
+        """The other process may send as many descriptors as `first_descriptors`, with its first message only."""
+        near, far = socket.socketpair()
+        self.far_end = far.detach()
+        self._link = Link(near.detach())
+        self._link.socket.settimeout(_SEND_SECONDS)
+        self._max_descriptors = first_descriptors
+        self.first: asyncio.Future[dict[str, Any] | None] = core.loop.create_future()
+        self.on_message: Callable[[dict[str, Any] | None], None] = lambda message: None
+        self.is_open = True
+        core.loop.add_reader(self._link.fileno(), self._read)
+
+    def close_far_end(self) -> None:
+        """Call this once the other process has been sent its end."""
+        if self.far_end >= 0:
+            os.close(self.far_end)
+            self.far_end = -1
+
+    def send(self, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
+        """Never raises: a failure closes the link."""
+        try:
+            self._link.send(message, descriptors)
+        except OSError:
+            if self.is_open and self._link.is_readable():
+                self._read()  # The other process may have said why it left.
+            self.close()
+
+    def _read(self) -> None:
+        try:
+            messages = self._link.receive(self._max_descriptors)
+        except (EOFError, OSError, ValueError, TypeError, AttributeError, RecursionError):
+            self.close()
+            return
+        for message in messages:
+            self._max_descriptors = 0
+            self._take(message)
+
+    def _take(self, message: dict[str, Any] | None) -> None:
+        if not self.first.done():
+            self.first.set_result(message)
+        self.on_message(message)
+
+    def close(self) -> None:
+        self.close_far_end()
+        if self.is_open:
+            self.is_open = False
+            core.loop.remove_reader(self._link.fileno())
+            self._link.close()
+            self._take(None)
+
+    def close_in_fork(self) -> None:
+        """Close this process's copy, in a fork of the host, where the core loop does not run."""
+        self._link.close()
+
+    def hang_up(self) -> None:
+        """Tell the other process that the host has gone. This may be called from any thread."""
+        with contextlib.suppress(OSError):
+            self._link.socket.shutdown(socket.SHUT_RDWR)
+
+
+class OutputTail:
+    """The last of what a process writes to its standard output and error, to explain a failed start."""
+
+    def __init__(self) -> None:
+        self._reader, self.far_end = os.pipe()
+        self._tail = b""
+        os.set_blocking(self._reader, False)
+        core.loop.add_reader(self._reader, self._read)
+
+    def _read(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            if data := os.read(self._reader, 1 << 16):
+                self._tail = (self._tail + data)[-_TAIL_BYTES:]
+            else:
+                self.close()
+
+    def text(self) -> str:
+        if self._reader >= 0:
+            self._read()
+        return self._tail.decode(errors="replace").strip()
+
+    def close(self) -> None:
+        if self._reader >= 0:
+            core.loop.remove_reader(self._reader)
+            os.close(self._reader)
+            self._reader = -1
