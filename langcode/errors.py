@@ -7,6 +7,7 @@ LangcodeError
 ├── KernelError                     no kernel can be had, or it cannot do what was asked
 │   ├── EvaluationError             an expression raised an exception in the kernel
 │   ├── NoAnswerError               an expression timed out, or its kernel died
+│   ├── ResourceError (OSError)     the host is out of descriptors, disk or memory
 │   ├── SandboxError
 │   ├── RemoteError
 │   └── SessionClosedError
@@ -76,6 +77,10 @@ class NoAnswerError(KernelError):
 
     def __str__(self) -> str:
         return f"The kernel did not answer langcode's own request. {self.reason}"
+
+
+class ResourceError(KernelError, OSError):
+    """The host is out of file descriptors, disk space or memory. `errno` says which."""
 
 
 class SandboxError(KernelError):

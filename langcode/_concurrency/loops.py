@@ -21,6 +21,7 @@ from typing import Any, Generic, TypeVar
 
 import anyio
 
+from langcode._shortage import naming_shortage
 from langcode.errors import UsageError
 
 T = TypeVar("T")
@@ -143,6 +144,16 @@ class Loop:
             if not job.future.done():
                 job.cancel()
 
+    async def finish(self, function: Callable[[], Awaitable[T]]) -> T:
+        """As `arun`, for a clean-up, which runs to its end whatever happens to the caller.
+
+        A shield alone would not do, since asyncio's own cancellation passes through it.
+        """
+        job = Job(self, function)
+        with anyio.CancelScope(shield=True):
+            await wait(job.future)
+        return job.future.result()
+
     def refuse_blocking(self) -> None:
         """Raise `UsageError` in the loop's own thread, where blocking for the loop would never end."""
         if self.is_current:
@@ -180,7 +191,7 @@ class LoopThread(Loop):
 
     def _started(self) -> asyncio.AbstractEventLoop:
         if self._native is None:
-            with self._starting:
+            with self._starting, naming_shortage():
                 if self._native is None:
                     self._selector = selectors.DefaultSelector()
                     loop = asyncio.SelectorEventLoop(self._selector)

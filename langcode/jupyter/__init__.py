@@ -6,7 +6,6 @@ from langcode.jupyter._executor import (
     Checkpointing,
     Evaluating,
     Executor,
-    Forking,
     Holding,
     Stopping,
     Streaming,
@@ -28,6 +27,9 @@ from langcode.jupyter.output._events import (
     ImageString,
     Status,
 )
+from langcode.jupyter.checkpoints.folder import FileTracking
+from langcode.jupyter.client._preview import AsyncPreview, Preview
+from langcode.jupyter.session._saved import RestoreReport
 from langcode.jupyter.workspace import FileInfo, Variable
 
 __all__ = [
@@ -50,7 +52,10 @@ __all__ = [
     "Executor",
     "FileInfo",
     "Files",
-    "Forking",
+    "FileTracking",
+    "Preview",
+    "AsyncPreview",
+    "RestoreReport",
     "Hazard",
     "Holding",
     "ImageString",

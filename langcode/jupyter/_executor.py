@@ -58,7 +58,7 @@ class Stopping(Protocol):
 
 
 class Checkpointing(Protocol):
-    """An executor that can go back in time. Agents then roll failed attempts back."""
+    """An executor that can go back in time. Agents then roll failed attempts back, and try several candidates."""
 
     def checkpoint(self) -> Any:
         """Return any object that stands for the present state. Its `close()`, if it has one, is called after.
@@ -70,14 +70,6 @@ class Checkpointing(Protocol):
 
     def restore(self, point: Any) -> object:
         """Go back to the state that `checkpoint` returned."""
-        ...
-
-
-class Forking(Protocol):
-    """An executor that can be copied. Agents then try several candidates side by side."""
-
-    def fork(self) -> Any:
-        """Return an independent executor with the same state. Its `close()` or `aclose()` is called after."""
         ...
 
 

@@ -27,6 +27,11 @@ from langcode.errors import CellTimeoutError, CheckpointError, EvaluationError, 
 from langcode.jupyter._executor import Executor
 from langcode.jupyter._inject import call
 from langcode.jupyter.client import AsyncJupyter, Jupyter, as_async, as_sync, check_usable
+from langcode.jupyter.changes._records import Changes
+from langcode.jupyter.changes._snapshot import Snapshot, changes_since, take_snapshot
+from langcode.jupyter.client._checkpoint import Checkpoint, state_of
+from langcode.jupyter.client._handle import Handle
+from langcode.jupyter.session._query import QUERY_SECONDS
 from langcode.jupyter.output._events import ExecutionEvent, ExecutionResult
 
 OnEvent = Callable[[ExecutionEvent], Awaitable[object]]
@@ -154,19 +159,36 @@ class ExecutorAdapter:
                 held._lock = Lock()
                 yield held
 
-    async def checkpoint(self) -> Any:
+    async def checkpoint(self, *, files: bool | None = None) -> Any:
         """Keep the present state, by a copy if need be. Raises `CheckpointError` if the executor cannot."""
-        self._require("checkpoint", "restore")
-        return await self.invoke("checkpoint", **self._accepted("checkpoint", exact=False))
+        for method in ("checkpoint", "restore"):
+            if not self.has(method):
+                raise CheckpointError(f"The executor {type(self.executor).__name__} has no {method}().")
+        return await self.invoke("checkpoint", **self._accepted("checkpoint", exact=False, files=files))
 
     async def restore(self, point: Any) -> Any:
         """Go back to what `checkpoint` returned, and pass on the executor's report, if it gives one."""
         return await self.invoke("restore", point)
 
-    async def fork(self, seed: int | None = None) -> ExecutorAdapter:
-        """An independent copy, for the caller to close. Raises `CheckpointError` if the executor cannot."""
-        self._require("fork")
-        return ExecutorAdapter(await self.invoke("fork", **self._accepted("fork", exact=False, seed=seed)))
+    async def reseed(self, seed: int) -> None:
+        """Seed `random`, NumPy and PyTorch in the kernel."""
+        await self.call("jupyter.kernel.shell.seeding:reseed", QUERY_SECONDS, seed=seed)
+
+    async def snapshot(self, point: object = None) -> Snapshot:
+        """Note the present state, for `changes`. If the checkpoint `point` covers files, they are compared too."""
+        if not isinstance(self._target, Handle):
+            return await take_snapshot(self._call_briefly)
+        files = state_of(point).files if isinstance(point, Checkpoint) else None
+        return await self._target._arun(lambda session: take_snapshot(session.call, session, files))
+
+    async def changes(self, before: Snapshot) -> Changes:
+        """What has changed since the snapshot. Whatever cannot be looked at is named in its `unknown`."""
+        if not isinstance(self._target, Handle):
+            return await changes_since(before, self._call_briefly)
+        return await self._target._arun(lambda session: changes_since(before, session.call, session))
+
+    async def _call_briefly(self, target: str, arguments: dict[str, Any]) -> Any:
+        return await self.call(target, QUERY_SECONDS, **arguments)
 
     async def aclose(self) -> None:
         """Close the executor. Only its owner does this."""
@@ -192,11 +214,6 @@ class ExecutorAdapter:
         """The options that the executor's method has a parameter for."""
         parameters = inspect.signature(getattr(self._target, method)).parameters
         return {name: value for name, value in options.items() if name in parameters}
-
-    def _require(self, *methods: str) -> None:
-        for method in methods:
-            if not self.has(method):
-                raise CheckpointError(f"The executor {type(self.executor).__name__} has no {method}().")
 
     async def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if is_async(function):

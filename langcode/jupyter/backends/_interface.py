@@ -47,6 +47,8 @@ class Kernel(ABC):
     """A kernel-side function, as `_inject.call` names it, and its arguments, to call before the first cell."""
     folder: str | None = None
     """The working folder of a local kernel. A remote one knows its own."""
+    shared_folder: str | None = None
+    """A folder that both the host and the kernel can write, if there is one."""
 
     loss: Loss | None = None
     """Set once the kernel, or its state, is gone."""
@@ -99,7 +101,7 @@ class Kernel(ABC):
         return None
 
     async def checkpoint(self, *, force: bool) -> KernelState:
-        raise CheckpointError("Checkpoints need a local Python kernel on Linux, and this kernel is remote.")
+        raise CheckpointError("An exact checkpoint needs a local Python kernel on Linux. Pass exact=False for a copy of the variables.")
 
 
 class KernelState(Protocol):
@@ -121,6 +123,10 @@ class Backend(ABC):
     @abstractmethod
     async def start(self) -> Kernel:
         """A kernel that is ready for a cell. Raises `KernelError`, and leaves nothing behind if cancelled."""
+
+    async def start_own(self) -> Kernel:
+        """A kernel for a fork by copy. It is never one that the session attached to."""
+        return await self.start()
 
     async def restart(self, kernel: Kernel) -> Kernel:
         """The user has asked for a fresh kernel in the place of this one."""

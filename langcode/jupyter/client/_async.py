@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable, Generator
+from collections.abc import AsyncIterator, Callable, Generator, Iterable
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +21,9 @@ from langcode.jupyter.output.notebook import write_notebook
 from langcode.jupyter.session._cell import Cell
 from langcode.jupyter.session._install import INSTALL_TIMEOUT, Installation
 from langcode.jupyter.session._session import Session
+from langcode.jupyter.session._saved import RestoreReport
+from langcode.jupyter.client._map import map_cells
+from langcode.jupyter.client._preview import AsyncPreview, try_cell
 from langcode.jupyter.workspace import _values
 from langcode.jupyter.workspace._calls import Exposed
 from langcode.jupyter.workspace._records import Variable
@@ -65,17 +68,44 @@ class AsyncJupyter(Handle):
         """Write the session's cells and outputs to a notebook file, and return its path."""
         return await anyio.to_thread.run_sync(write_notebook, await self._arun(Session.to_notebook), path)
 
-    async def checkpoint(self, *, force: bool = False) -> Checkpoint:
+    async def checkpoint(self, *, force: bool = False, exact: bool = True, files: bool | None = None) -> Checkpoint:
         """Keep the present state, to go back to with `restore`."""
-        return await self._arun(lambda session: take_checkpoint(session, force=force))
+        return await self._arun(lambda session: take_checkpoint(session, exact=exact, force=force, files=files))
 
-    async def restore(self, point: Checkpoint) -> None:
-        """Go back to a checkpoint, which can be used again."""
-        await self._arun(lambda session: session.restore(state_of(point)))
+    async def restore(self, point: Checkpoint) -> RestoreReport:
+        """Go back to a checkpoint, and return what did not go back."""
+        return await self._arun(lambda session: session.restore(state_of(point)))
 
-    async def fork(self, *, force: bool = False) -> Self:
-        """Return an independent session with the same state and options."""
-        return await self._arun(lambda session: self._branch(session, force=force))
+    async def fork(self, *, force: bool = False, exact: bool = True, seed: int | None = None) -> Self:
+        """Open an independent session with the same state and options."""
+        return await self._arun(lambda session: self._branch(session, exact=exact, force=force, seed=seed))
+
+    async def preview(
+        self, code: str, timeout: Duration | None = None, stdin: str | None = None, *, files: bool = True
+    ) -> AsyncPreview:
+        """Run code on the live state, return what it changed, and leave the session as it was."""
+        cell = self._cell(code, timeout, stdin, streamed=False)
+        return AsyncPreview(self, await self._arun(lambda session: try_cell(session, cell, files=files)))
+
+    async def map(
+        self,
+        cells: Iterable[str],
+        max_active: int | None = None,
+        *,
+        timeout: Duration | None = None,
+        seed: int | None = None,
+        progress: bool | None = None,
+    ) -> list[ExecutionResult]:
+        """Run each cell on a fork of its own, and return the results in order."""
+        return await map_cells(self, cells, max_active, timeout, seed, progress)
+
+    async def save(self, path: str | os.PathLike[str]) -> dict[str, str]:
+        """Write the variables to a file on the host, and return those that were left out."""
+        return await self._arun(lambda session: session.save(path))
+
+    async def load(self, path: str | os.PathLike[str]) -> dict[str, str]:
+        """Set the variables that `save` wrote, and return those that are missing."""
+        return await self._arun(lambda session: session.load(path))
 
     @property
     def files(self) -> AsyncFiles:
@@ -84,7 +114,7 @@ class AsyncJupyter(Handle):
 
     async def set(self, name: str, value: Any) -> None:
         """Give the kernel a variable called `name`, with a copy of `value`."""
-        await self._arun(lambda session: _values.put(session, name, value))
+        await self._arun(lambda session: session.change(lambda: _values.put(session, name, value)))
 
     async def get(self, name: str) -> Any:
         """Return a copy of a variable that holds data."""
@@ -113,10 +143,7 @@ class AsyncJupyter(Handle):
     async def aclose(self) -> None:
         """End the kernel, all that it started, and the session's checkpoints. Cancelling does not prevent it."""
         if not self._session.is_inherited:
-            # A job of its own, since asyncio's cancellation passes through a shield.
-            closing = Job(core, self._session.close)
-            with anyio.CancelScope(shield=True):
-                await wait(closing.future)
+            await core.finish(self._session.close)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
@@ -124,7 +151,11 @@ class AsyncJupyter(Handle):
     async def __aenter__(self) -> Self:
         self._queue.check_usable()
         if self._session.kernel is None:
-            await core.arun(self._start)
+            try:
+                await core.arun(self._start)
+            except BaseException:  # A cancellation may have come just as the kernel was ready.
+                core.start_task(self._session.close)
+                raise
         return self
 
     async def __aexit__(self, *_: object) -> None:

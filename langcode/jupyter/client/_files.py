@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Collection
+import functools
+from collections.abc import Awaitable, Callable, Collection
+from typing import TypeVar
+from langcode.jupyter.session._session import Session
 from pathlib import Path
 
 from langcode.jupyter.client._handle import Handle
@@ -11,26 +14,43 @@ from langcode.jupyter.workspace import _folder
 from langcode.jupyter.workspace._folder import Content, StrPath
 from langcode.jupyter.workspace._records import FileInfo
 
+T = TypeVar("T")
+
 _IN_MEMORY_BYTES = 2 << 30
 _ON_DISK_BYTES = 64 << 30
 
 
+async def _in_turn(work: Callable[[Session], Awaitable[T]], session: Session) -> T:
+    """A fork that tracks files has its own version of them."""
+    async with session.folder.turn():
+        return await work(session)
+
+
 class Files:
-    """The session's working folder, wherever its kernel is. No path or link leads out of it."""
+    """The session's working folder, wherever its kernel is. No path or link leads out of it.
+
+    Each method raises `WorkspaceError`, with the cause, if it cannot be done.
+    """
 
     def __init__(self, handle: Handle) -> None:
-        self._run = handle._run
+        self._handle = handle
+
+    def _run(self, work: Callable[[Session], Awaitable[T]]) -> T:
+        return self._handle._run(functools.partial(_in_turn, work))
 
     def write(self, path: StrPath, data: Content) -> None:
-        """Write bytes, text, the host's file at a `Path`, or an open binary file: whole, or not at all."""
+        """Write bytes, text, the host's file at a `Path`, or an open binary file: whole, or not at all.
+
+        `path` is from the working folder, and missing folders are made. A restore does not undo this.
+        """
         self._run(lambda session: _folder.write(session, path, data))
 
     def read(self, path: StrPath, *, max_bytes: int = _IN_MEMORY_BYTES) -> bytes:
-        """A file's content."""
+        """Return a file's content, unless it is longer than `max_bytes`."""
         return self._run(lambda session: _folder.read(session, path, max_bytes))
 
     def download(self, path: StrPath, destination: StrPath, *, max_bytes: int = _ON_DISK_BYTES) -> Path:
-        """Copy a file to the host's disk, a chunk at a time."""
+        """Copy a file to the host's disk, a chunk at a time, and return the `destination`."""
         return self._run(lambda session: _folder.download(session, path, destination, max_bytes))
 
     def list(self, folder: StrPath = ".", *, hidden: bool = False) -> builtins.list[FileInfo]:
@@ -48,21 +68,29 @@ class AsyncFiles:
     """`Files` for asyncio and trio."""
 
     def __init__(self, handle: Handle) -> None:
-        self._arun = handle._arun
+        self._handle = handle
+
+    async def _arun(self, work: Callable[[Session], Awaitable[T]]) -> T:
+        return await self._handle._arun(functools.partial(_in_turn, work))
 
     async def write(self, path: StrPath, data: Content) -> None:
+        """Write a file: whole, or not at all."""
         await self._arun(lambda session: _folder.write(session, path, data))
 
     async def read(self, path: StrPath, *, max_bytes: int = _IN_MEMORY_BYTES) -> bytes:
+        """Return a file's content."""
         return await self._arun(lambda session: _folder.read(session, path, max_bytes))
 
     async def download(self, path: StrPath, destination: StrPath, *, max_bytes: int = _ON_DISK_BYTES) -> Path:
+        """Copy a file to the host's disk, and return the `destination`."""
         return await self._arun(lambda session: _folder.download(session, path, destination, max_bytes))
 
     async def list(self, folder: StrPath = ".", *, hidden: bool = False) -> builtins.list[FileInfo]:
+        """Return the files in a folder and below it."""
         return await self._arun(lambda session: _folder.survey(session, folder, hidden))
 
     async def changed(
         self, since: Collection[FileInfo], folder: StrPath = ".", *, hidden: bool = False
     ) -> builtins.list[FileInfo]:
+        """Return the files that were made or changed after `list` returned `since`."""
         return await self._arun(lambda session: _folder.changed(session, since, folder, hidden))

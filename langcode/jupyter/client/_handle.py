@@ -22,10 +22,14 @@ from langcode.jupyter.backends._interface import Backend
 from langcode.jupyter.client._cell_stream import EventHandler
 from langcode.jupyter.session._cell import Cell
 from langcode.jupyter.session._queue import Queue
-from langcode.jupyter.session._session import Session, Settings
+from langcode.jupyter.session._session import Session
+from langcode.jupyter.session._kernels import Settings
+from langcode.jupyter.checkpoints.folder import FileTracking
+from langcode._arguments import check_count
 
 T = TypeVar("T")
 
+MAX_SEED = 2**32 - 1
 _DEFAULT_LIMITS = Limits()
 
 
@@ -80,6 +84,7 @@ class Handle:
         recover: bool = False,
         limits: Limits = _DEFAULT_LIMITS,
         sandbox: Sandbox | None = None,
+        track_files: bool | FileTracking = False,
     ) -> Self:
         """Start a kernel on this machine.
 
@@ -96,6 +101,7 @@ class Handle:
             recover: After a crash or a kill, go back to the state from just before that cell.
             limits: Bounds on output, code and memory.
             sandbox: Confine the kernel.
+            track_files: Make every checkpoint cover the working folder.
 
         Returns:
             The open session. Close it, or use it in a `with` block.
@@ -104,12 +110,10 @@ class Handle:
             KernelError: If the kernel cannot be started.
             UsageError: If an argument cannot be right.
         """
-        settings = _settings(timeout, startup_timeout, limits, recover)
-        if os.name != "posix":
-            raise KernelError("Local kernels need Linux or macOS. On Windows, use WSL or Jupyter.remote().")
-        from langcode.jupyter.backends.local._backend import LocalBackend
+        settings = _settings(timeout, startup_timeout, limits, recover, track_files)
+        from langcode.jupyter.backends.local._systems import local_backend
 
-        backend = LocalBackend(
+        backend = local_backend(
             env=env,
             cwd=cwd,
             private_cwd=cls._private_cwd,
@@ -135,6 +139,8 @@ class Handle:
         event_handler: EventHandler | None = None,
         startup_timeout: Duration = 60_000,
         limits: Limits = _DEFAULT_LIMITS,
+        recover: bool = False,
+        track_files: bool | FileTracking = False,
     ) -> Self:
         """Start a kernel on a Jupyter server, or attach to the running one that `kernel_id` names.
 
@@ -148,6 +154,8 @@ class Handle:
             event_handler: Called with each event, in the thread or task that consumes it.
             startup_timeout: How long a start, a checkpoint or a restore may take.
             limits: Bounds on output and code.
+            recover: After a crash or a kill, go back to a copy of the variables from just before that cell.
+            track_files: Make every checkpoint cover the working folder.
 
         Returns:
             The open session. Close it, or use it in a `with` block.
@@ -155,9 +163,7 @@ class Handle:
         Raises:
             RemoteError: If the server cannot be reached, or refuses.
         """
-        settings = _settings(timeout, startup_timeout, limits, recover=False)
-        if limits.memory_bytes is not None:
-            raise UsageError("Limits.memory_bytes is for local kernels. Set a limit on the server instead.")
+        settings = _settings(timeout, startup_timeout, limits, recover, track_files)
         from langcode.jupyter.backends.remote import RemoteBackend
 
         backend = RemoteBackend(
@@ -196,6 +202,11 @@ class Handle:
         """The default timeout of a cell, or None if there is none."""
         seconds = self._limit(None)
         return None if seconds is None else timedelta(seconds=seconds)
+
+    @property
+    def tracks_files(self) -> bool:
+        """Whether checkpoints cover the working folder unless told otherwise."""
+        return self._session.folder.is_tracked
 
     def stop_execution(self) -> None:
         """Interrupt the running cell, if there is one. This never blocks, and is safe from any thread."""
@@ -256,8 +267,10 @@ class Handle:
             await self._session.close()
             raise
 
-    async def _branch(self, session: Session, *, force: bool) -> Self:
-        return self._on(Queue(await session.fork(force=force)), self.event_handler)
+    async def _branch(self, session: Session, *, exact: bool, force: bool, seed: int | None) -> Self:
+        if seed is not None:
+            check_count("seed", seed, 0, MAX_SEED)
+        return self._on(Queue(await session.fork(exact=exact, force=force, seed=seed)), self.event_handler)
 
     def __reduce__(self) -> Any:
         raise TypeError("A session cannot be pickled or copied. Open one in each process, or use fork().")
@@ -268,9 +281,13 @@ def check_usable(jupyter: Handle) -> None:
     jupyter._queue.check_usable()
 
 
-def _settings(timeout: Duration | None, startup_timeout: Duration, limits: Limits, recover: bool) -> Settings:
+def _settings(
+    timeout: Duration | None, startup_timeout: Duration, limits: Limits, recover: bool, track_files: bool | FileTracking
+) -> Settings:
     if not isinstance(limits, Limits):
         raise UsageError(f"limits takes a Limits(...), not {limits!r}.")
-    return Settings(
-        to_seconds(timeout), to_seconds(startup_timeout, "startup_timeout") or math.inf, limits, recover
-    )
+    if not isinstance(track_files, bool | FileTracking):
+        raise UsageTypeError(f"track_files takes True, False or a FileTracking(...), not {track_files!r}.")
+    tracking = FileTracking() if track_files is True else track_files or None
+    startup_seconds = to_seconds(startup_timeout, "startup_timeout") or math.inf
+    return Settings(to_seconds(timeout), startup_seconds, limits, recover, tracking)

@@ -27,8 +27,15 @@ class _Pooled(AsyncJupyter):
 class KernelPool:
     """Keeps `size` kernels ready. Each is used once, and by default has a private temporary folder.
 
-    `options` are those of `Jupyter.local`, or, with `url=`, those of `Jupyter.remote`. Past `max_active`
-    kernels in use, `acquire` waits. The pool is a context manager, sync or async.
+    The pool is a context manager, sync or async. Entering it waits until the first kernels are ready.
+
+    Args:
+        size: How many kernels to keep ready.
+        max_active: Past this many kernels in use, `acquire` waits.
+        options: Those of `Jupyter.local`, or, with `url=`, those of `Jupyter.remote`.
+
+    Raises:
+        UsageError: If an option cannot be right.
     """
 
     def __init__(self, size: int = 4, max_active: int | None = None, **options: Any) -> None:
@@ -47,7 +54,11 @@ class KernelPool:
         core.call_soon(self._refill)
 
     def acquire(self) -> Lease:
-        """`with` gives a `Jupyter`, and `async with` an `AsyncJupyter`. It is closed when the block ends."""
+        """Return a context manager that takes a fresh session, and closes it when its block ends.
+
+        `with` gives a `Jupyter`, and `async with` an `AsyncJupyter`. Either raises `SessionClosedError` if the
+        pool is closed, and `KernelError` if no kernel can be started.
+        """
         if os.getpid() != self._pid:
             raise SessionClosedError("This pool belongs to the process that this one was forked from.")
         return Lease(self)
@@ -58,9 +69,9 @@ class KernelPool:
             core.run(self._close)
 
     async def aclose(self) -> None:
+        """`close`, for asyncio and trio."""
         if os.getpid() == self._pid:
-            with anyio.CancelScope(shield=True):
-                await core.arun(self._close)
+            await core.finish(self._close)
 
     def __enter__(self) -> Self:
         core.run(self._fill)
@@ -70,7 +81,11 @@ class KernelPool:
         self.close()
 
     async def __aenter__(self) -> Self:
-        await core.arun(self._fill)
+        try:
+            await core.arun(self._fill)
+        except BaseException:
+            core.start_task(self._close)
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -131,7 +146,7 @@ class KernelPool:
 
 
 class Lease:
-    """One use of a pooled kernel."""
+    """One use of a pooled kernel, as `KernelPool.acquire` returns it."""
 
     def __init__(self, pool: KernelPool) -> None:
         self._pool = pool
@@ -153,7 +168,7 @@ class Lease:
 
     def _abandon(self) -> None:
         """The caller was cancelled, perhaps just as its kernel was handed over."""
-        core.call_soon(lambda: core.spawn(self._end()))
+        core.start_task(self._end)
 
     def __enter__(self) -> Jupyter:
         try:
@@ -164,7 +179,11 @@ class Lease:
         return Jupyter._sharing(jupyter)
 
     def __exit__(self, *_: object) -> None:
-        core.run(self._end)
+        try:
+            core.run(self._end)
+        except BaseException:  # Ctrl-C.
+            self._abandon()
+            raise
 
     async def __aenter__(self) -> AsyncJupyter:
         try:
@@ -175,5 +194,4 @@ class Lease:
         return AsyncJupyter._sharing(jupyter)
 
     async def __aexit__(self, *_: object) -> None:
-        with anyio.CancelScope(shield=True):
-            await core.arun(self._end)
+        await core.finish(self._end)

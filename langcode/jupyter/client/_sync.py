@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from langcode._concurrency import core
+from langcode._concurrency import callers, core
 from langcode._durations import Duration
 from langcode.errors import UsageError
 from langcode.jupyter.backends._interface import Backend
@@ -21,7 +21,11 @@ from langcode.jupyter.output._events import ExecutionResult
 from langcode.jupyter.output.notebook import write_notebook
 from langcode.jupyter.session._cell import Cell
 from langcode.jupyter.session._install import INSTALL_TIMEOUT, Installation
-from langcode.jupyter.session._session import Session, Settings
+from langcode.jupyter.session._session import Session
+from langcode.jupyter.session._kernels import Settings
+from langcode.jupyter.session._saved import RestoreReport
+from langcode.jupyter.client._map import map_cells
+from langcode.jupyter.client._preview import Preview, try_cell
 from langcode.jupyter.workspace import _values
 from langcode.jupyter.workspace._calls import Exposed
 from langcode.jupyter.workspace._records import Variable
@@ -111,31 +115,119 @@ class Jupyter(Handle):
 
     # Time travel
 
-    def checkpoint(self, *, force: bool = False) -> Checkpoint:
-        """Keep the whole live interpreter, to go back to with `restore`.
+    def checkpoint(self, *, force: bool = False, exact: bool = True, files: bool | None = None) -> Checkpoint:
+        """Keep the present state, to go back to with `restore`.
 
         Args:
-            force: Go ahead although threads, connections or open files make that unsafe.
+            force: Fork although threads, connections or open files make that unsafe.
+            exact: Keep the whole live interpreter, by forking it. With False, a copy of the variables is
+                taken wherever a fork cannot be had.
+            files: Cover the working folder too. Default: whether the session has `track_files`.
+
+        Returns:
+            The checkpoint. Close it, or use it in a `with` block, to free what it holds.
 
         Raises:
-            CheckpointError: If it would be unsafe, or this kind of kernel cannot be forked.
+            CheckpointError: If it is to be exact and cannot be, or the folder is past its limits.
         """
-        return self._run(lambda session: take_checkpoint(session, force=force))
+        return self._run(lambda session: take_checkpoint(session, exact=exact, force=force, files=files))
 
-    def restore(self, point: Checkpoint) -> None:
-        """Go back to a checkpoint, which can be used again. Files are not rolled back.
+    def restore(self, point: Checkpoint) -> RestoreReport:
+        """Go back to a checkpoint, which can be used again.
+
+        Returns:
+            What did not go back: variables that could not be copied, and files that someone else changed.
 
         Raises:
             CheckpointError: If the checkpoint is closed, or is of an unrelated session.
         """
-        self._run(lambda session: session.restore(state_of(point)))
+        return self._run(lambda session: session.restore(state_of(point)))
 
-    def fork(self, *, force: bool = False) -> Self:
-        """Return an independent session with the same state, options and working folder.
+    def fork(self, *, force: bool = False, exact: bool = True, seed: int | None = None) -> Self:
+        """Open an independent session with the same state, options and working folder.
 
-        `force`, and what may be raised, are as for `checkpoint`.
+        Args:
+            force: As for `checkpoint`.
+            exact: As for `checkpoint`. The fork's first result names what could not be copied.
+            seed: Reseeds `random`, NumPy and PyTorch. Without it, the fork draws its parent's next numbers.
+
+        Returns:
+            The new session, which the caller closes. With `track_files`, it has its own version of the files.
+
+        Raises:
+            CheckpointError: As for `checkpoint`.
         """
-        return self._run(lambda session: self._branch(session, force=force))
+        return self._run(lambda session: self._branch(session, exact=exact, force=force, seed=seed))
+
+    def preview(
+        self, code: str, timeout: Duration | None = None, stdin: str | None = None, *, files: bool = True
+    ) -> Preview:
+        """Run code on the live state, see what it changed, and leave the session as it was.
+
+        This is an undo and not a wall: what the code sends, or writes outside the working folder, stays done.
+
+        Args:
+            code: As for `run_cell`.
+            timeout: As for `run_cell`.
+            stdin: As for `run_cell`.
+            files: Undo and list changes to the working folder, with or without `track_files`.
+
+        Returns:
+            The result and the changes. Its `commit` makes them the session's own.
+
+        Raises:
+            CheckpointError: If the state cannot be kept first. The code has then not run.
+        """
+        cell = self._cell(code, timeout, stdin, streamed=False)
+        return Preview(self, self._run(lambda session: try_cell(session, cell, files=files)))
+
+    def map(
+        self,
+        cells: Iterable[str],
+        max_active: int | None = None,
+        *,
+        timeout: Duration | None = None,
+        seed: int | None = None,
+        progress: bool | None = None,
+    ) -> list[ExecutionResult]:
+        """Run each cell on a fork of its own. The session keeps its state.
+
+        Args:
+            cells: Up to 100,000 sources.
+            max_active: How many forks there may be at once. Default: the number of processors.
+            timeout: For each cell. Default: the session's.
+            seed: Each fork gets different random numbers. With a seed, they are the same in every run.
+            progress: Whether to show a bar. Default: in a terminal or notebook, once a second has passed.
+
+        Returns:
+            A result for each cell, in order. One cell's crash or timeout is that cell's result.
+
+        Raises:
+            CheckpointError: If the state cannot be kept.
+        """
+        return callers.run(map_cells, self, cells, max_active, timeout, seed, progress)
+
+    def save(self, path: str | os.PathLike[str]) -> dict[str, str]:
+        """Write the variables to a file on the host, for `load`. A failure leaves an earlier file whole.
+
+        Returns:
+            The variables that were left out, each with the reason.
+
+        Raises:
+            WorkspaceError: If the file cannot be written.
+        """
+        return self._run(lambda session: session.save(path))
+
+    def load(self, path: str | os.PathLike[str]) -> dict[str, str]:
+        """Set the variables that `save` wrote. Others stay. This runs code of the file's author.
+
+        Returns:
+            The variables that the saved session had and this one lacks, each with the reason.
+
+        Raises:
+            DataError: If the file is damaged, or is from an incompatible Python. The session stays as it was.
+        """
+        return self._run(lambda session: session.load(path))
 
     # The workspace
 
@@ -150,7 +242,7 @@ class Jupyter(Handle):
         Raises:
             WorkspaceError: If the value does not pickle, or the kernel cannot load it.
         """
-        self._run(lambda session: _values.put(session, name, value))
+        self._run(lambda session: session.change(lambda: _values.put(session, name, value)))
 
     def get(self, name: str) -> Any:
         """Return a copy of a variable that holds data: plain values, dates, decimals, NumPy or pandas objects.

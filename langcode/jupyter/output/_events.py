@@ -129,6 +129,7 @@ class ExecutionResult:
         truncated: Whether some output was dropped to stay within the limits.
         state_lost: Whether the kernel's variables were lost since the last result.
         exit_code: The argument of `sys.exit`, or the exit status of a kernel that died.
+        missing: Variables that could not be copied, and were lost in a recovery or a fork, each with the reason.
         time: When the cell ended. None in a result that was stored or built without one.
     """
 
@@ -144,6 +145,7 @@ class ExecutionResult:
     truncated: bool = False
     state_lost: bool = False
     exit_code: int | None = None
+    missing: dict[str, str] = field(default_factory=dict, repr=False)
     time: datetime | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:

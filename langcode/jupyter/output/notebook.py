@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from langcode._files import replacing
+from langcode._shortage import naming_shortage
 from langcode.jupyter.output._events import ExecutionEvent
 
 
@@ -52,6 +53,6 @@ def write_notebook(notebook: dict[str, Any], path: str | os.PathLike[str]) -> Pa
     import nbformat
 
     text = nbformat.writes(nbformat.from_dict(notebook))
-    with replacing(path) as file:
+    with naming_shortage(), replacing(path) as file:
         file.write(text.encode() + b"\n")
     return Path(path)

@@ -8,7 +8,9 @@ import uuid
 from collections import deque
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
+
+import anyio
 
 from langcode._concurrency import core
 from langcode._durations import describe
@@ -18,6 +20,8 @@ from langcode.jupyter.backends._interface import Kernel, Loss, Message
 from langcode.jupyter.output._events import ExecutionResult
 from langcode.jupyter.output._fold import Fold
 from langcode.jupyter.session._mailbox import Mailbox
+
+T = TypeVar("T")
 
 GRACE_SECONDS = 2.0
 """How long a cell has to obey an interrupt."""
@@ -56,7 +60,9 @@ class Cell:
         """Go with a query. Those that the kernel sends back take their place."""
         self.loss: Loss | None = None
         self.stopping: Literal["stopped", "timeout"] | None = None
-        self.is_stuck = self.was_heard = False
+        self.is_query = expression is not None
+        self.is_stuck = self.was_heard = self.lost_its_kernel = False
+        self._waiting: anyio.CancelScope | None = None
         self._timeout, self._stdin, self._expression = timeout, stdin, expression
         self._input_lines: deque[str] | None = None
         self._has_begun = self._is_idle = self._is_over = False
@@ -73,6 +79,15 @@ class Cell:
         if self.stopping is None and self.reply is None and not self._has_ended and not self._is_over:
             self.stopping, self.fold.interrupted = reason, True
             self._changed.set()
+            if self._waiting is not None:
+                self._waiting.cancel()
+
+    def waiting(self) -> anyio.CancelScope:
+        """A scope for a wait that comes before the cell is sent. Stopping the cell cancels it."""
+        self._waiting = anyio.CancelScope()
+        if self.stopping:
+            self._waiting.cancel()
+        return self._waiting
 
     async def run(self, kernel: Kernel, answerer: Answerer | None = None) -> None:
         self._kernel, self._answerer = kernel, answerer
@@ -98,12 +113,11 @@ class Cell:
                     pending.cancel()
 
     def _request(self, kernel: Kernel) -> Message:
-        is_query = self._expression is not None
         content = {
             "code": self.code,
-            "silent": is_query,
-            "store_history": not is_query,
-            "user_expressions": {"result": self._expression} if is_query else {},
+            "silent": self.is_query,
+            "store_history": not self.is_query,
+            "user_expressions": {"result": self._expression} if self.is_query else {},
             "allow_stdin": self._stdin is not None or self._answerer is not None,
             "stop_on_error": False,  # Or the kernel would abort the next cell too.
         }
@@ -207,6 +221,18 @@ class Cell:
             state_lost=state_lost,
             exit_code=self.loss.exit_code if self.loss else None,
         )
+
+
+async def run_to_end(cell: Cell, running: Awaitable[T]) -> T:
+    """Await the work that runs a cell. If the caller is cancelled, the cell is stopped and the work still ends."""
+    task = core.spawn(running)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        if not task.done():
+            cell.stop()
+            with anyio.CancelScope(shield=True):
+                await task
 
 
 def _check_text(name: str, text: object, limits: Limits) -> None:

@@ -10,6 +10,7 @@ from typing import TypeVar
 import anyio
 
 from langcode._concurrency import core
+from langcode._shortage import naming_shortage
 from langcode.errors import UsageError
 from langcode.jupyter.session._cell import Cell
 from langcode.jupyter.session._session import Session
@@ -31,11 +32,14 @@ class Queue:
     def check_usable(self) -> None:
         """In the caller's own thread or task, before it joins the queue."""
         self.session.check_open()
-        if self.session in called_by.get():
+        if any(map(self._waits_for, called_by.get())):
             raise UsageError(
                 "A session cannot be used from its own event handler or exposed function, since the call "
                 "would wait for the cell that is waiting for it. Use another session."
             )
+
+    def _waits_for(self, other: object) -> bool:
+        return other is self.session or (isinstance(other, Session) and other.folder.takes_turns_with(self.session.folder))
 
     @property
     def _current(self) -> Queue:
@@ -45,7 +49,8 @@ class Queue:
     async def in_turn(self, work: Callable[[Session], Awaitable[T]]) -> T:
         async with self._current._lock:
             self.session.check_open()
-            return await work(self.session)
+            with naming_shortage():
+                return await work(self.session)
 
     @contextlib.asynccontextmanager
     async def hold(self) -> AsyncIterator[Queue]:
@@ -72,7 +77,8 @@ class Queue:
             del self._waiting[cell]
             self._running = cell
             try:
-                await self.session.run(cell)
+                with naming_shortage():
+                    await self.session.run(cell)
             except Exception as error:
                 cell.mailbox.finish(error)
             finally:
@@ -86,6 +92,8 @@ class Queue:
 
     def stop_current(self) -> None:
         """The running cell, or the one that has just been submitted and is about to run."""
+        for cell in list(self.session.side_cells):
+            cell.stop()
         queue = self
         while queue._outer is not None:
             queue = queue._outer

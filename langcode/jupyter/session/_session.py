@@ -1,4 +1,4 @@
-"""A session: one kernel after another, and what carries over between them. It lives on the core loop.
+"""A session: one kernel after another, and the state that carries over between them. It lives on the core loop.
 
 Apart from `close`, its async methods are called one at a time, by whoever has the turn (see `_queue.py`).
 """
@@ -7,131 +7,295 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import os
-import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 import anyio
 
 from langcode._concurrency import core
-from langcode._durations import describe
 from langcode._log import log
-from langcode.errors import CheckpointError, KernelError, SessionClosedError
-from langcode.jupyter._inject import call, expression
-from langcode.jupyter._limits import Limits
-from langcode.jupyter.backends._interface import Backend, Kernel
-from langcode.jupyter.session._cell import Cell
-from langcode.jupyter.session._query import QUERY_SECONDS, evaluate_in, query_cell, read_answer
-from langcode.jupyter.session._recovery import Recovery
-from langcode.jupyter.session._saved import SavedState
+from langcode._tracing import trace_cell
+from langcode.errors import CheckpointError, KernelError, LangcodeError
+from langcode.jupyter.backends._interface import Backend, Kernel, KernelState
+from langcode.jupyter.checkpoints import copied
+from langcode.jupyter.checkpoints.copied import Copies, Copy
+from langcode.jupyter.checkpoints.folder import SessionFolder
+from langcode.jupyter.output._events import ExecutionResult
+from langcode.jupyter.session._cell import GRACE_SECONDS, Cell, run_to_end
+from langcode.jupyter.session._kernels import KernelHolder, Settings
+from langcode.jupyter.session._query import evaluate_in
+from langcode.jupyter.session._saved import RestoreReport, SavedState
 from langcode.jupyter.session._transcript import Spool, Transcript
-from langcode.jupyter.workspace._state import ExposedFunctions
+
+T = TypeVar("T")
+
+_RECOVERY_FORK_SECONDS = 5
+"""The next cell waits for this, and a kernel that a background task is blocking never answers."""
+_RUNS_CODE = "__import__('IPython').get_ipython().run_cell('None').raise_error()"
 
 
-@dataclass(frozen=True)
-class Settings:
-    timeout: float | None
-    startup_seconds: float
-    limits: Limits
-    recover: bool = False
+class _NoAnswerError(CheckpointError):
+    """The kernel did not react when asked to fork, so it would not make a copy either."""
 
 
-class Session:
-    def __init__(self, backend: Backend, settings: Settings, spool: Spool | None = None) -> None:
-        self.id = uuid.uuid4().hex
-        self.backend = backend
-        self.settings = settings
-        self.kernel: Kernel | None = None
-        self.transcript = Transcript(spool or Spool())
-        self.functions = ExposedFunctions()
+class Session(KernelHolder):
+    """A fork has a `parent`, with which it shares its backend and its stores."""
+
+    def __init__(self, backend: Backend, settings: Settings, parent: Session | None = None) -> None:
+        super().__init__(backend, settings, is_fork=parent is not None)
+        self.transcript: Transcript = Transcript(parent.transcript.spool if parent else Spool())
+        self.folder: SessionFolder = SessionFolder(self, settings.tracking, parent.folder if parent else None)
         self.saved: set[SavedState] = set()
-        self._pid = os.getpid()
-        self._has_state = self._state_lost = self._is_busy = False
-        self._cell_id: str | None = None
-        """Of the last cell that was sent to a kernel."""
-        self._notes: list[str] = []
-        """For the next result to tell."""
-        self._recovery = Recovery(self, is_on=settings.recover)
-        self._changing = asyncio.Lock()
-        self._change: anyio.CancelScope | None = None
-        self._closing: asyncio.Future[None] | None = None
+        self.side_cells: set[Cell] = set()
+        """Those of a preview or a `map`. They are in no queue, and `stop_execution` stops them all."""
+        self.version = 0
+        """Goes up with everything that may change the variables."""
+        self.undo_point: SavedState | None = None
+        """While it is set, a lost kernel goes back to this, and not to the recovery point."""
+        self._copies: Copies = parent._copies if parent else Copies()
+        self._recovery_point: SavedState | None = None
+        self._recovery_version = -1
+        self._recovery_refusal: str | None = None
+        self._recovered: SavedState | None = None
+        """What the running cell's loss was made good from."""
+        self._missing: dict[str, str] = {}
+        """Variables that did not come back, for the next result to name."""
         backend.sessions += 1
 
-    @property
-    def is_inherited(self) -> bool:
-        return os.getpid() != self._pid
+    # Running
 
-    def check_open(self) -> None:
-        if self.is_inherited:
-            raise SessionClosedError(
-                "This session belongs to the process that this one was forked from. Open a new one."
-            )
-        if self._closing is not None:
-            raise SessionClosedError("This session is closed. Open a new one with Jupyter.local().")
+    async def run(self, cell: Cell) -> None:
+        """Put the result in the cell's mailbox, then get ready for the next one."""
+        cell.mailbox.finish(result := await self._run(cell))
+        self._add_to_transcript(cell, result)
+        if self._closing is None:
+            with contextlib.suppress(KernelError):  # The next cell tries again, and raises.
+                await self.ready()
+                await self._keep_recovery_point()
 
-    # Having a kernel
+    async def run_now(self, cell: Cell) -> ExecutionResult:
+        """Run a cell for a caller that has the turn. If that caller is cancelled, the cell is stopped."""
+        self.side_cells.add(cell)
+        try:
+            result = await run_to_end(cell, self._run(cell))
+        finally:
+            self.side_cells.discard(cell)
+        self._add_to_transcript(cell, result)
+        return result
 
-    async def ready(self) -> Kernel:
-        self.check_open()
-        if self.kernel is not None and self.kernel.loss is not None:
-            cause = f"{self.kernel.loss.cause} before this cell"
-            await self._give_up(cause, recovery_is_behind=self._recovery.is_stale)
-        return self.kernel or await self._replace_kernel(self.backend.start)
+    def _add_to_transcript(self, cell: Cell, result: ExecutionResult) -> None:
+        if self._closing is None and cell.was_heard and not cell.lost_its_kernel:
+            self.transcript = self.transcript.with_cell(cell.code, result.events)
 
-    @contextlib.asynccontextmanager
-    async def _changing_processes(self, error: type[Exception], what: str) -> AsyncIterator[None]:
-        """Bounded in time, and cut short by `close`, which then waits for it."""
-        seconds = self.settings.startup_seconds
-        async with self._changing:
-            self.check_open()
-            with anyio.move_on_after(seconds) as self._change:
-                yield
-        self.check_open()
-        if self._change.cancelled_caught:
-            raise error(f"{what} took longer than startup_timeout ({describe(seconds)}).")
+    async def _run(self, cell: Cell) -> ExecutionResult:
+        with trace_cell(self.id, cell.id) as span:
+            result = await self._run_untraced(cell)
+            span.set({"langcode.cell.status": result.status})
+            span.content("langcode.cell.code", cell.code)
+            span.content("langcode.cell.output", result.text)
+            if result.error:
+                span.fail(result.exception.name if result.status == "error" and result.exception else result.status)
+        return result
 
-    async def _replace_kernel(self, start: Callable[[], Awaitable[Kernel]]) -> Kernel:
-        """If `start` fails, the kernel that there was stays."""
-        async with self._changing_processes(KernelError, "Starting the kernel"):
-            kernel = await start()
-            try:
-                if kernel.setup is not None:
-                    await evaluate_in(kernel, expression(*kernel.setup, with_sources=True), seconds=None)
-            except BaseException:
-                await kernel.close()
-                raise
-            old, self.kernel = self.kernel, kernel
-            self._recovery.is_stale = True
-            self._has_state |= not kernel.is_ours
-            if old is not None:
-                await old.close()
-        log.info("Session %s started a kernel.", self.id)
-        return kernel
+    async def _run_untraced(self, cell: Cell) -> ExecutionResult:
+        await self.ready()
+        await self._keep_recovery_point()
+        async with self.folder.turn(cell.waiting()):
+            await self.folder.before_cells()
+            with contextlib.suppress(CheckpointError):
+                await self._copies.release_values(self)
+            await self._execute(cell)
+            self._has_state, self._recovered = True, None
+            cell.lost_its_kernel = await self._settle(cell)
+            if self._recovered is None:
+                self.version += 1
+            elif self._recovered.files is not None:
+                self._tell(RestoreReport(files_left=await self.folder.restore(self._recovered.files)))
+        if self.folder.shared_files:
+            self._notes.append(f"Other sessions see this fork's changes. {RestoreReport(files_left=self.folder.shared_files)}")
+        result = cell.conclude(self._notes, state_lost=self._state_lost)
+        result.missing = self._missing
+        self._notes, self._missing, self._state_lost = [], {}, False
+        log.debug("Session %s ended cell %s with status %s.", self.id, cell.id, result.status)
+        return result
 
-    async def _give_up(self, cause: str, *, recovery_is_behind: bool = False) -> None:
-        """Leave a dead or stuck kernel for the recovery point, if there is one."""
+    async def evaluate(self, source: str, seconds: float | None) -> Any:
+        """The value of a caller's expression, which may do whatever a cell may."""
+        async with self.folder.turn():
+            await self.folder.before_cells()
+            return await self.change(lambda: self._query(source, seconds))
+
+    async def change(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Do something other than a cell that may change the variables."""
+        try:
+            return await work()
+        finally:
+            self.version += 1
+            self._has_state = self._has_state or not self._state_lost
+
+    async def restart(self) -> None:
         kernel, self.kernel = self.kernel, None
-        log.warning("Session %s lost its kernel, at cell %s. %s.", self.id, self._cell_id, cause)
+        self._start_over(self.transcript.with_note("The kernel was restarted here."))
+        self._has_state = False
+        if kernel is not None and not self._is_fork:
+            await self._replace_kernel(lambda: self.backend.restart(kernel))
+            return
         if kernel is not None:
-            await kernel.close()
-        point, refusal = self._recovery.point, self._recovery.refusal
+            await kernel.close(gently=True)
+        await self.ready()
+
+    async def to_notebook(self) -> dict[str, Any]:
+        return self.transcript.to_notebook(dict(self.backend.kernelspec))
+
+    def _start_over(self, transcript: Transcript) -> None:
+        """The variables have been replaced, so what was known of the old ones no longer holds."""
+        self._drop_recovery_point()
+        self.version += 1
+        self.transcript, self._has_state, self._state_lost = transcript, True, False
+        self._notes, self._missing = [], {}
+
+    def _tell(self, report: RestoreReport) -> None:
+        self._missing |= report.missing
+        self._notes += [str(report)] * bool(str(report))
+
+    # Checkpoints
+
+    async def checkpoint(
+        self, *, exact: bool = True, force: bool = False, files: bool | None = None, for_recovery: bool = False
+    ) -> SavedState:
+        """`files` defaults to whether they are tracked."""
+        seconds = _RECOVERY_FORK_SECONDS if for_recovery else None
+        kernel, mark = await self.ready(), None
+        if self.folder.is_tracked if files is None else files:
+            async with self.folder.turn():
+                mark = await self.folder.mark()
+        try:
+            async with self._changing_processes(_NoAnswerError, "The checkpoint", seconds):
+                self.saved.add(state := SavedState(self.backend, await kernel.checkpoint(force=force), mark, self.transcript))
+        except CheckpointError as refusal:
+            if exact or not kernel.is_python or isinstance(refusal, _NoAnswerError):
+                raise
+            variables = await self._copies.take(self, hold=not for_recovery)
+            self.saved.add(state := SavedState(self.backend, variables, mark, self.transcript))
+        return state
+
+    async def release(self, state: SavedState) -> None:
+        if state in self.saved:
+            state.files = None
+            await state.variables.close()
+            self.saved.discard(state)
+
+    async def restore(self, state: SavedState) -> RestoreReport:
+        if state.backend is not self.backend:
+            raise CheckpointError(
+                "This checkpoint is of another session, and not of one related to it by fork()."
+            )
+        mark, report = state.files, RestoreReport()
+        async with self.folder.turn():
+            if isinstance(state.variables, Copy):
+                self._drop_recovery_point()
+                await self.folder.before_cells()  # A file that goes with its variable is flushed.
+                report = await self._restore_copy(state.variables)
+            else:
+                await self._replace_kernel(state.variables.start_kernel)
+            self._start_over(state.transcript)
+            if mark is not None:
+                with anyio.CancelScope(shield=True):
+                    report = dataclasses.replace(report, files_left=await self.folder.restore(mark))
+        log.info("Session %s restored a checkpoint.", self.id)
+        return report
+
+    async def _restore_copy(self, copy: Copy) -> RestoreReport:
+        with anyio.CancelScope(shield=True):  # Half a restore would be neither state.
+            await self.functions.before_cell(self)
+            missing = await copy.restore(self)
+        return RestoreReport(missing, {name: why for name, why in copy.uncopied.items() if name not in missing})
+
+    async def branch(self, state: SavedState, seed: int | None, *, recover: bool) -> Session:
+        """A new session that starts from a checkpoint. This needs no turn of the present one."""
+        self.check_open()
+        branch = Session(self.backend, dataclasses.replace(self.settings, recover=recover), self)
+        branch.functions = self.functions.copy()
+        try:
+            branch._tell(RestoreReport((await branch.restore(state)).missing))
+            if seed is not None:
+                await branch.call("jupyter.kernel.shell.seeding:reseed", {"seed": seed})
+        except BaseException:
+            await branch.close()
+            raise
+        return branch
+
+    async def branching_point(self, *, exact: bool, force: bool = False) -> SavedState:
+        """A checkpoint for `branch`."""
+        state = await self.checkpoint(exact=exact, force=force)
+        if self.folder.is_tracked:
+            await self.folder.note_open_files()
+        return state
+
+    async def fork(self, *, exact: bool, force: bool, seed: int | None) -> Session:
+        state = await self.branching_point(exact=exact, force=force)
+        try:
+            return await self.branch(state, seed, recover=self.settings.recover)
+        finally:
+            core.spawn(self.release(state))
+
+    async def save(self, path: str | os.PathLike[str]) -> dict[str, str]:
+        return await copied.save(self, path)
+
+    async def load(self, path: str | os.PathLike[str]) -> dict[str, str]:
+        await self.functions.before_cell(self)
+        missing = await copied.load(self, path)
+        self._start_over(self.transcript.with_note("A saved state was loaded here."))
+        return missing
+
+    # Recovery
+
+    async def _keep_recovery_point(self) -> None:
+        if not self.settings.recover or self._recovery_version == self.version or self.undo_point is not None:
+            return
+        try:
+            point = await self.checkpoint(exact=False, for_recovery=True)
+        except (CheckpointError, KernelError) as error:
+            self.check_open()
+            if self._recovery_refusal is None:
+                self._notes.append(f"A crash cannot be undone for now. {error}")
+            # The last good point is kept: its variables are better than none.
+            self._recovery_refusal = str(error)
+        else:
+            self._drop_recovery_point()
+            self._recovery_point, self._recovery_refusal = point, None
+        self._recovery_version = self.version
+
+    def _drop_recovery_point(self) -> None:
+        if self._recovery_point is not None:
+            core.spawn(self.release(self._recovery_point))
+        self._recovery_point, self._recovery_version = None, -1
+
+    async def _after_loss(self, cause: str) -> None:
+        point, refusal = self.undo_point or self._recovery_point, self._recovery_refusal
         if point is not None and not self._closing:
+            is_behind = point is self._recovery_point and (refusal or self._recovery_version != self.version)
             try:
-                await self._replace_kernel(self._recovery.start_kernel)
-            except (CheckpointError, KernelError) as error:
-                self._recovery.drop()
+                report = await self._recover(point)
+            except LangcodeError as error:
+                self._drop_recovery_point()
                 refusal = str(error)
             else:
-                self.transcript, self._recovery.is_stale = point.transcript, False
                 log.info("Session %s recovered its variables.", self.id)
-                self._state_lost |= recovery_is_behind
-                when = "the latest changes to them" if recovery_is_behind else "this cell"
-                self._notes.append(
-                    f"{cause}. Variables are as they were before {when}; files are not rolled back."
-                )
+                self.transcript, self._has_state = point.transcript, True
+                self._state_lost |= bool(is_behind)
+                # The files of cells that ended well are never undone.
+                self._recovered = None if is_behind else point
+                when = "the latest changes to them" if is_behind else "this cell"
+                if point.files is None or is_behind:
+                    self._notes.append(f"{cause}. Variables are as they were before {when}; files are not rolled back.")
+                else:
+                    self._notes.append(f"{cause}. Variables and files are as they were before {when}.")
+                self._tell(report)
                 return
+        self.version += 1
         if self._has_state:
             self._has_state, self._state_lost = False, True
             why = f" They could not be recovered. {refusal}" if refusal else ""
@@ -140,146 +304,23 @@ class Session:
             )
             self.transcript = self.transcript.with_note("The kernel's state was lost here.")
 
-    async def restart(self) -> None:
-        self._recovery.drop()
-        kernel, self.kernel = self.kernel, None
-        self._has_state, self._state_lost, self._notes = False, False, []
-        self.transcript = self.transcript.with_note("The kernel was restarted here.")
-        await self._replace_kernel(
-            self.backend.start if kernel is None else lambda: self.backend.restart(kernel)
-        )
-
-    # Running
-
-    async def run(self, cell: Cell) -> None:
-        """Put the result in the cell's mailbox, then get ready for the next one."""
-        await self._execute(cell, is_query=False)
-        before = self.transcript
-        gave_up = await self._settle(cell)
-        result = cell.conclude(self._notes, state_lost=self._state_lost)
-        self._notes, self._state_lost = [], False
-        log.debug("Session %s ended cell %s with status %s.", self.id, cell.id, result.status)
-        cell.mailbox.finish(result)
-        if self._closing is None:
-            if not gave_up and cell.was_heard:
-                self.transcript = before.with_cell(cell.code, result.events)
-            with contextlib.suppress(KernelError):  # The next cell tries again, and raises.
-                await self.ready()
-                await self._keep_recovery_point()
-
-    async def call(
-        self,
-        target: str,
-        arguments: dict[str, Any],
-        *,
-        uses: tuple[str, ...] = (),
-        buffers: list[bytes] | None = None,
-        seconds: float | None = QUERY_SECONDS,
-    ) -> Any:
-        """Call one of langcode's kernel-side functions. See `_inject.py`."""
-        return await call(lambda source: self.evaluate(source, seconds, buffers), target, arguments, uses)
-
-    async def evaluate(self, source: str, seconds: float | None, buffers: list[bytes] | None = None) -> Any:
-        """The value of an expression, as JSON data. If the caller is cancelled, it is interrupted."""
-        if not (await self.ready()).is_python:
-            raise KernelError("This needs a Python kernel.")
-        cell = query_cell(source, seconds=seconds)
-        cell.buffers = [] if buffers is None else buffers
-        running = core.spawn(self._execute(cell, is_query=True))
+    async def _recover(self, point: SavedState) -> RestoreReport:
+        """The saved state may itself be what broke the last kernel, and would then break every later one."""
+        variables = point.variables
+        if not isinstance(variables, Copy):
+            await self._replace_kernel(lambda: _start_checked(variables))
+            return RestoreReport()
+        points, self.undo_point, self._recovery_point = (self.undo_point, self._recovery_point), None, None
         try:
-            await asyncio.shield(running)
+            return await self._restore_copy(variables)
         finally:
-            cell.stop()
-            with anyio.CancelScope(shield=True):
-                await running
-                if cell.is_stuck or cell.loss:
-                    await self._settle(cell)
-        self.check_open()
-        return read_answer(cell, state_lost=self._state_lost)
-
-    async def _execute(self, cell: Cell, *, is_query: bool) -> None:
-        for _ in range(2):
-            await self.ready()
-            if not is_query:
-                await self.functions.before_cell(self)
-                await self._keep_recovery_point()
-            kernel = await self.ready()
-            self._is_busy, self._cell_id = True, cell.id
-            try:
-                await cell.run(kernel, self.functions.answerer(self))
-            finally:
-                self._is_busy = False
-            if cell.loss is None or cell.was_heard or not kernel.loses_nothing or self._closing:
-                break  # Otherwise the kernel was dead already, and the cell has not run.
-        self._has_state = self._recovery.is_stale = True
-
-    async def _settle(self, cell: Cell) -> bool:
-        """Deal with a cell that did not end by itself. Says whether its kernel had to be given up."""
-        trouble, kernel = cell.trouble, self.kernel
-        if trouble is None:
-            return False
-        if self._closing is not None or kernel is None:
-            cell.stopping, cell.loss, self._state_lost = "stopped", None, True
-            self._notes.append("The cell was stopped because its session was closed.")
-            return True
-        if kernel.loss is not None or (cell.is_stuck and kernel.is_ours):
-            await self._give_up(f"{trouble}, so its kernel was killed" if cell.is_stuck else trouble)
-            return True
-        if cell.is_stuck:
-            trouble += (
-                ". It may still run: this session did not start the kernel, and restarts it only if asked"
-            )
-        self._notes.append(f"{trouble}." if cell.is_stuck or cell.loss else f"{trouble}. Variables are kept.")
-        return False
-
-    async def to_notebook(self) -> dict[str, Any]:
-        return self.transcript.to_notebook(dict(self.backend.kernelspec))
-
-    # Time travel
-
-    async def checkpoint(self, *, force: bool = False) -> SavedState:
-        kernel = await self.ready()
-        async with self._changing_processes(CheckpointError, "The checkpoint"):
-            state = SavedState(self.backend, await kernel.checkpoint(force=force), self.transcript)
-            self.saved.add(state)
-        return state
-
-    async def release(self, state: SavedState) -> None:
-        if state in self.saved:
-            await state.variables.close()
-            self.saved.discard(state)
-
-    async def restore(self, state: SavedState) -> None:
-        if state.backend is not self.backend:
-            raise CheckpointError(
-                "This checkpoint is of another session, and not of one related to it by fork()."
-            )
-        await self._replace_kernel(state.variables.start_kernel)
-        self._recovery.drop()
-        self.transcript, self._has_state, self._state_lost, self._notes = state.transcript, True, False, []
-        log.info("Session %s restored a checkpoint.", self.id)
-
-    async def fork(self, *, force: bool = False) -> Session:
-        state = await self.checkpoint(force=force)
-        branch = Session(self.backend, self.settings, self.transcript.spool)
-        branch.functions = self.functions.copy()
-        try:
-            await branch.restore(state)
-        except BaseException:
-            await branch.close()
-            raise
-        finally:
-            core.spawn(self.release(state))
-        return branch
-
-    async def _keep_recovery_point(self) -> None:
-        if note := await self._recovery.save():
-            self._notes.append(note)
+            self.undo_point, self._recovery_point = points
 
     # The end
 
     async def close(self) -> None:
-        self._closing = self._closing or core.spawn(self._close())
+        if self._closing is None:
+            self._closing = core.spawn(self._close())
         with anyio.CancelScope(shield=True):
             await asyncio.shield(self._closing)
 
@@ -288,10 +329,26 @@ class Session:
             self._change.cancel()
         async with self._changing:
             await asyncio.gather(*map(self.release, list(self.saved)))
+            if (removal := self.folder.close()) and self.kernel is not None and not self._is_busy:
+                with contextlib.suppress(KernelError):
+                    await evaluate_in(self.kernel, removal, seconds=GRACE_SECONDS)
             if self.kernel is not None:
                 await self.kernel.close(gently=not self._is_busy)
             log.info("Session %s closed.", self.id)
             self.backend.sessions -= 1
             if not self.backend.sessions:
                 self.transcript.spool.close()
+                await self._copies.close()
                 await self.backend.close()
+
+
+async def _start_checked(state: KernelState) -> Kernel:
+    kernel = await state.start_kernel()
+    try:
+        await evaluate_in(kernel, _RUNS_CODE, seconds=GRACE_SECONDS)
+    except BaseException as error:
+        await kernel.close()
+        if isinstance(error, KernelError):
+            raise CheckpointError("The saved state does not run code either.") from error
+        raise
+    return kernel

@@ -62,16 +62,18 @@ class _FileRoute(Route):
         return ""
 
     def unload(self, text: str) -> bytes:
-        return os.pread(self._file.fileno(), CHUNK_BYTES, 0)
+        with open(self._file.fileno(), "rb", closefd=False) as unbuffered:  # The kernel wrote past our buffer.
+            unbuffered.seek(0)
+            return unbuffered.read(CHUNK_BYTES)
 
     def close(self) -> None:
+        self._file.close()
         with contextlib.suppress(OSError):
             os.unlink(self._path)
-        self._file.close()
 
 
 def route_to(kernel: Kernel) -> Route:
-    if placement := getattr(kernel, "placement", None):
-        return _FileRoute(placement.site.folder)
+    if kernel.shared_folder is not None:
+        return _FileRoute(kernel.shared_folder)
     # Buffers come back on iopub, which would also send them to the browser of a notebook's owner.
     return _BufferRoute() if kernel.carries_buffers and kernel.is_ours else Route()

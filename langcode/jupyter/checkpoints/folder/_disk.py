@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import threading
 import weakref
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 from langcode._concurrency import call_user
 from langcode.errors import CheckpointError, KernelError
+from langcode.jupyter._inject import expression
 from langcode.jupyter.workspace._requests import Session
 
 
@@ -21,6 +24,7 @@ class Disk:
     def __init__(self, *, is_local: bool) -> None:
         self.root = self.store = ""
         self._is_local = is_local
+        self._remove_store: Callable[[], object] = lambda: None
 
     @classmethod
     async def open(cls, session: Session) -> Disk:
@@ -28,7 +32,7 @@ class Disk:
         disk = cls(is_local=folder is not None)
         disk.root, disk.store = await disk.call(session, "scanning:locate", root=folder)
         if folder is not None:
-            weakref.finalize(disk, _remove_store, disk.store, os.getpid())
+            disk._remove_store = weakref.finalize(disk, _remove_store, disk.store, os.getpid())
         return disk
 
     @property
@@ -47,6 +51,14 @@ class Disk:
             return await call_user(function, None, **arguments)
         except (KernelError, OSError) as error:
             raise CheckpointError(f"The working folder cannot be tracked: {str(error).rstrip('.')}.") from error
+
+    def close(self) -> str | None:
+        """Delete a local store. For a remote one, return an expression with which a kernel can."""
+        if self._is_local:
+            threading.Thread(target=self._remove_store).start()
+            return None
+        arguments = {"store": self.store, "digests": None}
+        return expression("jupyter.kernel.folder.contents:forget", arguments, with_sources=True)
 
 
 def _remove_store(store: str, owner: int) -> None:

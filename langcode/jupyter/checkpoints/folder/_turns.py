@@ -122,14 +122,14 @@ class SessionFolder:
             with contextlib.suppress(KernelError):
                 self._open = set(await self._session.call("jupyter.kernel.folder.scanning:open_for_writing", arguments))
 
-    async def close(self, *, is_last: bool) -> None:
-        """Call this while the kernel is alive, since a remote store is deleted through it."""
+    def close(self) -> str | None:
+        """Returns an expression that deletes a remote store, for the last user's kernel to evaluate."""
         self._own = None
         self._shared.users.discard(self)
-        if is_last and (history := self._shared.history) is not None:
-            self._shared.history = None
-            with contextlib.suppress(CheckpointError):
-                await history.disk.call(self._session, "contents:forget", store=history.disk.store, digests=None)
+        if self._shared.users or (history := self._shared.history) is None:
+            return None
+        self._shared.history = None
+        return history.disk.close()
 
     async def _catch_up(self) -> History:
         shared = self._shared
