@@ -15,11 +15,13 @@ from langcode.jupyter._limits import Limits
 from langcode.jupyter._sandbox import Sandbox
 from langcode.jupyter._server import JupyterServer
 from langcode.jupyter.changes._records import Change, Changes
+from langcode.jupyter.checkpoints.folder import FileTracking
 from langcode.jupyter.client import AsyncJupyter, Jupyter
 from langcode.jupyter.client._cell_stream import AsyncCellStream, CellStream, EventHandler
 from langcode.jupyter.client._checkpoint import Checkpoint
 from langcode.jupyter.client._files import AsyncFiles, Files
 from langcode.jupyter.client._pool import KernelPool, Lease
+from langcode.jupyter.client._preview import AsyncPreview, Preview
 from langcode.jupyter.output._events import (
     CellException,
     ExecutionEvent,
@@ -27,8 +29,6 @@ from langcode.jupyter.output._events import (
     ImageString,
     Status,
 )
-from langcode.jupyter.checkpoints.folder import FileTracking
-from langcode.jupyter.client._preview import AsyncPreview, Preview
 from langcode.jupyter.session._saved import RestoreReport
 from langcode.jupyter.workspace import FileInfo, Variable
 
@@ -36,6 +36,7 @@ __all__ = [
     "AsyncCellStream",
     "AsyncFiles",
     "AsyncJupyter",
+    "AsyncPreview",
     "CellException",
     "CellStream",
     "CellTimeoutError",
@@ -51,11 +52,8 @@ __all__ = [
     "ExecutionResult",
     "Executor",
     "FileInfo",
-    "Files",
     "FileTracking",
-    "Preview",
-    "AsyncPreview",
-    "RestoreReport",
+    "Files",
     "Hazard",
     "Holding",
     "ImageString",
@@ -64,6 +62,8 @@ __all__ = [
     "KernelPool",
     "Lease",
     "Limits",
+    "Preview",
+    "RestoreReport",
     "Sandbox",
     "Status",
     "Stopping",

@@ -26,13 +26,13 @@ from langcode._text import clip
 from langcode.errors import CellTimeoutError, CheckpointError, EvaluationError, NoAnswerError, UsageTypeError
 from langcode.jupyter._executor import Executor
 from langcode.jupyter._inject import call
-from langcode.jupyter.client import AsyncJupyter, Jupyter, as_async, as_sync, check_usable
 from langcode.jupyter.changes._records import Changes
 from langcode.jupyter.changes._snapshot import Snapshot, changes_since, take_snapshot
+from langcode.jupyter.client import AsyncJupyter, Jupyter, as_async, as_sync, check_usable
 from langcode.jupyter.client._checkpoint import Checkpoint, state_of
 from langcode.jupyter.client._handle import Handle
-from langcode.jupyter.session._query import QUERY_SECONDS
 from langcode.jupyter.output._events import ExecutionEvent, ExecutionResult
+from langcode.jupyter.session._query import QUERY_SECONDS
 
 OnEvent = Callable[[ExecutionEvent], Awaitable[object]]
 

@@ -23,8 +23,14 @@ def test_a_preview_shows_and_undoes_and_a_commit_does_not_run_again(either, tmp_
     code = "rows.append(3); new = 1; del old; send(); open('notes.txt', 'w').write('a\\nB\\n'); print('done')"
     with either.preview(code) as preview:
         changes = preview.changes
-        assert {each.name: each.kind for each in changes.variables} == {"rows": "changed", "new": "added", "old": "removed"}
-        assert changes.files == (Change("notes.txt", "changed", "3 → 2 lines", "@@ -1,3 +1,2 @@\n a\n-b\n-c\n+B"),)
+        assert {each.name: each.kind for each in changes.variables} == {
+            "rows": "changed",
+            "new": "added",
+            "old": "removed",
+        }
+        assert changes.files == (
+            Change("notes.txt", "changed", "3 → 2 lines", "@@ -1,3 +1,2 @@\n a\n-b\n-c\n+B"),
+        )
         assert (preview.result.text.strip(), changes.calls, changes.unknown) == ("done", ("send",), ())
         assert (either.get("rows"), (tmp_path / "notes.txt").read_text()) == ([1, 2], "a\nb\nc\n")
         assert str(preview.commit()) == ""
@@ -45,7 +51,9 @@ def test_a_preview_that_crashes_or_times_out_leaves_the_session_as_it_was(either
 
 
 @pytest.mark.parametrize(
-    "move", [lambda j: j.run_cell("1"), lambda j: j.set("y", 1), lambda j: j.restart()], ids=["cell", "set", "restart"]
+    "move",
+    [lambda j: j.run_cell("1"), lambda j: j.set("y", 1), lambda j: j.restart()],
+    ids=["cell", "set", "restart"],
 )
 def test_a_commit_refuses_once_the_session_has_moved_on(jupyter, move):
     preview = jupyter.preview("x = 1")

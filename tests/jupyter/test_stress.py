@@ -65,7 +65,12 @@ def test_a_full_temporary_folder_leaves_a_marked_gap_in_the_notebook(jupyter, tm
     jupyter.run_cell("print('y' * 100_000)")
     jupyter.run_cell("'last'")
     cells = json.loads(jupyter.to_notebook(tmp_path / "out.ipynb").read_text())["cells"]
-    assert [cell["source"][0][:19] for cell in cells] == ["'first'", "One cell is missing", "print('y' * 100_000", "'last'"]
+    assert [cell["source"][0][:19] for cell in cells] == [
+        "'first'",
+        "One cell is missing",
+        "print('y' * 100_000",
+        "'last'",
+    ]
 
 
 OUT_OF_DESCRIPTORS = """
@@ -93,7 +98,9 @@ with Jupyter.local() as jupyter:
 
 
 def test_a_host_without_descriptors_says_so_and_carries_on(tmp_path):
-    done = subprocess.run([sys.executable, "-c", OUT_OF_DESCRIPTORS], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", OUT_OF_DESCRIPTORS], cwd=tmp_path, capture_output=True, text=True
+    )
     assert done.stdout.splitlines() == ["True True"] * 4 + ["1"], done.stderr
 
 
@@ -102,7 +109,11 @@ def test_the_log_has_ids_and_neither_code_nor_output(caplog):
     with Jupyter.local(KERNEL_ENV, recover=True) as jupyter:
         jupyter.restore(jupyter.checkpoint())
         result = jupyter.run_cell("print('hunter2'); import os; os._exit(1)")
-    told = [(record.levelname, record.getMessage()) for record in caplog.records if jupyter.id in record.getMessage()]
+    told = [
+        (record.levelname, record.getMessage())
+        for record in caplog.records
+        if jupyter.id in record.getMessage()
+    ]
     (death,) = [message for level, message in told if level == "WARNING"]
     assert result.events[0].cell_id in death
     assert result.events[0].time <= result.time

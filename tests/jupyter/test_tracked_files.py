@@ -53,9 +53,8 @@ def jupyter(folder):
 @pytest.fixture(params=["exact", "copied", "sandboxed", "remote"])
 def anywhere(request, folder):
     if request.param == "remote":
-        with executor.JupyterServer.launch(cwd=folder) as server:
-            with Jupyter.remote(server.url, server.token, track_files=True) as session:
-                yield session
+        with executor.JupyterServer.launch(cwd=folder) as server, Jupyter.remote(server.url, server.token, track_files=True) as session:
+            yield session
         return
     if request.param == "sandboxed":
         request.getfixturevalue("bubblewrap")
@@ -82,7 +81,11 @@ def test_files_go_back_whoever_wrote_them_and_a_persons_work_stays(anywhere, fol
     anywhere.files.write("upload.csv", "a,b")
     report = anywhere.restore(point)
     assert list(report.files_left) == ["keep.txt", "made", "made/notes.txt", "upload.csv"]
-    assert [(folder / name).read_text() for name in ("keep.txt", "made/notes.txt", "upload.csv")] == ["edited", "added", "a,b"]
+    assert [(folder / name).read_text() for name in ("keep.txt", "made/notes.txt", "upload.csv")] == [
+        "edited",
+        "added",
+        "a,b",
+    ]
     assert (folder / "sub" / "data.bin").read_bytes() == b"\0\1"
 
     with anywhere.fork(exact=False) as branch:
@@ -102,7 +105,10 @@ def test_an_edit_between_two_cells_survives_the_undoing_of_both(jupyter, folder)
 
 def test_a_change_that_keeps_the_size_and_the_time_is_seen(jupyter, folder):
     point = jupyter.checkpoint()
-    run(jupyter, "import os; s = os.stat('keep.txt'); open('keep.txt', 'r+').write('ONE'); os.utime('keep.txt', ns=(0, s.st_mtime_ns))")
+    run(
+        jupyter,
+        "import os; s = os.stat(p := 'keep.txt'); open(p, 'r+').write('ONE'); os.utime(p, ns=(0, s.st_mtime_ns))",
+    )
     jupyter.restore(point)
     assert (folder / "keep.txt").read_text() == "one\ntwo\n"
 
@@ -129,7 +135,9 @@ def test_random_operations_are_undone_and_redone(jupyter, folder, seed):
         lines = []
         for _ in range(12):
             a, b = ("/".join(chance.choices(["sub", "keep.txt", "c"], k=chance.randint(1, 3))) for _ in "ab")
-            operation = chance.choice(OPERATIONS).format(n=chance.randrange(3), mode=chance.choice([0o700, 0o755, 0o555]))
+            operation = chance.choice(OPERATIONS).format(
+                n=chance.randrange(3), mode=chance.choice([0o700, 0o755, 0o555])
+            )
             lines.append(f"a, b = {a!r}, {b!r}\nwith contextlib.suppress(OSError): {operation}")
         run(jupyter, "\n".join(lines))
         points.append((jupyter.checkpoint(), listing(folder)))
@@ -160,7 +168,10 @@ def test_nothing_outside_the_folder_is_touched(jupyter, folder, trick):
 
 def test_a_folder_that_became_a_link_is_not_followed(jupyter, folder):
     point = jupyter.checkpoint()
-    run(jupyter, "import os; os.rename('../project', '../other'); os.symlink('other', '../project'); os.unlink('keep.txt')")
+    run(
+        jupyter,
+        "import os; os.rename('../project', '../other'); os.symlink('other', '../project'); os.unlink('keep.txt')",
+    )
     assert "replaced by a link" in jupyter.restore(point).files_left["."]
     assert not (folder / "keep.txt").exists()
 
@@ -254,7 +265,10 @@ def test_forks_take_turns_and_one_that_waits_can_be_stopped(jupyter, folder):
         waiting.close()
         may_end.set()
         assert (list(first), waiting.result.status, waiting.result.stdout) == ([], "stopped", "")
-        assert [run(each, "import os; os.path.exists('mine')") for each in (jupyter, branch)] == ["False", "True"]
+        assert [run(each, "import os; os.path.exists('mine')") for each in (jupyter, branch)] == [
+            "False",
+            "True",
+        ]
 
 
 def test_bad_options():

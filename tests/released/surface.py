@@ -27,7 +27,16 @@ MODULES = [
     "langcode.models",
     "langcode.tools",
 ]
-GIVEN_NOT_MADE = {"Checkpoint", "CellStream", "AsyncCellStream", "Files", "AsyncFiles", "Lease", "Preview", "AsyncPreview"}
+GIVEN_NOT_MADE = {
+    "Checkpoint",
+    "CellStream",
+    "AsyncCellStream",
+    "Files",
+    "AsyncFiles",
+    "Lease",
+    "Preview",
+    "AsyncPreview",
+}
 """Classes whose constructors only langcode calls."""
 PROTOCOLS = {"__enter__", "__aenter__", "__await__", "__iter__", "__aiter__", "__call__", "__len__"}
 

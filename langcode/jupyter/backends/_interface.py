@@ -101,7 +101,9 @@ class Kernel(ABC):
         return None
 
     async def checkpoint(self, *, force: bool) -> KernelState:
-        raise CheckpointError("An exact checkpoint needs a local Python kernel on Linux. Pass exact=False for a copy of the variables.")
+        raise CheckpointError(
+            "An exact checkpoint needs a local Python kernel on Linux. Pass exact=False for a copy of the variables."
+        )
 
 
 class KernelState(Protocol):

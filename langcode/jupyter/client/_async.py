@@ -10,20 +10,20 @@ from typing import Any, Self
 
 import anyio
 
-from langcode._concurrency import Job, Loop, core, wait
+from langcode._concurrency import Loop, core, wait
 from langcode._durations import Duration
 from langcode.jupyter.client._cell_stream import AsyncCellStream, EventHandler
 from langcode.jupyter.client._checkpoint import Checkpoint, state_of, take_checkpoint
 from langcode.jupyter.client._files import AsyncFiles
 from langcode.jupyter.client._handle import Handle
+from langcode.jupyter.client._map import map_cells
+from langcode.jupyter.client._preview import AsyncPreview, try_cell
 from langcode.jupyter.output._events import ExecutionResult
 from langcode.jupyter.output.notebook import write_notebook
 from langcode.jupyter.session._cell import Cell
 from langcode.jupyter.session._install import INSTALL_TIMEOUT, Installation
-from langcode.jupyter.session._session import Session
 from langcode.jupyter.session._saved import RestoreReport
-from langcode.jupyter.client._map import map_cells
-from langcode.jupyter.client._preview import AsyncPreview, try_cell
+from langcode.jupyter.session._session import Session
 from langcode.jupyter.workspace import _values
 from langcode.jupyter.workspace._calls import Exposed
 from langcode.jupyter.workspace._records import Variable
@@ -68,9 +68,13 @@ class AsyncJupyter(Handle):
         """Write the session's cells and outputs to a notebook file, and return its path."""
         return await anyio.to_thread.run_sync(write_notebook, await self._arun(Session.to_notebook), path)
 
-    async def checkpoint(self, *, force: bool = False, exact: bool = True, files: bool | None = None) -> Checkpoint:
+    async def checkpoint(
+        self, *, force: bool = False, exact: bool = True, files: bool | None = None
+    ) -> Checkpoint:
         """Keep the present state, to go back to with `restore`."""
-        return await self._arun(lambda session: take_checkpoint(session, exact=exact, force=force, files=files))
+        return await self._arun(
+            lambda session: take_checkpoint(session, exact=exact, force=force, files=files)
+        )
 
     async def restore(self, point: Checkpoint) -> RestoreReport:
         """Go back to a checkpoint, and return what did not go back."""

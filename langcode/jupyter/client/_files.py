@@ -5,11 +5,11 @@ from __future__ import annotations
 import builtins
 import functools
 from collections.abc import Awaitable, Callable, Collection
-from typing import TypeVar
-from langcode.jupyter.session._session import Session
 from pathlib import Path
+from typing import TypeVar
 
 from langcode.jupyter.client._handle import Handle
+from langcode.jupyter.session._session import Session
 from langcode.jupyter.workspace import _folder
 from langcode.jupyter.workspace._folder import Content, StrPath
 from langcode.jupyter.workspace._records import FileInfo

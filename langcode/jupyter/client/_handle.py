@@ -13,19 +13,19 @@ from typing import Any, Self, TypeVar
 
 import anyio
 
+from langcode._arguments import check_count
 from langcode._concurrency import Job, core
 from langcode._durations import Duration, to_seconds
-from langcode.errors import KernelError, UsageError, UsageTypeError
+from langcode.errors import UsageError, UsageTypeError
 from langcode.jupyter._limits import Limits
 from langcode.jupyter._sandbox import Sandbox
 from langcode.jupyter.backends._interface import Backend
+from langcode.jupyter.checkpoints.folder import FileTracking
 from langcode.jupyter.client._cell_stream import EventHandler
 from langcode.jupyter.session._cell import Cell
+from langcode.jupyter.session._kernels import Settings
 from langcode.jupyter.session._queue import Queue
 from langcode.jupyter.session._session import Session
-from langcode.jupyter.session._kernels import Settings
-from langcode.jupyter.checkpoints.folder import FileTracking
-from langcode._arguments import check_count
 
 T = TypeVar("T")
 
@@ -282,7 +282,11 @@ def check_usable(jupyter: Handle) -> None:
 
 
 def _settings(
-    timeout: Duration | None, startup_timeout: Duration, limits: Limits, recover: bool, track_files: bool | FileTracking
+    timeout: Duration | None,
+    startup_timeout: Duration,
+    limits: Limits,
+    recover: bool,
+    track_files: bool | FileTracking,
 ) -> Settings:
     if not isinstance(limits, Limits):
         raise UsageError(f"limits takes a Limits(...), not {limits!r}.")

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import anyio
 
@@ -47,13 +46,17 @@ async def try_cell(session: Session, cell: Cell, *, files: bool) -> Outcome:
                 except CheckpointError as error:
                     after = str(error)
             else:
-                changes = Changes(calls=tuple(session.functions.calls_made - snapshot.calls), unknown=(str(after),))
+                changes = Changes(
+                    calls=tuple(session.functions.calls_made - snapshot.calls), unknown=(str(after),)
+                )
         finally:
             with anyio.CancelScope(shield=True):
                 session.undo_point = None
                 report = await session.restore(start)
     remarks = [str(report)] if str(report) else []
-    if isinstance(after, Checkpoint) and (lost := {k: v for k, v in after.uncopied.items() if k not in before.uncopied}):
+    if isinstance(after, Checkpoint) and (
+        lost := {k: v for k, v in after.uncopied.items() if k not in before.uncopied}
+    ):
         remarks.append(f"These could not be copied, so a commit would lack them: {list_reasons(lost)}.")
     changes = dataclasses.replace(changes, unknown=(*changes.unknown, *remarks))
     return Outcome(result, changes, report, after, session.version)

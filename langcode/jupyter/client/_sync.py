@@ -17,15 +17,15 @@ from langcode.jupyter.client._cell_stream import CellStream, EventHandler
 from langcode.jupyter.client._checkpoint import Checkpoint, state_of, take_checkpoint
 from langcode.jupyter.client._files import Files
 from langcode.jupyter.client._handle import Handle
+from langcode.jupyter.client._map import map_cells
+from langcode.jupyter.client._preview import Preview, try_cell
 from langcode.jupyter.output._events import ExecutionResult
 from langcode.jupyter.output.notebook import write_notebook
 from langcode.jupyter.session._cell import Cell
 from langcode.jupyter.session._install import INSTALL_TIMEOUT, Installation
-from langcode.jupyter.session._session import Session
 from langcode.jupyter.session._kernels import Settings
 from langcode.jupyter.session._saved import RestoreReport
-from langcode.jupyter.client._map import map_cells
-from langcode.jupyter.client._preview import Preview, try_cell
+from langcode.jupyter.session._session import Session
 from langcode.jupyter.workspace import _values
 from langcode.jupyter.workspace._calls import Exposed
 from langcode.jupyter.workspace._records import Variable

@@ -7,7 +7,7 @@ import contextlib
 import os
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,8 @@ class KernelHolder(ABC):
         self.settings = settings
         self.kernel: Kernel | None = None
         self.functions = ExposedFunctions()
+        self.side_cells: set[Cell] = set()
+        """Those of `evaluate`, `preview` and `map`. They are in no queue, and `stop_execution` stops them all."""
         self._is_fork = is_fork
         self._pid = os.getpid()
         self._has_state = self._state_lost = self._is_busy = False
@@ -74,7 +76,9 @@ class KernelHolder(ABC):
         self.check_open()
         if self.kernel is not None and self.kernel.loss is not None:
             await self._give_up(f"{self.kernel.loss.cause} before this cell")
-        return self.kernel or await self._replace_kernel(self.backend.start_own if self._is_fork else self.backend.start)
+        return self.kernel or await self._replace_kernel(
+            self.backend.start_own if self._is_fork else self.backend.start
+        )
 
     @abstractmethod
     async def _after_loss(self, cause: str) -> None:
@@ -131,14 +135,26 @@ class KernelHolder(ABC):
         seconds: float | None = QUERY_SECONDS,
     ) -> Any:
         """Call one of langcode's kernel-side functions. See `_inject.py`."""
-        return await call(lambda source: self._query(source, seconds, buffers), target, arguments, uses)
 
-    async def _query(self, source: str, seconds: float | None, buffers: list[bytes] | None = None) -> Any:
-        """The value of an expression, as JSON data. If the caller is cancelled, it is interrupted."""
+        async def evaluate(source: str) -> Any:
+            cell = query_cell(source, seconds=seconds)
+            cell.buffers = [] if buffers is None else buffers
+            return await self._query(cell)
+
+        return await call(evaluate, target, arguments, uses)
+
+    @contextlib.contextmanager
+    def _stoppable(self, cell: Cell) -> Iterator[None]:
+        self.side_cells.add(cell)
+        try:
+            yield
+        finally:
+            self.side_cells.discard(cell)
+
+    async def _query(self, cell: Cell) -> Any:
+        """The value of a query, as JSON data. If the caller is cancelled, it is interrupted."""
         if not (await self.ready()).is_python:
             raise KernelError("This needs a Python kernel.")
-        cell = query_cell(source, seconds=seconds)
-        cell.buffers = [] if buffers is None else buffers
         try:
             await run_to_end(cell, self._execute(cell))
         finally:

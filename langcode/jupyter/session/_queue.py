@@ -39,7 +39,9 @@ class Queue:
             )
 
     def _waits_for(self, other: object) -> bool:
-        return other is self.session or (isinstance(other, Session) and other.folder.takes_turns_with(self.session.folder))
+        return other is self.session or (
+            isinstance(other, Session) and other.folder.takes_turns_with(self.session.folder)
+        )
 
     @property
     def _current(self) -> Queue:

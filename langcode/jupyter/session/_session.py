@@ -25,7 +25,7 @@ from langcode.jupyter.checkpoints.folder import SessionFolder
 from langcode.jupyter.output._events import ExecutionResult
 from langcode.jupyter.session._cell import GRACE_SECONDS, Cell, run_to_end
 from langcode.jupyter.session._kernels import KernelHolder, Settings
-from langcode.jupyter.session._query import evaluate_in
+from langcode.jupyter.session._query import evaluate_in, query_cell
 from langcode.jupyter.session._saved import RestoreReport, SavedState
 from langcode.jupyter.session._transcript import Spool, Transcript
 
@@ -48,8 +48,6 @@ class Session(KernelHolder):
         self.transcript: Transcript = Transcript(parent.transcript.spool if parent else Spool())
         self.folder: SessionFolder = SessionFolder(self, settings.tracking, parent.folder if parent else None)
         self.saved: set[SavedState] = set()
-        self.side_cells: set[Cell] = set()
-        """Those of a preview or a `map`. They are in no queue, and `stop_execution` stops them all."""
         self.version = 0
         """Goes up with everything that may change the variables."""
         self.undo_point: SavedState | None = None
@@ -77,11 +75,8 @@ class Session(KernelHolder):
 
     async def run_now(self, cell: Cell) -> ExecutionResult:
         """Run a cell for a caller that has the turn. If that caller is cancelled, the cell is stopped."""
-        self.side_cells.add(cell)
-        try:
+        with self._stoppable(cell):
             result = await run_to_end(cell, self._run(cell))
-        finally:
-            self.side_cells.discard(cell)
         self._add_to_transcript(cell, result)
         return result
 
@@ -96,7 +91,9 @@ class Session(KernelHolder):
             span.content("langcode.cell.code", cell.code)
             span.content("langcode.cell.output", result.text)
             if result.error:
-                span.fail(result.exception.name if result.status == "error" and result.exception else result.status)
+                span.fail(
+                    result.exception.name if result.status == "error" and result.exception else result.status
+                )
         return result
 
     async def _run_untraced(self, cell: Cell) -> ExecutionResult:
@@ -114,7 +111,9 @@ class Session(KernelHolder):
             elif self._recovered.files is not None:
                 self._tell(RestoreReport(files_left=await self.folder.restore(self._recovered.files)))
         if self.folder.shared_files:
-            self._notes.append(f"Other sessions see this fork's changes. {RestoreReport(files_left=self.folder.shared_files)}")
+            self._notes.append(
+                f"Other sessions see this fork's changes. {RestoreReport(files_left=self.folder.shared_files)}"
+            )
         result = cell.conclude(self._notes, state_lost=self._state_lost)
         result.missing = self._missing
         self._notes, self._missing, self._state_lost = [], {}, False
@@ -123,9 +122,10 @@ class Session(KernelHolder):
 
     async def evaluate(self, source: str, seconds: float | None) -> Any:
         """The value of a caller's expression, which may do whatever a cell may."""
-        async with self.folder.turn():
-            await self.folder.before_cells()
-            return await self.change(lambda: self._query(source, seconds))
+        with self._stoppable(cell := query_cell(source, seconds=seconds)):
+            async with self.folder.turn(cell.waiting()):
+                await self.folder.before_cells()
+                return await self.change(lambda: self._query(cell))
 
     async def change(self, work: Callable[[], Awaitable[T]]) -> T:
         """Do something other than a cell that may change the variables."""
@@ -163,7 +163,12 @@ class Session(KernelHolder):
     # Checkpoints
 
     async def checkpoint(
-        self, *, exact: bool = True, force: bool = False, files: bool | None = None, for_recovery: bool = False
+        self,
+        *,
+        exact: bool = True,
+        force: bool = False,
+        files: bool | None = None,
+        for_recovery: bool = False,
     ) -> SavedState:
         """`files` defaults to whether they are tracked."""
         seconds = _RECOVERY_FORK_SECONDS if for_recovery else None
@@ -173,7 +178,11 @@ class Session(KernelHolder):
                 mark = await self.folder.mark()
         try:
             async with self._changing_processes(_NoAnswerError, "The checkpoint", seconds):
-                self.saved.add(state := SavedState(self.backend, await kernel.checkpoint(force=force), mark, self.transcript))
+                self.saved.add(
+                    state := SavedState(
+                        self.backend, await kernel.checkpoint(force=force), mark, self.transcript
+                    )
+                )
         except CheckpointError as refusal:
             if exact or not kernel.is_python or isinstance(refusal, _NoAnswerError):
                 raise
@@ -211,7 +220,9 @@ class Session(KernelHolder):
         with anyio.CancelScope(shield=True):  # Half a restore would be neither state.
             await self.functions.before_cell(self)
             missing = await copy.restore(self)
-        return RestoreReport(missing, {name: why for name, why in copy.uncopied.items() if name not in missing})
+        return RestoreReport(
+            missing, {name: why for name, why in copy.uncopied.items() if name not in missing}
+        )
 
     async def branch(self, state: SavedState, seed: int | None, *, recover: bool) -> Session:
         """A new session that starts from a checkpoint. This needs no turn of the present one."""
@@ -290,7 +301,9 @@ class Session(KernelHolder):
                 self._recovered = None if is_behind else point
                 when = "the latest changes to them" if is_behind else "this cell"
                 if point.files is None or is_behind:
-                    self._notes.append(f"{cause}. Variables are as they were before {when}; files are not rolled back.")
+                    self._notes.append(
+                        f"{cause}. Variables are as they were before {when}; files are not rolled back."
+                    )
                 else:
                     self._notes.append(f"{cause}. Variables and files are as they were before {when}.")
                 self._tell(report)

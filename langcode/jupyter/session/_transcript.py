@@ -77,7 +77,9 @@ class Transcript:
 
     def _with(self, record: dict[str, Any]) -> Transcript:
         try:
-            return Transcript(self.spool, self.spool.append(json.dumps([self.last, self.left_out, record]).encode()))
+            return Transcript(
+                self.spool, self.spool.append(json.dumps([self.last, self.left_out, record]).encode())
+            )
         except OSError:  # A full disk must not fail the cell.
             return Transcript(self.spool, self.last, self.left_out + 1)
 

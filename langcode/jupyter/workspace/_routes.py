@@ -62,7 +62,9 @@ class _FileRoute(Route):
         return ""
 
     def unload(self, text: str) -> bytes:
-        with open(self._file.fileno(), "rb", closefd=False) as unbuffered:  # The kernel wrote past our buffer.
+        with open(
+            self._file.fileno(), "rb", closefd=False
+        ) as unbuffered:  # The kernel wrote past our buffer.
             unbuffered.seek(0)
             return unbuffered.read(CHUNK_BYTES)
 

@@ -50,7 +50,9 @@ class Disk:
             function = getattr(import_module(f"langcode.jupyter.kernel.folder.{module}"), name)
             return await call_user(function, None, **arguments)
         except (KernelError, OSError) as error:
-            raise CheckpointError(f"The working folder cannot be tracked: {str(error).rstrip('.')}.") from error
+            raise CheckpointError(
+                f"The working folder cannot be tracked: {str(error).rstrip('.')}."
+            ) from error
 
     def close(self) -> str | None:
         """Delete a local store. For a remote one, return an expression with which a kernel can."""

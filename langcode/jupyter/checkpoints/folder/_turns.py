@@ -39,7 +39,9 @@ class _Shared:
 class SessionFolder:
     """Lives on the core loop. Until a mark is made, nothing is scanned."""
 
-    def __init__(self, session: Session, options: FileTracking | None, parent: SessionFolder | None = None) -> None:
+    def __init__(
+        self, session: Session, options: FileTracking | None, parent: SessionFolder | None = None
+    ) -> None:
         self._session = session
         self._shared: _Shared = parent._shared if parent else _Shared(options)
         self._shared.users.add(self)
@@ -117,10 +119,14 @@ class SessionFolder:
     async def note_open_files(self, mark: Mark | None = None) -> None:
         """Ask the kernel which files it is writing, of those changed since the mark or else of all."""
         history = self._shared.history
-        if history is not None and (paths := [*(history.entries if mark is None else mark.earlier), *self._open]):
+        if history is not None and (
+            paths := [*(history.entries if mark is None else mark.earlier), *self._open]
+        ):
             arguments = {"root": history.disk.root, "paths": paths}
             with contextlib.suppress(KernelError):
-                self._open = set(await self._session.call("jupyter.kernel.folder.scanning:open_for_writing", arguments))
+                self._open = set(
+                    await self._session.call("jupyter.kernel.folder.scanning:open_for_writing", arguments)
+                )
 
     def close(self) -> str | None:
         """Returns an expression that deletes a remote store, for the last user's kernel to evaluate."""
