@@ -11,7 +11,7 @@ run: $(VENV)/.for-run
 	$(BIN)/langcode run notebooks/quickstart.ipynb
 
 test: $(VENV)/.for-development
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not slow"
 
 lint: $(VENV)/.for-development
 	$(BIN)/ruff check

@@ -53,7 +53,10 @@ def jupyter(folder):
 @pytest.fixture(params=["exact", "copied", "sandboxed", "remote"])
 def anywhere(request, folder):
     if request.param == "remote":
-        with executor.JupyterServer.launch(cwd=folder) as server, Jupyter.remote(server.url, server.token, track_files=True) as session:
+        with (
+            executor.JupyterServer.launch(cwd=folder) as server,
+            Jupyter.remote(server.url, server.token, track_files=True) as session,
+        ):
             yield session
         return
     if request.param == "sandboxed":

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable, Generator, Iterable
+from collections.abc import AsyncIterator, Generator, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 
@@ -27,6 +27,10 @@ from langcode.jupyter.session._session import Session
 from langcode.jupyter.workspace import _values
 from langcode.jupyter.workspace._calls import Exposed
 from langcode.jupyter.workspace._records import Variable
+from langcode.jupyter.workspace._state import expose_mcp
+
+if TYPE_CHECKING:
+    from langcode.tools import Approver, Tool
 
 
 class AsyncJupyter(Handle):
@@ -128,10 +132,28 @@ class AsyncJupyter(Handle):
         """Return the kernel's variables, by name, each with its type and a short summary."""
         return await self._arun(_values.describe)
 
-    async def expose(self, function: Callable[..., Any], name: str | None = None) -> None:
+    async def expose(
+        self, function: object, name: str | None = None, *, approve: Approver | None = None
+    ) -> None:
         """Let cells call a function on the host. An async one runs in the event loop that exposes it."""
-        exposed = Exposed(function, name, Loop.current())
+        exposed = Exposed(function, name, Loop.current(), approve)
         await self._arun(lambda session: session.functions.expose(session, exposed))
+
+    async def expose_mcp(
+        self,
+        server: object,
+        name: str | None = None,
+        *,
+        approve: Approver | None = None,
+        environ: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> dict[str, Tool]:
+        """Let cells call an MCP server's tools. A client that is connected already stays yours to close."""
+        return await expose_mcp(self._arun, server, name, Loop.current(), approve, environ, headers)
+
+    async def withdraw(self, name: str) -> None:
+        """Take back an exposed function, an MCP server or one of its tools."""
+        await self._arun(lambda session: session.functions.withdraw(session, name))
 
     async def install(
         self,

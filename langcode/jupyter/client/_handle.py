@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import anyio
 
@@ -26,6 +26,9 @@ from langcode.jupyter.session._cell import Cell
 from langcode.jupyter.session._kernels import Settings
 from langcode.jupyter.session._queue import Queue
 from langcode.jupyter.session._session import Session
+
+if TYPE_CHECKING:
+    from langcode.tools import Tool
 
 T = TypeVar("T")
 
@@ -207,6 +210,11 @@ class Handle:
     def tracks_files(self) -> bool:
         """Whether checkpoints cover the working folder unless told otherwise."""
         return self._session.folder.is_tracked
+
+    @property
+    def exposed(self) -> dict[str, Tool]:
+        """The functions that cells can call, by what a cell writes, such as "price" or "shop.stock"."""
+        return self._session.functions.tools
 
     def stop_execution(self) -> None:
         """Interrupt the running cell, if there is one. This never blocks, and is safe from any thread."""

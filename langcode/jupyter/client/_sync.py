@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from langcode._concurrency import callers, core
 from langcode._durations import Duration
@@ -29,6 +29,10 @@ from langcode.jupyter.session._session import Session
 from langcode.jupyter.workspace import _values
 from langcode.jupyter.workspace._calls import Exposed
 from langcode.jupyter.workspace._records import Variable
+from langcode.jupyter.workspace._state import expose_mcp
+
+if TYPE_CHECKING:
+    from langcode.tools import Approver, Tool
 
 
 class Jupyter(Handle):
@@ -256,19 +260,51 @@ class Jupyter(Handle):
         """Return the kernel's variables, by name, each with its type and a short summary."""
         return self._run(_values.describe)
 
-    def expose(self, function: Callable[..., Any], name: str | None = None) -> None:
+    def expose(self, function: object, name: str | None = None, *, approve: Approver | None = None) -> None:
         """Let cells call a function, which runs on the host.
 
         Args:
-            function: A sync or async function, or a `Tool`.
+            function: A sync or async function, a `Tool`, or a tool of LangChain, smolagents or pydantic-ai.
             name: What cells call it. Default: its own name.
+            approve: Sees each call's validated arguments first. If its answer is false, the call never runs.
 
         Raises:
             ToolError: If the function cannot serve as a tool.
         """
         # Not in the caller's loop, if it has one: this class blocks that loop for as long as a cell runs.
-        exposed = Exposed(function, name, loop=None)
+        exposed = Exposed(function, name, None, approve)
         self._run(lambda session: session.functions.expose(session, exposed))
+
+    def expose_mcp(
+        self,
+        server: object,
+        name: str | None = None,
+        *,
+        approve: Approver | None = None,
+        environ: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> dict[str, Tool]:
+        """Let cells call an MCP server's tools, as in `shop.stock(item="tea")`. The host makes the calls.
+
+        Args:
+            server: A command as a list, a URL, or the SDK's `StdioServerParameters` or `MCPServer`.
+                `AsyncJupyter` also takes a connected client.
+            name: What cells call the server. Default: the name that it gives itself.
+            approve: As for `expose`, for each of its tools.
+            environ: Variables for a command, such as its credentials.
+            headers: HTTP headers for a URL.
+
+        Returns:
+            The tools, by what cells call them.
+
+        Raises:
+            ToolError: If the server cannot be started or reached.
+        """
+        return callers.run(expose_mcp, self._arun, server, name, None, approve, environ, headers)
+
+    def withdraw(self, name: str) -> None:
+        """Take back an exposed function, an MCP server or one of its tools. An unknown name is ignored."""
+        self._run(lambda session: session.functions.withdraw(session, name))
 
     def install(
         self,

@@ -87,13 +87,7 @@ class Session(KernelHolder):
     async def _run(self, cell: Cell) -> ExecutionResult:
         with trace_cell(self.id, cell.id) as span:
             result = await self._run_untraced(cell)
-            span.set({"langcode.cell.status": result.status})
-            span.content("langcode.cell.code", cell.code)
-            span.content("langcode.cell.output", result.text)
-            if result.error:
-                span.fail(
-                    result.exception.name if result.status == "error" and result.exception else result.status
-                )
+            span.cell_ended(cell.code, result)
         return result
 
     async def _run_untraced(self, cell: Cell) -> ExecutionResult:
@@ -347,6 +341,7 @@ class Session(KernelHolder):
                     await evaluate_in(self.kernel, removal, seconds=GRACE_SECONDS)
             if self.kernel is not None:
                 await self.kernel.close(gently=not self._is_busy)
+            await self.functions.close()
             log.info("Session %s closed.", self.id)
             self.backend.sessions -= 1
             if not self.backend.sessions:
