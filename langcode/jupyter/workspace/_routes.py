@@ -76,6 +76,7 @@ class _FileRoute(Route):
 
 def route_to(kernel: Kernel) -> Route:
     if kernel.shared_folder is not None:
-        return _FileRoute(kernel.shared_folder)
+        with contextlib.suppress(OSError):  # The disk is full, say.
+            return _FileRoute(kernel.shared_folder)
     # Buffers come back on iopub, which would also send them to the browser of a notebook's owner.
     return _BufferRoute() if kernel.carries_buffers and kernel.is_ours else Route()
