@@ -3,7 +3,7 @@
 import functools
 import uuid
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 import anyio
@@ -12,41 +12,44 @@ from distributed.comm.core import CommClosedError
 
 from langcode._concurrency import call_user, callers
 from langcode.errors import LangcodeError
-from langcode.evals._bench import Bench, Order, describe_failure
+from langcode.evals._evaluation import Evaluation, TrialRequest, describe_failure
+from langcode.evals._kernels import executor_factory
 from langcode.evals._trial import Trial
 from langcode.evals._workers import Workers
-from langcode.jupyter import KernelPool
 
 _CONNECT_SECONDS = 10
 
 
-class _Station(distributed.WorkerPlugin):
+class _EvaluationPlugin(distributed.WorkerPlugin):
     """Carries the model and the docs to each worker once, even one that joins late, and owns its kernels."""
 
-    def __init__(self, bench: Bench) -> None:
-        self.bench = bench
+    def __init__(self, evaluation: Evaluation) -> None:
+        self.evaluation = evaluation
 
-    def setup(self, worker: distributed.Worker) -> None:
-        self.pool = KernelPool(size=worker.state.nthreads + 1, **self.bench.kernel)
+    async def setup(self, worker: distributed.Worker) -> None:
+        self._stack = AsyncExitStack()
+        size, options = worker.state.nthreads + 1, self.evaluation.pool_options
+        opening = executor_factory(self.evaluation.executor, size, options)
+        self.factory = await self._stack.enter_async_context(opening)
 
     async def teardown(self, worker: distributed.Worker) -> None:
-        await self.pool.aclose()
+        await self._stack.aclose()
 
 
-def _on_worker(station: str, method: Callable[..., Any], argument: object) -> Any:
-    plugin: Any = distributed.get_worker().plugins[station]
-    return callers.run(method, plugin.bench, plugin.pool, argument)
+def _on_worker(plugin_name: str, method: Callable[..., Any], argument: object) -> Any:
+    plugin: Any = distributed.get_worker().plugins[plugin_name]
+    return callers.run(method, plugin.evaluation, plugin.factory, argument)
 
 
 @asynccontextmanager
-async def cluster(bench: Bench, concurrency: int | None, scheduler: Any) -> AsyncIterator[Workers]:
-    """`scheduler` is an address, a cluster, or a client, which is left open."""
+async def cluster(evaluation: Evaluation, concurrency: int | None, scheduler: Any) -> AsyncIterator[Workers]:
+    """Run trials on the workers of `scheduler`: an address, a cluster, or a client, which is left open."""
     is_own = not isinstance(scheduler, distributed.Client)
     client: Any = await call_user(_connect, scheduler) if is_own else scheduler
-    station = f"langcode-{uuid.uuid4().hex}"
+    plugin_name = f"langcode-{uuid.uuid4().hex}"
 
     async def call(method: Callable[..., Any], argument: object) -> Any:
-        future = client.submit(_on_worker, station, method, argument, pure=False)
+        future = client.submit(_on_worker, plugin_name, method, argument, pure=False)
         try:
             return await call_user(future.result)
         except (distributed.client.FutureCancelledError, CommClosedError) as error:
@@ -54,22 +57,22 @@ async def cluster(bench: Bench, concurrency: int | None, scheduler: Any) -> Asyn
         finally:
             future.release()
 
-    async def run(order: Order) -> Trial:
+    async def run(request: TrialRequest) -> Trial:
         try:
-            trial: Trial = await call(Bench.run, order)
+            trial: Trial = await call(Evaluation.run, request)
         except distributed.KilledWorker as error:
-            return bench.blank(order).model_copy(update={"error": describe_failure(error)})
+            return evaluation.unscored(request).model_copy(update={"error": describe_failure(error)})
         return trial
 
     try:
-        await call_user(client.register_plugin, _Station(bench), station)
+        await call_user(client.register_plugin, _EvaluationPlugin(evaluation), plugin_name)
         threads = sum((await call_user(client.nthreads)).values())
         # Twice the threads, so that a worker's next trial is there when it ends one.
-        yield Workers(concurrency or max(2 * threads, 4), run, functools.partial(call, Bench.verify))
+        yield Workers(concurrency or max(2 * threads, 4), run, functools.partial(call, Evaluation.verify))
     finally:
         with anyio.CancelScope(shield=True):
             if client.status == "running":
-                await call_user(client.unregister_worker_plugin, station)
+                await call_user(client.unregister_worker_plugin, plugin_name)
             if is_own:
                 await call_user(client.close)
 

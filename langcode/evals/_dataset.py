@@ -7,20 +7,38 @@ import gzip
 import hashlib
 import json
 import os
+import pprint
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import PydanticUserError, TypeAdapter
+
 from langcode._sheets import MAX_BYTES, column_key, read_sheet, read_text
 from langcode.errors import DataError, UsageTypeError
 from langcode.evals import _humaneval
+from langcode.evals._values import as_data, type_of
 
 
 @dataclass(frozen=True)
 class Question:
-    """One problem. The agent is given `question` and `tests`, in a kernel that has run `setup`."""
+    """One problem of a dataset.
+
+    Attributes:
+        question: What the agent is asked.
+        id: Its name in the results. `read_dataset` makes one from the text if it is empty.
+        tests: Python tests that the agent is shown.
+        hidden_tests: Python tests that only score the answer.
+        reference: A reference answer, for scorers and the report.
+        setup: Code that each kernel runs first.
+        metadata: The dataset's other columns, for scorers.
+        input_files: Paths of files that are copied into each kernel's working folder, under their own names.
+        expected_value: The value that the agent's code should compute, or None if only code is asked for.
+        returns: The type that the agent is asked for. By default, it has the shape of `expected_value`.
+    """
 
     question: str
     id: str = ""
@@ -29,24 +47,45 @@ class Question:
     reference: str = ""
     setup: str = ""
     metadata: dict[str, Any] = field(default_factory=dict)
-    """The dataset's other columns, for scorers."""
+    input_files: Sequence[str | os.PathLike[str]] = ()
+    expected_value: Any = None
+    returns: Any = None
+
+    @property
+    def has_value(self) -> bool:
+        """Whether the answer is scored by its value."""
+        return self.expected_value is not None
 
 
 Dataset = str | os.PathLike[str] | Iterable[Question | Mapping[str, Any] | str]
+"""The path of a CSV or JSON Lines file, a DataFrame, or a list of `Question`s, dicts or strings."""
 
-_COLUMNS = {
+_TEXT_COLUMNS = {
     **{name: name for name in ("question", "id", "tests", "hidden_tests", "reference", "setup")},
     **dict.fromkeys(("test", "public_test", "public_tests"), "tests"),
     **dict.fromkeys(("hidden_test", "private_tests"), "hidden_tests"),
     **dict.fromkeys(("answer", "reference_answer"), "reference"),
     "task_id": "id",
 }
+_COLUMNS = {*_TEXT_COLUMNS, "input_files", "expected_value"}
 
 
 def read_dataset(dataset: Dataset) -> list[Question]:
-    """The questions in a CSV or JSON Lines file, or in a list of `Question`s, dicts or strings."""
+    """Read and check a dataset's questions, without running anything.
+
+    Args:
+        dataset: A file or a list. A file's `input_files` are relative to its folder.
+
+    Returns:
+        The questions in order, each with an id.
+
+    Raises:
+        DataError: If the file cannot be read or a row is faulty. The message names the line.
+        UsageTypeError: If `dataset` is neither a path nor a list.
+    """
+    folder = Path()
     if isinstance(dataset, str | os.PathLike):
-        name, records = str(dataset), _read_file(Path(dataset))
+        name, records, folder = str(dataset), _read_file(Path(dataset)), Path(dataset).parent
     elif isinstance(dataset, Iterable) and not isinstance(dataset, Mapping):
         # A DataFrame iterates over its column names, which would pass for questions.
         rows = dataset.to_dict("records") if hasattr(dataset, "to_dict") else dataset
@@ -56,7 +95,7 @@ def read_dataset(dataset: Dataset) -> list[Question]:
     questions: dict[str, Question] = {}
     for place, record in records:
         try:
-            question = _question(record)
+            question = _question(record, folder)
         except DataError as error:
             raise DataError(f"{name}, {place}: {error}") from None
         if question.id in questions:
@@ -69,15 +108,42 @@ def read_dataset(dataset: Dataset) -> list[Question]:
     return list(questions.values())
 
 
-def digest(question: Question) -> str:
-    """Changes with anything that a trial's outcome depends on."""
-    parts = [question.question, question.tests, question.hidden_tests, question.setup]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+def answer_digests(questions: Sequence[Question]) -> dict[str, str]:
+    """For each question's id, a digest that changes when its answers on file can no longer be used."""
+    contents = {}
+    for path in {path for question in questions for path in question.input_files}:
+        with open(path, "rb") as file:
+            contents[path] = f"{Path(path).name} {hashlib.file_digest(file, 'sha256').hexdigest()}"
+    digests = {}
+    for each in questions:
+        parts = [each.question, each.tests, each.hidden_tests, each.setup]
+        parts += [contents[path] for path in each.input_files]
+        if each.has_value:
+            parts.append(_asked_shape(each))
+        digests[each.id] = _digest(json.dumps(parts))
+    return digests
+
+
+def scoring_digest(question: Question) -> str:
+    """A digest that changes when the question's answers on file have to be scored again."""
+    return _digest(pprint.pformat([question.reference, question.metadata, question.expected_value]))
+
+
+def _asked_shape(question: Question) -> str:
+    returns = type_of(question.expected_value) if question.returns is None else question.returns
+    try:
+        return json.dumps(TypeAdapter(returns).json_schema(), sort_keys=True)
+    except PydanticUserError:  # A DataFrame has no schema.
+        return repr(returns)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
 def _unused_id(question: Question, taken: Mapping[str, Question]) -> str:
-    """From the text rather than the row, so that a run still resumes after rows are added or sorted."""
-    stem = name = hashlib.sha256(json.dumps(question.question).encode()).hexdigest()[:8]
+    """Make an id from the text, not the row, so that a run still resumes after rows are added or sorted."""
+    stem = name = _digest(json.dumps(question.question))[:8]
     while name in taken:
         name = f"{stem}-{len(taken) + 1}" if name == stem else f"{name}+"
     return name
@@ -88,7 +154,11 @@ def _read_file(path: Path) -> Iterator[tuple[str, object]]:
     if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
         raise DataError(f'{path} is a workbook. Save its sheet as "CSV UTF-8".')
     if suffix not in (".jsonl", ".ndjson", ".json", ".gz"):
-        yield from ((f"line {row.line}", row.cells) for row in read_sheet(path, "question", _COLUMNS))
+        for row in read_sheet(path, "question", _COLUMNS):
+            yield (
+                f"line {row.line}",
+                row.cells | {"expected_value": _cell_value(row.cells.get("expected_value"))},
+            )
         return
     text = _gunzip(path) if suffix == ".gz" else read_text(path)
     if text.lstrip().startswith("["):
@@ -96,6 +166,15 @@ def _read_file(path: Path) -> Iterator[tuple[str, object]]:
     else:
         lines = enumerate(text.split("\n"), 1)
         yield from ((f"line {number}", _json(path, line, number)) for number, line in lines if line.strip())
+
+
+def _cell_value(text: str | None) -> Any:
+    """A sheet's cell holds JSON, or else plain text."""
+    text = (text or "").strip()
+    try:
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except (ValueError, RecursionError):
+        return text or None
 
 
 def _gunzip(path: Path) -> str:
@@ -121,8 +200,10 @@ def _json(path: Path, text: str, line: int) -> Any:
         raise DataError(f"{path}, line {line}: this JSON is too deep or too large to read.") from error
 
 
-def _question(record: object) -> Question:
+def _question(record: object, folder: Path) -> Question:
+    returns = None
     if isinstance(record, Question):
+        returns = record.returns
         record = {**record.metadata, **{key: value for key, value in vars(record).items() if key in _COLUMNS}}
     elif isinstance(record, str):
         record = {"question": record}
@@ -132,16 +213,41 @@ def _question(record: object) -> Question:
     if "question" not in cells and cells.keys() >= set(_humaneval.FIELDS):
         cells = dict(_humaneval.question_fields({key: _text(key, cells.get(key)) for key in cells}))
     fields: dict[str, str] = {}
-    for key in filter(_COLUMNS.__contains__, cells):
-        if (text := _text(key, cells[key])) and fields.setdefault(_COLUMNS[key], text) is not text:
-            raise DataError(f"{key!r} and another column both give the {_COLUMNS[key]}. Keep one.")
+    for key in filter(_TEXT_COLUMNS.__contains__, cells):
+        if (text := _text(key, cells[key])) and fields.setdefault(_TEXT_COLUMNS[key], text) is not text:
+            raise DataError(f"{key!r} and another column both give the {_TEXT_COLUMNS[key]}. Keep one.")
     if "question" not in fields:
         raise DataError("the question is missing or blank.")
     for key in ("question", "id"):
         fields[key] = fields.get(key, "").strip()
     for key in fields.keys() & {"tests", "hidden_tests"}:
         fields[key] = _checked_tests(key, fields[key])
-    return Question(**fields, metadata={key: value for key, value in cells.items() if key not in _COLUMNS})
+    expected = cells.get("expected_value")
+    return Question(
+        **fields,
+        metadata={key: value for key, value in cells.items() if key not in _COLUMNS},
+        input_files=_input_files(cells.get("input_files"), folder),
+        expected_value=None if isinstance(expected, float) and expected != expected else as_data(expected),
+        returns=returns,
+    )
+
+
+def _input_files(given: object, folder: Path) -> tuple[Path, ...]:
+    """From a path, a list of paths, or text with a path on each line."""
+    listed = given if isinstance(given, list | tuple) else [given]
+    texts = [
+        os.fspath(each) if isinstance(each, os.PathLike) else _text("input_files", each) for each in listed
+    ]
+    lines = filter(None, map(str.strip, "\n".join(texts).split("\n")))
+    paths = [(folder / line).absolute() for line in lines]
+    for path in paths:
+        if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+            raise DataError(
+                f"{path} is not a file that can be read. 'input_files' has one path on each line."
+            )
+    if twice := [name for name, count in Counter(path.name for path in paths).items() if count > 1]:
+        raise DataError(f"two input files are named {twice[0]!r}, and they would share a folder. Rename one.")
+    return tuple(paths)
 
 
 def _text(key: str, value: object) -> str:
@@ -149,13 +255,13 @@ def _text(key: str, value: object) -> str:
         return ""
     if isinstance(value, list) and all(isinstance(line, str) for line in value):
         value = "\n".join(value)
-    if not isinstance(value, str | int | float) and _COLUMNS.get(key) != "reference":
+    if not isinstance(value, str | int | float) and _TEXT_COLUMNS.get(key) != "reference":
         raise DataError(f"{key!r} must be text or a list of lines, not {value!r:.60}.")
     return str(value) if str(value).strip() else ""
 
 
 def _checked_tests(key: str, source: str) -> str:
-    """Tests that do not parse would count against every answer, and only after it has been paid for."""
+    """Refuse tests that do not parse now, before any model call, since they would fail every answer."""
     source = source.strip() if "\n" not in source.strip() else source
     try:
         ast.parse(source)

@@ -11,6 +11,7 @@ FIELDS = ("task_id", "prompt", "entry_point", "test")
 
 
 def question_fields(record: Mapping[str, str]) -> dict[str, str]:
+    """Turn one of HumanEval's records into a dataset's row."""
     prompt, name = record["prompt"], record["entry_point"]
     function = _definition(prompt, name)
     # HumanEval's own harness runs the prompt first, and some tests call the helpers in it.

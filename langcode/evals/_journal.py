@@ -13,21 +13,20 @@ from typing import Any
 from langcode._extras import needs_extra
 from langcode._stored import check_version
 from langcode.errors import DataError
-from langcode.evals._trial import Trial
+from langcode.evals._trial import Key, Trial
 
 _TYPE = "langcode_evaluation"
 _VERSION = 1
 
-Key = tuple[str, int, str]
-"""A question's id, a trial's number and a strategy's name."""
-
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """What stays in memory of a trial: its numbers, and where the rest is."""
+    """The part of a trial that is kept in memory. `offset` is where its line starts in the file."""
 
     offset: int
+    position: int
     digest: str
+    scoring_digest: str | None
     error: str | None
     scores: dict[str, float]
     calls: int
@@ -37,14 +36,17 @@ class Entry:
 
 
 class Journal:
+    """Reads a results file, and appends trials to it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.settings: dict[str, Any] = {}
         self.entries: dict[Key, Entry] = {}
-        """The latest record of each trial. One that failed to run is followed by its next try."""
+        """The last line of each trial. A trial gets another line when it is run or scored again."""
         self._end = 0
 
     def read(self) -> None:
+        """Fill in `settings` and `entries`. Raises `DataError` if the file holds anything else."""
         try:
             with self.path.open("rb") as file:
                 self._read_header(file.readline(2**20))
@@ -79,14 +81,17 @@ class Journal:
             yield
 
     def has_run(self, key: Key) -> bool:
+        """Whether the file holds this trial, and it did not fail to run."""
         return key in self.entries and self.entries[key].error is None
 
     def append(self, trial: Trial) -> None:
+        """Write a trial through to the disk, inside `appending`."""
         self._note(trial)
         # Through `json`, which escapes the lone surrogates that pydantic's encoder refuses.
         self._write(json.dumps(trial.model_dump()))
 
     def trials(self, keys: list[Key]) -> Iterator[Trial]:
+        """Read these trials whole, one at a time."""
         with self.path.open("rb") as file:
             for key in keys:
                 file.seek(self.entries[key].offset)
@@ -100,7 +105,9 @@ class Journal:
     def _note(self, trial: Trial) -> None:
         self.entries[trial.key] = Entry(
             self._end,
+            trial.position,
             trial.digest,
+            trial.scoring_digest,
             trial.error,
             trial.scores,
             trial.calls,

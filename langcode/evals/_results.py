@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import base64
 import io
+import json
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -16,6 +17,7 @@ from langcode._files import replacing
 from langcode.evals._chart import draw
 from langcode.evals._journal import Journal
 from langcode.evals._summary import summarise, tables
+from langcode.evals._trial import VALUE_FIELDS, VALUE_SCORES
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -26,18 +28,35 @@ _ERRORS_SHOWN = 3
 
 
 class Results:
-    """The trials in a results file. Printing gives the tables. Attempts stay on disk until asked for."""
+    """The trials in a results file. Print it for the tables of scores and costs.
 
-    def __init__(self, journal: Journal, strategies: list[str] | None = None) -> None:
+    `evaluate` and `Results.load` make these. Attempts stay on disk until they are asked for.
+    """
+
+    def __init__(
+        self, journal: Journal, strategies: list[str] | None = None, ids: Sequence[str] = ()
+    ) -> None:
         self._journal = journal
-        order = list(dict.fromkeys([*(strategies or []), *(key[2] for key in journal.entries)]))
-        self._entries = dict(sorted(journal.entries.items(), key=lambda item: order.index(item[0][2])))
-        self._scorers: list[str] = journal.settings["scorers"]
+        strategies = list(dict.fromkeys([*(strategies or []), *(key[2] for key in journal.entries)]))
+        by_position = sorted(journal.entries, key=lambda key: journal.entries[key].position)
+        self._places = {id: n for n, id in enumerate(dict.fromkeys([*ids, *(key[0] for key in by_position)]))}
+        keys = sorted(
+            journal.entries, key=lambda key: (strategies.index(key[2]), self._places[key[0]], key[1])
+        )
+        self._entries = {key: journal.entries[key] for key in keys}
+        self._scorers = list(dict.fromkeys([*journal.settings["scorers"], *VALUE_SCORES]))
         self._summaries = summarise(self._entries, self._scorers)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Open a results file, even one that a run is still writing."""
+        """Open a results file, even one that a run is still writing.
+
+        Args:
+            path: What was given to `evaluate` as `out`.
+
+        Raises:
+            DataError: If the file cannot be read, or holds something else.
+        """
         journal = Journal(Path(path))
         journal.read()
         return cls(journal)
@@ -59,7 +78,7 @@ class Results:
         return str(module.show(tables(self._summaries, self._scorers), self._notes()))
 
     def summary(self) -> DataFrame:
-        """A row for each score and strategy: fractions, standard errors, gains and mean costs."""
+        """Return a row for each score and strategy: fractions, standard errors, gains and mean costs."""
         rows = [
             {
                 "score": name,
@@ -81,13 +100,19 @@ class Results:
         return _frame(rows, ["score", "strategy"]).set_index(["score", "strategy"])
 
     def to_dataframe(self) -> DataFrame:
-        """A row for each trial, with a column for each score."""
-        left_out = {"digest", "scores", "attempts", "replies"}
+        """Return a row for each trial, with a column for each score."""
+        left_out = {"position", "digest", "scoring_digest", "scores", "attempts", "replies"}
+        if not any("right_value" in each.scores for each in self._summaries):
+            left_out.update(VALUE_FIELDS)
         trials = self._journal.trials(list(self._entries))
         return _frame([trial.model_dump(exclude=left_out) | trial.scores for trial in trials], ["id"])
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
-        """A bar chart with error bars, also saved to `path` in the format that its suffix names."""
+        """Return a bar chart of the scores, with error bars.
+
+        Args:
+            path: A file to save it to as well, in the format that the suffix names.
+        """
         figure = draw(self._summaries, self._scorers)
         if path is not None:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -97,11 +122,19 @@ class Results:
         return figure
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:
-        """Write a report of one self-contained page, in which each trial opens to show its attempts."""
-        places = {id: n for n, id in enumerate(dict.fromkeys(key[0] for key in self._journal.entries))}
-        keys = sorted(self._entries, key=lambda key: (places[key[0]], key[1]))
+        """Write a report of one self-contained page, in which each trial opens to show its attempts.
+
+        Args:
+            path: The file to write or replace.
+
+        Returns:
+            That path.
+        """
+        keys = sorted(self._entries, key=lambda key: (self._places[key[0]], key[1]))
         page = _template("report.html").generate(
-            settings=self._journal.settings,
+            model=self._journal.settings["model"],
+            settings=list(_in_words(self._journal.settings)),
+            as_json=lambda value: "" if value is None else json.dumps(value, ensure_ascii=False),
             tables=tables(self._summaries, self._scorers),
             notes=self._notes(),
             chart=base64.b64encode(_png(self.plot())).decode(),
@@ -120,6 +153,15 @@ class Results:
         if errors:
             yield f"{errors.total()} of {len(self)} trials failed to run, and count as 0:"
             yield from (f"  {count} x {error}" for error, count in errors.most_common(_ERRORS_SHOWN))
+
+
+def _in_words(settings: dict[str, Any]) -> Iterator[str]:
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from _in_words(value)
+        elif name not in ("model", "scorers") and value is not None:
+            shown = ", ".join(map(str, value)) if isinstance(value, list) else value
+            yield f"{name.replace('_', ' ')}: {shown}"
 
 
 def _png(figure: Figure) -> bytes:

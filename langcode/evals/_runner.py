@@ -1,4 +1,4 @@
-"""An evaluation: every strategy on every question, some number of times, less what is already on file."""
+"""`evaluate`: runs every strategy on every question, except for the trials that are already on file."""
 
 from __future__ import annotations
 
@@ -17,19 +17,20 @@ from typing import Any, Literal, TypeVar
 
 import anyio
 
+from langcode._arguments import check_count
 from langcode._concurrency import callers
 from langcode._durations import Duration, describe, from_seconds, to_seconds
 from langcode._extras import needs_extra
 from langcode._progress import progress_bar
 from langcode.context import Docs
-from langcode.context._loading import check_count
 from langcode.errors import DataError, UsageError, UsageTypeError
-from langcode.evals._bench import SCORES, Bench, Order, Scorer
-from langcode.evals._dataset import Dataset, Question, digest, read_dataset
+from langcode.evals._dataset import Dataset, Question, answer_digests, read_dataset, scoring_digest
+from langcode.evals._evaluation import Evaluation, Scorer, TrialRequest
 from langcode.evals._journal import Journal
+from langcode.evals._kernels import ExecutorFactory
 from langcode.evals._results import Results
 from langcode.evals._strategies import BUILT_IN, Strategy
-from langcode.evals._trial import Trial
+from langcode.evals._trial import CODE_SCORES, VALUE_FIELDS, VALUE_SCORES, Key, Trial
 from langcode.evals._workers import Workers, this_machine
 from langcode.models import ModelLike, OpenAIModel, as_model
 
@@ -39,7 +40,7 @@ logger = logging.getLogger("langcode.evals")
 
 
 def evaluate(dataset: Dataset, model: ModelLike | None = None, **options: Any) -> Results:
-    """Compare strategies on a dataset. The options are those of `aevaluate`."""
+    """Compare strategies on a dataset. It takes, returns and raises the same as `aevaluate`."""
     return callers.run(functools.partial(aevaluate, dataset, model, **options))
 
 
@@ -47,7 +48,12 @@ async def aevaluate(
     dataset: Dataset,
     model: ModelLike | None = None,
     *,
-    strategies: Sequence[str | Strategy] | Mapping[str, str | Strategy] = tuple(BUILT_IN),
+    strategies: Sequence[str | Strategy] | Mapping[str, str | Strategy] = (
+        "single",
+        "retry",
+        "full",
+        "resample",
+    ),
     scorers: Sequence[Scorer] | Mapping[str, Scorer] = (),
     trials: int = 1,
     out: str | os.PathLike[str] | None = None,
@@ -61,86 +67,160 @@ async def aevaluate(
     scheduler: Any = None,
     progress: bool | None = None,
     kernel: Mapping[str, Any] | None = None,
+    executor: ExecutorFactory | None = None,
+    max_cells: int | None = None,
 ) -> Results:
-    """Run each strategy `trials` times on each question, and score its answers in fresh kernels.
+    """Run each strategy on each question, and score its answers.
 
-    Trials are appended to `out` as they end, and those that it holds already are not run again.
-    `share` gives strategies the same reply to the same request. `kernel` holds options for `KernelPool`.
+    Args:
+        dataset: The questions, as `read_dataset` takes them.
+        model: The model that answers. The default is the one that `LANGCODE_MODEL` names.
+        strategies: Functions of a `Task`, or the names `single`, `retry`, `feedback`, `full`, `resample` and
+            `chat`. A dict gives them names of your own.
+        scorers: Further scores, as a list of functions or a dict that names them.
+        trials: How many times each question is asked.
+        out: The results file. Trials are appended as they end, and those in it already are not run again.
+            The default is a temporary file.
+        docs: Documentation for the agents.
+        max_attempts: How many model calls a strategy other than `chat` may make.
+        timeout: The limit for each cell and each test.
+        reply_format: Whether the model gives its code in a tool call or in a fenced block.
+        share: Whether strategies get the same reply to the same request.
+        only_verified: Whether to keep only the questions whose reference passes their public tests.
+        concurrency: How many trials run at once. The default is 4, or twice a cluster's threads.
+        scheduler: A Dask scheduler's address, a cluster or a client, to run the trials there.
+        progress: Whether to show a progress bar. None shows it in a terminal or a notebook.
+        kernel: Options for the `KernelPool` that kernels are drawn from.
+        executor: A function that makes an executor, to use in place of that pool. It is called for each
+            answer and for each scoring, and each executor must start with an empty namespace.
+        max_cells: How many cells `chat` may run. The default is that of `CodeAgent`.
+
+    Returns:
+        All the trials in the results file. One that failed to run is among them, with its error.
+
+    Raises:
+        UsageError: If an option cannot be right.
+        DataError: If the dataset is faulty, or `out` holds trials with other settings or other questions.
+        KernelError: If the pool cannot start a kernel.
     """
     check_count("trials", trials)
     check_count("max_attempts", max_attempts)
     check_count("concurrency", 1 if concurrency is None else concurrency)
+    check_count("max_cells", 1 if max_cells is None else max_cells)
+    if executor is not None and not callable(executor):
+        raise UsageTypeError(f"executor must be a function that makes a new executor, not {executor!r:.80}.")
+    if executor is not None and any((kernel or {}).values()):
+        raise UsageError("Give either executor, or options for langcode's own kernels, but not both.")
     if reply_format not in ("auto", "tool", "fenced"):
         raise UsageError(f"reply_format must be 'auto', 'tool' or 'fenced', not {reply_format!r}.")
     if not isinstance(docs, Docs | None):
         raise UsageTypeError(f"docs must come from Docs.load(...), and not be {type(docs).__name__}.")
     seconds = to_seconds(timeout) or float("inf")
     questions = read_dataset(dataset)
-    bench = Bench(
-        as_model(model),
-        _by_name("strategy", strategies, BUILT_IN),
-        _by_name("scorer", scorers, {}),
-        docs,
-        max_attempts,
-        from_seconds(seconds),
-        reply_format,
-        dict(kernel or {}),
+    agent_options: dict[str, Any] = {"timeout": from_seconds(seconds), "reply_format": reply_format}
+    evaluation = Evaluation(
+        model=as_model(model),
+        strategies=_by_name("strategy", strategies, BUILT_IN),
+        scorers=_by_name("scorer", scorers, {}),
+        docs=docs,
+        max_attempts=max_attempts,
+        seconds=seconds,
+        agent_options=agent_options | ({"max_cells": max_cells} if max_cells else {}),
+        executor=executor,
+        pool_options=dict(kernel or {}),
     )
-    if not bench.strategies:
+    if not evaluation.strategies:
         raise UsageError("An evaluation needs at least one strategy.")
-    if taken := bench.scorers.keys() & {*SCORES, *Trial.model_fields}:
+    columns = {*CODE_SCORES, *VALUE_SCORES, *Trial.model_fields} - {"position"}
+    if not any(question.has_value for question in questions):
+        columns -= {*VALUE_SCORES, *VALUE_FIELDS}
+    if taken := evaluation.scorers.keys() & columns:
         raise UsageError(f"A scorer cannot be named {taken.pop()!r}, which is a column of the results.")
     settings = {
-        "model": str(getattr(bench.model, "name", None) or _name_of(model)),
-        "model_settings": bench.model.settings if isinstance(bench.model, OpenAIModel) else {},
+        "model": str(getattr(evaluation.model, "name", None) or _name_of(model)),
+        "model_settings": evaluation.model.settings if isinstance(evaluation.model, OpenAIModel) else {},
         "max_attempts": max_attempts,
+        "max_cells": max_cells,
         "timeout": describe(seconds),
         "reply_format": reply_format,
         "docs": docs and _describe_docs(docs),
-        "scorers": [*SCORES, *bench.scorers],
+        "scorers": [*CODE_SCORES, *evaluation.scorers],
     }
 
     journal = _temporary_journal() if out is None else Journal(Path(out))
     with journal.appending(settings):
-        _refuse_changed(questions, journal)
-        async with _workers(bench, concurrency, scheduler) as workers:
+        digests = answer_digests(questions)
+        _refuse_changed(digests, journal)
+        async with _workers(evaluation, concurrency, scheduler) as workers:
             if only_verified:
                 questions = await _verified(questions, workers)
             with progress_bar("Evaluating", progress) as on_progress:
-                await _run(questions, trials, list(bench.strategies), share, workers, journal, on_progress)
-    return Results(journal, list(bench.strategies))
+                runner = _Runner(evaluation, workers, journal, digests, share)
+                await runner.run(questions, trials, on_progress)
+    return Results(journal, list(evaluation.strategies), [question.id for question in questions])
 
 
-async def _run(
-    questions: list[Question],
-    trials: int,
-    strategies: list[str],
-    share: bool,
-    workers: Workers,
-    journal: Journal,
-    on_progress: Callable[[int, int], None],
-) -> None:
-    on_file = list(dict.fromkeys([*(key[2] for key in journal.entries), *strategies]))
-    numbers = range(1, trials + 1)
-    total = len(questions) * trials * len(strategies)
-    done = sum(map(journal.has_run, product((each.id for each in questions), numbers, strategies)))
-    on_progress(done, total)
+class _Runner:
+    """Finds the trials that have to be run or scored again, and appends them to the results file."""
 
-    async def run_strategies(pair: tuple[Question, int]) -> None:
-        nonlocal done
-        question, number = pair
-        # In turn, so that each can share the replies of those before it.
-        for strategy in strategies:
-            if journal.has_run((question.id, number, strategy)):
-                continue
-            keys = [(question.id, number, name) for name in on_file if share]
-            earlier = [trial.replies for trial in journal.trials([k for k in keys if k in journal.entries])]
-            journal.append(await workers.run(Order(question, number, strategy, earlier)))
-            done += 1
-            on_progress(done, total)
+    def __init__(
+        self, evaluation: Evaluation, workers: Workers, journal: Journal, digests: dict[str, str], share: bool
+    ) -> None:
+        self._evaluation, self._workers, self._journal = evaluation, workers, journal
+        self._digests, self._share = digests, share
+        self._all_strategies = list(
+            dict.fromkeys([*(key[2] for key in journal.entries), *evaluation.strategies])
+        )
 
-    # A question's trials follow one another, while the server still has its prompt cached.
-    await _for_each(product(questions, numbers), run_strategies, workers.concurrency)
+    async def run(
+        self, questions: list[Question], trials: int, on_progress: Callable[[int, int], None]
+    ) -> None:
+        keys = product(self._digests, range(1, trials + 1), self._evaluation.strategies)
+        by_id = {question.id: (position, question) for position, question in enumerate(questions)}
+        wanted = [key for key in keys if key[0] in by_id]
+        # The results cover the whole file, so stale scores are renewed also in trials that were not asked for.
+        on_file = [key for key in self._journal.entries if key[0] in by_id and self._journal.has_run(key)]
+        everything = dict.fromkeys([*wanted, *on_file])
+        pending: dict[tuple[str, int], list[Key]] = {}
+        for key in everything:
+            if not self._journal.has_run(key) or self._is_stale(key, by_id[key[0]][1]):
+                pending.setdefault(key[:2], []).append(key)
+        done = len(everything) - sum(map(len, pending.values()))
+        on_progress(done, len(everything))
+
+        async def run_strategies(keys: list[Key]) -> None:
+            nonlocal done
+            for key in keys:  # In turn, so that each can share the replies of those before it.
+                self._journal.append(await self._workers.run(self._request(key, *by_id[key[0]])))
+                done += 1
+                on_progress(done, len(everything))
+
+        # A question's trials follow one another, while the server still has its prompt cached.
+        await _for_each(pending.values(), run_strategies, self._workers.concurrency)
+
+    def _is_stale(self, key: Key, question: Question) -> bool:
+        """Whether the trial's scores may rest on another reference, expected value or metadata."""
+        if (digest := self._journal.entries[key].scoring_digest) is not None:
+            return digest != scoring_digest(question)
+        # Older files hold the reference, but not the metadata.
+        (trial,) = self._journal.trials([key])
+        return trial.reference != question.reference or bool(self._evaluation.scorers)
+
+    def _request(self, key: Key, position: int, question: Question) -> TrialRequest:
+        id, number, strategy = key
+        if self._journal.has_run(key):
+            return TrialRequest(question, *self._journal.trials([key]), is_answered=True)
+        trial = Trial(
+            id=id,
+            strategy=strategy,
+            trial=number,
+            position=position,
+            digest=self._digests[id],
+            question=question.question,
+        )
+        others = [(id, number, name) for name in self._all_strategies if self._share]
+        earlier = self._journal.trials([other for other in others if other in self._journal.entries])
+        return TrialRequest(question, trial, shared_replies=[each.replies for each in earlier])
 
 
 async def _verified(questions: list[Question], workers: Workers) -> list[Question]:
@@ -163,25 +243,27 @@ async def _verified(questions: list[Question], workers: Workers) -> list[Questio
 async def _for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], concurrency: int) -> None:
     remaining = iter(items)
 
-    async def take_turns() -> None:
+    async def work_through() -> None:
         for item in remaining:
             await work(item)
 
     try:
         async with anyio.create_task_group() as group:
             for _ in range(concurrency):
-                group.start_soon(take_turns)
+                group.start_soon(work_through)
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from errors.exceptions[0].__cause__
 
 
-def _workers(bench: Bench, concurrency: int | None, scheduler: Any) -> AbstractAsyncContextManager[Workers]:
+def _workers(
+    evaluation: Evaluation, concurrency: int | None, scheduler: Any
+) -> AbstractAsyncContextManager[Workers]:
     if scheduler is None:
-        return this_machine(bench, concurrency)
+        return this_machine(evaluation, concurrency)
     with needs_extra("dask", "Evaluation on Dask"):
         from langcode.evals._dask import cluster
 
-    return cluster(bench, concurrency, scheduler)
+    return cluster(evaluation, concurrency, scheduler)
 
 
 def _temporary_journal() -> Journal:
@@ -191,13 +273,12 @@ def _temporary_journal() -> Journal:
     return journal
 
 
-def _refuse_changed(questions: list[Question], journal: Journal) -> None:
-    on_file = {key[0]: entry.digest for key, entry in journal.entries.items() if entry.error is None}
-    for question in questions:
-        if on_file.get(question.id) not in (None, digest(question)):
+def _refuse_changed(digests: dict[str, str], journal: Journal) -> None:
+    for (id, _, _), entry in journal.entries.items():
+        if entry.error is None and digests.get(id, entry.digest) != entry.digest:
             raise DataError(
-                f"Question {question.id} or its tests have changed since {journal.path} was written. "
-                "Name another file, or delete that question's lines from this one."
+                f"Question {id} or its tests have changed since {journal.path} was written, or else its setup, "
+                "files or type of answer. Name another file, or delete that question's lines from this one."
             )
 
 

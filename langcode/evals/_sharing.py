@@ -10,7 +10,7 @@ from langcode.models import Model, ModelReply, ModelRequest, OnText
 
 
 class SharedModel:
-    """A strategy's nth sending of a request gets the reply that another strategy got to its own nth.
+    """Wraps a model. The nth time that a strategy sends a request, it gets another strategy's nth reply to it.
 
     Each strategy still draws its samples independently of one another, so its score is what it would be
     alone. Strategies differ only from where they ask differently, which costs fewer calls and less noise.

@@ -1,65 +1,99 @@
-"""Ways to answer a question: what each is given, and the four that are built in."""
+"""Ways to answer a question: what each is given, and those that are built in."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from langcode.agent import Attempt, Brief, CodeAgent, Prompts, Run, Solution
-from langcode.agent._prompts import CODE_CHARS, OUTPUT_CHARS, clip, fence
+from langcode._text import clip
+from langcode.agent import Attempt, Brief, ChatReply, CodeAgent, Prompts, Run, Solution
+from langcode.agent.prompting.text import CODE_CHARS, OUTPUT_CHARS, fence
 from langcode.context import Docs
 from langcode.models import Message, Model
 
 
 @dataclass(frozen=True)
 class Task:
-    """All that a strategy is given. It holds neither the hidden tests nor the reference answer."""
+    """All that a strategy is given. It holds neither the hidden tests nor the right answer.
+
+    Attributes:
+        question: The question's text.
+        tests: Its public tests, if it has any.
+        model: The evaluation's model. Calls made through it are counted.
+        jupyter: A fresh kernel, whose methods are async if the strategy is.
+        docs: The evaluation's documentation, if it has any.
+        max_attempts: How many model calls the strategy should keep to.
+        returns: The type to pass to the agent as `returns=`, or None if the question asks only for code.
+    """
 
     question: str
     tests: str | None
     model: Model
     jupyter: Any
-    """A fresh kernel: a `Jupyter`, or an `AsyncJupyter` if the strategy is async."""
     docs: Docs | None
     max_attempts: int
     _options: dict[str, Any] = field(repr=False)
+    returns: Any = None
 
     def agent(self, **options: Any) -> CodeAgent:
-        """An agent on this task's model and kernel, with the evaluation's settings unless overridden."""
+        """Return an agent on this task's model and kernel.
+
+        Args:
+            **options: Options of `CodeAgent`, which override the evaluation's.
+        """
         settings = {"docs": self.docs, "max_attempts": self.max_attempts, **self._options, **options}
         return CodeAgent(self.model, self.jupyter, **settings)
 
 
-Answer = Run | Solution | str | None
+Answer = Run | ChatReply | Solution | str | None
 Strategy = Callable[[Task], Answer | Awaitable[Answer]]
+"""Sync or async: a function of a `Task`, which returns a run, a chat's reply, a `Solution` or code."""
 
 
 async def single(task: Task) -> Run:
-    """One answer, whatever becomes of it."""
-    return await task.agent(max_attempts=1).arun(task.question, task.tests)
+    """Keep the first answer, whether or not it works."""
+    return await _run(task, task.tests, max_attempts=1)
 
 
 async def retry(task: Task) -> Run:
-    """Another answer only after an error, of which the model sees the bare traceback."""
-    return await task.agent(prompts=_Traceback(shown_tests=task.tests or "")).arun(task.question)
+    """Ask again only after an error, and show the model the bare traceback."""
+    return await _run(task, None, prompts=_TracebackPrompts(shown_tests=task.tests or ""))
+
+
+async def feedback(task: Task) -> Run:
+    """Ask again after an error or a failed test, and show the model its code and the failure, with no hints."""
+    return await _run(task, task.tests, prompts=_TracebackPrompts(shown_tests=task.tests or ""))
 
 
 async def full(task: Task) -> Run:
-    """The agent as it comes."""
-    return await task.agent().arun(task.question, task.tests)
+    """Use the agent with its defaults."""
+    return await _run(task, task.tests)
 
 
 async def resample(task: Task) -> Run:
-    """The same request again until an answer passes the checks: the full flow, less its feedback."""
-    return await task.agent(prompts=_SameRequest()).arun(task.question, task.tests)
+    """Send the same request again until an answer passes the checks."""
+    return await _run(task, task.tests, prompts=_SameRequestPrompts())
 
 
-BUILT_IN: dict[str, Strategy] = {each.__name__: each for each in (single, retry, full, resample)}
+async def chat(task: Task) -> ChatReply:
+    """Let the agent run as many cells as it needs, up to its `max_cells`."""
+    options = {} if task.returns is None else {"returns": task.returns}
+    return await task.agent().achat(task.question, **options)
+
+
+async def _run(task: Task, tests: str | None, **agent_options: Any) -> Run:
+    options = {} if task.returns is None else {"returns": task.returns}
+    return await task.agent(**agent_options).arun(task.question, tests, **options)
+
+
+BUILT_IN: dict[str, Strategy] = {
+    each.__name__: each for each in (single, retry, full, resample, feedback, chat)
+}
 
 
 @dataclass(frozen=True)
-class _Traceback(Prompts):
+class _TracebackPrompts(Prompts):
     shown_tests: str = ""
-    """Shown but not run, so that every strategy starts from the same request."""
+    """Shown whether or not they are run, so that every strategy starts from the same request."""
 
     def opening(self, brief: Brief) -> list[Message]:
         return super().opening(replace(brief, tests=self.shown_tests))
@@ -75,7 +109,7 @@ class _Traceback(Prompts):
 
 
 @dataclass(frozen=True)
-class _SameRequest(Prompts):
+class _SameRequestPrompts(Prompts):
     first: list[Message] = field(default_factory=list)
 
     def opening(self, brief: Brief) -> list[Message]:

@@ -1,16 +1,44 @@
 """An evaluation's figures, a strategy at a time, and their table."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from langcode.evals._journal import Entry, Key
-from langcode.evals._statistics import Estimate, estimate
+from langcode.evals._journal import Entry
+from langcode.evals._trial import Key
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The mean of a score, with its standard errors."""
+
+    total: float
+    n: int
+    mean: float
+    se: float
+    """For scores of 0 and 1, this is sqrt(p * (1 - p) / n)."""
+    clustered_se: float
+    """Allows for trials of one question going the same way. With one trial each, it equals `se`."""
+
+
+def estimate(scores: Sequence[tuple[str, float]]) -> Estimate:
+    """Estimate a mean from pairs of a question's id and a score."""
+    n = len(scores)
+    total = math.fsum(score for _, score in scores)
+    mean = total / n
+    by_question: defaultdict[str, float] = defaultdict(float)
+    for question, score in scores:
+        by_question[question] += score - mean
+    se = math.hypot(*(score - mean for _, score in scores)) / n
+    return Estimate(total, n, mean, se, math.hypot(*by_question.values()) / n)
 
 
 @dataclass(frozen=True)
 class Summary:
+    """The figures of one strategy."""
+
     strategy: str
     trials: int
     failed: int
@@ -22,7 +50,7 @@ class Summary:
 
 
 def summarise(entries: Mapping[Key, Entry], scorers: Sequence[str]) -> list[Summary]:
-    """A trial that failed to run stays in every count, with 0 for each score that it lacks."""
+    """Summarise each strategy. A trial that failed to run stays in every count, with scores of 0."""
     by_strategy: defaultdict[str, dict[tuple[str, int], Entry]] = defaultdict(dict)
     for (question, trial, strategy), entry in entries.items():
         by_strategy[strategy][question, trial] = entry
@@ -52,6 +80,8 @@ def _mean(values: list[float]) -> float | None:
 
 @dataclass(frozen=True)
 class Table:
+    """A table of text, which prints itself with aligned columns."""
+
     header: list[str]
     rows: list[list[str]]
     labels: int
@@ -69,7 +99,7 @@ class Table:
 
 
 def tables(summaries: Sequence[Summary], scorers: Sequence[str]) -> list[Table]:
-    """One of scores, and one of costs."""
+    """Make a table of scores and a table of costs."""
     if not summaries:
         return []
     header = [

@@ -1,27 +1,30 @@
-"""Where trials run: what the runner needs of a place, and this machine as one."""
+"""Where trials run: what the runner needs of such a place, and this machine as one."""
 
-import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
-from langcode.evals._bench import Bench, Order
 from langcode.evals._dataset import Question
+from langcode.evals._evaluation import Evaluation, TrialRequest
+from langcode.evals._kernels import executor_factory
 from langcode.evals._trial import Trial
-from langcode.jupyter import KernelPool
 
 _CONCURRENCY = 4
 
 
 @dataclass(frozen=True)
 class Workers:
+    """`Evaluation.run` and `Evaluation.verify`, and how many calls of them to make at once."""
+
     concurrency: int
-    run: Callable[[Order], Awaitable[Trial]]
+    run: Callable[[TrialRequest], Awaitable[Trial]]
     verify: Callable[[Question], Awaitable[bool]]
 
 
 @asynccontextmanager
-async def this_machine(bench: Bench, concurrency: int | None) -> AsyncIterator[Workers]:
+async def this_machine(evaluation: Evaluation, concurrency: int | None) -> AsyncIterator[Workers]:
+    """Run trials as tasks of the caller's event loop."""
     concurrency = concurrency or _CONCURRENCY
-    async with KernelPool(size=concurrency + 1, **bench.kernel) as pool:
-        yield Workers(concurrency, functools.partial(bench.run, pool), functools.partial(bench.verify, pool))
+    async with executor_factory(evaluation.executor, concurrency + 1, evaluation.pool_options) as factory:
+        yield Workers(concurrency, partial(evaluation.run, factory), partial(evaluation.verify, factory))

@@ -60,6 +60,18 @@ def test_a_question_without_an_id_keeps_its_own_when_rows_move():
     assert len({each.id for each in read_dataset(["a"] * 4)}) == 4
 
 
+def test_files_are_found_beside_the_dataset_and_a_cell_may_hold_json(tmp_path):
+    for name in "a, b.csv", "c.csv":
+        (tmp_path / name).touch()
+    (tmp_path / "set.csv").write_text(
+        'Question;Input Files;Expected Value\nq1;"a, b.csv\nc.csv";0\nq2;;"{""n"": [1]}"\nq3;;Oslo\nq4;;FALSE\nq5;;\n'
+    )
+    questions = read_dataset(tmp_path / "set.csv")
+    assert questions[0].input_files == (tmp_path / "a, b.csv", tmp_path / "c.csv")
+    assert [repr(each.expected_value) for each in questions] == ["0", "{'n': [1]}", "'Oslo'", "False", "None"]
+    assert read_dataset(questions) == questions
+
+
 def humaneval(examples):
     return {
         "task_id": "Own/0",
@@ -99,8 +111,10 @@ def test_examples_that_are_not_python_give_no_tests(examples):
         ("a.json", "[" * 9999, "too deep"),
         ("a.gz", "plain", "gzipped JSON Lines"),
         ("a.xlsx", "", "CSV UTF-8"),
+        ("a.csv", "question,input_files\na,b.csv\n", "line 2: .*b.csv is not a file"),
+        ("a.csv", 'question,input_files\na,"a.csv\n./a.csv"\n', "two input files are named 'a.csv'"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_fault_is_named_with_its_line(tmp_path, name, content, message):
     (tmp_path / name).write_text(content, encoding="utf-8")

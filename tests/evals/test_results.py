@@ -84,6 +84,36 @@ def test_the_report_opens_each_attempt_and_keeps_text_as_text(results_of, tmp_pa
     assert [each.is_visible() for each in page.locator("article").all()] == [True, False]
 
 
+def test_on_a_phone_the_report_shows_every_badge_in_the_order_of_the_dataset(path, tmp_path, page):  # noqa: F811
+    journal = Journal(path)
+    scores = {"imports": 1, "executes": 1, "hidden_tests": 0}
+    with journal.appending({"model": "tiny", "model_settings": {"max_tokens": 50}, "scorers": list(scores)}):
+        for position in 1, 0:
+            each = trial(position, 1, "a_strategy_of_thirty_letters_x", position=position)
+            journal.append(each.model_copy(update={"scores": scores}))
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto(Results.load(path).to_html(tmp_path / "report.html").as_uri())
+    assert page.locator("h3").all_text_contents() == ["0", "1"]
+    assert page.locator("h1 + p").inner_text() == "max tokens: 50"
+    badge = page.locator(".bad").first.bounding_box()
+    assert badge["x"] + badge["width"] <= 390
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_long_names_and_large_scores_leave_the_chart_readable(path):
+    journal = Journal(path)
+    with journal.appending({"model": "tiny", "scorers": ["executes", "length"]}):
+        for n in range(4):
+            each = trial(1, 1, f"a_strategy_of_thirty_letters_{n}")
+            journal.append(each.model_copy(update={"scores": {"executes": 1, "length": 34.5}}))
+    figure = Results.load(path).plot()
+    figure.draw_without_rendering()
+    fractions, lengths = figure.axes
+    assert fractions.get_ylim()[1] < 1.2 < 34.5 < lengths.get_ylim()[1]
+    legend = figure.legends[0].get_window_extent()
+    assert 0 <= legend.x0 < legend.x1 <= figure.bbox.x1
+
+
 def test_results_without_trials_still_show(results_of, tmp_path):
     results = results_of([])
     assert "No trial" in str(results)

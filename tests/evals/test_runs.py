@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 
 import anyio
 import pytest
@@ -6,6 +8,7 @@ import pytest
 from langcode import Docs
 from langcode.errors import DataError, LangcodeError, ModelError, UsageError
 from langcode.evals import Question, aevaluate, evaluate
+from langcode.jupyter import Jupyter
 from langcode.models import ModelReply, ScriptedModel, Usage
 
 DOUBLE = Question("Write double.", "double", "assert double(2) == 4", "assert double(31337) == 62674")
@@ -82,17 +85,18 @@ async def test_own_strategies_and_scorers_may_be_sync_or_async():
     def prints_reference(question, solution, result, jupyter):
         return result.stdout.strip() == question.reference
 
-    async def size(question, solution, result, jupyter):
-        return float((await jupyter.run_cell("x")).text)
+    class Size:
+        async def __call__(self, question, solution, result, jupyter):
+            return float((await jupyter.run_cell("x")).text)
 
     results = await aevaluate(
         [{"question": "Print it.", "answer": "0.25"}],
         ScriptedModel([CRASHES, "```python\nx = 1 / 4\nprint(x)\n```"]),
         strategies={"mine": twice},
-        scorers=[prints_reference, size],
+        scorers=[prints_reference, Size()],
     )
     fractions = results.summary().fraction.xs("mine", level="strategy").to_dict()
-    assert fractions == {"imports": 1, "executes": 1, "prints_reference": 1, "size": 0.25}
+    assert fractions == {"imports": 1, "executes": 1, "prints_reference": 1, "Size": 0.25}
 
 
 def test_a_trial_that_fails_to_run_is_counted_shown_and_run_again(tmp_path):
@@ -128,6 +132,60 @@ def test_a_strategy_added_later_shares_the_answers_on_file(tmp_path):
         evaluate([vars(DOUBLE) | {"hidden_tests": "assert 1"}], ScriptedModel([]), out=out)
 
 
+def test_a_changed_reference_or_metadata_is_scored_again_without_the_model(tmp_path):
+    scored = []
+
+    def fits(question, solution, result, jupyter):
+        scored.append(solution.prefix)
+        return result.stdout.strip() == question.reference + question.metadata["unit"]
+
+    def fraction(replies, reference, unit):
+        row = {"question": "How far?", "reference": reference, "unit": unit}
+        options = {"strategies": "single", "scorers": [fits], "out": tmp_path / "out.jsonl", "concurrency": 1}
+        results = evaluate([row], ScriptedModel(replies), **options)
+        (trial,) = results.to_dataframe().itertuples()
+        assert (results.failed, trial.calls, trial.reference) == (0, 1, reference)
+        return trial.fits
+
+    assert fraction(["Easy.\n```python\nprint('3km')\n```"], "4", "km") == 0
+    assert [fraction([], "3", "km"), fraction([], "3", "km"), fraction([], "3", "m")] == [1, 1, 0]
+    assert scored == ["Easy."] * 3
+
+
+def test_a_file_from_0_2_0_resumes(tmp_path):
+    out = shutil.copy(Path(__file__).parent / "fixtures" / "v1.jsonl", tmp_path)
+    question = vars(DOUBLE) | {"reference": "double = (2).__mul__"}
+    results = evaluate([question], ScriptedModel([]), strategies="single", out=out, concurrency=1)
+    assert scores(results) == {"single": (1, 1, 0, 1), "full": (1, 1, 1, 2)}
+    assert set(results.to_dataframe().reference) == {question["reference"]}
+
+
+def test_any_executor_gets_the_files_and_is_closed(tmp_path):
+    made = []
+
+    class Bare:
+        def __init__(self):
+            (folder := tmp_path / str(len(made))).mkdir()
+            self.jupyter, self.is_closed = Jupyter.local(cwd=folder), False
+            made.append(self)
+
+        def run_cell(self, code, timeout=None):
+            return self.jupyter.run_cell(code, timeout)
+
+        def close(self):
+            self.is_closed = True
+            self.jupyter.close()
+
+    (tmp_path / "it's.bin").write_bytes(bytes(range(256)) * 3000)
+    question = vars(DOUBLE) | {
+        "input_files": tmp_path / "it's.bin",
+        "setup": """assert open("it's.bin", "rb").read() == bytes(range(256)) * 3000""",
+    }
+    results = evaluate([question], ScriptedModel([WRONG, RIGHT]), strategies="feedback", executor=Bare)
+    assert scores(results) == {"feedback": (1, 1, 1, 2)}
+    assert [each.is_closed for each in made] == [True, True]
+
+
 def test_trials_run_at_the_same_time():
     async def run():
         waiting, everyone = [], anyio.Event()
@@ -154,13 +212,15 @@ def test_only_verified_keeps_the_questions_whose_reference_passes():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"strategies": ["ful"]}, "one of single, retry, full, resample, not 'ful'"),
+        ({"strategies": ["ful"]}, "one of single, retry, full, resample, feedback, chat, not 'ful'"),
         ({"strategies": [lambda _: "", lambda _: ""]}, "More than one strategy"),
         ({"strategies": []}, "at least one"),
         ({"scorers": {"executes": print}}, "cannot be named 'executes'"),
         ({"trials": 0}, "trials must be"),
         ({"reply_format": "json"}, "reply_format must be"),
         ({"docs": "docs/"}, "Docs.load"),
+        ({"executor": object()}, "a function that makes a new executor"),
+        ({"executor": object, "kernel": {"env": "python"}}, "not both"),
     ],
 )
 def test_a_bad_option_is_refused(options, message):

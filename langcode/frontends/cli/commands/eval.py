@@ -20,13 +20,17 @@ def evaluate(
     dataset: Annotated[Path, typer.Argument(help="CSV or JSON Lines with a question column, or HumanEval.")],
     strategy: Annotated[
         list[str] | None,
-        Option(help="single, retry, full, resample (default: all), or FILE.py:FUNCTION. Repeatable."),
+        Option(
+            help="single, retry, feedback, full, resample, chat, or FILE.py:FUNCTION. Repeatable. Default: chat "
+            "if every question has an expected_value, else single, retry, full and resample."
+        ),
     ] = None,
     scorer: Annotated[
         list[str] | None, Option(help="A further score, as FILE.py:FUNCTION. Repeatable.")
     ] = None,
     trials: Annotated[int, Option(min=1, help="How many times each question is asked.")] = 1,
     max_attempts: Annotated[int, Option(min=1, help="Model calls that a strategy may make.")] = 3,
+    max_cells: Annotated[int | None, Option(min=1, help="Cells that chat may run.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Take only the first questions.")] = None,
     only_verified: Annotated[
         bool, Option("--only-verified", help="Keep questions whose reference passes their public tests.")
@@ -58,12 +62,16 @@ def evaluate(
     scheduler: Annotated[
         str | None, Option(help="A Dask scheduler's address.", rich_help_panel=_RUNNING)
     ] = None,
+    executor: Annotated[
+        str | None,
+        Option(help="FILE.py:FUNCTION that makes an executor of your own.", rich_help_panel=_RUNNING),
+    ] = None,
     timeout: TimeoutOption = None,
     env: EnvOption = None,
     sandbox: SandboxOption = False,
     url: UrlOption = None,
 ) -> None:
-    """Compare one answer, retrying, the full flow and resampling on a dataset.
+    """Compare ways of answering on a dataset, and score their code or their values.
 
     Exits with 1 if any trial failed to run. Running it again runs what is missing.
     """
@@ -81,6 +89,10 @@ def evaluate(
     options: dict[str, Any] = {"kernel": kernel_options(env, sandbox, url)}
     if strategy:
         options["strategies"] = [_function(name) if ":" in name else name for name in strategy]
+    elif all(question.has_value for question in questions):
+        options["strategies"] = ["chat"]
+    if executor:
+        options["executor"] = _function(executor)
     if timeout:
         options["timeout"] = timeout
     if docs:
@@ -92,6 +104,7 @@ def evaluate(
         trials=trials,
         out=out,
         max_attempts=max_attempts,
+        max_cells=max_cells,
         reply_format=reply_format,
         share=share,
         only_verified=only_verified,
