@@ -8,7 +8,6 @@ import json
 import os
 import secrets
 import shutil
-import signal
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -24,7 +23,7 @@ from langcode._durations import Duration, describe, to_seconds
 from langcode._extras import needs_extra
 from langcode.errors import RemoteError, UsageError
 from langcode.jupyter.backends.local._environment import kernel_environment
-from langcode.jupyter.backends.local._process import Process
+from langcode.jupyter.backends.local._process import Ending, Process
 
 _POLL_SECONDS = 0.02
 _EXIT_SECONDS = 6
@@ -34,17 +33,24 @@ _LONGEST_IPC_FOLDER = 50
 
 
 class JupyterServer:
-    """A running server. It and its kernels end with `close()`, or with this process, however that ends."""
+    """A running server, which `launch` starts. It is a context manager.
+
+    The server and its kernels end with `close()`, or with this process, however that ends.
+
+    Attributes:
+        url: The server's address, for `Jupyter.remote`.
+        token: Whoever has this can run code as you.
+    """
 
     url: str
     token: str
 
     def __init__(self) -> None:
-        """Use `launch`."""
         self.token = secrets.token_hex(24)
         self._pid = os.getpid()
         self._process: Process | None = None
-        self._server_pid: int | None = None
+        self._port: int | None = None
+        self._is_closed = False
         self._folder: Path | None = None
 
     @classmethod
@@ -63,9 +69,15 @@ class JupyterServer:
             port: Default: a free one.
             environ: Variables for the kernels, which otherwise get only an allowlist of the host's.
             startup_timeout: How long the start may take.
+
+        Returns:
+            The server, once it answers.
+
+        Raises:
+            RemoteError: If the server fails to start, as when the port is taken.
+            MissingExtraError: If the `server` extra is not installed.
+            UsageError: If an argument cannot be right.
         """
-        if os.name != "posix":
-            raise RemoteError("Launching a server needs Linux or macOS. On Windows, run `jupyter server`.")
         with needs_extra("server", "Launching a Jupyter server"):
             import_module("jupyter_server")
         if port is not None:
@@ -80,7 +92,19 @@ class JupyterServer:
         core.run(server._start, root, port or 0, environment, to_seconds(startup_timeout, "startup_timeout"))
         return server
 
+    def wait(self) -> None:
+        """Block until another thread calls `close`.
+
+        Raises:
+            RemoteError: If the server ends by itself first.
+        """
+        ending = core.run(self._wait)
+        if not self._is_closed:
+            raise RemoteError(f"The Jupyter server {ending}.")
+
     def close(self) -> None:
+        """Shut down the server's kernels, so that they save their open files, and then the server."""
+        self._is_closed = True
         if os.getpid() == self._pid:
             core.run(self._close)
 
@@ -109,14 +133,14 @@ class JupyterServer:
                     environment | {"JUPYTER_RUNTIME_DIR": str(folder)},
                     root,
                 )
-                while (info := await _info_once_answering(folder)) is None:
+                while (found := await _port_once_answering(folder)) is None:
                     await asyncio.wait([process.ended], timeout=_POLL_SECONDS)
                     if process.ended.done():
                         failure = (await process.explain_failure()).replace(self.token, "...")
                         raise RemoteError(f"The Jupyter server {failure}")
                 for file in folder.iterdir():  # They hold the token, and the server has read them.
                     file.unlink()
-                self.url, self._server_pid = f"http://127.0.0.1:{info['port']}", info["pid"]
+                self.url, self._port = f"http://127.0.0.1:{found}", found
                 return
             raise RemoteError(
                 f"The Jupyter server took longer than startup_timeout ({describe(seconds or 0)})."
@@ -125,17 +149,19 @@ class JupyterServer:
             await self._close()
             raise
 
-    async def _wait(self) -> str:
-        """Until the server ends, and then how it did."""
+    async def _wait(self) -> Ending:
         assert self._process is not None
-        return str(await asyncio.shield(self._process.ended))
+        return await asyncio.shield(self._process.ended)
 
     async def _close(self) -> None:
         if self._process is not None:
-            with contextlib.suppress(ProcessLookupError), anyio.move_on_after(_EXIT_SECONDS, shield=True):
-                if self._server_pid is not None and not self._process.ended.done():
-                    # On this signal alone it shuts its kernels down, so that they save their open files.
-                    os.kill(self._server_pid, signal.SIGTERM)
+            with anyio.move_on_after(_EXIT_SECONDS, shield=True):
+                if self._port is not None and not self._process.ended.done():
+                    login = f"Authorization: token {self.token}"
+                    await _is_answered(
+                        self._port,
+                        f"POST /api/shutdown HTTP/1.0\r\nHost: 127.0.0.1\r\n{login}\r\nContent-Length: 0",
+                    )
                     await self._wait()
             await self._process.end()
         if self._folder is not None:
@@ -143,7 +169,10 @@ class JupyterServer:
 
 
 def _config(root: str, port: int, token: str, folder: Path) -> dict[str, Any]:
-    """A file is the one way in for a token that neither `ps` nor a kernel's environment shows."""
+    """The server's settings. They go in a file, where neither `ps` nor a kernel's environment shows the token."""
+    from langcode.jupyter.backends.local._channels import has_ipc
+
+    fits_ipc = has_ipc() and len(os.fsencode(folder)) <= _LONGEST_IPC_FOLDER
     return {
         "IdentityProvider": {"token": token},
         "ServerApp": {
@@ -159,18 +188,23 @@ def _config(root: str, port: int, token: str, folder: Path) -> dict[str, Any]:
         },
         "ZMQChannelsWebsocketConnection": {"limit_rate": False},
         # Any user of the machine can read a kernel's output from a TCP port, and ports race when many start.
-        "KernelManager": {"transport": "ipc" if len(os.fsencode(folder)) <= _LONGEST_IPC_FOLDER else "tcp"},
+        "KernelManager": {"transport": "ipc"} if fits_ipc else {"transport_encryption": "auto"},
         "KernelRestarter": {"time_to_dead": 0.25},
     }
 
 
-async def _info_once_answering(folder: Path) -> dict[str, Any] | None:
+async def _port_once_answering(folder: Path) -> int | None:
     """The server writes down its port some time before it answers."""
-    with contextlib.suppress(OSError, ValueError, StopIteration):
-        info: dict[str, Any] = json.loads(next(folder.glob("jpserver-*.json")).read_bytes())
-        async with await anyio.connect_tcp("127.0.0.1", info["port"]) as stream:
-            await stream.send(b"GET /api HTTP/1.0\r\n\r\n")
-            with contextlib.suppress(anyio.EndOfStream, anyio.BrokenResourceError):
-                await stream.receive()
-                return info
-    return None
+    try:
+        port: int = json.loads(next(folder.glob("jpserver-*.json")).read_bytes())["port"]
+    except (OSError, ValueError, StopIteration):
+        return None
+    return port if await _is_answered(port, "GET /api HTTP/1.0") else None
+
+
+async def _is_answered(port: int, request: str) -> bool:
+    with contextlib.suppress(OSError, anyio.EndOfStream, anyio.BrokenResourceError):
+        async with await anyio.connect_tcp("127.0.0.1", port) as stream:
+            await stream.send(f"{request}\r\n\r\n".encode())
+            return bool(await stream.receive())
+    return False

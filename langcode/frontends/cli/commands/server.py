@@ -10,8 +10,6 @@ from typing import Annotated
 
 import typer
 
-from langcode.errors import RemoteError
-
 
 def register(app: typer.Typer) -> None:
     app.command()(server)
@@ -23,7 +21,6 @@ def server(
     json_lines: Annotated[bool, typer.Option("--json", help="Print the URL and token as JSON.")] = False,
 ) -> None:
     """Run a Jupyter server on loopback until Ctrl-C, and print its URL and token."""
-    from langcode._concurrency import core
     from langcode.jupyter import JupyterServer
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # So that kernels get to save their open files.
@@ -33,8 +30,8 @@ def server(
         else:
             print(
                 f"A Jupyter server is running at {running.url}. Ctrl-C stops it and its kernels. To use it:\n\n"
-                f"    export JUPYTER_TOKEN={running.token}\n"
-                f"    langcode run --url {running.url} -c 'print(6 * 7)'",
+                f"    {'set' if sys.platform == 'win32' else 'export'} JUPYTER_TOKEN={running.token}\n"
+                f'    langcode run --url {running.url} -c "print(6 * 7)"',
                 flush=True,
             )
-        raise RemoteError(f"The Jupyter server {core.run(running._wait)}.")
+        running.wait()

@@ -62,7 +62,8 @@ class LocalBackend(Backend, metaclass=_Choosing):
         `process` is yet to be spawned, and `folder` is for the sockets. `environment` replaces that of the options.
         """
         options, spec = self.options, self.options.spec
-        kernel = StockKernel(process, folder, cwd, options.limits)
+        can_encrypt = spec is None or "curve" in spec.metadata.get("supported_encryption", ())
+        kernel = StockKernel(process, folder, cwd, options.limits, can_encrypt=can_encrypt)
         kernel.description = spec.display_name if spec else description
         kernel.no_fork = (
             "Exact checkpoints need a Python kernel with ipykernel 6.29 or 7.1 to 7.x on Linux, "

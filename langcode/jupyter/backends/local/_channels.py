@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import secrets
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,6 +14,7 @@ import zmq
 from jupyter_client.connect import write_connection_file
 
 from langcode._concurrency import core
+from langcode._log import log
 from langcode.jupyter.backends._interface import Message
 from langcode.jupyter.kernel.shell import wire
 
@@ -27,24 +29,29 @@ def _context(pid: int) -> zmq.Context[Any]:
     return context
 
 
-class Channels:
-    """Writes a connection file for a kernel to bind to. The sockets are ipc, or else encrypted loopback TCP."""
+def has_ipc() -> bool:
+    """Whether kernels can be reached through sockets in a private folder."""
+    return sys.platform != "win32" and zmq.has("ipc")
 
-    def __init__(self, folder: str, deliver: Callable[[Message], None]) -> None:
+
+class Channels:
+    """Writes a connection file for a kernel to bind to, and connects to it.
+
+    The sockets are ipc. On Windows they are loopback TCP, and encrypted if the kernel can do that.
+    """
+
+    def __init__(self, folder: str, deliver: Callable[[Message], None], *, can_encrypt: bool = True) -> None:
         self._deliver = deliver
         self._key = secrets.token_hex(16).encode()
         self._sockets: dict[str, Any] = {}
         stem = os.path.join(folder, secrets.token_hex(6))
-        self.is_encrypted = not zmq.has("ipc")
         address: dict[str, Any] = {"transport": "ipc", "ip": stem}
-        if self.is_encrypted:
-            public, secret = zmq.curve_keypair()
-            address = {
-                "transport": "tcp",
-                "ip": "127.0.0.1",
-                "curve_publickey": public,
-                "curve_secretkey": secret,
-            }
+        if not has_ipc():
+            address = {"transport": "tcp", "ip": "127.0.0.1"}
+            if can_encrypt:
+                address["curve_publickey"], address["curve_secretkey"] = zmq.curve_keypair()
+            else:
+                log.warning("A kernel cannot encrypt, so other users of this machine could read its output.")
         self.file, info = write_connection_file(f"{stem}.json", key=self._key, **address)
         self._info: dict[str, Any] = dict(info)
         self._files = [
@@ -53,6 +60,7 @@ class Channels:
         ]
 
     def connect(self, names: Iterable[str], identity: str) -> None:
+        """Open these channels, and deliver what arrives on them from now on."""
         for name in names:
             socket = self._sockets[name] = _context(os.getpid()).socket(
                 zmq.SUB if name == "iopub" else zmq.DEALER
@@ -65,10 +73,10 @@ class Channels:
             else:
                 socket.set(zmq.IDENTITY, identity.encode())
             ip, port = self._info["ip"], self._info[f"{name}_port"]
-            if self.is_encrypted:
+            if "curve_publickey" in self._info:
                 socket.curve_serverkey = self._info["curve_publickey"].encode()
                 socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
-            socket.connect(f"tcp://{ip}:{port}" if self.is_encrypted else f"ipc://{ip}-{port}")
+            socket.connect(f"tcp://{ip}:{port}" if self._info["transport"] == "tcp" else f"ipc://{ip}-{port}")
             core.loop.add_reader(socket.get(zmq.FD), self._read, socket)
             self._read(socket)
 

@@ -18,14 +18,23 @@ _ALLOWED = re.compile(
     | PYTHON(?!STARTUP|INSPECT)[A-Z0-9]+ | VIRTUAL_ENV | CONDA_PREFIX | PYENV_(ROOT|VERSION) | MPLCONFIGDIR
     | CUDA_(VISIBLE_DEVICES|DEVICE_ORDER|HOME|PATH|MODULE_LOADING) | (NVIDIA|HIP|ROCR)_VISIBLE_DEVICES
     | [A-Z]+_(NUM|MAX|MAXIMUM)_THREADS | OMP_(PLACES|PROC_BIND|WAIT_POLICY) | OPENBLAS_(CORETYPE|L2_SIZE)
+    | DYLD_FALLBACK_LIBRARY_PATH | DEVELOPER_DIR | SDKROOT
+    | SYSTEM(ROOT|DRIVE) | WINDIR | COMSPEC | PATHEXT | TE?MP | OS | COMPUTERNAME | PSMODULEPATH
+    | USER(NAME|DOMAIN|PROFILE) | HOME(DRIVE|PATH) | (LOCAL)?APPDATA | ALLUSERSPROFILE | PUBLIC
+    | (COMMON)?PROGRAM(DATA|FILES|FILES\(X86\)|W6432) | NUMBER_OF_PROCESSORS | PROCESSOR_(ARCHITECTURE|IDENTIFIER)
     """,
     re.VERBOSE,
 )
+_PLACES = (r"Scripts\python.exe", "python.exe") if sys.platform == "win32" else ("bin/python",)
+"""Where an environment has its interpreter. conda puts it at the top on Windows."""
 _CREDENTIALS = re.compile(r"^(\w+://)?.*@")
 
 
 def find_python(env: str | os.PathLike[str] | None) -> str:
-    """Links are not followed: a virtual environment's Python is a link to one outside it."""
+    """Return the path of the interpreter that `env` names. Raises `KernelError` if there is none.
+
+    Links are not followed: a virtual environment's Python is a link to one outside it.
+    """
     if env is None:
         return sys.executable
     if not isinstance(env, str | os.PathLike):
@@ -35,25 +44,34 @@ def find_python(env: str | os.PathLike[str] | None) -> str:
         )
     path = os.path.expanduser(env)
     if os.path.isdir(path):
-        if found := shutil.which("python", path=os.path.join(path, "bin")):
-            return os.path.abspath(found)
-        raise KernelError(f"{path} is not a virtual environment: it has no bin/python.")
-    if found := shutil.which(path):
+        for place in _PLACES:
+            if found := shutil.which(os.path.join(path, place)):
+                return os.path.abspath(found)
+        raise KernelError(f"{path} is not a virtual environment: it has no {_PLACES[0]}.")
+    if found := shutil.which(path) or shutil.which(f"{path}.exe"):
         return os.path.abspath(found)
     problem = "is not executable" if os.path.exists(path) else "does not exist"
     raise KernelError(f"{path!r} {problem}. env is a Python executable or a virtual environment's folder.")
 
 
 def kernel_environment(python: str | None, environ: Mapping[str, str], *, inherit: bool) -> dict[str, str]:
+    """Return a kernel's variables: the host's harmless ones, or all with `inherit`, and then `environ`."""
     environment = {name: value for name, value in os.environ.items() if inherit or _ALLOWED.fullmatch(name)}
     for name, value in environment.items():
         if not inherit and name.lower().endswith("_proxy"):
             environment[name] = _CREDENTIALS.sub(r"\1", value)
     environment.pop("PYTEST_CURRENT_TEST", None)  # It makes ipykernel stop capturing subprocesses.
     environment["PYTHONUNBUFFERED"] = "1"  # For C's stdio in the kernel, and for Python subprocesses.
+    if sys.platform == "win32":
+        environment.setdefault(
+            "PYTHONUTF8", "1"
+        )  # So that `open()` and subprocesses use UTF-8, as elsewhere.
     if python is not None:  # So that `!python` and `!pip` mean the kernel's own.
         folder = os.path.dirname(python)
-        environment["PATH"] = os.pathsep.join([folder, environment.get("PATH", os.defpath)])
+        folders = [folder]
+        if sys.platform == "win32":
+            folders += filter(os.path.isdir, [rf"{folder}\Scripts", rf"{folder}\Library\bin"])
+        environment["PATH"] = os.pathsep.join([*folders, environment.get("PATH", os.defpath)])
         environment.pop("VIRTUAL_ENV", None)
         if os.path.exists(os.path.join(folder, os.pardir, "pyvenv.cfg")):
             environment["VIRTUAL_ENV"] = os.path.dirname(folder)
@@ -72,4 +90,5 @@ def _checked(environ: Mapping[str, str]) -> dict[str, str]:
             raise UsageError(f"{name!r} cannot be the name of an environment variable.")
         if not isinstance(value, str | os.PathLike) or "\0" in str(value):
             raise UsageError(f"environ[{name!r}] must be a string without NUL characters.")
-    return {name: os.fspath(value) for name, value in environ.items()}
+    fold_case = str.upper if sys.platform == "win32" else str
+    return {fold_case(name): os.fspath(value) for name, value in environ.items()}

@@ -22,10 +22,12 @@ _ASK_SECONDS = 0.01
 class ProcessKernel(Kernel):
     """What all local kernels share. `folder` is for the sockets, and both the host and the kernel can write it."""
 
-    def __init__(self, process: Process, folder: str, cwd: str, limits: Limits) -> None:
+    def __init__(
+        self, process: Process, folder: str, cwd: str, limits: Limits, *, can_encrypt: bool = True
+    ) -> None:
         super().__init__()
         self.process, self.shared_folder, self.folder, self.limits = process, folder, cwd, limits
-        self.channels = Channels(folder, self.deliver)
+        self.channels = Channels(folder, self.deliver, can_encrypt=can_encrypt)
         process.ended.add_done_callback(lambda ended: self._on_end(ended.result()))
 
     def apply_limits(self) -> None:
@@ -95,7 +97,7 @@ class StockKernel(ProcessKernel):
         self.folder, self.limits = cwd, limits
         self.apply_limits()
         if self.is_python:
-            self.setup = "jupyter.kernel.shell.stock:set_up", {"preload": list(preload)}
+            self.setup = "jupyter.kernel.shell.stock:set_up", {"preload": list(preload), "folder": cwd}
 
     async def _greet(self) -> dict[str, Any]:
         """Ask for the kernel's description until an answer shows on iopub too, which proves the subscription."""

@@ -19,7 +19,7 @@ from langcode.jupyter.backends.remote._frames import BINARY_PROTOCOL
 _CONNECT_SECONDS = 10
 _PING_SECONDS = 10
 _PONG_SECONDS = 20
-_FAREWELL_SECONDS = 0.25
+_CLOSE_SECONDS = 0.25
 _DELETE_PAUSES = (0, 0.1, 0.5, 2)
 _DETAIL_CHARS = 300
 
@@ -37,7 +37,7 @@ class UnreachableError(RemoteError):
 
 class _Connect(connect):
     def process_redirect(self, exc: Exception) -> Exception:
-        """Following one would hand the user's headers to whoever it names."""
+        """Refuse every redirect. Following one would hand the user's headers to whoever it names."""
         return exc
 
 
@@ -58,7 +58,7 @@ class Api:
         )
 
     async def find_kernelspecs(self) -> dict[str, Any]:
-        """The first request, which also settles where the prefix ends."""
+        """List the kernelspecs. This is the first request, so it also finds which of the possible roots is right."""
         refusal = None
         for root in self._address.roots:
             self.root = root
@@ -79,7 +79,7 @@ class Api:
         )
 
     async def start_kernel(self, name: str | None) -> dict[str, Any]:
-        """The empty path is the server's root folder."""
+        """Start a kernel in the server's root folder, and return its description."""
         model = await self._call("POST", "kernels", {"path": ""} | ({"name": name} if name else {}))
         if not isinstance(model.get("id"), str):
             raise RemoteError(f"The server at {self.root} was asked for a kernel, and did not name one.")
@@ -107,8 +107,8 @@ class Api:
             return
 
     def delete_at_exit(self, kernel_id: str) -> None:
-        """Blocking, since an exiting interpreter has no threads left to look up names. The server needs no audience."""
-        timeout = httpx2.Timeout(_FAREWELL_SECONDS, connect=1)
+        """Ask for the deletion without awaiting its end. This blocks: an exiting interpreter has no threads left."""
+        timeout = httpx2.Timeout(_CLOSE_SECONDS, connect=1)
         with contextlib.suppress(httpx2.HTTPError), httpx2.Client(**self._options, timeout=timeout) as client:
             client.delete(f"{self.root}/api/kernels/{kernel_id}")
 
@@ -129,7 +129,7 @@ class Api:
                 open_timeout=None,
                 ping_interval=_PING_SECONDS,
                 ping_timeout=_PONG_SECONDS,
-                close_timeout=_FAREWELL_SECONDS,
+                close_timeout=_CLOSE_SECONDS,
                 logger=_QUIET,
             )
         except InvalidStatus as error:

@@ -8,30 +8,36 @@ import contextlib
 import os
 import re
 import time
+import uuid
 from collections.abc import Awaitable, Mapping
 from typing import Any
 
 import anyio
 
 from langcode._concurrency import core
-from langcode.errors import RemoteError, UsageError
+from langcode.errors import KernelError, RemoteError, UsageError
+from langcode.jupyter._inject import expression
 from langcode.jupyter._limits import Limits
 from langcode.jupyter.backends._interface import Backend, Kernel
 from langcode.jupyter.backends.remote._address import parse_address
 from langcode.jupyter.backends.remote._api import Api, NotFoundError
 from langcode.jupyter.backends.remote._kernel import RemoteKernel
+from langcode.jupyter.session._query import evaluate_in
 
 _DELETE_SECONDS = 10
 _EXIT_SECONDS = 3
 _BUSY_PATIENCE_SECONDS = 0.2
 _IDLE_PATIENCE_SECONDS = 10
 _FRAME_BYTES = 256 << 20
+_SET_UP = "jupyter.kernel.shell.stock"
 
 _started: dict[str, Api] = {}
-"""By kernel id. Nothing on a server ends a kernel whose client has left."""
+"""The kernels to delete at exit, by id, since a server does not end a kernel whose client has left."""
 
 
 class RemoteBackend(Backend):
+    """Takes the arguments of `Jupyter.remote`. With `private_cwd`, its kernels share a temporary folder."""
+
     def __init__(
         self,
         url: str,
@@ -51,59 +57,94 @@ class RemoteBackend(Backend):
             )
         if kernel_id is not None and kernel_name is not None:
             raise UsageError("Pass kernel_id to attach to a kernel or kernel_name to start one, not both.")
+        for name in ("memory_bytes", "total_memory_bytes", "disk_bytes", "processes", "cpus"):
+            if getattr(limits, name, None) is not None:
+                raise UsageError(f"Limits.{name} is for local kernels. Set a limit on the server instead.")
         self._api = Api(parse_address(url, token, headers))
-        self._attach_to, self._name, self._private_cwd = kernel_id, kernel_name, private_cwd
+        self._attach_to, self._name = kernel_id, kernel_name
+        self._private_folder = f"langcode-{uuid.uuid4().hex}" if private_cwd else None
+        self._must_remove_folder = self._is_restarting = False
         self._frame_bytes = max(_FRAME_BYTES, 2 * limits.output_bytes)
         self._specs: dict[str, Any] | None = None
         self._has_attached = False
-        self._errands: set[asyncio.Future[None]] = set()
+        self._deletions: set[asyncio.Future[None]] = set()
 
     async def start(self) -> Kernel:
-        self._specs = self._specs or await self._api.find_kernelspecs()
-        specs = self._specs["kernelspecs"]
+        await self._kernelspecs()
         if self._attach_to is not None and (model := await self._find(self._attach_to)):
             is_busy = model.get("execution_state") == "busy" and not self._has_attached
             patience = _BUSY_PATIENCE_SECONDS if is_busy else _IDLE_PATIENCE_SECONDS
-            kernel = RemoteKernel(self._api, self._attach_to, self._frame_bytes, None)
-        else:
-            model, patience = await self._create(specs), None
-            kernel = RemoteKernel(
-                self._api, model["id"], self._frame_bytes, lambda: self._delete(model["id"])
+            return await self._connect(
+                RemoteKernel(self._api, self._attach_to, self._frame_bytes), model, patience
             )
+        return await self.start_own()
+
+    async def start_own(self) -> RemoteKernel:
+        """Start a new kernel, even if the session is attached to someone else's."""
+        model = await self._create(await self._kernelspecs())
+        kernel = RemoteKernel(self._api, model["id"], self._frame_bytes, lambda: self._delete(model["id"]))
+        await self._connect(kernel, model, None)
+        if kernel.is_ipykernel:
+            kernel.setup = f"{_SET_UP}:set_up", {"private": self._private_folder}
+            kernel.before_gentle_close = lambda: self._remove_folder_if_last(kernel)
+            self._must_remove_folder = self._private_folder is not None
+        return kernel
+
+    async def _kernelspecs(self) -> dict[str, Any]:
+        self._specs = self._specs or (await self._api.find_kernelspecs())["kernelspecs"]
+        return self._specs
+
+    async def _connect(self, kernel: RemoteKernel, model: dict[str, Any], patience: float | None) -> Kernel:
         try:
             await kernel.connect(patience)
         except BaseException:
             await kernel.close()
             raise
         self._has_attached, self._name = True, model.get("name")
-        spec = specs.get(self._name, {}).get("spec", {})
+        spec = (await self._kernelspecs()).get(self._name, {}).get("spec", {})
         self.kernelspec = {**self.kernelspec, "name": self._name or "python3"} | {
             key: str(spec[key]) for key in ("display_name", "language") if key in spec
         }
         kernel.is_python = self.kernelspec["language"].lower() == "python"
-        if kernel.is_ours and kernel.is_ipykernel:
-            kernel.setup = "jupyter.kernel.shell.stock:set_up", {"private_folder": self._private_cwd}
         return kernel
 
     async def restart(self, kernel: Kernel) -> Kernel:
         """An attached kernel keeps its id, so that its notebook stays connected."""
-        await kernel.close(gently=True)
+        self._is_restarting = True
+        try:
+            await kernel.close(gently=True)
+        finally:
+            self._is_restarting = False
+        if kernel.is_ours:  # Also that of a fork, which must leave the attached kernel alone.
+            return await self.start_own()
         if self._attach_to is not None:
             await self._find(self._attach_to)
         if self._attach_to is not None:
             await self._api.restart(self._attach_to)
         return await self.start()
 
+    async def _remove_folder_if_last(self, kernel: Kernel) -> None:
+        """Only a kernel can reach the folder, so the last one removes it before it is shut down."""
+        if self._must_remove_folder and self.sessions <= 1 and not self._is_restarting:
+            arguments = {"private": self._private_folder}
+            with contextlib.suppress(KernelError):
+                removal = expression(f"{_SET_UP}:remove_private_folder", arguments, with_sources=True)
+                await evaluate_in(kernel, removal, seconds=_DELETE_SECONDS)
+                self._must_remove_folder = False
+
     async def close(self) -> None:
+        if self._must_remove_folder:  # The last kernel was busy or dead.
+            with anyio.move_on_after(_DELETE_SECONDS), contextlib.suppress(KernelError):
+                await (await self.start_own()).close(gently=True)
         with anyio.move_on_after(_DELETE_SECONDS):
-            while self._errands:
-                await asyncio.wait(self._errands)
-        for errand in self._errands:
-            errand.cancel()
+            while self._deletions:
+                await asyncio.wait(self._deletions)
+        for deletion in self._deletions:
+            deletion.cancel()
         await self._api.close()
 
     async def _find(self, kernel_id: str) -> dict[str, Any] | None:
-        """If it has gone since we first attached, the session carries on in kernels of its own."""
+        """Describe the attached kernel. If it has gone since we attached, return None and stop using it."""
         try:
             return await self._api.describe(kernel_id)
         except NotFoundError:
@@ -123,7 +164,7 @@ class RemoteBackend(Backend):
         try:
             model = await asyncio.shield(creating)
         except asyncio.CancelledError:
-            self._run_errand(self._undo(creating))  # The server goes on to start it.
+            self._keep_until_close(self._undo(creating))  # The server goes on to start it.
             raise
         _started[model["id"]] = self._api
         return model
@@ -138,13 +179,13 @@ class RemoteBackend(Backend):
                 await self._api.delete(kernel_id)
             _started.pop(kernel_id, None)
 
-        return self._run_errand(delete())
+        return self._keep_until_close(delete())
 
-    def _run_errand(self, work: Awaitable[None]) -> asyncio.Future[None]:
-        errand = core.spawn(work)
-        self._errands.add(errand)
-        errand.add_done_callback(self._errands.discard)
-        return errand
+    def _keep_until_close(self, work: Awaitable[None]) -> asyncio.Future[None]:
+        deletion = core.spawn(work)
+        self._deletions.add(deletion)
+        deletion.add_done_callback(self._deletions.discard)
+        return deletion
 
 
 @atexit.register

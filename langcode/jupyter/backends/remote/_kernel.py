@@ -12,7 +12,7 @@ import asyncio
 import contextlib
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,7 +30,7 @@ _OUTAGE_SECONDS = 30.0
 """How long a cell waits for a broken connection to come back. Later cells wait only for one more attempt."""
 _FIRST_PROBE_SECONDS = 0.25
 _LONGEST_PROBE_SECONDS = 60.0
-_KNOCK_SECONDS = 0.5
+_UNREAD_SECONDS = 0.5
 _POLL_SECONDS = 1.0
 _INTERRUPT_SECONDS = 2.0
 _UNREACHED_SECONDS = 4.0
@@ -43,7 +43,7 @@ _GONE = "The kernel was shut down on the server"
 
 @dataclass
 class _Request:
-    """The one whose answers are due."""
+    """The request whose answers are due, and what has been heard of it."""
 
     message: Message
     was_heard: bool = False
@@ -58,8 +58,16 @@ class _Request:
 
 
 class RemoteKernel(Kernel):
+    """One kernel on a server, reached through one WebSocket."""
+
+    before_gentle_close: Callable[[], Awaitable[None]] | None = None
+
     def __init__(
-        self, api: Api, kernel_id: str, max_bytes: int, delete: Callable[[], asyncio.Future[None]] | None
+        self,
+        api: Api,
+        kernel_id: str,
+        max_bytes: int,
+        delete: Callable[[], asyncio.Future[None]] | None = None,
     ) -> None:
         """`delete` is for a kernel that we started."""
         super().__init__()
@@ -72,12 +80,12 @@ class RemoteKernel(Kernel):
         self._quiet_since = self._reached_at = 0.0
         self._probe_after = _FIRST_PROBE_SECONDS
         self._is_wanted = asyncio.Event()
-        self._vigil: asyncio.Future[None] | None = None
+        self._checking: asyncio.Future[None] | None = None
 
     async def connect(self, patience: float | None) -> None:
         """Return once the kernel has answered, or has had `patience` seconds to: it may be busy for another."""
         greeting = _Greeting()
-        self._vigil = core.spawn(self._keep_vigil())
+        self._checking = core.spawn(self._check_during_silence())
         self.watch(self.compose("kernel_info_request", {}), greeting)
         opening: asyncio.Future[Any] = core.spawn(self._socket.open())
         try:
@@ -156,26 +164,35 @@ class RemoteKernel(Kernel):
         return None
 
     async def close(self, *, gently: bool = False) -> None:
+        try:
+            if gently and self.loss is None and self.before_gentle_close is not None:
+                await self.before_gentle_close()
+        finally:
+            await self._close(gently)
+
+    async def _close(self, gently: bool) -> None:
         self.report(Loss("The session was closed"))
         delete, self._delete = self._delete, None
         deleting = delete() if delete else None
-        if self._vigil is not None:
-            self._vigil.cancel()
+        if self._checking is not None:
+            self._checking.cancel()
         with anyio.CancelScope(shield=True):
             await self._socket.close()
         if gently and deleting is not None:  # Otherwise not: a server takes seconds over a stuck kernel.
             await asyncio.shield(deleting)
 
-    # Hearing
+    # Messages from the server
 
     def _receive(self, message: Message) -> None:
         kind, content, parent = message["msg_type"], message["content"], message["parent_header"]
         if self.loss is not None:
             return
-        if cause := self._news_of_death(message):
+        if cause := self._cause_of_death(message):
             self.report(Loss(cause))
         elif kind == "status" and "langcode_sent" in content:
-            self._socket.send("control", self.compose("langcode_receipt", content))  # See kernel/relay.py.
+            self._socket.send(
+                "control", self.compose("langcode_receipt", content)
+            )  # See kernel/shell/relay.py.
         elif (request := self._request) is None:
             return
         elif parent.get("msg_id") in request.probes:
@@ -209,7 +226,7 @@ class RemoteKernel(Kernel):
         else:
             self.deliver(message)
 
-    def _news_of_death(self, message: Message) -> str | None:
+    def _cause_of_death(self, message: Message) -> str | None:
         kind, content = message["msg_type"], message["content"]
         if kind == "shutdown_reply":
             return _RESTARTED if content.get("restart") else _GONE
@@ -264,7 +281,7 @@ class RemoteKernel(Kernel):
             # Without our additions, it sends no reply when an interrupt lands in its own code.
             self.report(Loss("The kernel has moved on without saying how the cell ended", "unknown"))
 
-    # Asking
+    # Finding out what silence means
 
     def _probe(self) -> None:
         probe = self.compose("kernel_info_request", {})
@@ -272,7 +289,7 @@ class RemoteKernel(Kernel):
             self._request.probes[probe["header"]["msg_id"]] = {"kernel_info_reply", "idle"}
         self._socket.send("shell", probe)
 
-    async def _keep_vigil(self) -> None:
+    async def _check_during_silence(self) -> None:
         polled = 0.0
         while self.loss is None:
             await self._is_wanted.wait()
@@ -285,15 +302,15 @@ class RemoteKernel(Kernel):
             if self._socket.is_open and quiet >= self._probe_after:
                 self._probe_after = quiet + min(quiet, _LONGEST_PROBE_SECONDS)
                 self._probe()
-                if not self._request.was_heard and quiet >= _KNOCK_SECONDS:
-                    core.spawn(self._knock())
+                if not self._request.was_heard and quiet >= _UNREAD_SECONDS:
+                    core.spawn(self._connect_briefly())
             if broken_at is not None and now - broken_at >= _OUTAGE_SECONDS and quiet >= _UNREACHED_SECONDS:
                 self.report(self._outage(self._request))
             elif min(quiet, now - polled) >= _POLL_SECONDS:
                 await self._check_existence()
                 polled = core.loop.time()
 
-    async def _knock(self) -> None:
+    async def _connect_briefly(self) -> None:
         """ipykernel 7.2 can miss a request, and all that follow it, until another client connects."""
         with contextlib.suppress(RemoteError), anyio.move_on_after(_OUTAGE_SECONDS):
             await (await self._api.open_socket(self.id, uuid.uuid4().hex, self._max_bytes)).close()
@@ -321,6 +338,8 @@ class RemoteKernel(Kernel):
 
 
 class _Greeting:
+    """Stands in for a cell while we connect. `over` gets None once the kernel has answered, or else its loss."""
+
     def __init__(self) -> None:
         self.over: asyncio.Future[Loss | None] = core.loop.create_future()
 

@@ -23,7 +23,7 @@ _ATTEMPT_SECONDS = 10
 
 
 class Socket:
-    """A message is written at most once. Those not yet written wait out a break in `outbox`."""
+    """Writes each message at most once. During a break, those not yet written wait in `outbox`."""
 
     def __init__(
         self,
@@ -39,9 +39,9 @@ class Socket:
         """Why the last connection, or attempt at one, failed."""
         self.largest_frame = 0
         """Of those written since this was last reset."""
-        self._has_mail = asyncio.Event()
+        self._has_waiting = asyncio.Event()
         self._connection: ClientConnection | None = None
-        self._keeping: asyncio.Future[None] | None = None
+        self._reading: asyncio.Future[None] | None = None
 
     @property
     def is_open(self) -> bool:
@@ -53,20 +53,20 @@ class Socket:
 
     async def open(self) -> None:
         self._connection = await self._connect()
-        self._keeping = core.spawn(self._keep(self._connection))
+        self._reading = core.spawn(self._read_and_reconnect(self._connection))
 
     def send(self, channel: str, message: Message) -> None:
         self.outbox.append((channel, message))
-        self._has_mail.set()
+        self._has_waiting.set()
 
     async def close(self) -> None:
-        if self._keeping is not None:
-            self._keeping.cancel()
-            await asyncio.wait([self._keeping])
+        if self._reading is not None:
+            self._reading.cancel()
+            await asyncio.wait([self._reading])
         if self._connection is not None:
             await self._connection.close()
 
-    async def _keep(self, connection: ClientConnection) -> None:
+    async def _read_and_reconnect(self, connection: ClientConnection) -> None:
         while True:
             binary = self.is_binary
             writing = core.spawn(self._write(connection, binary))
@@ -93,8 +93,8 @@ class Socket:
                     self.largest_frame = max(self.largest_frame, len(frame))
                     await connection.send(frame, text=not binary)
                 else:
-                    self._has_mail.clear()
-                    await self._has_mail.wait()
+                    self._has_waiting.clear()
+                    await self._has_waiting.wait()
 
     async def _reconnect(self) -> ClientConnection:
         """The first pause lets the server see us leave, since only then does it keep messages for us."""

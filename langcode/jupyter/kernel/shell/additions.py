@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import builtins
-import codecs
 import contextlib
 import getpass
 import io
 import os
-import select
 import shutil
 import subprocess
 import sys
@@ -19,6 +17,7 @@ from typing import Any, NoReturn
 
 from IPython.core.autocall import ZMQExitAutocall
 
+from ..portable import pipes
 from . import tracebacks
 from .history import History
 
@@ -31,6 +30,8 @@ class _Exit(ZMQExitAutocall):
 
 
 class Additions:
+    """Installs itself in a shell. `around_cell` must then enclose every cell."""
+
     def __init__(self, shell: Any) -> None:
         self.folder = os.getcwd()
         self._shell = shell
@@ -113,13 +114,13 @@ class Additions:
         process = subprocess.Popen(
             self._shell.var_expand(command, depth=1),
             shell=True,
-            executable=shutil.which("bash"),
+            executable=None if sys.platform == "win32" else shutil.which("bash"),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
         with process:
             try:
-                _relay(process)
+                _copy_output(process)
             except BaseException:
                 process.kill()
                 raise
@@ -128,17 +129,15 @@ class Additions:
             print(f"[exit status {process.returncode}]", file=sys.stderr)
 
 
-def _relay(process: subprocess.Popen[bytes]) -> None:
+def _copy_output(process: subprocess.Popen[bytes]) -> None:
     """Copy output until the process ends. What it left in the background may keep the pipe open."""
     assert process.stdout is not None
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    poller = select.poll()
-    poller.register(process.stdout, select.POLLIN)
+    pipe, decoder = process.stdout.fileno(), pipes.Decoder()
     running = True
     while running:
         running = process.poll() is None
-        if poller.poll(50 if running else 0):
-            data = os.read(process.stdout.fileno(), 1 << 20)
+        if pipes.readable([pipe], 0.05 if running else 0):
+            data = os.read(pipe, 1 << 20)
             sys.stdout.write(decoder.decode(data, final=not data))
             running = running and bool(data)
 

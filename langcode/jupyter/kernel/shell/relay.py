@@ -9,17 +9,16 @@ chunk is followed by a mark, the host sends each mark back as a receipt, and a w
 
 from __future__ import annotations
 
-import codecs
 import contextlib
-import ctypes
 import functools
 import io
 import os
-import select
 import sys
 import threading
 import time
 from typing import Any
+
+from ..portable import pipes
 
 _CHUNK_CHARS = 1 << 18
 _GATHER_SECONDS = 0.01
@@ -35,10 +34,11 @@ _EXIT_SECONDS = 0.1
 
 _RECEIPT, _REPEAT = "langcode_receipt", "langcode_repeat"
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
-_UNBUFFERED = 2  # C's _IONBF
 
 
 class Relay:
+    """Takes over a kernel's standard output and error, and publishes what is written to them."""
+
     def __init__(self, kernel: Any) -> None:
         self._kernel, self._pid = kernel, os.getpid()
         self._send = kernel.session.send
@@ -49,21 +49,24 @@ class Relay:
         self._published_at = 0.0
         self._pace = _Pace()
         self._question: dict[str, Any] | None = None
-        self._pipes = {_capture(descriptor): (name, _decoder()) for name, descriptor in _DESCRIPTORS.items()}
-        self._poller = _poller(*self._pipes)
-        self._alarm, self._bell = os.pipe()
+        self._pipes = {
+            _capture(descriptor): (name, pipes.Decoder()) for name, descriptor in _DESCRIPTORS.items()
+        }
+        self._wakeup, self._waker = pipes.open_pipe()
 
     def install(self) -> None:
         kernel, thread = self._kernel, self._kernel.iopub_thread
         for name in _DESCRIPTORS:
             self._take_over(name)
-        _unbuffer_c_stdout()
+        pipes.unbuffer_c_stdout()
         kernel.session.send = self._send_in_order
-        kernel.control_handlers[_RECEIPT] = lambda stream, ident, receipt: self._pace.hear(receipt["content"])
+        kernel.control_handlers[_RECEIPT] = lambda stream, ident, receipt: self._pace.take_receipt(
+            receipt["content"]
+        )
         kernel.control_handlers[_REPEAT] = self._repeat_question
         thread.schedule(lambda: setattr(thread.socket, "sndhwm", 0))  # At its mark, it drops without a word.
         os._exit = functools.partial(self._exit_after_output, os._exit)  # type: ignore[assignment]
-        threading.Thread(target=self._pump, name="langcode-relay", daemon=True).start()
+        threading.Thread(target=self._publish_for_ever, name="langcode-relay", daemon=True).start()
 
     def begin_cell(self, request: dict[str, Any]) -> None:
         with self._lock:
@@ -76,9 +79,9 @@ class Relay:
             self._state, self._question = "idle", None
 
     def _take_over(self, name: str) -> None:
-        """The object stays, since log handlers hold it and ipykernel sets its parent."""
+        """Patch `sys.stdout` or `sys.stderr` in place, since log handlers and ipykernel hold the object."""
         stream = getattr(sys, name)
-        stream.write, stream.flush = functools.partial(self._write, name), self._hurry
+        stream.write, stream.flush = functools.partial(self._write, name), self._flush
         stream.buffer = _ByteStream(name)
         stream.fileno, stream.detach = stream.buffer.fileno, lambda: stream.buffer
         stream.close = stream.reconfigure = lambda **_: None
@@ -98,15 +101,15 @@ class Relay:
             self._pace.wait()
             with self._lock:
                 if not self._queue:
-                    os.write(self._bell, b".")
+                    os.write(self._waker, b".")
                 self._collect()
                 self._enqueue(name, text[start : start + _CHUNK_CHARS])
         if "\n" in text:
-            self._hurry()
+            self._flush()
         return len(text)
 
-    def _hurry(self) -> None:
-        """A flush. In a burst it is left to the pump, or each line would be a message."""
+    def _flush(self) -> None:
+        """In a burst, sending is left to the relay's thread, or each line would be a message."""
         is_burst = (
             self._messages >= _PROMPT_MESSAGES and time.monotonic() - self._published_at < _GATHER_SECONDS
         )
@@ -147,13 +150,12 @@ class Relay:
                 time.sleep(_EXIT_SECONDS)
         exit_now(status)
 
-    def _pump(self) -> None:
-        poller = _poller(self._alarm, *self._pipes)
+    def _publish_for_ever(self) -> None:
         while True:
             self._pace.wait()
-            ready = dict(poller.poll(_GATHER_SECONDS * 1000 if self._queue else None))
-            if self._alarm in ready:
-                os.read(self._alarm, 4096)
+            ready = pipes.readable([self._wakeup, *self._pipes], _GATHER_SECONDS if self._queue else None)
+            if self._wakeup in ready:
+                os.read(self._wakeup, 4096)
             with self._lock:
                 self._collect()
                 if time.monotonic() - self._published_at >= _GATHER_SECONDS:
@@ -168,7 +170,7 @@ class Relay:
 
     def _collect(self) -> None:
         """One read empties a pipe, so this takes all that was written before it."""
-        for pipe, _ in self._poller.poll(0):
+        for pipe in pipes.readable(list(self._pipes), 0):
             name, decoder = self._pipes[pipe]
             with contextlib.suppress(BlockingIOError):
                 self._enqueue(name, decoder.decode(os.read(pipe, _CHUNK_CHARS)))
@@ -201,25 +203,27 @@ class Relay:
 
 
 class _Pace:
+    """Counts the characters that have been sent, and those that the host has received."""
+
     def __init__(self) -> None:
         self._sent = self._marked = self._received = 0
         self._has_marked = False
         self._news = threading.Event()
 
     def add(self, chars: int) -> dict[str, int] | None:
-        """Gives a mark when one is due."""
+        """Count what has just been sent, and return a mark if one is due."""
         self._sent += chars
         if self._sent - self._marked < _CHUNK_CHARS:
             return None
         self._marked, self._has_marked = self._sent, True
         return {"langcode_sent": self._sent}
 
-    def hear(self, receipt: dict[str, Any]) -> None:
+    def take_receipt(self, receipt: dict[str, Any]) -> None:
         self._received = max(self._received, receipt["langcode_sent"])
         self._news.set()
 
     def wait(self) -> None:
-        """At most once a mark. A client that has never sent a receipt only slows a flood down."""
+        """After a mark, wait for the host to catch up. A client that never sends receipts only slows us down."""
         if self._has_marked:
             self._has_marked = False
             self._news.clear()
@@ -248,25 +252,7 @@ class _ByteStream(io.BufferedIOBase):
 
 
 def _capture(descriptor: int) -> int:
-    """ipykernel's own reader then meets the end of its pipe. Ours never does, as a writing end stays open."""
-    reader, writer = os.pipe()
-    os.set_blocking(reader, False)
+    """Point the descriptor at a new pipe, and return its reading end. A writing end stays open for good."""
+    reader, writer = pipes.open_pipe()
     os.dup2(writer, descriptor)
     return reader
-
-
-def _decoder() -> codecs.IncrementalDecoder:
-    return codecs.getincrementaldecoder("utf-8")("replace")
-
-
-def _poller(*descriptors: int) -> select.poll:
-    poller = select.poll()
-    for descriptor in descriptors:
-        poller.register(descriptor, select.POLLIN)
-    return poller
-
-
-def _unbuffer_c_stdout() -> None:
-    libc = ctypes.CDLL(None)
-    stdout = ctypes.c_void_p.in_dll(libc, "__stdoutp" if sys.platform == "darwin" else "stdout")
-    libc.setvbuf(stdout, None, _UNBUFFERED, ctypes.c_size_t(0))

@@ -1,9 +1,8 @@
-"""The additions, applied to a stock ipykernel that is already running: a remote one, or an untested version."""
+"""Applies the additions to a stock ipykernel that is already running: any that was not forked from a template."""
 
 from __future__ import annotations
 
 import asyncio
-import atexit
 import builtins
 import contextlib
 import getpass
@@ -14,6 +13,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from jupyter_client.jsonutil import json_default
@@ -23,21 +23,44 @@ from .additions import Additions
 from .relay import Relay
 
 
-def set_up(namespace: dict[str, Any], preload: Sequence[str] = (), private_folder: bool = False) -> None:
-    """Get a kernel that the session has just started ready for its first cell."""
+def set_up(
+    namespace: dict[str, Any],
+    preload: Sequence[str] = (),
+    folder: str | None = None,
+    private: str | None = None,
+) -> None:
+    """Get a kernel that the session has just started ready for its first cell.
+
+    It is to work in `folder`, or in the temporary folder called `private`, which is made if need be.
+    """
     shell = sys.modules["IPython"].get_ipython()
-    if private_folder:
-        os.chdir(tempfile.mkdtemp(prefix="langcode-"))
+    if private is not None:
+        folder = os.path.join(tempfile.gettempdir(), private)
+        os.makedirs(folder, 0o700, exist_ok=True)
+    if folder is not None:
+        os.chdir(folder)
         shell.starting_dir = os.getcwd()  # The root of `files`.
-        atexit.register(shutil.rmtree, os.getcwd(), ignore_errors=True)
+        shell.history_manager.dir_hist[:] = [Path.cwd()]
     _install(shell)
     for name in preload:
-        __import__(name)
+        try:
+            __import__(name)
+        except (Exception, SystemExit) as error:
+            reason = f"{type(error).__name__}: {error}"
+            raise ImportError(f"preload could not import {name!r} in {sys.executable}: {reason}") from error
+
+
+def remove_private_folder(namespace: dict[str, Any], private: str) -> None:
+    """Remove the folder that `set_up` made."""
+    os.chdir(tempfile.gettempdir())  # Windows cannot remove a folder that a process is in.
+    shutil.rmtree(private, ignore_errors=True)
 
 
 def _install(shell: Any) -> None:
-    if os.name != "posix":  # They are built on its signals and pipes.
-        return
+    if sys.platform == "win32":
+        from ..portable.windows import wake_on_interrupt
+
+        wake_on_interrupt()
     kernel = shell.kernel
     relay = Relay(kernel)
     relay.install()
@@ -108,7 +131,7 @@ class _Interrupts:
         self._run_code, self._evaluate = shell.run_code, shell.user_expressions
         self._awaiting: Any = None
         self._depth, self._is_due = 0, False
-        shell.run_code, shell.user_expressions = self._run_code_exposed, self._evaluate_exposed
+        shell.run_code, shell.user_expressions = self._run_code_interruptible, self._evaluate_interruptible
         self._kernel.pre_handler_hook = self._arm
         self._kernel._cancel_on_sigint = self._note_task
 
@@ -125,7 +148,7 @@ class _Interrupts:
             self._awaiting = None
 
     @contextlib.contextmanager
-    def _exposed(self) -> Iterator[None]:
+    def _interruptible(self) -> Iterator[None]:
         self._depth += 1
         try:
             if self._is_due:
@@ -135,12 +158,12 @@ class _Interrupts:
         finally:
             self._depth -= 1
 
-    async def _run_code_exposed(self, *args: Any, **kwargs: Any) -> Any:
-        with self._exposed():
+    async def _run_code_interruptible(self, *args: Any, **kwargs: Any) -> Any:
+        with self._interruptible():
             return await self._run_code(*args, **kwargs)
 
-    def _evaluate_exposed(self, expressions: dict[str, str]) -> Any:
-        with self._exposed():
+    def _evaluate_interruptible(self, expressions: dict[str, str]) -> Any:
+        with self._interruptible():
             return self._evaluate(expressions)
 
     def _on_interrupt(self, *_: object) -> None:
