@@ -25,6 +25,7 @@ from langcode.errors import RemoteError
 from langcode.jupyter.backends._interface import Channel, Kernel, Loss, Message, Watcher
 from langcode.jupyter.backends.remote._api import Api, NotFoundError, UnreachableError
 from langcode.jupyter.backends.remote._socket import Socket
+from langcode.jupyter.kernel.workspace.wire import CALL_TAG
 
 _OUTAGE_SECONDS = 30.0
 """How long a cell waits for a broken connection to come back. Later cells wait only for one more attempt."""
@@ -35,6 +36,7 @@ _POLL_SECONDS = 1.0
 _INTERRUPT_SECONDS = 2.0
 _UNREACHED_SECONDS = 4.0
 _STOCK_FRAME_BYTES = 10 << 20
+_SLOT_CHARS = 2
 
 _RATE_NOTICE = re.compile(r"IOPub (data|message) rate exceeded")
 _RESTARTED = "The kernel was restarted on the server"
@@ -54,7 +56,8 @@ class _Request:
     """Those sent after it, each with the kinds of answer that it still lacks."""
     questions: set[str] = field(default_factory=set)
     """The ids of the input requests that it has made."""
-    last_answer: Message | None = None
+    answers: dict[str, Message] = field(default_factory=dict)
+    """The last answer to each call of an exposed function, by the slot that starts the call's ticket."""
 
 
 class RemoteKernel(Kernel):
@@ -117,7 +120,7 @@ class RemoteKernel(Kernel):
 
     def send(self, channel: Channel, message: Message) -> None:
         if channel == "stdin" and self._request is not None:
-            self._request.last_answer = message
+            self._request.answers[message["content"]["value"][:_SLOT_CHARS]] = message
         self._socket.send(channel, message)
 
     async def interrupt(self) -> None:
@@ -212,8 +215,9 @@ class RemoteKernel(Kernel):
         if kind == "input_request":
             if header["msg_id"] in request.questions:
                 # A repeat, after a break. A call's answer names the call, so a second copy does no harm.
-                if request.last_answer is not None:
-                    self._socket.send("stdin", request.last_answer)
+                slot = message["content"]["prompt"].removeprefix(CALL_TAG)[:_SLOT_CHARS]
+                if slot in request.answers:
+                    self._socket.send("stdin", request.answers[slot])
                 return
             request.questions.add(header["msg_id"])
         # The server's own notice poses as the cell's standard error, and the cell still ends well.

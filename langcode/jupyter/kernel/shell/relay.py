@@ -19,6 +19,7 @@ import time
 from typing import Any
 
 from ..portable import pipes
+from ..workspace.wire import CALL_TAG
 
 _CHUNK_CHARS = 1 << 18
 _GATHER_SECONDS = 0.01
@@ -31,6 +32,8 @@ _MESSAGE_CHARS = 2048
 _WINDOW_CHARS = 1 << 20
 _RECEIPT_SECONDS = 5.0
 _EXIT_SECONDS = 0.1
+_SLOT_CHARS = len(CALL_TAG) + 2
+"""Several calls of the host's functions may be under way. This much of a prompt tells them apart."""
 
 _RECEIPT, _REPEAT = "langcode_receipt", "langcode_repeat"
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
@@ -48,7 +51,7 @@ class Relay:
         self._queued_chars = self._messages = 0
         self._published_at = 0.0
         self._pace = _Pace()
-        self._question: dict[str, Any] | None = None
+        self._questions: dict[str, dict[str, Any]] = {}
         self._pipes = {
             _capture(descriptor): (name, pipes.Decoder()) for name, descriptor in _DESCRIPTORS.items()
         }
@@ -63,7 +66,7 @@ class Relay:
         kernel.control_handlers[_RECEIPT] = lambda stream, ident, receipt: self._pace.take_receipt(
             receipt["content"]
         )
-        kernel.control_handlers[_REPEAT] = self._repeat_question
+        kernel.control_handlers[_REPEAT] = self._repeat_questions
         thread.schedule(lambda: setattr(thread.socket, "sndhwm", 0))  # At its mark, it drops without a word.
         os._exit = functools.partial(self._exit_after_output, os._exit)  # type: ignore[assignment]
         threading.Thread(target=self._publish_for_ever, name="langcode-relay", daemon=True).start()
@@ -76,7 +79,7 @@ class Relay:
     def end_cell(self) -> None:
         with self._lock:
             self._drain()
-            self._state, self._question = "idle", None
+            self._state, self._questions = "idle", {}
 
     def _take_over(self, name: str) -> None:
         """Patch `sys.stdout` or `sys.stderr` in place, since log handlers and ipykernel hold the object."""
@@ -131,16 +134,16 @@ class Relay:
         self._drain()
         message = self._send(stream, kind, content, parent, *args, **kwargs)
         if kind == "input_request":
-            self._question = message
+            self._questions[message["content"]["prompt"][:_SLOT_CHARS]] = message
         elif isinstance(data, dict):
             with self._lock:
                 self._count(sum(len(form) for form in data.values() if isinstance(form, (str, bytes))))
             self._pace.wait()
         return message
 
-    def _repeat_question(self, stream: Any, ident: Any, request: Any) -> None:
-        """The host asks this after a broken connection, which may have swallowed a call of its functions."""
-        if question := self._question:
+    def _repeat_questions(self, stream: Any, ident: Any, request: Any) -> None:
+        """The host asks this after a broken connection, which may have swallowed calls of its functions."""
+        for question in list(self._questions.values()):
             self._send(stream, question, ident=ident)
 
     def _exit_after_output(self, exit_now: Any, status: int) -> None:
