@@ -1,10 +1,12 @@
 import json
+import os
 import shutil
 import sys
 
 import pytest
 
 from langcode.jupyter import Jupyter
+from tests.jupyter.systems.without_linux import sitecustomize
 from tests.support.processes import KERNEL_ENV
 
 
@@ -12,6 +14,23 @@ from tests.support.processes import KERNEL_ENV
 def jupyter(tmp_path):
     with Jupyter.local(KERNEL_ENV, cwd=tmp_path) as session:
         yield session
+
+
+@pytest.fixture(scope="session")
+def portable_options():
+    """For `Jupyter.local`. On Linux, they take its own calls away from the kernel."""
+    return (
+        {"environ": {"PYTHONPATH": os.path.dirname(sitecustomize.__file__)}}
+        if sys.platform == "linux"
+        else {}
+    )
+
+
+@pytest.fixture
+def without_linux(monkeypatch):
+    """Takes Linux's own calls away from the host, so that it starts kernels as it would on macOS."""
+    if sys.platform == "linux":
+        sitecustomize.remove_linux_calls(monkeypatch.delattr)
 
 
 @pytest.fixture(scope="session")

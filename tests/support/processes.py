@@ -13,6 +13,17 @@ import psutil
 KERNEL_ENV = os.environ.get("LANGCODE_TEST_ENV")
 """`make test-all` runs kernels in other environments than the tests' own."""
 
+START_DESCENDANTS = """
+import subprocess, sys
+sleeper = [sys.executable, "-Sc", "import time; time.sleep(600)"]
+away = dict(start_new_session=True, creationflags=getattr(subprocess, "DETACHED_PROCESS", 0))
+away |= dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
+children = [subprocess.Popen(sleeper), subprocess.Popen(sleeper, **away)]
+print(*(child.pid for child in children))
+subprocess.run([sys.executable, "-Sc", f"import subprocess; print(subprocess.Popen({sleeper}, **{away}).pid)"]);
+"""
+"""A cell that prints the ids of a child, a detached child, and a detached grandchild whose parent has ended."""
+
 
 def is_running(pid):
     try:
@@ -49,8 +60,8 @@ def run_host(source, **options):
 
 def make_environment(folder, with_packages=True):
     """A virtual environment that sees the tests' packages, but not langcode. Gives its own site folder."""
-    venv.create(folder, symlinks=True)
-    (site,) = folder.glob("lib/python*/site-packages")
+    venv.create(folder, symlinks=os.name != "nt")
+    (site,) = folder.rglob("site-packages")
     if with_packages:
         (site / "shared.pth").write_text(sysconfig.get_path("purelib"))
     return site

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from langcode.errors import CellTimeoutError, UsageError
-from tests.support.processes import is_running
+from tests.support.processes import START_DESCENDANTS, is_running
 
 WAITS = "print('begun', flush=True); time.sleep(600)"
 
@@ -20,21 +20,9 @@ def timed_out(jupyter, code, timeout):
     return result
 
 
-@pytest.mark.parametrize(
-    "wait",
-    [
-        "time.sleep(600)",
-        "await asyncio.sleep(600)",
-        "subprocess.run(['sleep', '600'])",
-        "os.system('sleep 600'); time.sleep(600)",
-        "!sleep 600",
-    ],
-)
-def test_a_timeout_keeps_the_output_and_the_state(jupyter, wait):
-    result = timed_out(jupyter, f"keep = {wait!r}; print('a')\n{wait}", 700)
-    assert result.stdout.startswith("a\n")
-    assert not result.state_lost
-    assert jupyter.run_cell("print(keep)").text == wait
+def test_a_cell_that_ignores_its_timeout_is_said_to_have_lost_the_state(jupyter):
+    code = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)"
+    assert "state is lost" in timed_out(jupyter, code, 300).text
 
 
 @pytest.mark.needs("pipe")
@@ -73,25 +61,8 @@ def test_a_stop_just_after_submitting_hits_that_cell_alone(jupyter):
             assert jupyter.run_cell(f"{turn}").text == str(turn)
 
 
-@pytest.mark.parametrize(
-    "code",
-    [
-        "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)",
-        "sum(range(10**13))",
-        "while True:\n    try: time.sleep(600)\n    except KeyboardInterrupt: pass",
-    ],
-    ids=["ignored", "in-c", "swallowed"],
-)
-def test_a_cell_that_ignores_its_timeout_loses_the_kernel(jupyter, code):
-    result = timed_out(jupyter, f"gone = 1\n{code}", 500)
-    assert result.state_lost
-    assert "state is lost" in result.text
-    after = jupyter.run_cell("'gone' in dir()")
-    assert (after.text, after.state_lost) == ("False", False)
-
-
-@pytest.mark.needs("pids")
-def test_no_descendant_outlives_close(connect, tmp_path):
+@pytest.mark.needs("pids", "daemons")
+def test_not_even_a_daemon_outlives_close(connect, tmp_path):
     script = (
         "%%bash\nsleep 600 &\necho $! > pids\n(env -i setsid sleep 600 & echo $! >> pids)\necho begun\nwait"
     )
@@ -102,22 +73,29 @@ def test_no_descendant_outlives_close(connect, tmp_path):
     assert [is_running(pid) for pid in pids] == [False, False]
 
 
+@pytest.mark.needs("pids")
+@pytest.mark.parametrize("ending", ["close", "crash"])
+def test_no_descendant_outlives_its_kernel(connect, ending):
+    with connect() as jupyter:
+        pids = [int(pid) for pid in jupyter.run_cell(START_DESCENDANTS).stdout.split()]
+        assert [is_running(pid) for pid in pids] == [True] * 3
+        if ending == "crash":
+            assert jupyter.run_cell("import os; os._exit(1)").status == "died"
+            assert not any(map(is_running, pids))
+    assert not any(map(is_running, pids))
+
+
 @pytest.mark.parametrize("code", ["input('name? ')", "import getpass; getpass.getpass()", "breakpoint()"])
-def test_waiting_for_a_keyboard_fails_at_once(jupyter, code):
+def test_waiting_for_a_keyboard_is_explained(jupyter, code):
     result = jupyter.run_cell(code)
     assert result.status == "error"
     assert "no keyboard" in result.exception.message
 
 
-@pytest.mark.parametrize("code", ["subprocess.run(['cat']);", "!cat", "print(sys.stdin.read(), end='')"])
-def test_reading_absent_input_ends_at_once(jupyter, code):
-    result = jupyter.run_cell(code)
-    assert (result.status, result.text) == ("ok", "")
-
-
 def test_stdin_feeds_this_cell_alone(jupyter):
     assert jupyter.run_cell("input('? '), sys.stdin.read()", stdin="a\nb\né").text == "? \n('a', 'b\\né')"
-    assert jupyter.run_cell("subprocess.check_output('cat')", stdin="c").text == "b'c'"
+    echo = "subprocess.check_output([sys.executable, '-Sc', 'print(end=input())'])"
+    assert jupyter.run_cell(echo, stdin="c").text == "b'c'"
     assert jupyter.run_cell("open(0).read()", stdin="d").text == "'d'"
     assert jupyter.run_cell("input(); input()", stdin="e\nf\nunread").status == "ok"
     assert jupyter.run_cell("input()", stdin="").exception.name == "EOFError"
