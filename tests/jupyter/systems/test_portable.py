@@ -95,7 +95,7 @@ def test_what_cannot_be_had_is_named(tmp_path, portable_options):
     make_environment(tmp_path / "bare", with_packages=False)
     with pytest.raises(KernelError, match="-m pip install ipykernel"):
         Jupyter.local(tmp_path / "bare")
-    with pytest.raises(KernelError, match="preload could not import 'broken'.*ZeroDivisionError"):
+    with pytest.raises(KernelError, match=r"preload could not import 'broken'.*ZeroDivisionError"):
         (tmp_path / "broken.py").write_text("1 / 0")
         Jupyter.local(cwd=tmp_path, preload=["broken"], **portable_options)
     with pytest.raises(SandboxError, match="needs Linux"):

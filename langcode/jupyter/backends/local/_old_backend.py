@@ -140,9 +140,6 @@ class OldBackend(Backend):
         kernel = StockKernel(
             placement, spec.display_name, interrupt_by_message=spec.interrupt_mode == "message"
         )
-        if kernel.channels.is_encrypted and "curve" not in spec.metadata.get("supported_encryption", ()):
-            await kernel.close()
-            raise KernelError(f"This system has no ipc sockets, and {spec.display_name} cannot encrypt TCP.")
         argv = [word.replace("{resource_dir}", spec.resource_dir) for word in spec.argv]
         return await kernel.launch(argv, self._environment, self._preload)
 
