@@ -61,6 +61,7 @@ def kernel_environment(python: str | None, environ: Mapping[str, str], *, inheri
         if not inherit and name.lower().endswith("_proxy"):
             environment[name] = _CREDENTIALS.sub(r"\1", value)
     environment.pop("PYTEST_CURRENT_TEST", None)  # It makes ipykernel stop capturing subprocesses.
+    environment.pop("JPY_PARENT_PID", None)  # A host in a notebook has one, which is not the kernel's parent.
     environment["PYTHONUNBUFFERED"] = "1"  # For C's stdio in the kernel, and for Python subprocesses.
     if sys.platform == "win32":
         environment.setdefault(

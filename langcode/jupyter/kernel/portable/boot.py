@@ -27,6 +27,7 @@ def main(connection_file: str, report_file: str, *preload: str) -> None:
         use_own_console()
     # The user's own IPython profile could run anything, and print it into the first cell.
     profile = os.path.join(os.path.dirname(connection_file), "ipython")
+    os.makedirs(os.path.join(profile, "profile_default"), exist_ok=True)
     app.initialize(["-f", connection_file, f"--ipython-dir={profile}", "--HistoryManager.enabled=False"])
 
     sources = [*site.getsitepackages(), site.getusersitepackages()]
