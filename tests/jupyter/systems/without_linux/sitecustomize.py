@@ -15,7 +15,7 @@ LINUX_ONLY = {
             "fdatasync",
             "waitid",
         ),
-        *("getxattr", "setxattr", "listxattr", "O_PATH", "O_TMPFILE", "O_NOATIME"),
+        *("O_PATH", "O_NOATIME"),
     ],
     "signal": ["pidfd_send_signal", "sigwaitinfo", "sigtimedwait"],
     "select": ["epoll"],
