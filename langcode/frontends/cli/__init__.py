@@ -22,12 +22,15 @@ def _build_app() -> typer.Typer:
         Exit codes: 0 success, 1 the code or the agent failed, 2 usage or set-up, 124 timeout, 130 Ctrl-C.
         """
 
-    for module in pkgutil.iter_modules(commands.__path__):
-        import_module(f"{commands.__name__}.{module.name}").register(app)
+    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+    # A command starts sooner without the others.
+    for name in [name for name in sys.argv[1:2] if name in names] or names:
+        import_module(f"{commands.__name__}.{name}").register(app)
     return app
 
 
 def main() -> None:
+    """Run the command that `sys.argv` names, and exit with its code."""
     try:
         _build_app()(prog_name="langcode")
     except KeyboardInterrupt:
