@@ -22,6 +22,7 @@ from langcode.jupyter.client._checkpoint import Checkpoint
 from langcode.jupyter.client._files import AsyncFiles, Files
 from langcode.jupyter.client._pool import KernelPool, Lease
 from langcode.jupyter.client._preview import AsyncPreview, Preview
+from langcode.jupyter.output._charts import Chart, Series, Table
 from langcode.jupyter.output._events import (
     CellException,
     ExecutionEvent,
@@ -42,6 +43,7 @@ __all__ = [
     "CellTimeoutError",
     "Change",
     "Changes",
+    "Chart",
     "Checkpoint",
     "CheckpointError",
     "Checkpointing",
@@ -65,9 +67,11 @@ __all__ = [
     "Preview",
     "RestoreReport",
     "Sandbox",
+    "Series",
     "Status",
     "Stopping",
     "Streaming",
+    "Table",
     "Variable",
     "Workspace",
 ]

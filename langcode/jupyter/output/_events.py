@@ -15,6 +15,8 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 from langcode._events import JSON_VERSION, Event, to_record
 from langcode._stored import read_record
 from langcode.errors import DataError
+from langcode.jupyter.output._charts import Chart, Table, read_chart, read_table
+from langcode.jupyter.output._drawings import charts_in, table_in
 
 T = TypeVar("T")
 
@@ -96,6 +98,16 @@ class ExecutionEvent(Event):
     metadata: dict[str, Any] = field(default_factory=dict, repr=False)
     time: datetime | None = field(default=None, repr=False, compare=False)
 
+    @property
+    def charts(self) -> list[Chart]:
+        """What a display's plots show, as data."""
+        return charts_in(self.data, self.metadata)
+
+    @property
+    def table(self) -> Table | None:
+        """The first rows of the DataFrame that this displays, if it is one."""
+        return table_in(self.metadata)
+
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         """Read what `to_json` wrote. Raises `DataError` for anything else."""
@@ -130,6 +142,8 @@ class ExecutionResult:
         state_lost: Whether the kernel's variables were lost since the last result.
         exit_code: The argument of `sys.exit`, or the exit status of a kernel that died.
         missing: Variables that could not be copied, and were lost in a recovery or a fork, each with the reason.
+        charts: What its plots show, as data, from matplotlib, seaborn, Plotly and Altair.
+        tables: The first rows of each DataFrame that it displayed.
         time: When the cell ended. None in a result that was stored or built without one.
     """
 
@@ -146,6 +160,8 @@ class ExecutionResult:
     state_lost: bool = False
     exit_code: int | None = None
     missing: dict[str, str] = field(default_factory=dict, repr=False)
+    charts: list[Chart] = field(default_factory=list, repr=False)
+    tables: list[Table] = field(default_factory=list, repr=False)
     time: datetime | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -168,6 +184,8 @@ class ExecutionResult:
             record["events"] = [_build(ExecutionEvent, event) for event in record["events"]]
             record["images"] = [_build(ImageString, image) for image in record["images"]]
             record["exception"] = record["exception"] and _build(CellException, record["exception"])
+            record["charts"] = [read_chart(chart) for chart in record.get("charts", ())]
+            record["tables"] = [read_table(table) for table in record.get("tables", ())]
             record["duration"] = timedelta(milliseconds=record["duration"])
             return _build(cls, record)
 

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -10,11 +11,14 @@ from langcode._events import now
 from langcode.jupyter._limits import Limits
 from langcode.jupyter.output import bundles
 from langcode.jupyter.output._buffer import EVENT_BYTES, EventBuffer, size_of
+from langcode.jupyter.output._charts import Chart, Table
+from langcode.jupyter.output._drawings import charts_in, saved_name_in, specification_in, table_in
 from langcode.jupyter.output._events import CellException, ExecutionEvent, ExecutionResult, MsgType, Status
 from langcode.jupyter.output._page import Page
 from langcode.jupyter.output.terminal import without_codes
 
 _PIECE_CHARS = 1 << 18
+_PICTURES_COMPARED = 4
 _INTERRUPTS = ("KeyboardInterrupt", "CancelledError")
 
 
@@ -28,6 +32,7 @@ class Fold:
         self._retained = EventBuffer(limits.output_bytes)
         self._piece_chars = min(_PIECE_CHARS, limits.output_bytes // 16)
         self._clear_due = False
+        self._pictures: deque[tuple[object, bool]] = deque(maxlen=_PICTURES_COMPARED)
         self._exception: CellException | None = None
         self._exit_code: int | None = None
         self._failed = False
@@ -43,6 +48,7 @@ class Fold:
             case "display_data" | "execute_result" | "update_display_data":
                 self._display(kind, content)
             case "clear_output":
+                self._pictures.clear()
                 self._clear_due = wait = bool(content.get("wait"))
                 if not wait:
                     self._page.clear()
@@ -88,17 +94,41 @@ class Fold:
         content_type, content_format, richest = bundles.richest(data) or ("console", "output", text)
         image = bundles.image_of(content_format, richest)
         display_id = (content.get("transient") or {}).get("display_id")
+        metadata = content.get("metadata") or {}
+        saved_as, specification = saved_name_in(metadata), specification_in(data)
+        is_saved = saved_as is not None
+        if (is_saved and not data) or (
+            display_id is None and self._is_repeat(specification or image, is_saved=is_saved)
+        ):
+            if is_saved:
+                self.note(_well_formed(f"saved as {saved_as}"))
+            return
+        charts, table = charts_in(data, metadata), table_in(metadata)
+        remarks = [*map(str, charts), *([] if saved_as is None else [f"saved as {saved_as}"])]
+        lines = [text] * (specification is None or not charts) + [f"[{remark}]" for remark in remarks]
+        text = _well_formed("\n".join(lines))
+        if specification is not None and content_type == "console":
+            richest = data["text/plain"] = text
+        facts = [*charts, *([table] if table else [])]
         if kind == "update_display_data" and display_id is not None:
-            self._page.update(text, image, display_id)
+            self._page.update(text, image, display_id, facts)
         else:
             self._before_output()
-            self._page.show(text, image, display_id)
-        metadata = content.get("metadata") or {}
+            self._page.show(text, image, display_id, facts)
         self._add(
             ExecutionEvent(
                 kind, content_type, content_format, richest, None, data, display_id, None, metadata
             )
         )
+
+    def _is_repeat(self, picture: object, *, is_saved: bool) -> bool:
+        """Whether code has both saved and shown this very picture. Showing one twice is its own choice."""
+        if picture is None:
+            return False
+        if any((is_saved or was_saved) and picture == earlier for earlier, was_saved in self._pictures):
+            return True
+        self._pictures.append((picture, is_saved))
+        return False
 
     def _error(self, content: dict[str, Any]) -> None:
         name, message = str(content.get("ename") or "Error"), _well_formed(str(content.get("evalue", "")))
@@ -147,6 +177,8 @@ class Fold:
             truncated=self.truncated or self._page.truncated or self._retained.truncated,
             state_lost=state_lost,
             exit_code=self._exit_code if exit_code is None else exit_code,
+            charts=[each for each in self._page.data if isinstance(each, Chart)],
+            tables=[each for each in self._page.data if isinstance(each, Table)],
             time=now(),
         )
 

@@ -1,13 +1,19 @@
 """A cell's output as a notebook would finally show it, kept as text and images within the limits."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from langcode.jupyter._limits import Limits
+from langcode.jupyter.output._charts import Chart, Table
 from langcode.jupyter.output._events import ImageString
 from langcode.jupyter.output.terminal import Terminal
 
 _UPDATABLE_DISPLAYS = 1000
+_DISPLAYS_WITH_DATA = 100
+"""The charts and tables of only the last so many are kept."""
+
+Data = Sequence[Chart | Table]
 
 
 @dataclass(eq=False, slots=True)
@@ -30,39 +36,51 @@ class Page:
         self._at_line_start = True
         self._updatable: deque[tuple[str, _Block]] = deque(maxlen=_UPDATABLE_DISPLAYS)
         self._images: dict[_Block, ImageString] = {}
+        self._data: dict[_Block, Data] = {}
         self.truncated = False
 
     @property
     def images(self) -> list[ImageString]:
         return list(self._images.values())
 
+    @property
+    def data(self) -> Data:
+        return [each for data in self._data.values() for each in data]
+
     def write(self, text: str) -> None:
         self._terminal.write(text)
 
-    def show(self, text: str, image: ImageString | None = None, display_id: str | None = None) -> None:
+    def show(
+        self, text: str, image: ImageString | None = None, display_id: str | None = None, data: Data = ()
+    ) -> None:
         """Add something that takes whole lines."""
         self._terminal.finish()
         if not self._at_line_start:
             self._commit("\n")
-        if display_id is None and image is None:
+        if display_id is None and image is None and not data:
             self._commit(_as_lines(text))
             return
         block = _Block("", 0)
-        self._fill(block, text, image)
+        self._fill(block, text, image, data)
         block.size = max(1, len(block.text))
         self._add(block)
         if display_id is not None:
             self._updatable.append((display_id, block))
 
-    def update(self, text: str, image: ImageString | None, display_id: str) -> None:
+    def update(self, text: str, image: ImageString | None, display_id: str, data: Data) -> None:
         """An update to an earlier cell's display is shown in this one."""
         blocks = [block for name, block in self._updatable if name == display_id]
         for block in blocks:
-            self._fill(block, text, image)
+            self._fill(block, text, image, data)
         if not blocks:
-            self.show(text, image, display_id)
+            self.show(text, image, display_id, data)
 
-    def _fill(self, block: _Block, text: str, image: ImageString | None) -> None:
+    def _fill(self, block: _Block, text: str, image: ImageString | None, data: Data) -> None:
+        if data or block in self._data:
+            self._data[block] = data
+            if len(self._data) > _DISPLAYS_WITH_DATA:
+                del self._data[next(iter(self._data))]
+                self.truncated = True
         self.truncated |= len(text) > self._limits.text_chars
         block.text = _as_lines(_cut(text, "", 0, self._limits.text_chars))
         if block in self._images:

@@ -1,0 +1,179 @@
+"""What a matplotlib figure shows, as the fields of `Chart`. seaborn and pandas draw with matplotlib."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .values import plain, sample
+
+MAX_CHARTS, MAX_SERIES = 20, 30
+_QUARTILES = {"min": "whislo", "q1": "q1", "median": "med", "q3": "q3", "max": "whishi"}
+
+Series = dict[str, Any]
+
+
+def install() -> None:
+    """A box plot is drawn as loose lines, so its figures are noted as it is made."""
+    axes_class = sys.modules["matplotlib.axes"].Axes
+    draw_boxes = axes_class.bxp
+
+    @functools.wraps(draw_boxes)
+    def note_and_draw(axes: Any, bxpstats: Any, positions: Any = None, *args: Any, **kwargs: Any) -> Any:
+        drawn = draw_boxes(axes, bxpstats, positions, *args, **kwargs)
+        places = range(1, len(bxpstats) + 1) if positions is None else positions
+        for line, place, figures in zip(drawn["medians"], places, bxpstats):
+            line.langcode_box = place, [figures[key] for key in _QUARTILES.values()]
+        return drawn
+
+    axes_class.bxp = note_and_draw
+
+
+def describe_figure(figure: Any) -> list[dict[str, Any]]:
+    """One chart for each pair of axes that holds something."""
+    charts = []
+    for axes in [each for each in figure.axes if each.has_data() and each.get_label() != "<colorbar>"][
+        :MAX_CHARTS
+    ]:
+        titles = [axes.get_title(place) for place in ("center", "left", "right")]
+        title = next(filter(None, titles), getattr(figure, "get_suptitle", str)())
+        kind, series = "other", []
+        with contextlib.suppress(Exception):  # An unusual artist costs the data, and not the picture.
+            kind, series = _Reader(axes).read()
+        labels = {"title": title, "x_label": axes.get_xlabel(), "y_label": axes.get_ylabel()}
+        charts.append(
+            {"kind": kind, "series": series[:MAX_SERIES], **{k: plain(v) for k, v in labels.items()}}
+        )
+    return charts
+
+
+def _colour(colour: Any) -> str:
+    return str(sys.modules["matplotlib.colors"].to_hex(colour))
+
+
+def _is(artist: Any, kind: str) -> bool:
+    return any(each.__name__ == kind for each in type(artist).__mro__)
+
+
+def _value_reader(axis: Any) -> Callable[[Any], Any]:
+    """From a position on an axis to what it stands for: a category, a date or the number itself."""
+    if _is(axis.get_major_locator(), "FixedLocator") or _is(axis.get_major_locator(), "StrCategoryLocator"):
+        places = axis.get_majorticklocs()
+        labels = dict(zip(places, axis.get_major_formatter().format_ticks(places)))
+        if not _is(axis.get_major_formatter(), "ScalarFormatter") and all(
+            each == round(each) for each in places
+        ):
+            return lambda place: plain(labels.get(round(place), place) if place == place else None)
+    converter = axis.get_converter() if hasattr(axis, "get_converter") else axis.converter
+    if type(converter).__name__ in ("_SwitchableDateConverter", "DateConverter", "DatetimeConverter"):
+        return lambda place: plain(
+            sys.modules["matplotlib.dates"].num2date(place) if place == place else None
+        )
+    return plain
+
+
+class _Reader:
+    def __init__(self, axes: Any) -> None:
+        self._axes = axes
+        self._x, self._y = _value_reader(axes.xaxis), _value_reader(axes.yaxis)
+        self._legend: dict[str, str] = {}
+        """Labels by colour. seaborn labels only its legend."""
+        for legend in filter(None, [axes.get_legend(), *axes.figure.legends]):
+            for handle, text in zip(getattr(legend, "legend_handles", ()), legend.get_texts()):
+                with contextlib.suppress(Exception):
+                    colour = (
+                        handle.get_facecolor() if hasattr(handle, "get_facecolor") else handle.get_color()
+                    )
+                    self._legend.setdefault(_colour(colour), text.get_text())
+
+    def read(self) -> tuple[str, list[Series]]:
+        if boxes := [line.langcode_box for line in self._axes.lines if hasattr(line, "langcode_box")]:
+            is_upright = self._x is not plain or self._y is plain
+            name = self._x if is_upright else self._y
+            return "box", [
+                self._series(str(name(place)), list(_QUARTILES), figures) for place, figures in boxes
+            ]
+        bars = list(self._bars())
+        # Beside bars, a short line without a label is an error bar.
+        found = [
+            *bars,
+            *self._pie(),
+            *self._grids(),
+            *self._points(),
+            *self._lines(shortest=9 if bars else 1),
+        ]
+        return found[0][0] if found else "other", [series for _, series in found]
+
+    def _series(self, label: str, x: Any, y: Any, read: tuple[Any, Any] = (plain, plain)) -> Series:
+        def values(each: Any, read_number: Any) -> list[Any]:
+            return [read_number(v) if isinstance(plain(v), (int, float)) else plain(v) for v in sample(each)]
+
+        return {"label": plain(label), "x": values(x, read[0]), "y": values(y, read[1]), "points": len(x)}
+
+    def _label(self, artist: Any, colour: Any) -> str:
+        label = str(artist.get_label() or "_")
+        return self._legend.get(_colour(colour), "") if label.startswith("_") else label
+
+    def _lines(self, shortest: int) -> Iterator[tuple[str, Series]]:
+        for line in self._axes.lines[: 10 * MAX_SERIES]:
+            is_named = not str(line.get_label()).startswith("_")
+            count = len(line.get_xydata())
+            if line.get_transform() == self._axes.transData and count >= (1 if is_named else shortest):
+                kind = "scatter" if line.get_linestyle() == "None" else "line"
+                label = self._label(line, line.get_color())
+                yield kind, self._series(label, line.get_xdata(), line.get_ydata(), (self._x, self._y))
+
+    def _bars(self) -> Iterator[tuple[str, Series]]:
+        for bars in self._axes.containers:
+            if _is(bars, "BarContainer") and len(bars):
+                boxes = [(bar.get_x(), bar.get_y(), bar.get_width(), bar.get_height()) for bar in bars]
+                is_lying = getattr(bars, "orientation", None) == "horizontal"
+                boxes = [(y, x, height, width) for x, y, width, height in boxes] if is_lying else boxes
+                name = self._y if is_lying else self._x
+                touch = all(abs(a[0] + a[2] - b[0]) <= 1e-6 * abs(a[2]) for a, b in zip(boxes, boxes[1:]))
+                kind = "histogram" if touch and len(boxes) > 1 and name is plain else "bar"
+                places, sizes = [round(box[0] + box[2] / 2, 12) for box in boxes], [box[3] for box in boxes]
+                label = self._label(bars, bars[0].get_facecolor())
+                arguments = (sizes, places, (plain, name)) if is_lying else (places, sizes, (name, plain))
+                yield kind, self._series(label, *arguments)
+
+    def _pie(self) -> Iterator[tuple[str, Series]]:
+        if wedges := [patch for patch in self._axes.patches if _is(patch, "Wedge")]:
+            shares = [round(float(wedge.theta2 - wedge.theta1) / 360, 6) for wedge in wedges]
+            yield "pie", self._series("", [wedge.get_label() for wedge in wedges], shares)
+
+    def _points(self) -> Iterator[tuple[str, Series]]:
+        for points in self._axes.collections[: 10 * MAX_SERIES]:
+            if _is(points, "PathCollection") and len(offsets := points.get_offsets()):
+                colours, groups = points.get_facecolors(), [(self._label(points, "none"), offsets)]
+                if len(colours) == 1:
+                    groups = [(self._label(points, colours[0]), offsets)]
+                elif len(colours) == len(offsets) and self._legend:
+                    to_rgb = sys.modules["matplotlib.colors"].to_rgb
+                    masks = {
+                        label: abs(colours[:, :3] - to_rgb(c)).max(1) < 0.003
+                        for c, label in self._legend.items()
+                    }
+                    if sum(mask.sum() for mask in masks.values()) == len(offsets):
+                        groups = [(label, offsets[mask]) for label, mask in masks.items() if mask.any()]
+                for label, group in groups:
+                    yield "scatter", self._series(label, group[:, 0], group[:, 1], (self._x, self._y))
+
+    def _grids(self) -> Iterator[tuple[str, Series]]:
+        """A series for each row of a small grid. A larger one is a photograph, or as good as one."""
+        for grid in [*self._axes.images, *(each for each in self._axes.collections if _is(each, "QuadMesh"))]:
+            values = grid.get_array()
+            if values.ndim != 2 or max(values.shape) > MAX_SERIES:
+                yield "image", self._series(" x ".join(map(str, values.shape)), [], [])
+                continue
+            names = [
+                [label.get_text() for label in labels] if len(labels) == count else list(range(count))
+                for labels, count in zip(
+                    (self._axes.get_yticklabels(), self._axes.get_xticklabels()), values.shape
+                )
+            ]
+            for name, row in zip(names[0], values):
+                yield "heatmap", self._series(str(name), names[1], row)
