@@ -109,7 +109,7 @@ class Fold:
         text = _well_formed("\n".join(lines))
         if specification is not None and content_type == "console":
             richest = data["text/plain"] = text
-        facts = [*charts, *([table] if table else [])]
+        facts: list[Chart | Table] = [*charts, *([table] if table else [])]
         if kind == "update_display_data" and display_id is not None:
             self._page.update(text, image, display_id, facts)
         else:

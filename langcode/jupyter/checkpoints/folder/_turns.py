@@ -165,4 +165,5 @@ class SessionFolder:
         """A step of the history runs to its end, or the history would no longer match the disk."""
         with anyio.CancelScope(shield=True):
             async with self._shared.step:
-                return await step
+                outcome = await step
+        return outcome

@@ -40,7 +40,7 @@ def describe_figure(figure: Any) -> list[dict[str, Any]]:
     ]:
         titles = [axes.get_title(place) for place in ("center", "left", "right")]
         title = next(filter(None, titles), getattr(figure, "get_suptitle", str)())
-        kind, series = "other", []
+        kind, series = "other", list[Series]()
         with contextlib.suppress(Exception):  # An unusual artist costs the data, and not the picture.
             kind, series = _Reader(axes).read()
         labels = {"title": title, "x_label": axes.get_xlabel(), "y_label": axes.get_ylabel()}
