@@ -5,7 +5,7 @@ INSTALL = $(BIN)/uv pip install --quiet
 # The tests start hundreds of interpreters, and timings without bytecode mislead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint bench soak test-all
+.PHONY: run test lint docs bench soak test-slow test-lowest test-all test-windows
 
 run: $(VENV)/.for-run
 	$(BIN)/langcode run notebooks/quickstart.ipynb
@@ -19,12 +19,31 @@ lint: $(VENV)/.for-development
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.for-development
+	$(BIN)/zensical build --clean --strict
+
 bench: $(VENV)/.for-development
 	$(BIN)/python benchmarks/kernel.py --plot docs/images/speed.png
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/copies.py
+	$(BIN)/python benchmarks/files.py
 
 soak: $(VENV)/.for-development
 	$(BIN)/python benchmarks/soak.py
+
+test-slow: $(VENV)/.for-development
+	$(INSTALL) --python $(VENV) --group slow
+	$(BIN)/pytest -m slow
+
+# The tools that the tests use stay at their newest, where langcode's lowest dependencies let them.
+test-lowest: $(VENV)/.for-development
+	$(BIN)/uv venv --quiet --clear --python 3.11 .venv-lowest
+	$(BIN)/uv pip compile --quiet --resolution lowest-direct --no-deps --extra all pyproject.toml > .venv-lowest/lowest.txt
+	$(INSTALL) --python .venv-lowest --constraints .venv-lowest/lowest.txt --editable ".[all]" --group test
+	.venv-lowest/bin/pytest --numprocesses 3 --dist worksteal -m "not slow" $(TESTS)
+
+test-windows: $(VENV)/.for-development
+	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/windows-tests
 
 # The conformance suite and time travel on other versions. The last run has kernels on an old Python, without langcode.
 EXECUTOR = -m pytest --numprocesses 3 --dist worksteal tests/jupyter/conformance tests/jupyter/test_time_travel.py
