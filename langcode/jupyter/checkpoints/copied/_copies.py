@@ -13,8 +13,8 @@ from langcode._concurrency import call_user
 from langcode.errors import CheckpointError, EvaluationError, NoAnswerError, WorkspaceError
 from langcode.jupyter.backends._interface import Kernel
 from langcode.jupyter.checkpoints.copied import _transfer
+from langcode.jupyter.checkpoints.copied._manifest import Manifest, Record
 from langcode.jupyter.checkpoints.copied._store import Store
-from langcode.jupyter.checkpoints.copied._transfer import Manifest, Record
 from langcode.jupyter.kernel.workspace.wire import chunks
 from langcode.jupyter.workspace._requests import Requests, Session, failing_to
 
@@ -121,7 +121,9 @@ class Copies:
         if closed := [copy for copy in holding if copy.is_closed]:
             holding[:] = [copy for copy in holding if not copy.is_closed]
             with _failing_to("release a checkpoint"):
-                await Requests(session, "copying.taking").ask("release", copies=[copy.name for copy in closed])
+                await Requests(session, "copying.taking").ask(
+                    "release", copies=[copy.name for copy in closed]
+                )
 
     async def close(self) -> None:
         """Delete every copy."""

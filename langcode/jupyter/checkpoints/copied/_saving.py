@@ -18,7 +18,7 @@ from langcode._files import replacing
 from langcode._stored import read_record
 from langcode.errors import DataError, UsageError, UsageTypeError
 from langcode.jupyter.checkpoints.copied import _transfer
-from langcode.jupyter.checkpoints.copied._transfer import Manifest, Record
+from langcode.jupyter.checkpoints.copied._manifest import Manifest, Record
 from langcode.jupyter.kernel.workspace.wire import CHUNK_BYTES, Refusal
 from langcode.jupyter.workspace._requests import Session, failing_to
 
@@ -49,9 +49,9 @@ async def save(session: Session, path: str | os.PathLike[str]) -> dict[str, str]
     with failing_to(f"save to {path!r}"), replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         with archive.open(_DATA, "w", force_zip64=True) as data:
             manifest = await _transfer.take(session, lambda _, chunk: data.write(chunk))
-        if archive.getinfo(_DATA).file_size != _size_of(manifest):
+        if archive.getinfo(_DATA).file_size != manifest.size:
             raise ValueError("The manifest does not describe the bytes that arrived.")
-        fields = {"type": _TYPE, "version": _VERSION} | manifest.model_dump(exclude_defaults=True)
+        fields = {"type": _TYPE, "version": _VERSION} | manifest.to_json()
         archive.writestr(_MANIFEST, json.dumps(fields))
     return manifest.uncopied
 
@@ -84,14 +84,10 @@ async def load(session: Session, path: str | os.PathLike[str]) -> dict[str, str]
             raise DataError(f"Cannot load {path!r}: {refusal}.") from None
 
 
-def _size_of(manifest: Manifest) -> int:
-    return sum(sum(record.sizes) for record in manifest.records)
-
-
 def _read_manifest(archive: zipfile.ZipFile) -> Manifest:
     with archive.open(_MANIFEST) as file:
-        manifest = Manifest.model_validate(read_record(file.read(_MAX_MANIFEST_BYTES), _TYPE, _VERSION))
-    if not archive.getinfo(_DATA).file_size == _size_of(manifest) <= _transfer.MAX_COPY_BYTES:
+        manifest = Manifest.from_json(read_record(file.read(_MAX_MANIFEST_BYTES), _TYPE, _VERSION))
+    if not archive.getinfo(_DATA).file_size == manifest.size <= _transfer.MAX_COPY_BYTES:
         raise ValueError("The manifest does not describe the data.")
     return manifest
 
@@ -102,5 +98,16 @@ def _reading(path: str) -> Iterator[None]:
         yield
     except (FileNotFoundError, PermissionError) as error:
         raise DataError(f"Cannot load {path!r}: {error.strerror}.") from error
-    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, LookupError, ValueError, TypeError, RuntimeError) as error:
-        raise DataError(f"Cannot load {path!r}: it is damaged, or is not a file that save() wrote.") from error
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        OSError,
+        EOFError,
+        LookupError,
+        ValueError,
+        TypeError,
+        RuntimeError,
+    ) as error:
+        raise DataError(
+            f"Cannot load {path!r}: it is damaged, or is not a file that save() wrote."
+        ) from error

@@ -64,7 +64,9 @@ class Store:
     def read(self, digest: str) -> bytes:
         """The content of a piece."""
         with self._opened() as database:
-            content: bytes = database.execute("SELECT content FROM pieces WHERE digest = ?", [digest]).fetchone()[0]
+            content: bytes = database.execute(
+                "SELECT content FROM pieces WHERE digest = ?", [digest]
+            ).fetchone()[0]
         return content
 
     def release(self, digests: Iterable[str]) -> None:

@@ -5,43 +5,16 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Annotated, Any
+from typing import Any
 
 import anyio
-from pydantic import BaseModel, Field, NonNegativeInt, TypeAdapter
 
 from langcode._concurrency import call_user, core
+from langcode.jupyter.checkpoints.copied._manifest import Manifest, Record, reasons
 from langcode.jupyter.kernel.workspace.wire import Refusal
 from langcode.jupyter.workspace._requests import Requests, Session
 
 MAX_COPY_BYTES = 64 << 30
-
-_REASONS = TypeAdapter(dict[str, str])
-_PIECES = TypeAdapter(list[tuple[str, NonNegativeInt]])
-
-
-class Record(BaseModel):
-    """One pickle: its variables, the lengths of its parts, and in a checkpoint the digests of its pieces."""
-
-    names: list[str]
-    sizes: Annotated[list[NonNegativeInt], Field(min_length=1)]
-    has_code: bool
-    digests: list[str] = []
-
-
-class Python(BaseModel):
-    """The interpreter that made a copy."""
-
-    name: str
-    bytecode: str
-
-
-class Manifest(BaseModel):
-    """What a copy holds, and the reason for each variable that it does not."""
-
-    python: Python
-    records: Annotated[list[Record], Field(min_length=2)]
-    uncopied: dict[str, str]
 
 
 class _Background:
@@ -92,10 +65,12 @@ async def take(
                 raise Refusal(f"they take more than {MAX_COPY_BYTES >> 30} GiB")
             await background.result()
             if chunk:
-                background.start(keep, _PIECES.validate_python(answer["pieces"]), chunk)
+                background.start(
+                    keep, [(str(digest), int(length)) for digest, length in answer["pieces"]], chunk
+                )
             if answer["manifest"] is not None:
                 await background.result()
-                return Manifest.model_validate(answer["manifest"])
+                return Manifest.from_json(answer["manifest"])
             answer, chunk = await requests.fetch("proceed")
 
 
@@ -114,10 +89,10 @@ async def put(
         return answer
 
     async with requests.transfer(), _Background.open() as background:
-        answer = await outcome(await requests.ask("begin", manifest=manifest.model_dump(), root=root, copy=copy))
+        answer = await outcome(await requests.ask("begin", manifest=manifest.to_json(), root=root, copy=copy))
         chunks = read([manifest.records[index] for index in answer["needed"]])
         background.start(next, chunks, None)
         while chunk := await background.result():
             background.start(next, chunks, None)
             await requests.ask("receive", chunk)
-        return _REASONS.validate_python((await outcome(None))["missing"])
+        return reasons((await outcome(None))["missing"])

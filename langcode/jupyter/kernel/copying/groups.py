@@ -66,7 +66,9 @@ class Groups:
         fresh = set(names)
         while fresh or pending:
             for name in fresh:
-                named = by_name.pop(name, []) + (by_name.pop(OUTPUT, []) if OUTPUT_NAME.fullmatch(name) else [])
+                named = by_name.pop(name, []) + (
+                    by_name.pop(OUTPUT, []) if OUTPUT_NAME.fullmatch(name) else []
+                )
                 pending += named
                 if any(group.lends for group in named):
                     pending, borrowers = pending + borrowers, []
@@ -92,7 +94,12 @@ class Groups:
 
     def _walk(self) -> Walk:
         shell, roots = self._shell, self._roots()
-        known = [*shell.user_ns.values(), *shell.user_ns_hidden.values(), *self._results(), *_held_by_last_error()]
+        known = [
+            *shell.user_ns.values(),
+            *shell.user_ns_hidden.values(),
+            *self._results(),
+            *_held_by_last_error(),
+        ]
         ignored = set(map(id, shell.user_ns_hidden.values())) - set(map(id, roots.values()))
         walk = Walk(self.mentions, ignored, Counter(map(id, known)))
         for name in roots.keys() - set().union(*(group.ids for group in self._groups)):

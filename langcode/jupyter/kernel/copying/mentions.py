@@ -38,18 +38,19 @@ def nested_code(code: CodeType) -> list[CodeType]:
 
 def names_in(code: CodeType) -> set[str]:
     """Words in strings count too, since libraries look variables up by them, as in `query("a > @limit")`."""
-    words = set(_words(code.co_consts))
+    words = set(words_in(code.co_consts))
     if "__name__" in code.co_names:
         words.discard("__main__")
     return words.union(code.co_names, *map(names_in, nested_code(code)))
 
 
-def _words(value: Any) -> Iterator[str]:
+def words_in(value: Any) -> Iterator[str]:
+    """The words that could be names, in a string or in nested collections of strings."""
     if isinstance(value, str):
         yield from _WORD.findall(unicodedata.normalize("NFKC", value))
     elif isinstance(value, (tuple, list, dict)):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _words(item)
+            yield from words_in(item)
 
 
 class Mentions:
@@ -106,12 +107,12 @@ class Mentions:
 
     def _hear_call(self, namespace: object, target: str, modules: list[str], arguments: str) -> None:
         if not any(module.startswith(_READERS) for module in modules):
-            self.names.update(_words(json.loads(arguments)))
+            self.names.update(words_in(json.loads(arguments)))
 
     def _evaluate(self, evaluate: Callable[[Any], Any], expressions: dict[str, str]) -> Any:
         for expression in expressions.values():
             if _PACKAGE not in expression:
-                self.names.update(_words(expression))
+                self.names.update(words_in(expression))
         self._hears_this_query = True
         try:
             return evaluate(expressions)

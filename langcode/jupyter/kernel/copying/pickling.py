@@ -94,7 +94,9 @@ class Pickled:
         self._bytes += size
         watchdog.step_deadline = math.inf
         if self._bytes > MAX_BYTES or self._stream_bytes > _MAX_STREAM_BYTES:
-            raise Refusal(f"it takes over {MAX_BYTES >> 30} GiB, or {_MAX_STREAM_BYTES >> 30} GiB in small objects")
+            raise Refusal(
+                f"it takes over {MAX_BYTES >> 30} GiB, or {_MAX_STREAM_BYTES >> 30} GiB in small objects"
+            )
 
 
 class Pickling:
@@ -175,7 +177,11 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         watchdog.step_deadline = time.monotonic() + MAX_REDUCE_SECONDS if is_from_cell else math.inf
         if name := self._pickling.provided.get(id(value)):
             return rebuilding.find_provided, (name,)
-        if not is_from_cell and (name := self._pickling.module_objects.name_of(value)) and not callable(value):
+        if (
+            not is_from_cell
+            and (name := self._pickling.module_objects.name_of(value))
+            and not callable(value)
+        ):
             return getattr, (sys.modules[kind.__module__], name)
         if kind not in self._reducers:
             self._reducers[kind] = self._choose_reducer(kind)
@@ -229,7 +235,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         if scope is not self._pickling.namespace:
             if getattr(sys.modules.get(scope.get("__name__")), "__dict__", None) is not scope:
                 return super().reducer_override(function)
-            scope = scope["__name__"]
+            scope = function.__globals__["__name__"]
         attributes = {f"__{name}__": getattr(function, f"__{name}__") for name in _FUNCTION_ATTRIBUTES}
         arguments = function.__code__, scope, function.__closure__
         return rebuilding.make_function, arguments, attributes, None, None, rebuilding.set_attributes
@@ -238,7 +244,10 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         self._pickled.has_code = True
         lines = linecache.getlines(code.co_filename) if code.co_filename in linecache.cache else []
         # Later versions of marshal write different bytes for the same code, as its reference counts change.
-        return rebuilding.make_code, (marshal.dumps(code, 2), lines[code.co_firstlineno - 1 : max(_lines(code))])
+        return rebuilding.make_code, (
+            marshal.dumps(code, 2),
+            lines[code.co_firstlineno - 1 : max(_lines(code))],
+        )
 
     def _reduce_cell(self, cell: Any) -> Any:
         try:
@@ -284,7 +293,12 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             whole = whole.base
         if is_a(whole.base, (mmap.mmap, library_class("numpy", "memmap"))):
             raise Refusal("it holds an open file")
-        if whole is not array and id(array) not in self._unshared and whole.flags.forc and not whole.dtype.hasobject:
+        if (
+            whole is not array
+            and id(array) not in self._unshared
+            and whole.flags.forc
+            and not whole.dtype.hasobject
+        ):
             memory = whole
             offset = array.__array_interface__["data"][0] - whole.__array_interface__["data"][0]
         elif array.flags.forc:

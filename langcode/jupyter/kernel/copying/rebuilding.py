@@ -35,7 +35,9 @@ def make_code(marshalled: bytes, lines: list[str]) -> types.CodeType:
 
 
 def _renamed(code: types.CodeType, name: str) -> types.CodeType:
-    constants = (_renamed(each, name) if isinstance(each, types.CodeType) else each for each in code.co_consts)
+    constants = (
+        _renamed(each, name) if isinstance(each, types.CodeType) else each for each in code.co_consts
+    )
     return code.replace(co_filename=name, co_consts=tuple(constants))
 
 
@@ -80,7 +82,7 @@ def make_array(memory: Any, dtype: Any, shape: Any, strides: Any, offset: int, w
 def make_closed_file(name: Any, mode: str) -> Any:
     """What a `with open(...) as file` leaves behind."""
     with open(os.devnull, mode.replace("x", "w")) as file:
-        raw = getattr(file, "buffer", file)
+        raw: Any = getattr(file, "buffer", file)
         getattr(raw, "raw", raw).name = name
     return file
 

@@ -91,7 +91,8 @@ class _Restore:
         yield {"needed": needed}
         # Unpickling changes classes in place, and the restore may be interrupted.
         kernel_groups().mentions.names.update(*(each.record["names"] for each in self._arrivals))
-        state, values, missing = self._arrivals[0].load(), {}, {}
+        values: dict[str, Any] = {}
+        state, missing = self._arrivals[0].load(), {}
         surroundings.prepare(state, self._root)
         for arrival in self._arrivals[2:]:
             try:
@@ -152,7 +153,9 @@ class _Restore:
                 namespace[name] = hidden[name]
             else:
                 del namespace[name]
-        records = {tuple(each["names"]): each for each in self._records[2:] if each["names"][0] not in missing}
+        records = {
+            tuple(each["names"]): each for each in self._records[2:] if each["names"][0] not in missing
+        }
         for group in groups.current():
             if record := records.get(tuple(variables_of(group))):
                 group.record = {**record, "uncopied": {}}

@@ -22,7 +22,7 @@ from operator import add, not_
 from typing import Any
 
 from .mentions import EVERYTHING, Mentions, names_in, nested_code
-from .variables import ModuleObjects, get_shell, is_a, is_importable, library_class, package_of
+from .variables import MACHINERY, ModuleObjects, get_shell, is_a, is_importable, library_class, package_of
 
 _MAX_DEPTH = 5000
 """More than can be pickled."""
@@ -33,8 +33,6 @@ _HEAP_TYPE = 1 << 9
 _SCALARS = {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)}
 _IMMUTABLE = (dt.date, dt.time, dt.timedelta, dt.tzinfo, decimal.Decimal, pathlib.PurePath, re.Pattern)
 _NOT_ENTERED = (types.FrameType, types.TracebackType, types.GenericAlias)
-_MACHINERY = {"IPython", "ipykernel", "traitlets", "zmq", "tornado", "logging", "typing"}
-"""Packages whose objects lead to the whole process."""
 # fmt: off
 _TRANSPARENT = {
     "builtins", "collections", "_collections", "functools", "itertools", "operator", "types", "array", "datetime",
@@ -93,7 +91,13 @@ class Walk:
         """`ignored` has the ids of objects to stop at. `harmless` counts, by id, references that are known."""
         self._mentions, self._ignored, self._references = mentions, set(ignored), harmless
         self._shell = shell = get_shell()
-        ways_in = (shell, shell.user_ns, shell.user_module, shell.user_ns_hidden.get("Out", shell), sys.modules)
+        ways_in = (
+            shell,
+            shell.user_ns,
+            shell.user_module,
+            shell.user_ns_hidden.get("Out", shell),
+            sys.modules,
+        )
         self._ways_in = {*map(id, ways_in), *map(id, (globals, locals, vars, eval, exec))}
         self._module_objects = ModuleObjects()
         self._groups: dict[str, Group] = {}
@@ -231,14 +235,18 @@ class Walk:
         constants = (
             *_IMMUTABLE,
             enum.Enum,
-            *(library_class("numpy", name) for name in ("dtype", "number", "bool_", "character", "datetime64")),
+            *(
+                library_class("numpy", name)
+                for name in ("dtype", "number", "bool_", "character", "datetime64")
+            ),
             library_class("pandas.api.extensions", "ExtensionDtype"),
             library_class("pandas.tseries.offsets", "BaseOffset"),
         )
         if kind in _SCALARS or (package != "__main__" and issubclass(kind, constants)):
             return "constant"
-        if package in _MACHINERY or issubclass(kind, (types.ModuleType, *_NOT_ENTERED)):
+        if package in MACHINERY or issubclass(kind, (types.ModuleType, *_NOT_ENTERED)):
             return "machinery"
+        kinds: Any
         for treatment, kinds in (
             ("function", types.FunctionType),
             ("code", types.CodeType),
@@ -254,5 +262,7 @@ class Walk:
             if type(vars(parent).get("__new__")) is types.BuiltinFunctionType
         }
         if package == "pyarrow" or kind.__name__ in ("PyDataFrame", "PySeries"):
-            return "borrower"  # Arrow and Polars never write to shared memory, but may be built on an array's.
+            return (
+                "borrower"  # Arrow and Polars never write to shared memory, but may be built on an array's.
+            )
         return "plain" if compiled <= _TRANSPARENT else "opaque"

@@ -42,8 +42,9 @@ def python_version() -> dict[str, str]:
 def pieces(pickled: Pickled) -> Iterator[memoryview]:
     """Cut a pickle and its buffers, so that a change to a large one costs only the pieces that differ."""
     for part in pickled.parts:
-        for block in map(memoryview, part):
-            yield from (block[start : start + _PIECE_BYTES] for start in range(0, len(block), _PIECE_BYTES))
+        for block in part:
+            for start in range(0, len(block), _PIECE_BYTES):
+                yield memoryview(block)[start : start + _PIECE_BYTES]
 
 
 def digest_of(piece: Any) -> str:
@@ -90,7 +91,9 @@ def release(copies: list[str]) -> None:
         held.pop(copy, None)
 
 
-def _copy(root: str | None, known: set[str] | None, copy: str | None) -> Generator[Piece, None, dict[str, Any]]:
+def _copy(
+    root: str | None, known: set[str] | None, copy: str | None
+) -> Generator[Piece, None, dict[str, Any]]:
     groups, namespace = kernel_groups().current(), get_shell().user_ns
     pickling, records, uncopied = Pickling(namespace), [], {}
     for state in (surroundings.capture(root), surroundings.capture_generators()):
@@ -119,12 +122,14 @@ def _nothing() -> Generator[Piece, None, dict[str, Any]]:
     return {"names": [], "digests": []}
 
 
-def _send(names: list[str], pickled: Pickled, known: set[str] | None) -> Generator[Piece, None, dict[str, Any]]:
+def _send(
+    names: list[str], pickled: Pickled, known: set[str] | None
+) -> Generator[Piece, None, dict[str, Any]]:
     record: dict[str, Any] = {"names": names, "sizes": pickled.sizes, "has_code": pickled.has_code}
+    record["digests"] = []
     if known is None:
         yield from (("", piece) for piece in pieces(pickled))
         return record
-    record["digests"] = []
     for piece in map(bytes, pieces(pickled)):  # A thread must not change it between hashing and sending.
         digest = digest_of(piece)
         record["digests"].append(digest)

@@ -4,12 +4,26 @@ from __future__ import annotations
 
 import re
 import sys
+import types
+import typing
 from typing import Any
 
 _MODULE_NAMES = {
     f"__{name}__"
-    for name in ("annotations", "builtin", "builtins", "doc", "loader", "name", "package", "spec", "warningregistry")
+    for name in (
+        "annotations",
+        "builtin",
+        "builtins",
+        "doc",
+        "loader",
+        "name",
+        "package",
+        "spec",
+        "warningregistry",
+    )
 } | {"_exit_code", "__conditional_annotations__", "__annotate__"}
+MACHINERY = {"IPython", "ipykernel", "traitlets", "zmq", "tornado", "logging", "typing"}
+"""Packages whose objects lead to the whole process."""
 OUTPUT_NAME = re.compile(r"_{1,3}|_\d+|Out|_oh")
 """The names under which IPython keeps the results of cells."""
 
@@ -32,6 +46,17 @@ def user_variables(namespace: dict[str, Any]) -> dict[str, Any]:
         name: value
         for name, value in list(namespace.items())
         if type(name) is str and name not in _MODULE_NAMES and not (name in hidden and hidden[name] is value)
+    }
+
+
+def listed_variables(namespace: dict[str, Any]) -> dict[str, Any]:
+    """The variables that a person wants to hear about: no imports, and no names with a leading underscore."""
+    return {
+        name: value
+        for name, value in user_variables(namespace).items()
+        if name[:1] != "_"
+        and not is_a(value, types.ModuleType)
+        and not (name in typing.__all__ and vars(typing).get(name) is value)
     }
 
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import difflib
-import sys
 from collections.abc import Iterator
-from typing import Any
 
-from . import codec, summaries, unpacking
+from ..copying.variables import get_shell, listed_variables
+from . import codec, unpacking
 from .wire import Refusal, chunks
 
 # By transfer, since two sessions may be attached to one kernel.
@@ -15,23 +14,21 @@ _arriving: dict[str, bytearray] = {}
 _leaving: dict[str, Iterator[tuple[bytes, bool]]] = {}
 
 
-def _shell() -> Any:
-    return sys.modules["IPython"].get_ipython()
-
-
 def put(transfer: str, name: str, form: str, offset: int, more: bool, chunk: bytes) -> None:
+    """Take a chunk of a value, and bind the value after the last."""
     if not offset:
         _arriving[transfer] = bytearray()
     _arriving[transfer] += chunk
     if not more:
-        _shell().push({name: unpacking.unpack(_arriving.pop(transfer), form)})
+        get_shell().push({name: unpacking.unpack(_arriving.pop(transfer), form)})
 
 
 def take(transfer: str, name: str, arrow: bool, offset: int) -> tuple[bool, bytes]:
+    """Whether more follows, and the next chunk of a variable's value."""
     if not offset:
-        variables = _shell().user_ns
+        variables = get_shell().user_ns
         if name not in variables:
-            close = difflib.get_close_matches(name, [each for each, _ in summaries.visible()], 1)
+            close = difflib.get_close_matches(name, listed_variables(variables), 1)
             raise Refusal("there is no such variable" + (f". The closest is {close[0]!r}" if close else ""))
         _leaving[transfer] = chunks(codec.encode(variables[name], arrow=arrow))
     chunk, more = next(_leaving[transfer])
@@ -41,5 +38,6 @@ def take(transfer: str, name: str, arrow: bool, offset: int) -> tuple[bool, byte
 
 
 def abandon(transfer: str) -> None:
+    """Let go of a value that will not be finished."""
     _arriving.pop(transfer, None)
     _leaving.pop(transfer, None)

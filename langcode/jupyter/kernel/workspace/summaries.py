@@ -8,72 +8,50 @@ import functools
 import inspect
 import itertools
 import pathlib
-import sys
 import types
-import typing
-from collections.abc import Iterator
 from typing import Any
 
+from ..copying.variables import get_shell, is_a, library_class, listed_variables
 from .wire import Verbatim
 
 _SUMMARY_CHARS = 1000
 _TEXT_CHARS = 80
 _ITEMS_SHOWN = 5
 _COLUMNS_SHOWN = 40
-_SHOWN_WHOLE = (type(None), int, float, complex, range, decimal.Decimal, dt.date, dt.time, dt.timedelta)
+SHOWN_WHOLE = (type(None), int, float, complex, range, decimal.Decimal, dt.date, dt.time, dt.timedelta)
 _BRACKETS = {list: "[]", tuple: "()", set: "{}", frozenset: "{}", dict: "{}"}
 
 
 def describe() -> list[list[str]]:
+    """The name, the type and a summary of each variable."""
     described = []
-    for name, value in visible():
+    for name, value in listed_variables(get_shell().user_ns).items():
         try:
             summary = _summarise(value)
         except Exception:  # A subclass can break anything.
             summary = ""
-        described.append([name, type(value).__name__, _cut(summary, _SUMMARY_CHARS)])
+        described.append([name, type(value).__name__, cut(summary, _SUMMARY_CHARS)])
     return described
-
-
-def visible() -> Iterator[tuple[str, Any]]:
-    shell = sys.modules["IPython"].get_ipython()
-    hidden = shell.user_ns_hidden
-    for name, value in list(shell.user_ns.items()):
-        is_ours = name in hidden and hidden[name] is value
-        is_import = _is(value, types.ModuleType) or (
-            name in typing.__all__ and vars(typing).get(name) is value
-        )
-        if isinstance(name, str) and name[:1] != "_" and not is_ours and not is_import:
-            yield name, value
-
-
-def _is(value: Any, kind: Any) -> bool:
-    """`isinstance` would ask a lazy proxy for its `__class__`, which sets it to work."""
-    return issubclass(type(value), kind)
-
-
-def _library_class(module: str, name: str) -> Any:
-    return getattr(sys.modules.get(module), name, ())
 
 
 def _summarise(value: Any) -> str:
     """Never an unknown class's `repr`, which may be slow, fetch something or print a secret."""
-    if _is(value, (_library_class("pandas", "DataFrame"), _library_class("polars", "DataFrame"))):
+    if is_a(value, (library_class("pandas", "DataFrame"), library_class("polars", "DataFrame"))):
         pairs = itertools.islice(zip(value.columns, value.dtypes), _COLUMNS_SHOWN)
-        columns = ", ".join(f"{_cut(str(name), _TEXT_CHARS)} ({dtype})" for name, dtype in pairs)
+        columns = ", ".join(f"{cut(str(name), _TEXT_CHARS)} ({dtype})" for name, dtype in pairs)
         left = len(value.columns) - _COLUMNS_SHOWN
         more = f" and {left:,} more" if left > 0 else ""
-        return f"{_count(len(value), 'row')}; columns {columns or 'none'}{more}"
-    if _is(value, (_library_class("pandas", "Series"), _library_class("polars", "Series"))):
-        return f"{_count(len(value), 'row')} of {value.dtype}"
-    if _is(value, _library_class("numpy", "ndarray")):
+        return f"{count(len(value), 'row')}; columns {columns or 'none'}{more}"
+    if is_a(value, (library_class("pandas", "Series"), library_class("polars", "Series"))):
+        return f"{count(len(value), 'row')} of {value.dtype}"
+    if is_a(value, library_class("numpy", "ndarray")):
         return f"shape {value.shape} of {value.dtype}"
-    if _is(value, types.FunctionType):
+    if is_a(value, types.FunctionType):
         return _heading(value)
-    if _is(value, (str, bytes)) and len(value) > _TEXT_CHARS:
-        return f"{_count(len(value), 'character' if _is(value, str) else 'byte')}: {_preview(value)}"
-    if _is(value, tuple(_BRACKETS)) and len(value) > _ITEMS_SHOWN:
-        return f"{_count(len(value), 'item')}: {_preview(value)}"
+    if is_a(value, (str, bytes)) and len(value) > _TEXT_CHARS:
+        return f"{count(len(value), 'character' if is_a(value, str) else 'byte')}: {_preview(value)}"
+    if is_a(value, tuple(_BRACKETS)) and len(value) > _ITEMS_SHOWN:
+        return f"{count(len(value), 'item')}: {_preview(value)}"
     return _preview(value) or ""
 
 
@@ -91,32 +69,34 @@ def _mention(value: Any, depth: int = 1) -> str:
 
 
 def _preview(value: Any, depth: int = 2) -> str | None:
-    if _is(value, (str, bytes)):
+    if is_a(value, (str, bytes)):
         return repr(value[:_TEXT_CHARS]) + "..." * (len(value) > _TEXT_CHARS)
-    if _is(value, (_library_class("numpy", "generic"), pathlib.PurePath)):
-        return _cut(str(value), _TEXT_CHARS)
-    if _is(value, _SHOWN_WHOLE):
-        return _cut(repr(value), _TEXT_CHARS)
-    brackets = next((pair for kind, pair in _BRACKETS.items() if _is(value, kind)), None)
+    if is_a(value, (library_class("numpy", "generic"), pathlib.PurePath)):
+        return cut(str(value), _TEXT_CHARS)
+    if is_a(value, SHOWN_WHOLE):
+        return cut(repr(value), _TEXT_CHARS)
+    brackets = next((pair for kind, pair in _BRACKETS.items() if is_a(value, kind)), None)
     if brackets is None:
         return None
     show = functools.partial(_mention, depth=depth - 1)
     shown = map(show, value)
-    if _is(value, dict):
+    if is_a(value, dict):
         shown = map(": ".join, zip(shown, map(show, value.values())))
     items = list(itertools.islice(shown, _ITEMS_SHOWN if depth else 0))
     if len(value) > len(items):
         items.append("...")
-    elif len(items) == 1 and _is(value, tuple):
+    elif len(items) == 1 and is_a(value, tuple):
         return f"({items[0]},)"
-    elif not items and _is(value, (set, frozenset)):
+    elif not items and is_a(value, (set, frozenset)):
         return "set()"
     return brackets[0] + ", ".join(items) + brackets[1]
 
 
-def _count(number: int, noun: str) -> str:
+def count(number: int, noun: str) -> str:
+    """A number with its noun, such as "1,200 rows"."""
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def _cut(text: str, length: int) -> str:
+def cut(text: str, length: int) -> str:
+    """Shorten text to a length, ending it with dots."""
     return text if len(text) <= length else text[: length - 3] + "..."

@@ -1,0 +1,50 @@
+"""What cells did to the variables, over any executor. `kernel/changes/` does the work."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from langcode._text import clip
+from langcode.errors import KernelError
+from langcode.jupyter.changes._records import Change
+
+Call = Callable[[str, dict[str, Any]], Awaitable[Any]]
+"""Calls a kernel-side function with its arguments, as `_inject.call` does."""
+
+_SUMMARY_CHARS = 1000
+
+
+async def survey_variables(call: Call, code: str = "") -> Any:
+    """Note the variables as they are, for `compare_variables`.
+
+    Args:
+        call: The way to the kernel.
+        code: What is about to run. The variables that it mentions are read whole. Of any other large value only a
+            sample is read, so a change to a few of its items may go unseen.
+
+    Returns:
+        JSON data, which can also be compared in a fork of the kernel or after a restore.
+    """
+    return await call("jupyter.kernel.changes.variables:survey", {"code": code})
+
+
+async def compare_variables(call: Call, survey: Any) -> list[Change]:
+    """List the variables that were added, changed or removed since the survey.
+
+    Imports, and names that start with an underscore, are left out.
+
+    Raises:
+        KernelError: The kernel gave no usable answer.
+    """
+    rows = await call("jupyter.kernel.changes.variables:compare", {"before": survey})
+    try:
+        return [_change(*row) for row in rows]
+    except (TypeError, ValueError) as error:
+        raise KernelError("The kernel's list of changed variables is malformed.") from error
+
+
+def _change(name: object, kind: Any, summary: object, loses_data: object) -> Change:
+    if kind not in ("added", "changed", "removed"):
+        raise ValueError(kind)
+    return Change(str(name), kind, clip(str(summary), _SUMMARY_CHARS), loses_data=bool(loses_data))

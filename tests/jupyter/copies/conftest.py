@@ -1,0 +1,54 @@
+import contextlib
+
+import pytest
+
+from langcode._concurrency import core
+from langcode.jupyter import Jupyter
+from langcode.jupyter.checkpoints.copied import Copies
+from tests.jupyter.workspace.conftest import anywhere, run, server, shared  # noqa: F401
+from tests.support.processes import KERNEL_ENV
+
+
+class Copier:
+    """Takes and restores copies even where a session would choose a fork."""
+
+    def __init__(self):
+        self.copies = Copies()
+
+    def take(self, jupyter, **options):
+        return jupyter._run(lambda session: self.copies.take(session, **options))
+
+    def restore(self, jupyter, copy):
+        return jupyter._run(copy.restore)
+
+    def release(self, copy):
+        core.run(copy.close)
+
+
+@pytest.fixture
+def copier():
+    made = Copier()
+    yield made
+    core.run(made.copies.close)
+
+
+@pytest.fixture(scope="session")
+def two_sessions(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(Jupyter.local(KERNEL_ENV, 60_000, cwd=tmp_path_factory.mktemp("work")))
+            for _ in range(2)
+        ]
+
+
+@pytest.fixture
+def first(two_sessions):
+    """A local session with no variables. It is shared, so that libraries are imported once."""
+    run(two_sessions[0], "%reset -f")
+    return two_sessions[0]
+
+
+@pytest.fixture
+def second(two_sessions):
+    run(two_sessions[1], "%reset -f")
+    return two_sessions[1]
