@@ -209,7 +209,7 @@ class _Runner:
     def _request(self, key: Key, position: int, question: Question) -> TrialRequest:
         id, number, strategy = key
         if self._journal.has_run(key):
-            return TrialRequest(question, *self._journal.trials([key]), is_answered=True)
+            return TrialRequest(question, next(self._journal.trials([key])), is_answered=True)
         trial = Trial(
             id=id,
             strategy=strategy,

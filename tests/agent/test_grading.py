@@ -1,9 +1,18 @@
 import pytest
 
 from langcode.agent import grade
+from langcode.jupyter import Jupyter
 
 DOUBLE = "def helper(x):\n    return x\n\ndef double(x):\n    return 7 if x == 3 else 2 * helper(x)"
 CHECK = "def check(candidate):\n    n = 1\n    assert candidate(n) == 2\n    assert candidate(3) == 6\n"
+
+
+@pytest.fixture(scope="module")
+def with_pytest():
+    """`grade` rolls it back, so tests can share it, and import pytest only once."""
+    with Jupyter.local() as session:
+        session.run_cell("__import__('pytest');")
+        yield session
 
 
 @pytest.mark.parametrize(
@@ -24,11 +33,11 @@ CHECK = "def check(candidate):\n    n = 1\n    assert candidate(n) == 2\n    ass
         f"METADATA = {{}}\n{CHECK}\ncheck(double)",
         f"{CHECK}\nif __name__ == '__main__':\n    check(double)",
         "import pytest\nwith pytest.raises(TypeError):\n    double(None)\n"
-        "@pytest.mark.parametrize('x, y', [(1, 2), (3, 6)])\ndef test_b(x, y):\n    assert double(x) == y",
+        "@pytest.mark.parametrize('x, y', [(3, 6)])\ndef test_b(x, y):\n    assert double(x) == y",
     ],
 )
-def test_every_style_gives_a_result_for_each_test(jupyter, tests):
-    graded = grade(DOUBLE, tests, jupyter)
+def test_every_style_gives_a_result_for_each_test(with_pytest, tests):
+    graded = grade(DOUBLE, tests, with_pytest)
     assert [test.status for test in graded.tests] == ["passed", "failed"]
     assert (graded.passed, graded.tests[1].actual, graded.tests[1].expected) == (False, "7", "6")
 

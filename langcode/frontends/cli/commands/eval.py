@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 from langcode.errors import UsageError
-from langcode.frontends.cli._options import EnvOption, SandboxOption, TimeoutOption, UrlOption, kernel_options
+from langcode.frontends.cli._options import KernelFlags, TimeoutOption, with_kernel_flags
 
 _MODEL, _OUTPUT, _RUNNING = "Model", "Output", "Running"
 
@@ -16,6 +16,7 @@ def register(app: typer.Typer) -> None:
     app.command("eval")(evaluate)
 
 
+@with_kernel_flags
 def evaluate(
     dataset: Annotated[Path, typer.Argument(help="CSV or JSON Lines with a question column, or HumanEval.")],
     strategy: Annotated[
@@ -67,9 +68,8 @@ def evaluate(
         Option(help="FILE.py:FUNCTION that makes an executor of your own.", rich_help_panel=_RUNNING),
     ] = None,
     timeout: TimeoutOption = None,
-    env: EnvOption = None,
-    sandbox: SandboxOption = False,
-    url: UrlOption = None,
+    *,
+    flags: KernelFlags,
 ) -> None:
     """Compare ways of answering on a dataset, and score their code or their values.
 
@@ -86,7 +86,7 @@ def evaluate(
     if len(set(paths)) < len(paths):
         raise UsageError("The dataset, --out, --report and --chart must be different files.")
     questions = evals.read_dataset(dataset)[:limit]
-    options: dict[str, Any] = {"kernel": kernel_options(env, sandbox, url)}
+    options: dict[str, Any] = {"kernel": flags.options()}
     if strategy:
         options["strategies"] = [_function(name) if ":" in name else name for name in strategy]
     elif all(question.has_value for question in questions):
