@@ -1,13 +1,6 @@
 """Tests that any executor can be run through, with pytest. langcode's own backends pass the same ones."""
 
-try:
-    import pytest
-except ModuleNotFoundError as error:
-    from langcode.errors import MissingExtraError
-
-    raise MissingExtraError(
-        "The conformance suite needs pytest. Install it with: pip install pytest"
-    ) from error
+import pytest
 
 pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("_cells", "_output", "_protocols")))
 

@@ -22,6 +22,8 @@ _PONG_SECONDS = 20
 _CLOSE_SECONDS = 0.25
 _DELETE_PAUSES = (0, 0.1, 0.5, 2)
 _DETAIL_CHARS = 300
+_HUB_HEADER = "x-jupyterhub-version"
+_HUB_STOPPED = (424, 503)  # The second is from hubs before version 2.
 
 # At debug level, websockets logs the handshake's headers, and so the token.
 _QUIET = logging.Logger("langcode.remote", logging.CRITICAL)
@@ -29,6 +31,10 @@ _QUIET = logging.Logger("langcode.remote", logging.CRITICAL)
 
 class NotFoundError(RemoteError):
     """Nothing of Jupyter's is at that path."""
+
+
+class StoppedError(NotFoundError):
+    """JupyterHub says that the user's server is not running, so its kernels are gone too."""
 
 
 class UnreachableError(RemoteError):
@@ -64,10 +70,10 @@ class Api:
             self.root = root
             try:
                 answer = await self._call("GET", "kernelspecs")
+            except (StoppedError, UnreachableError):
+                raise
             except NotFoundError:
                 continue
-            except UnreachableError:
-                raise
             except RemoteError as error:
                 refusal = error
                 continue
@@ -146,6 +152,11 @@ class Api:
     async def _call(self, method: str, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         try:
             response = await self._client.request(method, f"{self.root}/api/{path}", json=body)
+            if await self._is_stopped_on_hub(response):
+                raise StoppedError(
+                    f"The JupyterHub server at {self.root} is stopped. Start it from the hub's home page, "
+                    "or with POST /hub/api/users/NAME/server."
+                )
         except (httpx2.HTTPError, OSError) as error:
             raise self._unreachable(error) from None
         try:
@@ -156,6 +167,16 @@ class Api:
         if not response.is_success:
             raise self._refusal(response, f"{method} /api/{path}", answer)
         return answer
+
+    async def _is_stopped_on_hub(self, response: httpx2.Response) -> bool:
+        """A hub redirects to itself whatever no running server takes. Only its answer there tells us why."""
+        if not (response.is_redirect and _HUB_HEADER in response.headers):
+            return False
+        asked = response.request.url
+        target = asked.join(response.headers.get("location", ""))
+        if (target.scheme, target.netloc) != (asked.scheme, asked.netloc) or "/hub/user/" not in target.path:
+            return False
+        return (await self._client.get(target)).status_code in _HUB_STOPPED
 
     def _unreachable(self, error: Exception) -> UnreachableError:
         reason = self._address.without_secrets(str(error)).rstrip(".") or type(error).__name__
@@ -171,7 +192,12 @@ class Api:
         said = str(answer.get("message") or answer.get("reason") or response.reason_phrase)
         said = self._address.without_secrets(said)[:_DETAIL_CHARS].rstrip(".")
         text = f"The server at {self.root} answered {request} with {code} ({said})."
-        if response.is_redirect:
+        if response.is_redirect and _HUB_HEADER in response.headers:
+            text += (
+                " That is a JupyterHub. The URL must end in /user/NAME, that user's server must be running "
+                "and not stopped, and the token must give access to it."
+            )
+        elif response.is_redirect:
             target = self._address.without_secrets(response.headers.get("location", "").partition("?")[0])
             text += f" It points to {target[:_DETAIL_CHARS]}. Use that address, or, if it is a login page, a token."
         elif code in (401, 403) and request.endswith("kernelspecs"):
