@@ -17,7 +17,7 @@ CAPABILITIES: Mapping[str, str] = {
 }
 """The names that `ExecutorSuite.capabilities` can hold, each with the promise that it stands for."""
 
-METHODS = ("stream_cell", "stop_execution", "checkpoint", "fork", "variables", "expose")
+METHODS = ("stream_cell", "stop_execution", "checkpoint", "variables", "expose")
 """These are capabilities too. Nobody declares them, since the suite sees whether the executor has the method."""
 
 

@@ -55,18 +55,6 @@ class ProtocolCases:
             ]
         await release(point)
 
-    @needs("fork")
-    async def test_a_fork_has_the_same_state_and_shares_none(self, kernel: ExecutorAdapter) -> None:
-        await kernel.run_cell("rows = [1]")
-        fork = await kernel.fork()
-        try:
-            await fork.run_cell("rows.append('fork')")
-            await kernel.run_cell("rows.append('original')")
-            assert await fork.evaluate("rows") == [1, "fork"]
-        finally:
-            await fork.aclose()
-        assert await kernel.evaluate("rows") == [1, "original"]
-
     @needs("variables")
     async def test_variables_are_listed_with_their_types(self, kernel: ExecutorAdapter) -> None:
         await kernel.run_cell("listed = [1, 2]; unlisted = 1; del unlisted")

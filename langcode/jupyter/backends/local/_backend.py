@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from abc import ABCMeta, abstractmethod
-from importlib import import_module
-from typing import Any
+from abc import abstractmethod
 
 from langcode.errors import KernelError
 from langcode.jupyter.backends._interface import Backend, Kernel
@@ -15,16 +13,7 @@ from langcode.jupyter.backends.local._options import IPYKERNEL_ARGUMENTS, LocalO
 from langcode.jupyter.backends.local._process import Process, remove_folder
 
 
-class _Choosing(ABCMeta):
-    """Keeps `LocalBackend(**arguments)` working until its caller uses `_systems.local_backend`."""
-
-    def __call__(cls, *args: Any, **arguments: Any) -> Any:
-        if cls is LocalBackend:
-            return import_module(f"{__package__}._systems").local_backend(**arguments)
-        return super().__call__(*args, **arguments)
-
-
-class LocalBackend(Backend, metaclass=_Choosing):
+class LocalBackend(Backend):
     """A session's kernels on this machine. `_systems.py` chooses the subclass."""
 
     def __init__(self, options: LocalOptions) -> None:

@@ -17,7 +17,11 @@ from typing import Any, NoReturn
 
 from IPython.core.autocall import ZMQExitAutocall
 
+<<<<<<< ours
 from ..portable import pipes
+=======
+from ..drawing.displays import Displays
+>>>>>>> theirs
 from . import tracebacks
 from .history import History
 
@@ -39,6 +43,7 @@ class Additions:
         self._streams = sys.stdout, sys.stderr
         self._stdin_given = False
         tracebacks.install(shell)
+        Displays(shell)
         shell.exiter = _Exit(shell)  # type: ignore[no-untyped-call]
         # IPython's own `open` refuses `open(0)`, which scripts use to read their input.
         shell.push({"exit": shell.exiter, "quit": shell.exiter, "open": builtins.open}, interactive=False)
