@@ -17,11 +17,8 @@ from typing import Any, NoReturn
 
 from IPython.core.autocall import ZMQExitAutocall
 
-<<<<<<< ours
-from ..portable import pipes
-=======
 from ..drawing.displays import Displays
->>>>>>> theirs
+from ..portable import pipes
 from . import tracebacks
 from .history import History
 
