@@ -183,11 +183,11 @@ def _members(value: Any) -> list[Any]:
                 with contextlib.suppress(Exception):
                     members.append(member.__get__(value))
         if kind in (list, tuple, set, frozenset):
-            members.append(list(kind.__iter__(value)))  # type: ignore[attr-defined]
+            members.append(list(kind.__iter__(value)))
         elif kind is dict:
             members.append(list(dict.items(value)))
         elif kind in (str, bytes, int, float):
-            members.append(kind.__repr__(value))  # type: ignore[call-arg]
+            members.append(kind.__repr__(value))
     return members
 
 

@@ -98,7 +98,8 @@ def _copy(
     pickling, records, uncopied = Pickling(namespace), [], {}
     for state in (surroundings.capture(root), surroundings.capture_generators()):
         records.append((yield from _send([], pickling.dump(state), known)))
-    for group in groups:
+    order = {name: index for index, name in enumerate(list(namespace))}
+    for group in sorted(groups, key=lambda group: min(order.get(name, len(order)) for name in group.ids)):
         record = group.record
         if record is None or known is None or not known.issuperset(record["digests"]):
             names, pickled, reasons = pickling.dump_variables(variables_of(group))
@@ -112,8 +113,6 @@ def _copy(
             records.append({key: value for key, value in record.items() if key != "uncopied"})
     if copy is not None and uncopied:
         held[copy] = {name: namespace[name] for name in uncopied if name in namespace}
-    order = {name: index for index, name in enumerate(list(namespace))}
-    records[2:] = sorted(records[2:], key=lambda record: min(order.get(name, 0) for name in record["names"]))
     return {"python": python_version(), "records": records, "uncopied": dict(sorted(uncopied.items()))}
 
 

@@ -42,6 +42,11 @@ def provided(namespace: dict[str, Any]) -> dict[str, Any]:
 def user_variables(namespace: dict[str, Any]) -> dict[str, Any]:
     """All that cells have bound, imports included."""
     hidden = provided(namespace)
+    if hidden:  # IPython does not list these until a cell has had a result.
+        hidden = {
+            **{name: getattr(get_shell().displayhook, name, None) for name in ("_", "__", "___")},
+            **hidden,
+        }
     return {
         name: value
         for name, value in list(namespace.items())

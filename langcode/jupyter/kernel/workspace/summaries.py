@@ -22,10 +22,10 @@ SHOWN_WHOLE = (type(None), int, float, complex, range, decimal.Decimal, dt.date,
 _BRACKETS = {list: "[]", tuple: "()", set: "{}", frozenset: "{}", dict: "{}"}
 
 
-def describe() -> list[list[str]]:
-    """The name, the type and a summary of each variable."""
+def describe(namespace: dict[str, Any] | None = None) -> list[list[str]]:
+    """The name, the type and a summary of each variable, by default in the shell's namespace."""
     described = []
-    for name, value in listed_variables(get_shell().user_ns).items():
+    for name, value in listed_variables(get_shell().user_ns if namespace is None else namespace).items():
         try:
             summary = _summarise(value)
         except Exception:  # A subclass can break anything.
