@@ -2,10 +2,11 @@
 
 from langcode._concurrency.functions import call_user, is_async
 from langcode._concurrency.lock import Lock
-from langcode._concurrency.loops import Job, Loop, callers, core, wait, waker
+from langcode._concurrency.loops import WAIT_SECONDS, Job, Loop, callers, core, wait, waker
 from langcode._concurrency.streams import AsyncStream, Emit, Stream, discard
 
 __all__ = [
+    "WAIT_SECONDS",
     "AsyncStream",
     "Emit",
     "Job",

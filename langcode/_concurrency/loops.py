@@ -27,6 +27,8 @@ from langcode.errors import UsageError
 T = TypeVar("T")
 
 _UNWIND_SECONDS = 5
+WAIT_SECONDS = 0.1 if sys.platform == "win32" else 3600
+"""How long a thread blocks at a time. On Windows, Ctrl-C does not interrupt a wait for a lock."""
 
 
 class Job(Generic[T]):
@@ -128,6 +130,9 @@ class Loop:
         self.refuse_blocking()
         job = Job(self, functools.partial(function, *args))
         try:
+            while not job.future.done():
+                with contextlib.suppress(TimeoutError):
+                    job.future.exception(WAIT_SECONDS)
             return job.future.result()
         finally:
             if not job.future.done():

@@ -174,12 +174,12 @@ class ExecutorAdapter:
         """Seed `random`, NumPy and PyTorch in the kernel."""
         await self.call("jupyter.kernel.shell.seeding:reseed", QUERY_SECONDS, seed=seed)
 
-    async def snapshot(self, point: object = None) -> Snapshot:
-        """Note the present state, for `changes`. If the checkpoint `point` covers files, they are compared too."""
+    async def snapshot(self, point: object = None, code: str = "") -> Snapshot:
+        """Note the state before `code` runs, for `changes`. Files count too if the checkpoint `point` covers them."""
         if not isinstance(self._target, Handle):
-            return await take_snapshot(self._call_briefly)
+            return await take_snapshot(self._call_briefly, code)
         files = state_of(point).files if isinstance(point, Checkpoint) else None
-        return await self._target._arun(lambda session: take_snapshot(session.call, session, files))
+        return await self._target._arun(lambda session: take_snapshot(session.call, code, session, files))
 
     async def changes(self, before: Snapshot) -> Changes:
         """What has changed since the snapshot. Whatever cannot be looked at is named in its `unknown`."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from langcode.errors import CheckpointError, KernelError, SessionClosedError
 from langcode.jupyter.changes._records import Change, Changes
+from langcode.jupyter.changes._variables import compare_variables, survey_variables
 from langcode.jupyter.checkpoints.folder import Mark
 from langcode.jupyter.session._session import Session
 
@@ -29,13 +30,16 @@ class Snapshot:
     files: Mark | None
 
 
-async def take_snapshot(call: Call, session: Session | None = None, files: Mark | None = None) -> Snapshot:
-    """Without a `session`, as for someone else's executor, only variables are compared."""
-    from langcode.jupyter.changes._variables import survey_variables
+async def take_snapshot(
+    call: Call, code: str, session: Session | None = None, files: Mark | None = None
+) -> Snapshot:
+    """`code` is what is about to run: large values that it cannot reach are compared only by a sample.
 
+    Without a `session`, as for someone else's executor, only variables are compared.
+    """
     calls = Counter(session.functions.calls_made if session else ())
     try:
-        return Snapshot(await survey_variables(call), None, calls, files)
+        return Snapshot(await survey_variables(call, code), None, calls, files)
     except SessionClosedError:
         raise
     except KernelError as error:
@@ -44,8 +48,6 @@ async def take_snapshot(call: Call, session: Session | None = None, files: Mark 
 
 async def changes_since(before: Snapshot, call: Call, session: Session | None = None) -> Changes:
     """What has changed since the snapshot. Whatever cannot be looked at is named in `unknown`."""
-    from langcode.jupyter.changes._variables import compare_variables
-
     variables: list[Change] = []
     files: list[Change] = []
     refusal, unknown = before.refusal, []

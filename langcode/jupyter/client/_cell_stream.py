@@ -12,7 +12,7 @@ from typing import Self
 import anyio
 import anyio.lowlevel
 
-from langcode._concurrency import core, waker
+from langcode._concurrency import WAIT_SECONDS, core, waker
 from langcode.errors import CellTimeoutError, UsageError
 from langcode.jupyter.output._events import ExecutionEvent, ExecutionResult
 from langcode.jupyter.session._cell import Cell
@@ -34,7 +34,7 @@ class _Consumer:
 
     @property
     def result(self) -> ExecutionResult:
-        """Available once the cell has ended."""
+        """The cell's result. Raises `UsageError` until the cell has ended."""
         outcome = self._cell.mailbox.outcome
         if outcome is None:
             raise UsageError("The cell has not ended. Read its stream to the end, or close it, first.")
@@ -102,7 +102,8 @@ class CellStream(_Consumer):
             arrived.acquire()
             if (item := self._take(arrived.release)) is not None:
                 return item
-            arrived.acquire()
+            while not arrived.acquire(timeout=WAIT_SECONDS):
+                pass
 
     def close(self) -> None:
         """Stop the cell if it is still running, and wait for its `result`."""

@@ -34,7 +34,7 @@ async def try_cell(session: Session, cell: Cell, *, files: bool) -> Outcome:
     """Run a cell in the session's turn, and go back to the state before it, whatever happens."""
     with await take_checkpoint(session, exact=False, force=False, files=files) as before:
         start = state_of(before)
-        snapshot = await take_snapshot(session.call, session, start.files)
+        snapshot = await take_snapshot(session.call, cell.code, session, start.files)
         session.undo_point = start
         try:
             result = await session.run_now(cell)
