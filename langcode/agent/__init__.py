@@ -2,6 +2,7 @@
 
 from langcode._concurrency import AsyncStream, Stream
 from langcode.agent._agent import CodeAgent
+from langcode.agent._conversation import Approve, Review
 from langcode.agent._events import (
     AgentEvent,
     AttemptFinished,
@@ -11,7 +12,6 @@ from langcode.agent._events import (
     RunFinished,
     SolutionWritten,
 )
-from langcode.agent._flow import Approve
 from langcode.agent._history import History
 from langcode.agent._records import Attempt, ChatReply, Run, Solution, StopReason, TestResult, Verdict
 from langcode.agent.checks._kinds import CheckLike
@@ -33,6 +33,7 @@ __all__ = [
     "History",
     "ModelText",
     "Prompts",
+    "Review",
     "Run",
     "RunFinished",
     "Solution",

@@ -15,22 +15,25 @@ from typing_extensions import TypeVar
 from langcode._arguments import check_count
 from langcode._concurrency import AsyncStream, Emit, Stream, call_user, callers, discard, wait
 from langcode._durations import Duration, to_seconds
+from langcode._tracing import trace_run
 from langcode.agent._chat import ChatFlow
+from langcode.agent._conversation import Approve, Conversation, Review
 from langcode.agent._events import AgentEvent, RunFinished
-from langcode.agent._flow import Approve, Conversation, Flow
+from langcode.agent._flow import Flow
 from langcode.agent._history import History
 from langcode.agent._records import ChatReply, Run
 from langcode.agent._run import RunFlow
-from langcode.agent._suite import split_tests
+from langcode.agent._tools import AgentTools
 from langcode.agent._turns import Turns, together
-from langcode.agent.checks._kinds import CheckLike, as_checks
+from langcode.agent.checks._kinds import CheckLike, as_checks, suite_check
+from langcode.agent.checks._value import Returns
 from langcode.agent.checks.grading import DEFAULT_TIMEOUT
 from langcode.agent.prompting._prompts import Prompts
 from langcode.errors import ModelError, SessionClosedError, UsageError, UsageTypeError
 from langcode.jupyter import Executor, Jupyter
 from langcode.jupyter.adapter import ExecutorAdapter
 from langcode.models import Message, ModelLike, as_model
-from langcode.tools import Tool, as_tool
+from langcode.tools import Tool
 
 if TYPE_CHECKING:
     from langcode.context import Docs
@@ -53,6 +56,8 @@ class CodeAgent(Generic[ExecutorT]):
         max_attempts: How many attempts a question gets. In a chat, how many cells may fail in a row.
         checks: What a solution must pass before its tests. Default: "imports" and "execution".
         approve: Sees each solution before it runs. A false answer ends the run as "rejected".
+        review: Sees each attempt that has passed, with its `changes`. A false answer undoes it, files included,
+            and ends the run as "rejected".
         timeout: For each cell and each test, in milliseconds or as a timedelta.
         reply_format: Whether `run` asks for a tool call or a fenced block. "auto" leaves it to the model.
         prompts: Other words for the model.
@@ -77,10 +82,11 @@ class CodeAgent(Generic[ExecutorT]):
         max_attempts: int = 3,
         checks: Sequence[CheckLike] | None = None,
         approve: Approve | None = None,
+        review: Review | None = None,
         timeout: Duration | None = DEFAULT_TIMEOUT,
         reply_format: Literal["auto", "tool", "fenced"] = "auto",
         prompts: Prompts | None = None,
-        tools: Iterable[Callable[..., Any] | Tool] = (),
+        tools: Iterable[Callable[..., Any] | Tool | Any] = (),
         candidates: int = 1,
         write_tests: bool = False,
         token_budget: int | None = None,
@@ -94,6 +100,7 @@ class CodeAgent(Generic[ExecutorT]):
         for name, value, is_right, right in [
             ("docs", docs, isinstance(docs, str) or hasattr(docs, "acontext"), "text, or Docs.load(source)"),
             ("approve", approve, callable(approve), "a function of the solution"),
+            ("review", review, callable(review), "a function of the attempt"),
             ("prompts", prompts, isinstance(prompts, Prompts), "an instance of Prompts"),
             ("tools", tools, isinstance(tools, Iterable), "a list of functions"),
             ("history", history, isinstance(history, Iterable), "an agent's history, or its JSON"),
@@ -109,8 +116,9 @@ class CodeAgent(Generic[ExecutorT]):
             prompts=prompts or Prompts(),
             checks=as_checks(checks),
             docs=docs,
-            tools=_distinct([as_tool(tool) for tool in tools or ()]),
+            tools=AgentTools(tools or ()),
             approve=approve,
+            review=review,
             seconds=to_seconds(timeout) or math.inf,
             max_attempts=check_count("max_attempts", max_attempts),
             max_cells=check_count("max_cells", max_cells),
@@ -138,12 +146,14 @@ class CodeAgent(Generic[ExecutorT]):
         """The conversation so far. It holds none of the kernel's variables."""
         return self._conversation.history
 
-    def run(self, question: str, tests: str | None = None) -> Run:
+    def run(self, question: str, tests: str | None = None, *, returns: Any = None) -> Run:
         """Have the model write a program that runs and passes its checks.
 
         Args:
             question: What the program is to do.
             tests: Python source with tests that it must pass.
+            returns: A type that pydantic validates, or a DataFrame. The code must compute a value of it,
+                which becomes the result's `value`.
 
         Returns:
             The run. Code that never passed is a run whose `success` is false, and no error.
@@ -153,25 +163,31 @@ class CodeAgent(Generic[ExecutorT]):
             UsageError: If an argument cannot be right.
             SessionClosedError: If the agent or its session is closed.
         """
-        return callers.run(self._run(question, tests), discard)
+        return callers.run(self._run(question, tests, returns), discard)
 
-    async def arun(self, question: str, tests: str | None = None) -> Run:
+    async def arun(self, question: str, tests: str | None = None, *, returns: Any = None) -> Run:
         """`run`, for asyncio and trio. Cancelling it rolls the attempt back."""
-        return await self._run(question, tests)(discard)
+        return await self._run(question, tests, returns)(discard)
 
-    def stream(self, question: str, tests: str | None = None) -> Stream[AgentEvent, Run]:
+    def stream(
+        self, question: str, tests: str | None = None, *, returns: Any = None
+    ) -> Stream[AgentEvent, Run]:
         """`run`, as events. The stream's `result` is the run."""
-        return Stream(self._run(question, tests))
+        return Stream(self._run(question, tests, returns))
 
-    def astream(self, question: str, tests: str | None = None) -> AsyncStream[AgentEvent, Run]:
+    def astream(
+        self, question: str, tests: str | None = None, *, returns: Any = None
+    ) -> AsyncStream[AgentEvent, Run]:
         """`stream`, for `async with` and `async for`."""
-        return AsyncStream(self._run(question, tests))
+        return AsyncStream(self._run(question, tests, returns))
 
-    def chat(self, message: str) -> ChatReply:
+    def chat(self, message: str, *, returns: Any = None) -> ChatReply:
         """Have the model answer a message, after running whichever cells it needs.
 
         Args:
             message: What to ask.
+            returns: A type that pydantic validates, or a DataFrame. The code must compute a value of it,
+                which becomes the result's `value`.
 
         Returns:
             The answer, with the cells that led to it.
@@ -181,19 +197,19 @@ class CodeAgent(Generic[ExecutorT]):
             UsageError: If an argument cannot be right.
             SessionClosedError: If the agent or its session is closed.
         """
-        return callers.run(self._chat(message), discard)
+        return callers.run(self._chat(message, returns), discard)
 
-    async def achat(self, message: str) -> ChatReply:
+    async def achat(self, message: str, *, returns: Any = None) -> ChatReply:
         """`chat`, for asyncio and trio. Cancelling it rolls the running cell back."""
-        return await self._chat(message)(discard)
+        return await self._chat(message, returns)(discard)
 
-    def stream_chat(self, message: str) -> Stream[AgentEvent, ChatReply]:
+    def stream_chat(self, message: str, *, returns: Any = None) -> Stream[AgentEvent, ChatReply]:
         """`chat`, as events. The stream's `result` is the reply."""
-        return Stream(self._chat(message))
+        return Stream(self._chat(message, returns))
 
-    def astream_chat(self, message: str) -> AsyncStream[AgentEvent, ChatReply]:
+    def astream_chat(self, message: str, *, returns: Any = None) -> AsyncStream[AgentEvent, ChatReply]:
         """`stream_chat`, for `async with` and `async for`."""
-        return AsyncStream(self._chat(message))
+        return AsyncStream(self._chat(message, returns))
 
     def stop(self) -> None:
         """End the run in progress, and any that wait behind it. Any thread may call this; it never blocks."""
@@ -228,35 +244,31 @@ class CodeAgent(Generic[ExecutorT]):
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    def _run(self, question: str, tests: str | None) -> Callable[[Emit[AgentEvent]], Awaitable[Run]]:
+    def _run(
+        self, question: str, tests: str | None, returns: Any
+    ) -> Callable[[Emit[AgentEvent]], Awaitable[Run]]:
         signal = self._accept("question", question)
-        cases = [] if tests is None else split_tests(tests)
+        checks = [] if tests is None else [suite_check("tests", tests)]
+        wanted = None if returns is None else Returns(returns)
 
         async def work(emit: Emit[AgentEvent]) -> Run:
-            flow = RunFlow(self._conversation, question, tests or "", cases, emit)
+            flow = RunFlow(self._conversation, question, wanted, emit, tests or "", checks)
             await self._drive(flow, signal)
-            run = Run(question, flow.reason, flow.best, flow.attempts, flow.usage, flow.earlier_code)
-            await emit(
-                RunFinished(
-                    success=run.success, stop_reason=flow.reason, solution=run.solution, usage=run.usage
-                )
-            )
+            run = flow.run()
+            await emit(_run_finished(run, solution=run.solution))
             return run
 
         return work
 
-    def _chat(self, message: str) -> Callable[[Emit[AgentEvent]], Awaitable[ChatReply]]:
+    def _chat(self, message: str, returns: Any) -> Callable[[Emit[AgentEvent]], Awaitable[ChatReply]]:
         signal = self._accept("message", message)
+        wanted = None if returns is None else Returns(returns)
 
         async def work(emit: Emit[AgentEvent]) -> ChatReply:
-            flow = ChatFlow(self._conversation, message, emit)
+            flow = ChatFlow(self._conversation, message, wanted, emit)
             await self._drive(flow, signal)
-            reply = ChatReply(flow.answer, flow.reason, flow.attempts, flow.usage)
-            await emit(
-                RunFinished(
-                    success=reply.success, stop_reason=flow.reason, answer=flow.answer, usage=flow.usage
-                )
-            )
+            reply = flow.reply()
+            await emit(_run_finished(reply, answer=reply.answer, unsupported=tuple(reply.unsupported)))
             return reply
 
         return work
@@ -275,18 +287,23 @@ class CodeAgent(Generic[ExecutorT]):
         async def in_turn() -> None:
             async with self._turns.take():
                 try:
-                    await flow.execute(await self._session())
+                    await flow.execute(self._executor or await call_user(self._started))
                 finally:
                     flow.conclude()
 
-        try:
-            await together([functools.partial(wait, signal), in_turn], until_first=True)
-        except ModelError as error:
-            error.attempts = flow.attempts
-            raise
-        except SessionClosedError:
-            if not self._closed:
+        with trace_run("CodeAgent") as span:
+            try:
+                await together([functools.partial(wait, signal), in_turn], until_first=True)
+            except ModelError as error:
+                error.attempts = flow.attempts
                 raise
+            except SessionClosedError:
+                if not self._closed:
+                    raise
+            span.usage(flow.usage.input_tokens, flow.usage.output_tokens)
+            span.set({"langcode.stop_reason": flow.reason})
+            if flow.reason != "passed":
+                span.fail(flow.reason)
 
     def _started(self) -> ExecutorAdapter:
         with self._starting:
@@ -296,20 +313,16 @@ class CodeAgent(Generic[ExecutorT]):
                 self._executor = ExecutorAdapter(self._own_kernel)
             return self._executor
 
-    async def _session(self) -> ExecutorAdapter:
-        executor = self._executor or await call_user(self._started)
-        # For each run, so that an async tool runs in this caller's loop, and no earlier code has replaced it.
-        for tool in self._conversation.tools:
-            await executor.invoke("expose", tool)
-        return executor
-
     def _refuse_closed(self) -> None:
         if self._closed:
             raise SessionClosedError("This agent is closed. Make a new one; it can take this one's history.")
 
 
-def _distinct(tools: list[Tool]) -> list[Tool]:
-    names = [tool.name for tool in tools]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise UsageError(f'Two tools are named {twice!r}. Rename one with as_tool(function, name="...").')
-    return tools
+def _run_finished(result: Run | ChatReply, **fields: Any) -> RunFinished:
+    return RunFinished(
+        success=result.success,
+        stop_reason=result.stop_reason,
+        usage=result.usage,
+        warnings=tuple(result.warnings),
+        **fields,
+    )

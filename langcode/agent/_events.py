@@ -6,7 +6,7 @@ from typing import Literal
 
 from langcode._event_model import EventModel
 from langcode.agent._records import Solution, StopReason, Verdict
-from langcode.jupyter import ExecutionEvent
+from langcode.jupyter import Changes, ExecutionEvent
 from langcode.models import Usage
 
 
@@ -33,17 +33,23 @@ class SolutionWritten(EventModel):
 
 
 class CheckFinished(EventModel):
+    """A check has given its verdict."""
+
     type: Literal["check_finished"] = "check_finished"
     verdict: Verdict
 
 
 class AttemptFinished(EventModel):
+    """An attempt has been kept or undone. The fields are those of `Attempt`."""
+
     type: Literal["attempt_finished"] = "attempt_finished"
     attempt: int
     candidate: int
     passed: bool
     rolled_back: bool
     rollback_error: str | None
+    changes: Changes | None = None
+    warnings: tuple[str, ...] = ()
 
 
 class RunFinished(EventModel):
@@ -55,6 +61,8 @@ class RunFinished(EventModel):
     solution: Solution | None = None
     answer: str | None = None
     usage: Usage
+    unsupported: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 AgentEvent = (

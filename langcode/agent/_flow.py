@@ -2,80 +2,72 @@
 
 from __future__ import annotations
 
+import contextlib
+import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Literal
 
 from langcode._concurrency import Emit, call_user, discard
 from langcode._text import clip
-from langcode.agent._events import (
-    AgentEvent,
-    AttemptFinished,
-    CheckFinished,
-    ModelText,
-    SolutionWritten,
-)
-from langcode.agent._history import History, for_request, recent
-from langcode.agent._records import Attempt, Solution, StopReason, Verdict
-from langcode.agent._source import fingerprint
-from langcode.agent.checks._attempt import check_or_undo
-from langcode.agent.checks._context import CheckContext
+from langcode._tracing import trace_attempt
+from langcode.agent._conversation import Conversation
+from langcode.agent._events import AgentEvent, AttemptFinished, CheckFinished, ModelText, SolutionWritten
+from langcode.agent._history import for_request, recent
+from langcode.agent._records import DOUBTS, Attempt, Solution, StopReason, Verdict, has_value
+from langcode.agent._source import fingerprint, names
+from langcode.agent.checks._attempt import Rollback, rolled_back, run_checks
+from langcode.agent.checks._context import CheckContext, KernelCallFailed
 from langcode.agent.checks._kinds import Check
-from langcode.agent.prompting._prompts import Brief, Prompts
-from langcode.agent.prompting._replies import BadReply, read_solution
-from langcode.agent.prompting._workspace import describe_tables, describe_variables
+from langcode.agent.checks._value import Returns, as_text
+from langcode.agent.kernel.secrets import mask
+from langcode.agent.prompting._prompts import Brief
+from langcode.agent.prompting._replies import BadReply
+from langcode.agent.prompting._workspace import Survey, survey
 from langcode.jupyter.adapter import ExecutorAdapter
-from langcode.models import ForcedTool, Message, Model, ModelReply, ModelRequest, Usage
-from langcode.tools import Tool
-
-if TYPE_CHECKING:
-    from langcode.context import Docs
-
-Approve = Callable[[Solution], bool | Awaitable[bool]]
+from langcode.models import ForcedTool, Message, ModelReply, ModelRequest, Usage
+from langcode.tools import Catalog
 
 _CHARS_PER_TOKEN = 4
 
 
-@dataclass
-class Conversation:
-    """An agent's options, and what it remembers from one question to the next."""
-
-    model: Model
-    prompts: Prompts
-    checks: list[Check]
-    docs: str | Docs | None
-    tools: list[Tool]
-    approve: Approve | None
-    seconds: float
-    max_attempts: int
-    max_cells: int
-    candidates: int
-    token_budget: int | None
-    write_tests: bool
-    show_images: bool
-    reply_format: Literal["tool", "fenced"]
-    history: History
-    kept_code: list[str] = field(default_factory=list)
-
-
 class Rejected(Exception):
-    """`approve` said no, which ends the flow."""
+    """`approve` or `review` said no, which ends the flow."""
 
 
 class Flow(ABC):
-    def __init__(self, conversation: Conversation, question: str, emit: Emit[AgentEvent]) -> None:
+    """The work on one question or message.
+
+    Attributes:
+        attempts: Each reply of the model that was checked, in order.
+        usage: The tokens of all the replies.
+        reason: Why the work ended.
+        notes: What the caller must know besides the attempts' own warnings.
+    """
+
+    def __init__(
+        self, conversation: Conversation, question: str, returns: Returns | None, emit: Emit[AgentEvent]
+    ) -> None:
         self.conversation = conversation
         self.question = question
+        self.returns = returns
         self.emit = emit
         self.attempts: list[Attempt] = []
         self.usage = Usage(0, 0)
         self.reason: StopReason = "stopped"
+        self.notes: list[str] = []
+        self._survey: Survey | None = None
+        self._secrets: set[str] = set()
         self._undecided: list[Attempt] = []
         self._tokens = 0
+        self._id = uuid.uuid4().hex[:12]
 
     async def execute(self, executor: ExecutorAdapter) -> None:
+        """Do the work, and set `reason`."""
         try:
+            # For each question, so that an async tool runs in this caller's loop and no cell has replaced it.
+            await self.conversation.tools.expose(executor, again=True)
             self.reason = await self._loop(executor)
         except Rejected:
             self.reason = "rejected"
@@ -97,20 +89,30 @@ class Flow(ABC):
     ) -> Brief:
         talk = self.conversation
         failure = self.attempts[-1].failure if self.attempts else None
+        error = clip(mask(failure.feedback, self._secrets), 1_000) if failure else None
         docs = talk.docs or ""
         if not isinstance(docs, str):
-            docs = await docs.acontext(self.question, clip(failure.feedback, 1_000) if failure else None)
-        context = CheckContext(executor, talk.seconds, discard)
+            docs = await docs.acontext(self.question, error)
+        found = await survey(CheckContext(executor, talk.seconds), self.question)
+        if self.returns is not None and self._survey is None:
+            while self.returns.name in found.variables and self.returns.name != talk.value_name:
+                self.returns.name = f"final_{self.returns.name}"  # The user's own variable is left alone.
+        self._survey = found
+        self._secrets.update(found.secrets)
+        tools = talk.tools.callable_in(executor)
         return Brief(
             question=self.question,
             tests=tests,
             docs=docs,
-            variables=await describe_variables(context, {tool.name for tool in talk.tools}),
-            tables=await describe_tables(context, self.question),
-            tools="\n\n".join(tool.stub for tool in talk.tools),
+            variables=found.describe_variables({"search_tools", *(name.partition(".")[0] for name in tools)}),
+            tables="\n\n".join(found.previews),
+            tools=Catalog(tools).describe(f"{self.question}\n{error or ''}"),
             history=recent(talk.history),
             reply_format=form,
             show_images=talk.show_images,
+            files=found.listing,
+            libraries=found.libraries,
+            returns=self.returns.request if self.returns else "",
         )
 
     def _is_over_budget(self) -> bool:
@@ -122,18 +124,38 @@ class Flow(ABC):
         async def on_text(text: str) -> None:
             await emit(ModelText(text=text))
 
-        request = ModelRequest(for_request(messages), tool)
+        request = ModelRequest(for_request(self._masked(messages)), tool)
         reply = await self.conversation.model.generate(request, None if emit is discard else on_text)
         self.usage += reply.usage
         # A budget must hold with a server that reports no usage, too.
-        texts = [reply.text, reply.tool_arguments or "", *(message["content"] for message in messages)]
+        texts = [
+            reply.text,
+            reply.thinking,
+            reply.tool_arguments or "",
+            *(each["content"] for each in messages),
+        ]
         self._tokens += reply.usage.total_tokens or sum(map(len, texts)) // _CHARS_PER_TOKEN + 1
         return reply
+
+    def _masked(self, messages: Sequence[Message]) -> list[Message]:
+        return [{**message, "content": mask(message["content"], self._secrets)} for message in messages]
+
+    def _for_prompt(self, attempt: Attempt) -> Attempt:
+        """The attempt with its secrets masked, before a prompt clips its texts and may cut one in two."""
+        if not self._secrets:
+            return attempt
+        result = attempt.result and replace(attempt.result, text=mask(attempt.result.text, self._secrets))
+        verdicts = [replace(each, feedback=mask(each.feedback, self._secrets)) for each in attempt.verdicts]
+        return replace(attempt, result=result, verdicts=verdicts)
+
+    def _outcome(self, attempt: Attempt) -> list[Message]:
+        brief = Brief(self.question, show_images=self.conversation.show_images)
+        return self._masked(self.conversation.prompts.outcome(brief, self._for_prompt(attempt)))
 
     def _record(self, number: int, candidate: int, reply: ModelReply, found: Solution | BadReply) -> Attempt:
         attempt = Attempt(number, candidate, reply.tool_arguments or reply.text, usage=reply.usage)
         if isinstance(found, BadReply):
-            attempt.verdicts.append(Verdict(False, str(found), check="reply"))
+            attempt.verdicts.append(Verdict(False, str(found), check=found.check))
         else:
             attempt.solution = found
             failed = [each for each in self.attempts if each.number < number and not each.passed]
@@ -170,46 +192,116 @@ class Flow(ABC):
         checks: Sequence[Check],
         held: ExecutorAdapter,
         emit: Emit[AgentEvent],
-        should_stay: Callable[[Attempt], bool],
-    ) -> None:
-        if not any(each is attempt for each in self._undecided):  # It is being run a second time.
-            self._undecided.append(attempt)
-        context = CheckContext(held, self.conversation.seconds, emit)
-        stays = await check_or_undo(attempt, checks, context, should_stay)
-        self._decide(attempt)
-        if stays:
-            self._keep(attempt)
+        *,
+        files: bool = False,
+        seed: int | None = None,
+    ) -> Rollback:
+        """Check an attempt on a held executor, and keep it or undo it. `files` asks to undo its files too."""
+        assert attempt.solution is not None
+        talk, source = self.conversation, attempt.solution.source
+        context = CheckContext(
+            held, talk.seconds, emit, stale=self.returns.stale(source) if self.returns else []
+        )
+        await talk.tools.expose(held)
+        async with rolled_back(attempt, held, files=files or talk.review is not None) as rollback:
+            with contextlib.suppress(KernelCallFailed):
+                await context.call("session:mark", cell_id=self._mark(attempt))
+            if seed is not None:
+                await held.reseed(seed)
+            before = await held.snapshot(rollback.point)
+            await run_checks(attempt, checks, context)
+            attempt.changes = await held.changes(before)
+            if attempt.passed:
+                await self._look_for_doubts(attempt, context)
+            if await self._should_stay(attempt, held, rollback) and await self._passes_review(attempt, emit):
+                rollback.is_wanted = False
+                self._keep(attempt)
+            self._decide(attempt)
+        return rollback
+
+    async def _look_for_doubts(self, attempt: Attempt, context: CheckContext) -> None:
+        """Add the attempt's warnings. The first value that has any goes back to the model, once."""
+        assert attempt.solution is not None and attempt.changes is not None
+        # A selection that gets a name of its own, or another table under an old name, has lost nothing.
+        needed = names(attempt.solution.source)[1]
+        shrunk = [each for each in attempt.changes.variables if each.loses_data and each.name in needed]
+        attempt.warnings += await context.lost_data() or [f"The cell lost data in {each}." for each in shrunk]
+        if self.returns is None or not has_value(attempt):
+            return
+        attempt.warnings += self.returns.doubts(attempt.solution.source, attempt.value)
+        was_told = any(verdict.check == DOUBTS for each in self.attempts for verdict in each.verdicts)
+        if attempt.warnings and not was_told and attempt.failure is None:
+            feedback = "\n".join([f"`{self.returns.name}` is {as_text(attempt.value)}", *attempt.warnings])
+            attempt.verdicts.append(Verdict(False, feedback, check=DOUBTS))
+            await context.emit(CheckFinished(verdict=attempt.verdicts[-1]))
+
+    async def _should_stay(self, attempt: Attempt, held: ExecutorAdapter, rollback: Rollback) -> bool:
+        return attempt.passed
+
+    async def _passes_review(self, attempt: Attempt, emit: Emit[AgentEvent]) -> bool:
+        review = self.conversation.review
+        if review is None or await call_user(review, attempt):
+            return True
+        attempt.verdicts.append(Verdict(False, "The result was rejected in review.", check="review"))
+        await emit(CheckFinished(verdict=attempt.verdicts[-1]))
+        return False
 
     def _keep(self, attempt: Attempt) -> None:
         """Called as soon as an attempt is in the kernel for good, before a stop can come between."""
         assert attempt.solution is not None
-        self.conversation.kept_code.append(attempt.solution.source)
+        self.conversation.kept_code[self._mark(attempt)] = attempt.solution.source
+        if self.returns is not None:
+            self.conversation.value_name = self.returns.name
+
+    def _mark(self, attempt: Attempt) -> str:
+        return f"{self._id}-{attempt.number}-{attempt.candidate}"
+
+    def _end_if_rejected(self) -> None:
+        if any(
+            verdict.check == "review" and not verdict.passed
+            for each in self.attempts
+            for verdict in each.verdicts
+        ):
+            raise Rejected
 
     def _keeps_repeating(self) -> bool:
         """The model repeated failed code, was told so, and did it again."""
         number = self.attempts[-1].number
         return all(each.repeated and not each.passed for each in self.attempts if each.number >= number - 1)
 
-    def _plain_brief(self) -> Brief:
-        return Brief(self.question, show_images=self.conversation.show_images)
+    @contextlib.contextmanager
+    def _tracing(self, number: int) -> Iterator[None]:
+        """The span of one attempt, with all its candidates."""
+        with trace_attempt(number) as span:
+            yield
+            made = [each for each in self.attempts if each.number == number]
+            if made and not any(each.passed for each in made):
+                span.fail(made[0].verdicts[-1].check)
 
-
-def solution_or_problem(reply: ModelReply, *, labelled_only: bool = False) -> Solution | BadReply:
-    try:
-        return read_solution(reply, labelled_only=labelled_only)
-    except BadReply as problem:
-        return problem
+    def _rollback_warnings(self) -> list[str]:
+        """What failed attempts may have left behind."""
+        failed = [each for each in self.attempts if not each.passed]
+        left = [
+            f"A failed attempt was not undone. {each.rollback_error}"
+            for each in failed
+            if each.rollback_error
+        ]
+        return [*self.notes, *left, *(text for each in failed if each.rolled_back for text in each.warnings)]
 
 
 def is_same(first: Solution, second: Solution | None) -> bool:
+    """Whether two solutions differ only in comments and layout."""
     return second is not None and fingerprint(first.source) == fingerprint(second.source)
 
 
 def finished(attempt: Attempt) -> AttemptFinished:
+    """The event that ends an attempt."""
     return AttemptFinished(
         attempt=attempt.number,
         candidate=attempt.candidate,
         passed=attempt.passed,
         rolled_back=attempt.rolled_back,
         rollback_error=attempt.rollback_error,
+        changes=attempt.changes,
+        warnings=tuple(attempt.warnings),
     )

@@ -5,20 +5,22 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from langcode.agent._source import split_imports
 from langcode.agent.rendering._export import write_notebook, write_script
 from langcode.errors import UsageError
-from langcode.jupyter import ExecutionResult, ImageString
+from langcode.jupyter import Changes, ExecutionResult, ImageString
 from langcode.models import Usage
 
 StopReason = Literal["passed", "max_attempts", "repeated", "rejected", "budget", "stopped"]
 
 MODEL_TESTS = "model_tests"
-"""The one check whose failure is only advice."""
+DOUBTS = "doubts"
+ADVICE = (MODEL_TESTS, DOUBTS)
+"""The checks whose failure asks the model for a second opinion, and never fails a run."""
 
 
 class Solution(BaseModel):
@@ -37,13 +39,24 @@ class Solution(BaseModel):
 
     @classmethod
     def from_source(cls, source: str, prefix: str = "") -> Self:
+        """Return a program as a solution, with the imports that open it set apart."""
         imports, code = split_imports(source.replace("\r\n", "\n"))
         return cls(prefix=prefix, imports=imports, code=code)
 
 
 @dataclass(frozen=True)
 class TestResult:
-    """How one test went. `actual` and `expected` are reprs, set when a comparison failed."""
+    """How one test went.
+
+    Attributes:
+        name: The test's name, or the source of a bare assert.
+        status: How it ended.
+        message: What went wrong.
+        actual: The repr of the value that the code gave, when a comparison failed.
+        expected: The repr of the value that the test wanted.
+        ran: False for a test that was never started. One that its author marked to be skipped still has the
+            status "passed", unless no test ran at all.
+    """
 
     __test__ = False  # Not for pytest to collect.
 
@@ -56,12 +69,21 @@ class TestResult:
 
     @property
     def passed(self) -> bool:
+        """Whether the status is "passed"."""
         return self.status == "passed"
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """A check's judgement. `feedback` says what went wrong, and `hints` what the kernel knows about it."""
+    """A check's judgement.
+
+    Attributes:
+        passed: Whether the solution passed.
+        feedback: What went wrong, for the model.
+        hints: What the kernel knows about it.
+        check: The check's name. The agent fills it in.
+        tests: The result of each test, if the check ran tests.
+    """
 
     passed: bool
     feedback: str = ""
@@ -72,7 +94,25 @@ class Verdict:
 
 @dataclass
 class Attempt:
-    """One reply of the model, and what became of it."""
+    """One reply of the model, and what became of it.
+
+    Attributes:
+        number: Counts from 1 within a run or a chat message.
+        candidate: Counts from 1 among the replies with the same number.
+        reply: What the model wrote.
+        solution: The program in the reply, if there was one.
+        verdicts: One for each check, up to the first that failed.
+        result: The result of the program's cell, if it ran.
+        usage: The tokens of this reply.
+        rolled_back: Whether the kernel's variables were put back as they were.
+        rollback_error: Why the kernel still has some of what this attempt did, if it should not.
+        state_lost: Whether the kernel lost its variables, as in a crash, and did not get them back.
+        repeated: Whether the same code had failed earlier in the run.
+        changes: What it did to variables and files, before any rollback. None if it did not run, and in `grade`.
+        files_rolled_back: Whether the working folder was put back too.
+        warnings: What is doubtful although no check failed, such as lost data, and what a rollback left.
+        value: The value that `returns=` asked for, if this attempt gave one.
+    """
 
     number: int = 1
     candidate: int = 1
@@ -83,23 +123,32 @@ class Attempt:
     usage: Usage = field(default_factory=Usage, repr=False)
     rolled_back: bool = False
     rollback_error: str | None = None
-    """Why the kernel still has what this attempt did to it, if it should not."""
     state_lost: bool = False
     repeated: bool = False
-    """The same code had failed earlier in the run."""
+    changes: Changes | None = field(default=None, repr=False)
+    files_rolled_back: bool = field(default=False, repr=False)
+    warnings: list[str] = field(default_factory=list)
+    value: Any = field(default=None, repr=False, compare=False)
 
     @property
     def passed(self) -> bool:
-        return all(verdict.passed or verdict.check == MODEL_TESTS for verdict in self.verdicts)
+        """Whether it passed every check that is more than advice."""
+        return all(verdict.passed or verdict.check in ADVICE for verdict in self.verdicts)
 
     @property
     def failure(self) -> Verdict | None:
+        """The first verdict that is no pass, even if it is only advice."""
         return next((verdict for verdict in self.verdicts if not verdict.passed), None)
 
     @property
     def tests(self) -> tuple[TestResult, ...]:
         """The results of the caller's tests."""
         return next((verdict.tests for verdict in self.verdicts if verdict.check == "tests"), ())
+
+
+def has_value(attempt: Attempt) -> bool:
+    """Whether the attempt gave a value of the type that was asked for, which may be None."""
+    return any(verdict.check == "value" and verdict.passed for verdict in attempt.verdicts)
 
 
 def progress(attempt: Attempt) -> tuple[bool, bool, int, int]:
@@ -114,7 +163,17 @@ def progress(attempt: Attempt) -> tuple[bool, bool, int, int]:
 
 @dataclass
 class Run:
-    """The outcome of a question. `best` is the attempt that passed, or else the one that got furthest."""
+    """The outcome of a question.
+
+    Attributes:
+        question: What was asked.
+        stop_reason: Why the run ended.
+        best: The attempt that passed, or else the one that got furthest. None if there was none.
+        attempts: All of them, in order.
+        usage: The tokens of all the replies.
+        value: What `returns=` asked for, as the code computed it. None if the run failed.
+        warnings: A sentence for each reason to doubt the result, and for each thing that was not undone.
+    """
 
     question: str
     stop_reason: StopReason
@@ -123,17 +182,22 @@ class Run:
     usage: Usage
     _earlier: tuple[str, ...] = field(default=(), repr=False)
     """The cells that the conversation had kept before, on which the solution may build."""
+    value: Any = field(default=None, compare=False)
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def success(self) -> bool:
+        """Whether the stop reason is "passed"."""
         return self.stop_reason == "passed"
 
     @property
     def solution(self) -> Solution | None:
+        """The best attempt's program."""
         return self.best.solution if self.best else None
 
     @property
     def result(self) -> ExecutionResult | None:
+        """The result of the best attempt's cell, or None if it did not run."""
         return self.best.result if self.best else None
 
     def to_script(self, path: str | os.PathLike[str]) -> Path:
@@ -168,15 +232,29 @@ class Run:
 
 @dataclass
 class ChatReply:
-    """An answer in prose. `attempts` are the cells that the model ran to reach it."""
+    """The answer to a chat message.
+
+    Attributes:
+        answer: The model's prose. With `returns=`, the value as text.
+        stop_reason: Why the turn ended.
+        attempts: The cells that the model ran to reach the answer.
+        usage: The tokens of all the replies.
+        value: What `returns=` asked for, as the code computed it. None if the agent failed.
+        unsupported: The numbers in `answer`, as written, that nothing computed and no question holds.
+        warnings: A sentence for each other reason to doubt the answer, and for each thing that was not undone.
+    """
 
     answer: str
     stop_reason: StopReason
     attempts: list[Attempt] = field(repr=False)
     usage: Usage
+    value: Any = field(default=None, compare=False)
+    unsupported: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def success(self) -> bool:
+        """Whether the stop reason is "passed"."""
         return self.stop_reason == "passed"
 
     @property

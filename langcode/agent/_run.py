@@ -2,68 +2,115 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from dataclasses import replace
+import secrets
+from dataclasses import dataclass, replace
+from typing import Any
 
 import anyio
 
 from langcode._concurrency import Emit, discard
-from langcode.agent._events import (
-    AgentEvent,
-    AttemptStarted,
-    CheckFinished,
-    SolutionWritten,
-)
-from langcode.agent._flow import Conversation, Flow, Rejected, finished, solution_or_problem
-from langcode.agent._records import MODEL_TESTS, Attempt, Solution, StopReason, Verdict, progress
-from langcode.agent._suite import Case, split_tests
+from langcode.agent._conversation import Conversation
+from langcode.agent._events import AgentEvent, AttemptStarted, CheckFinished, SolutionWritten
+from langcode.agent._flow import Flow, Rejected, finished
+from langcode.agent._records import MODEL_TESTS, Attempt, Run, Solution, StopReason, Verdict, progress
 from langcode.agent._turns import together
-from langcode.agent.checks._attempt import run_checks
-from langcode.agent.checks._context import CheckContext
-from langcode.agent.checks._kinds import suite_check
+from langcode.agent.checks._attempt import Rollback, prepare_rollback
+from langcode.agent.checks._kinds import Check, search_check, suite_check
+from langcode.agent.checks._value import Returns
 from langcode.agent.prompting._prompts import Brief
-from langcode.agent.prompting._replies import SOLUTION_TOOL, BadReply, read_solution
+from langcode.agent.prompting._replies import SOLUTION_TOOL, BadReply, read_solution, solution_or_problem
 from langcode.errors import CheckpointError, UsageError
-from langcode.jupyter.adapter import ExecutorAdapter
+from langcode.jupyter.adapter import ExecutorAdapter, release
 from langcode.models import Message, ToolRefusedError
+from langcode.tools import Catalog
+
+
+@dataclass
+class _Doubted:
+    """An attempt that failed only advice. It is rolled back, and comes back if no later one does better.
+
+    Attributes:
+        attempt: The attempt.
+        point: A checkpoint of the state that it left.
+        undone: A snapshot from just after its rollback.
+    """
+
+    attempt: Attempt
+    point: Any
+    undone: Any = None
 
 
 class RunFlow(Flow):
+    """The work on one question."""
+
     def __init__(
-        self, conversation: Conversation, question: str, tests: str, cases: list[Case], emit: Emit[AgentEvent]
+        self,
+        conversation: Conversation,
+        question: str,
+        returns: Returns | None,
+        emit: Emit[AgentEvent],
+        tests: str,
+        test_checks: list[Check],
     ) -> None:
-        super().__init__(conversation, question, emit)
-        self.earlier_code: tuple[str, ...] = ()
+        super().__init__(conversation, question, returns, emit)
         self._tests = tests
-        self._checks = conversation.checks + ([suite_check("tests", cases)] if cases else [])
+        self._checks = (
+            conversation.checks + ([returns.check(is_required=True)] if returns else []) + test_checks
+        )
         self._wants_tests = conversation.write_tests
+        self._earlier_code: tuple[str, ...] = ()
         self._winner: Attempt | None = None
-        self._doubted: Attempt | None = None
-        """The best attempt that failed only the model's own tests."""
+        self._doubted: _Doubted | None = None
 
     @property
-    def best(self) -> Attempt | None:
+    def _best(self) -> Attempt | None:
         return self._winner or max(reversed(self.attempts), key=progress, default=None)
 
     def conclude(self) -> None:
         if self._winner is not None:
             self.reason = "passed"
-        if (best := self.best) is not None:
-            outcome = self.conversation.prompts.outcome(self._plain_brief(), best)
-            self.conversation.history.extend([{"role": "user", "content": self.question}, *outcome])
+        if (best := self._best) is not None:
+            self.conversation.history.extend(
+                [{"role": "user", "content": self.question}, *self._outcome(best)]
+            )
+
+    def run(self) -> Run:
+        """What the caller gets, once the flow has ended."""
+        winner, warnings = self._winner, self._rollback_warnings()
+        if winner is not None:
+            failed_own = any(each.check == MODEL_TESTS and not each.passed for each in winner.verdicts)
+            warnings += [
+                *winner.warnings,
+                *["It fails tests that the model wrote, which may be wrong."] * failed_own,
+            ]
+        return Run(
+            self.question,
+            self.reason,
+            self._best,
+            self.attempts,
+            self.usage,
+            self._earlier_code,
+            winner.value if winner else None,
+            list(dict.fromkeys(warnings)),
+        )
 
     def _keep(self, attempt: Attempt) -> None:
         super()._keep(attempt)
         self._winner = attempt
 
     async def _loop(self, executor: ExecutorAdapter) -> StopReason:
-        self.earlier_code = tuple(self.conversation.kept_code)
-        reason = await self._rounds(executor)
-        if self._winner is None and self._doubted is not None:
-            async with executor.hold(self.conversation.seconds) as held:
-                await self._try(self._doubted, self._checks, held, discard, lambda attempt: attempt.passed)
-        return reason
+        tools = self.conversation.tools.callable_in(executor)
+        if Catalog(tools).is_large:
+            self._checks.insert(len(self.conversation.checks), search_check(tools))
+        try:
+            reason = await self._rounds(executor)
+            if self._winner is None and self._doubted is not None:
+                async with executor.hold(self.conversation.seconds) as held:
+                    await self._bring_back(self._doubted, held)
+            return reason
+        finally:
+            await release(self._doubted and self._doubted.point)
 
     async def _rounds(self, executor: ExecutorAdapter) -> StopReason:
         talk = self.conversation
@@ -72,28 +119,37 @@ class RunFlow(Flow):
                 return "repeated"
             if self._is_over_budget():
                 return "budget"
-            latest = await (self._one if talk.candidates == 1 else self._several)(number, executor)
+            with self._tracing(number):
+                await (self._one if talk.candidates == 1 else self._several)(number, executor)
+            self._end_if_rejected()
             if self._winner is not None:
                 return "passed"
-            if doubted := [each for each in [self._doubted, *latest] if each is not None and each.passed]:
-                self._doubted = max(doubted, key=progress)
         return "max_attempts"
 
-    async def _one(self, number: int, executor: ExecutorAdapter) -> list[Attempt]:
-        await self.emit(AttemptStarted(attempt=number))
+    async def _run_brief(self, executor: ExecutorAdapter) -> Brief:
         brief = await self._brief(executor, self._tests, self.conversation.reply_format)
+        if not self.attempts and self._survey is not None:
+            kept, marks = self.conversation.kept_code, self._survey.marks
+            self._earlier_code = tuple(
+                kept[mark] for mark in (kept if marks is None else marks) if mark in kept
+            )
+        return brief
+
+    async def _one(self, number: int, executor: ExecutorAdapter) -> None:
+        await self.emit(AttemptStarted(attempt=number))
+        brief = await self._run_brief(executor)
         attempt = await self._generate(brief, number, 1, self.emit)
         await self._admit(attempt, self.emit)
         if attempt.solution is not None:
             await self._add_model_tests(brief, attempt.solution)
             async with executor.hold(self.conversation.seconds) as held:
-                await self._try(attempt, self._checks, held, self.emit, self._should_stay)
+                await self._try(attempt, self._checks, held, self.emit)
+                await self._note_undone(held)
         await self.emit(finished(attempt))
-        return [attempt]
 
-    async def _several(self, number: int, executor: ExecutorAdapter) -> list[Attempt]:
-        """Candidates work at once, so their events are sent afterwards, one candidate at a time."""
-        brief = await self._brief(executor, self._tests, self.conversation.reply_format)
+    async def _several(self, number: int, executor: ExecutorAdapter) -> None:
+        """Candidates are written at once, so their events are sent afterwards, one candidate at a time."""
+        brief = await self._run_brief(executor)
         start, count = len(self.attempts), self.conversation.candidates
         await together(functools.partial(self._generate, brief, number, n + 1, discard) for n in range(count))
         latest = self.attempts[start:] = sorted(self.attempts[start:], key=lambda each: each.candidate)
@@ -102,46 +158,36 @@ class RunFlow(Flow):
             if attempt.solution is not None:
                 await self._add_model_tests(brief, attempt.solution)
         async with executor.hold(self.conversation.seconds) as held:
-            await self._compete([attempt for attempt in latest if attempt.solution is not None], held)
+            await self._take_turns([attempt for attempt in latest if attempt.solution is not None], held)
         for attempt in latest:
             await _emit_events(attempt, self.emit)
-        return latest
 
-    async def _compete(self, rivals: list[Attempt], held: ExecutorAdapter) -> None:
-        async def check_on(branch: ExecutorAdapter, attempt: Attempt) -> None:
-            attempt.rolled_back = True
-            await run_checks(attempt, self._checks, CheckContext(branch, self.conversation.seconds, discard))
-            attempt.state_lost = False
-            self._decide(attempt)
-
-        async with contextlib.AsyncExitStack() as forks:
-            # Where the state cannot go to a fork, or come back from one, rivals take turns in the session.
-            with contextlib.suppress(CheckpointError):
-                pairs = []
-                for each in rivals:
-                    pairs.append((await held.fork(), each))
-                    forks.push_async_callback(pairs[-1][0].aclose)
-                await together(functools.partial(check_on, *pair) for pair in pairs)
-                pairs = [pair for pair in pairs if self._should_stay(pair[1])]
-                rivals = [attempt for _, attempt in pairs]
-                if pairs:
-                    branch, winner = max(pairs, key=lambda pair: progress(pair[1]))
-                    with await branch.checkpoint() as point, anyio.CancelScope(shield=True):
-                        await held.restore(point)
-                        winner.rolled_back = False
-                        self._keep(winner)
-        for attempt in rivals:
-            if self._winner is None:
-                await self._try(attempt, self._checks, held, discard, self._should_stay)
-            elif not attempt.verdicts:
-                self._decide(attempt, Verdict(False, "Another candidate passed first.", check="stopped"))
+    async def _take_turns(self, candidates: list[Attempt], held: ExecutorAdapter) -> None:
+        """Try each from the same variables and files, until one stays. Side by side, they would share a folder."""
+        obstacle = ""
+        for attempt in candidates:
+            if obstacle:
+                self._decide(attempt, Verdict(False, obstacle, check="stopped"))
+                continue
+            # A rollback also takes back the random numbers that were drawn.
+            seed = None if attempt is candidates[0] else secrets.randbits(32)
+            rollback = await self._try(attempt, self._checks, held, discard, files=True, seed=seed)
+            await self._note_undone(held)
+            if attempt is self._winner or (attempt.verdicts[-1:] and attempt.verdicts[-1].check == "review"):
+                obstacle = "Another candidate passed first."
+                continue
+            if rollback.files_obstacle is not None:
+                self.notes.append(f"Files that other candidates wrote may remain. {rollback.files_obstacle}")
+            if _altered_state(attempt, rollback):
+                obstacle = "An earlier candidate changed the kernel, and could not be undone."
 
     async def _generate(self, brief: Brief, number: int, candidate: int, emit: Emit[AgentEvent]) -> Attempt:
         talk = self.conversation
         # Of each round's candidates, the best is the one to repair.
-        failed = sorted(
-            (each for each in self.attempts if each.number < number), key=lambda a: (a.number, progress(a))
-        )
+        earlier = [
+            self._for_prompt(each) for each in self.attempts if each.number < number and _was_judged(each)
+        ]
+        failed = sorted(earlier, key=lambda each: (each.number, progress(each)))
 
         def messages(brief: Brief) -> list[Message]:
             return [*talk.prompts.opening(brief), *(talk.prompts.retry(brief, failed) if failed else ())]
@@ -152,7 +198,7 @@ class RunFlow(Flow):
             )
         except ToolRefusedError:
             reply = await self._ask(messages(replace(brief, reply_format="fenced")), emit)
-        if reply.tool_arguments is None and reply.text and reply.finish == "stop":
+        if reply.tool_arguments is None and reply.text and reply.is_whole:
             talk.reply_format = "fenced"
         return self._record(number, candidate, reply, solution_or_problem(reply))
 
@@ -162,20 +208,64 @@ class RunFlow(Flow):
         self._wants_tests = False
         try:
             tests = read_solution(await self._ask(self.conversation.prompts.tests(brief, solution), discard))
-            check = suite_check(MODEL_TESTS, split_tests(tests.source))
-        except (BadReply, UsageError):  # They are only advice, so the run goes on without them.
+            check = suite_check(MODEL_TESTS, tests.source)
+        except (BadReply, UsageError) as error:  # They are only advice, so the run goes on without them.
+            self.notes.append(f"The model wrote no tests that could be run. {error}")
             return
         if not await self._is_approved(tests):
             raise Rejected
         self._checks.append(check)
 
-    def _should_stay(self, attempt: Attempt) -> bool:
-        """The model's own tests may be wrong, so they can ask for a second opinion but never fail a run."""
+    async def _should_stay(self, attempt: Attempt, held: ExecutorAdapter, rollback: Rollback) -> bool:
+        """Advice, such as the model's own tests, may be wrong. It asks for a second opinion, and fails no run."""
         if not attempt.passed or attempt.failure is None:
             return attempt.passed
-        if self._doubted is None:
-            return attempt.number == self.conversation.max_attempts
-        return progress(attempt) >= progress(self._doubted)
+        talk, doubted = self.conversation, self._doubted
+        if doubted is not None and doubted.attempt.number < attempt.number:
+            return progress(attempt) >= progress(doubted.attempt)
+        if doubted is not None and progress(attempt) <= progress(doubted.attempt):
+            return False
+        if (attempt.number, attempt.candidate) == (talk.max_attempts, talk.candidates):
+            return True
+        way_back = await prepare_rollback(held, files=getattr(rollback.point, "covers_files", False))
+        if rollback.obstacle or way_back.obstacle or getattr(way_back.point, "uncopied", None):
+            await release(way_back.point)
+            return True  # Once undone, it could be had again only by running it twice.
+        self._doubted = _Doubted(attempt, way_back.point)
+        await release(doubted and doubted.point)
+        return False
+
+    async def _note_undone(self, held: ExecutorAdapter) -> None:
+        if self._doubted is not None and self._doubted.undone is None:
+            self._doubted.undone = await held.snapshot()
+
+    async def _bring_back(self, doubted: _Doubted, held: ExecutorAdapter) -> None:
+        attempt = doubted.attempt
+        if not await self._passes_review(attempt, self.emit):
+            raise Rejected
+        try:
+            if (await held.changes(doubted.undone)).variables:
+                raise CheckpointError("Its variables have changed since, and those changes would be lost.")
+            with anyio.CancelScope(shield=True):
+                self.notes += filter(None, [str(await held.restore(doubted.point) or "")])
+                attempt.rolled_back = attempt.files_rolled_back = False
+                self._keep(attempt)
+        except CheckpointError as error:
+            self.notes.append(f"The solution passed, but was rolled back and is not in the kernel. {error}")
+            self._winner = attempt
+
+
+def _was_judged(attempt: Attempt) -> bool:
+    return attempt.failure is None or attempt.failure.check != "stopped"
+
+
+def _altered_state(attempt: Attempt, rollback: Rollback) -> bool:
+    """Whether the variables that a candidate found are no longer as it found them."""
+    if attempt.rolled_back:
+        return False
+    if rollback.obstacle is None or attempt.state_lost or attempt.changes is None:
+        return True
+    return any(change.kind != "added" for change in attempt.changes.variables)
 
 
 async def _emit_events(attempt: Attempt, emit: Emit[AgentEvent]) -> None:

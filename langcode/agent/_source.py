@@ -9,9 +9,11 @@ from collections.abc import Iterator
 
 _MAGIC = re.compile(r"^([ \t]*+)(?:([\w, ]++=)[ \t]*)?(?:%{1,2}[A-Za-z]|![^=]).*", re.M)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_MUTATORS = ("append", "extend", "insert", "add", "update", "setdefault")
 
 
 def parse_python(source: str) -> ast.Module:
+    """The tree of plain Python. Raises `SyntaxError` for anything else."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # A doubtful escape is for the kernel to warn of.
         try:
@@ -87,6 +89,29 @@ def names(source: str) -> tuple[set[str], set[str]]:
             needed |= reads - bound - writes
         bound |= writes
     return bound, needed | (needed_when_called - bound)
+
+
+def assigned(code: str | ast.stmt) -> set[str]:
+    """The variables that a cell or a statement binds, or changes through an item, an attribute or a list's method."""
+    found: set[str] = set()
+    tree = parse_cell(code) if isinstance(code, str) else code
+    pending: list[ast.AST] = [tree] if tree else []
+    while pending:
+        node = pending.pop()
+        if isinstance(node, _DEFINITIONS):
+            found.add(node.name)
+            found.update(
+                name for each in ast.walk(node) if isinstance(each, ast.Global) for name in each.names
+            )
+            continue
+        pending += ast.iter_child_nodes(node)
+        if isinstance(node, ast.alias):
+            found.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(getattr(node, "ctx", None), ast.Store) or getattr(node, "attr", "") in _MUTATORS:
+            while isinstance(node, ast.Attribute | ast.Subscript):
+                node = node.value
+            found.update([node.id] if isinstance(node, ast.Name) else [])
+    return found
 
 
 def main_function(source: str) -> str | None:

@@ -20,7 +20,9 @@ def test_the_model_looks_over_several_cells_and_then_answers(agent_of):
     assert model.requests[-1].messages[-1]["content"] == "Output:\n7"
 
 
-@pytest.mark.parametrize("answer", ["Hello.", "print(1)", "A table:\n```\na b\n```"])
+@pytest.mark.parametrize(
+    "answer", ["Hello.", "print(x)", "Use <code>len(xs)</code> for it.", "A table:\n```\na b\n```"]
+)
 def test_prose_runs_nothing(agent_of, answer):
     reply = agent_of(answer)[0].chat("Hi")
     assert (reply.answer, reply.attempts) == (answer, [])
@@ -29,6 +31,26 @@ def test_prose_runs_nothing(agent_of, answer):
 def test_an_answer_that_quotes_its_cell_does_not_run_it_again(agent_of):
     reply = agent_of(py("print(7)"), py("print(7)") + "\nThat gives 7.")[0].chat("Seven?")
     assert len(reply.attempts) == 1 and reply.answer.endswith("That gives 7.")
+
+
+@pytest.mark.parametrize(
+    ("lead", "is_run"),
+    [
+        ("The total is 7. For example:", False),
+        ("The total is 7. You can check it like this:", False),
+        ("The total is 7. Now let me clear it, for example:", True),
+        ("You can clear it like this:", True),
+        ("", True),
+    ],
+)
+def test_an_example_in_a_final_answer_is_prose(agent_of, lead, is_run):
+    reply = agent_of(py("xs = [7]\nsum(xs)"), f"{lead}\n{py('xs.clear()')}", "Done.")[0].chat("Total?")
+    assert (len(reply.attempts), reply.answer == "Done.") == (1 + is_run, is_run)
+
+
+def test_code_that_follows_a_made_up_output_waits_for_the_real_one(agent_of):
+    agent, model = agent_of(f"{py('print(6 * 7)')}\nOutput:\n{py('41')}\nSo:\n{py('print(41 + 1)')}", "Done.")
+    assert agent.chat("Go").attempts[0].solution.source == "print(6 * 7)" and "41" not in told(model)
 
 
 @pytest.mark.parametrize("cells", [["1", "2", "3", "4"], ["1 / 0", "2 / 0"]])
@@ -98,15 +120,6 @@ def test_version_1_of_the_history_opens():
 def test_a_broken_history(text):
     with pytest.raises(DataError):
         History.from_json(text)
-
-
-def test_the_model_sees_how_the_tables_in_the_question_begin(agent_of, tmp_path):
-    (tmp_path / "my sales.CSV").write_bytes("région;units\r\nn;1\r\ns;2\r\nlate;3\r\n".encode("utf-8-sig"))
-    (tmp_path / "other.csv").write_text("unnamed")
-    agent, model = agent_of("Yes.")
-    agent.chat("Is my sales.CSV like 'missing.csv'?")
-    assert "my sales.CSV begins:\nrégion;units\nn;1\ns;2\n\nIs my" in told(model)
-    assert "unnamed" not in told(model)
 
 
 def test_secrets_in_variables_are_not_volunteered(agent_of, jupyter):

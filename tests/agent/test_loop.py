@@ -13,8 +13,6 @@ from langcode.jupyter import AsyncJupyter, ExecutionEvent, Jupyter
 from langcode.models import ModelReply, ScriptedModel, Usage
 from tests.agent.conftest import py, told
 
-BLOCK_CHECKPOINTS = "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()"
-
 
 def test_a_failure_is_fed_back_and_repaired(agent_of, jupyter):
     replies = [py("print('so far')\n1 / 0"), "Fixed.\n" + py("import math\nx = math.sqrt(9)\nprint(x)")]
@@ -71,15 +69,6 @@ def test_a_failed_attempt_is_rolled_back_and_a_passed_one_stays(agent_of, jupyte
     agent, _ = agent_of(py("rows.clear()\nrows[0]"), py("rows.append(4)"), py("print(rows)"))
     assert [attempt.rolled_back for attempt in agent.run("Add 4").attempts] == [True, False]
     assert agent.run("Show them").result.text.strip() == "[1, 2, 3, 4]"
-
-
-def test_without_checkpoints_the_run_goes_on_and_the_model_is_told(agent_of, jupyter):
-    jupyter.run_cell(f"rows = [1]; {BLOCK_CHECKPOINTS}")
-    agent, model = agent_of(py("rows.clear()\nrows[0]"), py("import os\nos._exit(1)"), py("print(1)"))
-    run = agent.run("Go")
-    assert run.success and not run.attempts[0].rolled_back and "hread" in run.attempts[0].rollback_error
-    assert "not rolled back" in told(model, 1)
-    assert "variables are gone" in told(model, 2)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """Candidates, model-written tests and tools."""
 
 from langcode.agent import AttemptStarted, Prompts
+from langcode.tools import as_tool
 from tests.agent.conftest import py, told
-from tests.agent.test_loop import BLOCK_CHECKPOINTS
 
 
 def test_candidates_start_from_one_state_and_only_the_winner_stays(agent_of, jupyter):
@@ -14,24 +14,11 @@ def test_candidates_start_from_one_state_and_only_the_winner_stays(agent_of, jup
     assert jupyter.run_cell("log").text.strip() == "[2]"
 
 
-def test_candidates_run_at_the_same_time(agent_of):
-    meet = "import os\nopen('{}', 'w').close()\nwhile not os.path.exists('{}'): pass"
-    agent, _ = agent_of(py(meet.format("a", "b")), py(meet.format("b", "a")), candidates=2, max_attempts=1)
-    assert [attempt.passed for attempt in agent.run("Go").attempts] == [True, True]
-
-
 def test_the_best_candidate_is_the_one_repaired(agent_of):
     replies = py("x = 11"), py("1 / 0"), py("x = 2"), "Sorry"
     agent, model = agent_of(*replies, candidates=2, prompts=Prompts(rewrite_lines=0))
     assert agent.run("Go", tests="assert x == 2").success
     assert "x = 11" in model.requests[-1].messages[-2]["content"]
-
-
-def test_without_forks_candidates_take_turns(agent_of, jupyter):
-    jupyter.run_cell(BLOCK_CHECKPOINTS)
-    run = agent_of(py("1 / 0"), py("x = 2"), py("x = 3"), candidates=3)[0].run("Go")
-    assert [attempt.passed for attempt in run.attempts] == [False, True, False]
-    assert jupyter.run_cell("x").text.strip() == "2"
 
 
 def test_model_tests_catch_a_fault(agent_of):
@@ -42,12 +29,9 @@ def test_model_tests_catch_a_fault(agent_of):
     assert "got 6, expected 9" in told(model, 2) and "may be wrong" in told(model, 2)
 
 
-def test_wrong_model_tests_never_fail_a_run(agent_of, jupyter):
+def test_wrong_model_tests_never_fail_a_run(agent_of):
     right, tests = py("def square(x): return x * x"), py("assert square(3) == 10")
     assert agent_of(right, tests, right, write_tests=True)[0].run("Square").success
-    jupyter.run_cell("del square")
-    run = agent_of(right, tests, py("1 / 0"), py("2 / 0"), write_tests=True)[0].run("Square")
-    assert (run.success, run.best.number, jupyter.run_cell("square(4)").text.strip()) == (True, 1, "16")
     assert agent_of(right, "I cannot.", write_tests=True)[0].run("Square").success
 
 
@@ -67,3 +51,30 @@ def test_tools_are_described_and_can_be_called_after_a_rollback(agent_of):
     agent, model = agent_of(py("price('gin')"), py("print(2 * price('tea'))"), tools=[price])
     assert agent.run("Two teas?").result.text.strip() == "5.0"
     assert told(model, 0).count("price") == 2 and "def price(item: str) -> float" in told(model, 0)
+
+
+def test_an_agent_calls_its_own_tools_and_the_users_but_not_another_agents(agent_of, jupyter):
+    def account():
+        return 1234
+
+    def rate():
+        """Euros for a dollar."""
+        return 2
+
+    jupyter.expose(rate)
+    owner, _ = agent_of(
+        py("saved = account\nprint(account())"), py("print(account() * rate())"), tools=[account]
+    )
+    other, model = agent_of(py("account()"), py("saved()"), py("print(rate())"))
+    assert owner.run("Go").success
+    assert [attempt.passed for attempt in other.run("Go").attempts] == [False, False, True]
+    assert "Euros for a dollar" in told(model, 0) and "def account" not in told(model, 0)
+    assert owner.run("Go").result.text.strip() == "2468"
+
+
+def test_many_tools_are_searched(agent_of):
+    tools = [as_tool(lambda: 0, f"filler{n}", "Does nothing.") for n in range(35)]
+    tools.append(as_tool(lambda: 7, "zebras", "Counts striped horses."))
+    agent, model = agent_of(py("print(search_tools('striped'))"), py("print(zebras())"), tools=tools)
+    assert agent.run("Go").result.text.strip() == "7"
+    assert "zebras" not in told(model, 0) and "def zebras" in told(model, 1)

@@ -1,5 +1,6 @@
 import json
 
+import anyio
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,10 +8,16 @@ from hypothesis import strategies as st
 from langcode.agent._records import Solution
 from langcode.agent.prompting._replies import BadReply, read_solution
 from langcode.agent.prompting.text import fence
-from langcode.models import ModelReply
+from langcode.models import ModelReply, ModelRequest, ScriptedModel
+from tests.agent.conftest import py
 
 MARKDOWN = 'text = """\n```python\nprint(0)\n```\n"""\nprint(text)'
 FIELDS = {"prefix": "Plan.", "imports": "import os", "code": "print(os.sep)"}
+
+
+def read(reply):
+    """As an agent would get the reply: through a model, which takes the thinking out."""
+    return read_solution(anyio.run(ScriptedModel([reply]).generate, ModelRequest([])))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +53,51 @@ FIELDS = {"prefix": "Plan.", "imports": "import os", "code": "print(os.sep)"}
     ],
 )
 def test_only_the_final_whole_program_is_taken(reply, source):
-    assert read_solution(ModelReply(reply)).source == source
+    assert read(reply).source == source
+
+
+@pytest.mark.parametrize(
+    ("parts", "kept"),
+    [
+        (["totals[0] = sum([4, 5, 6])", "", "print(totals[0])"], [0, 2]),
+        (["rows.sort()", "", "save(rows)", "", "print(len(rows))"], [0, 2, 4]),
+        (["totals[0] = 1", "", "totals[1] = 2"], [0, 2]),
+        (["print(a)", "", "print(b)"], [0, 2]),
+        (["df = load(1)\ndf.to_csv('a')", "", "df = load(2)\ndf.to_csv('b')"], [0, 2]),
+        (["n = 1\nprint(n)", "Next, the second:", "n = 2\nprint(n)"], [0, 2]),
+        (["print(xs)", "Then:", "xs.sort()", "And look:", "print(xs)"], [0, 2, 4]),
+        (["import os", "", "x = (", "", "print(os.sep)"], [0, 2, 4]),
+        (["n = 1\nprint(n)", "", "n = 2\nprint(n)"], [2]),
+        (["pay(900)", "Oops, use this instead:", "pay(9)"], [2]),
+        (["start()", "Then:", "pay(900)", "Or, better:", "pay(9)"], [0, 4]),
+        (["start()", "Then:", "pay(9)", "Together:", "start()\npay(9)\nprint(1)\nprint(2)"], [4]),
+        (["print(f(3))", "Output:", "[0, 1, 5]"], [0]),
+        (["print(f(3))", "", "{'mean': np.float64(2.5)}"], [0]),
+        (["print(f(3))", "The output will be:", "mean = 2.5"], [0]),
+        (["print(df)", "This prints:", "   a  b\n0  1  2"], [0]),
+        (["x = f(3)", "To see the result:", "x.head()"], [0, 2]),
+        (["x = f(3)", "Output:", "print(x)"], [0, 2]),
+    ],
+)
+def test_steps_run_in_order_without_drafts_or_made_up_output(parts, kept):
+    reply = "\n".join(part if at % 2 else py(part) for at, part in enumerate(parts))
+    assert read(reply).source.split() == " ".join(parts[at] for at in kept).split()
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        *("<code>{}</code>", "Thought: multiply.\n<code>\n{}\n</code>", "<pre><code>{}</code></pre>"),
+        *("<execute>\n{}\n</execute>", "<execute_ipython>{}</execute_ipython>", "<python>{}</python>"),
+        *("[PYTHON]\n{}\n[/PYTHON]", "<|python_tag|>{}<|eom_id|>", "<code>\n```python\n{}\n```\n</code>"),
+        "<function=run>\n<parameter=code>\n{}\n</parameter>\n</function>",
+        '<tool_call>{{"name": "python", "arguments": {{"code": "{}"}}}}</tool_call>',
+    ],
+)
+@pytest.mark.parametrize("in_chat", [False, True])
+def test_the_wrappers_that_models_were_trained_on(wrapper, in_chat):
+    reply = ModelReply(wrapper.format("print(6 * 7)"))
+    assert read_solution(reply, labelled_only=in_chat).source == "print(6 * 7)"
 
 
 @pytest.mark.parametrize(
@@ -81,12 +132,14 @@ def test_every_form_gives_the_same_three_parts(reply):
         (ModelReply("Answer: yes"), "no Python code"),
         (ModelReply("```bash\nls\n```"), "no Python code"),
         (ModelReply(""), "reply was empty"),
-        (ModelReply("<think>```python\nx = 1\n```"), "reply was empty"),
+        (ModelReply("<think>```python\nx = 1\n```"), "thinking"),
         (ModelReply("```python\n# Your code here\n...\n```"), "code was empty"),
         (ModelReply("```python\n```"), "code was empty"),
         (ModelReply(tool_arguments='{"imports": "import os", "code": null}'), "code was empty"),
         (ModelReply(tool_arguments='{"code": "x = '), "not a JSON object"),
-        (ModelReply("No.", finish="refusal"), "refused. No."),
+        (ModelReply("No.", finish="refusal"), "refused.* No."),
+        (ModelReply(py("x = 1"), finish="error"), "gave up"),
+        (ModelReply(py("x = 1") * 2 + f"\n{py(1)}" * 60), "more than 50 blocks"),
         (ModelReply("```python\nx = 1\n```", finish="length"), "cut off"),
         (ModelReply(tool_arguments=json.dumps(FIELDS), finish="length"), "cut off"),
         (ModelReply("```python\nx = 1\n", finish_is_known=False), "cut off"),
@@ -95,7 +148,7 @@ def test_every_form_gives_the_same_three_parts(reply):
 )
 def test_replies_that_must_not_run(reply, named):
     with pytest.raises(BadReply, match=named):
-        read_solution(reply)
+        read(reply)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 from langcode.agent import Prompts
-from tests.agent.conftest import py, told
+from tests.agent.conftest import WithoutCheckpoints, agents_on, py, told
 
 SQUARES = "\n".join(f"assert f({n}) == {n * n}" for n in range(5))
 PADDING = "pass\n" * 20
@@ -53,8 +53,7 @@ def test_a_made_up_interface_sends_the_model_back_to_its_docs(agent_of, source, 
     assert ("only what the documentation shows" in told(model)) != is_shown
 
 
-def test_a_fresh_start_still_says_that_the_kernel_was_not_rolled_back(agent_of, jupyter):
-    jupyter.run_cell("import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()")
-    agent, model = agent_of(py("f = lambda x: 1"), py("f = lambda x: 4"))
+def test_a_fresh_start_still_says_that_the_kernel_was_not_rolled_back(jupyter):
+    agent, model = agents_on(WithoutCheckpoints(jupyter))(py("f = lambda x: 1"), py("f = lambda x: 4"))
     agent.run("Square", tests="assert f(2) == 4")
     assert requests_with_code(model) == [False] and "not rolled back" in told(model)

@@ -2,54 +2,105 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import anyio
 
 from langcode.agent._events import CheckFinished
 from langcode.agent._records import Attempt
+from langcode.agent._source import names
 from langcode.agent.checks._context import CheckContext
 from langcode.agent.checks._kinds import Check, judge
 from langcode.errors import CheckpointError, SessionClosedError
-from langcode.jupyter.adapter import release
+from langcode.jupyter import RestoreReport
+from langcode.jupyter.adapter import ExecutorAdapter, release
 
 
 async def run_checks(attempt: Attempt, checks: Sequence[Check], context: CheckContext) -> None:
     """Fill in the attempt's verdicts, up to the first failure."""
     assert attempt.solution is not None
-    attempt.verdicts = []
     for check in checks:
-        verdict = await judge(check, attempt.solution, context)
+        if (verdict := await judge(check, attempt.solution, context)) is None:
+            continue
         attempt.verdicts.append(verdict)
-        attempt.result, attempt.state_lost = context.result, context.state_lost
+        attempt.result, attempt.state_lost, attempt.value = context.result, context.state_lost, context.value
         await context.emit(CheckFinished(verdict=verdict))
         if not verdict.passed:
             break
 
 
-async def check_or_undo(
-    attempt: Attempt, checks: Sequence[Check], context: CheckContext, should_stay: Callable[[Attempt], bool]
-) -> bool:
-    """Say whether the attempt stays. One that is cancelled, or whose check raises, is rolled back too."""
-    point, obstacle, stays = None, None, False
+@dataclass
+class Rollback:
+    """The way back to before an attempt.
+
+    Attributes:
+        point: The executor's checkpoint, unless there is an `obstacle`.
+        obstacle: Why there is no checkpoint.
+        files_obstacle: Why the checkpoint does not cover files, if it was asked to.
+        is_wanted: Set this to False to let the attempt stay.
+    """
+
+    point: Any = None
+    obstacle: str | None = None
+    files_obstacle: str | None = None
+    is_wanted: bool = True
+
+
+async def prepare_rollback(executor: ExecutorAdapter, *, files: bool) -> Rollback:
+    """Take a checkpoint. With `files`, it covers the working folder if it can, tracked or not."""
+    rollback = Rollback()
+    if files:
+        try:
+            rollback.point = await executor.checkpoint(files=True)
+            if not getattr(rollback.point, "covers_files", False):
+                rollback.files_obstacle = "The executor's checkpoints do not cover files."
+            return rollback
+        except CheckpointError as error:
+            rollback.files_obstacle = str(error)
     try:
-        point = await context.executor.checkpoint()
+        rollback.point = await executor.checkpoint()
     except CheckpointError as error:
-        obstacle = str(error)
+        rollback.obstacle = str(error)
+    return rollback
+
+
+@contextlib.asynccontextmanager
+async def rolled_back(
+    attempt: Attempt, executor: ExecutorAdapter, *, files: bool = False
+) -> AsyncIterator[Rollback]:
+    """Undo what the block does, even if it is cancelled or raises, and note on the attempt how that went."""
+    rollback = await prepare_rollback(executor, files=files)
     try:
-        await run_checks(attempt, checks, context)
-        stays = should_stay(attempt)
+        yield rollback
     finally:
-        if obstacle is None:
+        with anyio.CancelScope(shield=True):
             try:
-                if not stays:
-                    with anyio.CancelScope(shield=True):
-                        await context.executor.restore(point)
-                    attempt.state_lost = False
-            except (CheckpointError, SessionClosedError) as error:
-                obstacle = str(error)
+                if rollback.is_wanted:
+                    await _roll_back(attempt, executor, rollback)
             finally:
-                await release(point)
-        attempt.rolled_back = not stays and obstacle is None
-        attempt.rollback_error = None if stays else obstacle
-    return stays
+                await release(rollback.point)
+
+
+async def _roll_back(attempt: Attempt, executor: ExecutorAdapter, rollback: Rollback) -> None:
+    assert attempt.solution is not None
+    attempt.rollback_error = rollback.obstacle
+    if rollback.obstacle is not None:
+        return
+    try:
+        report = await executor.restore(rollback.point)
+    except (CheckpointError, SessionClosedError) as error:
+        attempt.rollback_error = str(error)
+        return
+    attempt.state_lost = False
+    attempt.files_rolled_back = getattr(rollback.point, "covers_files", False)
+    if isinstance(report, RestoreReport) and str(report):
+        attempt.warnings.append(str(report))
+        attempt.files_rolled_back &= not report.files_left
+        changed = [change.name for change in attempt.changes.variables] if attempt.changes else []
+        used = set(changed).union(*names(attempt.solution.source))
+        if report.missing or used & report.uncopied.keys():
+            attempt.rollback_error = f"The rollback was partial. {report}"
+    attempt.rolled_back = attempt.rollback_error is None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import contextlib
+from dataclasses import dataclass, field
 from typing import Any
 
 from langcode._concurrency import Emit, discard
@@ -32,18 +33,24 @@ class CheckContext:
         executor: Where the code runs.
         seconds: The timeout of each cell and each test.
         emit: Takes the output of cells, and each verdict.
+        stale: Variables to delete just before the solution runs.
         result: The result of the solution's cell, once it has run.
         state_lost: Whether the kernel has lost its variables.
+        value: The validated value that the caller asked for, once it has been read.
     """
 
     executor: ExecutorAdapter
     seconds: float
     emit: Emit[AgentEvent] = discard
+    stale: list[str] = field(default_factory=list)
     result: ExecutionResult | None = None
     state_lost: bool = False
+    value: Any = None
 
     async def run(self, source: str) -> ExecutionResult:
-        """Run the solution's cell."""
+        """Run the solution's cell, watched as `kernel/cell.py` describes if the kernel allows that."""
+        with contextlib.suppress(KernelCallFailed):
+            source = str(await self.call("cell:prepare", _HINT_SECONDS, source=source, forget=self.stale))
         self.result = await self.executor.run_cell(source, self.seconds, self.emit)
         self.state_lost |= self.result.state_lost
         return self.result
@@ -56,7 +63,7 @@ class CheckContext:
         except EvaluationError as error:
             raise KernelCallFailed(f"{error.name}: {error.message}") from None
         except NoAnswerError as error:
-            self.state_lost |= error.state_lost or not error.timed_out
+            self.state_lost |= error.state_lost
             reason = f"It did not finish in {describe(seconds)}." if error.timed_out else error.reason
             raise KernelCallFailed(reason, timed_out=error.timed_out) from None
 
@@ -67,3 +74,10 @@ class CheckContext:
             return "\n".join(await self.call("hints:main", _HINT_SECONDS, **program))
         except KernelCallFailed:
             return ""
+
+    async def lost_data(self) -> list[str]:
+        """A sentence for each call in the solution's cell that lost much of a table."""
+        try:
+            return list(map(str, await self.call("cell:lost_data", _HINT_SECONDS))) if self.result else []
+        except KernelCallFailed:
+            return []

@@ -4,31 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from langcode._concurrency import call_user
-from langcode.agent._records import Solution, TestResult, Verdict
-from langcode.agent._source import main_function, split_imports
-from langcode.agent._suite import Case
+from langcode.agent._records import Solution, Verdict
+from langcode.agent._source import imported, names, split_imports
 from langcode.agent.checks._context import CheckContext, KernelCallFailed
+from langcode.agent.testing import Suite, parse_tests, run_tests
 from langcode.errors import CellTimeoutError, UsageError, UsageTypeError
 
 Judgement = Verdict | bool | tuple[bool, str]
 CheckLike = Literal["imports", "execution"] | Callable[[Solution, Any], Judgement | Awaitable[Judgement]]
 
-_FAILURES_SHOWN = 3
-_MAX_TIMEOUTS = 2
-
 
 @dataclass(frozen=True)
 class Check:
+    """A step that a solution must pass. `judge` gives None where the check does not apply."""
+
     name: str
-    judge: Callable[[Solution, CheckContext], Awaitable[Verdict]]
+    judge: Callable[[Solution, CheckContext], Awaitable[Verdict | None]]
 
 
 def as_checks(checks: Sequence[CheckLike] | None) -> list[Check]:
+    """The checks that a caller listed, or the default ones."""
     if checks is None:
         checks = ["imports", "execution"]
     if isinstance(checks, str) or not isinstance(checks, Sequence):
@@ -36,8 +36,22 @@ def as_checks(checks: Sequence[CheckLike] | None) -> list[Check]:
     return [_as_check(check) for check in checks]
 
 
-def suite_check(name: str, cases: Sequence[Case]) -> Check:
-    return Check(name, functools.partial(_check_tests, cases))
+def suite_check(name: str, tests: str) -> Check:
+    """The check that runs these tests. Raises `UsageError` if they are not tests."""
+    return Check(name, functools.partial(_check_tests, parse_tests(tests)))
+
+
+def search_check(tools: Collection[str]) -> Check:
+    """Sends the model what it found, if its program searched for tools and called none."""
+    homes = {name.partition(".")[0] for name in tools}
+
+    async def judge(solution: Solution, context: CheckContext) -> Verdict | None:
+        needed = names(solution.source)[1]
+        if "search_tools" not in needed or needed & homes or context.result is None:
+            return None
+        return Verdict(False, f"That only searched for functions, and found:\n{context.result.text}")
+
+    return Check("search", judge)
 
 
 def _as_check(check: CheckLike) -> Check:
@@ -69,7 +83,9 @@ async def _check_imports(solution: Solution, context: CheckContext) -> Verdict:
     if not (imports := split_imports(solution.source)[0]):
         return Verdict(True)
     try:
-        error = await context.call("imports:main", imports=imports)
+        error = await context.call(
+            "imports:check", imports=imports, modules=[name for name, _ in imported(imports)]
+        )
     except KernelCallFailed as failure:
         return Verdict(False, f"{imports}\n{failure}")
     return Verdict(True) if error is None else Verdict(False, error, await context.hints(solution.source))
@@ -79,48 +95,20 @@ async def _check_execution(solution: Solution, context: CheckContext) -> Verdict
     result = await context.run(solution.source)
     if not result.error:
         return Verdict(True)
-    can_tell = (result.exception is not None or result.status == "timeout") and not result.state_lost
-    return Verdict(False, result.text.strip(), await context.hints(solution.source) if can_tell else "")
+    hints = "" if result.state_lost else await context.hints(solution.source)
+    return Verdict(False, result.text.strip(), hints)
 
 
-async def _check_tests(cases: Sequence[Case], solution: Solution, context: CheckContext) -> Verdict:
-    candidate = main_function(solution.source)
-    results: list[TestResult] = []
-    hints, timeouts = "", 0
-    for case in cases:
-        if timeouts == _MAX_TIMEOUTS:
-            results.append(TestResult(case.name, "skipped", "Earlier tests did not finish."))
-            continue
-        results.append(await _run_case(case, candidate, not results, context))
-        timeouts += results[-1].status == "timeout"
-        if results[-1].status == "error" and not hints and not context.state_lost:
-            hints = await context.hints(solution.source)
-    failures = [result for result in results if not result.passed]
-    if not failures:
-        return Verdict(True, tests=tuple(results))
-    # A message that is common to many tests, such as a missing name, is told once.
-    distinct = {result.message: result for result in reversed(failures) if result.status != "skipped"}
-    shown = [result for result in failures if distinct.get(result.message) is result][:_FAILURES_SHOWN]
-    told = [
-        each.message if each.message.startswith(each.name) else f"{each.name}\n{each.message}"
-        for each in shown
-    ]
-    feedback = "\n\n".join([f"{len(failures)} of {len(results)} tests failed.", *told])
-    return Verdict(False, feedback, hints, tests=tuple(results))
+async def _check_tests(suite: Suite, solution: Solution, context: CheckContext) -> Verdict:
+    hints = functools.partial(context.hints, solution.source)
+    report = await run_tests(suite, solution.source, context.executor, context.seconds, hints)
+    context.state_lost |= report.state_lost
+    return report.verdict
 
 
-async def _run_case(case: Case, candidate: str | None, first: bool, context: CheckContext) -> TestResult:
-    try:
-        report = await context.call(
-            "testing:main", source=case.source, target=case.target, candidate=candidate, first=first
-        )
-    except KernelCallFailed as failure:
-        return TestResult(case.name, "timeout" if failure.timed_out else "error", str(failure))
-    context.state_lost |= report["status"] == "skipped"
-    return TestResult(case.name, **report)
-
-
-async def judge(check: Check, solution: Solution, context: CheckContext) -> Verdict:
-    verdict = await check.judge(solution, context)
+async def judge(check: Check, solution: Solution, context: CheckContext) -> Verdict | None:
+    """Run a check, and put its name on the verdict."""
+    if (verdict := await check.judge(solution, context)) is None:
+        return None
     feedback = verdict.feedback or ("" if verdict.passed else f"The check {check.name} failed.")
     return dataclasses.replace(verdict, check=check.name, feedback=feedback)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 
 from langcode._concurrency import callers
 from langcode._durations import Duration, to_seconds
 from langcode.agent._records import Attempt, Solution
-from langcode.agent._suite import split_tests
-from langcode.agent.checks._attempt import check_or_undo, run_checks
+from langcode.agent.checks._attempt import rolled_back, run_checks
 from langcode.agent.checks._context import CheckContext
 from langcode.agent.checks._kinds import CheckLike, as_checks, suite_check
 from langcode.errors import UsageTypeError
@@ -33,17 +33,17 @@ async def agrade(
     if not isinstance(code, str | Solution):
         raise UsageTypeError(f"code must be a string or a Solution, not {type(code).__name__}.")
     seconds = to_seconds(timeout) or math.inf
-    steps = as_checks(checks) + ([] if tests is None else [suite_check("tests", split_tests(tests))])
+    steps = as_checks(checks) + ([] if tests is None else [suite_check("tests", tests)])
     attempt = Attempt(solution=Solution.from_source(code) if isinstance(code, str) else code)
     if jupyter is None:
         async with AsyncJupyter.local() as own:
             await run_checks(attempt, steps, CheckContext(ExecutorAdapter(own), seconds))
         return attempt
-    async with ExecutorAdapter(jupyter).hold(seconds) as held:
-        if roll_back:
-            await check_or_undo(attempt, steps, CheckContext(held, seconds), lambda _: False)
-        else:
-            await run_checks(attempt, steps, CheckContext(held, seconds))
+    async with (
+        ExecutorAdapter(jupyter).hold(seconds) as held,
+        rolled_back(attempt, held) if roll_back else contextlib.nullcontext(),
+    ):
+        await run_checks(attempt, steps, CheckContext(held, seconds))
     return attempt
 
 

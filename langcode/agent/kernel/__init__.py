@@ -1,4 +1,1 @@
-"""Code that is sent to the kernel as source. It may use only the standard library.
-
-Each module has a function `main(user_ns, ...)`, whose value travels back as JSON.
-"""
+"""The agent's code that runs in the kernel. `jupyter/_inject.py` says how it gets there and is called."""

@@ -19,6 +19,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
+from . import asserts, secrets
+
 _NAMES_SHOWN = 30
 _NAMES_SEARCHED = 5000
 _VALUES_SHOWN = 6
@@ -26,7 +28,6 @@ _PLAIN = (ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load)
 _OTHERS_SHOWN = 5
 _HOMES = ("collections", "itertools", "functools", "math", "pathlib", "datetime", "dataclasses", "typing")
 _ALIASES = {"np": "numpy", "pd": "pandas", "plt": "matplotlib.pyplot", "sns": "seaborn", "pl": "polars"}
-_SECRET = re.compile(r"[a-z]_?key$|token$|secret|passw|credential|auth|headers", re.I)
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 100
 
@@ -38,7 +39,8 @@ class Statement:
         self.nodes: list[ast.AST] = []
         self.frame: FrameType | None = None
         for frame, at in traceback.walk_tb(error.__traceback__):
-            if frame.f_globals is user_ns or frame.f_globals.get("__name__") == "__tests__":
+            is_own = frame.f_globals is user_ns or frame.f_globals.get("__name__") == "__tests__"
+            if is_own or (isinstance(error, AssertionError) and _is_assert(frame, at)):
                 self.frame, line = frame, at
         if self.frame is None:
             return
@@ -73,6 +75,10 @@ class Statement:
         }
 
 
+def _is_assert(frame: FrameType, line: int) -> bool:
+    return linecache.getline(frame.f_code.co_filename, line).lstrip().startswith("assert ")
+
+
 def main(user_ns: dict[str, Any], imported: list[list[str]], needed: list[str]) -> list[str]:
     """`imported` has the program's imports, as a module and a name or "". `needed` is what it does not bind."""
     error = getattr(sys, "last_value", None)
@@ -82,7 +88,7 @@ def main(user_ns: dict[str, Any], imported: list[list[str]], needed: list[str]) 
     packages = [module.partition(".")[0] for module, _ in imported]
     hints: list[str] = []
     for advice in (
-        *(advise(error, failing) for advise in (_imports, _attribute, _key, _call, _file)),
+        *(advise(error, failing) for advise in (_assertion, _imports, _attribute, _key, _call, _file)),
         _name(error, failing, packages),
         # Told now, these do not cost an attempt each.
         itertools.islice(_bad_imports(error, imported), _OTHERS_SHOWN),
@@ -92,6 +98,22 @@ def main(user_ns: dict[str, Any], imported: list[list[str]], needed: list[str]) 
         with contextlib.suppress(Exception):  # The objects are anyone's, and may fail when looked at.
             hints.extend(advice)
     return list(dict.fromkeys(hints))
+
+
+def _short(value: Any) -> str:
+    # Before it is cut short, since the host could not recognise a part of a secret.
+    return _SHORT.repr(secrets.mask(value) if isinstance(value, str) else value)
+
+
+def _assertion(error: BaseException, failing: Statement) -> Iterator[str]:
+    if isinstance(error, AssertionError) and (frame := failing.frame):
+        values = asserts.kept_values(frame.f_locals, are_global=frame.f_locals is frame.f_globals)
+        if any(secrets.NAME.search(getattr(node, "id", "")) for node in failing.nodes):
+            return
+        if asserts.ACTUAL in values:
+            yield f"The assert got {_short(values[asserts.ACTUAL])}, expected {_short(values[asserts.EXPECTED])}."
+        else:
+            yield from (f"{source} was {_short(value)}." for source, value in values.items())
 
 
 def _imports(error: BaseException, failing: Statement) -> Iterator[str]:
@@ -255,8 +277,8 @@ def _values(error: BaseException, failing: Statement) -> Iterator[str]:
             yield f"{source} is a {kind} with the keys {_listed(map(repr, keys))}."
         elif getattr(value, "shape", ()):
             yield f"{source} is a {kind} of shape {value.shape} and dtype {getattr(value, 'dtype', '?')}."
-        elif type(value).__module__ == "builtins" and not _SECRET.search(source):
-            yield f"{source} was {_SHORT.repr(value)} ({kind})."
+        elif type(value).__module__ == "builtins" and not secrets.NAME.search(source):
+            yield f"{source} was {_short(value)} ({kind})."
 
 
 def _keys(value: Any) -> list[Any]:

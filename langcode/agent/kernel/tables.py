@@ -1,24 +1,121 @@
-"""The first lines of the tables that a question names, so that the model need not guess their columns."""
+"""Describing a table's columns, so that the model need not guess their names, types, gaps or spelling."""
 
 from __future__ import annotations
 
 import contextlib
-import os
+import itertools
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-_TABLES = 5
-_LINES = 3
-_LINE_CHARS = 500
+SAMPLE_ROWS = 1_000
+COLUMNS_SHOWN = 60
+_FRAMES = 5
+_CELLS_COUNTED = 2_000_000
+_CATEGORIES = 6
+_VALUE_CHARS = 40
+
+_GAPS = {"", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A"}
+_WHOLE = re.compile(r"\s*[-+]?\d+\s*")
+_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
+_FORMATTED_NUMBER = re.compile(r"\s*[-+(]?[$€£¥]?\s?-?\d[\d,. \xa0]*\s?[%$€£)]?\s*")
+_DECIMAL_COMMA = re.compile(r",(\d{1,2}|\d{4,})\D*$")
+_DATE = re.compile(
+    r"\s*(\d{4}-\d\d\b|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|(\d\d?[ -])?[A-Z][a-z]{2,8}[ -]\d\d?,? ?\d{2,4}\b)"
+)
 
 
-def main(user_ns: dict[str, Any], paths: list[list[str]]) -> str:
-    """Each item of `paths` lists the ways to read one mention, since a name may have spaces in it."""
-    heads: dict[str, str] = {}
-    for readings in paths:
-        path = next((each for each in readings if os.path.isfile(os.path.expanduser(each))), None)
-        if path is None or len(heads) == _TABLES:
-            continue
-        with contextlib.suppress(OSError, UnicodeError), open(os.path.expanduser(path), "rb") as file:
-            lines = file.read(65_536).splitlines()[:_LINES]
-            heads[path] = "\n".join(line.decode("utf-8-sig")[:_LINE_CHARS] for line in lines)
-    return "\n\n".join(f"{path} begins:\n{head}" for path, head in heads.items())
+def describe_rows(header: Sequence[Any], rows: Sequence[Sequence[Any]], *, is_text: bool = False) -> str:
+    """A line for each column. With `is_text`, as in a CSV file, a reader would turn plain numbers into numbers."""
+    lines = []
+    for at, name in enumerate(header[:COLUMNS_SHOWN]):
+        cells = [row[at] if at < len(row) else None for row in rows]
+        values = [cell for cell in cells if cell is not None and not (is_text and cell in _GAPS)]
+        kinds = {type(value).__name__ for value in values}
+        if not values:
+            kind = "empty"
+        elif is_text and all(map(_NUMBER.fullmatch, values)):
+            kind = "int" if all(map(_WHOLE.fullmatch, values)) else "float"
+        elif "str" in kinds:
+            kind = _describe_text(list(map(str, values)))
+        else:
+            kind = "float" if kinds == {"int", "float"} else " or ".join(sorted(kinds))
+        lines.append(_line(name, kind, len(cells) - len(values)))
+    return column_list(lines, len(header))
+
+
+def describe_frames(user_ns: dict[str, Any]) -> dict[str, str]:
+    """The newest pandas and Polars DataFrames among the variables, by name."""
+    described: dict[str, str] = {}
+    for name, value in reversed(list(user_ns.items())):
+        library = type(value).__module__.partition(".")[0]
+        is_frame = type(value).__name__ == "DataFrame" and library in ("pandas", "polars")
+        if is_frame and not name.startswith("_") and len(described) < _FRAMES:
+            with contextlib.suppress(Exception):  # A column can hold anything.
+                described[name] = (
+                    f"{name} ({library} DataFrame): {len(value):,} rows, {describe_frame(value)}"
+                )
+    return described
+
+
+def describe_frame(frame: Any) -> str:
+    """A line for each column of a pandas or Polars DataFrame."""
+    is_pandas, is_small = hasattr(frame, "iloc"), len(frame) * len(frame.columns) <= _CELLS_COUNTED
+    lines = []
+    for at, name in enumerate(itertools.islice(frame.columns, COLUMNS_SHOWN)):
+        column = frame.iloc[:, at] if is_pandas else frame[name]
+        sample = column.head(SAMPLE_ROWS)
+        values = (sample.dropna() if is_pandas else sample.drop_nulls()).to_list()
+        kind = str(column.dtype)
+        if values and all(isinstance(value, str) for value in values):
+            # The values of a variable are the user's, and go to the model only if its code prints them.
+            kind += _look_of(values)[0] and f", {_look_of(values)[0]}"
+        lines.append(_line(name, kind, len(column) - int(column.count()) if is_small else 0))
+    return column_list(lines, len(frame.columns))
+
+
+def column_list(lines: Iterable[str], count: int) -> str:
+    """The lines of the first columns under a heading, with the number of those that are left out."""
+    more = [f"- and {count - COLUMNS_SHOWN:,} more"] * (count > COLUMNS_SHOWN)
+    return "\n".join(["with the columns:", *lines, *more])
+
+
+def _line(name: Any, kind: str, gaps: int) -> str:
+    return f"- {repr(name)[:100]}: {kind}" + (f" ({gaps:,} missing)" if gaps else "")
+
+
+def _describe_text(values: list[str]) -> str:
+    look, examples = _look_of(values)
+    if look:
+        return f"{look}, such as {_quoted(examples[:2])}{how_to_convert(examples)}"
+    distinct = list(dict.fromkeys(values))
+    return (
+        f"text, one of {_quoted(distinct)}" if len(distinct) <= min(_CATEGORIES, len(values) // 2) else "text"
+    )
+
+
+def how_to_convert(examples: Sequence[Any]) -> str:
+    """Advice on the signs that keep these texts from being read as numbers, if they are numbers otherwise."""
+    texts = [each for each in examples if isinstance(each, str) and not _DATE.match(each)]
+    numbers = [text for text in texts if _FORMATTED_NUMBER.fullmatch(text)]
+    if any(_DECIMAL_COMMA.search(text) for text in numbers):
+        return " (the comma is a decimal point)"
+    signs = sorted({sign for text in numbers for sign in text if sign in ",$€£¥%"})
+    calls = "".join(f".str.replace({sign!r}, '')" for sign in signs)
+    return f" (apply {calls} before converting)" if calls else ""
+
+
+def _look_of(values: list[str]) -> tuple[str, list[str]]:
+    """What most of these strings seem to be, with those that a plain conversion would stumble on first."""
+    sample = values[:SAMPLE_ROWS]
+    if sum(bool(_DATE.match(value)) for value in sample) > 0.8 * len(sample):
+        return "dates as text", sample[:1]
+    if sum(bool(_FORMATTED_NUMBER.fullmatch(value)) for value in sample) > 0.6 * len(sample):
+        odd = [value for value in dict.fromkeys(values) if not _NUMBER.fullmatch(value)]
+        odd.sort(key=lambda value: not _FORMATTED_NUMBER.fullmatch(value))
+        return "numbers as text", list(dict.fromkeys([*odd[:1], *odd[-1:]])) or sample
+    return "", []
+
+
+def _quoted(values: Iterable[str]) -> str:
+    return ", ".join(repr(value[:_VALUE_CHARS]) for value in values)

@@ -8,24 +8,42 @@ from dataclasses import dataclass
 from typing import Literal
 
 from langcode._text import clip
-from langcode.agent._records import Attempt, Solution
+from langcode.agent._records import DOUBTS, Attempt, Solution
 from langcode.agent._source import outline
 from langcode.agent.prompting._rewriting import is_better_rewritten
 from langcode.agent.prompting.text import CODE_CHARS, OUTPUT_CHARS, fence, paragraphs
 from langcode.models import Message
 
-REPEAT_NOTICE = "You gave this same code before, and it failed then too."
+_REPEAT_NOTICE = "You gave this same code before, and it failed then too."
+_SECOND_OPINION = "Fix that, and give the whole corrected code. Repeat the code only if that was intended."
 _TESTS_CHARS = 4_000
 _EARLIER_FAILURES = 3
 # A library's frame that leads only to another, or only raises. These fill a traceback, and tell a model nothing.
 _INNER_FRAME = re.compile(
     r'^  File "[^<].*\n(?:    raise .*\n(?:    .*\n)*+|(?:    .*\n)*+(?=  File "[^<]))', re.M
 )
+# Only langcode's own kernels leave its frames out of tracebacks.
+_OWN_FRAME = re.compile(r'^  File "<langcode>.*\n(?:    .*\n)*+', re.M)
 
 
 @dataclass(frozen=True)
 class Brief:
-    """All that is known before the model answers. Each text is empty when there is nothing to tell."""
+    """All that is known before the model answers. Each text is empty when there is nothing to tell.
+
+    Attributes:
+        question: What the caller asked.
+        tests: The source of the caller's tests.
+        docs: The documentation, or the parts of it that matter.
+        variables: The kernel's variables.
+        tables: Previews of the data files that the question names.
+        tools: The stubs of the functions that the code may call.
+        history: The latest part of the conversation.
+        reply_format: How the model is to give its code.
+        show_images: Whether the model is sent its plots.
+        files: The names of the folder's files, if the question names none.
+        libraries: The installed data libraries and their versions, if there is any data.
+        returns: Which variable the code is to set, and to what, if the caller asked for a value.
+    """
 
     question: str
     tests: str = ""
@@ -36,6 +54,9 @@ class Brief:
     history: Sequence[Message] = ()
     reply_format: Literal["tool", "fenced", "chat"] = "fenced"
     show_images: bool = False
+    files: str = ""
+    libraries: str = ""
+    returns: str = ""
 
 
 @dataclass(frozen=True)
@@ -43,6 +64,13 @@ class Prompts:
     """Replace a text by passing it, or a whole step by overriding its method.
 
     A request of `run` is `opening(brief) + retry(brief, attempts)`. Messages of one role in a row are joined.
+
+    Attributes:
+        instructions: The system message of `run`.
+        chat_instructions: The system message of `chat`.
+        repair: What is asked of the model after a failure.
+        rewrite_lines: A failed program of up to this many lines may be left out, and asked for afresh.
+        value_instructions: The system message of `chat` with `returns=`. Your own `chat_instructions` come first.
     """
 
     instructions: str = (
@@ -56,12 +84,19 @@ class Prompts:
     )
     repair: str = "Say in one sentence what caused this, then give the whole corrected program."
     rewrite_lines: int = 20
-    """A failed program of up to this many lines may be left out, and asked for afresh."""
+    value_instructions: str = (
+        "You are a data analyst with a Jupyter kernel. Reply with one short ```python block, imports included, "
+        "and write nothing after it: it will be run for you. Compute every value from the real data, "
+        "use names exactly as they are listed, and install nothing."
+    )
 
     def opening(self, brief: Brief) -> list[Message]:
         """The instructions, the conversation so far and the question."""
+        chat = self.chat_instructions
+        if brief.returns:
+            chat = paragraphs("" if chat == Prompts.chat_instructions else chat, self.value_instructions)
         instructions = {
-            "chat": self.chat_instructions,
+            "chat": chat,
             "fenced": f"{self.instructions} Put the program in one ```python block, and keep prose short.",
             "tool": f"{self.instructions} Submit it by calling the tool.",
         }[brief.reply_format]
@@ -74,8 +109,11 @@ class Prompts:
         question = paragraphs(
             brief.variables and f"The kernel has these variables:\n{brief.variables}",
             "The kernel has no variables now." if brief.history and not brief.variables else "",
+            brief.files and f"The working folder has: {brief.files}",
+            brief.libraries and f"Installed: {brief.libraries}.",
             brief.tables,
             brief.question,
+            brief.returns,
             brief.tests
             and f"These tests will be run after your code:\n{fence(clip(brief.tests, _TESTS_CHARS))}",
         )
@@ -84,7 +122,7 @@ class Prompts:
     def retry(self, brief: Brief, attempts: Sequence[Attempt]) -> list[Message]:
         """What follows the question once `attempts` have failed, the last of them most recently."""
         *earlier, last = attempts
-        repeat = REPEAT_NOTICE if last.repeated else ""
+        repeat = _REPEAT_NOTICE if last.repeated else ""
         if is_better_rewritten(attempts, self.rewrite_lines, has_docs=bool(brief.docs)):
             state = "" if last.rolled_back else _state(last)
             text = paragraphs(f"An earlier answer was wrong. {_trouble(last)}", repeat, state)
@@ -93,7 +131,11 @@ class Prompts:
         lines = "\n".join(f"- {error}" for error in list(errors)[-_EARLIER_FAILURES:])
         said, outcome = self.outcome(brief, last)
         request = self.repair if last.solution else "Give the whole program."
-        if last.passed:
+        if _is_doubted(last):
+            request = _SECOND_OPINION
+        elif last.failure and last.failure.check == "search":
+            request = "Now give the whole program."
+        elif last.passed:
             request = "Those tests were written by a model, and may be wrong. Fix the program, or repeat it."
         outcome["content"] = paragraphs(
             outcome["content"], repeat, lines and f"Earlier attempts failed with:\n{lines}", request
@@ -110,14 +152,31 @@ class Prompts:
             said = clip(attempt.reply, 300) or "(nothing)"
         if attempt.failure and (attempt.rolled_back or not attempt.passed):
             text = paragraphs(_trouble(attempt), _state(attempt))
-        elif attempt.result and attempt.result.text.strip():
-            text = f"Output:\n{clip(attempt.result.text.rstrip(), OUTPUT_CHARS)}"
         else:
-            text = "The code ran, with no output."
+            output = clip(attempt.result.text.rstrip(), OUTPUT_CHARS) if attempt.result else ""
+            text = f"Output:\n{output}" if output else "The code ran, with no output."
+            text = paragraphs(text, *(f"Warning: {warning}" for warning in attempt.warnings))
         seen: Message = {"role": "user", "content": text}
         if brief.show_images and attempt.result and attempt.result.images:
             seen["images"] = [image.data_url for image in attempt.result.images]
         return [{"role": "assistant", "content": said}, seen]
+
+    def follow_up(self, brief: Brief, last: Attempt) -> list[Message]:
+        """What a chat's request ends with, after the outcome of its last cell."""
+        text = ""
+        if _is_doubted(last):
+            text = _SECOND_OPINION
+        elif last.failure and last.failure.check == "computed":
+            text = (
+                "Reply with one ```python block that computes and prints what you need, and nothing after it."
+            )
+        elif last.failure and last.repeated:
+            text = f"{_REPEAT_NOTICE} Take another approach."
+        elif last.failure and last.solution and brief.returns:
+            text = self.repair
+        elif not last.failure or not last.solution:
+            text = brief.returns
+        return [{"role": "user", "content": text}] if text else []
 
     def conclude(self, brief: Brief) -> list[Message]:
         """What ends a chat's turn when it may run no more cells."""
@@ -135,11 +194,15 @@ class Prompts:
         return [{"role": "user", "content": request}]
 
 
+def _is_doubted(attempt: Attempt) -> bool:
+    return attempt.failure is not None and attempt.failure.check == DOUBTS
+
+
 def _trouble(attempt: Attempt) -> str:
     if (failure := attempt.failure) is None:
         return ""
     lead = {"imports": "An import failed:\n", "execution": "The code failed:\n"}.get(failure.check, "")
-    feedback = _INNER_FRAME.sub("", failure.feedback)
+    feedback = _INNER_FRAME.sub("", _OWN_FRAME.sub("", failure.feedback))
     return paragraphs(lead + clip(feedback, OUTPUT_CHARS), clip(failure.hints, OUTPUT_CHARS // 2))
 
 
@@ -161,12 +224,19 @@ def _headline(attempt: Attempt) -> str:
 
 def _state(attempt: Attempt) -> str:
     if attempt.rolled_back:
+        added = [
+            each.name
+            for each in (attempt.changes.variables if attempt.changes else ())
+            if each.kind == "added"
+        ]
+        gone = f" The code's own variables ({clip(', '.join(added), 100)}) are gone too." if added else ""
         # Told only that files were not, a model may set about deleting some.
-        return (
-            "The kernel was rolled back, so there is nothing to undo. Any files that the code wrote remain."
-        )
+        files = "" if attempt.files_rolled_back else " Any files that the code wrote remain."
+        return f"The kernel was rolled back, so there is nothing to undo.{gone}{files}"
     if attempt.state_lost:
         return "The kernel restarted, and its variables are gone."
     if attempt.rollback_error:
-        return "The kernel was not rolled back: what that code changed stays changed."
+        changed = ", ".join(each.name for each in (attempt.changes.variables if attempt.changes else ()))
+        named = f" ({clip(changed, 100)})" if changed else ""
+        return f"The kernel was not rolled back in full: take what that code changed{named} as still changed."
     return ""

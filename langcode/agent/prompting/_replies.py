@@ -6,11 +6,11 @@ import ast
 import json
 import re
 import textwrap
-from dataclasses import dataclass
 from typing import Any
 
 from langcode.agent._records import Solution
-from langcode.agent._source import names, parse_cell
+from langcode.agent._source import parse_cell
+from langcode.agent.prompting._blocks import find_blocks, is_output, program, too_many
 from langcode.models import ForcedTool, ModelReply
 
 SOLUTION_TOOL = ForcedTool(
@@ -30,50 +30,50 @@ SOLUTION_TOOL = ForcedTool(
 MAX_REPLY_CHARS = 1_000_000
 
 _CUT_OFF = "The reply was cut off before its end, so none of it was run. Write a shorter one."
-_PYTHON = re.compile(r"i?py(thon)?[\d.]*|tool_code")
-_OPENING = re.compile(
-    r"(?<!`)<(?P<closing>/?)(?P<thought>think|thinking|reasoning)>"
-    r"|^[ \t]*(?P<fence>`{3,}+|~{3,}+)[ \t]*+(?P<language>[^`\n]*+)\n"
-    r"|(?<!`)(?P<inline>```)(?=python[ \t]*\n)python[ \t]*\n",
-    re.M,
-)
+_TOOL_CALL = re.compile(r"^[ \t]*(<\|?(tool_call|python_tag)\|?>|\[TOOL_CALLS\])", re.M)
 _SENTENCE = re.compile(r"[A-Z][a-z']*,? [a-z`'\"]")
 _OPENS_AS_CODE = re.compile(r"^(import [\w.]+( as \w+)?$|from [\w.]+ import|def \w+\(|class \w+[(:])", re.M)
-_PYTHON_TEXT = "|".join(
-    [
-        r"#.*|\\.",
-        *(rf"{quote * 3}(?:\\[\s\S]|[^\\])*?{quote * 3}" for quote in "\"'"),
-        *(rf"{quote}(?:\\.|[^\\\n{quote}])*{quote}" for quote in "\"'"),
-    ]
+_INTENDS_TO_RUN = re.compile(
+    r"\b(let me|let's|let us|I('ll| will| need to| am going to)|we('ll| will| need to))\b", re.I
 )
+_OFFERS_EXAMPLE = re.compile(r"\b(for (example|instance)|an example|e\.g\.|usage\b)|\bexample:", re.I)
+_OFFERS_CODE = re.compile(
+    r"\b(you (can|could|might|may|would)|yourself|reproduce|I (used|ran)|was (computed|calculated))\b", re.I
+)
+_TOKEN = re.compile(r"\d+(?:\.\d+)?")
 
 
 class BadReply(Exception):
-    """The reply has nothing that may be run. The message is for the model."""
+    """The reply has nothing that may be run. The message is for the model, and `check` names the verdict."""
+
+    check = "reply"
 
 
 class NoCode(BadReply):
     """The reply is whole, and is prose."""
 
 
-@dataclass
-class _Block:
-    language: str
-    text: str
-    start: int
-    closed: bool
+class Uncomputed(BadReply):
+    """The reply is an answer that no code supports."""
+
+    check = "computed"
 
 
-def read_solution(reply: ModelReply, *, labelled_only: bool = False) -> Solution:
-    """With `labelled_only`, as in a chat, only a block marked as Python is code."""
-    if reply.finish == "refusal":
-        raise BadReply(f"The model refused. {reply.text[:500]}".strip())
-    if reply.finish == "length":
-        raise BadReply(_CUT_OFF)
+def read_solution(reply: ModelReply, *, labelled_only: bool = False, until_output: bool = False) -> Solution:
+    """Find the program in a reply, or raise `BadReply`.
+
+    Args:
+        reply: What the model wrote.
+        labelled_only: Take only a block that is marked as Python, since prose is an answer too.
+        until_output: Leave out all after the first made-up output, since the model will be shown the real one.
+    """
+    if not reply.is_whole:
+        is_too_long = reply.finish == "length" and not reply.ran_out_thinking
+        raise BadReply(_CUT_OFF if is_too_long else reply.problem)
     if len(reply.text) + len(reply.tool_arguments or "") > MAX_REPLY_CHARS:
         raise BadReply(f"The reply is longer than the limit of {MAX_REPLY_CHARS:,} characters.")
     if reply.tool_arguments is None:
-        solution = _from_text(reply, labelled_only)
+        solution = _from_text(reply, labelled_only, until_output)
     elif (fields := _find_fields(reply.tool_arguments)) is not None:
         solution = _from_fields(fields)
     else:
@@ -83,94 +83,52 @@ def read_solution(reply: ModelReply, *, labelled_only: bool = False) -> Solution
     return solution
 
 
-def without_thoughts(text: str) -> str:
-    return _scan(text)[0].strip()
+def solution_or_problem(reply: ModelReply, **options: bool) -> Solution | BadReply:
+    """`read_solution`, returning its error."""
+    try:
+        return read_solution(reply, **options)
+    except BadReply as problem:
+        return problem
 
 
-def _from_text(reply: ModelReply, labelled_only: bool) -> Solution:
-    text, blocks = _scan(reply.text)
+def quotes_example(text: str, last_output: str) -> bool:
+    """Whether a chat's reply is a final answer that shows some code, and no request to run that code."""
+    text = text.replace("\r\n", "\n")
+    first = next((block for block in find_blocks(text) if block.is_python), None)
+    if first is None or _INTENDS_TO_RUN.search(before := text[: first.start]):
+        return False
+    if _OFFERS_EXAMPLE.search(first.last_line_of_lead):
+        return True
+    states_result = bool(set(_TOKEN.findall(before)) & set(_TOKEN.findall(last_output)))
+    has_answered = states_result or bool(last_output and re.search(r"[.!]\s+\S", before))
+    return has_answered and _OFFERS_CODE.search(first.last_line_of_lead) is not None
+
+
+def _from_text(reply: ModelReply, labelled_only: bool, until_output: bool) -> Solution:
+    text = reply.text.replace("\r\n", "\n")
     if not text.strip():
         raise BadReply("The reply was empty.")
-    python = [block for block in blocks if _PYTHON.fullmatch(block.language)]
-    if not python and not labelled_only:
+    blocks = find_blocks(text)
+    if problem := too_many(blocks):
+        raise BadReply(problem)
+    python = [block for block in blocks if block.is_python]
+    if not python and (not labelled_only or _TOOL_CALL.search(text)):
         for candidate in [block.text for block in reversed(blocks)] + [text]:
             if (fields := _find_fields(candidate)) is not None:
                 return _from_fields(fields)
+    if not python and not labelled_only:
         python = [block for block in blocks if not block.language]
         if not python and (solution := _from_bare_text(text)) is not None:
             return solution
     if not python:
         raise NoCode("The reply had no Python code in a fenced block.")
     # Small models often end a whole reply without closing its fence.
-    if not python[-1].closed and not reply.finish_is_known:
+    if not python[-1].is_closed and not reply.finish_is_known:
         raise BadReply(_CUT_OFF)
-    return Solution.from_source(
-        _final_program([each.text for each in python]), text[: python[0].start].strip()
-    )
-
-
-def _scan(text: str) -> tuple[str, list[_Block]]:
-    """The text without the model's thinking, and its fenced blocks."""
-    text = text.replace("\r\n", "\n")
-    kept: list[str] = []
-    blocks: list[_Block] = []
-    position = length = 0
-    while mark := _OPENING.search(text, position):
-        if mark["closing"]:  # Some chat templates put the opening tag in the prompt.
-            kept, blocks, length, position = [], [], 0, mark.end()
-            continue
-        kept.append(text[position : mark.start()])
-        length += len(kept[-1])
-        if mark["thought"]:
-            end = text.find(tag := f"</{mark['thought']}>", mark.end())
-            position = len(text) if end < 0 else end + len(tag)
-            continue
-        language = (
-            "python" if mark["inline"] else re.split(r"[\s:]", mark["language"])[0].strip("{.}").lower()
-        )
-        end, position = _find_closer(text, mark.end(), mark["fence"] or mark["inline"], language)
-        blocks.append(
-            _Block(language, textwrap.dedent(text[mark.end() : end]).strip(), length, end < position)
-        )
-        kept.append(text[mark.start() : position])
-        length += len(kept[-1])
-    return "".join([*kept, text[position:]]), blocks
-
-
-def _find_closer(text: str, start: int, fence: str, language: str) -> tuple[int, int]:
-    """Where a block's closing fence starts and ends. In Python, one inside a string does not count."""
-    run = f"{fence}{fence[0]}*+"
-    pattern = rf"(?P<closer>^[ \t]*{run}(?![\w{{])|(?<!{fence[0]}){run}[ \t]*$)"
-    if not language or _PYTHON.fullmatch(language):
-        pattern += "|" + _PYTHON_TEXT
-    for match in re.compile(pattern, re.M).finditer(text, start):
-        if match["closer"]:
-            return match.span()
-    return len(text), len(text)
-
-
-def _final_program(blocks: list[str]) -> str:
-    """The last block, with as many of those before it as it needs to be whole.
-
-    So a draft is dropped, but a function that is followed by an example of its use is kept.
-    """
-    programs: list[str] = []
-    seen: set[str] = set()
-    for block in blocks:
-        lines = {line.strip() for line in block.splitlines()}
-        is_quotation = lines <= seen and len(lines) <= 3
-        if not programs or not (is_quotation or block.startswith(">>>")):
-            programs.append(block)
-            seen |= lines
-    scopes = [names(program) for program in programs]
-    first_bound = {name: at for at, (bound, _) in reversed(list(enumerate(scopes))) for name in bound}
-    needed: set[str] = set()
-    for start in reversed(range(len(programs))):
-        needed = (needed - scopes[start][0]) | scopes[start][1]
-        needed = {name for name in needed if first_bound.get(name, start) < start}
-        if not needed:
-            break
-    return "\n\n".join(programs[start:])
+    if until_output:
+        guesses = [block.start for block in blocks if block.start > python[0].start and is_output(block)]
+        python = [block for block in python if block.start < min(guesses, default=len(text))]
+    return Solution.from_source(program(python), text[: python[0].start].strip())
 
 
 def _from_bare_text(text: str) -> Solution | None:
@@ -228,9 +186,7 @@ def _as_text(value: object) -> str:
 
 def _unfenced(text: str) -> str:
     if parse_cell(text) is None:
-        blocks = [
-            each.text for each in _scan(text)[1] if not each.language or _PYTHON.fullmatch(each.language)
-        ]
-        if blocks:
-            return _final_program(blocks)
+        blocks = [each for each in find_blocks(text) if not each.language or each.is_python]
+        if blocks and not too_many(blocks):
+            return program(blocks)
     return textwrap.dedent(text).strip()

@@ -12,12 +12,15 @@ from pygments.lexers import PythonLexer
 
 from langcode._text import clip
 from langcode.agent._records import Attempt, ChatReply, Run
+from langcode.agent.prompting._blocks import find_blocks
 from langcode.agent.rendering.headline import headline
+from langcode.jupyter.output.display import markdown_html, show_events
 
 # No background or text colour of its own, so that it suits light and dark themes.
 _BOX = "border-left:3px solid {};margin:.4em 0;padding:.2em .8em"
 _MONO = "white-space:pre-wrap;font-family:monospace;font-size:90%;line-height:1.35;margin:.5em 0"
-_GREEN, _RED = "#2e9e5b", "#d9534f"
+_GREEN, _AMBER, _RED = "#2e9e5b", "#bf8700", "#d9534f"
+_DISPLAYS = ("display_data", "update_display_data", "clear_output")
 
 
 def show_run(run: Run) -> None:
@@ -25,19 +28,37 @@ def show_run(run: Run) -> None:
     others = [attempt for attempt in run.attempts if attempt is not run.best]
     title = headline(run.stop_reason, len(run.attempts), run.usage)
     html = f"<p><b>{escape(title)}</b></p>{_folded(others, 'Attempt')}"
-    _publish(
-        html + (_body(run.best) if run.best else ""),
-        f"{title}\n{run.solution.source if run.solution else ''}",
-    )
+    html += _warnings(run.warnings) + (_body(run.best) if run.best else "")
+    _publish(html, "\n".join([title, *run.warnings, run.solution.source if run.solution else ""]))
     if run.result is not None and run.result.events and not run.result.error:
         run.result._ipython_display_()
 
 
 def show_reply(reply: ChatReply) -> None:
-    answer = reply.answer or f"(No answer: {reply.stop_reason}.)"
-    _publish(_folded(reply.attempts, "Cell") + _prose(answer), answer)
-    for image in reply.images:
-        publish_display_data({image.mime_type: image.content})
+    """The cells folded away, then the answer, then what the cells displayed."""
+    title = "" if reply.success else headline(reply.stop_reason, len(reply.attempts), reply.usage)
+    # A model that was told to run no more code may write some anyway, and that is no answer.
+    is_code = not reply.success and any(block.is_python for block in find_blocks(reply.answer))
+    answer = "" if is_code else reply.answer
+    unsupported = [f"Nothing computed these numbers: {', '.join(reply.unsupported)}."] * bool(
+        reply.unsupported
+    )
+    warnings = [*(unsupported if answer else []), *reply.warnings]
+    body = _prose(answer) if reply.value is None else _pre(answer)
+    html = (
+        (title and f"<p><b>{escape(title)}</b></p>")
+        + _folded(reply.attempts, "Cell")
+        + body
+        + _warnings(warnings)
+    )
+    _publish(html, "\n".join(filter(None, [title, answer, *warnings])))
+    for attempt in reply.attempts:
+        if attempt.passed and attempt.result:
+            show_events(event for event in attempt.result.events if event.msg_type in _DISPLAYS)
+
+
+def _warnings(warnings: Sequence[str]) -> str:
+    return "".join(f"<p style='{_BOX.format(_AMBER)}'>{escape(warning)}</p>" for warning in warnings)
 
 
 def _publish(html: str, text: str) -> None:
@@ -69,11 +90,13 @@ def _body(attempt: Attempt) -> str:
         )
     if attempt.failure is not None:
         html += _pre(attempt.failure.feedback) + _pre(attempt.failure.hints)
+    if attempt.changes and not attempt.rolled_back:
+        html += attempt.changes._repr_mimebundle_()["text/html"]
     return f"<div style='{_BOX.format(_GREEN if attempt.passed else _RED)}'>{html}</div>"
 
 
 def _prose(text: str) -> str:
-    return f"<p style='white-space:pre-wrap'>{escape(text)}</p>" if text else ""
+    return markdown_html(text) if text else ""
 
 
 def _pre(text: str) -> str:

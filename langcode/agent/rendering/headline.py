@@ -14,5 +14,6 @@ _ENDINGS: dict[StopReason, str] = {
 
 
 def headline(reason: StopReason, attempts: int, usage: Usage) -> str:
+    """Return a sentence such as "Passed (2 attempts, 310 tokens)."."""
     tokens = f", {usage.total_tokens:,} tokens" if usage.total_tokens else ""
     return f"{_ENDINGS[reason]} ({attempts} attempt{'' if attempts == 1 else 's'}{tokens})."
