@@ -208,7 +208,7 @@ class Flow(ABC):
                 await context.call("session:mark", cell_id=self._mark(attempt))
             if seed is not None:
                 await held.reseed(seed)
-            before = await held.snapshot(rollback.point)
+            before = await held.snapshot(rollback.point, code=source)
             await run_checks(attempt, checks, context)
             attempt.changes = await held.changes(before)
             if attempt.passed:
