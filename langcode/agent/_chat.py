@@ -9,6 +9,7 @@ from langcode.agent._records import Attempt, ChatReply, Solution, StopReason, ha
 from langcode.agent._source import names
 from langcode.agent.checks._numbers import unsupported
 from langcode.agent.checks._value import as_text
+from langcode.agent.prompting._blocks import without_code
 from langcode.agent.prompting._prompts import Brief
 from langcode.agent.prompting._replies import (
     BadReply,
@@ -136,6 +137,8 @@ class ChatFlow(Flow):
         """Why this prose cannot end the turn."""
         if self.returns is not None:
             return None if self._valued else BadReply(f"That set no `{self.returns.name}`. Reply with code.")
+        if not without_code(prose):
+            return BadReply("That code has just run. Answer in prose, or give other code.")
         if len(self._cells) < len(self.attempts) or self._is_over_budget():
             return None
         if self._is_about_unread_file(brief):

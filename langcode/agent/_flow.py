@@ -229,7 +229,8 @@ class Flow(ABC):
         if self.returns is None or not has_value(attempt):
             return
         attempt.warnings += self.returns.doubts(attempt.solution.source, attempt.value)
-        was_told = any(verdict.check == DOUBTS for each in self.attempts for verdict in each.verdicts)
+        earlier = [each for each in self.attempts if each.number < attempt.number]
+        was_told = any(verdict.check == DOUBTS for each in earlier for verdict in each.verdicts)
         if attempt.warnings and not was_told and attempt.failure is None:
             feedback = "\n".join([f"`{self.returns.name}` is {as_text(attempt.value)}", *attempt.warnings])
             attempt.verdicts.append(Verdict(False, feedback, check=DOUBTS))

@@ -173,7 +173,7 @@ class RunFlow(Flow):
             seed = None if attempt is candidates[0] else secrets.randbits(32)
             rollback = await self._try(attempt, self._checks, held, discard, files=True, seed=seed)
             await self._note_undone(held)
-            if attempt is self._winner or (attempt.verdicts[-1:] and attempt.verdicts[-1].check == "review"):
+            if attempt is self._winner or any(each.check == "review" for each in attempt.verdicts):
                 obstacle = "Another candidate passed first."
                 continue
             if rollback.files_obstacle is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
 import warnings
 from collections.abc import Iterator
@@ -22,8 +23,12 @@ def parse_python(source: str) -> ast.Module:
             raise SyntaxError(str(error) or "too deeply nested") from None
 
 
+@functools.lru_cache(maxsize=64)
 def parse_cell(source: str) -> ast.Module | None:
-    """The cell's tree, line for line, with a call in place of each magic. `None` if it is not valid."""
+    """The cell's tree, line for line, with a call in place of each magic. `None` if it is not valid.
+
+    Callers share the tree, and must not change it.
+    """
     for text in (source, _MAGIC.sub(r"\1\2get_ipython()", source)):
         try:
             return parse_python(text)

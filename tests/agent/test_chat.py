@@ -33,6 +33,22 @@ def test_an_answer_that_quotes_its_cell_does_not_run_it_again(agent_of):
     assert len(reply.attempts) == 1 and reply.answer.endswith("That gives 7.")
 
 
+def test_the_last_cell_alone_is_no_answer(agent_of):
+    reply = agent_of(py("print(7)"), py("print(7)"), "Seven.")[0].chat("Seven?")
+    assert reply.answer == "Seven." and reply.attempts[1].result is None
+
+
+def test_a_reply_displays_its_doubts_and_never_unrun_code_as_the_answer(agent_of, monkeypatch):
+    shown = []
+    monkeypatch.setattr("langcode.agent.rendering._display.publish_display_data", shown.append)
+    agent, _ = agent_of("**41**", "**41**", py("1 / 0"), py("unrun()"), max_attempts=1)
+    for message in ("Guess", "Compute"):
+        agent.chat(message)._ipython_display_()
+    guessed, failed = (each["text/html"] for each in shown)
+    assert "<strong>41</strong>" in guessed and "Nothing computed these numbers: 41" in guessed
+    assert failed.startswith("<div><p><b>Failed") and "unrun" not in failed
+
+
 @pytest.mark.parametrize(
     ("lead", "is_run"),
     [

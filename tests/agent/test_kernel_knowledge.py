@@ -126,6 +126,7 @@ def test_a_failing_shell_command_fails_the_attempt_but_not_a_plain_cell(jupyter)
     for code in ["!echo oops; exit 3\n!true", "def f(n):\n    !echo oops {n} '$HOME'; exit {n}\nf(3)"]:
         failure = grade(code, jupyter=jupyter, roll_back=False).failure
         assert failure.check == "execution" and "oops" in failure.feedback and "status 3" in failure.feedback
+    assert not grade("%pip install --no-index no-such-package", jupyter=jupyter, roll_back=False).passed
     assert not jupyter.run_cell("!exit 3").error
 
 
@@ -162,4 +163,4 @@ def test_the_environments_secrets_are_masked(tmp_path):
         and "hunter22" in reply.attempts[0].result.text
     )
     assert "hunter22" not in told(model) + agent.history.to_json()
-    assert "zzzz" not in told(model, 1)
+    assert "zzzz" not in told(model)

@@ -4,7 +4,7 @@ import bisect
 import re
 from collections.abc import Iterable
 
-_NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)?\.?\d*(?<=\d)(?:[eE][-+]?\d{1,3}(?!\d))?"
+_NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d++)?\.?\d*+(?<=\d)(?:[eE][-+]?\d{1,3}(?!\d))?"
 _SCALES = {"%": 0.01, "percent": 0.01, "k": 1e3, "thousand": 1e3, "m": 1e6, "million": 1e6, "billion": 1e9}
 _STATED = re.compile(
     rf"(?<![\w.])(?=\.?\d)(?P<number>{_NUMBER})(?!\d|\.\d|st\b|nd\b|rd\b|th\b)"

@@ -12,6 +12,7 @@ import functools
 import itertools
 import linecache
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Callable
@@ -24,6 +25,8 @@ _PANDAS_OPTIONS = {"display.max_columns": _TABLE_COLUMNS, "display.expand_frame_
 _POLARS_OPTIONS = {"POLARS_FMT_MAX_COLS": str(_TABLE_COLUMNS), "POLARS_TABLE_WIDTH": "2000"}
 # A function that the cell defines may be saved, and called in a kernel that has none of this code.
 _WATCH = "__import__('sys').__dict__.get('_langcode_watch', lambda function, label: function)"
+_COMPILER = re.compile("jit|vectorize|compile")
+"""Matches a decorator, such as Numba's, that takes only a part of Python. Its function is left as written."""
 
 _numbers = itertools.count(1)
 _losses: list[str] = []
@@ -140,7 +143,9 @@ class _Cell(ast.NodeTransformer):
         self._undo.callback(setattr, shell, "system", system)
         shell.system = checked
 
-    def visit_FunctionDef(self, node: ast.AST) -> ast.AST:
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> ast.AST:
+        if any(_COMPILER.search(ast.unparse(each)) for each in node.decorator_list):
+            return node
         self._depth += 1
         self.generic_visit(node)
         self._depth -= 1

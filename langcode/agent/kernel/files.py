@@ -89,7 +89,10 @@ def _table(rows: Sequence[Sequence[Any]], is_whole: bool, *, is_text: bool = Fal
     filled = [sum(cell not in (None, "") for cell in row) for row in rows[:50]]
     if not any(filled):
         return "is empty"
-    start = next(at for at, count in enumerate(filled) if count > max(filled) / 2)
+    # A header's first cell is empty above an index, where a title's is not.
+    start = next(
+        at for at, count in enumerate(filled) if count and count + (not rows[at][0]) > max(filled) / 2
+    )
     body = [row for row in rows[start + 1 :] if any(cell not in (None, "") for cell in row)]
     header = f"its header in row {start + 1} and " if start else ""
     columns = describe_rows(rows[start], body, is_text=is_text)

@@ -60,6 +60,7 @@ class Block:
         text: What is inside it.
         lead: The prose between it and the block before.
         start: Where it opens in the reply.
+        end: Where it has closed.
         is_closed: Whether the reply holds its end.
     """
 
@@ -67,6 +68,7 @@ class Block:
     text: str
     lead: str
     start: int
+    end: int
     is_closed: bool
 
     @property
@@ -82,7 +84,7 @@ def find_blocks(text: str) -> list[Block]:
     """Every block of a reply whose lines end in a line feed."""
     blocks: list[Block] = []
     position = lead_start = 0
-    never_closed: set[str] = set()
+    unmatched = 0
     while mark := _OPENING.search(text, position):
         if fence := mark["fence"] or mark["inline"]:
             label = (
@@ -91,16 +93,26 @@ def find_blocks(text: str) -> list[Block]:
             end, position = _find_closer(text, mark.end(), fence, label)
         else:
             label, closing = "python", next(it for at, it in enumerate(_WRAPPERS.values()) if mark[f"w{at}"])
-            closer = None if closing in never_closed else re.compile(closing, re.M).search(text, mark.end())
-            never_closed |= {closing} if closer is None else set()
+            # Bounded, since each search may run to the end of the reply.
+            closer = re.compile(closing, re.M).search(text, mark.end()) if unmatched < _MAX_BLOCKS else None
             if closer is None or not _is_program(text[mark.end() : closer.start()]):
-                position = mark.end()  # It is a name in prose, or has a fenced block inside.
+                # It is a name in prose, or has a fenced block inside.
+                position, unmatched = mark.end(), unmatched + 1
                 continue
             end, position = closer.span()
         code, lead = textwrap.dedent(text[mark.end() : end]).strip(), text[lead_start : mark.start()].strip()
-        blocks.append(Block(label, code, lead, mark.start(), end < position or not fence))
+        blocks.append(Block(label, code, lead, mark.start(), position, end < position or not fence))
         lead_start = position
     return blocks
+
+
+def without_code(text: str) -> str:
+    """A reply without its blocks of Python."""
+    text = text.replace("\r\n", "\n")
+    edges = [at for block in find_blocks(text) if block.is_python for at in (block.start, block.end)]
+    return "".join(
+        text[start:end] for start, end in zip([0, *edges[1::2]], [*edges[::2], None], strict=True)
+    ).strip()
 
 
 def _is_program(inside_tags: str) -> bool:

@@ -38,7 +38,9 @@ _INTENDS_TO_RUN = re.compile(
 )
 _OFFERS_EXAMPLE = re.compile(r"\b(for (example|instance)|an example|e\.g\.|usage\b)|\bexample:", re.I)
 _OFFERS_CODE = re.compile(
-    r"\b(you (can|could|might|may|would)|yourself|reproduce|I (used|ran)|was (computed|calculated))\b", re.I
+    r"\b(you (can|could|might|may|would)|yourself|reproduce|I (used|ran)|was (computed|calculated|used)"
+    r"|again|later|next time|in (the )?future|alternatively|for reference|like this|here('s| is) how)\b",
+    re.I,
 )
 _TOKEN = re.compile(r"\d+(?:\.\d+)?")
 
