@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from langcode.errors import CellTimeoutError, CheckpointError
-from langcode.jupyter import Jupyter, Limits, Sandbox
+from langcode.jupyter import FileTracking, Jupyter, Limits, Sandbox
 from tests.support.processes import KERNEL_ENV, eventually, is_running, pid_of
 
 
@@ -263,14 +263,23 @@ def test_recover_covers_a_death_between_cells():
         assert (result.stdout, result.state_lost) == ("1\n", False)
 
 
-def test_recover_says_when_it_cannot(tmp_path):
+def test_recover_takes_a_copy_where_it_cannot_fork_and_names_what_is_missing(tmp_path):
     with Jupyter.local(KERNEL_ENV, cwd=tmp_path, recover=True) as jupyter:
-        run(jupyter, "f = open('report.txt', 'w')")
+        run(jupyter, "f = open('report.txt', 'w'); x = 1")
+        result = jupyter.run_cell("x = 2; import os; os._exit(1)")
+        assert (result.state_lost, list(result.missing), run(jupyter, "x")) == (False, ["f"], "1")
+        assert "could not be copied, and are missing: f" in result.text
+
+
+def test_recover_says_when_it_cannot_and_keeps_the_last_good_checkpoint(tmp_path):
+    tracking = FileTracking(max_files=1)
+    with Jupyter.local(KERNEL_ENV, cwd=tmp_path, recover=True, track_files=tracking) as jupyter:
+        run(jupyter, "x = 1")
+        run(jupyter, "x = 2; open('a', 'w').close(); open('b', 'w').close()")
         assert "cannot be undone for now" in run(jupyter, "1")
         assert run(jupyter, "1") == "1"
         result = jupyter.run_cell("import os; os._exit(1)")
-        assert result.state_lost
-        assert "report.txt is open for writing" in result.text
+        assert (result.state_lost, run(jupyter, "x"), len(os.listdir(tmp_path))) == (True, "1", 2)
 
 
 @pytest.mark.parametrize(
