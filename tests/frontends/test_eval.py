@@ -82,6 +82,20 @@ def test_a_killed_run_resumes_with_nothing_lost_or_repeated(start, run, tmp_path
     assert [json.loads(line)["question"] for line in after.splitlines()[1:]] == sorted(["q0", "q1", "q2"] * 2)
 
 
+def test_questions_with_files_and_values_are_answered_by_chat_on_any_executor(run, tmp_path):
+    (tmp_path / "set.csv").write_text("Question,Input Files,Expected Value\nHow long is it?,word.txt,5\n")
+    (tmp_path / "word.txt").write_text("hello")
+    (tmp_path / "kernel").mkdir()
+    (tmp_path / "mine.py").write_text(
+        "from langcode import Jupyter\ndef make(): return Jupyter.local(cwd='kernel')"
+    )
+    with OpenAIServer("```python\nanswer = len(open('word.txt').read())\n```") as server:
+        code, output = run(server, "--executor", "mine.py:make")
+    assert code == 0, output
+    assert ["right_value", "chat", "1/1"] in [line.split()[:3] for line in output.splitlines()]
+    assert (tmp_path / "kernel" / "word.txt").exists()
+
+
 def test_trials_that_fail_to_run_give_exit_code_1(run):
     with OpenAIServer([Answer(RIGHT), Refuse(400, "No more.")]) as server:
         code, output = run(server, "--strategy", "single", "--limit", "2")
