@@ -42,7 +42,7 @@ class Conversation:
         self.kernels: Kernels | None = None
         """The `jupyter` argument of the autogram that is serving this conversation."""
         self._lock = threading.Lock()
-        self._own_kernel: Any = None
+        self._own_kernel: ExecutorAdapter | None = None
         self._close_kernel: Callable[[], object] | None = None
 
     @contextlib.contextmanager
@@ -65,9 +65,10 @@ class Conversation:
             return ExecutorAdapter(source)
         if self._own_kernel is None:
             with anyio.CancelScope(shield=True):  # Or nothing would close what was opened.
-                self._own_kernel = await call_user(source)
-            self._close_kernel = weakref.finalize(self, _close, self._own_kernel, Loop.current())
-        return ExecutorAdapter(self._own_kernel)
+                opened: Any = await call_user(source)
+            self._own_kernel = ExecutorAdapter(opened)
+            self._close_kernel = weakref.finalize(self, _close, opened, Loop.current())
+        return self._own_kernel
 
     def close(self) -> None:
         close, self._close_kernel, self._own_kernel = self._close_kernel, None, None

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
+from langcode._arguments import check_count
 from langcode._concurrency import AsyncStream, Emit, Stream, callers, discard
 from langcode._durations import Duration, to_seconds
+from langcode._tracing import trace_attempt, trace_run
 from langcode.coa._graph import Bounds
 from langcode.coa._parser import Parser, parse_plan
 from langcode.coa._plan import Plan, Planner
@@ -16,28 +18,50 @@ from langcode.coa._prompts import (
     PLAN_PROMPT,
     REFINE_PROMPT,
     check_template,
+    describe_tools,
+    found_prompt,
     list_problems,
     list_results,
     repair_prompt,
 )
 from langcode.coa._records import Call, CoAEvent, CoAReply, Repair
-from langcode.coa._toolbox import Toolbox
+from langcode.coa._runner import CallRunner
 from langcode.coa._verbose import StepPrinter
 from langcode.errors import UsageError, UsageTypeError
 from langcode.models import Message, ModelLike, ModelRequest, Usage, as_model
-from langcode.tools import Tool, as_tool
+from langcode.tools import Catalog, Tool, as_tool
+
+_MOST_SEARCHES = 3
 
 
 class CoAAgent:
     """Has a model plan all of its tool calls at once, runs them in parallel, and answers from the results.
 
-    `timeout` is for each call. `run` answers one question alone; `chat` reads and extends `history`.
+    Args:
+        model: What writes the plans and the answers.
+        tools: Functions, `Tool`s, or tools of LangChain, smolagents or pydantic-ai. Of more than 30, the
+            model is shown those that suit the question, and can search for the others.
+        refine: Whether the model turns the filled plan into an answer. If not, the filled plan is the answer.
+        max_repairs: How often a faulty plan goes back to the model.
+        max_concurrency: The most calls that run at once, for one question.
+        timeout: The limit for each call, in milliseconds or as a `timedelta`. None lifts it.
+        max_calls: The most calls in a plan.
+        max_depth: The longest chain of calls that need each other.
+        plan_prompt: A template with the slots `{functions}` and `{question}`.
+        refine_prompt: A template with the slots `{question}` and `{prev_reasoning}`.
+        parser: A function from a plan's text to its `Step`s.
+        history: An earlier agent's `history`, to go on with its chat.
+        verbose: Whether to print the plan, the calls and the answer as they come.
+
+    Raises:
+        UsageError: An option cannot be right, or two tools have the same name.
+        ToolError: A function cannot serve as a tool.
     """
 
     def __init__(
         self,
         model: ModelLike | None = None,
-        tools: Iterable[Callable[..., Any] | Tool] = (),
+        tools: Iterable[object] = (),
         *,
         refine: bool = True,
         max_repairs: int = 2,
@@ -52,11 +76,16 @@ class CoAAgent:
         verbose: bool = False,
     ) -> None:
         self._tools = _by_name(tools)
+        self._catalog = Catalog(self._tools)
+        self._search = None
+        if self._catalog.is_large:
+            self._search = self._catalog.search_tool
+            self._tools = _by_name([*self._tools.values(), self._search])
         self._refine = refine
-        self._max_repairs = _count("max_repairs", max_repairs, 0)
-        self._max_concurrency = _count("max_concurrency", max_concurrency, 1)
+        self._max_repairs = check_count("max_repairs", max_repairs, 0)
+        self._max_concurrency = check_count("max_concurrency", max_concurrency, 1)
         self._timeout = to_seconds(timeout) or math.inf
-        self._bounds = Bounds(_count("max_calls", max_calls, 1), _count("max_depth", max_depth, 1))
+        self._bounds = Bounds(check_count("max_calls", max_calls, 1), check_count("max_depth", max_depth, 1))
         self._plan_prompt = check_template(
             "plan_prompt", plan_prompt, {"functions", "question"}, {"question"}
         )
@@ -72,24 +101,34 @@ class CoAAgent:
         """Each question and answer of the chat, as plain dicts."""
 
     def run(self, question: str) -> CoAReply:
-        """Answer a question by itself, without the history."""
+        """Answer a question by itself, without the history.
+
+        Returns:
+            The answer and how it was reached. A plan that never worked is a reply whose `success` is false.
+
+        Raises:
+            ModelError: The model could not be reached.
+        """
         return callers.run(self.arun, question)
 
     async def arun(self, question: str) -> CoAReply:
+        """The async form of `run`."""
         return await self._answer(question, False, discard)
 
     def chat(self, message: str) -> CoAReply:
-        """Answer in the light of the history, and add the exchange to it."""
+        """Answer in the light of the history, and add the exchange to it. Returns and raises as `run`."""
         return callers.run(self.achat, message)
 
     async def achat(self, message: str) -> CoAReply:
+        """The async form of `chat`."""
         return await self._answer(message, True, discard)
 
     def stream(self, question: str, *, chat: bool = False) -> Stream[CoAEvent, CoAReply]:
-        """The events of a `run`, or of a `chat`. At their end, the stream's `result` is the reply."""
+        """Return the events of a `run`, or of a `chat`, as a stream whose `result` is the reply."""
         return Stream(partial(self._answer, question, chat))
 
     def astream(self, question: str, *, chat: bool = False) -> AsyncStream[CoAEvent, CoAReply]:
+        """The async form of `stream`, for use in `async with`."""
         return AsyncStream(partial(self._answer, question, chat))
 
     def reset(self) -> None:
@@ -110,8 +149,12 @@ class CoAAgent:
 
         history = list(self.history) if chat else []
         try:
-            plan, reply = await self._plan(question, history, report)
-            await self._conclude(question, history, plan, reply, report)
+            with trace_run("CoAAgent") as span:
+                plan, reply = await self._plan(question, history, report)
+                await self._conclude(question, history, plan, reply, report)
+                span.usage(reply.usage.input_tokens, reply.usage.output_tokens)
+                if not reply.success:
+                    span.fail("failed")
         finally:
             printer.end_line()
         if chat:
@@ -122,22 +165,35 @@ class CoAAgent:
         self, question: str, history: list[Message], emit: Emit[CoAEvent]
     ) -> tuple[Plan, CoAReply]:
         """Ask for plans until one works or the repairs run out. The reply has no answer yet."""
-        toolbox = Toolbox(self._tools, self._max_concurrency, self._timeout)
-        planner = Planner(self._model, self._parser, toolbox, self._bounds, emit)
-        functions = "\n\n".join(tool.stub for tool in self._tools.values())
+        runner = CallRunner(self._tools, self._max_concurrency, self._timeout)
+        planner = Planner(self._model, self._parser, runner, self._bounds, emit)
+        functions = describe_tools(self._catalog, self._tools.values(), question)
         messages = [*history, _user(self._plan_prompt.format(functions=functions, question=question))]
         repairs: list[Repair] = []
         earlier: dict[str, Call] = {}
         usage = Usage(0, 0)
-        while True:
-            plan = await planner.plan(messages, earlier)
+        thinking: list[Repair] = []
+        searches_left = _MOST_SEARCHES
+        for number in itertools.count(1):
+            with trace_attempt(number):
+                plan = await planner.plan(messages, earlier)
             text, calls = plan.reply.text, plan.calls
             usage += plan.reply.usage
-            problems = plan.problems() or (plan.holes() if calls or repairs else [])
-            if plan.reply.finish == "refusal":
-                problems = [f"The model refused. {text}".strip()]
+            thinking += filter(None, [plan.thinking])
+            problems = plan.problems() or (plan.undefined_mentions() if calls or repairs else [])
+            if plan.reply.finish == "refusal" or plan.reply.ran_out_thinking:  # Asking again would not help.
+                problems = [str(plan.reply.problem)]
                 break
-            if not problems and not calls and toolbox.a_tool_failed:
+            search = self._search and self._search.name
+            earlier = {n: it for n, it in plan.graph.known.items() if it.status == "ok" and it.tool != search}
+            if searches := [call for call in calls if call.tool == search and call.status == "ok"]:
+                if searches_left:
+                    searches_left -= 1
+                    await emit(CoAEvent("repair", "The plan searched for functions, so a new one follows."))
+                    messages += [_assistant(text), _user(found_prompt(searches))]
+                    continue
+                problems = ["No more searches are allowed. Call the functions that were found."]
+            if not problems and not calls and runner.a_tool_failed and repairs:
                 # Whatever the model says now, it says without the result that it had asked for.
                 problems = repairs[-1].problems
                 break
@@ -145,9 +201,9 @@ class CoAAgent:
                 break
             repairs.append(Repair(text, calls, problems))
             await emit(CoAEvent("repair", list_problems(problems)))
-            earlier = {name: call for name, call in plan.graph.known.items() if call.status == "ok"}
             messages += [_assistant(text or "(empty)"), _user(repair_prompt(problems, earlier.values()))]
-        return plan, CoAReply("", text, plan.filled(), plan.carried_over + calls, problems, repairs, usage)
+        calls = plan.carried_over + calls
+        return plan, CoAReply("", text, plan.filled(), calls, problems, thinking + repairs, usage)
 
     async def _conclude(
         self, question: str, history: list[Message], plan: Plan, reply: CoAReply, emit: Emit[CoAEvent]
@@ -172,16 +228,9 @@ class CoAAgent:
             refined = await self._model.generate(ModelRequest([*history, _user(prompt)]), on_text)
             reply.usage += refined.usage
             reply.answer = refined.text.strip() or reply.answer
-            if refined.finish != "stop":
-                reply.problems = [_UNFINISHED[refined.finish]]
+            reply.problems = list(filter(None, [refined.problem]))
         if not streamed:
             await on_text(reply.answer)
-
-
-_UNFINISHED = {
-    "length": "The answer was cut off at the model's token limit.",
-    "refusal": "The model refused to write the answer.",
-}
 
 
 def _user(content: str) -> Message:
@@ -192,7 +241,7 @@ def _assistant(content: str) -> Message:
     return {"role": "assistant", "content": content}
 
 
-def _by_name(functions: Iterable[Callable[..., Any] | Tool]) -> dict[str, Tool]:
+def _by_name(functions: Iterable[object]) -> dict[str, Tool]:
     if isinstance(functions, str | dict) or not isinstance(functions, Iterable):
         raise UsageTypeError(f"tools must be a list of functions, not a {type(functions).__name__}.")
     tools: dict[str, Tool] = {}
@@ -210,9 +259,3 @@ def _messages(history: Iterable[Message]) -> list[Message]:
                 f'history must be a list of {{"role", "content"}} dicts, and has {message!r}.'
             )
     return messages
-
-
-def _count(name: str, value: int, least: int) -> int:
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
-        raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-    return value

@@ -11,6 +11,8 @@ from itertools import chain, repeat
 from numbers import Number
 from typing import Any
 
+from langcode._text import clip
+from langcode.coa._fields import field, fields_of
 from langcode.coa._placeholders import NUMBERED, as_literal, as_text, fill, mentions
 from langcode.errors import PlanError
 
@@ -39,7 +41,7 @@ _STRINGS = re.compile(_STRING, re.DOTALL)
 _STRINGS_AND_NAMES = re.compile(rf"{_STRING}|(?P<name>\b\w++)(?!\s*=)", re.DOTALL)
 _ESCAPE = re.compile(r"""\\(?:([\n\\'"abfnrtv]|[0-3]?[0-7]{1,2}(?![0-7])|x\w\w|u\w{4}|U0\w{7}|N\{)|(/))?""")
 _THOUSANDS = re.compile(r"(?<![\w.,])\d{1,3}(?:,\d{3})++(?!\d)|\d,0\d\d")
-_ALLOWED = "Arguments are literals, placeholders, and + - * / // % ** on them."
+_ALLOWED = "Arguments are literals, placeholders, their fields, and + - * / // % ** on them."
 # The tree keeps no trace of an r prefix but does keep a u, so raw strings are handed to it as u strings.
 _RAW = "u"
 
@@ -95,6 +97,8 @@ class Arguments:
                 children = [node.left, node.right]
             case ast.Subscript():
                 children = [node.value, node.slice]
+            case ast.Attribute() if not node.attr.startswith("_"):
+                children = [node.value]
             case ast.JoinedStr():
                 children = [
                     part.value if isinstance(part, ast.FormattedValue) and not part.format_spec else part
@@ -103,7 +107,7 @@ class Arguments:
             case ast.Call():
                 raise PlanError("Calls cannot nest. Make the inner one a [FUNC ...] and use its placeholder.")
             case _:
-                raise PlanError(f"{ast.unparse(node)[:80]} is not allowed. {_ALLOWED}")
+                raise PlanError(f"{clip(ast.unparse(node), 80)} is not allowed. {_ALLOWED}")
         for child in children:
             self._check(child, defined, depth + 1)
 
@@ -199,6 +203,8 @@ class _Evaluator:
                 return self.visit(node.value)
             case ast.Subscript():
                 return _item(self.visit(node.value), self.visit(node.slice))
+            case ast.Attribute():
+                return _item(self.visit(node.value), node.attr)
             case ast.UnaryOp():
                 return _calculate(node.op, self.visit(node.operand))
         left, right = self.visit(node.left), self.visit(node.right)
@@ -222,12 +228,14 @@ class _Evaluator:
 
 
 def _item(whole: Any, key: Any) -> Any:
-    if not isinstance(whole, dict | list | tuple):
-        raise PlanError(f"Only lists and dicts have items, and {as_literal(whole, 80)} is neither.")
     try:
-        return whole[key]
-    except (LookupError, TypeError):
-        raise PlanError(f"There is no item {as_literal(key, 80)} in {as_literal(whole, 200)}.") from None
+        return field(whole, key)
+    except LookupError:
+        fields = fields_of(whole)
+    problem = f"There is no item {as_literal(key, 80)} in {as_literal(whole, 200)}."
+    if isinstance(fields, Mapping):
+        problem += f" Its fields are: {clip(', '.join(map(as_text, fields)), 200)}."
+    raise PlanError(problem)
 
 
 def _calculate(operation: ast.AST, *operands: Any) -> Any:

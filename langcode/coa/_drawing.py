@@ -9,7 +9,8 @@ from html import escape
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from langcode.coa._placeholders import as_arguments, as_literal, clip
+from langcode._text import clip
+from langcode.coa._placeholders import as_arguments, as_literal
 
 if TYPE_CHECKING:
     from langcode.coa._records import Call, CoAReply
@@ -92,7 +93,7 @@ def _box(call: Call, x: int, y: int) -> str:
     lines = [title, f"({given})", outcome]
     texts = "".join(
         f'<text x="{x + 8}" y="{y + 18 + 17 * row}" fill="#1b1b1b" '
-        f'font-weight="{"normal" if row else "bold"}">{escape(_shorten(line))}</text>'
+        f'font-weight="{"normal" if row else "bold"}">{escape(clip(line, _LINE_CHARS))}</text>'
         for row, line in enumerate(lines)
     )
     return (
@@ -100,7 +101,3 @@ def _box(call: Call, x: int, y: int) -> str:
         f'<rect x="{x}" y="{y}" width="{_WIDTH}" height="{_HEIGHT}" rx="6" fill="{fill}" stroke="{stroke}"/>'
         f"{texts}</g>"
     )
-
-
-def _shorten(line: str) -> str:
-    return line if len(line) <= _LINE_CHARS else f"{line[: _LINE_CHARS - 1]}…"

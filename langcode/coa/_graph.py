@@ -13,16 +13,18 @@ import anyio
 from anyio.abc import TaskGroup
 
 from langcode._concurrency import Emit
+from langcode._text import clip
 from langcode.coa._arguments import Arguments, read_arguments
 from langcode.coa._parser import Step
-from langcode.coa._placeholders import clip
 from langcode.coa._records import Call, CoAEvent
-from langcode.coa._toolbox import Toolbox
+from langcode.coa._runner import CallRunner
 from langcode.errors import PlanError
 
 
 @dataclass(frozen=True)
 class Bounds:
+    """The most calls that a plan may have, and its longest chain of calls that need each other."""
+
     calls: int
     depth: int
 
@@ -32,7 +34,7 @@ class Graph:
 
     def __init__(
         self,
-        toolbox: Toolbox,
+        runner: CallRunner,
         bounds: Bounds,
         earlier: Mapping[str, Call],
         tasks: TaskGroup,
@@ -42,7 +44,7 @@ class Graph:
         self.refusal: str | None = None
         self.defined: dict[str, Call] = {}
         self.known = ChainMap(self.defined, dict(earlier))
-        self._toolbox = toolbox
+        self._runner = runner
         self._bounds = bounds
         self._tasks = tasks
         self._emit = emit
@@ -75,7 +77,7 @@ class Graph:
             self.defined.setdefault(step.placeholder, call)
         self._tasks.start_soon(self._run, call, arguments)
 
-    def seal(self) -> None:
+    def close(self) -> None:
         """The plan is complete, so wake the calls that wait for what will never come."""
         for name in {name for _, call in self.steps for name in call.needs} - self.defined.keys():
             self._settled[name].set()
@@ -97,7 +99,7 @@ class Graph:
             raise PlanError(step.problem)
         if step.placeholder in self.defined:
             raise PlanError(f"{step.placeholder} is already defined. Give each call its own placeholder.")
-        self._toolbox.check_name(step.tool)
+        self._runner.check_name(step.tool)
         return read_arguments(step.arguments, self.known)
 
     def _measure(self, call: Call) -> None:
@@ -145,12 +147,12 @@ class Graph:
                 _end(call, "skipped", f"It needs {name}, which has no value.")
 
     async def _start(self, call: Call, arguments: Arguments) -> None:
-        async with self._toolbox.slots:
+        async with self._runner.slots:
             if self.refusal:
                 _end(call, "skipped", self.refusal)
             else:
                 values = {name: self.known[name].result for name in call.needs}
-                await self._toolbox.run(call, arguments, values, self._emit)
+                await self._runner.run(call, arguments, values, self._emit)
 
 
 def _end(call: Call, status: Literal["failed", "skipped"], error: str) -> None:

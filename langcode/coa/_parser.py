@@ -23,11 +23,19 @@ _OPEN_STRING = (
 
 @dataclass(frozen=True)
 class Step:
-    """One call as a plan writes it, at `plan[start:end]`. `problem` says why it could not be read."""
+    """One call as a plan writes it.
+
+    Attributes:
+        tool: The function's name.
+        arguments: The text between the call's parentheses.
+        placeholder: The name that stands for its result.
+        start: Where the call begins in the plan's text.
+        end: Where it ends.
+        problem: Why it could not be read, if it could not.
+    """
 
     tool: str
     arguments: str
-    """The text between the call's parentheses."""
     placeholder: str
     start: int
     end: int
@@ -38,7 +46,7 @@ Parser = Callable[[str], Iterable[Step]]
 
 
 def parse_plan(plan: str) -> list[Step]:
-    """Every call in a plan, in order. Anything that opens like a call gives a step, readable or not."""
+    """Return every call in a plan, in order. Anything that opens like a call gives a step, readable or not."""
     scanner = Scanner()
     return scanner.feed(plan) + scanner.close()
 

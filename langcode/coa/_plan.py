@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import anyio
 
 from langcode._concurrency import Emit, call_user
+from langcode._log import log
+from langcode._text import clip
 from langcode.coa._arguments import show_arguments
 from langcode.coa._graph import Bounds, Graph
 from langcode.coa._parser import Parser, Scanner, Step, parse_plan
-from langcode.coa._placeholders import MENTION_CHARS, RESULT_CHARS, as_literal, as_text, clip, fill, mentions
-from langcode.coa._records import Call, CoAEvent
-from langcode.coa._toolbox import Toolbox
+from langcode.coa._placeholders import MENTION_CHARS, RESULT_CHARS, as_literal, as_text, fill, mentions
+from langcode.coa._records import Call, CoAEvent, Repair
+from langcode.coa._runner import CallRunner
 from langcode.errors import PlanError, UsageError
-from langcode.models import Message, Model, ModelReply, ModelRequest
+from langcode.models import Message, Model, ModelReply, ModelRequest, OnText
+
+Write = Callable[[OnText], Awaitable[ModelReply]]
 
 MAX_PLAN_CHARS = 1_000_000
+_WAS_THINKING = (
+    "This was thinking with no opening tag, and its calls were made. Set thinks_first on the model."
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,8 @@ class Plan:
     reply: ModelReply
     graph: Graph
     unreadable: str | None
+    thinking: Repair | None
+    """Thinking that was taken for a plan until its closing tag came, if any of its calls were made."""
 
     @property
     def calls(self) -> list[Call]:
@@ -47,16 +57,19 @@ class Plan:
         ]
 
     def problems(self) -> list[str]:
+        """What is wrong with the plan or its calls, in words for the model."""
         if whole := self.graph.refusal or self.unreadable:
             return [whole]
         failed = [f"{clip(call.source, 200)}: {call.error}" for call in self.calls if call.status == "failed"]
-        if self.reply.finish == "length":
+        if self.reply.finish == "length" and not self.reply.ran_out_thinking:
             return [*failed, "The plan was cut off at the model's token limit. Write a shorter one."]
+        if self.reply.problem:
+            return [*failed, self.reply.problem]
         if not self.reply.text.strip():
             return ["The plan is empty."]
         return failed
 
-    def holes(self) -> list[str]:
+    def undefined_mentions(self) -> list[str]:
         """Problems with the prose: placeholders that it uses and that nothing defines."""
         prose = self._join(lambda text: text, lambda step, call: " ")
         names = dict.fromkeys(name for name in mentions(prose, ()) if name not in self.graph.known)
@@ -97,23 +110,42 @@ class Planner:
 
     model: Model
     parser: Parser
-    toolbox: Toolbox
+    runner: CallRunner
     bounds: Bounds
     emit: Emit[CoAEvent]
 
     async def plan(self, messages: Sequence[Message], earlier: Mapping[str, Call]) -> Plan:
-        self.toolbox.next_plan()
+        plan, reply = await self._run(partial(self.model.generate, ModelRequest(list(messages))), earlier)
+        if reply.text == plan.reply.text or not reply.thinking:
+            return plan
+
+        async def repeat(on_text: OnText) -> ModelReply:
+            return reply
+
+        # What was streamed turned out to be thinking, and the real plan came after it.
+        made = [call for call in plan.calls if call.status == "ok" or call.exception]
+        if made:
+            log.warning(
+                "%d calls were made from a model's thinking. Set thinks_first on the model.", len(made)
+            )
+        thinking = Repair(plan.reply.text, made, [_WAS_THINKING]) if made else None
+        await self.emit(CoAEvent("repair", "That was the model's thinking. Its plan follows."))
+        return replace((await self._run(repeat, earlier))[0], thinking=thinking)
+
+    async def _run(self, write: Write, earlier: Mapping[str, Call]) -> tuple[Plan, ModelReply]:
+        """Return the plan that was streamed, and the model's reply."""
+        self.runner.next_plan()
         try:
             async with anyio.create_task_group() as tasks:
-                graph = Graph(self.toolbox, self.bounds, earlier, tasks, self.emit)
+                graph = Graph(self.runner, self.bounds, earlier, tasks, self.emit)
                 reader = _Reader(graph, self.parser, self.emit)
-                reply = await reader.read(self.model, ModelRequest(list(messages)))
-                unreadable = await reader.finish(reply.text)
-                graph.seal()
+                reply = await reader.read(write)
+                unreadable = await reader.finish(reply)
+                graph.close()
         except ExceptionGroup as group:
             failure = group.exceptions[0]
         else:
-            return Plan(reply, graph, unreadable)
+            return Plan(replace(reply, text=reader.text), graph, unreadable, None), reply
         raise failure  # As itself, and outside the handler, which would chain the group to it.
 
 
@@ -128,21 +160,27 @@ class _Reader:
         self._text = io.StringIO(newline="")
         self._writing = anyio.CancelScope()
 
-    async def read(self, model: Model, request: ModelRequest) -> ModelReply:
+    @property
+    def text(self) -> str:
+        return self._text.getvalue()
+
+    async def read(self, write: Write) -> ModelReply:
         reply = ModelReply()
         with self._writing:
-            reply = await model.generate(request, self._take)
-            if rest := reply.text[self._text.tell() :]:  # A model need not stream.
+            reply = await write(self._take)
+            if reply.thinking and not reply.text.startswith(self.text):
+                self._graph.refuse("it was the model's thinking.")
+            elif rest := reply.text[self._text.tell() :]:  # A model need not stream.
                 await self._take(rest)
-        return replace(reply, text=self._text.getvalue())
+        return reply
 
-    async def finish(self, text: str) -> str | None:
-        """Add the last steps. Gives the complaint of a parser that could not read the plan."""
+    async def finish(self, reply: ModelReply) -> str | None:
+        """Add the last steps. Returns the complaint of a parser that could not read the plan."""
         if self._scanner is not None:
             self._add(self._scanner.close())
-        elif not self._graph.refusal:
+        elif reply.is_whole and not self._graph.refusal:  # A user's parser might take half a call for one.
             try:
-                steps = await call_user(lambda: list(self._parser(text)))
+                steps = await call_user(lambda: list(self._parser(self.text)))
             except PlanError as error:
                 return str(error)
             if not all(isinstance(step, Step) for step in steps):

@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Sequence
 from string import Formatter
 
-from langcode.coa._placeholders import MENTION_CHARS, RESULT_CHARS, as_arguments, as_literal, clip
+from langcode._text import clip
+from langcode.coa._placeholders import MENTION_CHARS, RESULT_CHARS, as_arguments, as_literal
 from langcode.coa._records import Call
 from langcode.errors import UsageError, UsageTypeError
+from langcode.tools import Catalog, Tool
 
 _PROBLEMS_SHOWN = 10
 
@@ -58,6 +60,23 @@ Notes:
 {prev_reasoning}
 
 Answer:"""
+
+
+_FIELDS_NOTE = '# To use one field of a result, write y1.name, y1["name"] or y1[0].'
+_WITHOUT_FIELDS = {"int", "float", "str", "bool", "None", "Any", "_empty"}
+
+
+def describe_tools(catalog: Catalog, tools: Iterable[Tool], question: str) -> str:
+    """What goes in a plan prompt's `{functions}`."""
+    returns = [tool.signature.return_annotation for tool in tools]
+    has_records = any(str(getattr(each, "__name__", each)) not in _WITHOUT_FIELDS for each in returns)
+    return catalog.describe(question) + (f"\n\n{_FIELDS_NOTE}" if has_records else "")
+
+
+def found_prompt(searches: Iterable[Call]) -> str:
+    """What the model is told after a plan that searched for functions."""
+    found = "\n\n".join(clip(str(call.result), RESULT_CHARS) for call in searches)
+    return f"The search found:\n```python\n{found}\n```\n\nNow write the whole plan, in the same format."
 
 
 def check_template(name: str, template: str, slots: set[str], required: set[str]) -> str:

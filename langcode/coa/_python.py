@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import json
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from langcode.errors import ToolError, WorkspaceError
+from langcode.errors import EvaluationError, ToolError, WorkspaceError
 from langcode.tools import Tool, as_tool
 
 if TYPE_CHECKING:
-    from langcode.jupyter import AsyncJupyter, Jupyter
+    from langcode.jupyter import Executor
+    from langcode.jupyter.adapter import ExecutorAdapter
 
 
 class KernelCode:
@@ -18,28 +20,49 @@ class KernelCode:
     Placeholders such as y1 are variables in the code, and so are keyword arguments.
     """
 
-    def __init__(self, jupyter: Jupyter | AsyncJupyter) -> None:
-        from langcode.jupyter.client import as_async
+    def __init__(self, jupyter: Executor) -> None:
+        from langcode.jupyter.adapter import ExecutorAdapter
 
-        self._jupyter = as_async(jupyter)
+        self._jupyter = ExecutorAdapter(jupyter)
 
     async def __call__(self, code: str, **variables: Any) -> Any:
         async with self._jupyter.hold() as kernel:
             for name, value in variables.items():
-                await kernel.set(name, value)
+                await _set(kernel, name, value)
             result = await kernel.run_cell(code)
             if result.error:
                 raise ToolError(result.text)
             if any(event.msg_type == "execute_result" for event in result.events):
-                # By its number, because IPython stops updating `_` once any code has assigned to it.
-                number = await kernel.evaluate("__import__('builtins').max(_oh, default=0)")
-                with suppress(WorkspaceError):  # A value that cannot leave the kernel is given as its text.
-                    return await kernel.get(f"_{number}")
+                # A value that cannot leave the kernel is given as its text.
+                with suppress(WorkspaceError, EvaluationError):
+                    # By its number, because IPython stops updating `_` once any code has assigned to it.
+                    name = f"_{await kernel.evaluate('''__import__('builtins').max(_oh, default=0)''')}"
+                    return await (kernel.invoke("get", name) if kernel.has("get") else kernel.evaluate(name))
             return result.text.strip()
 
 
-def python_tool(
-    jupyter: Jupyter | AsyncJupyter, name: str = "python", description: str | None = None
-) -> Tool:
-    """A tool that runs a model's code in `jupyter`. The session stays the caller's to close."""
+async def _set(kernel: ExecutorAdapter, name: str, value: Any) -> None:
+    if kernel.has("set"):
+        await kernel.invoke("set", name, value)
+        return
+    try:
+        text = json.dumps({name: value})
+    except (TypeError, ValueError) as error:
+        raise ToolError(
+            f"{name} is not JSON data, which is all that this executor can take: {error}."
+        ) from None
+    await kernel.evaluate(f"__import__('builtins').globals().update(__import__('json').loads({text!r}))")
+
+
+def python_tool(jupyter: Executor, name: str = "python", description: str | None = None) -> Tool:
+    """Make a tool that runs a model's code in a kernel.
+
+    Args:
+        jupyter: A session, or any other object with `run_cell`. It stays the caller's to close.
+        name: What plans call the tool.
+        description: What the model is told about it, in place of the default.
+
+    Raises:
+        UsageTypeError: `jupyter` has no `run_cell`.
+    """
     return as_tool(KernelCode(jupyter), name, description)

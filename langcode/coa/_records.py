@@ -5,43 +5,52 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any, Literal
 
 from pydantic_core import to_jsonable_python
 
-from langcode.coa._drawing import draw
+from langcode._events import Event, now
 from langcode.coa._placeholders import as_text
 from langcode.models import Usage
-
-JSON_VERSION = 1
 
 
 @dataclass
 class Call:
-    """One call of a plan, and what came of it."""
+    """One call of a plan, and what came of it.
+
+    Attributes:
+        placeholder: The name that stands for its result.
+        tool: The function's name.
+        source: The call as the plan wrote it.
+        needs: The placeholders that its arguments use.
+        args: Its positional arguments, with values in place of placeholders.
+        kwargs: Its keyword arguments, likewise.
+        status: "skipped" means that a call which it needs has no result.
+        result: What the tool returned.
+        error: Why it failed or was skipped, as the model is told.
+        exception: What the tool raised, with its traceback.
+        duration: How long the tool took.
+        reused: Whether the result is from an earlier plan for the question, so the tool did not run again.
+    """
 
     placeholder: str
     tool: str
     source: str
-    """The call as the plan wrote it."""
     needs: tuple[str, ...] = ()
-    """The placeholders that its arguments use."""
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     status: Literal["running", "ok", "failed", "skipped"] = "running"
     result: Any = None
     error: str | None = None
     exception: BaseException | None = field(default=None, repr=False, compare=False)
-    """What the tool raised, with its traceback."""
     duration: timedelta = timedelta(0)
     reused: bool = False
-    """The result is from an earlier plan for the same question, and the tool did not run again."""
 
 
 @dataclass
 class Repair:
-    """A plan that went back to the model, and why."""
+    """A plan that was set aside: its text, its `calls`, and the `problems` with it."""
 
     plan: str
     calls: list[Call]
@@ -50,7 +59,17 @@ class Repair:
 
 @dataclass
 class CoAReply:
-    """An answer and how it was reached. Unless `success`, `problems` says what stood in the way."""
+    """An answer and how it was reached.
+
+    Attributes:
+        answer: The answer, which `str(reply)` also gives.
+        plan: The last plan, as the model wrote it.
+        filled_plan: That plan with values in place of its placeholders.
+        calls: Its calls.
+        problems: What stood in the way of a whole answer.
+        repairs: The earlier plans.
+        usage: The tokens of planning and refining.
+    """
 
     answer: str
     plan: str = field(repr=False)
@@ -62,30 +81,34 @@ class CoAReply:
 
     @property
     def success(self) -> bool:
+        """Whether there is a whole answer."""
         return not self.problems
 
     def __str__(self) -> str:
         return self.answer
 
     def _repr_html_(self) -> str:
+        from langcode.coa._drawing import draw
+
         return draw(self)
 
 
 @dataclass(frozen=True)
-class CoAEvent:
+class CoAEvent(Event):
     """One thing that happened in a run. The two call events carry `call`, and the others `text`."""
 
     type: Literal["plan_text", "call_started", "call_finished", "repair", "filled_plan", "answer_text"]
     text: str = ""
     call: Call | None = None
+    time: datetime = field(default_factory=now, repr=False, compare=False)
 
-    def to_json(self) -> str:
-        """One line of JSON. A value with no JSON form appears as its text."""
+    def _json_fields(self) -> dict[str, Any]:
+        """A value with no JSON form appears as its text."""
         call = None
         if self.call is not None:
             fields = vars(self.call) | {"duration": self.call.duration / timedelta(milliseconds=1)}
             call = {name: _jsonable(value) for name, value in fields.items() if name != "exception"}
-        return json.dumps({"type": self.type, "version": JSON_VERSION, "text": self.text, "call": call})
+        return {"text": self.text, "call": call, "time": self.time}
 
 
 def _jsonable(value: Any) -> Any:

@@ -10,9 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from langcode._files import replacing
+from langcode._stored import check_version
 from langcode.context._passages import Passage
 from langcode.context._ranking import EmbeddingIndex, KeywordIndex
-from langcode.errors import DocsError
+from langcode.errors import DataError, DocsError
 
 _VERSION = 1
 _MANIFEST = "langcode-docs.json"
@@ -62,11 +63,10 @@ def read_pages(path: Path) -> tuple[dict[str, str], dict[str, str]]:
     """The pages and the failures."""
     with _opened(path) as archive:
         manifest = json.loads(archive.read(_MANIFEST))
-        if manifest["version"] > _VERSION:
-            raise DocsError(
-                f"{path} has version {manifest['version']}, and this langcode reads up to {_VERSION}. "
-                "Upgrade langcode."
-            )
+        try:
+            check_version(str(path), manifest["version"], _VERSION)
+        except DataError as error:
+            raise DocsError(str(error)) from None
         return dict(manifest["pages"]), dict(manifest["failures"])
 
 

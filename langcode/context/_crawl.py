@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import email.utils
 import mimetypes
 import posixpath
+import re
+import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from urllib.parse import urljoin
 
 import anyio
 import httpx2
 
+from langcode.context._collected import Collected
 from langcode.context._extract import FORMATS, Extractor, Format, extract, parse_html
-from langcode.context._haul import Haul
+from langcode.context._robots import MAX_BYTES, USER_AGENT, Robots
 from langcode.errors import DocsError, MissingExtraError
 
 _CONNECTIONS = 8
 _REDIRECTS = 10
 _PAGE_SECONDS = 60
+_FORBIDDEN = "The site's robots.txt forbids it."
+_RETRIES = 3
+_LONGEST_WAIT_SECONDS = 120
+# Any other suffix may end a page's name, as in `numpy.dot` or `Response.json`, so the server is asked.
+_NEVER_PAGES = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".ico", ".mp4", ".gz", ".whl", ".exe")
 _MEDIA_TYPES: dict[str, Format] = {
     "text/html": "html",
     "application/xhtml+xml": "html",
@@ -26,16 +36,16 @@ _MEDIA_TYPES: dict[str, Format] = {
 }
 
 
-async def crawl(address: str, depth: int, extractor: Extractor | None, haul: Haul) -> None:
+async def crawl(address: str, depth: int, extractor: Extractor | None, collected: Collected) -> None:
     try:
         start = httpx2.URL(address)
     except httpx2.InvalidURL as error:
         raise DocsError(f"A source is not a valid address: {error}") from error
     # As the client's own, credentials stay out of the pages' names, which a model reads.
     auth = (start.username, start.password) if start.userinfo else None
-    headers = {"User-Agent": "langcode"}
+    headers = {"User-Agent": USER_AGENT}
     async with httpx2.AsyncClient(auth=auth, headers=headers, timeout=_PAGE_SECONDS) as client:
-        await _Crawl(client, _plain(start), extractor, haul).run(depth)
+        await _Crawl(client, _plain(start), extractor, collected).run(depth)
 
 
 @dataclass
@@ -47,23 +57,28 @@ class _Page:
 
 class _Crawl:
     def __init__(
-        self, client: httpx2.AsyncClient, start: httpx2.URL, extractor: Extractor | None, haul: Haul
+        self, client: httpx2.AsyncClient, start: httpx2.URL, extractor: Extractor | None, collected: Collected
     ) -> None:
         self._client = client
         self._start = start
         self._prefix = _prefix_of(start)
         self._extractor = extractor
-        self._haul = haul
+        self._collected = collected
         self._seen = {_identity(start)}
         self._connections = anyio.Semaphore(_CONNECTIONS)
+        self._robots: Robots | None = None
+        self._next_request = 0.0
+        """The time before which the site has asked not to be sent anything."""
 
     async def run(self, depth: int) -> None:
         level = [self._start]
         for remaining in range(depth, -1, -1):
             links: set[str] = set()
+            if remaining < depth:
+                level = await self._allowed(level)
             try:
                 async with anyio.create_task_group() as group:
-                    for url in level[: self._haul.admit(str(self._start), len(level))]:
+                    for url in level[: self._collected.reserve_pages(str(self._start), len(level))]:
                         group.start_soon(self._visit, url, links if remaining else None)
             except* MissingExtraError as errors:
                 raise errors.exceptions[0] from None
@@ -72,10 +87,56 @@ class _Crawl:
             if not level:
                 break
 
+    async def _allowed(self, links: list[httpx2.URL]) -> list[httpx2.URL]:
+        """Those that robots.txt allows. It is about following links, so the address given is always read."""
+        if self._robots is None:
+            self._robots = await self._read_robots()
+        allowed = []
+        for url in links:
+            if self._robots.allows(url.raw_path.decode()):
+                allowed.append(url)
+            else:
+                self._collected.failures[str(url)] = _FORBIDDEN
+        return allowed
+
+    async def _read_robots(self) -> Robots:
+        url, content = self._prefix.copy_with(raw_path=b"/robots.txt"), bytearray()
+        # A site that cannot give the file has no rules, and each page will report its own failure.
+        with contextlib.suppress(httpx2.HTTPError, httpx2.InvalidURL, DocsError):
+            for _ in range(_REDIRECTS):
+                async with self._get(url) as response:
+                    if response.has_redirect_location:
+                        url = url.join(response.headers["location"])
+                        if url.netloc == self._prefix.netloc:
+                            continue
+                    elif response.is_success:
+                        async for chunk in response.aiter_bytes():
+                            content += chunk
+                            if len(content) >= MAX_BYTES:
+                                break
+                break
+        return Robots(content[:MAX_BYTES].decode("utf-8-sig", "replace"))
+
+    @contextlib.asynccontextmanager
+    async def _get(self, url: httpx2.URL) -> AsyncIterator[httpx2.Response]:
+        """Request a page, as slowly as the site asks. One answer to slow down holds back every request."""
+        for retries in range(_RETRIES + 1):
+            while (wait := self._next_request - anyio.current_time()) > 0:
+                await anyio.sleep(wait)
+            self._next_request = anyio.current_time() + (self._robots.delay_seconds if self._robots else 0)
+            async with self._client.stream("GET", url) as response:
+                asked = _retry_after(response)
+                is_busy = response.status_code == 429 or (response.status_code == 503 and asked is not None)
+                if not is_busy or retries == _RETRIES:
+                    yield response
+                    return
+            wait = 2.0**retries if asked is None else asked
+            if wait > _LONGEST_WAIT_SECONDS:
+                raise DocsError(f"HTTP {response.status_code}: the site asks for a wait of {wait:,.0f} s.")
+            self._next_request = max(self._next_request, anyio.current_time() + wait)
+
     def _wanted(self, url: httpx2.URL) -> bool:
-        suffix = posixpath.splitext(url.path)[1].lower()
-        is_asset = suffix not in FORMATS and suffix in mimetypes.types_map
-        return self._within(url) and not is_asset and self._is_new(url)
+        return self._within(url) and not url.path.lower().endswith(_NEVER_PAGES) and self._is_new(url)
 
     def _is_new(self, url: httpx2.URL) -> bool:
         known = len(self._seen)
@@ -89,21 +150,22 @@ class _Crawl:
 
     async def _visit(self, url: httpx2.URL, links: set[str] | None) -> None:
         async with self._connections:
-            with self._haul.reading(str(url)):
+            with self._collected.reading(str(url)):
                 if (found := await self._follow(url)) is None:
                     return
                 url, page = found
                 if links is not None and page.form == "html":
                     links |= _links(url, page)
-                self._haul.add(
+                self._collected.add(
                     str(url), await extract(page.content, page.form, self._extractor, page.encoding)
                 )
 
     async def _follow(self, url: httpx2.URL) -> tuple[httpx2.URL, _Page] | None:
-        """The page at the end of the redirects, unless it is read under another address."""
+        """The page at the end of the redirects, unless it is a download or is read under another address."""
         is_start, own = url is self._start, {_identity(url)}
         for _ in range(_REDIRECTS):
-            answer = await self._fetch(url)
+            if (answer := await self._fetch(url, is_start)) is None:
+                return None
             if isinstance(answer, _Page):
                 return url, answer
             target = _plain(url.join(answer))
@@ -118,19 +180,23 @@ class _Crawl:
             url = target
         raise DocsError(f"It redirects more than {_REDIRECTS} times.")
 
-    async def _fetch(self, url: httpx2.URL) -> _Page | str:
-        """The page, or the address that it redirects to."""
-        self._haul.spend(0, 0)
-        async with self._client.stream("GET", url) as response:
+    async def _fetch(self, url: httpx2.URL, is_start: bool) -> _Page | str | None:
+        """The page, the address that it redirects to, or None for a linked file such as a CSV or a ZIP."""
+        self._collected.count_bytes(0, 0)
+        if self._robots is not None and not self._robots.allows(url.raw_path.decode()):
+            raise DocsError(_FORBIDDEN)
+        async with self._get(url) as response:
             if response.has_redirect_location:
                 return response.headers["location"]
             if not response.is_success:
                 raise DocsError(f"HTTP {response.status_code} {response.reason_phrase}")
+            if not is_start and _is_download(response):
+                return None
             form = _format_of(response)
             content = bytearray()
             async for chunk in response.aiter_bytes():
                 content += chunk
-                self._haul.spend(len(chunk), len(content))
+                self._collected.count_bytes(len(chunk), len(content))
         page = _Page(bytes(content), form, response.charset_encoding)
         if form == "html":
             refresh = parse_html(page.content, page.encoding).meta_refresh(str(url))
@@ -139,8 +205,27 @@ class _Crawl:
         return page
 
 
+def _retry_after(response: httpx2.Response) -> float | None:
+    """The seconds that a Retry-After header asks for, as a number or as a date."""
+    value = response.headers.get("retry-after", "")
+    if date := email.utils.parsedate_tz(value):
+        return email.utils.mktime_tz(date) - time.time()
+    return float(value) if re.fullmatch(r"\d+(\.\d+)?", value) else None
+
+
+def _media_type(response: httpx2.Response) -> str:
+    return str(response.headers.get("content-type", "").partition(";")[0].strip().lower())
+
+
+def _is_download(response: httpx2.Response) -> bool:
+    suffix = posixpath.splitext(response.url.path)[1].lower()
+    return (
+        suffix in mimetypes.types_map and suffix not in FORMATS and _media_type(response) not in _MEDIA_TYPES
+    )
+
+
 def _format_of(response: httpx2.Response) -> Format:
-    media_type = response.headers.get("content-type", "").partition(";")[0].strip().lower()
+    media_type = _media_type(response)
     form = _MEDIA_TYPES.get(media_type) or FORMATS.get(posixpath.splitext(response.url.path)[1].lower())
     if form is None and not media_type.startswith("text/"):
         raise DocsError(f"Its type, {media_type or 'which is not given'}, is not one that can be read.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from itertools import chain, zip_longest
@@ -13,13 +12,15 @@ from typing import Any, Self
 
 import anyio
 
+from langcode._arguments import check_count
 from langcode._concurrency import call_user, callers
 from langcode._durations import Duration, describe, to_seconds
+from langcode._log import log
 from langcode._progress import progress_bar
 from langcode.context._archive import is_archive
+from langcode.context._collected import Collected
 from langcode.context._extract import Extractor
-from langcode.context._haul import Haul
-from langcode.context._loading import Location, Source, check_count, read_source
+from langcode.context._loading import Location, Source, read_source
 from langcode.context._passages import Passage
 from langcode.context._ranking import Embed, embed_with_openai
 from langcode.context._search import Search
@@ -35,14 +36,19 @@ _ANSWER_FROM_DOCS = (
     "If they do not hold the answer, say so."
 )
 
-logger = logging.getLogger("langcode.context")
-
 
 class Docs:
-    """Pages of text by name. They are sent whole if they fit in `max_chars`, else as `top_k` passages.
+    """Documentation for a model. It is sent whole if it fits, and otherwise as its best passages.
 
-    Passages are ranked by BM25, by `embedding` (a model's name, or a function from texts to vectors), or by
-    `retriever` (a function of the query and a count, that returns strings or `Passage`s).
+    Args:
+        pages: The text of each page, by its name. `Docs.load` reads them from sources.
+        max_chars: The most text that a model is sent.
+        top_k: How many passages are sent when the whole does not fit.
+        embedding: Ranks passages in place of BM25: a model's name, or a function from texts to vectors.
+        retriever: Finds passages in place of `pages`: a function of the query and a count.
+
+    Raises:
+        UsageError: An option cannot be right.
     """
 
     def __init__(
@@ -75,7 +81,7 @@ class Docs:
 
     @classmethod
     def load(cls, *sources: Location | Source, **options: Any) -> Self:
-        """Read sites, files, folders, modules and saved docs. The options are those of `aload`."""
+        """Read sites, files, folders, modules and saved docs. Takes, returns and raises as `aload` does."""
         return callers.run(functools.partial(cls.aload, *sources, **options))
 
     @classmethod
@@ -90,10 +96,23 @@ class Docs:
         progress: bool | None = None,
         **settings: Any,
     ) -> Self:
-        """Read the sources. `settings` go to `Docs`, and the three limits are for the load as a whole.
+        """Read sites, files, folders, modules and saved docs. The limits are for the load as a whole.
 
-        `depth` counts links, subfolders or submodules: 0 is the page, folder or module alone. `extractor` is
-        a CSS selector for an HTML page's content, or a function from a page's source to its text.
+        Args:
+            *sources: Addresses, paths, modules or their names, or `Source`s.
+            depth: How far to follow links, subfolders or submodules. 0 is the page, folder or module alone.
+            extractor: A CSS selector for an HTML page's content, or a function from a page's source to text.
+            max_pages: The most pages to read.
+            max_bytes: The most bytes to read.
+            timeout: The longest time to take, in milliseconds or as a `timedelta`.
+            progress: Whether to show a progress bar. None shows one in a terminal or a notebook.
+            **settings: The options of `Docs`.
+
+        Returns:
+            What was read. `failures` says why each other page was not.
+
+        Raises:
+            DocsError: A source does not exist, or no text could be read at all.
         """
         if not sources:
             raise UsageError("Docs.load needs a source: an address, a file, a folder or a module.")
@@ -103,28 +122,32 @@ class Docs:
         cls(**settings)  # A bad setting is refused now, and not after a long crawl.
         listed = [each if isinstance(each, Source) else Source(each, depth, extractor) for each in sources]
         with progress_bar("Reading docs", progress) as on_progress:
-            haul = Haul(max_pages, max_bytes, on_progress)
+            collected = Collected(max_pages, max_bytes, on_progress)
             unread = list(listed)
             with anyio.move_on_after(seconds):
                 for source in listed:
                     own_depth = depth if source.depth is None else source.depth
-                    await read_source(source.location, own_depth, source.extractor or extractor, haul)
+                    await read_source(source.location, own_depth, source.extractor or extractor, collected)
                     unread.pop(0)
         for source in unread:
-            haul.failures[str(source)] = (
+            collected.failures[str(source)] = (
                 f"Not read to its end: the load reached its {describe(seconds or 0)}."
             )
-        return await cls._from_haul(haul, listed, settings)
+        return await cls._from_collected(collected, listed, settings)
 
     @classmethod
-    async def _from_haul(cls, haul: Haul, sources: list[Source], settings: dict[str, Any]) -> Self:
-        failures = dict(sorted(haul.failures.items()))
+    async def _from_collected(
+        cls, collected: Collected, sources: list[Source], settings: dict[str, Any]
+    ) -> Self:
+        failures = dict(sorted(collected.failures.items()))
         reasons = "".join(f"\n  {name}: {why}" for name, why in list(failures.items())[:5])
-        if not haul.pages:
+        if not collected.pages:
             raise DocsError(f"No text could be read from {', '.join(map(str, sources))}.{reasons}")
         if failures:
-            logger.warning("%d of the docs' pages failed, as `failures` lists:%s", len(failures), reasons)
-        docs = cls(haul.pages, **settings)
+            log.getChild("context").warning(
+                "%d of the docs' pages failed, as `failures` lists:%s", len(failures), reasons
+            )
+        docs = cls(collected.pages, **settings)
         docs.failures = failures
         first = sources[0].location
         if len(sources) == 1 and not isinstance(first, ModuleType):
@@ -139,10 +162,11 @@ class Docs:
         return _joined(Passage(text, source) for source, text in self.pages.items())
 
     def search(self, query: str, top_k: int | None = None) -> list[Passage]:
-        """The passages that match best, the best first."""
+        """Return up to `top_k` passages that match, the best first. Raises `DocsError` if ranking fails."""
         return callers.run(self.asearch, query, top_k)
 
     async def asearch(self, query: str, top_k: int | None = None) -> list[Passage]:
+        """The async form of `search`."""
         count = self.top_k if top_k is None else top_k
         check_count("top_k", count)
         if self._retriever is None:
@@ -155,10 +179,11 @@ class Docs:
         raise DocsError(f"A retriever must return a list of strings or Passages, not {found!r:.100}.")
 
     def context(self, question: str, error: str | None = None) -> str:
-        """What a model is sent: all the text if it fits, else the best passages for question and error."""
+        """Return what a model is sent: all the text if it fits, else the best passages for both texts."""
         return callers.run(self.acontext, question, error)
 
     async def acontext(self, question: str, error: str | None = None) -> str:
+        """The async form of `context`."""
         if self.pages and len(self.text) <= self.max_chars:
             return self.text
         return await self._excerpts(question, error, self.top_k)
@@ -178,10 +203,18 @@ class Docs:
         return _joined(kept or found[:1])[: self.max_chars]
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the pages and their index to one file, which `load` takes as a source."""
+        """Write the pages and their index to one file, which `load` takes as a source.
+
+        Returns:
+            The file's path.
+
+        Raises:
+            DocsError: The file cannot be written.
+        """
         return callers.run(self.asave, path)
 
     async def asave(self, path: str | os.PathLike[str]) -> Path:
+        """The async form of `save`."""
         target = Path(path).expanduser()
         await self._search.save(target, self.failures)
         return target
@@ -189,9 +222,16 @@ class Docs:
     def as_tool(
         self, name: str, description: str, *, model: ModelLike | None = None, top_k: int | None = None
     ) -> Tool:
-        """An async tool that has `model` answer a question from these docs.
+        """Make an async tool that has a model answer a question from these docs.
 
-        With `top_k` the model is sent that many passages, and otherwise the `context`.
+        Args:
+            name: The tool's name.
+            description: What the model that calls the tool is told about it.
+            model: The model that answers.
+            top_k: How many passages that model is sent. By default it gets the `context`.
+
+        Returns:
+            A tool that raises `ModelError` unless it gets a whole answer.
         """
         if top_k is not None:
             check_count("top_k", top_k)
@@ -206,9 +246,8 @@ class Docs:
                 ]
             )
             reply = await answerer.generate(request)
-            if reply.finish != "stop" or not reply.text.strip():
-                cause = {"length": "was cut off by the token limit", "refusal": "was a refusal"}
-                raise ModelError(f"The answer from {name} {cause.get(reply.finish, 'was empty')}.")
+            if not reply.is_whole or not reply.text.strip():
+                raise ModelError(f"{name} has no answer. {reply.problem or 'The reply was empty.'}")
             return reply.text.strip()
 
         return Tool(answer, name, description)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from langcode._concurrency import call_user
 from langcode._extras import needs_extra
+from langcode._text import clip
 from langcode.errors import DocsError
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ FORMATS: dict[str, Format] = {
 _OUTPUT_CHARS = 1000
 # Tried in order. Scoring by text density is not among them: on API pages it keeps one example and no more.
 _CONTENT = ("[role=main]", "main", "body")
-_FURNITURE = "script, style, noscript, template, svg, nav, button, [role=navigation], [role=search]"
+_NOT_CONTENT = "script, style, noscript, template, svg, nav, button, [role=navigation], [role=search]"
 _AROUND_CONTENT = "body > header, body > footer, body > aside"
 _DECORATION = ".headerlink, .hash-link, .viewcode-link, .linenos, .lineno"
 
@@ -80,7 +81,7 @@ def _html(content: bytes, encoding: str | None, selector: str | None) -> str:
         heading.text = str(term.attrs["id"])
         term.insert_before(heading)
     if selector is None:
-        page.remove(f"{_FURNITURE}, {_AROUND_CONTENT}")
+        page.remove(f"{_NOT_CONTENT}, {_AROUND_CONTENT}")
         parts = next(filter(None, map(page.select, _CONTENT)), [])[:1]
     elif not (parts := page.select(selector)):
         raise DocsError(f"Nothing in the page matches the selector {selector!r}.")
@@ -111,7 +112,7 @@ def _notebook(source: str) -> str:
             parts.append(_fenced(cell.source, language))
             shown = (each.get("text") or each.get("data", {}).get("text/plain", "") for each in cell.outputs)
             if output := "".join(shown).rstrip():
-                parts.append(_fenced(output[:_OUTPUT_CHARS], "output"))
+                parts.append(_fenced(clip(output, _OUTPUT_CHARS), "output"))
     return "\n\n".join(parts)
 
 

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
+from langcode._arguments import check_count
 from langcode._concurrency import call_user
 from langcode._extras import needs_extra
 from langcode.context._archive import is_archive, read_pages
+from langcode.context._collected import Collected
 from langcode.context._extract import FORMATS, Extractor, extract
-from langcode.context._haul import Haul
 from langcode.context._modules import describe_module, submodules
-from langcode.errors import DocsError, UsageError, UsageTypeError
+from langcode.errors import DocsError, UsageTypeError
 
 Location = str | os.PathLike[str] | ModuleType
 
@@ -24,7 +25,13 @@ _SKIPPED_FOLDERS = {"node_modules", "__pycache__", "_sources", "_static"}
 
 @dataclass(frozen=True)
 class Source:
-    """An address, a path or a module, with a depth or an extractor of its own."""
+    """An address, a path or a module, with a depth or an extractor of its own.
+
+    Attributes:
+        location: What to read.
+        depth: In place of the `depth` given to `Docs.load`.
+        extractor: In place of its `extractor`.
+    """
 
     location: Location
     depth: int | None = None
@@ -46,50 +53,49 @@ class Source:
         return re.sub(r"(?<=://)[^/]*@", "", name)
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
-        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-
-
-async def read_source(location: Location, depth: int, extractor: Extractor | None, haul: Haul) -> None:
+async def read_source(
+    location: Location, depth: int, extractor: Extractor | None, collected: Collected
+) -> None:
     if isinstance(location, ModuleType):
-        await _read_modules(location, depth, haul)
+        await _read_modules(location, depth, collected)
     elif isinstance(location, str) and re.match("https?://", location, re.IGNORECASE):
         with needs_extra("docs", "Reading a site"):
             from langcode.context._crawl import crawl
 
-        await crawl(location, depth, extractor, haul)
+        await crawl(location, depth, extractor, collected)
     elif is_archive(path := Path(location).expanduser()):
         pages, failures = await call_user(read_pages, path)
-        haul.pages |= pages
-        haul.failures |= failures
+        collected.pages |= pages
+        collected.failures |= failures
     elif location and os.path.exists(path):
-        await _read_files(path, depth, extractor, haul)
+        await _read_files(path, depth, extractor, collected)
     elif isinstance(location, str) and all(map(str.isidentifier, location.split("."))):
-        await _read_modules(await call_user(_import, location), depth, haul)
+        await _read_modules(await call_user(_import, location), depth, collected)
     else:
         raise DocsError(
             f"There is no file or folder {str(location)!r}. A site starts with http:// or https://."
         )
 
 
-async def _read_files(root: Path, depth: int, extractor: Extractor | None, haul: Haul) -> None:
-    paths = list(_walk(root, depth, haul)) if root.is_dir() else [root]
+async def _read_files(root: Path, depth: int, extractor: Extractor | None, collected: Collected) -> None:
+    paths = list(_walk(root, depth, collected)) if root.is_dir() else [root]
     if not paths:
-        haul.failures[str(root)] = f"The folder has no file that ends in {', '.join(FORMATS)}."
-    for path in paths[: haul.admit(str(root), len(paths))]:
-        with haul.reading(path.as_posix()):
+        collected.failures[str(root)] = f"The folder has no file that ends in {', '.join(FORMATS)}."
+    for path in paths[: collected.reserve_pages(str(root), len(paths))]:
+        with collected.reading(path.as_posix()):
             if not path.is_file():
                 raise DocsError("This is not a regular file.")
             size = path.stat().st_size
-            haul.spend(size, size)
+            collected.count_bytes(size, size)
             form = FORMATS.get(path.suffix.lower(), "text")
-            haul.add(path.as_posix(), await extract(await call_user(path.read_bytes), form, extractor, None))
+            collected.add(
+                path.as_posix(), await extract(await call_user(path.read_bytes), form, extractor, None)
+            )
 
 
-def _walk(root: Path, depth: int, haul: Haul) -> Iterator[Path]:
+def _walk(root: Path, depth: int, collected: Collected) -> Iterator[Path]:
     def unreadable(error: OSError) -> None:
-        haul.failures[error.filename] = str(error.strerror)
+        collected.failures[error.filename] = str(error.strerror)
 
     for folder, folders, files in os.walk(root, onerror=unreadable):
         here = Path(folder)
@@ -111,17 +117,17 @@ def _import(name: str) -> ModuleType:
         raise DocsError(f"{name!r} is not a file or a folder, and importing it failed: {error}.") from error
 
 
-async def _read_modules(root: ModuleType, depth: int, haul: Haul) -> None:
+async def _read_modules(root: ModuleType, depth: int, collected: Collected) -> None:
     described: dict[int, object] = {}
     level = [root.__name__]
     for _ in range(depth + 1):
-        names, level = level[: haul.admit(root.__name__, len(level))], []
+        names, level = level[: collected.reserve_pages(root.__name__, len(level))], []
         for name in names:
-            with haul.reading(name):
+            with collected.reading(name):
                 module = root if name == root.__name__ else await call_user(importlib.import_module, name)
                 text = await call_user(describe_module, module, described)
-                haul.spend(len(text), len(text))
-                haul.add(name, text)
+                collected.count_bytes(len(text), len(text))
+                collected.add(name, text)
                 level += submodules(module)
         if not level:
             break

@@ -14,16 +14,18 @@ from langcode.context._ranking import Embed, EmbeddingIndex, KeywordIndex
 
 
 class Search:
+    """Finds the passages of some pages that best match a query."""
+
     def __init__(self, pages: Mapping[str, str], embed: Embed | None) -> None:
         self._pages = pages
         self._embed = embed
         self._passages: list[Passage] | None = None
         self._keywords: KeywordIndex | None = None
         self._vectors: EmbeddingIndex | None = None
-        self._turn: dict[None, Future[None]] = {}
+        self._holder: dict[None, Future[None]] = {}
 
     async def passages(self) -> list[Passage]:
-        async with self._alone():
+        async with self._locked():
             if self._passages is None:
                 self._passages = await call_user(self._split)
             return self._passages
@@ -55,28 +57,28 @@ class Search:
 
     async def _keyword_index(self) -> KeywordIndex:
         passages = await self.passages()
-        async with self._alone():
+        async with self._locked():
             if self._keywords is None:
                 self._keywords = await call_user(KeywordIndex.build, list(map(_indexed, passages)))
             return self._keywords
 
     async def _embedding_index(self, embed: Embed) -> EmbeddingIndex:
         passages = await self.passages()
-        async with self._alone():
+        async with self._locked():
             if self._vectors is None:
                 self._vectors = await EmbeddingIndex.build(list(map(_indexed, passages)), embed)
             return self._vectors
 
     @asynccontextmanager
-    async def _alone(self) -> AsyncIterator[None]:
-        """A lock for callers on any thread and loop, which pickles when it is free, as Dask needs."""
+    async def _locked(self) -> AsyncIterator[None]:
+        """A lock for callers on any thread and loop. Unlike `Lock`, it pickles, as Dask needs."""
         mine: Future[None] = Future()
-        while (holder := self._turn.setdefault(None, mine)) is not mine:
+        while (holder := self._holder.setdefault(None, mine)) is not mine:
             await wait(holder)
         try:
             yield
         finally:
-            self._turn.pop(None).set_result(None)
+            self._holder.pop(None).set_result(None)
 
 
 def _indexed(passage: Passage) -> str:

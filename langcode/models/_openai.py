@@ -22,6 +22,7 @@ from langcode._concurrency import Job, callers, waker
 from langcode._durations import to_seconds
 from langcode._log import log
 from langcode._text import clip
+from langcode._tracing import Span, trace_model_call
 from langcode.errors import ModelError, UsageError, UsageTypeError
 from langcode.models._protocol import ModelReply, ModelRequest, OnText, ToolRefusedError, Usage
 from langcode.models._refusals import Refusal, image_ids, images_to_drop, redact, without_images
@@ -145,11 +146,13 @@ class OpenAIModel:
             ToolRefusedError: The server might take the request without its tool.
             ModelError: There is no reply, even after the retries. `status` has the server's HTTP status.
         """
-        # The SDK's transport leaves async generators open, which trio objects to, so it runs on our loop.
-        if on_text is None:
-            reply = await callers.arun(self._generate, request, None)
-        else:
-            reply = await _relay(functools.partial(self._generate, request), on_text)
+        with trace_model_call(self.name) as span:
+            # The SDK's transport leaves async generators open, which trio objects to, so it runs on our loop.
+            if on_text is None:
+                reply = await callers.arun(self._generate, request, None)
+            else:
+                reply = await _relay(functools.partial(self._generate, request), on_text)
+            self._record(span, request, reply)
         if not _was_cut(request, reply.usage):
             return reply
         message = (
@@ -160,6 +163,22 @@ class OpenAIModel:
         log.warning(message)
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         return dataclasses.replace(reply, prompt_was_cut=True)
+
+    def _record(self, span: Span, request: ModelRequest, reply: ModelReply) -> None:
+        def message(role: str, text: str) -> Json:
+            return {"role": role, "parts": [{"type": "text", "content": text}]}
+
+        span.usage(reply.usage.input_tokens, reply.usage.output_tokens)
+        span.set({"gen_ai.response.finish_reasons": [reply.finish]})
+        span.set(
+            {f"gen_ai.request.{name}": self.settings.get(name) for name in ("max_tokens", "temperature")}
+        )
+        if span.wants_content:
+            span.content(
+                "gen_ai.input.messages", [message(m["role"], m["content"]) for m in request.messages]
+            )
+            answer = message("assistant", reply.tool_arguments or reply.text)
+            span.content("gen_ai.output.messages", [answer | {"finish_reason": reply.finish}])
 
     async def _generate(self, request: ModelRequest, on_text: OnText | None) -> ModelReply:
         self.check_key()

@@ -32,7 +32,8 @@ class ThinkingFilter:
 
     Attributes:
         thinks_first: Whether replies begin in thought with no opening tag, because the chat template put that
-            tag in the prompt. Streamed text is then held until the closing tag. One such reply sets this.
+            tag in the prompt. Streamed text is then held until the closing tag. One such reply sets this,
+            and its own stream ends at the tag.
     """
 
     def __init__(self, thinks_first: bool = False) -> None:
@@ -84,7 +85,7 @@ class _Splitter:
         self._unread = ""
         self._closing_tag: str | None = None
         self._mention: int | None = None  # Where in `thinking` a tag in the middle of a line is.
-        self._saw_opening_tag = self._has_words = False
+        self._saw_opening_tag = self._has_words = self._released_thinking = False
         self._line = _Line()
 
     def feed(self, piece: str) -> str:
@@ -111,6 +112,8 @@ class _Splitter:
         return self._release()
 
     def _release(self) -> str:
+        if self._released_thinking:  # The listener would take the answer for more of the same text.
+            return ""
         start, self._released = self._released, len(self.answer)
         return "".join(self.answer[start:])
 
@@ -160,6 +163,7 @@ class _Splitter:
         if is_code or self._saw_opening_tag or self.began_in_thought:
             return False
         self.thinking += [*self.answer, ""]
+        self._released_thinking = self._released > 0
         self.answer, self._released, self._line = [], 0, _Line()
         self.began_in_thought, self._holding, self._has_words = True, False, False
         return True

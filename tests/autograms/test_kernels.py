@@ -2,13 +2,15 @@
 
 import gc
 import os
+import threading
 from datetime import timedelta
 
+import anyio
 import pytest
 
-from langcode.autograms import AutogramConfig, read_autogram
-from langcode.errors import SessionClosedError
-from langcode.jupyter import Jupyter
+from langcode.autograms import AutogramConfig, MemoryObject, read_autogram
+from langcode.errors import CheckpointError, SessionClosedError
+from langcode.jupyter import ExecutionResult, Jupyter
 from langcode.models import ScriptedModel
 from tests.autograms.support import say, talk
 
@@ -69,3 +71,69 @@ def test_code_agent_retries_in_a_kernel_of_its_own_by_default():
     memory.close()
     assert text == "42 True print(6 * 7)"
     assert "Six sevens?" in str(model.requests[0].messages)
+
+
+class Plain:
+    """An executor with nothing but `run_cell`."""
+
+    def __init__(self, session):
+        self._session = session
+
+    def run_cell(self, code, timeout=None):
+        return self._session.run_cell(code, timeout)
+
+
+def test_any_object_with_run_cell_serves_both_kinds_of_node(jupyter):
+    source = """
+        exec_node(action="run_code", instruction="six = 6")
+        out = exec_node(action="code_agent", instruction="Six sevens?")
+    """
+    autogram = read_autogram(source, ScriptedModel(["```python\nprint(six * 7)\n```"]), None, Plain(jupyter))
+    assert autogram.reply()[1].get_variable_dict() == {"out": "42"}
+    with pytest.raises(CheckpointError, match=r"Plain has no save\(\)"):
+        read_autogram(CONSOLE, jupyter=Plain(jupyter)).reply()[1].save_kernel("unused")
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_an_async_executor_is_opened_used_and_closed_on_the_callers_loop(backend):
+    threads = []
+
+    class Echo:
+        closed = None
+
+        async def run_cell(self, code, timeout=None):
+            threads.append(threading.get_ident())
+            return ExecutionResult(text=code)
+
+        async def aclose(self):
+            threads.append(threading.get_ident())
+            Echo.closed.set()
+
+    async def open_echo():
+        threads.append(threading.get_ident())
+        return Echo()
+
+    async def converse():
+        Echo.closed, autogram = anyio.Event(), read_autogram(CONSOLE, jupyter=open_echo)
+        text, memory = await autogram.areply("hello", (await autogram.areply())[1])
+        await autogram.areply("bye", memory)
+        await Echo.closed.wait()
+        return text
+
+    assert anyio.run(converse, backend=backend) == "hello True"
+    assert threads == [threading.get_ident()] * 4
+
+
+def test_a_saved_conversation_resumes_with_its_kernels_variables(tmp_path):
+    autogram, path = read_autogram(CONSOLE), tmp_path / "kernel.state"
+    _, memory = talk(autogram, "x = 6; answer = lambda: x * 7; spent = (n for n in 'ab')")
+    saved = memory.to_json()
+    assert list(memory.save_kernel(path)) == ["spent"]
+    memory.close()
+
+    memory = MemoryObject.from_json(saved, autogram)
+    assert list(anyio.run(memory.aload_kernel, path)) == ["spent"]
+    assert autogram.reply("answer()", memory)[0] == "42 True"
+    autogram.reply("bye", memory)
+    before = path.read_bytes()
+    assert memory.save_kernel(path) == {} and path.read_bytes() == before

@@ -131,3 +131,77 @@ def test_without_the_extra(tmp_path, monkeypatch):
     assert autogram._repr_html_() is None
     with pytest.raises(MissingExtraError, match=r"\[graph\]"):
         visualize_autogram(autogram, tmp_path / "fib")
+
+
+REWRITTEN = """
+def ask(a, b):
+    return exec_node(action="chat", instruction="Ask for $a times $b.")
+def check(path):
+    try:
+        with open(path) as file:
+            if ask(1, 2) == file.read():
+                return True
+    except OSError as error:
+        ask(error, 0)
+    finally:
+        print("done")
+score = sum([ask(a, b) for a, b in [(3, 4), (6, 7)] if a])
+score += ask(1, 1)
+match check("answers"):
+    case True:
+        exec_node(action="thought", instruction="Well done.")
+"""
+
+
+def test_the_authors_own_code_is_shown_with_a_legend(page, tmp_path):
+    show(page, compiled(REWRITTEN)[0], tmp_path / "a")
+    texts = page.locator(".node text").all_text_contents()
+    assert [text for text in texts if "__" in text] == []
+    assert {"ask(a, b)", "except OSError", "with open(path) as file", "case True"} <= set(texts)
+    keys = page.locator(".key").evaluate_all("all => all.map(key => getComputedStyle(key).backgroundColor)")
+    fills = page.locator(".node:not(.end) rect").evaluate_all(
+        "all => all.map(it => getComputedStyle(it).fill)"
+    )
+    assert len(set(fills)) == 5 and set(fills) <= set(keys)
+
+
+def test_without_scripts_the_graph_is_whole_and_says_why(page, tmp_path):
+    frame = compiled(INTERVIEW)[0]._repr_html_().replace("allow-scripts", "")
+    page.set_content(frame)
+    inside = page.frame_locator("iframe")
+    assert inside.get_by_text("Scripts are blocked").is_visible() and inside.locator("#fit").is_hidden()
+    whole, drawing = inside.locator("svg").bounding_box(), inside.locator("#view").bounding_box()
+    assert (
+        whole["x"] <= drawing["x"] and drawing["x"] + drawing["width"] <= whole["x"] + whole["width"] <= 1280
+    )
+    assert drawing["y"] + drawing["height"] <= whole["y"] + whole["height"]
+
+
+def test_the_keyboard_and_a_pinch(page, tmp_path):
+    show(page, compiled(INTERVIEW)[0], tmp_path / "a")
+    page.locator("#fit").focus()
+    frame = page.locator("svg").bounding_box()
+    for _ in range(25):
+        page.keyboard.press("Tab")
+        node = page.locator(".node:focus rect").bounding_box()
+        assert 0 <= node["x"] <= 1280 - node["width"] and frame["y"] <= node["y"] <= 800 - node["height"]
+    page.keyboard.press("Space")
+    assert page.locator("aside").is_visible()
+
+    touch = page.context.new_cdp_session(page)
+    for kind, half in [("touchStart", 50), ("touchMove", 100), ("touchEnd", None)]:
+        points = [{"x": 400 + side * half, "y": 400, "id": side + 1} for side in (-1, 1) if half]
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+    assert page.locator(".node.chosen rect").bounding_box()["width"] == pytest.approx(
+        2 * node["width"], rel=0.05
+    )
+
+
+def test_a_notebooks_dark_theme_reaches_the_frame(page):
+    page.emulate_media(color_scheme="null")
+    page.set_content(f'<body data-jp-theme-light="false">{compiled(FIBONACCI)[0]._repr_html_()}')
+    body = page.frame_locator("iframe").locator("body")
+    paper = "it => getComputedStyle(it).backgroundColor"
+    assert body.evaluate(paper) == "rgb(21, 24, 30)"
+    body.get_by_label("Other theme").check()
+    assert body.evaluate(paper) == "rgb(255, 255, 255)"

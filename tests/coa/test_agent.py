@@ -17,7 +17,7 @@ FILLED = "Sally has [FUNC add(3, 2) = 5] apples,\nthen [FUNC multiply(5, 3) = 15
 
 
 def test_public_names():
-    names = {"Call", "CoAAgent", "CoAEvent", "CoAReply", "Step", "parse_plan", "python_tool"}
+    names = {"Call", "CoAAgent", "CoAEvent", "CoAReply", "Repair", "Step", "parse_plan", "python_tool"}
     assert set(langcode.coa.__all__) == names
 
 
@@ -53,7 +53,7 @@ def test_the_answer_is_not_parsed():
 def test_an_empty_or_unfinished_answer():
     assert CoAAgent(ScriptedModel([PLAN, ""]), TOOLS).run("q").answer == run(PLAN).answer
     reply = CoAAgent(ScriptedModel([PLAN, ModelReply("She has 1", finish="length")]), TOOLS).run("q")
-    assert reply.problems == ["The answer was cut off at the model's token limit."]
+    assert reply.problems == ["The model's reply was cut off at its token limit."]
 
 
 def test_a_long_result_is_cut_for_the_model_and_whole_for_tools():
@@ -121,7 +121,8 @@ async def test_async_forms():
 def test_event_json_matches_its_fixture():
     call = Call("y2", "add", "[FUNC add(y1, b=2) = y2]", ("y1",), (1,), {"b": 2}, "ok", 3)
     stored = (Path(__file__).parent / "fixtures" / "event-v1.json").read_text()
-    assert json.loads(CoAEvent("call_finished", call=call).to_json()) == json.loads(stored)
+    event = CoAEvent("call_finished", call=call)
+    assert json.loads(event.to_json()) == json.loads(stored) | {"time": event.time.isoformat()}
 
 
 @pytest.mark.parametrize(

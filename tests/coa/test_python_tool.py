@@ -1,6 +1,7 @@
 import pytest
 
 from langcode.coa import python_tool
+from langcode.jupyter.client import as_async
 from tests.coa.kit import TOOLS, agent_for, run
 
 
@@ -42,3 +43,19 @@ def test_errors_go_back_to_the_model_and_a_timeout_stops_the_cell(jupyter):
     assert "ZeroDivisionError" in run('[FUNC python("1 / 0") = y1]', tools=tools).problems[0]
     assert "did not finish" in run('[FUNC python("while True: pass") = y1]', tools=tools, timeout=300).answer
     assert run('[FUNC python("6 * 7") = y1]', tools=tools).answer == "42"
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_any_object_with_run_cell(jupyter, is_async):
+    class Sync:
+        def run_cell(self, code, timeout=None):
+            return jupyter.run_cell(code, timeout)
+
+    class Async:
+        async def run_cell(self, code, timeout=None):
+            return await as_async(jupyter).run_cell(code, timeout)
+
+    tools = [*TOOLS, python_tool(Async() if is_async else Sync())]
+    plan = """[FUNC echo("'") = y1] [FUNC python("[y1, n]", n=2) = y2] [FUNC python("range") = y3]"""
+    assert [call.result for call in run(plan, tools=tools).calls] == ["'", ["'", 2], "range"]
+    assert "not JSON data" in run('[FUNC python("n", n=b"") = y1]', tools=tools).problems[0]

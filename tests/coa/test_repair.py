@@ -100,7 +100,7 @@ def test_a_plan_that_was_cut_off_is_repaired():
 
 def test_a_refusal_is_not_argued_with():
     reply = run(ModelReply("No.", finish="refusal"), "unused")
-    assert (reply.problems, reply.repairs) == (["The model refused. No."], [])
+    assert (reply.problems, reply.repairs) == (["The model refused, or its reply was filtered. No."], [])
 
 
 def test_a_complaint_stays_short():

@@ -32,7 +32,7 @@ def chain(site):
 def test_depth_counts_links(chain, depth):
     docs = Docs.load(f"{chain.url}/docs/0.html", depth=depth)
     assert list(docs.pages.values()) == [f"page {n}" for n in range(depth + 1)]
-    assert len(chain.requests) == depth + 1
+    assert len(set(chain.requests) - {"/robots.txt"}) == depth + 1
 
 
 def test_each_source_has_its_own_depth_and_extractor(chain, other_site):
@@ -62,7 +62,7 @@ def test_neither_links_nor_redirects_leave_the_prefix(site, other_site):
     assert site.paths(docs.pages) == ["/docs/", "/docs/new/place", "/docs/new/sibling"]
     assert site.paths(docs.failures) == ["/docs/abroad", "/docs/away", "/docs/loop", "/docs/refresh"]
     assert "outside" in docs.failures[f"{site.url}/docs/away"]
-    assert set(site.requests) == set(site.routes)
+    assert set(site.requests) == {*site.routes, "/robots.txt"}
     assert other_site.requests == []
 
 
@@ -97,7 +97,7 @@ def test_pages_that_fail_are_listed(site, caplog):
 
 def test_the_page_limit_ends_a_crawl(chain):
     docs = Docs.load(f"{chain.url}/docs/0.html", max_pages=2)
-    assert len(docs.pages) == len(chain.requests) == 2
+    assert len(docs.pages) == 2 and chain.requests == ["/docs/0.html", "/robots.txt", "/docs/1.html"]
     assert "max_pages=2" in docs.failures[f"{chain.url}/docs/0.html"]
 
 

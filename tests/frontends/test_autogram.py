@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from langcode.errors import DataError
+from langcode.frontends.cli.commands.autogram import _read_config
 from tests.support.openai_server import OpenAIServer
 
 SHOP = """
@@ -60,3 +62,36 @@ def test_a_compile_error_is_one_line(langcode, tmp_path):
     done = langcode("graph", "bad.py")
     assert done.returncode == 2
     assert done.stderr == "langcode: bad.py, line 2: there is no action 'caht'. Did you mean 'chat'?\n"
+
+
+def test_a_settings_file(langcode, tmp_path):
+    (tmp_path / "a.json").write_text('{"agent_name": "Clerk", "code_timeout": 500}', encoding="utf-8-sig")
+    assert langcode("chat", "bots/shop.py", "--config", "a.json").stdout.startswith("Clerk: How many")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.TOML", 'agent_nme = "Clerk"', "no setting 'agent_nme'. Did you mean 'agent_name'"),
+        ("a.json", '{"agent_name": 3}', "agent_name: Input should be a valid string"),
+        ("a.json", '{"max_steps": 0}', "max_steps must be a whole number"),
+        ("a.json", "agent_name: Clerk", "cannot be read.*JSON, or TOML"),
+        ("a.json", "[]", "settings by name"),
+    ],
+)
+def test_a_wrong_settings_file_is_explained(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(DataError, match=message):
+        _read_config(tmp_path / name)
+
+
+def test_a_chat_resumes_with_its_kernels_variables(langcode, tmp_path):
+    (tmp_path / "sum.py").write_text(
+        "exec_node(action='run_code', instruction='six = 6')\n"
+        "exec_node(action='chat_exact', instruction='Times what?')\n"
+        "out = exec_node(action='run_code', instruction='six * $_last_user_reply')\n"
+        "exec_node(action='chat_exact', instruction='$out')"
+    )
+    chat = "chat", "sum.py", "--memory", "saved.json", "--state", "saved.state"
+    assert langcode(*chat).stdout == "Agent: Times what?\n"
+    assert langcode(*chat, typed="7\n").stdout == "Agent: 42\n"

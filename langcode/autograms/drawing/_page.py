@@ -93,7 +93,7 @@ def draw(program: Program, title: str, category: str | None = None) -> str:
         "title": escape(title),
         "count": f"{len(steps)} node{'s' * (len(steps) != 1)}",
         "legend": "".join(
-            f'<span><b class="{k}"></b>{text}</span>' for k, text in _LEGEND.items() if k in kinds
+            f'<span><span class="key {k}"></span>{text}</span>' for k, text in _LEGEND.items() if k in kinds
         ),
         "size": f'width="{width + 20:g}" viewBox="-10 -10 {width + 20:g} {height + 20:g}"',
         "drawing": "\n".join([*(_edge_svg(edge, numbers) for edge in edges), *map(_shape_svg, shapes)]),

@@ -228,12 +228,13 @@ async def _generate(
     model: Model, messages: list[Message], labels: Sequence[str], emit: Emit[str]
 ) -> ModelReply:
     """The reply without its speaker's label. The pieces that `emit` gets add up to it."""
-    written, sent = "", 0
+    written = sent = ""
 
     async def send(text: str) -> None:
         nonlocal sent
-        if piece := text[sent:]:
-            sent = len(text)
+        # They differ only if the stream turned out to be thinking that had no opening tag.
+        if piece := text[len(sent) :] if text.startswith(sent) else f"\n\n{text}":
+            sent = text
             await emit(piece)
 
     async def on_text(piece: str) -> None:

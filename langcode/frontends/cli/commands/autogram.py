@@ -1,21 +1,37 @@
 """`langcode autogram`: talk to an autogram, or draw it."""
 
+import dataclasses
+import difflib
+import json
 import sys
+import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from langcode._files import replacing
+from langcode._sheets import read_text
 from langcode._text import printable
-from langcode.errors import AutogramError, LangcodeError
+from langcode.errors import AutogramError, DataError, LangcodeError, UsageError
 from langcode.frontends.cli._options import EnvOption, SandboxOption, UrlOption, kernel_options, open_kernel
 
 if TYPE_CHECKING:
-    from langcode.autograms import Autogram, MemoryObject
+    from langcode.autograms import Autogram, AutogramConfig, MemoryObject
 
 FileArgument = Annotated[
     Path, typer.Argument(exists=True, dir_okay=False, help="An autogram: a .py file or a .csv sheet.")
+]
+ConfigOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--config",
+        "--settings",
+        exists=True,
+        dir_okay=False,
+        help="A .json or .toml file of AutogramConfig's settings.",
+    ),
 ]
 
 
@@ -39,6 +55,11 @@ def chat(
     env: EnvOption = None,
     sandbox: SandboxOption = False,
     url: UrlOption = None,
+    config: ConfigOption = None,
+    state: Annotated[
+        Path | None,
+        typer.Option(dir_okay=False, help="Save the kernel's variables here after each turn, and load them."),
+    ] = None,
 ) -> None:
     """Hold a conversation with FILE, one line of standard input a turn, until either ends.
 
@@ -51,22 +72,29 @@ def chat(
     kernel_options(env, sandbox, url)  # Refuses flags that clash, even if no kernel is ever needed.
     autogram = _read(
         file,
+        config,
         model=OpenAIModel(model, max_tokens=max_tokens) if model or max_tokens else None,
         jupyter=(lambda: open_kernel(env, sandbox, url)) if env or sandbox or url else None,
     )
+    if state is not None and memory is None:
+        raise UsageError(
+            "--state goes with --memory, which holds the conversation that the variables are for."
+        )
     if memory is not None and memory.exists():
         conversation = MemoryObject.from_json(memory.read_bytes(), autogram)
+        if state is not None and state.exists():
+            _report("was not loaded", conversation.load_kernel(state))
         typer.echo(
             f"The conversation in {memory} {'is over' if conversation.finished else 'goes on'}.", err=True
         )
     else:
-        conversation = _turn(autogram, "", None, memory)
+        conversation = _turn(autogram, "", None, memory, state)
     while not conversation.finished:
         try:
             line = input(f"{autogram.config.user_name}: " if sys.stdin.isatty() else "")
         except EOFError:
             break
-        conversation = _turn(autogram, line, conversation, memory)
+        conversation = _turn(autogram, line, conversation, memory, state)
 
 
 def graph(
@@ -75,22 +103,57 @@ def graph(
         Path | None, typer.Option(dir_okay=False, help="The page to write. Default: FILE's name, with .html.")
     ] = None,
     category: Annotated[str | None, typer.Option(help="Draw only the nodes of this state_category.")] = None,
+    config: ConfigOption = None,
 ) -> None:
     """Draw FILE's graph as a web page that works offline, and print the page's path."""
     from langcode.autograms import visualize_autogram
 
-    typer.echo(visualize_autogram(_read(file), output or file.stem, category))
+    typer.echo(visualize_autogram(_read(file, config), output or file.stem, category))
 
 
-def _read(file: Path, **options: Any) -> "Autogram":
+def _read(file: Path, config: Path | None, **options: Any) -> "Autogram":
     from langcode.autograms import read_autogram
 
     sys.path.insert(0, str(file.resolve().parent))  # As for a script, so that it can import its neighbours.
-    return read_autogram(file, **options)
+    return read_autogram(file, autogram_config=_read_config(config) if config else None, **options)
+
+
+def _read_config(path: Path) -> "AutogramConfig":
+    from pydantic import TypeAdapter, ValidationError
+
+    from langcode.autograms import AutogramConfig
+
+    try:
+        settings = (tomllib.loads if path.suffix.lower() == ".toml" else json.loads)(read_text(path))
+    except ValueError as error:
+        raise DataError(
+            f"{path} cannot be read: {error}. Settings are JSON, or TOML in a .toml file."
+        ) from None
+    if not isinstance(settings, dict):
+        raise DataError(f'{path} must hold settings by name, as in {{"agent_name": "Tutor"}}.')
+    known = [field.name for field in dataclasses.fields(AutogramConfig)]
+    for name in (name for name in settings if name not in known):
+        close = "".join(f" Did you mean {it!r}?" for it in difflib.get_close_matches(name, known, 1))
+        raise DataError(f"{path}: there is no setting {name!r}.{close}")
+    try:
+        return TypeAdapter(AutogramConfig).validate_python(settings)
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first.get("ctx", {}).get("error") or f"{first['loc'][0]}: {first['msg']}."
+        raise DataError(f"{path}: {reason}") from None
+
+
+def _report(outcome: str, reasons: Mapping[str, str]) -> None:
+    for name, reason in reasons.items():
+        typer.echo(printable(f"langcode: the kernel's variable {name} {outcome}: {reason}"), err=True)
 
 
 def _turn(
-    autogram: "Autogram", line: str, conversation: "MemoryObject | None", path: Path | None
+    autogram: "Autogram",
+    line: str,
+    conversation: "MemoryObject | None",
+    path: Path | None,
+    state: Path | None,
 ) -> "MemoryObject":
     label = f"{autogram.config.agent_name}: "
     try:
@@ -110,6 +173,8 @@ def _turn(
         typer.echo(f"langcode: {error}", err=True)
         raise typer.Exit(1) from None
     conversation = stream.result[1]
+    if state is not None:
+        _report("was not saved", conversation.save_kernel(state))
     if path is not None:
         with replacing(path) as saved:
             saved.write(conversation.to_json().encode())

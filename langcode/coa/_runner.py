@@ -16,8 +16,9 @@ import anyio.lowlevel
 
 from langcode._concurrency import Emit
 from langcode._durations import describe
+from langcode._text import clip
 from langcode.coa._arguments import Arguments
-from langcode.coa._placeholders import as_text, clip
+from langcode.coa._placeholders import as_text
 from langcode.coa._python import KernelCode
 from langcode.coa._records import Call, CoAEvent
 from langcode.errors import PlanError, ToolError
@@ -26,8 +27,8 @@ from langcode.tools import Tool
 _ERROR_CHARS = 2000
 
 
-class Toolbox:
-    """The tools, and what they have returned, for one question over all of its plans."""
+class CallRunner:
+    """Calls the tools for one question, and keeps their results for its later plans."""
 
     def __init__(self, tools: Mapping[str, Tool], max_concurrency: int, timeout: float) -> None:
         self.slots = anyio.Semaphore(max_concurrency)
@@ -44,7 +45,7 @@ class Toolbox:
     def check_name(self, name: str) -> None:
         if name not in self._tools:
             close = "".join(f" Did you mean {it}?" for it in difflib.get_close_matches(name, self._tools, 1))
-            names = ", ".join(self._tools) or "none"
+            names = clip(", ".join(self._tools), _ERROR_CHARS) or "none"
             raise PlanError(f"There is no function {clip(name, 80)}.{close} The functions are: {names}.")
 
     async def run(

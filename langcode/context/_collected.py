@@ -10,7 +10,9 @@ PAGE_BYTES = 64 * 2**20
 
 
 @dataclass
-class Haul:
+class Collected:
+    """The text of each page that was read, and the reason for each that was not, by name."""
+
     max_pages: int
     max_bytes: int
     on_progress: Callable[[int, int], None]
@@ -21,7 +23,7 @@ class Haul:
     _done: int = 0
     _bytes: int = 0
 
-    def admit(self, source: str, count: int) -> int:
+    def reserve_pages(self, source: str, count: int) -> int:
         """How many of `count` further pages of `source` may be read. A cut is listed as a failure."""
         room = 0 if self._bytes > self.max_bytes else min(count, self.max_pages - self._known)
         self._known += room
@@ -31,7 +33,7 @@ class Haul:
             self.failures[source] = f"Not read to its end: the load reached {limit}."
         return room
 
-    def spend(self, size: int, page_size: int) -> None:
+    def count_bytes(self, size: int, page_size: int) -> None:
         """Count `size` more bytes of a page that has come to `page_size`, or refuse them."""
         if page_size > PAGE_BYTES:
             raise DocsError(f"The page is larger than the limit of {PAGE_BYTES >> 20} MiB.")
