@@ -89,7 +89,8 @@ class MemoryObject:
             The names that were left out, each with the reason.
 
         Raises:
-            CheckpointError: The executor has no `save`, or saving failed.
+            CheckpointError: The executor has no `save`.
+            WorkspaceError: The file cannot be written.
             UsageError: A turn is under way.
         """
         return callers.run(self.asave_kernel, path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections import ChainMap, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -47,6 +48,7 @@ class Graph:
         self._runner = runner
         self._bounds = bounds
         self._tasks = tasks
+        self._context = contextvars.copy_context()  # Or calls would be traced as part of the model's request.
         self._emit = emit
         self._settled: defaultdict[str, anyio.Event] = defaultdict(anyio.Event)
         self._depths: dict[str, int] = {}
@@ -75,7 +77,7 @@ class Graph:
             _end(call, "failed", str(error))
         if step.placeholder:
             self.defined.setdefault(step.placeholder, call)
-        self._tasks.start_soon(self._run, call, arguments)
+        self._context.run(self._tasks.start_soon, self._run, call, arguments)
 
     def close(self) -> None:
         """The plan is complete, so wake the calls that wait for what will never come."""

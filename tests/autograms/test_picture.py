@@ -157,7 +157,13 @@ def test_the_authors_own_code_is_shown_with_a_legend(page, tmp_path):
     show(page, compiled(REWRITTEN)[0], tmp_path / "a")
     texts = page.locator(".node text").all_text_contents()
     assert [text for text in texts if "__" in text] == []
-    assert {"ask(a, b)", "except OSError", "with open(path) as file", "case True"} <= set(texts)
+    assert {
+        "ask(a, b)",
+        "except OSError",
+        "with open(path) as file",
+        "case True",
+        "if ask(1, 2) == file.read()",
+    } <= set(texts)
     keys = page.locator(".key").evaluate_all("all => all.map(key => getComputedStyle(key).backgroundColor)")
     fills = page.locator(".node:not(.end) rect").evaluate_all(
         "all => all.map(it => getComputedStyle(it).fill)"

@@ -13,7 +13,7 @@ from langcode._text import clip
 from langcode.autograms.program._nodes import TEMPORARY, Node
 
 _SHOWN_CHARS = 200
-_STORES_TEMPORARY = re.compile(rf"^{TEMPORARY.pattern} ?= ?")
+_STORES_TEMPORARY = re.compile(rf"^{TEMPORARY.pattern} ?=(?!=) ?")
 _METHOD_OF_TEMPORARY = re.compile(rf"{TEMPORARY.pattern}\.\w+")
 
 

@@ -226,9 +226,10 @@ class _Compiler:
             target.value = code.hold(code.value(target.value))
         if isinstance(target, ast.Subscript):
             target.slice = code.hold(code.value(target.slice))
-        total = name(self.graph.temporary())
+        total = name(self.graph.temporary(ast.unparse(statement.target)))
         code.python(f"{total.id} = {code.source(target)}")
         code.python(ast.AugAssign(total, statement.op, code.value(statement.value)))
+        self.graph.shown_as[total.id] = "the result"
         code.assign(target, total)
 
     def _import(self, statement: ast.Import | ast.ImportFrom) -> None:

@@ -15,7 +15,7 @@ from langcode._files import replacing
 from langcode._sheets import read_text
 from langcode._text import printable
 from langcode.errors import AutogramError, DataError, LangcodeError, UsageError
-from langcode.frontends.cli._options import EnvOption, SandboxOption, UrlOption, kernel_options, open_kernel
+from langcode.frontends.cli._options import EnvOption, KernelFlags, SandboxOption, UrlOption
 
 if TYPE_CHECKING:
     from langcode.autograms import Autogram, AutogramConfig, MemoryObject
@@ -69,12 +69,13 @@ def chat(
     from langcode.autograms import MemoryObject
     from langcode.models import OpenAIModel
 
-    kernel_options(env, sandbox, url)  # Refuses flags that clash, even if no kernel is ever needed.
+    flags = KernelFlags(env, sandbox, url)
+    flags.options()  # Refuses flags that clash, even if no kernel is ever needed.
     autogram = _read(
         file,
         config,
         model=OpenAIModel(model, max_tokens=max_tokens) if model or max_tokens else None,
-        jupyter=(lambda: open_kernel(env, sandbox, url)) if env or sandbox or url else None,
+        jupyter=flags.open if flags != KernelFlags() else None,
     )
     if state is not None and memory is None:
         raise UsageError(
