@@ -44,7 +44,7 @@ def main():
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert value == native[name](n)
-        visits = memory._state.visits
+        visits = memory._conversation.state.visits
         nodes = visits.total()
         python = sum(
             count for key, count in visits.items() if autogram.nodes[key].action == "python_function"
