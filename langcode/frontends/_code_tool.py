@@ -1,8 +1,10 @@
 """The `run_code` tool as a model meets it, whichever protocol carries it."""
 
+from collections.abc import Mapping
 from datetime import timedelta
 
 from langcode.jupyter import ExecutionResult, ImageString
+from langcode.tools import Catalog, Tool
 
 NAME = "run_code"
 DESCRIPTION = (
@@ -15,6 +17,13 @@ DEFAULT_TIMEOUT = timedelta(minutes=1)
 MAX_IMAGES = 8
 MAX_IMAGE_CHARS = 5_000_000
 """Of base64. A provider refuses a whole request for one image that is too large."""
+
+
+def describe_run_code(exposed: Mapping[str, Tool]) -> str:
+    """The tool's description, with the functions that cells can call."""
+    if not exposed:
+        return DESCRIPTION
+    return f"{DESCRIPTION}\n\nThe code can call these functions, with no import:\n\n{Catalog(exposed).describe()}"
 
 
 def for_model(result: ExecutionResult) -> tuple[str, list[ImageString]]:

@@ -63,8 +63,12 @@ def _module(name: str, proxies: dict[str, Any]) -> types.ModuleType:
 
 
 def _proxy(channels: Channels, name: str, function: dict[str, Any], arrow: bool) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def send(args: Any, kwargs: Any) -> Any:
         return _call(channels.current, name, _encode(name, (args, kwargs), arrow))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        around = vars(call).get("around")  # A framework's adapter may set this, to act before and after.
+        return around(send, args, kwargs) if around else send(args, kwargs)
 
     async def aio(*args: Any, **kwargs: Any) -> Any:
         channel = channels.current

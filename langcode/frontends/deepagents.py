@@ -1,0 +1,105 @@
+"""A session for deepagents and LangGraph: as a sandbox backend, and as a tool that runs Python."""
+
+from __future__ import annotations
+
+import errno
+from typing import Annotated, Any
+
+from langcode._concurrency import callers
+from langcode._durations import Duration
+from langcode._extras import needs_extra
+from langcode.frontends._code_tool import CODE_DESCRIPTION, NAME, describe_run_code, for_model
+from langcode.frontends._steps import Steps
+from langcode.frontends._system import System
+from langcode.jupyter import AsyncJupyter, Jupyter
+
+with needs_extra("deepagents", "langcode.frontends.deepagents"):
+    from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
+    from deepagents.backends.sandbox import BaseSandbox
+    from langchain_core.tools import BaseTool, StructuredTool
+
+__all__ = ["SandboxBackend"]
+
+_TIMED_OUT = 124
+_ERRORS = {
+    errno.ENOENT: "file_not_found",
+    errno.EACCES: "permission_denied",
+    errno.EPERM: "permission_denied",
+    errno.EROFS: "permission_denied",
+    errno.EISDIR: "is_directory",
+    errno.ENOTDIR: "invalid_path",
+}
+
+
+class SandboxBackend(BaseSandbox):
+    """Pass this as `backend=`, and its `tool` in `tools=`. Commands and files are where the kernel is.
+
+    It confines nothing by itself: give it a session with `sandbox=Sandbox()`, or a remote one.
+
+    Args:
+        jupyter: An open session on a POSIX system, which stays yours to close.
+        rollback: Undo a call of `tool` that fails, and tell the model so. Commands are never undone.
+        timeout: For each command and each call of `tool`. Default: the session's, or else a minute.
+    """
+
+    def __init__(
+        self, jupyter: Jupyter | AsyncJupyter, *, rollback: bool = False, timeout: Duration | None = None
+    ) -> None:
+        self._steps = Steps(jupyter, rollback, timeout)
+        self._system = System(self._steps.adapter)
+
+    @property
+    def id(self) -> str:
+        """The session's id."""
+        return self._steps.jupyter.id
+
+    @property
+    def tool(self) -> BaseTool:
+        """The LangChain tool `run_code`, which keeps variables and returns plots. It suits any LangGraph agent.
+
+        Its description names the functions that the session has exposed so far.
+        """
+
+        async def arun(code: Annotated[str, CODE_DESCRIPTION]) -> Any:
+            text, images = for_model(await self._steps.run(code))
+            pictures = [
+                {"type": "image", "base64": each.content, "mime_type": each.mime_type} for each in images
+            ]
+            return [{"type": "text", "text": text}, *pictures] if pictures else text
+
+        def run(code: Annotated[str, CODE_DESCRIPTION]) -> Any:
+            return callers.run(arun, code)
+
+        return StructuredTool.from_function(run, arun, NAME, describe_run_code(self._steps.jupyter.exposed))
+
+    def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        """Run a shell command in the working folder. `timeout` is in seconds, and 0 means none."""
+        return callers.run(lambda: self.aexecute(command, timeout=timeout))
+
+    async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        """`execute`, for asyncio and trio. Cancelling it kills the command."""
+        seconds = self._steps.seconds if timeout is None else timeout
+        if "\0" in command:
+            return ExecuteResponse("A command cannot hold a NUL character.", 2)
+        ended = await self._system.run(["sh", "-c", command], {}, seconds, joined=True)
+        if ended.timed_out:
+            return ExecuteResponse(f"{ended.out}\n[The command timed out after {seconds:g} s.]", _TIMED_OUT)
+        return ExecuteResponse(ended.out, ended.code, ended.is_cut)
+
+    def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
+        """Write each file at its absolute path. A file that cannot be written has an `error` in its response."""
+        return [
+            FileUploadResponse(path, self._try(self._system.write, path, data)[1]) for path, data in files
+        ]
+
+    def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
+        """Read each file, of up to 256 MiB. A file that cannot be read has an `error` in its response."""
+        return [FileDownloadResponse(path, *self._try(self._system.read, path)) for path in paths]
+
+    def _try(self, operation: Any, path: str, *data: bytes) -> tuple[bytes | None, str | None]:
+        if not path.startswith("/") or "\0" in path:
+            return None, "invalid_path"
+        try:
+            return callers.run(operation, path, *data), None
+        except OSError as error:
+            return None, _ERRORS.get(error.errno or 0, error.strerror)

@@ -1,0 +1,176 @@
+"""A session as the `CodeInterpreter` of DSPy's modules, such as `dspy.RLM`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from langcode._concurrency import callers
+from langcode._durations import Duration
+from langcode._extras import needs_extra
+from langcode.errors import LangcodeError, SessionClosedError
+from langcode.frontends._steps import CodeSteps
+from langcode.jupyter import AsyncJupyter, Jupyter, KernelPool
+from langcode.jupyter.client import as_sync
+
+with needs_extra("dspy", "langcode.frontends.dspy"):
+    from dspy.primitives.code_interpreter import CodeExecutionError, CodeInterpreterError, FinalOutput
+    from dspy.utils.callback import with_callbacks
+
+__all__ = ["Interpreter"]
+
+_INSTRUCTIONS = (
+    "The code runs in a Jupyter kernel, in CPython with its installed packages. Variables, imports and "
+    "functions last from one step to the next. Tools and SUBMIT are global functions."
+)
+_SYNTAX_ERRORS = ("SyntaxError", "IndentationError", "TabError")
+
+
+class Interpreter:
+    """One interpreter's life on a kernel of its own. DSPy's modules take `Interpreter.factory(...)`.
+
+    Args:
+        source: A session, which is forked, so that the interpreter starts with its variables and exposed
+            functions and never changes them. Or a pool, from which it takes a kernel.
+        tools: Functions that the code can call, by name. They run on the host.
+        output_fields: What `SUBMIT` takes, each as a dict with a "name". Default: one value, "output".
+        rollback: Undo a step that fails, and tell the model so.
+        timeout: For each step. Default: the session's, or else a minute.
+        callbacks: DSPy's callbacks for this interpreter.
+    """
+
+    execution_instructions = _INSTRUCTIONS
+
+    def __init__(
+        self,
+        source: Jupyter | AsyncJupyter | KernelPool,
+        tools: dict[str, Callable[..., Any]] | None = None,
+        output_fields: list[dict[str, Any]] | None = None,
+        *,
+        rollback: bool = False,
+        timeout: Duration | None = None,
+        callbacks: list[Any] | None = None,
+    ) -> None:
+        self.tools, self.output_fields, self.callbacks = (
+            dict(tools or {}),
+            output_fields,
+            list(callbacks or ()),
+        )
+        self._source, self._rollback, self._timeout = source, rollback, timeout
+        self._sent: dict[str, Callable[..., Any]] | None = None
+        self._resources = contextlib.ExitStack()
+        self._steps: CodeSteps | None = None
+        self._has_ended = False
+
+    @classmethod
+    def factory(
+        cls,
+        source: Jupyter | AsyncJupyter | KernelPool,
+        *,
+        rollback: bool = False,
+        timeout: Duration | None = None,
+    ) -> Callable[[], Interpreter]:
+        """Return what `interpreter_factory=` takes. The arguments are those of `Interpreter`."""
+        make = functools.partial(cls, source, rollback=rollback, timeout=timeout)
+        vars(make)["execution_instructions"] = _INSTRUCTIONS
+        return make
+
+    @with_callbacks  # type: ignore[untyped-decorator]
+    def start(self) -> None:
+        """Get the kernel, unless that is done. Raises `CodeInterpreterError` if none can be had."""
+        if self._has_ended:
+            raise CodeInterpreterError("This interpreter has been shut down.")
+        if self._steps is None:
+            source = self._source
+            with _as_interpreter_error():
+                opening = (
+                    source.acquire() if isinstance(source, KernelPool) else as_sync(source).fork(exact=False)
+                )
+                jupyter = self._resources.enter_context(opening)
+            self._steps = CodeSteps(jupyter, self._rollback, self._timeout, "SUBMIT")
+
+    @with_callbacks  # type: ignore[untyped-decorator]
+    def execute(self, code: str, variables: dict[str, Any] | None = None) -> Any:
+        """Run code, after giving the kernel a copy of each of `variables`.
+
+        Returns:
+            A `FinalOutput` if the code called `SUBMIT`. Otherwise what it printed and the value of its last
+            expression: one of them, a list of both, or None.
+
+        Raises:
+            SyntaxError: If the code is not Python.
+            CodeExecutionError: If it failed or timed out, and the interpreter can go on.
+            CodeInterpreterError: If the kernel's state is lost. The interpreter is then shut down.
+        """
+        if self._steps is None:
+            self.start()
+        assert self._steps is not None
+        with _as_interpreter_error():
+            step = callers.run(self._step, self._steps, code, variables or {})
+        failure = step.result.exception
+        if step.result.state_lost:
+            self.shutdown()
+            raise CodeInterpreterError(step.output)
+        if step.result.error:
+            is_syntax = failure is not None and failure.name in _SYNTAX_ERRORS
+            raise SyntaxError(step.output) if is_syntax else CodeExecutionError(step.output)
+        if step.is_final:
+            return FinalOutput(step.value)
+        printed = step.output.rstrip("\n")
+        if step.value is None:
+            return printed or None
+        return [printed, step.value] if printed else step.value
+
+    @with_callbacks  # type: ignore[untyped-decorator]
+    def invoke_tool(self, tool_name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Call one of `tools`, as the code does."""
+        value = self.tools[tool_name](*args, **kwargs)
+        return callers.run(lambda: value) if inspect.isawaitable(value) else value
+
+    @with_callbacks  # type: ignore[untyped-decorator]
+    def shutdown(self) -> None:
+        """Close the interpreter's kernel. Its source stays open."""
+        self._has_ended, self._steps = True, None
+        with contextlib.suppress(SessionClosedError):
+            self._resources.close()
+
+    def __enter__(self) -> Interpreter:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    async def _step(self, steps: CodeSteps, code: str, variables: dict[str, Any]) -> Any:
+        if taken := variables.keys() & {"SUBMIT", *self.tools}:
+            raise CodeInterpreterError(f"{min(taken)} is a tool's name, and cannot be a variable's.")
+        if self._sent != self.tools:  # DSPy changes the dict in place.
+            self._sent = dict(self.tools)
+            calls = {
+                name: (self._caller(name), inspect.getdoc(tool) or "") for name, tool in self.tools.items()
+            }
+            await steps.set_tools(calls | {"SUBMIT": (self._submit, "End the task with these outputs.")})
+        for name, value in variables.items():
+            await steps.jupyter.set(name, value)
+        return await steps.step(code)
+
+    def _caller(self, name: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self.invoke_tool(name, list(args), kwargs)
+
+    def _submit(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        names = [field["name"] for field in self.output_fields or [{"name": "output"}]]
+        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+        try:
+            return inspect.Signature(parameters).bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise TypeError(f"SUBMIT({', '.join(names)}): {error}") from None
+
+
+@contextlib.contextmanager
+def _as_interpreter_error() -> Iterator[None]:
+    try:
+        yield
+    except LangcodeError as error:
+        raise CodeInterpreterError(str(error)) from error

@@ -1,0 +1,81 @@
+"""For agents that answer in code: a final answer ends the cell, and pictures can be given to tools."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ...jupyter.kernel.workspace import codec
+from ...jupyter.kernel.workspace.wire import Refusal
+
+IMAGE_KEY = "\0image"
+"""Marks a dict that stands for a picture. Its value is the mode, the size and the pixels."""
+_VALUE_CHARS = 1 << 20
+_VALUE_ITEMS = 10_000
+
+_last: list[Any] = []
+
+
+class FinalAnswer(BaseException):
+    """Ends the cell, past any `except Exception`."""
+
+
+def prepare(namespace: dict[str, Any], tools: list[str], final: str) -> None:
+    """Wrap the proxies of these exposed functions."""
+    shell = sys.modules["IPython"].get_ipython()
+    if _after_cell not in shell.events.callbacks["post_run_cell"]:
+        shell.events.register("post_run_cell", _after_cell)
+        shell.set_custom_exc((FinalAnswer,), lambda *_, **__: [])
+    for name in tools:
+        vars(namespace[name])["around"] = functools.partial(_call, is_final=name == final)
+
+
+def last_value(namespace: dict[str, Any]) -> list[Any]:
+    """A list of the last cell's value if that is small and survives JSON, and otherwise an empty one."""
+    values, _last[:] = list(_last), []
+    with contextlib.suppress(Exception):
+        if type(values[0]) not in (list, dict) or len(values[0]) <= _VALUE_ITEMS:
+            text = json.dumps(values, allow_nan=False)
+            return values if len(text) <= _VALUE_CHARS and json.loads(text) == values else []
+    return []
+
+
+def _after_cell(result: Any) -> None:
+    if result is not None:
+        _last[:] = [result.result]
+        if isinstance(result.error_in_exec, FinalAnswer):
+            result.error_in_exec = None
+
+
+def _call(send: Callable[..., Any], args: Any, kwargs: Any, is_final: bool) -> Any:
+    value = send(_portable(args, is_final), _portable(kwargs, is_final))
+    if is_final:
+        raise FinalAnswer
+    return value
+
+
+def _portable(value: Any, is_final: bool) -> Any:
+    """A final answer that is not data goes as its text, since the run must be able to end."""
+    if type(value) in (list, tuple):
+        return type(value)(_portable(item, is_final) for item in value)
+    if type(value) is dict:
+        return {key: _portable(item, is_final) for key, item in value.items()}
+    if isinstance(value, getattr(sys.modules.get("matplotlib.figure"), "Figure", ())):
+        file = io.BytesIO()
+        value.savefig(file, format="png")
+        value = sys.modules["PIL.Image"].open(file)
+    if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+        image = value if value.mode in ("L", "RGB", "RGBA") else value.convert("RGBA")
+        return {IMAGE_KEY: [image.mode, image.size, image.tobytes()]}
+    is_record = hasattr(type(value), "__dataclass_fields__") or hasattr(type(value), "model_computed_fields")
+    if is_final and not is_record and type(value) not in (str, int, float):
+        try:
+            codec.encode(value)
+        except Refusal:
+            return str(value)
+    return value

@@ -1,0 +1,164 @@
+"""A session for pydantic-ai: as a workspace, and as a tool that runs Python."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from langcode._durations import Duration
+from langcode._extras import needs_extra
+from langcode.errors import SessionClosedError
+from langcode.frontends._code_tool import NAME, describe_run_code, for_model
+from langcode.frontends._steps import Steps
+from langcode.frontends._system import OUTPUT_BYTES, System
+from langcode.jupyter import AsyncJupyter, Jupyter
+from langcode.jupyter.adapter import ExecutorAdapter
+
+with needs_extra("pydantic-ai", "langcode.frontends.pydantic_ai"):
+    from pydantic_ai import BinaryContent, FunctionToolset, RunContext, Tool, workspaces
+    from pydantic_ai.capabilities import AbstractCapability
+    from pydantic_ai.workspaces import CommandResult, FileEntry, WorkspaceRef
+    from pydantic_ai.workspaces.protocol import validate_timeout
+
+__all__ = ["Capability", "WorkspaceBackend"]
+
+
+class Capability(AbstractCapability[Any]):
+    """Pass this in `capabilities=`. The model gets the tool `run_code`, and runs get the session as workspace.
+
+    Args:
+        jupyter: An open session, which stays yours to close. The model is told of its exposed functions.
+        rollback: Undo a call of `run_code` that fails, and tell the model so.
+        timeout: For each call of `run_code`. Default: the session's, or else a minute.
+    """
+
+    def __init__(
+        self, jupyter: Jupyter | AsyncJupyter, *, rollback: bool = False, timeout: Duration | None = None
+    ) -> None:
+        super().__init__()
+        self._steps = Steps(jupyter, rollback, timeout)
+
+    def get_toolset(self) -> FunctionToolset[Any]:
+        """Return the toolset that holds `run_code`."""
+
+        async def run_code(code: str) -> Any:
+            text, images = for_model(await self._steps.run(code))
+            pictures = [BinaryContent(each.to_bytes(), media_type=each.mime_type) for each in images]
+            return [text, *pictures] if pictures else text
+
+        def describe(_: RunContext[Any], definition: Any) -> Any:
+            definition.description = describe_run_code(self._steps.jupyter.exposed)
+            return definition
+
+        return FunctionToolset([Tool(run_code, name=NAME, prepare=describe, sequential=True)])
+
+    def get_workspace(self, ctx: RunContext[Any], *, ref: WorkspaceRef | None) -> WorkspaceBackend | None:
+        """Return the session's workspace, unless `ref` names another."""
+        jupyter = self._steps.jupyter
+        return WorkspaceBackend(jupyter, ref) if ref in (None, _ref_of(jupyter)) else None
+
+
+class WorkspaceBackend:
+    """Pass this as `workspace=`. Commands and file operations happen where the kernel is, with its rights.
+
+    It has pydantic-ai's protocols for commands, files and `realpath`, and raises the errors that they name.
+    The environment is gone once the session is closed.
+
+    Args:
+        jupyter: An open session on a POSIX system, which stays yours to close.
+        ref: An earlier backend's `ref`. If it is not this session's, the workspace is unavailable.
+    """
+
+    def __init__(self, jupyter: Jupyter | AsyncJupyter, ref: WorkspaceRef | None = None) -> None:
+        self._system = System(ExecutorAdapter(jupyter))
+        self._own_ref, self._ref = _ref_of(jupyter), ref
+
+    @property
+    def ref(self) -> WorkspaceRef | None:
+        """Names the session, from the first operation on."""
+        return self._ref
+
+    async def working_dir(self) -> str:
+        """Return the session's working folder."""
+        return str(await self._ask("home"))
+
+    async def run(
+        self,
+        command: str | Sequence[str],
+        *,
+        shell: bool = False,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> CommandResult:
+        """Run a list of arguments, or with `shell` a string. `timeout` is in seconds, as pydantic-ai has it."""
+        if isinstance(command, str) != shell:
+            raise TypeError("A command is a string with shell=True, or else a list of arguments.")
+        argv = ["sh", "-c", command] if isinstance(command, str) else list(command)
+        if not argv or "\0" in "".join([*argv, *(env or {}), *(env or {}).values()]):
+            raise ValueError("A command cannot be empty, or hold a NUL character.")
+        validate_timeout(timeout)
+        with self._attached():
+            ended = await self._system.run(argv, env or {}, timeout)
+        if ended.timed_out:
+            message = f"The command timed out after {timeout:g} s."
+            raise workspaces.WorkspaceTimeoutError(message, stdout=ended.out, stderr=ended.err)
+        if ended.is_cut:
+            message = f"The command put out more than {OUTPUT_BYTES >> 20} MiB."
+            raise workspaces.WorkspaceOutputLimitError(
+                message, limit=OUTPUT_BYTES, stdout=ended.out, stderr=ended.err
+            )
+        return CommandResult(exit_code=ended.code, stdout=ended.out, stderr=ended.err)
+
+    async def read_bytes(self, path: str) -> bytes:
+        """Return a file's content, of up to 256 MiB."""
+        with self._attached():
+            return await self._system.read(path)
+
+    async def write_bytes(self, path: str, data: bytes) -> None:
+        """Write a file, and make the folders that it needs."""
+        with self._attached():
+            await self._system.write(path, data)
+
+    async def stat(self, path: str) -> FileEntry:
+        """Describe a file or a folder."""
+        return FileEntry(**await self._ask("describe", path=path))
+
+    async def list_dir(self, path: str) -> Sequence[FileEntry]:
+        """Describe what is directly in a folder."""
+        return [FileEntry(**entry) for entry in await self._ask("list_folder", path=path)]
+
+    async def make_dir(self, path: str) -> None:
+        """Make a folder, with its parents."""
+        await self._ask("make_folder", path=path)
+
+    async def remove(self, path: str) -> None:
+        """Remove a file, a link, or a folder with its content."""
+        if not await self._ask("remove", path=path):
+            raise ValueError(f"{path} is the working folder or holds it, and cannot be removed.")
+
+    async def exists(self, path: str) -> bool:
+        """Return whether there is a file or a folder at the path."""
+        return bool(await self._ask("exists", path=path))
+
+    async def realpath(self, path: str) -> str:
+        """Return the path with its links resolved."""
+        return str(await self._ask("realpath", path=path))
+
+    async def _ask(self, operation: str, **arguments: Any) -> Any:
+        with self._attached():
+            return await self._system.ask(operation, **arguments)
+
+    @contextlib.contextmanager
+    def _attached(self) -> Iterator[None]:
+        self._ref = self._ref or self._own_ref
+        if self._ref != self._own_ref:
+            raise workspaces.WorkspaceUnavailableError(f"{self._ref} does not name this session.")
+        try:
+            yield
+        except SessionClosedError as error:
+            raise workspaces.WorkspaceUnavailableError(str(error)) from error
+
+
+def _ref_of(jupyter: Jupyter | AsyncJupyter) -> WorkspaceRef:
+    return WorkspaceRef(provider="langcode", id=jupyter.id)
