@@ -1,44 +1,134 @@
 """`langcode mcp`."""
 
+from __future__ import annotations
+
+import contextlib
 import os
+import secrets
 import signal
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from langcode.frontends.cli._options import EnvOption, SandboxOption, TimeoutOption, UrlOption
-from langcode.frontends.cli._serving import CwdOption, served_options
+from langcode._extras import needs_extra
+from langcode.frontends.cli._listening import listen
+from langcode.frontends.cli._options import CwdOption, KernelFlags, parse_duration, with_kernel_flags
+
+if TYPE_CHECKING:
+    from langcode.frontends.mcp._kernels import Kernels
 
 
 def register(app: typer.Typer) -> None:
     app.command()(mcp)
 
 
+def _duration(text: str, **settings: Any) -> Any:
+    return typer.Option(parser=parse_duration, metavar="DURATION", help=text, **settings)
+
+
+@with_kernel_flags
 def mcp(
-    timeout: TimeoutOption = None,
+    timeout: Annotated[timedelta, _duration("Limit for each cell.", show_default="10m")] = timedelta(
+        minutes=10
+    ),
+    wait: Annotated[
+        timedelta,
+        _duration("After this long, a call answers that its cell is still running.", show_default="50s"),
+    ] = timedelta(seconds=50),
+    recover: Annotated[
+        bool, typer.Option(help="After a crash, go back to the state before that cell.")
+    ] = True,
+    expose: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=SERVER",
+            help="Offer an MCP server's tools in cells: a command or a URL. Repeatable.",
+        ),
+    ] = None,
+    expose_config: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help='The same for each of a JSON file\'s "mcpServers".'),
+    ] = None,
+    http: Annotated[
+        bool,
+        typer.Option(
+            "--http", help="Serve streamable HTTP, with a kernel for each client.", rich_help_panel="HTTP"
+        ),
+    ] = False,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on.", rich_help_panel="HTTP")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="0 takes a free one.", rich_help_panel="HTTP")
+    ] = 8766,
+    max_clients: Annotated[
+        int, typer.Option(min=1, help="How many kernels there may be.", rich_help_panel="HTTP")
+    ] = 32,
+    idle: Annotated[
+        timedelta,
+        _duration("Close a kernel that is unused for this long.", show_default="30m", rich_help_panel="HTTP"),
+    ] = timedelta(minutes=30),
     cwd: CwdOption = None,
-    env: EnvOption = None,
-    sandbox: SandboxOption = False,
-    url: UrlOption = None,
+    *,
+    flags: KernelFlags,
 ) -> None:
-    """Offer a kernel to an MCP client, over standard input and output.
+    """Offer a kernel to an MCP client, over standard input and output or over HTTP.
 
     The client's model runs code with your permissions, unless you pass --sandbox or --url.
-    A cell may run for a minute, unless you pass --timeout.
+    Over HTTP the token is LANGCODE_TOKEN, or a new one.
     """
-    from langcode.frontends._code_tool import DEFAULT_TIMEOUT
-    from langcode.frontends._mcp import build_server
+    import anyio
+
+    from langcode.frontends.mcp._kernels import Kernels, read_servers
     from langcode.jupyter import KernelPool
-    from langcode.jupyter.client import as_async
 
-    with KernelPool(size=0, **served_options(env, sandbox, url, cwd)) as pool, pool.acquire() as jupyter:
+    with needs_extra("mcp", "langcode mcp"):
+        import mcp as _  # noqa: F401
 
-        def leave(number: int, _: object) -> None:
+    servers = read_servers(expose or (), expose_config)
+    with KernelPool(size=0, recover=recover, **flags.options(cwd)) as pool:
+
+        def leave(number: int, frame: object) -> None:
             """The SDK reads stdin in a thread that cannot be cancelled, so it would wait for another line."""
             try:
-                jupyter.close()
+                pool.close()
             finally:
                 os._exit(128 + number)
 
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, leave)
-        build_server(as_async(jupyter), timeout or DEFAULT_TIMEOUT).run("stdio")
+        kernels = Kernels(pool, servers, timeout, wait)
+        if http:
+            anyio.run(_serve_http, kernels, host, port, max_clients, idle)
+        else:
+            anyio.run(_serve_stdio, kernels)
+
+
+async def _serve_stdio(kernels: Kernels) -> None:
+    from langcode.frontends.mcp._server import build_server
+    from langcode.frontends.mcp._tools import KernelTools
+
+    async with kernels.open() as jupyter:
+        tools = KernelTools(jupyter, kernels.timeout, kernels.wait)
+        server = build_server(lambda _: contextlib.nullcontext(tools), kernels.timeout, jupyter.exposed)
+        await server.run_stdio_async()
+
+
+async def _serve_http(kernels: Kernels, host: str, port: int, max_clients: int, idle: timedelta) -> None:
+    import uvicorn
+
+    from langcode.frontends.mcp._http import HttpApp
+
+    async with kernels.open() as jupyter:  # A wrong flag fails now, and the first client finds a warm start.
+        exposed = jupyter.exposed
+    token = os.environ.get("LANGCODE_TOKEN") or secrets.token_urlsafe(24)
+    listener, address = listen(host, port)
+    with listener:
+        print(f"{address}mcp", flush=True)
+        if token != os.environ.get("LANGCODE_TOKEN"):
+            print(f"Authorization: Bearer {token}", flush=True)
+        app = HttpApp(kernels, exposed, token, max_clients, idle)
+        config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=2)
+        await uvicorn.Server(config).serve([listener])

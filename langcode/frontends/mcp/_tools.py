@@ -1,0 +1,148 @@
+"""The tools that one MCP client has over its kernel."""
+
+import base64
+import contextlib
+import itertools
+from datetime import timedelta
+from typing import Annotated, Any
+
+from mcp.server.mcpserver import Context
+from mcp.types import CallToolResult, ImageContent
+from pydantic import Field
+
+from langcode._text import clip
+from langcode.errors import CheckpointError, LangcodeError, WorkspaceError
+from langcode.frontends._code_tool import CODE_DESCRIPTION, MAX_IMAGE_CHARS
+from langcode.frontends.mcp._cells import Cells, RunningCell, as_tool_result
+from langcode.jupyter import AsyncJupyter, AsyncPreview, Checkpoint, Limits
+
+MAX_CHECKPOINTS = 32
+_FILE_BYTES = MAX_IMAGE_CHARS * 3 // 4
+_TEXT_CHARS = Limits().text_chars
+_IMAGE_TYPES = {b"\x89PNG\r\n": "image/png", b"\xff\xd8\xff": "image/jpeg"}
+
+Code = Annotated[str, Field(description=CODE_DESCRIPTION)]
+FilePath = Annotated[str, Field(description="Relative to the kernel's working folder.")]
+
+
+class KernelTools:
+    """Each public method is a tool, and its docstring is for the model."""
+
+    def __init__(self, jupyter: AsyncJupyter, timeout: timedelta, wait: timedelta) -> None:
+        self.cells = Cells(wait.total_seconds())
+        self._jupyter, self._timeout = jupyter, timeout
+        self._checkpoints: dict[int, Checkpoint] = {}
+        self._numbers = itertools.count(1)
+        self._preview: AsyncPreview | None = None
+
+    @property
+    def _idle(self) -> AsyncJupyter:
+        self.cells.refuse_if_busy()
+        return self._jupyter
+
+    async def run_code(self, code: Code, context: Context[Any, Any]) -> CallToolResult:
+        async def work(cell: RunningCell) -> CallToolResult:
+            async with self._jupyter.stream_cell(code, self._timeout) as stream:
+                cell.stop = stream.stop
+                with contextlib.suppress(
+                    LangcodeError
+                ):  # `result` has a timeout, and raises any other again.
+                    async for event in stream:
+                        cell.add(event.content if event.msg_type == "stream" else "")
+            return as_tool_result(stream.result)
+
+        return await self.cells.start(work, context)
+
+    async def wait(self, context: Context[Any, Any], cell: int | None = None) -> CallToolResult:
+        """Wait for a cell that was still running, and get its result. By default, for the earliest."""
+        return await self.cells.wait(cell, context)
+
+    async def stop(self, context: Context[Any, Any]) -> CallToolResult:
+        """Interrupt the running cell and any that wait behind it, and get their output. Variables are kept."""
+        return await self.cells.stop(context)
+
+    async def preview(self, code: Code, context: Context[Any, Any]) -> CallToolResult:
+        """Run Python, list the variables and files that it changed, and undo those changes.
+
+        Use it before a step that could destroy data. What the code sends over a network, or writes outside
+        the working folder, is not undone.
+        """
+
+        async def work(cell: RunningCell) -> CallToolResult:
+            if self._preview is not None:
+                self._preview.discard()
+            self._preview = preview = await self._jupyter.preview(code, self._timeout)
+            advice = "Call commit to keep this outcome without running the code again."
+            return as_tool_result(preview.result, f"\n\n[A preview, now undone. {advice}]\n{preview.changes}")
+
+        return await self.cells.start(work, context)
+
+    async def commit(self) -> str:
+        """Keep the outcome of the last preview, without running its code again."""
+        self.cells.refuse_if_busy()
+        if self._preview is None:
+            raise CheckpointError("There is no preview to commit.")
+        return f"Committed the preview. {await self._preview.commit()}".strip()
+
+    async def restart(self) -> str:
+        """Stop all cells, and start a fresh kernel with no variables. Files and checkpoints stay."""
+        self.cells.stop_all()
+        await self._jupyter.restart()
+        return "The kernel was restarted."
+
+    async def checkpoint(self) -> str:
+        """Save the kernel's live state, and get a number for restore. It takes milliseconds."""
+        point = await self._idle.checkpoint(exact=False)
+        number = next(self._numbers)
+        self._checkpoints[number] = point
+        said = f"Saved checkpoint {number}."
+        if point.uncopied:
+            reasons = ", ".join(f"{name} ({reason})" for name, reason in point.uncopied.items())
+            said += f" These could not be copied, and will not be rolled back: {clip(reasons, _TEXT_CHARS)}."
+        if len(self._checkpoints) > MAX_CHECKPOINTS:
+            oldest = min(self._checkpoints)
+            self._checkpoints.pop(oldest).close()
+            said += f" Checkpoint {oldest} is gone, since {MAX_CHECKPOINTS} are kept."
+        return said
+
+    async def restore(self, checkpoint: int) -> str:
+        """Put variables and imports back as they were at a checkpoint. The answer says if files went back."""
+        if checkpoint not in self._checkpoints:
+            kept = ", ".join(map(str, self._checkpoints)) or "none"
+            raise CheckpointError(f"There is no checkpoint {checkpoint}. Those kept: {kept}.")
+        point = self._checkpoints[checkpoint]
+        report = await self._idle.restore(point)
+        files = "Files went back too." if point.covers_files else "Files were not rolled back."
+        return f"Restored checkpoint {checkpoint}. It can be used again. {files} {report}".strip()
+
+    async def variables(self) -> str:
+        """List the kernel's variables, each with its type and a summary."""
+        return (
+            clip("\n".join(map(str, (await self._idle.variables()).values())), _TEXT_CHARS) or "No variables."
+        )
+
+    async def list_files(self, folder: FilePath = ".") -> str:
+        """List the files in a folder and its subfolders, with their sizes."""
+        files = await self._idle.files.list(folder)
+        return (
+            clip("\n".join(f"{file.path} ({file.size:,} bytes)" for file in files), _TEXT_CHARS)
+            or "No files."
+        )
+
+    async def read_file(self, path: FilePath) -> str | ImageContent:
+        """Read a UTF-8 text file, or look at a PNG or JPEG. Open other or larger files with run_code."""
+        data = await self._idle.files.read(path, max_bytes=_FILE_BYTES)
+        for start, mime_type in _IMAGE_TYPES.items():
+            if data.startswith(start):
+                return ImageContent(data=base64.b64encode(data).decode(), mime_type=mime_type)
+        try:
+            return clip(data.decode("utf-8-sig"), _TEXT_CHARS) or "[The file is empty.]"
+        except UnicodeDecodeError:
+            raise WorkspaceError(
+                f"{path} is not UTF-8 text, a PNG or a JPEG. Open it with run_code."
+            ) from None
+
+    async def write_file(self, path: FilePath, text: str) -> str:
+        """Create or replace a text file, and the folders that it needs."""
+        await self._idle.files.write(path, text)
+        return f"Wrote {path}."
