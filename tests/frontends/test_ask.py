@@ -64,6 +64,15 @@ def test_a_sandbox_sees_only_the_files_that_it_is_given(ask, tmp_path):
     assert ask(py(code), "Go", "--sandbox", "--file", "given.csv").stdout == "a,b False\n"
 
 
+@pytest.mark.parametrize(("answer", "is_kept"), [("y\n", True), ("", False)])
+def test_review_shows_the_changes_and_only_a_yes_keeps_them(ask, tmp_path, answer, is_kept):
+    code = py("total = 3\nopen('out.txt', 'w').write('new')\nprint(total)")
+    done = ask(code, "Go", "--review", "--state", "s.state", input=answer)
+    assert "+ out.txt" in done.stderr and "+ total" in done.stderr and "Keep these changes?" in done.stderr
+    assert done.returncode == (not is_kept)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out.txt", "s.state"] * is_kept
+
+
 def test_with_no_model_two_lines_say_how_to_set_one():
     done = subprocess.run([*COMMAND, "Go"], capture_output=True, text=True)
     openai, local = done.stderr.splitlines()

@@ -8,7 +8,8 @@ import pytest
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from langcode.jupyter import ExecutionEvent, ExecutionResult
+from langcode.frontends.cli._options import KernelFlags, parse_size
+from langcode.jupyter import ExecutionEvent, ExecutionResult, Limits, Sandbox
 
 COMMAND = [sys.executable, "-m", "langcode", "run"]
 
@@ -112,7 +113,77 @@ def test_a_notebook_stops_at_its_first_error_and_is_still_written(run, tmp_path)
     )
 
 
+def test_a_notebook_with_an_odd_version_ends_at_sys_exit(run, tmp_path):
+    cells = [new_code_cell("print(1); import sys; sys.exit(0)"), new_code_cell("print(2)")]
+    notebook = {"nbformat": "4", "nbformat_minor": 0.0, "metadata": {}, "cells": cells}
+    (tmp_path / "a.ipynb").write_text(json.dumps(notebook), "utf-8-sig")
+    done = run("a.ipynb", "-o", "b.ipynb")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "1\n", "")
+    nbformat.validate(nbformat.read(tmp_path / "b.ipynb", 4))
+
+
+def test_an_output_widget_keeps_its_output_and_errors_as_under_nbclient(run, tmp_path):
+    sources = [
+        "import ipywidgets; out = ipywidgets.Output(); out",
+        "with out: print('gone')\nout.clear_output(wait=True)",
+        "with out:\n    print('in'); display(5); 1 / 0\nprint('after')",
+        "print('next')",
+    ]
+    notebook = new_notebook(cells=list(map(new_code_cell, sources)))
+    nbformat.write(notebook, tmp_path / "in.ipynb")
+    assert run("in.ipynb", "-o", "out.ipynb").returncode == 0
+
+    def shown(notebook):
+        (stored,) = notebook.metadata.widgets.values()
+        (view,) = (data for kind, data in notebook.cells[0].outputs[0].data.items() if "widget" in kind)
+        outputs = stored["state"][view["model_id"]]["state"]["outputs"]
+        return comparable(notebook)[1:], [{**output, "traceback": None} for output in outputs]
+
+    theirs = NotebookClient(notebook, kernel_name="python3", coalesce_streams=True).execute()
+    assert shown(nbformat.read(tmp_path / "out.ipynb", 4)) == shown(theirs)
+
+
+def test_state_lasts_between_runs_that_succeed(run, tmp_path):
+    first = run("--state", "s.state", "-c", "rows = [1]; numbers = (n for n in rows)")
+    assert first.returncode == 0 and "s.state was saved without numbers" in first.stderr
+    assert run("--state", "s.state", "-c", "rows.append(2); 1 / 0").returncode == 1
+    assert run("--state", "s.state", "--dry-run", "-c", "rows.append(3)").returncode == 0
+    assert run("--state", "s.state", "-c", "rows").stdout == "[1]\n"
+
+
+def test_a_dry_run_lists_and_undoes_changes_but_not_its_own_output(tmp_path):
+    (tmp_path / "data.csv").write_text("a\n1\n")
+    code = (
+        "open('data.csv', 'w').write('a\\n'); n = 1; print('ran'); display({'image/png': 'cG5n'}, raw=True)"
+    )
+    with open(tmp_path / "log[1].txt", "w") as log:
+        subprocess.run([*COMMAND, "--dry-run", "-c", code], cwd=tmp_path, stdout=log, stderr=log, check=True)
+    said = (tmp_path / "log[1].txt").read_text()
+    assert all(part in said for part in ("ran", "+ n", "~ data.csv", "-1")) and "log[1]" not in said
+    assert (tmp_path / "data.csv").read_text() == "a\n1\n"
+    assert (tmp_path / "langcode-images/image-1.png").exists()
+
+
+def test_with_track_files_a_failed_run_leaves_no_files(run, tmp_path):
+    done = run("--track-files", "--json", "-c", "open('half.csv', 'w').close(); 1 / 0")
+    changes = json.loads(done.stdout.splitlines()[-1])
+    assert (done.returncode, changes["type"], changes["files"][0]["name"]) == (1, "changes", "half.csv")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_flags_become_a_sandbox_and_its_limits(tmp_path):
+    flags = KernelFlags(
+        sandbox=True, network=["127.0.0.1:5432"], read=[tmp_path], disk=parse_size("1.5 GiB"), cpus=1
+    )
+    options = flags.options()
+    assert options["sandbox"] == Sandbox(network=["127.0.0.1:5432"], read=[tmp_path])
+    assert options["limits"] == Limits(disk_bytes=3 << 29, cpus=1)
+    assert KernelFlags(sandbox=True, network=["any"]).options()["sandbox"].network is True
+
+
 BROKEN = {
+    "nul.py": "print(1)\n\0",
+    "version.ipynb": '{"nbformat": "four"}',
     "cut.ipynb": '{"cells": [',
     "list.ipynb": "[]",
     "bare.ipynb": json.dumps(
@@ -127,6 +198,10 @@ BROKEN = {
     [
         *(([name], "not a valid notebook") for name in BROKEN if name.endswith(".ipynb")),
         (["wide.py"], "Save it as UTF-8"),
+        (["nul.py"], "NUL byte on line 2"),
+        (["-c", "1", "--state", "nul.py"], "nul.py"),
+        (["-c", "1", "--disk", "1GB"], "Add --sandbox"),
+        (["-c", "1", "--memory", "512"], "not a size"),
         (["absent.py"], "No such file"),
         ([], "Give a FILE"),
         (["-c", "1", "-o", "out.txt"], "ends in .ipynb"),

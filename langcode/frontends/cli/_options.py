@@ -80,10 +80,12 @@ class KernelFlags:
         ),
     ] = None
     read: Annotated[
-        list[Path] | None, _kernel_option(exists=True, help="Let the sandbox read this path. Repeatable.")
+        list[Path] | None,
+        _kernel_option(exists=True, metavar="PATH", help="Let the sandbox read this path. Repeatable."),
     ] = None
     write: Annotated[
-        list[Path] | None, _kernel_option(exists=True, help="Let the sandbox write this path. Repeatable.")
+        list[Path] | None,
+        _kernel_option(exists=True, metavar="PATH", help="Let the sandbox write this path. Repeatable."),
     ] = None
     memory: Annotated[
         int | None, _kernel_option(parser=parse_size, metavar="SIZE", help="Limit memory, as 512MB or 2GB.")
@@ -141,7 +143,8 @@ class KernelFlags:
 def with_kernel_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Show typer each field of `KernelFlags` in place of the command's keyword-only parameter `flags`."""
     own = inspect.signature(command, eval_str=True).parameters
-    fields = inspect.signature(KernelFlags, eval_str=True).parameters
+    shared = inspect.signature(KernelFlags, eval_str=True).parameters
+    fields = {name: each for name, each in shared.items() if name not in own}  # The command's own wins.
     parameters = [
         each.replace(kind=each.KEYWORD_ONLY) for name, each in {**own, **fields}.items() if name != "flags"
     ]

@@ -1,6 +1,7 @@
 """`langcode ask`: a question, answered with code that is checked and repaired."""
 
 import sys
+import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,24 +9,22 @@ import typer
 
 from langcode._text import printable
 from langcode.errors import UsageError
-from langcode.frontends.cli._options import (
-    EnvOption,
-    JsonOption,
-    SandboxOption,
-    TimeoutOption,
-    UrlOption,
-    open_kernel,
-)
+from langcode.frontends.cli._options import JsonOption, KernelFlags, TimeoutOption, with_kernel_flags
 from langcode.frontends.cli._output import DEFAULT_IMAGES, EventPrinter
+from langcode.frontends.cli._sources import read_script
+from langcode.frontends.cli._state import StateOption, load_state, save_state, tracking_beside
 
 if TYPE_CHECKING:
-    from langcode.agent import AgentEvent, Verdict
+    from langcode.agent import AgentEvent, Attempt, Verdict
+
+_CATCH_UP_SECONDS = 5
 
 
 def register(app: typer.Typer) -> None:
     app.command()(ask)
 
 
+@with_kernel_flags
 def ask(
     question: Annotated[
         str, typer.Argument(help="What the code should do. A - reads it from standard input.")
@@ -52,18 +51,19 @@ def ask(
         Path | None, typer.Option(dir_okay=False, help="Save the solution as a .py or .ipynb file.")
     ] = None,
     images: Annotated[Path, typer.Option(file_okay=False, help="The folder for plots.")] = DEFAULT_IMAGES,
+    state: StateOption = None,
+    review: Annotated[
+        bool, typer.Option("--review", help="Show what the solution changed, and ask whether to keep that.")
+    ] = False,
     timeout: TimeoutOption = None,
-    env: EnvOption = None,
-    sandbox: SandboxOption = False,
-    url: UrlOption = None,
     json_lines: JsonOption = False,
+    *,
+    flags: KernelFlags,
 ) -> None:
     """Have a model write code for QUESTION, run it, and repair it until it works.
 
     The code runs with your permissions, in this folder, unless you pass --sandbox or --url.
     """
-    import tokenize
-
     from langcode.agent import CodeAgent
     from langcode.agent.checks.grading import DEFAULT_TIMEOUT
     from langcode.agent.rendering.headline import headline
@@ -71,35 +71,42 @@ def ask(
 
     if output is not None and output.suffix.lower() not in (".py", ".ipynb"):
         raise UsageError(f"--output must end in .py or .ipynb, not {output.name!r}.")
-    if file and not (sandbox or url):
+    if file and not (flags.sandbox or flags.url):
         raise UsageError("--file is for --sandbox and --url. Here, name the file's path in the question.")
+    if review and question == "-":
+        raise UsageError(
+            "--review reads your answer from standard input, so the question cannot come from there."
+        )
     writer = OpenAIModel(model, max_tokens=max_tokens)
     writer.check_key()  # So that a missing one is reported before any docs are crawled.
     question = sys.stdin.read() if question == "-" else question
-    test_source = None
-    if tests is not None:
-        try:
-            with tokenize.open(tests) as source:
-                test_source = source.read()
-        except (SyntaxError, UnicodeError) as error:
-            raise UsageError(f"{tests} is not a Python source file: {error}.") from None
+    test_source = None if tests is None else read_script(str(tests))
     context = None
     if docs:
         from langcode.context import Docs
 
         context = Docs.load(*docs)
 
-    with open_kernel(env, sandbox, url) as jupyter:
+    tracking = {"track_files": tracking_beside(images)} if review or flags.track_files else {}
+    show = _Narrator(json_lines, images)
+    with flags.open(**tracking) as jupyter:
+        load_state(jupyter, state)
         for path in file or ():
             jupyter.files.write(path.name, path)
         agent = CodeAgent(
-            writer, jupyter, docs=context, max_attempts=max_attempts, timeout=timeout or DEFAULT_TIMEOUT
+            writer,
+            jupyter,
+            docs=context,
+            max_attempts=max_attempts,
+            timeout=timeout or DEFAULT_TIMEOUT,
+            review=show.review if review else None,
         )
-        show = _Narrator(json_lines, images)
         with agent.stream(question, test_source) as stream:
             for event in stream:
                 show(event)
-    run = stream.result
+        run = stream.result
+        if run.success:
+            save_state(jupyter, state)
     if not json_lines:
         show.say(headline(run.stop_reason, len(run.attempts), run.usage), bold=True)
     if output is not None and run.solution is not None:
@@ -115,8 +122,31 @@ class _Narrator:
         self._print_output = EventPrinter(json_lines, images)
         self._has_spoken = False
         self._in_line = False
+        self._told: list[Verdict] = []
+        self._progress = threading.Condition()
 
     def __call__(self, event: "AgentEvent") -> None:
+        self._show(event)
+        if event.type == "check_finished":
+            with self._progress:
+                self._told.append(event.verdict)
+                self._progress.notify()
+
+    def review(self, attempt: "Attempt") -> bool:
+        """Called in another thread, which may be ahead of what has been printed."""
+        with self._progress:
+            self._progress.wait_for(lambda: self._told[-1:] == attempt.verdicts[-1:], _CATCH_UP_SECONDS)
+        self.say("── Changes ──", bold=True)
+        self.say(str(attempt.changes))
+        typer.echo("Keep these changes? [y/N] ", err=True, nl=False)
+        # Unbuffered: after Ctrl-C, Python could not exit while this thread held the lock of `sys.stdin`.
+        with open(0, "rb", buffering=0, closefd=False) as keyboard:
+            answer = keyboard.readline()
+            if not keyboard.isatty():
+                typer.echo(err=True)
+        return answer.strip().lower() in (b"y", b"yes")
+
+    def _show(self, event: "AgentEvent") -> None:
         from langcode import agent
         from langcode.jupyter import ExecutionEvent
 
