@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable
 from html import escape
 from typing import TYPE_CHECKING, Any
+from xml.etree.ElementTree import tostring
 
 import nh3
 from IPython.display import publish_display_data
@@ -105,12 +106,14 @@ def _parser(allow_html: bool) -> "MarkdownIt":
 
 
 def _render_formula(_: object, tokens: Any, at: int, *__: object) -> str:
-    from latex2mathml.converter import convert
+    from latex2mathml.converter import convert_to_element
 
     source, display = tokens[at].content, "inline" if tokens[at].type == "math_inline" else "block"
     try:
         if not _MACRO.search(source):  # A few lines of macros can expand to gigabytes.
-            return convert(source.replace("{aligned}", "{align*}"), display=display)
+            formula = convert_to_element(source.replace("{aligned}", "{align*}"), display=display)
+            # Not `convert`, which leaves the "<" in a \text{} unescaped.
+            return tostring(formula, encoding="unicode").replace("&amp;#x", "&#x")
     except Exception:  # The converter's errors have no common class.
         pass
     return f"<code>{escape(source)}</code>"
