@@ -27,6 +27,11 @@ class Ran:
         return "".join([*(each["text"] for each in self.of("stream")), *shown, *errors]).strip()
 
     @property
+    def html(self):
+        shown = self.of("display_data", "update_display_data")
+        return "".join(each["data"].get("text/html", "") for each in shown)
+
+    @property
     def next_cell(self):
         return [(each["text"], each["replace"]) for each in self.reply.get("payload", ())]
 
@@ -39,7 +44,7 @@ class Notebook:
         self.client.start_channels()
         self.client.wait_for_ready(60)
 
-    def run(self, code, stop_at=None, status="ok"):
+    def run(self, code, stop_at=None, status="ok", answer=None):
         messages = []
 
         def take(message):
@@ -47,7 +52,17 @@ class Notebook:
             if stop_at and stop_at in message["content"].get("text", ""):
                 self.manager.interrupt_kernel()
 
-        reply = self.client.execute_interactive(code, output_hook=take, timeout=90, stop_on_error=False)
+        def respond(_):
+            self.manager.interrupt_kernel() if answer is KeyboardInterrupt else self.client.input(answer)
+
+        reply = self.client.execute_interactive(
+            code,
+            output_hook=take,
+            stdin_hook=respond,
+            allow_stdin=answer is not None,
+            timeout=90,
+            stop_on_error=False,
+        )
         ran = Ran(reply["content"], messages)
         assert ran.reply["status"] == status, ran.text
         return ran
@@ -94,7 +109,7 @@ def test_isolated_passes_on_rich_output(notebook):
     [
         ("%%isolated\n1 / 0", "ZeroDivisionError"),
         (f"%%isolated -t 300ms\n{FOREVER}", "timed out after 300 ms"),
-        ("%%isolated\nimport os; os._exit(9)", "state is lost"),
+        ("%%isolated\nimport os; os._exit(9)", "as they were before this cell"),
         ("%%isolated -t 5\n1", "such as 30s"),
         ("%%isolated -o missing\n1", "missing"),
         ("%%ask plot the data\nplease", "no variable 'plot'"),
@@ -114,13 +129,71 @@ def test_ask_shows_attempts_live_and_offers_the_code_without_running_it(notebook
     assert ran.next_cell == [(solution, False)]
     end = [message["msg_type"] for message in ran.messages].index("clear_output")
     live, final = Ran({}, ran.messages[:end]), Ran({}, ran.messages[end:])
-    headings = "".join(each["data"]["text/html"] for each in live.of("update_display_data"))
-    assert "Attempt 1</b>: failed, rolled back" in headings
-    assert "# &lt;b&gt;" in headings
+    assert "Attempt 1</b>: failed, rolled back" in live.html
+    assert "# &lt;b&gt;" in live.html
+    assert "+ total" in final.html
     assert "NameError" in live.text
     for shown in (live, final):
         assert PIXEL in [each["data"].get("image/png") for each in shown.of("display_data")]
     assert notebook.run("total, _.success").text == "(None, True)"
+
+
+def test_a_question_that_is_run_again_adds_no_second_cell(notebook):
+    notebook.script(*[fenced(code) for code in ("a = 1", "a = 1", "a = 2", "a = 2")])
+    runs = [notebook.run(f"%%ask {flag}\nSet a.") for flag in ("", "", "", "--insert")]
+    assert [ran.next_cell for ran in runs] == [[("a = 1", False)], [], [], [("a = 2", False)]]
+    assert ["--insert" in ran.text for ran in runs] == [False, False, True, False]
+
+
+def test_review_shows_the_changes_and_undoes_them_unless_they_are_accepted(notebook):
+    notebook.run("%%isolated\nrows = [1, 2]")
+    notebook.script(*[fenced("rows.clear(); open('made.txt', 'w').write('line')")] * 4)
+    state = "%%isolated\nrows, __import__('os').path.exists('made.txt')"
+    for answer, status in [("", "ok"), (KeyboardInterrupt, "error"), (None, "error")]:
+        ran = notebook.run("%%ask --review\nEmpty it.", answer=answer, status=status)
+        assert ("~ rows" in ran.html, "+ made.txt" in ran.html, ran.next_cell) == (True, True, [])
+        assert notebook.run(state).text == "([1, 2], False)"
+    assert notebook.run("%%ask --review\nEmpty it.", answer="Y").next_cell
+    assert notebook.run(state).text == "([], True)"
+
+
+def test_prose_and_displays_are_rendered_and_a_chat_that_runs_out_says_so(notebook):
+    shown = {"text/markdown": "# Title", "text/html": "<style>b {}</style>"}
+    notebook.script(f"|a|\n|-|\n|1|\n\n{fenced(f'display({shown}, raw=True)')}", *map(fenced, "123"))
+    ran = notebook.run("%%ask\nShow it.")
+    end = [message["msg_type"] for message in ran.messages].index("clear_output")
+    final = Ran({}, ran.messages[end:])
+    assert "<td>1</td>" in final.html
+    assert shown in [each["data"] for each in final.of("display_data")]
+    notebook.run("%config Langcode.agent_options = {'max_cells': 1}")
+    assert "fail" in notebook.run("%%ask --chat\nCount.").text.lower()
+    notebook.run("%config Langcode.agent_options = {}")
+
+
+def test_the_heading_says_that_the_model_failed(notebook):
+    notebook.script()
+    ran = notebook.run("%%ask\nAnything.", status="error")
+    assert ran.html.endswith("Attempt 1</b>: ended by an error</p>")
+
+
+def test_a_misspelt_setting_is_named(notebook):
+    notebook.run("%config Langcode.kernel_options = {'sandbx': None}")
+    assert "'sandbx'. Did you mean 'sandbox'?" in notebook.run("%%isolated\n1", status="error").text
+    notebook.run("%config Langcode.kernel_options = {}")
+
+
+def test_variables_outlive_a_cell_that_ignores_the_stop_button(notebook):
+    notebook.run("%%isolated\ninner = 42")
+    ran = notebook.run(
+        "%%isolated\nprint('begun', flush=True); sum(range(10**13))", stop_at="begun", status="error"
+    )
+    assert "its kernel was killed" in ran.text
+    assert notebook.run("%%isolated\ninner").text == "42"
+
+
+def test_a_progress_bar_is_text_though_widgets_are_installed(notebook):
+    ran = notebook.run("%%isolated\nimport ipywidgets, tqdm.auto\nfor _ in tqdm.auto.trange(2): pass")
+    assert ("2/2" in ran.text, ran.of("display_data")) == (True, [])
 
 
 def test_a_failed_question_offers_no_code_and_the_conversation_goes_on(notebook):
@@ -149,7 +222,9 @@ def test_the_stop_button_stops_a_model_that_thinks(notebook):
         "import anyio\nasync def slow(messages):\n    print('thinking', flush=True)\n    await anyio.sleep(600)\n"
         "%config Langcode.model = slow"
     )
-    assert notebook.run("%%ask\nThink.", stop_at="thinking", status="error").text.endswith("Stopped.")
+    ran = notebook.run("%%ask\nThink.", stop_at="thinking", status="error")
+    assert ran.text.endswith("Stopped.")
+    assert ran.html.endswith("Attempt 1</b>: stopped</p>")
 
 
 def test_new_kernel_options_start_a_new_kernel(notebook):

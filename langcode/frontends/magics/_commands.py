@@ -5,7 +5,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-from collections.abc import Iterable, Iterator
+import difflib
+import inspect
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -20,11 +22,13 @@ from IPython.display import clear_output
 from langcode.agent import AgentEvent, ChatReply, CodeAgent, History, Run
 from langcode.errors import CellTimeoutError, LangcodeError, UsageError
 from langcode.frontends.cli._options import parse_duration
-from langcode.frontends.magics._live import AttemptsView, make_inert, relay
-from langcode.jupyter import Jupyter
+from langcode.frontends.magics._live import relay
+from langcode.frontends.magics._question import Question
+from langcode.jupyter import ExecutionEvent, Jupyter
+from langcode.jupyter.output.display import TrustedBundle, inert
 
 
-class Ended(LangcodeError):
+class CellFailedError(LangcodeError):
     """Fails the notebook's cell, so that Run All halts, with these lines in place of a traceback of ours."""
 
     def _render_traceback_(self) -> list[str]:
@@ -60,12 +64,19 @@ class Langcode(Magics):
 
     _jupyter: Jupyter | None = None
     _history: History | None = None
+    _offered = traitlets.Dict(help="For each question, the code that was put into a cell.")
 
     @magic_arguments()
     @_NAMES
     @_TIMEOUT
     @_FRESH
     @argument("--chat", action="store_true", help="Answer in words, instead of with code.")
+    @argument(
+        "--review", action="store_true", help="Show what passing code changed, and ask before keeping it."
+    )
+    @argument(
+        "--insert", action="store_true", help="Add a cell with the code, even if this question has had one."
+    )
     @argument("--tests", metavar="VARIABLE", help="A string of Python tests that the code must pass.")
     @no_var_expand
     @cell_magic
@@ -79,21 +90,21 @@ class Langcode(Magics):
             if arguments.chat and arguments.tests:
                 raise UsageError("--tests cannot go with --chat, which has no solution to test.")
             tests = self._value(arguments.tests) if arguments.tests else None
+            _check_keys("agent_options", self.agent_options, CodeAgent)
             jupyter = self._prepare(arguments)
+            question = Question(self._screen, "Step" if arguments.chat else "Attempt")
             options: dict[str, Any] = {"timeout": self._timeout(arguments), "history": self._history}
+            if arguments.review:
+                options["review"] = question.review
             agent = CodeAgent(self.model, jupyter, **(self.agent_options | options))
-            self._history = agent.history
-            show = AttemptsView("Step" if arguments.chat else "Attempt")
-            question = cell.strip()
-            with agent.stream_chat(question) if arguments.chat else agent.stream(question, tests) as stream:
-                for event in stream:
-                    self._screen([event])
-                    show(event)
-        outcome = stream.result
+            self._history, text = agent.history, cell.strip()
+            outcome = question.follow(
+                agent, agent.stream_chat(text) if arguments.chat else agent.stream(text, tests)
+            )
         self._screen(event for each in outcome.attempts if each.result for event in each.result.events)
-        if isinstance(outcome, Run) and outcome.success and outcome.solution is not None:
-            self.shell.set_next_input(outcome.solution.source)
         clear_output(wait=True)  # The outcome shows itself, with the failed attempts folded away.
+        if isinstance(outcome, Run) and outcome.success and outcome.solution is not None:
+            self._offer(text, outcome.solution.source, again=arguments.insert)
         return outcome
 
     @magic_arguments()
@@ -109,21 +120,33 @@ class Langcode(Magics):
         with _reporting():
             jupyter = self._prepare(arguments)
             remarks = []
-            with (
-                jupyter.stream_cell(cell, self._timeout(arguments)) as stream,
-                contextlib.suppress(CellTimeoutError),
-            ):
-                for event in stream:
-                    self._screen([event])
-                    if event.msg_type == "error" or (event.stream and event.metadata.get("note")):
-                        remarks.append(event)
-                    else:
-                        relay(event)
+            stream = jupyter.stream_cell(cell, self._timeout(arguments))
+            try:
+                with stream, contextlib.suppress(CellTimeoutError):
+                    for event in stream:
+                        self._screen([event])
+                        if event.msg_type == "error" or _is_note(event):
+                            remarks.append(event)
+                        else:
+                            relay(event)
+            except KeyboardInterrupt:
+                # A cell that ignores the stop has its kernel killed, and the notes say what that cost.
+                for event in filter(_is_note, stream.result.events):
+                    relay(event)
+                raise
             if stream.result.error:
-                raise Ended("\n".join(event.content.rstrip() for event in remarks))
+                raise CellFailedError("\n".join(event.content.rstrip() for event in remarks))
             for event in remarks:
                 relay(event)
             self.shell.push({name: jupyter.get(name) for name in _split(arguments.out)})
+
+    def _offer(self, question: str, source: str, *, again: bool) -> None:
+        """A kernel can add a cell but cannot replace one, so a question that is run again adds none."""
+        if again or question not in self._offered:
+            self._offered[question] = source
+            self.shell.set_next_input(source)
+        elif self._offered[question] != source:
+            print("This code differs from that in the cell added earlier. To add it too, use --insert.")
 
     @traitlets.observe("kernel_options")
     def _forget(self, _: object = None) -> None:
@@ -136,18 +159,22 @@ class Langcode(Magics):
         if arguments.fresh:
             self._forget()
         if self._jupyter is None:
-            self._jupyter = (Jupyter.remote if "url" in self.kernel_options else Jupyter.local)(
-                **self.kernel_options
+            start: Callable[..., Jupyter] = Jupyter.remote if "url" in self.kernel_options else Jupyter.local
+            _check_keys("kernel_options", self.kernel_options, start)
+            recover = (
+                self.kernel_options.get("kernel_name") is None and "kernel_id" not in self.kernel_options
             )
+            self._jupyter = start(**{"recover": recover, **self.kernel_options})
         for name, value in values.items():
             self._jupyter.set(name, value)
         return self._jupyter
 
     def _screen(self, events: Iterable[AgentEvent]) -> None:
         """What runs in a sandbox or on a server must not reach this machine through the page."""
-        if self.kernel_options.get("sandbox") or "url" in self.kernel_options:
-            for event in events:
-                make_inert(event)
+        is_confined = self.kernel_options.get("sandbox") or "url" in self.kernel_options
+        for event in events:
+            if isinstance(event, ExecutionEvent) and event.data:
+                event.data = inert(event.data) if is_confined else TrustedBundle(event.data)
 
     def _value(self, name: str) -> Any:
         if name not in self.shell.user_ns:
@@ -161,6 +188,19 @@ class Langcode(Magics):
         return parse_duration(arguments.timeout or self.timeout)
 
 
+def _is_note(event: ExecutionEvent) -> bool:
+    return bool(event.stream and event.metadata.get("note"))
+
+
+def _check_keys(setting: str, options: dict[str, Any], function: Callable[..., Any]) -> None:
+    known = list(inspect.signature(function).parameters)
+    for key in options:
+        if key not in known:
+            close = difflib.get_close_matches(str(key), known, 1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"It takes: {', '.join(known)}."
+            raise UsageError(f"Langcode.{setting} has the unknown key {key!r}. {hint}")
+
+
 def _split(names: list[str]) -> list[str]:
     return " ".join(names).replace(",", " ").split()
 
@@ -169,9 +209,9 @@ def _split(names: list[str]) -> list[str]:
 def _reporting() -> Iterator[None]:
     try:
         yield
-    except Ended:
+    except CellFailedError:
         raise
     except KeyboardInterrupt:
-        raise Ended("Stopped.") from None
+        raise CellFailedError("Stopped.") from None
     except (LangcodeError, typer.BadParameter) as error:
         raise MagicError(str(error)) from None

@@ -9,14 +9,9 @@ from IPython.display import clear_output, publish_display_data
 
 from langcode import agent
 from langcode.jupyter import ExecutionEvent
-from langcode.jupyter.output.display import inert
+from langcode.jupyter.output.display import markdown_html
 
-_REDRAW_SECONDS = 0.1
-
-
-def make_inert(event: agent.AgentEvent) -> None:
-    if isinstance(event, ExecutionEvent) and event.data:
-        event.data = inert(event.data)
+_REDRAW_SECONDS = 0.2
 
 
 def relay(event: ExecutionEvent) -> None:
@@ -43,6 +38,7 @@ class AttemptsView:
         self._noun = noun
         self._title = self._text = self._failure = self._display_id = ""
         self._drawn_at = 0.0
+        self._is_open = False
 
     def __call__(self, event: agent.AgentEvent) -> None:
         match event:
@@ -50,24 +46,31 @@ class AttemptsView:
                 relay(event)
             case agent.AttemptStarted():
                 self._title, self._text, self._failure = f"{self._noun} {event.attempt}", "", ""
-                self._display_id = uuid.uuid4().hex
+                self._display_id, self._is_open = uuid.uuid4().hex, True
                 self._draw("writing…", update=False)
             case agent.ModelText():
                 self._text += event.text
                 if time.monotonic() - self._drawn_at >= _REDRAW_SECONDS:
                     self._draw("writing…")
             case agent.SolutionWritten():
-                self._text = f"{event.solution.prefix}\n\n{event.solution.source}"
+                self._text = f"{event.solution.prefix}\n\n~~~~~~~~\n{event.solution.source}\n~~~~~~~~"
                 self._draw("running…")
             case agent.CheckFinished(verdict=verdict) if not verdict.passed:
                 # A cell's traceback has been shown with its output.
                 self._failure = "" if verdict.check == "execution" else verdict.feedback
             case agent.AttemptFinished():
-                self._draw("passed" if event.passed else "failed" + ", rolled back" * event.rolled_back)
+                self.end(("passed" if event.passed else "failed") + ", rolled back" * event.rolled_back)
+
+    def end(self, state: str) -> None:
+        """Say in the heading how the present attempt ended, unless it says so already."""
+        if self._is_open:
+            self._draw(state)
+        self._is_open = False
 
     def _draw(self, state: str, *, update: bool = True) -> None:
-        texts = (text.strip() for text in (self._text, self._failure) if text.strip())
-        body = "".join(f"<pre style='white-space:pre-wrap'>{escape(text)}</pre>" for text in texts)
+        body = markdown_html(self._text)
+        if self._failure.strip():
+            body += f"<pre style='white-space:pre-wrap'>{escape(self._failure.strip())}</pre>"
         publish_display_data(
             {"text/html": f"<p><b>{self._title}</b>: {state}</p>{body}"},
             transient={"display_id": self._display_id},
