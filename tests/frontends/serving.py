@@ -2,8 +2,11 @@
 
 import contextlib
 import json
+import os
 import shutil
 import socket
+import subprocess
+import sys
 import threading
 
 import httpx2
@@ -13,6 +16,7 @@ import uvicorn
 TOKEN = "a-token-for-these-tests"
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 SHOW_PIXEL = f"display({{'image/png': '{PIXEL}'}}, raw=True)"
+FOREVER = "print('begun', flush=True)\nimport threading\nthreading.Event().wait()"
 AUTH = {"Authorization": f"Bearer {TOKEN}"}
 needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 
@@ -38,6 +42,31 @@ def connect(url):
     return httpx2.Client(base_url=url, headers=AUTH, timeout=60, trust_env=False)
 
 
+@contextlib.contextmanager
+def served(**options):
+    """Gives a client of a new app."""
+    from langcode.frontends.web import create_app
+
+    with serving(create_app(TOKEN, **options)) as url, connect(url) as client:
+        yield client
+
+
+@contextlib.contextmanager
+def command(*flags):
+    """Gives the process of `langcode serve`, and its address."""
+    arguments = [sys.executable, "-m", "langcode", "serve", "--port=0", *map(str, flags)]
+    environ = os.environ | {"LANGCODE_TOKEN": TOKEN}
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, env=environ) as server:
+        try:
+            yield server, server.stdout.readline().strip()
+        finally:
+            server.kill()
+
+
+def types(events):
+    return [event["type"] for event in events]
+
+
 def events_of(response):
     """Each with its SSE id as "id"."""
     assert response.status_code == 200, response.read()
@@ -54,15 +83,27 @@ def printed(events):
 
 
 class Session:
-    def __init__(self, client):
+    def __init__(self, client, **options):
         self.client = client
-        created = client.post("/sessions")
+        created = client.post("/sessions", json=options or None)
         assert created.status_code == 201, created.text
         self.state = created.json()
         self.path = f"/sessions/{self.state['id']}"
 
     def post(self, path, **body):
         return self.client.post(f"{self.path}/{path}", json=body or None)
+
+    def value(self, code):
+        return self.run(code)[-1]["text"]
+
+    def history(self):
+        """Every event so far."""
+        last = self.client.get(self.path).json()["last_event_id"]
+        with self.stream("events?full=true") as events:
+            taken = [next(events)]
+            while taken[-1]["id"] < last:
+                taken.append(next(events))
+        return taken
 
     def run(self, code, **body):
         return list(events_of(self.post("cells", code=code, **body)))

@@ -3,7 +3,7 @@
 from langcode._extras import needs_extra
 
 with needs_extra("web", "The web app"):
-    from langcode.frontends.web._app import create_app
+    from langcode.frontends.web._app import create_app, drain
     from langcode.frontends.web._limits import WebLimits
 
-__all__ = ["WebLimits", "create_app"]
+__all__ = ["WebLimits", "create_app", "drain"]

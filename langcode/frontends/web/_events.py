@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from datetime import timedelta
+from typing import Any, Literal, Self
 
 from pydantic import Field, TypeAdapter
 
 from langcode._event_model import EventModel
 from langcode._events import JSON_VERSION
 from langcode.agent import AgentEvent
-from langcode.jupyter import CellException, ExecutionEvent, Status
+from langcode.jupyter import CellException, Changes, ExecutionEvent, ExecutionResult, Status
 
 
 class CellStarted(EventModel):
     """The events up to `cell_finished` or `failed` are this cell's."""
 
     type: Literal["cell_started"] = "cell_started"
+    code: str
+
+
+class PreviewStarted(EventModel):
+    """As `cell_started`, for a cell that does not count unless it is committed."""
+
+    type: Literal["preview_started"] = "preview_started"
     code: str
 
 
@@ -30,6 +38,27 @@ class CellFinished(EventModel):
     truncated: bool
     state_lost: bool
     exit_code: int | None
+    changes: Changes | None = Field(default=None, description="For a preview, or a cell that asked for them.")
+
+    @classmethod
+    def of(cls, result: ExecutionResult, changes: Changes | None) -> Self:
+        duration = result.duration / timedelta(milliseconds=1)
+        return cls.model_validate(vars(result) | {"duration": duration, "changes": changes})
+
+
+class _Reported(EventModel):
+    missing: dict[str, str] = Field(default={}, description="Variables that are gone, with the reasons.")
+    uncopied: dict[str, str] = Field(default={}, description="Variables that are as later cells left them.")
+    files_left: dict[str, str] = Field(
+        default={}, description="Files that were not replaced, with the reasons."
+    )
+
+
+class PreviewClosed(_Reported):
+    """The open preview was committed or discarded."""
+
+    type: Literal["preview_closed"] = "preview_closed"
+    committed: bool
 
 
 class QuestionStarted(EventModel):
@@ -48,18 +77,47 @@ class Failed(EventModel):
     message: str
 
 
+class FileUploaded(EventModel):
+    """A client put a file into the working folder."""
+
+    type: Literal["file_uploaded"] = "file_uploaded"
+    path: str
+    size: int
+
+
 class CheckpointSaved(EventModel):
+    """The state at this point can be restored."""
+
     type: Literal["checkpoint_saved"] = "checkpoint_saved"
     checkpoint: int
 
 
-class Restored(EventModel):
+class Restored(_Reported):
+    """The session went back to a checkpoint."""
+
     type: Literal["restored"] = "restored"
     checkpoint: int
 
 
 class Restarted(EventModel):
+    """The session has a fresh kernel and a new conversation."""
+
     type: Literal["restarted"] = "restarted"
+
+
+class Parked(EventModel):
+    """The session was saved to the state folder, and its streams end. Any request resumes it."""
+
+    type: Literal["parked"] = "parked"
+    reason: Literal["requested", "idle", "shutdown"]
+
+
+class Resumed(EventModel):
+    """The session was loaded from the state folder. It has none of its earlier checkpoints."""
+
+    type: Literal["resumed"] = "resumed"
+    missing: dict[str, str] = Field(description="Variables that did not come back, with the reasons.")
+    problems: list[str] = Field(description="A sentence for anything else that is not as it was left.")
 
 
 class SessionClosed(EventModel):
@@ -78,25 +136,35 @@ class Gap(EventModel):
 
 Event = (
     CellStarted
+    | PreviewStarted
     | CellFinished
+    | PreviewClosed
     | QuestionStarted
     | AgentEvent
     | Failed
+    | FileUploaded
     | CheckpointSaved
     | Restored
     | Restarted
+    | Parked
+    | Resumed
     | SessionClosed
     | Gap
 )
 
+BEGINNINGS = ("cell_started", "preview_started", "question_started")
+ENDINGS = ("cell_finished", "run_finished", "failed")
+
 
 def event_schema(ref_template: str = "#/$defs/{model}") -> dict[str, Any]:
-    schema = TypeAdapter(Event).json_schema(mode="serialization", ref_template=ref_template)
-    # A kernel's event is a dataclass, whose `to_json` adds two fields and always writes the rest.
-    kernel = schema["$defs"][ExecutionEvent.__name__]
-    kernel["properties"] |= {
+    """A field with a default is optional, so that events from before it was added still fit."""
+    schema = TypeAdapter(Event).json_schema(ref_template=ref_template)
+    # A kernel's event is a dataclass, whose `to_json` adds these two fields.
+    schema["$defs"][ExecutionEvent.__name__]["properties"] |= {
         "type": {"const": "execution_event", "type": "string"},
         "version": {"const": JSON_VERSION, "type": "integer"},
     }
-    kernel["required"] = list(kernel["properties"])
+    for member in schema["anyOf"]:
+        event = schema["$defs"][member["$ref"].rpartition("/")[2]]
+        event["required"] = ["type", "version", *event.get("required", ())]
     return {"title": "Event", "oneOf": schema["anyOf"], "$defs": schema["$defs"]}

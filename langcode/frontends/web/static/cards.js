@@ -1,7 +1,9 @@
-// How a cell, and the agent's work on a question, are shown.
+// How a cell, a preview, and the agent's work on a question are shown.
 
-import { button, count, make } from "./dom.js";
-import { coloured } from "./editor.js";
+import { showChanges } from "./changes.js";
+import { button, copyButton, count, make, warning } from "./dom.js";
+import { listing } from "./editor.js";
+import { Markdown } from "./markdown.js";
 import { Output } from "./output.js";
 
 const CELL_ENDINGS = { error: "Error", stopped: "Stopped", timeout: "Timed out", died: "Kernel died", unknown: "Unknown" };
@@ -9,35 +11,27 @@ const RUN_ENDINGS = {
   max_attempts: "Failed", repeated: "Repeated itself", rejected: "Not approved", budget: "Out of tokens", stopped: "Stopped",
 };
 
-function listing(source) {
-  return make("pre", "code listing", coloured(source));
-}
-
-/** A model's words, with its code marked as code. */
-function prose(text) {
-  const parts = text.split(/```[^\n`]*\n([^]*?)(?:```|$)/).map((part, index) => {
-    if (index % 2) return listing(part.trimEnd());
-    const pieces = part.trim().split(/(`[^`\n]+`|\*\*[^*\n]+\*\*)/).map((piece, place) => {
-      if (place % 2 === 0) return piece;
-      return piece[0] === "`" ? make("code", "", piece.slice(1, -1)) : make("b", "", piece.slice(2, -2));
-    });
-    return part.trim() ? make("p", "words", ...pieces) : "";
-  });
-  return make("div", "", ...parts);
-}
-
-class Card {
+/** Something that Undo takes back. */
+export class Step {
   /** The checkpoint from just before this step, if it has one. */
   checkpoint = null;
+  /** Why that checkpoint is missing, or leaves the files out. */
+  checkpointProblem = null;
+
+  constructor(element, actions) {
+    this.element = element;
+    this.rewind = button("quiet", "Undo from here", () => actions.undo(this));
+  }
+}
+
+class Card extends Step {
   badge = make("span", "badge");
 
   constructor(kind, text, mode, actions) {
-    this.text = text;
-    this.mode = mode;
-    this.rewind = button("quiet", "Undo from here", () => actions.undo(this));
-    const tools = make("span", "tools", button("quiet", "Edit", () => actions.edit(text, mode)), this.rewind);
-    const head = make("header", "", make("span", "kind", kind), make("span", "undone-mark", "Undone"), tools, this.badge);
-    this.element = make("article", `card ${mode}-card`, head);
+    super(make("article", `card ${mode}-card`), actions);
+    Object.assign(this, { text, mode, actions });
+    const tools = make("span", "tools", copyButton(text), button("quiet", "Edit", () => actions.edit(text, mode)), this.rewind);
+    this.element.append(make("header", "", make("span", "kind", kind), make("span", "undone-mark", "Undone"), tools, this.badge));
     this.mark("running", "Running");
   }
 
@@ -52,52 +46,89 @@ class Card {
   }
 }
 
+function addOutput(output, event) {
+  if (event.type === "execution_event") output.add(event);
+  if (event.type === "gap") output.remark(`${count(event.missed, "piece")} of output could not be kept.`);
+}
+
 export class CellCard extends Card {
   #output = new Output();
 
-  constructor(code, actions) {
-    super("Code", code, "code", actions);
+  constructor(code, actions, kind = "Code") {
+    super(kind, code, "code", actions);
     this.element.append(listing(code), this.#output.element);
   }
 
   add(event) {
-    if (event.type === "execution_event") this.#output.add(event);
+    addOutput(this.#output, event);
     if (event.type !== "cell_finished") return;
     const time = event.duration < 1000 ? `${Math.ceil(event.duration)} ms` : `${(event.duration / 1000).toFixed(1)} s`;
     if (event.status === "ok") this.mark("passed", time);
     else this.mark(event.status === "stopped" ? "stopped" : "failed", `${CELL_ENDINGS[event.status]} · ${time}`);
+    this.conclude(event.changes);
+  }
+
+  conclude(changes) {
+    this.element.append(showChanges(changes));
+  }
+}
+
+export class PreviewCard extends CellCard {
+  #decision = make("footer", "decision");
+
+  constructor(code, actions) {
+    super(code, actions, "Preview");
+    this.element.classList.add("preview");
+  }
+
+  conclude(changes) {
+    this.#decision.append(
+      make("span", "", "Your variables and files are as they were."),
+      button("", "Discard", () => this.actions.closePreview(false)),
+      button("primary", "Keep", () => this.actions.closePreview(true)),
+    );
+    this.element.append(showChanges(changes, { title: "Keeping it changes", isOpen: true }), this.#decision);
+  }
+
+  close(isCommitted) {
+    this.#decision.remove();
+    this.element.classList.toggle("preview", !isCommitted);
+    this.element.querySelector(".kind").textContent = isCommitted ? "Preview, kept" : "Preview, discarded";
+    this.element.querySelector(".changes > summary")?.firstChild.replaceWith(isCommitted ? "Changed" : "Would have changed");
   }
 }
 
 class Attempt {
-  #reply = "";
-  #words = make("div");
+  #words = new Markdown();
   #checks = make("span", "checks");
   #reason = make("span", "reason");
   #output = new Output();
+  hasCode = false;
 
   constructor(title, actions) {
     this.actions = actions;
     const summary = make("summary", "", make("b", "", title), this.#checks, this.#reason);
-    this.element = Object.assign(make("details", "attempt", summary, this.#words, this.#output.element), { open: true });
+    this.element = Object.assign(make("details", "attempt", summary, this.#words.element, this.#output.element), { open: true });
     this.element.dataset.state = "running";
   }
 
   add(event) {
+    addOutput(this.#output, event);
     if (event.type === "model_text") {
-      this.#reply += event.text;
-      this.#words.replaceChildren(prose(this.#reply));
+      this.#words.text += event.text;
     } else if (event.type === "solution_written") {
       const source = [event.solution.imports, event.solution.code].filter(Boolean).join("\n\n");
-      const edit = button("quiet", "Edit as code", () => this.actions.edit(source, "code"));
-      this.#words.replaceChildren(prose(event.solution.prefix), make("div", "solution", listing(source), edit));
-    } else if (event.type === "execution_event") {
-      this.#output.add(event);
+      const tools = make("span", "tools", copyButton(source), button("quiet", "Edit as code", () => this.actions.edit(source, "code")));
+      this.hasCode = true;
+      this.#words.text = event.solution.prefix;
+      this.#output.element.before(make("div", "solution with-tools", listing(source), tools));
     } else if (event.type === "check_finished") {
       this.#judge(event.verdict);
     } else if (event.type === "attempt_finished") {
       this.element.dataset.state = event.passed ? "passed" : "failed";
       if (event.rolled_back) this.#checks.append(make("span", "check", "rolled back"));
+      this.element.append(showChanges(event.changes, { title: event.rolled_back ? "Had changed" : "Changed" }));
+      this.element.append(warning(event.warnings));
       if (event.rollback_error) this.element.append(make("p", "remark", `Not rolled back. ${event.rollback_error}`));
     }
   }
@@ -105,8 +136,9 @@ class Attempt {
   #judge({ passed, check, feedback, hints }) {
     this.#checks.append(make("span", `check ${passed ? "passed" : "failed"}`, check.replaceAll("_", " ")));
     if (passed) return;
-    const lines = feedback.trim().split("\n");
-    this.#reason.textContent = check === "tests" ? lines[0] : lines.at(-1);
+    const raised = check === "execution" && this.element.querySelector(".exception .message")?.textContent;
+    const lines = (raised || feedback).trim().split("\n");
+    this.#reason.textContent = raised || check === "tests" ? lines[0] : lines.at(-1);
     if (check !== "execution") this.element.append(make("pre", "traceback", feedback));
     if (hints) this.element.append(make("p", "remark", hints));
   }
@@ -117,7 +149,6 @@ export class QuestionCard extends Card {
 
   constructor(question, mode, actions) {
     super(mode === "chat" ? "Chat" : "Ask", question, mode, actions);
-    this.actions = actions;
     this.element.append(make("p", "question", question));
   }
 
@@ -135,15 +166,20 @@ export class QuestionCard extends Card {
     }
   }
 
-  #finish({ success, stop_reason, answer, usage }) {
-    if (answer) {
-      this.#attempts.pop()?.element.remove();
-      this.element.append(make("div", "answer", prose(answer)));
+  #finish({ success, stop_reason, answer, usage, unsupported = [], warnings = [] }) {
+    const last = this.#attempts.at(-1);
+    if (answer && last?.element.dataset.state === "running" && !last.hasCode) this.#attempts.pop().element.remove();
+    if (answer && !success) {
+      this.element.append(make("p", "problem", "The agent did not reach an answer. This is its last reply, and any code in it has not run."));
     }
+    if (answer) this.element.append(make("div", success ? "answer" : "", new Markdown(answer).element));
+    const told = [...this.element.querySelectorAll("details[open] > .warning")].flatMap((each) => each.textContent.split("\n"));
+    const guessed = answer && unsupported.length ? [`Nothing computed these numbers: ${unsupported.join(", ")}.`] : [];
+    this.element.append(warning([...guessed, ...warnings.filter((each) => !told.includes(each))]));
     const tokens = usage.input_tokens + usage.output_tokens;
     const facts = [
-      success ? (answer ? "Answered" : "Passed") : RUN_ENDINGS[stop_reason],
-      count(this.#attempts.length, this.mode === "chat" ? "step" : "attempt"),
+      success ? (answer ? "Answered" : "Passed") : RUN_ENDINGS[stop_reason] ?? "Failed",
+      ...(this.#attempts.length ? [count(this.#attempts.length, this.mode === "chat" ? "step" : "attempt")] : []),
       ...(tokens ? [count(tokens, "token")] : []),
     ];
     this.mark(success ? "passed" : stop_reason === "stopped" ? "stopped" : "failed", facts.join(" · "));

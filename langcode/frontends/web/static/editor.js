@@ -1,96 +1,73 @@
-// A text area with transparent letters, over a coloured copy of its text.
+// The editor, and listings in the same colours. CodeMirror does both.
 
 import { make } from "./dom.js";
+import * as cm from "./vendor/codemirror.js";
 
 const COLOURED_CHARS = 50_000;
-const INDENT = "    ";
-const KEYWORDS =
-  "and as assert async await break class continue def del elif else except finally for from global if import " +
-  "in is lambda nonlocal not or pass raise return try while with yield";
-const TOKEN = new RegExp(
-  [
-    /(?<comment>#.*)/,
-    /(?<string>(?:\b[rbfuRBFU]{1,2})?(?:("""|''')[^]*?(?:\3|$)|"(?:\\.|[^"\\\n])*"?|'(?:\\.|[^'\\\n])*'?))/,
-    /(?<number>\b(?:\d[\w.]*|True|False|None)\b)/,
-    new RegExp(`(?<keyword>\\b(?:${KEYWORDS.replaceAll(" ", "|")})\\b)`),
-    /(?<call>\b[A-Za-z_]\w*(?=\())/,
-  ].map((part) => part.source).join("|"),
-  "g",
-);
+const { tags } = cm;
 
-export function coloured(source) {
-  const fragment = new DocumentFragment();
-  let position = 0;
-  for (const match of source.slice(0, COLOURED_CHARS).matchAll(TOKEN)) {
-    const kind = Object.keys(match.groups).find((name) => match.groups[name] !== undefined);
-    fragment.append(source.slice(position, match.index), make("span", kind, match[0]));
-    position = match.index + match[0].length;
+const colours = cm.tagHighlighter([
+  { tag: tags.keyword, class: "keyword" },
+  { tag: [tags.string, tags.escape], class: "string" },
+  { tag: [tags.number, tags.bool, tags.null], class: "number" },
+  { tag: tags.comment, class: "comment" },
+  { tag: [tags.variableName, tags.propertyName, tags.definition(tags.variableName)].map(tags.function), class: "call" },
+]);
+
+const FOR_CODE = [
+  cm.pythonLanguage,
+  cm.syntaxHighlighting(colours),
+  cm.indentUnit.of("    "),
+  cm.indentOnInput(),
+  cm.bracketMatching(),
+  cm.keymap.of([cm.indentWithTab]),
+];
+const FOR_PROSE = [cm.EditorView.contentAttributes.of({ spellcheck: "true", autocapitalize: "on" })];
+
+export function listing(source) {
+  const element = make("pre", "code listing");
+  if (source.length > COLOURED_CHARS) element.append(source);
+  else {
+    const put = (text, style) => element.append(style ? make("span", style, text) : text);
+    cm.highlightCode(source, cm.pythonLanguage.parser.parse(source), colours, put, () => put("\n"));
   }
-  fragment.append(source.slice(position));
-  return fragment;
+  return element;
 }
 
 export class Editor {
-  #isCode = true;
+  #kind = new cm.Compartment();
 
-  constructor(element, onSubmit) {
+  constructor(element, { onSubmit, onLeave, onChange }) {
+    const bind = (key, action) => ({ key, run: () => (action(), true) });
     this.element = element;
-    this.input = element.querySelector("textarea");
-    this.input.addEventListener("input", () => this.#paint());
-    this.input.addEventListener("keydown", (event) => {
-      if (event.isComposing) return;
-      if (event.key === "Enter" && (event.shiftKey || event.ctrlKey || event.metaKey)) onSubmit();
-      else if (event.key === "Enter" && this.#isCode) this.#breakLine();
-      else if (event.key === "Tab" && this.#isCode && this.text) this.#indent(event.shiftKey);
-      else return;
-      event.preventDefault();
+    this.view = new cm.EditorView({
+      parent: element,
+      extensions: [
+        cm.keymap.of([bind("Shift-Enter", onSubmit), bind("Mod-Enter", onSubmit), bind("Escape", onLeave)]),
+        this.#kind.of([]),
+        cm.keymap.of([...cm.defaultKeymap, ...cm.historyKeymap]),
+        cm.history(),
+        cm.EditorView.lineWrapping,
+        cm.EditorView.cspNonce.of(element.dataset.nonce),
+        cm.EditorView.contentAttributes.of({ "aria-label": "Code or question", "aria-describedby": "keys" }),
+        cm.EditorView.updateListener.of((update) => update.docChanged && onChange()),
+        // A dropped file is for the working folder, and the editor would paste its text.
+        cm.EditorView.domEventHandlers({ drop: (event) => event.dataTransfer.files.length > 0 }),
+      ],
     });
   }
 
   get text() {
-    return this.input.value;
+    return this.view.state.doc.toString();
   }
 
   set text(text) {
-    this.input.value = text;
-    this.#paint();
+    const insert = this.view.state.toText(text);
+    this.view.dispatch({ changes: { from: 0, to: this.view.state.doc.length, insert }, selection: { anchor: insert.length } });
   }
 
   setKind(isCode, placeholder) {
-    this.#isCode = isCode;
-    this.input.placeholder = placeholder;
-    this.input.spellcheck = !isCode;
     this.element.classList.toggle("prose", !isCode);
-    this.#paint();
-  }
-
-  #paint() {
-    this.element.querySelector("pre").replaceChildren(this.#isCode ? coloured(this.text) : this.text, "\n");
-  }
-
-  #lineStart() {
-    return this.text.slice(0, this.input.selectionStart).lastIndexOf("\n") + 1;
-  }
-
-  #breakLine() {
-    const line = this.text.slice(this.#lineStart(), this.input.selectionStart);
-    this.#type(`\n${line.match(/^[ \t]*/)[0]}${line.trimEnd().endsWith(":") ? INDENT : ""}`);
-  }
-
-  #indent(isBack) {
-    const { selectionStart, selectionEnd } = this.input;
-    if (selectionStart === selectionEnd && !isBack) return this.#type(INDENT);
-    const start = this.#lineStart();
-    const lines = this.text.slice(start, selectionEnd);
-    const moved = isBack ? lines.replace(/^ {1,4}/gm, "") : lines.replace(/^(?=.)/gm, INDENT);
-    if (moved === lines) return;
-    this.input.selectionStart = start;
-    this.#type(moved);
-    if (selectionStart !== selectionEnd) this.input.selectionStart = start;
-  }
-
-  /** execCommand is the only way to change the text that the browser's own undo knows of. */
-  #type(text) {
-    document.execCommand(text ? "insertText" : "delete", false, text);
+    this.view.dispatch({ effects: this.#kind.reconfigure([isCode ? FOR_CODE : FOR_PROSE, cm.placeholder(placeholder)]) });
   }
 }

@@ -1,4 +1,7 @@
+// What the empty page offers. The one without text opens the file chooser.
+
 export const EXAMPLES = [
+  { title: "Bring your data", about: "Drop a CSV or any other file here, and ask about it." },
   {
     title: "Watch it run",
     about: "Live output and a progress bar. Stop it half way.",

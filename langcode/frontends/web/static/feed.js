@@ -1,50 +1,79 @@
 // The session so far, built from its events alone, so that a reload gives the same page.
 
-import { CellCard, QuestionCard } from "./cards.js";
-import { count, make } from "./dom.js";
+import { CellCard, PreviewCard, QuestionCard, Step } from "./cards.js";
+import { button, count, make, size, warning } from "./dom.js";
 
 const CLOSINGS = {
   idle: "The session was closed for being idle",
   shutdown: "The server was shut down",
 };
+const READERS = { csv: "read_csv", tsv: "read_table", xlsx: "read_excel", parquet: "read_parquet", json: "read_json" };
+
+function reasons(byName, what) {
+  return Object.entries(byName ?? {}).map(([name, reason]) => `${name} ${what}: ${reason}`);
+}
+
+function leftBehind({ missing, uncopied, files_left }) {
+  return [...reasons(missing, "did not come back"), ...reasons(uncopied, "was not rolled back"), ...reasons(files_left, "was left as it is")];
+}
 
 export class Feed {
-  /** The card whose work is going on. */
-  running = null;
-  /** The cards that the kernel's state comes from, oldest first. */
-  live = [];
-  #cards = [];
-  #saved = new Map();
-  #lastSaved = null;
-
   constructor(element, actions) {
     this.element = element;
     this.actions = actions;
+    this.clear();
+  }
+
+  /** The card whose work is going on. */
+  running;
+  /** The steps that the kernel's state comes from, oldest first. */
+  live;
+  /** Set before a step is sent, if its checkpoint could not be taken whole. */
+  checkpointProblem;
+  #steps;
+  #saved;
+  #lastSaved;
+  #preview;
+
+  clear() {
+    this.element.replaceChildren();
+    this.#forgetSteps();
   }
 
   add(event) {
     switch (event.type) {
       case "cell_started":
-        return this.#begin(new CellCard(event.code, this.actions));
+        return this.live.push(this.#begin(new CellCard(event.code, this.actions)));
       case "question_started":
-        return this.#begin(new QuestionCard(event.question, event.mode, this.actions));
+        return this.live.push(this.#begin(new QuestionCard(event.question, event.mode, this.actions)));
+      case "preview_started":
+        return (this.#preview = this.#begin(new PreviewCard(event.code, this.actions)));
+      case "preview_closed":
+        if (event.committed) this.live.push(this.#preview);
+        this.#closePreview(event.committed);
+        return this.warn(leftBehind(event));
+      case "file_uploaded":
+        return this.#showUpload(event);
       case "checkpoint_saved":
         this.#lastSaved = event.checkpoint;
         return this.#saved.set(event.checkpoint, [...this.live]);
       case "restored":
-        return this.#goBack(this.#saved.get(event.checkpoint) ?? []);
+        this.#goBack(this.#saved.get(event.checkpoint) ?? []);
+        return this.warn(leftBehind(event));
       case "restarted":
-        this.#lastSaved = null;
-        return this.#divide("Restarted with a fresh kernel");
+        return this.#showRestart();
+      case "parked":
+        return (this.#lastSaved = null);
+      case "resumed":
+        this.#closePreview(false);
+        this.#divide("Resumed from the server's disk");
+        return this.warn([...event.problems, ...leftBehind(event)]);
       case "session_closed":
-        this.#cutShort();
-        this.#cards = [];
-        this.#lastSaved = null;
-        for (const card of this.live.splice(0)) card.rewind.hidden = true;
-        return this.#divide(`${CLOSINGS[event.reason] ?? "The session has ended"}. The next run starts a new one`);
-      case "gap":
-        this.#cutShort();
-        return this.#divide(`${count(event.missed, "event")} could no longer be fetched`);
+        this.cutShort("Incomplete");
+        this.#closePreview(false);
+        this.offerUndo([]);
+        this.#forgetSteps();
+        return this.#divide(`${CLOSINGS[event.reason] ?? "The session has ended"}, and its variables are gone`);
       default:
         return this.#continue(event);
     }
@@ -52,38 +81,71 @@ export class Feed {
 
   /** Offer undo where the server still has the checkpoint. */
   offerUndo(checkpoints) {
-    for (const card of this.#cards) card.rewind.hidden = !(this.live.includes(card) && checkpoints.includes(card.checkpoint));
+    const live = new Set(this.live);
+    for (const step of this.#steps) step.rewind.hidden = !(live.has(step) && checkpoints.includes(step.checkpoint));
+  }
+
+  /** Mark the running card, whose ending cannot be heard. */
+  cutShort(label) {
+    this.running?.mark("stopped", label);
+  }
+
+  warn(sentences) {
+    if (sentences.length) this.element.append(warning(sentences));
+  }
+
+  #forgetSteps() {
+    [this.live, this.#steps, this.#saved] = [[], [], new Map()];
+    this.running = this.#lastSaved = this.#preview = null;
+  }
+
+  #addStep(step) {
+    [step.checkpoint, step.checkpointProblem] = [this.#lastSaved, this.checkpointProblem];
+    this.#lastSaved = this.checkpointProblem = null;
+    this.#steps.push(step);
+    this.element.append(step.element);
+    return step;
   }
 
   #begin(card) {
-    card.checkpoint = this.#lastSaved;
-    this.#lastSaved = null;
-    this.running = card;
-    this.#cards.push(card);
-    this.live.push(card);
-    this.element.append(card.element);
+    return (this.running = this.#addStep(card));
   }
 
   #continue(event) {
-    // After a gap, the event that began the work is missing.
-    if (!this.running) this.#begin(new CellCard("", this.actions));
-    if (event.type === "failed") this.running.fail(event.message);
-    else this.running.add(event);
-    if (["cell_finished", "run_finished", "failed"].includes(event.type)) this.#cutShort();
+    if (event.type === "failed") this.running?.fail(event.message);
+    else if (this.running) this.running.add(event);
+    else if (event.type === "gap") this.#divide(`${count(event.missed, "event")} could not be kept`);
+    if (["cell_finished", "run_finished", "failed"].includes(event.type)) this.running = null;
   }
 
-  #cutShort() {
-    if (this.running?.element.dataset.state === "running") this.running.mark("stopped", "Incomplete");
-    this.running = null;
+  #closePreview(isCommitted) {
+    this.#preview?.close(isCommitted);
+    this.#preview = null;
   }
 
-  #goBack(cards) {
-    this.live = [...cards];
-    this.#lastSaved = null;
-    for (const card of this.#cards) card.element.classList.toggle("undone", !cards.includes(card));
+  #goBack(steps) {
+    const [before, after] = [new Set(this.live), new Set(steps)];
+    for (const step of this.#steps) {
+      if (before.has(step) || after.has(step)) step.element.classList.toggle("undone", !after.has(step));
+    }
+    [this.live, this.#lastSaved] = [[...steps], null];
   }
 
-  #divide(text) {
-    this.element.append(make("p", "divider", text));
+  #showRestart() {
+    const step = new Step(make("p", "divider", make("span", "", "Restarted with a fresh kernel")), this.actions);
+    step.element.append(make("span", "undone-mark", "Undone"), step.rewind);
+    this.live.push(this.#addStep(step));
+  }
+
+  #showUpload({ path, size: bytes }) {
+    const line = this.#divide(make("span", "", "Added ", make("b", "", path), `, ${size(bytes)}`));
+    const reader = READERS[path.split(".").at(-1).toLowerCase()];
+    const code = `import pandas as pd\n\ndf = pd.${reader}(${JSON.stringify(path)})\ndf.head()`;
+    if (typeof reader === "string") line.append(button("quiet", "Open with pandas", () => this.actions.edit(code, "code")));
+    line.append(button("quiet", "Ask about it", () => this.actions.edit(`In ${path}, `, "chat")));
+  }
+
+  #divide(content) {
+    return this.element.appendChild(make("p", "divider", content));
   }
 }

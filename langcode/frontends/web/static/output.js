@@ -1,72 +1,66 @@
 // One cell's output. A kernel's markup and scripts go only into sandboxed frames, and its pictures into <img>.
 
-import { count, make } from "./dom.js";
+import { button, count, make, save } from "./dom.js";
+import { pictureOfChart, showInFrame } from "./frames.js";
+import { Markdown } from "./markdown.js";
 import { Terminal } from "./terminal.js";
 
 const MAX_BLOCKS = 200;
 const MAX_CHARS = 100_000;
-const MAX_FRAME_PIXELS = 20_000;
-const IN_SIGHT_MS = 80;
+const OPEN_TRACEBACK_LINES = 12;
+const CHART = /^application\/vnd\.(plotly|vega)(?:-?lite)?\.v\d+[+.]json$/;
 
 /** What shows each display id, in any cell. */
 const displays = new Map();
-
-addEventListener("message", ({ source, data }) => {
-  const frame = [...document.querySelectorAll("iframe")].find((each) => each.contentWindow === source);
-  if (!frame || !Number.isFinite(data?.height)) return;
-  frame.style.height = `${Math.min(Math.ceil(data.height), MAX_FRAME_PIXELS)}px`;
-  frame.parentNode.style.flexBasis = Number.isFinite(data.width) ? `${Math.ceil(data.width)}px` : "";
-});
-
-/** What each block's frame is to show. */
-const contents = new WeakMap();
-const timers = new WeakMap();
-
-// A frame is costly, so a block gets one only once it has stayed in sight. Those of a flood never do.
-const sightings = new IntersectionObserver((entries) => {
-  for (const { target, isIntersecting } of entries) {
-    clearTimeout(timers.get(target));
-    if (isIntersecting) timers.set(target, setTimeout(() => addFrame(target), IN_SIGHT_MS));
-  }
-}, { root: document.querySelector("main"), rootMargin: "300px" });
-
-function addFrame(block) {
-  sightings.unobserve(block);
-  if (!block.isConnected || !block.matches(".framed:empty")) return;
-  const frame = Object.assign(make("iframe"), { sandbox: "allow-scripts", src: "static/frame.html", title: "HTML output" });
-  frame.onload = () => frame.contentWindow.postMessage(contents.get(block), "*");
-  block.append(frame);
-}
-
-function fillFrame(block, content) {
-  contents.set(block, content);
-  block.classList.add("framed");
-  const frame = block.querySelector("iframe");
-  if (frame) return frame.contentWindow?.postMessage(content, "*");
-  block.replaceChildren();
-  sightings.observe(block);
-}
-
-function picture({ content_type, content_format, content, data, metadata }) {
-  const type = content_type === "image" ? content_format.replace("base64.", "image/") : "image/svg+xml";
-  const src = content_type === "image" ? `data:${type};base64,${content}` : `data:${type},${encodeURIComponent(data[type])}`;
-  const image = Object.assign(make("img"), { src, alt: String(data["text/plain"] ?? "Image") });
-  if (metadata[type]?.width) image.width = metadata[type].width;
-  return image;
-}
 
 function clipped(text) {
   return text.length > MAX_CHARS ? `${text.slice(0, MAX_CHARS)}\n[the rest is not shown]` : text;
 }
 
+function decoded(base64) {
+  return Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));
+}
+
+function saveButton(extension, getContent) {
+  return make("span", "tools", button("quiet", "Save", async () => save(await getContent(), `plot.${extension}`)));
+}
+
+function showPicture(block, { content_type, content_format, content, data, metadata }) {
+  const isSvg = content_type !== "image";
+  const type = isSvg ? "image/svg+xml" : content_format.replace("base64.", "image/");
+  const src = isSvg ? `data:${type},${encodeURIComponent(data[type])}` : `data:${type};base64,${content}`;
+  const image = Object.assign(make("img"), { src, alt: String(data["text/plain"] ?? "Image") });
+  if (metadata[type]?.width) image.width = metadata[type].width;
+  block.classList.add("picture", "with-tools");
+  block.replaceChildren(image, saveButton(type.match(/\/(\w+)/)[1], () => (isSvg ? data[type] : decoded(content))));
+}
+
+function showChart(block, type, spec) {
+  block.classList.add("chart", "with-tools");
+  showInFrame(block, { library: CHART.exec(type)[1], spec });
+  block.append(saveButton("png", async () => decoded(await pictureOfChart(block))));
+}
+
 function fill(block, event) {
+  const { content, content_type, content_format, data } = event;
+  const chartType = Object.keys(data).find((type) => CHART.test(type));
+  const markdown = data["text/markdown"] ?? data["text/latex"];
   block.className = "block";
-  if (event.content_format === "html") return fillFrame(block, { html: event.content });
-  if (event.content_format === "javascript") return fillFrame(block, { script: event.content });
+  if (chartType) return showChart(block, chartType, data[chartType]);
+  if (content_format === "html") return showInFrame(block, { html: content });
+  if (content_format === "javascript") return showInFrame(block, { script: content });
   block.style.flexBasis = "";
-  const isPicture = event.content_type === "image" || typeof event.data["image/svg+xml"] === "string";
-  block.classList.toggle("picture", isPicture);
-  block.replaceChildren(isPicture ? picture(event) : make("pre", "value", clipped(event.content)));
+  if (content_type === "image" || typeof data["image/svg+xml"] === "string") return showPicture(block, event);
+  const isMarkdown = typeof markdown === "string";
+  block.replaceChildren(isMarkdown ? new Markdown(markdown, { allowHtml: true }).element : make("pre", "value", clipped(content)));
+}
+
+/** The message comes first, and a long traceback is folded away under it. */
+function exception({ content, metadata: { ename, evalue } }) {
+  const traceback = clipped(content).replace(/^-{20,}\n/, "");
+  const details = make("details", "", make("summary", "", "Traceback"), make("pre", "traceback", traceback));
+  details.open = traceback.split("\n").length <= OPEN_TRACEBACK_LINES;
+  return make("div", "exception", make("p", "message", make("b", "", ename), evalue ? `: ${clipped(evalue)}` : ""), details);
 }
 
 export class Output {
@@ -86,20 +80,24 @@ export class Output {
     }
     if (event.msg_type === "clear_output" || this.#isClearDue) this.#clear();
     if (event.metadata.note) {
-      this.#append(make("p", "remark", event.content.trim().slice(1, -1)));
+      this.remark(event.content.trim().slice(1, -1));
     } else if (event.msg_type === "stream") {
       const terminal = this.#terminal ?? new Terminal();
       if (!this.#terminal) this.#append(terminal.element);
       this.#terminal = terminal;
       terminal.write(event.content, event.stream);
     } else if (event.msg_type === "error") {
-      this.#append(make("pre", "traceback", clipped(event.content)));
+      this.#append(exception(event));
     } else if (event.msg_type !== "clear_output") {
       const block = make("div");
       fill(block, event);
       this.#append(block);
       if (event.display_id) displays.set(event.display_id, [...earlier, block]);
     }
+  }
+
+  remark(text) {
+    this.#append(make("p", "remark", text));
   }
 
   #clear() {

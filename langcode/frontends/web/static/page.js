@@ -1,124 +1,201 @@
 // The controls.
 
-import { Connection } from "./connection.js";
-import { button, make } from "./dom.js";
+import { recall, remember } from "./api.js";
+import { button, byId, confirmed, count, make, save } from "./dom.js";
 import { Editor } from "./editor.js";
 import { EXAMPLES } from "./examples.js";
 import { Feed } from "./feed.js";
+import { FilePanel } from "./files.js";
+import { KEPT_CHECKPOINTS, Session } from "./session.js";
 
 const PLACEHOLDERS = {
   code: "Python to run",
   run: "What should the code do?",
   chat: "What would you like to know?",
 };
+const DRAFT_CHARS = 1_000_000;
+const FILE_EVENTS = ["cell_finished", "run_finished", "failed", "file_uploaded", "restored", "preview_closed", "session_closed"];
 
-const byId = (id) => document.getElementById(id);
-const editor = new Editor(byId("editor"), run);
-const feed = new Feed(byId("feed"), { edit, undo });
-const connection = new Connection((event) => {
-  feed.add(event);
-  if (event.type !== "execution_event" && event.type !== "model_text") refresh();
-}, refresh);
-let isWaiting = false;
-let whyNoUndo;
+const editor = new Editor(byId("editor"), {
+  onSubmit: () => run(),
+  onLeave: () => byId("modes").querySelector(":checked").focus(),
+  onChange: keepDraft,
+});
+const feed = new Feed(byId("feed"), { edit, undo, closePreview });
+const session = new Session({ onEvent, onChange: refresh, onRefusal: report, onReconnect });
+const filePanel = new FilePanel(session, attempt);
+/** What the page is waiting for, as the status names it. */
+const waits = [];
 let followsEnd = true;
 
-function refresh() {
-  const isBusy = isWaiting || feed.running !== null;
-  const [state, label] = connection.isLost ? ["lost", "Reconnecting"]
-    : feed.running ? ["running", "Running"]
-    : connection.state ? ["ready", "Ready"]
-    : isWaiting ? ["waiting", "Starting"] : ["waiting", "No session"];
-  byId("status").dataset.state = state;
-  byId("status").textContent = label;
-  byId("welcome").hidden = byId("feed").hasChildNodes();
-  byId("stop").hidden = !feed.running;
-  byId("run").hidden = Boolean(feed.running);
-  byId("run").disabled = isBusy;
-  byId("restart").disabled = isWaiting || !connection.state;
-  feed.offerUndo(isBusy ? [] : connection.state?.checkpoints ?? []);
-  byId("undo").disabled = feed.live.at(-1)?.rewind.hidden ?? true;
-  byId("undo").title = (byId("undo").disabled && whyNoUndo) || "Put the kernel back as it was before the last step";
+function onEvent(event) {
+  feed.add(event);
+  if (FILE_EVENTS.includes(event.type)) filePanel.refresh();
+  if (event.type !== "execution_event" && event.type !== "model_text") refresh();
 }
 
-async function attempt(work) {
-  isWaiting = true;
+/** A server that was killed has lost the end of the running step's output, so the feed is built again. */
+function onReconnect() {
+  if (!feed.running) return false;
+  feed.clear();
+  return true;
+}
+
+function status() {
+  if (session.loss) return ["lost", "Disconnected"];
+  if (feed.running) return ["running", "Running"];
+  if (waits.length) return ["waiting", waits[0]];
+  if (session.isParked) return ["waiting", "Saved"];
+  return session.state ? ["ready", "Ready"] : ["waiting", "No session"];
+}
+
+function refresh() {
+  const isOpen = session.state !== null && !session.loss;
+  const isBusy = waits.length > 0 || feed.running !== null || session.loss !== null;
+  [byId("status").dataset.state, byId("status").textContent] = status();
+  byId("loss").hidden = !session.loss;
+  byId("loss").firstChild.textContent = session.loss;
+  if (session.loss) feed.cutShort("Connection lost");
+  byId("welcome").hidden = byId("feed").querySelector(".card, .divider button") !== null;
+  byId("stop").hidden = !feed.running || !isOpen;
+  byId("run").disabled = byId("preview").disabled = isBusy;
+  byId("restart").disabled = byId("new").disabled = byId("notebook").disabled = waits.length > 0 || !isOpen;
+  byId("undo").disabled = isBusy || !feed.live.length;
+  feed.offerUndo(isBusy ? [] : session.state?.checkpoints ?? []);
+}
+
+function report(error) {
+  if (error.status !== 401) return Object.assign(byId("problem"), { hidden: false, textContent: error.message });
+  byId("refused").hidden = !recall("token");
+  byId("login").showModal();
+}
+
+/** Do some work on an open session, and show what goes wrong. */
+async function attempt(work, label = "Working") {
+  waits.push(label);
   byId("problem").hidden = true;
   refresh();
   try {
-    await connection.open();
-    await work?.();
+    await session.open();
+    await work();
   } catch (error) {
-    if (error.status === 401) byId("login").showModal();
-    else Object.assign(byId("problem"), { hidden: false, textContent: error.message });
+    report(error);
   }
-  isWaiting = false;
+  waits.splice(waits.indexOf(label), 1);
   refresh();
 }
 
-function run() {
+function mode() {
+  return byId("modes").querySelector(":checked").value;
+}
+
+function run(route = mode() === "code" ? "/cells" : "/questions") {
   const { text } = editor;
-  const mode = byId("modes").querySelector(":checked").value;
-  if (!text.trim() || isWaiting || feed.running) return;
+  const body = { "/cells": { code: text, changes: true }, "/preview": { code: text } }[route] ?? { question: text, mode: mode() };
+  if (!text.trim() || byId("run").disabled) return;
   followsEnd = true;
   attempt(async () => {
-    whyNoUndo = await connection.checkpoint();
-    await (mode === "code" ? connection.send("cells", { code: text }) : connection.send("questions", { question: text, mode }));
+    feed.checkpointProblem = await session.checkpoint();
+    await session.send(route, body);
     if (editor.text === text) editor.text = "";
-    editor.input.focus();
+    editor.view.focus();
   });
+}
+
+function closePreview(commit) {
+  if (!waits.length) attempt(() => (commit ? session.send("/preview/commit") : session.request("DELETE", "/preview")));
 }
 
 function stop() {
-  attempt(() => connection.send("stop"));
+  attempt(() => session.send("/stop"));
 }
 
-function undo(card) {
+function undo(step) {
   attempt(async () => {
-    await connection.send(`checkpoints/${card.checkpoint}/restore`);
-    if (!editor.text) edit(card.text, card.mode);
+    if (step.checkpoint === null) {
+      throw new Error(`This step cannot be undone. ${step.checkpointProblem ?? "No checkpoint was taken before it."}`);
+    }
+    if (!session.state.checkpoints.includes(step.checkpoint)) {
+      throw new Error(`This step can no longer be undone. Undo goes back up to ${KEPT_CHECKPOINTS} steps, and not past a time when the session was saved to disk.`);
+    }
+    await session.send(`/checkpoints/${step.checkpoint}/restore`);
+    if (step.checkpointProblem) feed.warn([`Files were not put back. ${step.checkpointProblem}`]);
+    if (step.text && !editor.text) edit(step.text, step.mode);
   });
 }
 
-function setMode(mode) {
-  byId("modes").querySelector(`[value=${mode}]`).checked = true;
-  editor.setKind(mode === "code", PLACEHOLDERS[mode]);
+async function restart() {
+  const text = "This clears the variables and the agent's conversation, and leaves the files. Undo brings them back.";
+  if (!(await confirmed("Restart the kernel?", text, "Restart"))) return;
+  attempt(async () => {
+    await session.send("/stop");
+    while (feed.running && !session.loss) await new Promise(requestAnimationFrame);
+    feed.checkpointProblem = await session.checkpoint();
+    await session.send("/restart");
+  });
 }
 
-function edit(text, mode) {
-  setMode(mode);
+async function startOver() {
+  const files = session.server.shares_folder || !filePanel.files.length ? "" : `, its ${count(filePanel.files.length, "file")}`;
+  const text = `This deletes the session's cells${files} and its variables, and cannot be undone. Download what you want to keep first.`;
+  if (!(await confirmed("Start a new session?", text, "Delete and start"))) return;
+  attempt(async () => {
+    await session.end();
+    feed.clear();
+    await session.open();
+  }, "Starting");
+}
+
+function setMode(name) {
+  byId("modes").querySelector(`[value=${name}]`).checked = true;
+  byId("preview").hidden = name !== "code";
+  editor.setKind(name === "code", PLACEHOLDERS[name]);
+}
+
+function edit(text, name) {
+  setMode(name);
   editor.text = text;
-  editor.input.focus();
+  editor.view.focus();
+}
+
+function keepDraft() {
+  remember("mode", mode());
+  remember("draft", editor.text.length > DRAFT_CHARS ? "" : editor.text);
 }
 
 /** The token comes in the fragment, which no server or log sees, and is then taken out of the address. */
 function connect() {
   if (location.hash.startsWith("#token=")) {
-    connection.token = location.hash.slice("#token=".length);
+    remember("token", location.hash.slice("#token=".length));
     history.replaceState(null, "", location.pathname + location.search);
     byId("login").close();
   }
-  if (connection.hasToken) attempt();
-  else byId("login").showModal();
+  attempt(() => void filePanel.refresh(), "Starting");
 }
 
-byId("run").addEventListener("click", run);
+byId("run").addEventListener("click", () => run());
+byId("preview").addEventListener("click", () => run("/preview"));
 byId("stop").addEventListener("click", stop);
-byId("undo").addEventListener("click", () => undo(feed.live.at(-1)));
-byId("restart").addEventListener("click", () => attempt(() => connection.send("restart")));
-byId("modes").addEventListener("change", ({ target }) => setMode(target.value));
+byId("undo").addEventListener("click", ({ detail }) => detail < 2 && undo(feed.live.at(-1)));
+byId("restart").addEventListener("click", restart);
+byId("new").addEventListener("click", startOver);
+byId("notebook").addEventListener("click", () => {
+  attempt(async () => save(await (await session.request("GET", "/notebook")).blob(), "session.ipynb"));
+});
+byId("modes").addEventListener("change", ({ target }) => {
+  setMode(target.value);
+  keepDraft();
+});
 byId("login").addEventListener("submit", ({ target }) => {
-  connection.token = target.elements.token.value.trim();
+  remember("token", target.elements.token.value.trim());
   target.reset();
   connect();
 });
 addEventListener("hashchange", connect);
-addEventListener("keydown", ({ key }) => {
-  if (key !== "Escape") return;
-  if (feed.running) stop();
-  else if (document.activeElement === editor.input) byId("modes").querySelector(":checked").focus();
+addEventListener("keydown", ({ key, ctrlKey, metaKey }) => {
+  if (key === "." && (ctrlKey || metaKey) && feed.running) stop();
 });
-document.addEventListener("visibilitychange", () => (document.hidden ? connection.pause() : connection.listen()));
+document.addEventListener("visibilitychange", () => (document.hidden ? session.pause() : session.listen()));
 
 const scroller = byId("scroller");
 let lastTop = 0;
@@ -131,14 +208,16 @@ scroller.addEventListener("scroll", () => {
 byId("feed").addEventListener("click", ({ target }) => {
   if (target.closest("summary")) followsEnd = false;
 });
-new ResizeObserver(() => {
-  if (followsEnd) scroller.scrollTop = scroller.scrollHeight;
-}).observe(byId("feed"));
+const follower = new ResizeObserver(() => {
+  if (followsEnd && byId("welcome").hidden) scroller.scrollTop = scroller.scrollHeight;
+});
+follower.observe(byId("feed"));
+follower.observe(scroller);
 
-for (const { title, about, text, mode } of EXAMPLES) {
-  const example = button("example", make("b", "", title), () => edit(text, mode));
+for (const { title, about, text, mode: name } of EXAMPLES) {
+  const example = button("example", make("b", "", title), () => (text ? edit(text, name) : byId("chooser").click()));
   example.append(make("span", "", about));
   byId("examples").append(example);
 }
-setMode("code");
+edit(recall("draft") ?? "", recall("mode") ?? "code");
 connect();

@@ -7,11 +7,13 @@ const MAX_COLUMNS = 5000;
 const REDRAW_MS = 30;
 const CONTROL = /\x1b\[([0-?]{0,32})[ -/]{0,4}([@-~])|\x1b\][^\x07\x1b]{0,2048}(?:\x07|\x1b\\)|[\x00-\x08\x0a-\x1f]/g;
 const UNFINISHED = /\x1b(?:\[[0-?]{0,32})?$/;
-const PROGRESS = /^(.{0,200}?) *(\d{1,3})%\|[^|]*\| *(.*)$/;
+const PROGRESS = /^(.{0,200}?) *(\d{1,3})%\|[ #\d\u2588-\u258f]*\| *(\S+\/\S+ \[\d.*\]) *$/;
 
 class Row {
   /** Pairs of text and its class. */
   spans = [];
+  /** tqdm goes back to the start of its line before each drawing. A line that only looks like its own does not. */
+  isRedrawn = false;
   element = make("div");
 
   get text() {
@@ -36,7 +38,7 @@ class Row {
   }
 
   draw() {
-    const bar = PROGRESS.exec(this.text);
+    const bar = this.isRedrawn && PROGRESS.exec(this.text);
     this.element.className = bar ? "meter" : "";
     if (!bar) return this.element.replaceChildren(...this.spans.map(([text, style]) => make("span", style, text)));
     const progress = Object.assign(make("progress"), { max: 100, value: Number(bar[2]) });
@@ -55,6 +57,7 @@ export class Terminal {
   #dropped = 0;
   #colour = "";
   #isBold = false;
+  #hasReturned = false;
   #unfinished = "";
   #waiting = [];
   #pause = REDRAW_MS;
@@ -100,6 +103,7 @@ export class Terminal {
     const room = MAX_COLUMNS - this.#column;
     const shown = text.length > room ? `${text.slice(0, room)} [the rest of this line is not shown]` : text;
     this.#current().put(this.#column, shown, `${this.#colour || stream}${this.#isBold ? " bold" : ""}`);
+    this.#current().isRedrawn ||= this.#hasReturned;
     this.#column += shown.length;
   }
 
@@ -109,6 +113,7 @@ export class Terminal {
   }
 
   #control(sequence, parameters, letter) {
+    if (!letter) this.#hasReturned = sequence === "\r";
     if (sequence === "\n") this.#lineFeed();
     else if (sequence === "\r") this.#column = 0;
     else if (sequence === "\b") this.#column = Math.max(0, this.#column - 1);

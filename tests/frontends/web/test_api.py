@@ -1,4 +1,3 @@
-import contextlib
 import json
 import os
 import signal
@@ -7,7 +6,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import httpx2
@@ -19,16 +18,22 @@ from fastapi import FastAPI
 from langcode.errors import ModelError, UsageError
 from langcode.frontends.web import WebLimits, create_app
 from langcode.models import ScriptedModel
-from tests.frontends.serving import TOKEN, Session, connect, events_of, fenced, printed, serving, until
+from tests.frontends.serving import (
+    FOREVER,
+    TOKEN,
+    Session,
+    connect,
+    events_of,
+    fenced,
+    printed,
+    served,
+    serving,
+    types,
+    until,
+)
 
-FOREVER = "print('begun', flush=True)\nimport threading\nthreading.Event().wait()"
+OPEN_ROUTES = ("/events.schema.json", "/health", "/ready")
 OTHER_SITE = "https://ui.example"
-
-
-@contextlib.contextmanager
-def served(**options):
-    with serving(create_app(TOKEN, **options)) as url, connect(url) as client:
-        yield client
 
 
 @pytest.fixture(scope="module")
@@ -42,10 +47,6 @@ def session(client):
     session = Session(client)
     yield session
     client.delete(session.path)
-
-
-def types(events):
-    return [event["type"] for event in events]
 
 
 def test_a_cell_streams_and_keeps_its_state(session):
@@ -144,6 +145,20 @@ def test_past_the_window_a_client_is_told_of_the_gap():
             assert [(event["type"], event["id"]) for event in events] == [("gap", first)]
 
 
+def test_the_history_keeps_every_step_and_says_which_output_it_lacks():
+    with served(web_limits=WebLimits(replay_bytes=20_000, history_bytes=50_000)) as client:
+        session = Session(client)
+        codes = ["print('early')", *["for n in range(300): display(n)"] * 3, "print('late')"]
+        for code in codes:
+            session.run(code)
+        events = session.history()
+    assert [event["code"] for event in events if event["type"] == "cell_started"] == codes
+    assert types(events).count("cell_finished") == len(codes)
+    assert printed(events) == "early\n"
+    assert sum(event.get("missed", 1) for event in events) == events[-1]["id"]
+    assert [event["content"] for event in events if event.get("data")].count("299") == 3
+
+
 def test_a_stalled_client_holds_up_nobody_and_loses_its_stream():
     with served(web_limits=WebLimits(streams=2, stall=2000, replay_bytes=1 << 20)) as client:
         session = Session(client)
@@ -187,21 +202,22 @@ def test_the_agents_events_fit_the_published_schema_and_the_stored_ones():
         assert session.ask("What is x?", mode="chat")[-1]["answer"] == "It is 2."
         assert session.ask("Again?")[-1]["message"] == "No more."
         session.run("1 / 0")
+        client.put(f"{session.path}/files/a.txt", content="a")
+        session.post("preview", code="x = 3")
         session.post("checkpoints/1/restore")
         session.post("restart")
         with session.stream("events") as stream:
             client.delete(session.path)
             events = list(stream)
         schema, api = client.get("/events.schema.json").json(), client.get("/openapi.json").json()
-    stored = [
-        json.loads(line)
-        for line in (Path(__file__).parent / "fixtures/events-v1.jsonl").read_text().splitlines()
-    ]
+    fixtures = sorted((Path(__file__).parents[1] / "fixtures").glob("events-*.jsonl"))
+    stored = [json.loads(line) for path in fixtures for line in path.read_text().splitlines()]
+    assert all(datetime.fromisoformat(event["time"]).tzinfo for event in events)
     validator = jsonschema.Draft202012Validator(schema)
     for event in events + stored:
         validator.validate(event)
     assert len(set(types(stored))) == len(schema["oneOf"])
-    assert set(types(events)) == set(types(stored)) - {"gap"}
+    assert set(types(events)) == set(types(stored)) - {"gap", "parked", "resumed"}
     assert not validator.is_valid({"type": "execution_event", "version": 1})
     jsonschema.validate(events[-1], {"$ref": "#/components/schemas/Event", **api})
     assert (
@@ -249,10 +265,10 @@ def test_stop_ends_a_question_while_the_model_thinks_and_a_hosts_error_stays_pri
 
 def test_every_route_of_a_session_needs_the_token(client, session):
     paths = client.get("/openapi.json").json()["paths"]
-    routes = [(method, path) for path in paths if path.startswith("/sessions") for method in paths[path]]
-    assert len(routes) == 11
+    routes = [(method, path) for path in paths if path not in OPEN_ROUTES for method in paths[path]]
+    assert len(routes) == 21
     for method, path in routes:
-        path = path.format(session_id=session.state["id"], checkpoint=1)
+        path = path.format(session_id=session.state["id"], checkpoint=1, path="a")
         for header in [b"", b"Bearer wrong", TOKEN.encode(), "Bearer é".encode()]:
             response = client.request(method, path, headers={"Authorization": header}, content="{")
             assert response.status_code == 401, (method, path, header)
@@ -290,6 +306,13 @@ def test_a_read_token_opens_its_own_sessions_events_alone(client, session):
 )
 def test_host_and_origin(client, headers, status):
     assert client.get("/events.schema.json", headers=headers).status_code == status
+
+
+def test_probes_need_neither_the_token_nor_a_known_host(client):
+    for path in ("/health", "/ready"):
+        assert client.get(path, headers={"Authorization": "", "Host": "pod.example"}).json() == {
+            "status": "ok"
+        }
 
 
 def test_an_allowed_site_passes_its_preflight(client):

@@ -1,0 +1,93 @@
+"""A session's history as a Jupyter notebook: the cells, questions and answers that its state comes from."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from langcode.agent import Solution
+from langcode.frontends.web._events import BEGINNINGS, ENDINGS
+from langcode.jupyter import ExecutionEvent
+from langcode.jupyter.output.notebook import Outputs
+
+Record = dict[str, Any]
+Step = list[Record]
+"""The events of one cell, question or restart."""
+
+
+def to_notebook(history: Iterable[Record], kernel_name: str | None) -> str:
+    """The notebook's JSON. Undone steps, discarded previews and attempts that were rolled back are left out."""
+    outputs, count = Outputs(), 0
+    cells: list[Record] = []
+    for step in _kept_steps(history):
+        for source, events in _cells_of(step):
+            cell: Record = {
+                "id": f"cell-{len(cells)}",
+                "cell_type": "markdown",
+                "metadata": {},
+                "source": source,
+            }
+            if events is not None:
+                count += 1
+                cell |= {
+                    "cell_type": "code",
+                    "execution_count": count,
+                    "outputs": outputs.of_cell(events, count),
+                }
+            cells.append(cell)
+    kernelspec = {"name": kernel_name or "python3", "display_name": kernel_name or "Python 3"}
+    notebook = {"nbformat": 4, "nbformat_minor": 5, "metadata": {"kernelspec": kernelspec}, "cells": cells}
+    return json.dumps(notebook, indent=1)
+
+
+def _kept_steps(history: Iterable[Record]) -> list[Step]:
+    kept: list[Step] = []
+    step: Step = []
+    checkpoints: dict[int, list[Step]] = {}
+    for event in history:
+        kind = event["type"]
+        if kind in BEGINNINGS:
+            step = [event]
+            kept += [step] * (kind != "preview_started")
+        elif kind == "preview_closed":
+            kept += [step] * event["committed"]
+        elif kind == "restarted":
+            kept.append([event])
+        elif kind == "checkpoint_saved":
+            checkpoints[event["checkpoint"]] = list(kept)
+        elif kind == "restored":
+            kept = list(checkpoints.get(event["checkpoint"], kept))
+        elif step and step[-1]["type"] not in ENDINGS:
+            step.append(event)
+    return kept
+
+
+def _cells_of(step: Step) -> Iterable[tuple[str, list[ExecutionEvent] | None]]:
+    """The source of each cell, with its output if it is code."""
+    source: str | None = step[0].get("code")
+    events: list[ExecutionEvent] = []
+    for event in step:
+        match event:
+            case {"type": "restarted"}:
+                yield "*The kernel was restarted here.*", None
+            case {"type": "question_started"}:
+                yield re.sub(r"(?m)^", "> ", event["question"]), None
+            case {"type": "solution_written"}:
+                source, events = Solution(**event["solution"]).source, []
+            case {"type": "execution_event"}:
+                events.append(ExecutionEvent.from_json(json.dumps(event)))
+            case {"type": "gap"}:
+                events.append(ExecutionEvent("stream", "console", "output", "[output left out]\n", "stderr"))
+            case {"type": "attempt_finished"}:
+                if source is not None and (event["passed"] or events) and not event["rolled_back"]:
+                    yield source, events
+                source = None
+            case {"type": "run_finished", "success": False}:
+                yield f"*The agent did not succeed ({event['stop_reason']}).*", None
+            case {"type": "run_finished", "answer": str(answer)}:
+                numbers = ", ".join(event.get("unsupported", ()))
+                yield answer + f"\n\n*Nothing computed these numbers: {numbers}.*" * bool(numbers), None
+    if source is not None and "code" in step[0]:
+        yield source, events

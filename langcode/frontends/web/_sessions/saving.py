@@ -1,0 +1,86 @@
+"""Saving a session into its folder, and loading it into a new kernel."""
+
+from __future__ import annotations
+
+import asyncio
+import shutil
+import time
+
+from langcode._files import replacing
+from langcode._log import log
+from langcode.agent import History
+from langcode.errors import DataError, LangcodeError
+from langcode.frontends.web._events import Failed, Resumed
+from langcode.frontends.web._sessions.session import ServedSession
+
+_KILLED = (
+    "The server ended without saving this session. Its variables and its conversation are as they were "
+    "when it was last parked, if it ever was."
+)
+
+
+async def save_session(session: ServedSession) -> list[str]:
+    """Save each part that can be saved, and return a sentence for each that could not."""
+
+    async def conversation() -> None:
+        with replacing(session.folder.conversation) as file:
+            file.write(session.agent.history.to_json().encode())
+
+    async def variables() -> None:
+        session.manifest.left_out = dict(await session.jupyter.save(session.folder.variables))
+
+    async def files() -> None:
+        if _has_remote_files(session):
+            await _fetch_files(session)
+
+    problems = []
+    for save in (files, variables, conversation):
+        try:
+            await save()
+        except (LangcodeError, OSError) as error:
+            log.warning("The %s of web session %s could not be saved.", save.__name__, session.id)
+            problems.append(f"The latest {save.__name__} could not be saved: {error}")
+    return problems
+
+
+async def load_session(session: ServedSession, refusals: list[str]) -> None:
+    """Bring back all that can be, and tell of the rest in a `resumed` event."""
+    folder, manifest = session.folder, session.manifest
+    await asyncio.to_thread(session.log.load)
+    problems = [*refusals, *([_KILLED] if manifest.parked_at is None else manifest.problems)]
+    missing = dict(manifest.left_out)
+    if _has_remote_files(session):
+        for path in await asyncio.to_thread(lambda: [p for p in folder.files.rglob("*") if p.is_file()]):
+            await session.jupyter.files.write(path.relative_to(folder.files), path)
+    if folder.conversation.exists():
+        try:
+            session.agent.history[:] = History.from_json(folder.conversation.read_bytes())
+        except DataError as error:
+            problems.append(f"The conversation could not be loaded: {error}")
+    if folder.variables.exists():
+        try:
+            missing |= await session.jupyter.load(folder.variables)
+        except LangcodeError as error:
+            # Another Python may still read it, so the next save must not replace it.
+            kept = folder.variables.rename(folder.path / f"variables-{time.time_ns()}.state")
+            problems.append(f"The variables could not be loaded, and are kept as {kept.name}: {error}")
+    if session.log.is_in_work:
+        session.log.append(Failed(error="ServerKilled", message="The server ended while this ran."))
+    session.log.append(Resumed(missing=missing, problems=problems))
+    manifest.parked_at, manifest.problems = None, []
+
+
+def _has_remote_files(session: ServedSession) -> bool:
+    """A local kernel works in the session's folder, or in the operator's, so its files need no copying."""
+    return "url" in session.settings.kernel_options
+
+
+async def _fetch_files(session: ServedSession) -> None:
+    """The earlier copy stays until the new one is whole."""
+    files, draft = session.jupyter.files, session.folder.path / "files.part"
+    await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
+    draft.mkdir()
+    for file in await files.list(hidden=True):
+        await files.download(file.path, draft / file.path)
+    await asyncio.to_thread(shutil.rmtree, session.folder.files, ignore_errors=True)
+    draft.rename(session.folder.files)

@@ -1,0 +1,239 @@
+"""One served kernel. Its work runs in a task of its own, so that it outlives the request that began it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from typing import IO, Literal
+
+from starlette.exceptions import HTTPException
+
+from langcode._durations import Duration
+from langcode._log import log
+from langcode.agent import CodeAgent, History, RunFinished
+from langcode.errors import CellTimeoutError, CheckpointError, LangcodeError
+from langcode.frontends.web import _events as events
+from langcode.frontends.web._limits import WebLimits
+from langcode.frontends.web._options import Settings
+from langcode.frontends.web._sessions.folder import Manifest, SessionFolder
+from langcode.frontends.web._sessions.log import EventLog
+from langcode.jupyter import AsyncJupyter, AsyncPreview, Checkpoint, ExecutionResult
+from langcode.jupyter.adapter import ExecutorAdapter
+
+_NAMED_UPLOADS = 10
+
+
+class ServedSession:
+    """A kernel with its agent, its checkpoints and its events. It does one thing at a time.
+
+    The methods that begin work return the id of its first event.
+    """
+
+    def __init__(
+        self,
+        jupyter: AsyncJupyter,
+        folder: SessionFolder,
+        manifest: Manifest,
+        settings: Settings,
+        limits: WebLimits,
+    ) -> None:
+        self.id = folder.id
+        self.jupyter, self.folder, self.manifest = jupyter, folder, manifest
+        self.settings, self.limits = settings, limits
+        self.agent = CodeAgent(settings.model, jupyter, **settings.agent_options)
+        self.log = EventLog(folder.events, limits)
+        self.checkpoints: dict[int, tuple[Checkpoint, History]] = {}
+        self.preview: AsyncPreview | None = None
+        self.streams = 0
+        self.is_busy = False
+        self.last_used = time.monotonic()
+        self._uses = 0
+        self._unused = asyncio.Event()
+        self._work: asyncio.Task[None] | None = None
+        self._is_stopping = False
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0 if self._uses else time.monotonic() - self.last_used
+
+    # Cells and questions
+
+    def run_cell(self, code: str, timeout: Duration, stdin: str | None, *, with_changes: bool) -> int:
+        async def run() -> ExecutionResult:
+            stream = self.jupyter.stream_cell(code, timeout, stdin)
+            if self._is_stopping:
+                stream.stop()
+            with contextlib.suppress(CellTimeoutError):
+                async for event in stream:
+                    self.log.append(event)
+            return stream.result
+
+        async def work() -> events.Event:
+            if not with_changes:
+                return events.CellFinished.of(await run(), None)
+            adapter, point = ExecutorAdapter(self.jupyter), None
+            with contextlib.ExitStack() as stack:
+                if self.jupyter.tracks_files:  # Files are compared with a checkpoint's.
+                    with contextlib.suppress(CheckpointError):
+                        point = stack.enter_context(await self.jupyter.checkpoint(exact=False))
+                before = await adapter.snapshot(point)
+                return events.CellFinished.of(await run(), await adapter.changes(before))
+
+        return self._begin(events.CellStarted(code=code), work)
+
+    def preview_cell(self, code: str, timeout: Duration) -> int:
+        async def work() -> events.Event:
+            self.preview = await self.jupyter.preview(code, timeout)
+            for event in self.preview.result.events:
+                self.log.append(event)
+            return events.CellFinished.of(self.preview.result, self.preview.changes)
+
+        return self._begin(events.PreviewStarted(code=code), work)
+
+    async def close_preview(self, *, commit: bool) -> None:
+        self.refuse_busy()
+        if self.preview is None:
+            raise HTTPException(404, "This session has no open preview. Later work discards one.")
+        if commit:
+            with self.occupied():
+                report = await self.preview.commit()
+            self.preview = None
+            self.log.append(events.PreviewClosed(committed=True, **vars(report)))
+        self._drop_preview()
+
+    def ask(self, question: str, mode: Literal["run", "chat"], tests: str | None) -> int:
+        self.refuse_busy()
+        asked, uploads = question, self.manifest.uploads
+        if question.strip() and uploads and not any(path in question for path in uploads):
+            asked += f"\n\nFiles in the working folder: {', '.join(uploads)}"
+        stream = self.agent.astream(asked, tests) if mode == "run" else self.agent.astream_chat(asked)
+
+        async def work() -> events.Event:
+            async with stream:
+                while not isinstance(event := await anext(stream), RunFinished):
+                    self.log.append(event)
+                return event
+
+        return self._begin(events.QuestionStarted(question=question, mode=mode), work)
+
+    def _begin(self, first: events.Event, work: Callable[[], Awaitable[events.Event]]) -> int:
+        occupation = contextlib.ExitStack()
+        occupation.enter_context(self.occupied())
+
+        async def carry_out() -> None:
+            with occupation:
+                try:
+                    last = await work()
+                except LangcodeError as error:
+                    last = events.Failed(error=type(error).__name__, message=str(error))
+                except Exception as error:  # From the host's own model or check, and it may hold its secrets.
+                    log.getChild("web").exception("A question or a cell failed.")
+                    last = events.Failed(
+                        error=type(error).__name__, message="The server's log has the details."
+                    )
+            self.log.append(last)
+
+        self._drop_preview()
+        self._is_stopping = False
+        self.log.append(first)
+        self._work = asyncio.create_task(carry_out())
+        return self.log.last_id
+
+    def _drop_preview(self) -> None:
+        if self.preview is not None:
+            self.preview.discard()
+            self.preview = None
+            self.log.append(events.PreviewClosed(committed=False))
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self.agent.stop()
+        self.jupyter.stop_execution()
+
+    async def halt(self) -> None:
+        """Stop the work, wait for its end, and discard any preview."""
+        self.stop()
+        if self._work is not None and not self._work.done():
+            await asyncio.wait([self._work])
+        self._drop_preview()
+
+    # Files
+
+    async def upload(self, path: str, content: IO[bytes], size: int) -> None:
+        await self.jupyter.files.write(path, content)
+        earlier = [each for each in self.manifest.uploads if each != path]
+        self.manifest.uploads = [*earlier, path][-_NAMED_UPLOADS:]
+        self.log.append(events.FileUploaded(path=path, size=size))
+
+    # Checkpoints
+
+    async def checkpoint(self, *, exact: bool, files: bool | None) -> int:
+        if len(self.checkpoints) >= self.limits.checkpoints:
+            raise HTTPException(429, f"A session may have {self.limits.checkpoints} checkpoints. Delete one.")
+        with self.occupied():
+            saved = await self.jupyter.checkpoint(exact=exact, files=files), History(self.agent.history)
+        number = self.manifest.checkpoints_made = self.manifest.checkpoints_made + 1
+        self.checkpoints[number] = saved
+        self.log.append(events.CheckpointSaved(checkpoint=number))
+        return number
+
+    async def restore(self, number: int) -> None:
+        """The conversation goes back too, or the model would build on variables that are gone."""
+        point, history = self._saved(number)
+        with self.occupied():
+            self._drop_preview()
+            report = await self.jupyter.restore(point)
+        self.agent.history[:] = history
+        self.log.append(events.Restored(checkpoint=number, **vars(report)))
+
+    def release(self, number: int) -> None:
+        point, _ = self._saved(number)
+        point.close()
+        del self.checkpoints[number]
+
+    async def restart(self) -> None:
+        await self.halt()
+        with self.occupied():
+            await self.jupyter.restart()
+        self.agent.reset()
+        self.log.append(events.Restarted())
+
+    def _saved(self, number: int) -> tuple[Checkpoint, History]:
+        if number not in self.checkpoints:
+            raise HTTPException(404, f"This session has no checkpoint {number}.")
+        return self.checkpoints[number]
+
+    # Being in use
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """The session is not idle during the block, and a shutdown waits for it."""
+        self._uses += 1
+        self._unused.clear()
+        try:
+            yield
+        finally:
+            self._uses, self.last_used = self._uses - 1, time.monotonic()
+            if not self._uses:
+                self._unused.set()
+
+    async def wait_until_unused(self) -> None:
+        while self._uses:
+            await self._unused.wait()
+
+    @contextlib.contextmanager
+    def occupied(self) -> Iterator[None]:
+        """As `in_use`, and all other work is refused."""
+        self.refuse_busy()
+        self.is_busy = True
+        try:
+            with self.in_use():
+                yield
+        finally:
+            self.is_busy = False
+
+    def refuse_busy(self) -> None:
+        if self.is_busy:
+            raise HTTPException(409, "This session is busy. Wait for its work to end, or stop it.")

@@ -1,0 +1,111 @@
+// The panel that lists the session's working folder, and takes files into it.
+
+import { button, byId, confirmed, count, make, save, size } from "./dom.js";
+
+const LISTED = 500;
+
+const address = (path) => `/files/${path.split("/").map(encodeURIComponent).join("/")}`;
+
+function spanOfTime(milliseconds) {
+  const [unit, length] = [["hour", 3.6e6], ["minute", 6e4]].find(([, each]) => milliseconds >= each) ?? ["second", 1e3];
+  return count(Math.floor(milliseconds / length), unit);
+}
+
+/** What becomes of the files when the session is left. */
+function fate({ shares_folder, keeps_sessions, idle, session }) {
+  if (shares_folder) {
+    const undo = session.track_files ? "" : " Undo leaves its files as they are, unless the server has --track-files.";
+    return `This is the server's own folder, which every session shares.${undo}`;
+  }
+  if (keeps_sessions) return "The server keeps these files with the session.";
+  const when = idle ? `, or after ${spanOfTime(idle)} without use` : "";
+  return `These files are deleted when the server stops${when}. Download what you want to keep.`;
+}
+
+export class FilePanel {
+  files = [];
+  #isListing = false;
+  #isStale = false;
+
+  /** `attempt` runs work on an open session, and shows what goes wrong. */
+  constructor(session, attempt) {
+    Object.assign(this, { session, attempt });
+    byId("add").addEventListener("click", () => byId("chooser").click());
+    byId("chooser").addEventListener("change", ({ target }) => {
+      this.#upload([...target.files]);
+      target.value = "";
+    });
+    byId("show-files").addEventListener("click", ({ currentTarget }) => {
+      currentTarget.ariaExpanded = document.body.classList.toggle("shows-files");
+    });
+    for (const type of ["dragover", "dragleave", "drop"]) addEventListener(type, (event) => this.#drag(event));
+  }
+
+  async refresh() {
+    this.#isStale = true;
+    if (this.#isListing) return;
+    this.#isListing = true;
+    while (this.#isStale) {
+      this.#isStale = false;
+      try {
+        this.files = this.session.state ? await (await this.session.request("GET", "/files")).json() : [];
+        this.#draw(this.files.length > LISTED ? `And ${count(this.files.length - LISTED, "more file")}.` : "");
+      } catch (error) {
+        if (error.status === 422) this.#draw(error.message);
+      }
+    }
+    this.#isListing = false;
+  }
+
+  #draw(note) {
+    const { server } = this.session;
+    const rows = this.files.slice(0, LISTED).map(({ path, size: bytes }) => {
+      const row = button("file", make("span", "", path), () => this.#download(path));
+      row.title = `Download ${path}`;
+      row.append(make("small", "", size(bytes)));
+      return make("li", "", row);
+    });
+    byId("file-list").replaceChildren(...rows, ...(note ? [make("li", "remark", note)] : []));
+    byId("file-count").textContent = this.files.length || "";
+    byId("fate").textContent = server ? fate(server) : "";
+    byId("fate").className = this.files.length && !server.shares_folder && !server.keeps_sessions ? "warning" : "remark";
+  }
+
+  #download(path) {
+    this.attempt(async () => {
+      this.#refuseWhileBusy();
+      save(await (await this.session.request("GET", address(path))).blob(), path.split("/").at(-1));
+    });
+  }
+
+  #drag(event) {
+    if (!event.dataTransfer?.types.includes("Files")) return;
+    event.preventDefault();
+    // Passing from one element to the next is a dragleave too, and has a related target.
+    document.body.classList.toggle("dragging", event.type === "dragover" || (event.type === "dragleave" && event.relatedTarget !== null));
+    if (event.type !== "drop") return;
+    const folder = [...event.dataTransfer.items].map((item) => item.webkitGetAsEntry()).find((entry) => entry?.isDirectory);
+    this.#upload([...event.dataTransfer.files], folder?.name);
+  }
+
+  #upload(files, folder) {
+    this.attempt(async () => {
+      const limit = this.session.server.file_bytes;
+      const large = files.find((file) => file.size > limit);
+      if (folder) throw new Error(`${folder} is a folder. Drop the files that are in it, or a zip of it.`);
+      if (large) throw new Error(`${large.name} has ${size(large.size)}, and the server takes up to ${size(limit)}.`);
+      this.#refuseWhileBusy();
+      for (const file of files) {
+        const exists = this.files.some(({ path }) => path === file.name);
+        if (exists && !(await confirmed(`Replace ${file.name}?`, "The session has a file of this name.", "Replace"))) continue;
+        const row = byId("file-list").appendChild(make("li", "remark", `Uploading ${file.name}…`));
+        await this.session.request("PUT", address(file.name), file).finally(() => row.remove());
+      }
+    }, "Uploading");
+  }
+
+  /** The kernel moves the files, so the request would wait, and the controls with it. */
+  #refuseWhileBusy() {
+    if (this.session.state.busy) throw new Error("Files can be moved once the running step has ended. Wait for it, or stop it.");
+  }
+}
