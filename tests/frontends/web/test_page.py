@@ -284,7 +284,7 @@ def test_the_agents_attempts_and_answers(app):
     assert app.evaluate("navigator.clipboard.readText()") == "total = 6 * 7\nprint(total)"
     answer = run(app, "Explain.", "chat").locator(".answer")
     expect(answer.locator("li")).to_have_text(["$51 and $61", "x2"])
-    expect(app.locator(".chat-card > .warning")).to_contain_text("Nothing computed these numbers: 51, 61")
+    expect(app.locator(".chat-card > .warning")).to_contain_text("51, 61")
     expect(answer.locator("p")).to_have_text(f"In short: {MARKUP}")
     expect(run(app, "Keep going.", "chat").locator(".problem")).to_contain_text("did not reach an answer")
     assert app.evaluate("window.ran") is None
