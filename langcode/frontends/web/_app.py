@@ -83,12 +83,17 @@ def create_app(
         kernel_options["token"] = jupyter_token
     if kernel_options.get("cwd") is not None:  # Sessions that track one folder must take turns in it.
         kernel_options.setdefault("track_files", False)
+        if state_dir is not None and _full(state_dir).is_relative_to(_full(kernel_options["cwd"])):
+            raise UsageError(
+                "The state folder cannot be inside the working folder, where cells could read it and "
+                "a restore could roll it back. Choose another."
+            )
     agent_options = {"timeout": timeout, **(agent_options or {})}
     # Bad options fail here, and not at the first session.
     CodeAgent(model, **agent_options)
     KernelPool(size=0, **kernel_options)
     settings = Settings(model, allowed_models, to_seconds(timeout) or math.inf, agent_options, kernel_options)
-    registry = Registry(settings, web_limits, None if state_dir is None else _made(Path(state_dir)))
+    registry = Registry(settings, web_limits, None if state_dir is None else _made(_full(state_dir)))
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -148,12 +153,16 @@ async def drain(app: FastAPI, *, wait: bool = True) -> None:
     await registry.drain((to_seconds(registry.limits.grace) or math.inf) if wait else 0)
 
 
+def _full(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser().resolve()
+
+
 def _made(state_dir: Path) -> Path:
     try:
-        state_dir.expanduser().mkdir(0o700, parents=True, exist_ok=True)
+        state_dir.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"The state folder {str(state_dir)!r} cannot be made: {error.strerror}.") from error
-    return state_dir.expanduser().resolve()
+    return state_dir
 
 
 def _checked(name: str, values: Sequence[str], pattern: str, example: str) -> list[str]:

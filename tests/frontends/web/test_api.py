@@ -390,6 +390,8 @@ def test_mounted_in_another_app():
         ({"allowed_origins": ["*"]}, "allowed_origins"),
         ({"allowed_hosts": ["https://a.example"]}, "allowed_hosts"),
         ({"agent_options": {"max_attempts": 0}}, "max_attempts"),
+        ({"cwd": ".", "state_dir": "sessions"}, "inside the working folder"),
+        ({"state_dir": f"{__file__}/sessions"}, "cannot be made"),
     ],
 )
 def test_bad_options_fail_at_once(options, reason):

@@ -9,7 +9,7 @@ import time
 from langcode._files import replacing
 from langcode._log import log
 from langcode.agent import History
-from langcode.errors import DataError, LangcodeError
+from langcode.errors import DataError, LangcodeError, ResourceError
 from langcode.frontends.web._events import Failed, Resumed
 from langcode.frontends.web._sessions.session import ServedSession
 
@@ -60,6 +60,8 @@ async def load_session(session: ServedSession, refusals: list[str]) -> None:
     if folder.variables.exists():
         try:
             missing |= await session.jupyter.load(folder.variables)
+        except ResourceError:
+            raise  # The machine is short of something for now, so the session stays parked.
         except LangcodeError as error:
             # Another Python may still read it, so the next save must not replace it.
             kept = folder.variables.rename(folder.path / f"variables-{time.time_ns()}.state")
