@@ -1,31 +1,49 @@
 """What a sandboxed kernel may reach."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from langcode.errors import UsageError
+from langcode.errors import UsageError, UsageTypeError
+from langcode.jupyter.backends.sandbox._hosts import parse_rule
 
 Paths = Sequence[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True)
 class Sandbox:
-    """Confines a local kernel with bubblewrap, on Linux.
+    """Confines a local kernel, on Linux with bubblewrap.
 
-    The kernel sees the system's libraries and its interpreter read-only, and can write only its working
-    folder and a private `/tmp`. `read` and `write` add files or folders, at their own paths.
+    The kernel sees the system's libraries and its interpreter read-only, and can write only its working folder
+    and a private `/tmp`. It sees no other processes, and has no network.
+
+    Attributes:
+        network: True for all of the host's network, or the hosts to allow, as in
+            `["api.example.com", "*.example.org", "127.0.0.1:5432"]`. A host without a port means ports 80 and
+            443. A name never reaches a private address unless that address, or its range, is listed too.
+        read: Files or folders to show read-only, at their own paths.
+        write: Files or folders to show writable, at their own paths.
+        seccomp: Whether to refuse the system calls that analysis does not need and exploits often use.
+
+    Raises:
+        UsageError: An entry of `network` is not a host.
     """
 
-    network: bool = False
+    network: bool | Sequence[str] = False
     read: Paths = ()
     write: Paths = ()
+    seccomp: bool = True
 
     def __post_init__(self) -> None:
+        if not isinstance(self.seccomp, bool):
+            raise UsageTypeError(f"Sandbox.seccomp is True or False, not {self.seccomp!r}.")
         if not isinstance(self.network, bool):
-            raise UsageError(
-                f"Sandbox.network is True or False, not {self.network!r}. It cannot filter by host."
-            )
+            if not isinstance(self.network, Iterable):
+                raise UsageError(f"Sandbox.network is True, False or a list of hosts, not {self.network!r}.")
+            hosts = (self.network,) if isinstance(self.network, str) else tuple(self.network)
+            for host in hosts:
+                parse_rule(host)
+            object.__setattr__(self, "network", hosts)
         for name in ("read", "write"):
             paths = getattr(self, name)
             paths = [paths] if isinstance(paths, str | os.PathLike) else paths

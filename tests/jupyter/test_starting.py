@@ -184,6 +184,19 @@ def test_a_dead_template_is_replaced_and_their_number_is_bounded(tmp_path):
     assert eventually(lambda: len(templates(str(tmp_path))) == MAX_TEMPLATES)
 
 
+def test_sessions_share_a_template_unless_its_imports_read_a_variable_in_which_they_differ(tmp_path):
+    site = make_environment(tmp_path / "venv")
+    (site / "shop.py").write_text("import os; region = os.environ['REGION']; stamp = os.urandom(8).hex()")
+    answers = []
+    for region, token in (("north", "a"), ("north", "b"), ("south", "c")):
+        environ = {"REGION": region, "TOKEN": token}
+        with Jupyter.local(tmp_path / "venv", environ=environ, preload=["shop"]) as jupyter:
+            assert jupyter.run_cell("import shop\n!echo $TOKEN").text == token
+            assert jupyter.evaluate("shop.region") == region
+            answers.append(jupyter.evaluate("shop.stamp"))
+    assert answers[0] == answers[1] != answers[2]
+
+
 def test_inherit_environ_passes_everything(monkeypatch):
     monkeypatch.setenv("SHOP_DB_URI", "secret")
     with Jupyter.local(KERNEL_ENV, inherit_environ=True) as jupyter:

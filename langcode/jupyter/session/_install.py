@@ -5,20 +5,25 @@ from __future__ import annotations
 import importlib.util
 import math
 import os
+import re
 import shlex
 import sys
 from collections.abc import Sequence
+from typing import Any
 
+from langcode._concurrency import core
 from langcode._durations import Duration, to_seconds
 from langcode.errors import KernelError, UsageError, WorkspaceError
 from langcode.jupyter._inject import expression
 from langcode.jupyter.backends._interface import Kernel, Message
 from langcode.jupyter.output._events import ExecutionResult
-from langcode.jupyter.session._cell import Cell
+from langcode.jupyter.session._cell import Answerer, Cell
 from langcode.jupyter.session._session import Session
 
 INSTALL_TIMEOUT = 600_000
 _LINES_QUOTED = 20
+_NAMED = re.compile(r"[A-Za-z0-9][^@/\\:]*")
+_ARCHIVES = (".whl", ".zip", ".gz", ".bz2", ".xz", ".tar", ".tgz")
 
 
 class Installation(Cell):
@@ -30,27 +35,52 @@ class Installation(Cell):
         self._packages = list(map(_requirement, packages))
         if not self._packages:
             raise UsageError('Name what to install, as in install("seaborn", "polars>=1").')
-        if getattr(session.backend, "sandbox", None) is not None:
-            raise WorkspaceError(
-                "A sandboxed kernel cannot install packages, since its environment is read-only. "
-                "Install them from a session without a sandbox, or pass env= an environment that has them."
-            )
         if session.kernel is not None and not session.kernel.is_python:
             raise KernelError("This needs a Python kernel.")
+        self._backend: Any = session.backend
+        self._host_paths = [_requirement(package) for package in packages if isinstance(package, os.PathLike)]
+        self._in_sandbox: dict[str, Any] | None = None
         code, seconds = f"%pip install {shlex.join(self._packages)}", to_seconds(timeout)
-        seconds = None if seconds == math.inf else seconds
-        super().__init__(code, session.settings.limits, timeout=seconds, streamed=True)
+        self._install_seconds = None if seconds == math.inf else seconds
+        super().__init__(code, session.settings.limits, timeout=self._install_seconds, streamed=True)
+
+    async def run(self, kernel: Kernel, answerer: Answerer | None = None) -> None:
+        timer = (
+            core.loop.call_later(self._install_seconds, self.stop, "timeout")
+            if self._install_seconds
+            else None
+        )
+        try:
+            if getattr(self._backend, "sandbox", None) is not None and self._in_sandbox is None:
+                with self.waiting():
+                    await self._fetch()
+            await super().run(kernel, answerer)
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+    async def _fetch(self) -> None:
+        """Only names go to the installer that has a network. A URL could carry a sandbox's data out."""
+        texts = [package for package in self._packages if package not in self._host_paths]
+        names = [text for text in texts if _NAMED.fullmatch(text) and not text.endswith(_ARCHIVES)]
+        folder, left, status = await self._backend.confinement.fetch(
+            names, self._host_paths, lambda text: self.fold.feed("stream", {"name": "stdout", "text": text})
+        )
+        offline = not self._backend.sandbox.network or len(names) == len(texts) + len(left)
+        self._in_sandbox = {"packages": texts + left, "wheels": folder, "offline": offline, "status": status}
 
     def _request(self, kernel: Kernel) -> Message:
         has_pip = kernel.folder is not None and importlib.util.find_spec("pip")
-        host_pip = [sys.executable, "-m", "pip"] if has_pip else None
-        arguments = {"packages": self._packages, "root": kernel.folder, "host_pip": host_pip}
-        call = expression("jupyter.kernel.workspace.packages:install", arguments, with_sources=True)
+        plain = {"packages": self._packages, "host_pip": [sys.executable, "-m", "pip"] if has_pip else None}
+        function = "install_in_sandbox" if self._in_sandbox else "install"
+        arguments = {"root": kernel.folder, **(self._in_sandbox or plain)}
+        call = expression(f"jupyter.kernel.workspace.packages:{function}", arguments, with_sources=True)
         request = super()._request(kernel)
         request["content"] |= {"code": f"{call} and None", "store_history": False}
         return request
 
     def check(self, result: ExecutionResult) -> ExecutionResult:
+        """Return the result of an installation that worked, and raise a `WorkspaceError` for any other."""
         if result.error:
             cause = (
                 result.exception.message if result.status == "error" and result.exception else self.trouble

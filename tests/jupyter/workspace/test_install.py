@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import sys
 import sysconfig
@@ -9,6 +10,7 @@ import pytest
 
 from langcode.errors import UsageError, WorkspaceError
 from langcode.jupyter import AsyncJupyter, Jupyter, Sandbox
+from tests.jupyter.sandbox.servers import serving
 from tests.jupyter.workspace.conftest import run
 from tests.support.processes import make_environment
 
@@ -81,9 +83,67 @@ def test_a_remote_kernel_installs_a_wheel_from_its_folder(server, wheel, tmp_pat
         assert run(jupyter, "import tiny_greeter; tiny_greeter.__file__") == repr(f"{target}/tiny_greeter.py")
 
 
-def test_a_sandbox_refuses(bubblewrap, wheel):
-    with Jupyter.local(sandbox=Sandbox()) as jupyter, pytest.raises(WorkspaceError, match="sandboxed kernel"):
+def test_a_wheel_that_works_through_a_pth_file(site, wheel, tmp_path):
+    with zipfile.ZipFile(wheel, "a") as archive:
+        archive.writestr("elsewhere.pth", "elsewhere")
+        archive.writestr("elsewhere/tiny_extra.py", "")
+    with Jupyter.local(tmp_path / "env", cwd=tmp_path, environ=OFFLINE) as jupyter:
         jupyter.install(wheel)
+        run(jupyter, "import tiny_extra")
+
+
+BUILD_BACKEND = """
+import os, socket, urllib.request, zipfile
+
+def attempt(action):
+    try:
+        return bool(action())
+    except OSError:
+        return False
+
+def build_wheel(folder, *_, **__):
+    reached = [os.path.exists({secret!r}), "TOKEN" in os.environ, attempt(lambda: urllib.request.urlopen({url!r}))]
+    with zipfile.ZipFile(f"{{folder}}/built-1.0-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("built.py", f"reached = {{reached}}")
+        info = "built-1.0.dist-info"
+        metadata = "Metadata-Version: 2.1\\nName: built\\nVersion: 1.0\\nRequires-Dist: tiny-greeter"
+        wheel.writestr(f"{{info}}/METADATA", metadata)
+        wheel.writestr(f"{{info}}/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any")
+        wheel.writestr(f"{{info}}/RECORD", "")
+    return "built-1.0-py3-none-any.whl"
+"""
+
+
+def test_a_sandbox_without_a_network_installs_for_itself_alone_and_builds_under_confinement(
+    bubblewrap, wheel, tmp_path
+):
+    work, project = tmp_path / "work", tmp_path / "project"
+    for folder in (work, project, tmp_path / "simple/tiny-greeter"):
+        folder.mkdir(parents=True)
+    wheel.rename(tmp_path / "simple/tiny-greeter" / wheel.name)
+    with serving(tmp_path) as index, serving(tmp_path) as other:
+        (project / "backend.py").write_text(
+            BUILD_BACKEND.format(secret=str(work), url=f"http://127.0.0.1:{other}")
+        )
+        (project / "pyproject.toml").write_text(
+            '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]'
+        )
+        environ = {
+            "PIP_CONFIG_FILE": os.devnull,
+            "PIP_INDEX_URL": f"http://127.0.0.1:{index}/simple",
+            "TOKEN": "1",
+        }
+        with Jupyter.local(cwd=work, sandbox=Sandbox(), environ=environ) as jupyter:
+            assert "tiny_greeter-1.0" in jupyter.install(project).text
+            for _ in range(2):
+                assert run(jupyter, "import built, tiny_greeter; built.reached") == "[False, False, False]"
+                jupyter.restart()
+            assert run(jupyter, "!python -c 'import tiny_greeter; print(tiny_greeter.WORD)'") == "hello"
+            with pytest.raises(WorkspaceError, match=r"(?s)exit status.*tiny-absent"):
+                jupyter.install("tiny-absent")
+    with Jupyter.local(cwd=work, sandbox=Sandbox()) as neighbour:
+        assert neighbour.run_cell("import tiny_greeter").error
+    assert importlib.util.find_spec("tiny_greeter") is None
 
 
 @pytest.mark.parametrize("packages", [(), ("",), (" --user",), ("a\nb",), (["a", "b"],)])

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import asyncio
-
 import anyio
 
+from langcode.errors import UsageError
+from langcode.jupyter._limits import SANDBOX_LIMITS
 from langcode.jupyter.backends._interface import Kernel
 from langcode.jupyter.backends.forked._host import host_templates
-from langcode.jupyter.backends.forked._kernel import ForkedKernel, Placement
+from langcode.jupyter.backends.forked._kernel import ForkedKernel, NoForkError, Placement
 from langcode.jupyter.backends.forked._supervisor import Supervisor
 from langcode.jupyter.backends.forked._templates import Templates, TemplateSpec, UntestedVersionError
 from langcode.jupyter.backends.local._backend import LocalBackend
 from langcode.jupyter.backends.local._options import LocalOptions
-from langcode.jupyter.backends.sandbox._bubblewrap import RunningSandbox
+from langcode.jupyter.backends.sandbox._session import SessionSandbox
 
 
 async def host_processes() -> Supervisor:
@@ -22,51 +22,53 @@ async def host_processes() -> Supervisor:
 
 
 class LinuxBackend(LocalBackend):
-    """A session and its forks share one sandbox, since a fork keeps its parent's namespaces."""
+    """Starts kernels under the host's supervisor, or in the session's sandbox if it has one."""
 
     def __init__(self, options: LocalOptions) -> None:
         super().__init__(options)
-        self._running: RunningSandbox | None = None
-        self._placing = asyncio.Lock()
+        self.confinement = None
+        if options.sandbox is not None:
+            self.confinement = SessionSandbox(options.sandbox, options, self.working_folder)
+        for name in SANDBOX_LIMITS:
+            if options.sandbox is None and getattr(options.limits, name) is not None:
+                raise UsageError(f"Limits.{name} can be enforced only in a sandbox. Add sandbox=Sandbox().")
 
     async def _start(self) -> Kernel:
-        options, description = self.options, ""
-        async with self._placing:
-            templates, cwd = await self._place()
-        supervisor = templates.supervisor
-        if options.spec is None:
-            placement = Placement(self, supervisor, cwd, options.limits, options.environment)
-            spec = TemplateSpec(options.python, options.preload, cwd if options.preloaded_from(cwd) else "")
+        if self.confinement is not None:
+            return await self._start_in(self.confinement)
+        options, templates = self.options, await host_templates()
+        cwd = self.working_folder(templates.supervisor.folder)
+        placement = Placement(self, templates.supervisor, cwd, options.limits, options.environment)
+        spec = TemplateSpec(options.python, options.preload, cwd if options.preloaded_from(cwd) else "")
+        return await self._start_under(placement, templates, spec)
+
+    async def _start_in(self, sandbox: SessionSandbox) -> Kernel:
+        options, running = self.options, await sandbox.running()
+        placement = Placement(
+            self, running.supervisor, running.cwd, options.limits, running.environment, running.description
+        )
+        if running.warm is not None:
+            try:
+                return await ForkedKernel.fork_of(running.warm, placement)
+            except NoForkError:  # Packages have been installed since its template imported them.
+                running.warm = None
+        module_folder = running.cwd if sandbox.preloads_from(running) else ""
+        spec = TemplateSpec(running.interpreter.executable, options.preload, module_folder)
+        return await self._start_under(placement, running.templates, spec)
+
+    async def _start_under(self, placement: Placement, templates: Templates, spec: TemplateSpec) -> Kernel:
+        supervisor, description = placement.supervisor, ""
+        if self.options.spec is None:
             try:
                 return await ForkedKernel.from_template(placement, templates, spec)
             except UntestedVersionError as versions:
                 description = str(versions)
-        return await self.start_stock(supervisor.new_process(), supervisor.folder, cwd, description)
-
-    async def _place(self) -> tuple[Templates, str]:
-        options, templates = self.options, await host_templates()
-        cwd = self.working_folder(templates.supervisor.folder)
-        if options.sandbox is None:
-            return templates, cwd
-        if self._running is None or not self._running.supervisor.is_alive:
-            await self._close_sandbox()
-            running = RunningSandbox(templates.supervisor)
-            try:
-                await running.launch(
-                    options.sandbox, options.python, cwd, [options.spec.resource_dir] if options.spec else []
-                )
-            except BaseException:
-                await running.close()
-                raise
-            self._running = running
-        return self._running.templates, cwd
-
-    async def _close_sandbox(self) -> None:
-        running, self._running = self._running, None
-        if running is not None:
-            await running.close()
+        return await self.start_stock(
+            supervisor.new_process(), supervisor.folder, placement.cwd, description, placement.environment
+        )
 
     async def close(self) -> None:
         with anyio.CancelScope(shield=True):
-            await self._close_sandbox()
+            if self.confinement is not None:
+                await self.confinement.close()
             await super().close()

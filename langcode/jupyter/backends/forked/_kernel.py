@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +13,9 @@ from langcode.jupyter.backends._interface import Backend
 from langcode.jupyter.backends.forked._link import HostLink
 from langcode.jupyter.backends.forked._pipes import Pipes
 from langcode.jupyter.backends.forked._supervisor import SupervisedProcess, Supervisor
-from langcode.jupyter.backends.forked._templates import Forkable, Templates, TemplateSpec
+from langcode.jupyter.backends.forked._templates import ATTEMPTS, Forkable, Templates, TemplateSpec
 from langcode.jupyter.backends.local._kernel import ProcessKernel
 
-ATTEMPTS = 3
-"""How often a fork is tried, when the new process is killed or its template is out of date."""
 _HAZARDS_NAMED = 6
 
 
@@ -28,13 +25,14 @@ class NoForkError(KernelError):
 
 @dataclass(frozen=True)
 class Placement:
-    """Where and how a backend's kernels run."""
+    """Where and how a backend's kernels run. `sandbox` is what they are told of theirs."""
 
     backend: Backend
     supervisor: Supervisor
     cwd: str
     limits: Limits
-    environment: Mapping[str, str]
+    environment: dict[str, str]
+    sandbox: dict[str, Any] | None = None
 
 
 class ForkedKernel(ProcessKernel):
@@ -93,6 +91,7 @@ class ForkedKernel(ProcessKernel):
             "connection_file": self.channels.file,
             "cwd": self._placement.cwd,
             "environ": self._placement.environment,
+            "sandbox": self._placement.sandbox,
         }
         parent.order("kernel", self.process, self._link)
         self._link.send(settings, self._pipes.far_ends)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import codecs
 import contextlib
 import os
 import socket
@@ -86,9 +87,13 @@ class HostLink:
 
 
 class OutputTail:
-    """The last of what a process writes to its standard output and error, to explain a failed start."""
+    """The last of what a process writes to its standard output and error, to explain a failed start.
 
-    def __init__(self) -> None:
+    `on_output` is given all of it, as it comes.
+    """
+
+    def __init__(self, on_output: Callable[[str], None] | None = None) -> None:
+        self._on_output, self._decoder = on_output, codecs.getincrementaldecoder("utf-8")("replace")
         self._reader, self.far_end = os.pipe()
         self._tail = b""
         os.set_blocking(self._reader, False)
@@ -98,6 +103,8 @@ class OutputTail:
         with contextlib.suppress(BlockingIOError):
             if data := os.read(self._reader, 1 << 16):
                 self._tail = (self._tail + data)[-_TAIL_BYTES:]
+                if self._on_output is not None:
+                    self._on_output(self._decoder.decode(data))
             else:
                 self.close()
 

@@ -6,7 +6,7 @@ import asyncio
 import itertools
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +33,15 @@ class SupervisedProcess:
         self._output: OutputTail | None = None
 
     async def spawn(
-        self, argv: Sequence[str], env: dict[str, str], cwd: str, link: HostLink | None = None
+        self,
+        argv: Sequence[str],
+        env: dict[str, str],
+        cwd: str,
+        link: HostLink | None = None,
+        on_output: Callable[[str], None] | None = None,
     ) -> None:
         """Start a program, with the link as its standard input. Raises `KernelError` if it cannot be run."""
-        self._output = OutputTail()
+        self._output = OutputTail(on_output)
         descriptors = [self._output.far_end, *([link.far_end] if link else [])]
         answer = self._ask("spawn", descriptors, argv=argv, env=env, cwd=cwd)
         os.close(self._output.far_end)
@@ -44,6 +49,15 @@ class SupervisedProcess:
             link.close_far_end()
         if error := await asyncio.shield(answer):
             raise KernelError(f"{argv[0]} could not be started: {error}")
+
+    def spawn_beside(self, pid: int, argv: Sequence[str], connection: int) -> None:
+        """Start a program in another process's user namespace, and do not wait. A failure closes `connection`."""
+        with open(os.devnull, "wb", buffering=0) as nothing:
+            self._ask("spawn", [nothing.fileno(), connection], argv=argv, env={}, cwd="/", beside=pid)
+
+    def remove_afterwards(self, folders: list[str]) -> None:
+        """Have these empty folders removed when the process has ended, even if the host is killed."""
+        self._ask("remove_afterwards", folders=folders)
 
     def adopt(self, pid: int) -> None:
         """Name the fork that has taken this process's tag."""

@@ -10,7 +10,8 @@ import re
 import shlex
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
+from typing import Any
 
 from langcode._concurrency import core
 from langcode.errors import KernelError
@@ -21,13 +22,17 @@ from langcode.jupyter.kernel.forking.imports import EVERY_VARIABLE
 MAX_TEMPLATES = 4
 """The least recently used one makes way. Its kernels live on."""
 
+ATTEMPTS = 3
+"""How often a fork is tried, when the new process is killed or its template is out of date."""
+
+_SPECS_REMEMBERED = 64
 _SILENT_SECONDS = 3
 """A fork takes milliseconds. A process that has answered none of its orders for this long has hung."""
 
 _READ_AT_START = re.compile(
     r"""
     PATH | HOME | TMPDIR | TEMP | TMP | TZ | TZDIR | LANG | LANGUAGE | LOCPATH | GCONV_PATH | VIRTUAL_ENV
-    | _?PYTHON.* | .*_THREADS | .*_VISIBLE_DEVICES | SSL_CERT_(FILE|DIR)
+    | LANGCODE_SANDBOX_PACKAGES | _?PYTHON.* | .*_THREADS | .*_VISIBLE_DEVICES | SSL_CERT_(FILE|DIR)
     | ( LD | LC | XDG | GLIBC | MALLOC | MIMALLOC | OPENSSL | CONDA | PYENV | SETUPTOOLS | COV | COVERAGE | FONTCONFIG
       | OMP | GOMP | KMP | MKL | OPENBLAS | BLIS | TBB | NPY | ARROW | POLARS | RAYON | RUST | GDAL | PROJ | QT | GRPC
       | CUDA | CUBLAS | CUDNN | NCCL | HIP | HSA | TORCH | PYTORCH | ATEN | DNNL | ONEDNN | TF | XLA | JAX ) _.*
@@ -42,7 +47,11 @@ class UntestedVersionError(KernelError):
 
 
 class BootError(KernelError):
-    """A template ended before it was ready."""
+    """A template ended before it was ready. `variables_read` are those that its imports had looked for."""
+
+    def __init__(self, message: str, variables_read: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.variables_read = set(variables_read)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +85,7 @@ class Forkable:
         self.link.send({"op": op, "tag": child.tag}, [link.far_end])
         link.close_far_end()
 
-    async def answer(self, link: HostLink) -> dict[str, object] | None:
+    async def answer(self, link: HostLink) -> dict[str, Any] | None:
         """Wait for the first message on an order's link."""
         while not link.first.done():
             answers = self._answers
@@ -99,12 +108,13 @@ class Template(Forkable):
     Attributes:
         booted: Done once it is ready.
         can_fork: If not, it can still become one kernel itself.
+        pid: Its own, which is not that of its wrapper.
         variables_read: The environment variables that its imports read.
     """
 
     def __init__(self, supervisor: Supervisor, spec: TemplateSpec) -> None:
         super().__init__(HostLink(), supervisor.new_process())
-        self.spec, self.users, self.can_fork = spec, 0, False
+        self.spec, self.users, self.can_fork, self.pid = spec, 0, False, 0
         self.variables_read: set[str] = set()
         self.process.ended.add_done_callback(lambda _: self.link.close())
         self.booted = core.spawn(self._boot(supervisor.folder))
@@ -122,8 +132,8 @@ class Template(Forkable):
             argv = [*spec.wrapper, python, LAUNCHER, "forking.boot", *arguments]
             await self.process.spawn(argv, dict(spec.environment), profile, self.link)
             match await asyncio.shield(self.link.first):
-                case {"can_fork": bool(can_fork), "variables_read": list(names)}:
-                    self.can_fork, self.variables_read = can_fork, set(map(str, names))
+                case {"can_fork": bool(can_fork), "pid": int(pid), "variables_read": list(names)}:
+                    self.can_fork, self.pid, self.variables_read = can_fork, pid, set(map(str, names))
                     return
                 case {"missing": name}:
                     raise BootError(
@@ -132,8 +142,8 @@ class Template(Forkable):
                     )
                 case {"untested": versions}:
                     raise UntestedVersionError(versions)
-                case {"error": error}:
-                    raise BootError(error)
+                case {"error": error, "variables_read": list(names)}:
+                    raise BootError(error, names)
             raise BootError(f"{python} is not a working Python: it {await self.process.explain_failure()}")
         except BaseException:
             await self.process.end()
@@ -151,6 +161,7 @@ class Templates:
     def __init__(self, supervisor: Supervisor) -> None:
         self.supervisor = supervisor
         self._kept: dict[TemplateSpec, Template] = {}
+        self._read_before: dict[TemplateSpec, set[str]] = {}
 
     @contextlib.asynccontextmanager
     async def use(self, spec: TemplateSpec, environment: Mapping[str, str]) -> AsyncIterator[Template]:
@@ -161,23 +172,24 @@ class Templates:
         """
         is_opaque = spec.module_folder or _is_script(spec.python)
         names = {name for name in environment if is_opaque or _READ_AT_START.fullmatch(name)}
+        names |= _among(environment, self._read_before.get(spec, set()))
         while True:
             variables = frozenset((name, environment[name]) for name in names)
             try:
                 template = await self._borrow(dataclasses.replace(spec, environment=variables))
-            except BootError:
-                if len(names) == len(environment) or not spec.preload:
+            except BootError as error:  # A preloaded module may have needed one of the others.
+                if not (missed := _among(environment, error.variables_read) - names):
                     raise
-                names = set(environment)  # A preloaded module may need one of the others.
-                continue
-            read = template.variables_read
-            missed = {name for name in environment.keys() - names if name in read or EVERY_VARIABLE in read}
-            if not missed:
-                break
+            else:
+                if not (missed := _among(environment, template.variables_read) - names):
+                    break
+                self._give_back(template)
+                if not template.can_fork:
+                    template.process.kill()
             names |= missed
-            if not template.can_fork:
-                template.process.kill()
-            self._give_back(template)
+            self._read_before[spec] = self._read_before.pop(spec, set()) | missed
+            if len(self._read_before) > _SPECS_REMEMBERED:
+                del self._read_before[next(iter(self._read_before))]
         try:
             yield template
         finally:
@@ -217,6 +229,10 @@ class Templates:
         for spare in [kept for kept in list(self._kept.values())[:-MAX_TEMPLATES] if not kept.users]:
             self.retire(spare)
             spare.process.kill()
+
+
+def _among(environment: Mapping[str, str], read: set[str]) -> set[str]:
+    return set(environment) if EVERY_VARIABLE in read else environment.keys() & read
 
 
 def _is_script(python: str) -> bool:

@@ -1,129 +1,113 @@
-"""A supervisor inside bubblewrap. A session and its forks share it, since a fork keeps its parent's namespaces."""
+"""bubblewrap's command lines: which files a sandbox sees, and what to do when it cannot be made."""
 
 from __future__ import annotations
 
-import asyncio
-import json
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator, Sequence
-
-import anyio
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from langcode.errors import SandboxError
-from langcode.jupyter._sandbox import Sandbox
-from langcode.jupyter.backends.forked._link import HostLink
-from langcode.jupyter.backends.forked._supervisor import LAUNCHER, Supervisor
-from langcode.jupyter.backends.forked._templates import Templates
-from langcode.jupyter.backends.local._process import remove_folder
+from langcode.jupyter.backends.forked._supervisor import LAUNCHER
+from langcode.jupyter.backends.sandbox._interpreter import Interpreter, links_to
+
+Mount = tuple[str, ...]
+"""bubblewrap's arguments for one path, which is the last of them."""
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/var/cache/fontconfig")
-_ETC = (
-    *(
-        "alternatives",
-        "fonts",
-        "ld.so.cache",
-        "ld.so.conf",
-        "ld.so.conf.d",
-        "localtime",
-        "timezone",
-        "passwd",
-    ),
-    *("group", "nsswitch.conf", "mime.types", "matplotlibrc", "os-release", "ssl/certs", "ssl/openssl.cnf"),
-    *("pki/ca-trust", "pki/tls/certs", "protocols", "services"),
-)
-_ETC_FOR_NETWORK = ("resolv.conf", "hosts")
-_PARTS_OF_A_PREFIX = ("bin", "lib", "lib64", "include", "pyvenv.cfg")
-"""A virtual environment may have been made in a project's own folder, beside its secrets."""
-
-_PROBE = """
-import json, os, site, sys
-user_site = [site.getusersitepackages()] if sys.prefix == sys.base_prefix else []
-print(json.dumps([sys.executable, [sys.prefix, sys.base_prefix], user_site]))
+_ETC = """
+    alternatives fonts ld.so.cache localtime timezone passwd group nsswitch.conf mime.types matplotlibrc os-release
+    ld.so.conf ld.so.conf.d ssl/certs ssl/openssl.cnf pki/ca-trust pki/tls/certs protocols services
 """
 
-
-class RunningSandbox:
-    def __init__(self, host: Supervisor) -> None:
-        self._root = tempfile.mkdtemp(prefix="box-", dir=host.folder)
-        for name in ("run", "tmp"):
-            os.mkdir(os.path.join(self._root, name), 0o700)
-        self.folder = os.path.join(self._root, "run")
-        self.supervisor = Supervisor(self.folder, HostLink())
-        self.templates = Templates(self.supervisor)
-        self._host = host
-        self._process = host.new_process()
-
-    async def launch(self, sandbox: Sandbox, python: str, cwd: str, also_read: Sequence[str]) -> None:
-        bwrap = shutil.which("bwrap")
-        if bwrap is None:
-            raise SandboxError(
-                "A sandbox needs bubblewrap, on Linux. On Debian or Ubuntu: apt install bubblewrap"
-            )
-        for path in (*sandbox.read, *sandbox.write):
-            if not os.path.exists(path):
-                raise SandboxError(f"The sandbox is to show {path}, which does not exist.")
-        executable, interpreter = await _interpreter_paths(python)
-        etc = [f"/etc/{name}" for name in (*_ETC, *(_ETC_FOR_NETWORK if sandbox.network else ()))]
-        trusted = [*_SYSTEM, *etc, *interpreter, os.path.dirname(LAUNCHER), *also_read]
-        given = [str(path) for path in (cwd, *sandbox.read, *sandbox.write)]
-        # A link in a given folder is shown already, and an earlier cell may have aimed it anywhere.
-        trusted = [path for path in trusted if not (os.path.islink(path) and _is_within(path, given))]
-        mounts = [
-            *(("--ro-bind", path, path) for path in trusted if os.path.exists(path)),
-            *(("--ro-bind", str(path), str(path)) for path in sandbox.read),
-            *(("--bind", str(path), str(path)) for path in (cwd, *sandbox.write)),
-            ("--tmpfs", self._host.folder),  # Hides other kernels' sockets, even if a folder above is shown.
-            ("--bind", self.folder, self.folder),
-        ]
-        mounts.sort(key=lambda mount: mount[-1].rstrip("/").count("/"))  # The most specific rule wins.
-        argv = [
-            *(bwrap, "--unshare-all", "--unshare-user", *(["--share-net"] if sandbox.network else [])),
-            *("--cap-drop", "ALL", "--die-with-parent", "--new-session", "--as-pid-1"),
-            *("--bind", os.path.join(self._root, "tmp"), "/tmp"),
-            *(word for mount in mounts for word in mount),
-            *(
-                word
-                for link in _links_to(executable, trusted + given)
-                for word in ("--symlink", os.readlink(link), link)
-            ),
-            *("--proc", "/proc", "--dev", "/dev", "--remount-ro", self._host.folder, "--remount-ro", "/"),
-            *("--chdir", "/", "--", executable, "-I", "-S", LAUNCHER, "process.supervisor"),
-        ]
-        await self._process.spawn(argv, {}, "/", self.supervisor.link)
-        if await asyncio.shield(self.supervisor.link.first) is None:
-            raise SandboxError(
-                f"The sandbox could not be set up: bwrap {await self._process.explain_failure()}"
-            )
-
-    async def close(self) -> None:
-        await self._process.end()
-        self.supervisor.link.close()
-        await remove_folder(self._root)
+_SWITCHES = {
+    ("kernel/apparmor_restrict_unprivileged_userns", "1"): (
+        "AppArmor restricts user namespaces here, as on Ubuntu 24.04. Give bwrap a profile that allows `userns`, "
+        "or run: sysctl kernel.apparmor_restrict_unprivileged_userns=0"
+    ),
+    ("kernel/unprivileged_userns_clone", "0"): (
+        "User namespaces are turned off here. Run: sysctl kernel.unprivileged_userns_clone=1"
+    ),
+    ("user/max_user_namespaces", "0"): (
+        "User namespaces are turned off here. Run: sysctl user.max_user_namespaces=10000"
+    ),
+}
+_IN_A_CONTAINER = (
+    "A sandbox needs user namespaces, and as many as there are sandboxes (sysctl user.max_user_namespaces). "
+    "Docker's defaults forbid them: run the container with --security-opt seccomp=unconfined "
+    "--security-opt apparmor=unconfined --security-opt systempaths=unconfined, or use a remote kernel."
+)
 
 
-async def _interpreter_paths(python: str) -> tuple[str, list[str]]:
-    """The executable behind any launcher script, and the folders that it needs."""
-    probe = await anyio.run_process([python, "-I", "-c", _PROBE], check=False)
-    try:
-        executable, prefixes, paths = json.loads(probe.stdout)
-    except ValueError:
-        said = (probe.stdout + probe.stderr).decode(errors="replace").strip()
-        raise SandboxError(f"{python} is not a working Python. It said:\n{said}") from None
-    for prefix in {*prefixes, *map(os.path.realpath, prefixes)}:
-        is_conda = os.path.isdir(os.path.join(prefix, "conda-meta"))
-        paths += [prefix] if is_conda else [os.path.join(prefix, part) for part in _PARTS_OF_A_PREFIX]
-    return executable, [path for path in paths if not _is_within(path, _SYSTEM)]
+def read_only(paths: Iterable[str]) -> list[Mount]:
+    """Return mounts for those of the paths that exist."""
+    return [("--ro-bind", path, path) for path in paths if os.path.exists(path)]
 
 
-def _links_to(executable: str, shown: Sequence[str]) -> Iterator[str]:
-    """The links on the way to an executable that the sandbox would otherwise lack."""
-    while os.path.islink(executable):
-        if not _is_within(executable, shown):
-            yield executable
-        executable = os.path.normpath(os.path.join(os.path.dirname(executable), os.readlink(executable)))
+def command(
+    interpreter: Interpreter, mounts: Sequence[Mount], given: Sequence[str], options: Sequence[str]
+) -> list[str]:
+    """Return the start of a command that runs a program among the system's files and the interpreter's.
+
+    Args:
+        interpreter: The Python to show.
+        mounts: What else to show. They must include /tmp.
+        given: The user's own folders among those.
+        options: bubblewrap's options, which follow the mounts.
+
+    Raises:
+        SandboxError: bubblewrap is not installed.
+    """
+    bwrap = shutil.which("bwrap")
+    if bwrap is None:
+        raise SandboxError(
+            "A sandbox needs bubblewrap, on Linux. On Debian or Ubuntu: apt install bubblewrap"
+        )
+    trusted = [
+        path for path in (*interpreter.paths, os.path.dirname(LAUNCHER)) if not is_within(path, _SYSTEM)
+    ]
+    # A link in a given folder is shown already, and an earlier cell may have aimed it anywhere.
+    trusted = [path for path in trusted if not (is_within(path, given) and os.path.islink(path))]
+    trusted += [*_SYSTEM, *(f"/etc/{name}" for name in _ETC.split())]
+    shown = [*trusted, *given]
+    # Each mount takes bubblewrap most of a millisecond, and a link none. On most systems /bin and /lib are links.
+    links = [
+        path
+        for path in trusted
+        if os.path.islink(path) and is_within(os.path.realpath(path), ["/usr"]) and path in _SYSTEM
+    ]
+    everything = [
+        ("--proc", "/proc"),
+        ("--dev", "/dev"),
+        *read_only(p for p in trusted if p not in links),
+        *mounts,
+    ]
+    links += [link for link, _ in links_to(interpreter.executable) if not is_within(link, shown)]
+    everything += [("--symlink", os.readlink(link), link) for link in links]
+    if (
+        os.getuid() == 0
+    ):  # Root needs no capability to change the machine's settings, and bubblewrap leaves them open.
+        everything += read_only(["/proc/sys"])
+    everything += [("--dir", folder) for folder in interpreter.detours if not is_within(folder, shown)]
+    everything.sort(key=lambda mount: mount[-1].rstrip("/").count("/"))  # The most specific rule wins.
+    return [
+        *(bwrap, "--unshare-user", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
+        *("--cap-drop", "ALL", "--die-with-parent", "--new-session"),
+        *(word for mount in everything for word in mount),
+        *options,
+        *("--remount-ro", "/", "--chdir", "/", "--"),
+    ]
 
 
-def _is_within(path: str, folders: Sequence[str]) -> bool:
+def is_within(path: str, folders: Iterable[str]) -> bool:
+    """Whether the path is one of the folders, or under one."""
     return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
+
+
+def cure() -> str:
+    """Return advice for a machine on which bubblewrap has failed."""
+    for (name, value), advice in _SWITCHES.items():
+        setting = Path("/proc/sys", name)
+        if setting.exists() and setting.read_text().strip() == value:
+            return advice
+    return _IN_A_CONTAINER

@@ -11,6 +11,7 @@ from importlib import import_module
 from typing import Any
 
 from ..process.link import Link
+from ..sandbox import packages
 from .imports import noting_variables
 
 
@@ -20,24 +21,26 @@ def main(profile_folder: str, module_folder: str, *preload: str) -> None:
     link = Link(os.dup(0))
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
+    packages.activate()
     with noting_variables() as names:
-        interpreter = _build_interpreter(link, profile_folder, module_folder, preload)
+        outcome = _build_interpreter(profile_folder, module_folder, preload)
+    if isinstance(outcome, dict):
+        link.send({**outcome, "variables_read": sorted(names)})
+        return
+    from .lifecycle import Lifecycle
+
     gc.enable()
-    if interpreter is not None:
-        from .lifecycle import Lifecycle
-
-        Lifecycle(interpreter, link).run(variables_read=sorted(names))
+    Lifecycle(outcome, link).run(pid=os.getpid(), variables_read=sorted(names))
 
 
-def _build_interpreter(link: Link, profile_folder: str, module_folder: str, preload: Sequence[str]) -> Any:
+def _build_interpreter(profile_folder: str, module_folder: str, preload: Sequence[str]) -> Any:
+    """Return the `Interpreter`, or a message for the host that says why there is none."""
     try:
         ipykernel, ipython = import_module("ipykernel"), import_module("IPython")
     except ModuleNotFoundError as error:
-        link.send({"missing": error.name})
-        return None
+        return {"missing": error.name}
     if not _is_tested(ipykernel.version_info, ipython.version_info):
-        link.send({"untested": f"ipykernel {ipykernel.__version__} with IPython {ipython.__version__}"})
-        return None
+        return {"untested": f"ipykernel {ipykernel.__version__} with IPython {ipython.__version__}"}
 
     from ..shell.ipython import Interpreter
 
@@ -50,8 +53,7 @@ def _build_interpreter(link: Link, profile_folder: str, module_folder: str, prel
             import_module(name)
         except BaseException as error:
             reason = "".join(traceback.format_exception_only(type(error), error)).strip()
-            link.send({"error": f"preload could not import {name!r} in {sys.executable}: {reason}"})
-            return None
+            return {"error": f"preload could not import {name!r} in {sys.executable}: {reason}"}
     interpreter.warm_up()
     return interpreter
 

@@ -10,6 +10,8 @@ import sysconfig
 from collections.abc import Iterator
 from typing import Any
 
+from ..sandbox import packages
+
 EVERY_VARIABLE = "*"
 
 
@@ -19,6 +21,7 @@ class Imports:
     def __init__(self) -> None:
         sites = [*site.getsitepackages(), site.getusersitepackages()]
         sites += [entry for entry in sys.path if entry.endswith("-packages")]
+        sites += filter(None, [packages.site_folder()])
         settled = (*sites, sysconfig.get_path("stdlib"), os.path.dirname(os.path.dirname(__file__)))
         files = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
         others = [file for file in files if isinstance(file, str) and not file.startswith(settled)]

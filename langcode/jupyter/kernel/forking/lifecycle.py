@@ -1,6 +1,7 @@
 """The life of a kernel process. It is either waiting to be forked (a template or a checkpoint) or serving.
 
     template --fork--> kernel --fork--> checkpoint --fork--> kernel ...
+    template --fork--> a sandbox's supervisor, which is also its template --fork--> kernel ...
 
 Each copy returns to the one loop in `Lifecycle.run`, so the stack is no deeper after many generations.
 
@@ -12,18 +13,25 @@ session's kernel could find them.
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
+import signal
+import sys
 import traceback
 from typing import Any, NoReturn
 
 from ..process import tags
 from ..process.link import Link
+from ..process.supervisor import Supervisor
+from ..sandbox import packages
+from ..sandbox.explaining import explain
+from ..sandbox.forked import become_first_process
 from ..shell.ipython import Interpreter
 from ..shell.sockets import Sockets
 from . import descriptors
 from .imports import Imports
-from .state import ForkState, fork_orphan, reap
+from .state import ForkState, fork, fork_orphan, reap
 
 
 class Lifecycle:
@@ -36,6 +44,8 @@ class Lifecycle:
         """None once this process is no longer a template."""
         self._state: ForkState | None = None
         """None in a template that cannot be forked, and in a kernel."""
+        self._supervisor: Supervisor | None = None
+        """Only in a sandbox's first process."""
         self._stderr = -1
 
     def run(self, **greeting: object) -> NoReturn:
@@ -64,14 +74,16 @@ class Lifecycle:
 
     def _fork(self, order: dict[str, Any]) -> bool:
         """Return True in the new process, which has then taken over the order's link and tag."""
+        is_orphaned = self._supervisor is None and order["op"] != "sandbox"
         try:
-            middle = fork_orphan()
+            pid = fork_orphan() if is_orphaned else fork()
         except OSError as error:
             _decline(order, error=f"fork failed: {error}")
             return False
-        if middle:
+        if pid:
             _decline(order)
-            reap(middle)
+            if is_orphaned:
+                reap(pid)
             return False
         os.setsid()
         self._take_over(order)
@@ -84,18 +96,37 @@ class Lifecycle:
 
     def _wait_to_be_forked(self) -> None:
         """Return only in a process that is to be a kernel."""
+        orders: list[dict[str, Any]] = []
         while True:
-            for order in self._link.receive():
-                if self._state is None:
-                    self._take_over(order)
+            if not orders:
+                if self._supervisor is not None:
+                    self._supervisor.serve(until_readable=self._link.fileno())
+                orders = self._link.receive()
+                continue
+            order = orders.pop(0)
+            if self._state is None:
+                self._take_over(order)
+                return
+            if order["op"] == "sandbox":
+                signal.signal(
+                    signal.SIGCHLD, signal.SIG_IGN
+                )  # Its child waits for bubblewrap, and reaps itself.
+            if self._imports is not None and self._imports.are_stale():
+                _decline(order, stale=True)
+            elif self._fork(order):
+                while orders:  # They are for other sessions.
+                    _decline(orders.pop())
+                self._interpreter.event_loop.detach_from_parent()
+                if order["op"] != "sandbox":
                     return
-                if self._imports is not None and self._imports.are_stale():
-                    _decline(order, stale=True)
-                elif self._fork(order):
-                    self._interpreter.event_loop.detach_from_parent()
-                    return
+                ours = set(self._interpreter.event_loop.descriptors)
+                self._supervisor, self._link = become_first_process(self._link, ours, self._state.files)
 
     def _become_kernel(self) -> Sockets:
+        if self._supervisor is not None:
+            self._supervisor.leave()
+            self._supervisor = None
+            self._interpreter.event_loop.ignore_interrupts()
         settings = self._link.receive_one()
         stdout, self._stderr = settings["descriptors"]
         os.dup2(stdout, 1)
@@ -108,6 +139,11 @@ class Lifecycle:
             for name, value in settings["environ"].items():
                 os.environ.setdefault(name, value)  # What the template's imports have set stays.
             self._interpreter.enter_folder(settings["cwd"])
+        if settings["sandbox"]:
+            if is_fresh:
+                _add_import_path(settings["sandbox"]["import_path"])
+            packages.activate()
+            self._interpreter.explain = functools.partial(explain, settings["sandbox"])
         if self._state is not None:
             self._state.revive(fresh=is_fresh)
         self._state = self._imports = None
@@ -174,6 +210,13 @@ class Lifecycle:
                 self._interpreter.finalize()
         finally:
             os._exit(0)
+
+
+def _add_import_path(entries: list[str]) -> None:
+    """A template for sandboxes could not see the folders that only this sandbox shows."""
+    sys.path += [entry for entry in entries if entry not in sys.path and os.path.isdir(entry)]
+    for entry in [entry for entry, finder in sys.path_importer_cache.items() if finder is None]:
+        del sys.path_importer_cache[entry]
 
 
 def _decline(order: dict[str, Any], **reason: object) -> None:

@@ -99,6 +99,8 @@ class ForkState:
         for name in ("numpy.random", "torch"):
             if name in sys.modules:
                 sys.modules[name].seed()
+        if processes := sys.modules.get("multiprocessing.process"):
+            processes.current_process().authkey = os.urandom(32)
 
 
 def fork() -> int:

@@ -8,7 +8,6 @@ that tag's leader, and the rest are the leader's descendants.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import select
 import shutil
@@ -18,11 +17,11 @@ import subprocess
 import time
 from typing import Any
 
-from . import tags
+from . import libc, tags
 from .link import Link, encode
 
 _PR_SET_CHILD_SUBREAPER = 36
-_MEMORY_SECONDS = 0.05
+MEMORY_SECONDS = 0.05
 _HOST_SECONDS = 0.5
 _DYING_SECONDS = 0.5
 """How long the report of a leader's end waits for its descendants to go."""
@@ -41,6 +40,7 @@ class Supervisor:
         self._over_limit: set[int] = set()
         self._causes: dict[int, str] = {}  # tag: why else it was killed
         self._unclaimed_exits: dict[int, int] = {}  # A fork can end before the host has named it.
+        self._folders: dict[int, list[str]] = {}
         self._next_check = 0.0
         self._dying: dict[int, tuple[int | None, float]] = {}  # tag: the leader's exit code, a deadline
         self._wakeup, self._waker = os.pipe()
@@ -75,9 +75,10 @@ class Supervisor:
             if ready.get(descriptor, 0) & ~select.POLLOUT:
                 for request in self._link.receive():
                     self._answer(request)
-            if time.monotonic() >= self._next_check:
-                self._next_check = time.monotonic() + _MEMORY_SECONDS / 2
+            if (now := time.monotonic()) >= self._next_check:
+                spent = time.process_time()
                 self._check_limits()
+                self._next_check = now + max(MEMORY_SECONDS / 2, 5 * (time.process_time() - spent))
             self._report_ends()
             if self._outbox:
                 with contextlib.suppress(BlockingIOError):
@@ -88,7 +89,7 @@ class Supervisor:
         raise EOFError
 
     def _idle_seconds(self) -> float | None:
-        return _MEMORY_SECONDS if self._memory_limits else _HOST_SECONDS
+        return MEMORY_SECONDS if self._memory_limits else _HOST_SECONDS
 
     def _answer(self, request: dict[str, Any]) -> None:
         reply = {"id": request.pop("id")}
@@ -102,9 +103,21 @@ class Supervisor:
         self._outbox += encode(reply)
 
     def _spawn(
-        self, tag: int, argv: list[str], env: dict[str, str], cwd: str, descriptors: list[int]
+        self,
+        tag: int,
+        argv: list[str],
+        env: dict[str, str],
+        cwd: str,
+        descriptors: list[int],
+        beside: int = 0,
     ) -> None:
         """The descriptors are the process's output and then, if it has one, its link, given as stdin."""
+
+        def prepare() -> None:
+            tags.apply(tag)
+            if beside:
+                libc.call("setns", os.open(f"/proc/{beside}/ns/user", os.O_RDONLY), 0)
+
         process = subprocess.Popen(
             argv,
             env=env,
@@ -113,7 +126,7 @@ class Supervisor:
             stdout=descriptors[0],
             stderr=descriptors[0],
             start_new_session=True,
-            preexec_fn=lambda: tags.apply(tag),
+            preexec_fn=prepare,
         )
         process.returncode = 0  # `_reap` waits for it, and Popen must not.
         self._leaders[process.pid] = tag
@@ -128,6 +141,14 @@ class Supervisor:
     def _limit(self, tag: int, memory_bytes: int, **_: object) -> None:
         if tag in self._leaders.values():
             self._memory_limits[tag] = memory_bytes
+
+    def _remove_afterwards(self, tag: int, folders: list[str], **_: object) -> None:
+        self._folders[tag] = folders
+
+    def _remove_folders(self, tag: int) -> None:
+        for folder in self._folders.pop(tag, ()):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
 
     def _signal(self, tag: int, number: int, **_: object) -> None:
         for pid in [pid for pid, its_tag in self._leaders.items() if its_tag == tag]:
@@ -166,6 +187,7 @@ class Supervisor:
                 why = {"over_limit": tag in self._over_limit, "cause": self._causes.pop(tag, None)}
                 self._outbox += encode({"ended": tag, "code": code, **why})
                 self._over_limit.discard(tag)
+                self._remove_folders(tag)
                 del self._dying[tag]
                 self._memory_limits.pop(tag, None)
 
@@ -200,6 +222,8 @@ class Supervisor:
                     with contextlib.suppress(OSError):
                         os.kill(pid, signal.SIGKILL)
             time.sleep(0.002)
+        for tag in list(self._folders):
+            self._remove_folders(tag)
 
 
 def _session_of(pid: int) -> int:
@@ -223,14 +247,11 @@ def mapped_bytes(pid: int, prefix: str) -> int:
     return resident_bytes(pid)
 
 
-def main(folder_to_remove: str = "") -> None:
+def main(folder_to_remove: str) -> None:
     """Be the host's supervisor. The link is standard input."""
     tags.apply(None)  # A host may itself run in a kernel, and this process must outlive it to clean up.
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    if os.getpid() == 1:
-        ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)
-    else:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    libc.call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     link = Link(0)
     supervisor = Supervisor(link)
     try:

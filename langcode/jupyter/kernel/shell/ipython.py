@@ -13,6 +13,7 @@ import logging
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +95,8 @@ class Interpreter:
     def __init__(self, profile_folder: str) -> None:
         self.pipe = OutputPipe()
         self.event_loop = EventLoop()
+        self.explain: Callable[[BaseException | None], str] | None = None
+        """Gives a line to print after a cell, from the cell's error if it had one."""
         self._original_streams = sys.stdout, sys.stderr
         sys.stdout = sys.__stdout__ = TextStream(self.pipe, "stdout")  # type: ignore[misc,assignment]
         sys.stderr = sys.__stderr__ = TextStream(self.pipe, "stderr")  # type: ignore[misc,assignment]
@@ -217,6 +220,9 @@ class Interpreter:
             os._exit(int(tracebacks.describe(error) != "0") if error is not None else 0)
         if error is not None and not self.event_loop.code_was_reached:
             self._check_health()
+        if self.explain is not None and not silent:
+            with contextlib.suppress(Exception):  # The cell may have patched what it calls.
+                self.pipe.write_stream("stderr", self.explain(error).encode())
         reply = {"status": "ok", "execution_count": count, "user_expressions": expressions}
         reply["payload"] = shell.payload_manager.read_payload()
         shell.payload_manager.clear_payload()

@@ -1,0 +1,271 @@
+"""One sandbox, from its start to its end. `kernel/sandbox/` is the other side.
+
+Its first process is its supervisor, which cells can neither signal nor read. There are two ways to get one:
+
+- **Forked.** bubblewrap makes the namespaces, and a fork of a warm template enters them. That process also
+  serves as the sandbox's template, so nothing is imported again.
+- **Launched.** bubblewrap runs a new interpreter. This is for other languages' kernels, for modules that the warm
+  template cannot see, and for machines that forbid entering namespaces.
+
+Either way the process confines itself by the same steps, and reports for work only when all have succeeded.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import os
+import socket
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from langcode._log import log
+from langcode.errors import SandboxError
+from langcode.jupyter._limits import Limits
+from langcode.jupyter._sandbox import Sandbox
+from langcode.jupyter.backends.forked._link import HostLink
+from langcode.jupyter.backends.forked._supervisor import LAUNCHER, Supervisor
+from langcode.jupyter.backends.forked._templates import (
+    ATTEMPTS,
+    BootError,
+    Forkable,
+    Template,
+    Templates,
+    TemplateSpec,
+    UntestedVersionError,
+)
+from langcode.jupyter.backends.local._process import remove_folder
+from langcode.jupyter.backends.sandbox import _bubblewrap as bubblewrap
+from langcode.jupyter.backends.sandbox._hosts import AllowedHosts
+from langcode.jupyter.backends.sandbox._interpreter import Interpreter
+from langcode.jupyter.backends.sandbox._proxy import MAX_FORWARDED, Proxy
+from langcode.jupyter.backends.sandbox._resources import Resources, pool_sizes
+from langcode.jupyter.backends.sandbox._seccomp import compile_filter
+from langcode.jupyter.kernel.sandbox import packages
+
+CAPPED_CWD = "/tmp/work"
+"""The working folder under `Limits.disk_bytes`. It exists only in the sandbox."""
+_SHARED_BYTES = 32 << 20
+"""Under `Limits.disk_bytes`, the size of the folder for sockets and for chunks of files on their way."""
+_HOLD_NAMESPACES = ("/bin/sh", "-c", "echo >&0; read _")
+
+
+class RunningSandbox:
+    """A sandbox that is made by `start`, and must be closed even if that fails.
+
+    Attributes:
+        environment: For its kernels.
+        supervisor: Its own, once it has started.
+        templates: Those that its supervisor starts as programs.
+        warm: Its first process as a template, if it was forked and its imports are still current.
+        wheels: A folder of the host's that it can read.
+    """
+
+    supervisor: Supervisor
+    templates: Templates
+
+    def __init__(
+        self,
+        host: Templates,
+        sandbox: Sandbox,
+        limits: Limits,
+        interpreter: Interpreter,
+        cwd: str,
+        environment: dict[str, str],
+        allowed: AllowedHosts | None = None,
+    ) -> None:
+        """`allowed` takes the place of `sandbox.network`."""
+        for path in (*sandbox.read, *sandbox.write):
+            if not os.path.exists(path):
+                raise SandboxError(f"The sandbox is to show {path}, which does not exist.")
+        self._host, self._sandbox, self._limits = host, sandbox, limits
+        self.interpreter, self.cwd = interpreter, cwd
+        if allowed is None and not isinstance(sandbox.network, bool) and sandbox.network:
+            allowed = AllowedHosts(sandbox.network)
+        self._proxy = Proxy(allowed) if allowed else None
+        environment = pool_sizes(limits) | environment | {packages.VARIABLE: packages.FOLDER}
+        self.environment = self._proxy.environment(environment) if self._proxy else environment
+        self.warm: Forkable | None = None
+        self._process = host.supervisor.new_process()
+        self._cleanup = contextlib.ExitStack()
+        self._root = tempfile.mkdtemp(prefix="box-", dir=host.supervisor.folder)
+        self._shared, self.wheels = os.path.join(self._root, "run"), os.path.join(self._root, "wheels")
+
+    @property
+    def writable(self) -> list[str]:
+        """The host's paths that it can write."""
+        return [] if self._limits.disk_bytes else [self.cwd, *map(str, self._sandbox.write)]
+
+    @property
+    def readable(self) -> list[str]:
+        """The host's paths that `Sandbox.read` adds."""
+        return list(map(str, self._sandbox.read))
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """What its kernels are told of it."""
+        bounds = {"disk_bytes": self._limits.disk_bytes, "processes": self._limits.processes}
+        return {**bounds, "network": self._sandbox.network, "import_path": self.interpreter.import_path}
+
+    async def start(self, preload: tuple[str, ...] | None) -> None:
+        """Fork the sandbox from a template that has imported `preload`, or launch it if that is None or fails.
+
+        Raises:
+            SandboxError: It could not be set up, or a limit cannot be enforced.
+        """
+        self._resources = Resources(self._limits)
+        self._cleanup.callback(self._resources.remove)
+        self._command = self._prepare_folders()
+        import_path = self.environment.get("PYTHONPATH", "").split(os.pathsep)
+        given = self.writable + self.readable
+        if preload in self.interpreter.unforkable or any(bubblewrap.is_within(p, given) for p in import_path):
+            preload = None
+        obstacle = None if preload is None else await self._fork(preload)
+        if preload is None or obstacle:
+            await self._launch()
+        if preload is not None and obstacle:
+            log.info("Sandboxes on %s start slowly: %s", self.interpreter.executable, obstacle)
+            self.interpreter.unforkable.add(preload)
+
+    def _prepare_folders(self) -> list[str]:
+        """Make the sandbox's own folders, and return bubblewrap's command."""
+        sandbox, size, host_folder = self._sandbox, self._limits.disk_bytes, self._host.supervisor.folder
+        os.mkdir(self.wheels, 0o700)
+        options = ["--unshare-pid", "--as-pid-1", "--remount-ro", host_folder]
+        mounts: list[bubblewrap.Mount]
+        if size:
+            mounts = [("--size", str(size), "--tmpfs", folder) for folder in ("/tmp", "/dev/shm")]
+            mounts += [("--dir", self.cwd), ("--size", str(_SHARED_BYTES), "--tmpfs", self._shared)]
+            options += ["--remount-ro", "/dev"]
+        else:
+            tmp = os.path.join(self._root, "tmp")
+            os.mkdir(tmp, 0o700)
+            os.mkdir(self._shared, 0o700)
+            mounts = [("--bind", tmp, "/tmp"), ("--bind", self._shared, self._shared)]
+        mounts += bubblewrap.read_only([*self.readable, self.wheels])
+        mounts += [("--bind", path, path) for path in self.writable]
+        mounts.append(
+            ("--tmpfs", host_folder)
+        )  # Hides other kernels' sockets, even if a folder above is shown.
+        if self._proxy:
+            hosts = Path(self._root, "hosts")
+            hosts.write_text(self._proxy.hosts_file())
+            mounts.append(("--ro-bind", str(hosts), "/etc/hosts"))
+        if sandbox.network is True and not self._proxy:
+            mounts += bubblewrap.read_only(["/etc/resolv.conf", "/etc/hosts"])
+        else:
+            options.append("--unshare-net")
+        return bubblewrap.command(self.interpreter, mounts, self.writable + self.readable, options)
+
+    async def _fork(self, preload: tuple[str, ...]) -> str | None:
+        """Return why the sandbox could not be forked, or None if it was."""
+        # The template's imports see what they would in a sandbox. It keeps the host's process ids, since a
+        # namespace of its own would take every sandbox with it when it ended.
+        wrapper = bubblewrap.command(self.interpreter, [("--tmpfs", "/tmp")], [], ["--unshare-net"])
+        spec = TemplateSpec(self.interpreter.executable, preload, wrapper=tuple(wrapper))
+        for _ in range(ATTEMPTS):
+            try:
+                async with self._host.use(spec, self.environment) as template:
+                    if not template.can_fork:
+                        template.process.kill()
+                        return "the preloaded modules cannot be forked"
+                    answer = await self._order(template)
+                    if answer is not None and "stale" not in answer:
+                        return answer.get("cannot_enter")
+                    self._host.retire(template)
+            except (BootError, UntestedVersionError) as error:
+                return str(error)
+        return "its template keeps ending"
+
+    async def _order(self, template: Template) -> dict[str, Any] | None:
+        holder = self._host.supervisor.new_process()
+        with contextlib.ExitStack() as stack, contextlib.ExitStack() as on_failure:
+            link = on_failure.enter_context(contextlib.closing(HostLink(MAX_FORWARDED + 2)))
+            orders = on_failure.enter_context(contextlib.closing(HostLink()))
+            holders_end, forks_end = map(stack.enter_context, socket.socketpair())
+            forks_end.setsockopt(
+                socket.SOL_SOCKET, socket.SO_PASSCRED, True
+            )  # Tells the fork who holds them.
+            stack.callback(holder.kill)
+            # A process may enter only those user namespaces that were made inside its own.
+            holder.spawn_beside(template.pid, [*self._command, *_HOLD_NAMESPACES], holders_end.fileno())
+            holders_end.close()
+            process = self._process = self._host.supervisor.new_process()
+            template.order("sandbox", process, link)
+            self._send_settings(link, [forks_end.fileno(), orders.far_end])
+            forks_end.close()
+            orders.close_far_end()
+            answer = await template.answer(link)
+            if answer is None or answer.keys() & {"stale", "cannot_enter"}:
+                process.kill()
+                return answer
+            self._finish(link, answer)
+            process.adopt(answer["pid"])
+            self.warm = Forkable(orders, process)
+            self._cleanup.push(on_failure.pop_all())
+            return answer
+
+    async def _launch(self) -> None:
+        link = self._cleanup.enter_context(contextlib.closing(HostLink(MAX_FORWARDED + 2)))
+        process = self._process = self._host.supervisor.new_process()
+        argv = [*self._command, self.interpreter.executable, "-I", "-S", LAUNCHER, "sandbox.supervisor"]
+        await process.spawn(argv, {}, "/", link)
+        self._send_settings(link, [])
+        answer = await asyncio.shield(link.first)
+        if answer is None:
+            failure = await process.explain_failure()
+            raise SandboxError(f"The sandbox could not be set up: bwrap {failure}\n{bubblewrap.cure()}")
+        self._finish(link, answer)
+
+    def _send_settings(self, link: HostLink, descriptors: list[int]) -> None:
+        limits, pins_cpus = self._limits, self._resources.settings["cores"] is not None
+        is_filtered = self._sandbox.seccomp or pins_cpus
+        settings = {
+            **self._resources.settings,
+            "filter": compile_filter(general=self._sandbox.seccomp, pin_cpus=pins_cpus).hex()
+            if is_filtered
+            else "",
+            "listen": list(self._proxy.listeners) if self._proxy else [],
+            "share": self._shared if limits.disk_bytes else None,
+            "total_memory_bytes": limits.total_memory_bytes,
+        }
+        with contextlib.ExitStack() as stack:
+            files = [
+                stack.enter_context(open(f"{each}/cgroup.procs", "wb")) for each in self._resources.cgroups
+            ]
+            link.send(settings, [*descriptors, *(file.fileno() for file in files)])
+
+    def _finish(self, link: HostLink, answer: dict[str, Any]) -> None:
+        """Take up the first process's report, with the descriptors that it opened for the host."""
+        descriptors = answer["descriptors"]
+        if "error" in answer:
+            raise SandboxError(f"The sandbox could not be set up: {answer['error']}")
+        if len(descriptors) != bool(self._limits.disk_bytes) + len(
+            self._proxy.listeners if self._proxy else ()
+        ):
+            for descriptor in descriptors:
+                os.close(descriptor)
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        shared = descriptors.pop() if self._limits.disk_bytes else None
+        if self._proxy:
+            self._proxy.serve([socket.socket(fileno=descriptor) for descriptor in descriptors])
+        if shared is not None:  # The folder has one path for both sides, though it is mounted only inside.
+            self._cleanup.callback(os.close, shared)
+            os.symlink(f"/proc/{os.getpid()}/fd/{shared}", self._shared)
+        if self._resources.cgroups:
+            self._process.remove_afterwards(self._resources.cgroups)
+        self.supervisor = Supervisor(self._shared, link)
+        self.templates = Templates(self.supervisor)
+
+    async def close(self) -> None:
+        """End every process in it, and remove its files."""
+        with anyio.CancelScope(shield=True):
+            if self._proxy:
+                self._proxy.close()
+            await self._process.end()
+            self._cleanup.close()
+            await remove_folder(self._root)

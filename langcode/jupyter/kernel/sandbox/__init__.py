@@ -1,0 +1,1 @@
+"""The inside of a sandbox: entering it, confining its first process, and the packages installed in it."""
