@@ -1,6 +1,6 @@
-"""A step through our smolagents executor beside smolagents' own, and the tokens of tools as code.
+"""A step through our smolagents executor beside smolagents' own, the tokens of tools as code, and `langcode run`.
 
-python benchmarks/frameworks.py [--steps 300] [--records 1000]
+python benchmarks/frameworks.py [--steps 300] [--records 1000] [--starts 7]
 
 No model is called. The token counts are those of the shortest conversation that does the task each way.
 """
@@ -9,7 +9,10 @@ import argparse
 import json
 import random
 import statistics
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 from mcp.server.mcpserver import MCPServer
 from smolagents import FinalAnswerTool, LocalPythonExecutor
@@ -111,9 +114,32 @@ def compare_tokens(records, count_tokens):
     print(f"Tool calls take {as_calls / as_code:.1f} times as many.")
 
 
+def compare_starts(repeats):
+    """A stock kernel is timed twice: as a whole process, like ours, and from after its client's imports."""
+    stock = (
+        "import time; from baseline import Baseline; start = time.perf_counter(); kernel = Baseline(); "
+        "kernel.run('print(1)'); print(time.perf_counter() - start); kernel.close()"
+    )
+    ours, whole, inner = [], [], []
+    for _ in range(repeats):
+        for times, arguments in ((ours, ["-m", "langcode", "run", "-c", "print(1)"]), (whole, ["-c", stock])):
+            start = time.perf_counter()
+            printed = subprocess.check_output([sys.executable, *arguments], cwd=Path(__file__).parent)
+            times.append(time.perf_counter() - start)
+        inner.append(float(printed))
+    command, process, kernel = map(statistics.median, (ours, whole, inner))
+    print(
+        f"\nlangcode run -c 'print(1)': {command:.2f} s. That is {command / kernel:.2f} times a stock kernel's"
+    )
+    print(
+        f"start ({kernel:.2f} s), and {command / process:.2f} times a whole process that uses one ({process:.2f} s)."
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--starts", type=int, default=7)
     parser.add_argument("--records", type=int, default=1000)
     parser.add_argument(
         "--tokenizer", default="openai-community/gpt2", help="A model's name, or a tokenizer.json."
@@ -126,6 +152,7 @@ def main():
     compare_steps(options.steps)
     compare_tokens(options.records, lambda text: len(tokenizer.encode(text).ids))
     print(f"The tokenizer is that of {options.tokenizer}.")
+    compare_starts(options.starts)
 
 
 if __name__ == "__main__":

@@ -168,7 +168,7 @@ def _annotation(schema: Any, root: Schema, depth: int = 0) -> Any:
     if not isinstance(schema, Mapping) or depth > _MAX_DEPTH:
         return Any
     if "$ref" in schema:
-        *_, section, name = ["", *schema["$ref"].split("/")]
+        section, _, name = str(schema["$ref"]).removeprefix("#/").partition("/")
         return _annotation(root.get(section, {}).get(name), root, depth + 1)
     choices = [schema["const"]] if "const" in schema else schema.get("enum")
     if choices and all(isinstance(choice, str | int | None) for choice in choices):

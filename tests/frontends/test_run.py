@@ -35,6 +35,15 @@ def test_a_script_as_windows_saves_it_runs_like_a_script(run, tmp_path):
     assert (done.returncode, done.stdout, done.stderr) == (0, "é é src/main.py\n", "err\n")
 
 
+def test_a_run_without_flags_imports_no_heavy_library():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *COMMAND[1:], "-c", "print(1)"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.stdout == "1\n" and "asyncio" in imported
+    assert imported.isdisjoint(["typer", "pydantic", "rich", "nbformat", "IPython", "openai"])
+
+
 def test_images_are_saved_beside_earlier_ones(run, tmp_path):
     (tmp_path / "langcode-images").mkdir()
     (tmp_path / "langcode-images/image-1.png").write_text("earlier")

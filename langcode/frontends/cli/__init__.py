@@ -1,18 +1,23 @@
 """The `langcode` command."""
 
-import pkgutil
 import sys
 from importlib import import_module
-
-import typer
+from typing import TYPE_CHECKING
 
 from langcode.errors import CellTimeoutError, LangcodeError
 from langcode.frontends.cli import commands
 
+if TYPE_CHECKING:
+    import typer
+
 __all__ = ["main"]
 
 
-def _build_app() -> typer.Typer:
+def _build_app() -> "typer.Typer":
+    import pkgutil
+
+    import typer
+
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
     @app.callback()
@@ -32,7 +37,14 @@ def _build_app() -> typer.Typer:
 def main() -> None:
     """Run the command that `sys.argv` names, and exit with its code."""
     try:
-        _build_app()(prog_name="langcode")
+        # typer, with the pydantic that it loads, takes about as long to import as a kernel takes to start.
+        match sys.argv[1:]:
+            case ["run", "-c" | "--code", code]:
+                import_module(f"{__name__}._running").run_source(code=code)
+            case ["run", file] if file == "-" or not file.startswith("-"):
+                import_module(f"{__name__}._running").run_source(file)
+            case _:
+                _build_app()(prog_name="langcode")
     except KeyboardInterrupt:
         sys.exit(130)
     except (LangcodeError, OSError) as error:

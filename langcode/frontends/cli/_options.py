@@ -63,6 +63,14 @@ CwdOption = Annotated[
         "--cwd", exists=True, file_okay=False, help="The working folder. Default: a temporary one."
     ),
 ]
+StateOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--state",
+        dir_okay=False,
+        help="Load variables from this file if it exists, and save them there after a success.",
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON event a line.")]
 
 
@@ -157,11 +165,3 @@ def with_kernel_flags(command: Callable[..., None]) -> Callable[..., None]:
     vars(call)["__signature__"] = inspect.Signature(parameters)
     call.__annotations__ = {each.name: each.annotation for each in parameters}
     return call
-
-
-def kernel_options(env: str | None, sandbox: bool, url: str | None) -> dict[str, Any]:
-    return KernelFlags(env, sandbox, url).options()
-
-
-def open_kernel(env: str | None, sandbox: bool, url: str | None, **more: Any) -> Jupyter:
-    return KernelFlags(env, sandbox, url).open(**more)

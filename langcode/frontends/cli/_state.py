@@ -6,25 +6,15 @@ import contextlib
 import glob
 import os
 import stat
+import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from langcode._text import printable
 
 if TYPE_CHECKING:
     from langcode.jupyter import FileTracking, Jupyter
-
-StateOption = Annotated[
-    Path | None,
-    typer.Option(
-        "--state",
-        dir_okay=False,
-        help="Load variables from this file if it exists, and save them there after a success.",
-    ),
-]
 
 
 def load_state(jupyter: Jupyter, path: Path | None) -> None:
@@ -39,7 +29,7 @@ def save_state(jupyter: Jupyter, path: Path | None) -> None:
 
 def _tell(start: str, reasons: Mapping[str, str]) -> None:
     for name, reason in reasons.items():
-        typer.echo(printable(f"langcode: {start} {name}: {reason}"), err=True)
+        print(printable(f"langcode: {start} {name}: {reason}"), file=sys.stderr)
 
 
 def tracking_beside(images: Path) -> FileTracking:

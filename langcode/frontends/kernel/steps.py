@@ -65,11 +65,11 @@ def _portable(value: Any, is_final: bool) -> Any:
         return type(value)(_portable(item, is_final) for item in value)
     if type(value) is dict:
         return {key: _portable(item, is_final) for key, item in value.items()}
-    if isinstance(value, getattr(sys.modules.get("matplotlib.figure"), "Figure", ())):
+    if _is_a(value, "matplotlib.figure", "Figure"):
         file = io.BytesIO()
         value.savefig(file, format="png")
         value = sys.modules["PIL.Image"].open(file)
-    if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+    if _is_a(value, "PIL.Image", "Image"):
         image = value if value.mode in ("L", "RGB", "RGBA") else value.convert("RGBA")
         return {IMAGE_KEY: [image.mode, image.size, image.tobytes()]}
     is_record = hasattr(type(value), "__dataclass_fields__") or hasattr(type(value), "model_computed_fields")
@@ -79,3 +79,7 @@ def _portable(value: Any, is_final: bool) -> Any:
         except Refusal:
             return str(value)
     return value
+
+
+def _is_a(value: Any, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))

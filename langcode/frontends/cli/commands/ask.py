@@ -9,10 +9,16 @@ import typer
 
 from langcode._text import printable
 from langcode.errors import UsageError
-from langcode.frontends.cli._options import JsonOption, KernelFlags, TimeoutOption, with_kernel_flags
+from langcode.frontends.cli._options import (
+    JsonOption,
+    KernelFlags,
+    StateOption,
+    TimeoutOption,
+    with_kernel_flags,
+)
 from langcode.frontends.cli._output import DEFAULT_IMAGES, EventPrinter
 from langcode.frontends.cli._sources import read_script
-from langcode.frontends.cli._state import StateOption, load_state, save_state, tracking_beside
+from langcode.frontends.cli._state import load_state, save_state, tracking_beside
 
 if TYPE_CHECKING:
     from langcode.agent import AgentEvent, Attempt, Verdict
@@ -171,6 +177,9 @@ class _Narrator:
                 self.say("The kernel was rolled back.\n")
             case agent.AttemptFinished(rollback_error=str(reason)):
                 self.say(f"The kernel was not rolled back. {reason}\n")
+            case agent.RunFinished():
+                for warning in event.warnings:
+                    self.say(f"Warning: {warning}", fg="yellow")
 
     def _tell(self, verdict: "Verdict") -> None:
         if verdict.passed:

@@ -1,0 +1,154 @@
+"""What `langcode run` does, apart from reading its flags. It does not import typer."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from langcode._concurrency import callers
+from langcode._events import to_record
+from langcode._text import printable
+from langcode.errors import CellTimeoutError, KernelError, UsageError
+from langcode.frontends.cli._output import DEFAULT_IMAGES, EventPrinter
+from langcode.frontends.cli._sources import as_notebook, read_notebook, read_script
+from langcode.frontends.cli._state import load_state, save_state, tracking_beside
+from langcode.jupyter import Jupyter
+from langcode.jupyter.adapter import ExecutorAdapter
+from langcode.jupyter.output.notebook import Outputs, write_notebook
+
+_AS_SCRIPT = (
+    "import os, sys; cells['__file__'] = sys.argv[0] = path; sys.path.insert(0, os.path.dirname(path))"
+)
+_WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
+_WIDGET_SECONDS = 60
+
+
+def run_source(
+    file: str | None = None,
+    code: str | None = None,
+    *,
+    output: Path | None = None,
+    images: Path = DEFAULT_IMAGES,
+    kernel: str | None = None,
+    state: Path | None = None,
+    dry_run: bool = False,
+    track_files: bool = False,
+    timeout: timedelta | None = None,
+    json_lines: bool = False,
+    open_session: Callable[..., Jupyter] = Jupyter.local,
+) -> None:
+    """The arguments are the command's flags. Raises `SystemExit` with the exit code if the code fails."""
+
+    if (file is None) == (code is None):
+        raise UsageError("Give a FILE to run, or -c CODE, but not both.")
+    if output is not None and (output.is_dir() or output.suffix.lower() != ".ipynb"):
+        raise UsageError(f"--output writes a notebook, so it takes a file that ends in .ipynb, not {output}.")
+    is_notebook = file is not None and file.lower().endswith(".ipynb")
+    if file is not None and is_notebook:
+        notebook = read_notebook(file)
+    else:
+        notebook = as_notebook(read_script(file) if file else code or "")
+    spec = notebook["metadata"].get("kernelspec", {})
+    kernel = kernel or (spec.get("name") if spec.get("language", "python").lower() != "python" else None)
+    tracking = {"track_files": tracking_beside(images)} if dry_run or track_files else {}
+
+    with open_session(kernel_name=kernel, **tracking) as jupyter:
+        load_state(jupyter, state)
+        if file not in (None, "-") and not is_notebook and kernel is None:
+            path = str(Path(file or "").absolute())
+            jupyter.evaluate(f"exec({_AS_SCRIPT!r}, {{'cells': globals(), 'path': {path!r}}})")
+        try:
+            with contextlib.ExitStack() as stack:
+                if dry_run or track_files:
+                    stack.enter_context(_undoing(jupyter, always=dry_run, json_lines=json_lines))
+                if is_notebook:
+                    stack.enter_context(_keeping_widgets(jupyter, notebook))
+                _run_cells(jupyter, notebook, timeout, EventPrinter(json_lines, images), json_lines)
+        finally:
+            if output is not None:
+                write_notebook(notebook, output)
+        if not dry_run:
+            save_state(jupyter, state)
+
+
+def _run_cells(
+    jupyter: Jupyter,
+    notebook: dict[str, Any],
+    timeout: timedelta | None,
+    show: EventPrinter,
+    json_lines: bool,
+) -> None:
+    cells = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
+    cells = [cell for cell in cells if cell["source"].strip() and not _is_tagged(cell, "skip-execution")]
+    for cell in cells:
+        cell.update(outputs=[], execution_count=None)
+    outputs = Outputs()
+    for count, cell in enumerate(cells, 1):
+        stream = jupyter.stream_cell(cell["source"], timeout)
+        try:
+            for event in stream:
+                show(event)
+        except CellTimeoutError:
+            raise SystemExit(124) from None
+        finally:
+            stream.close()
+            result = stream.result
+            cell.update(outputs=outputs.of_cell(result.events, count), execution_count=count)
+            if json_lines:
+                print(dataclasses.replace(result, events=[]).to_json(), flush=True)
+        if result.status in ("ok", "error") and _is_tagged(cell, "raises-exception"):
+            continue
+        if result.error:
+            raise SystemExit(1)
+        if result.exit_code == 0:
+            return
+
+
+def _is_tagged(cell: dict[str, Any], tag: str) -> bool:
+    return tag in cell["metadata"].get("tags", ())
+
+
+@contextlib.contextmanager
+def _undoing(jupyter: Jupyter, *, always: bool, json_lines: bool) -> Iterator[None]:
+    """List what the block changed and undo it: always, or only if it fails."""
+
+    adapter, is_kept = ExecutorAdapter(jupyter), False
+    with jupyter.checkpoint(exact=False) as point:
+        before = callers.run(adapter.snapshot, point)
+        try:
+            yield
+            is_kept = not always
+        finally:
+            if not is_kept:
+                try:
+                    changes = callers.run(adapter.changes, before)
+                finally:
+                    report = jupyter.restore(point)
+                if json_lines:
+                    fields = dataclasses.asdict(changes) | {"files_left": dict(report.files_left)}
+                    print(to_record("changes", fields), flush=True)
+                else:
+                    print(
+                        printable(f"── Changes, now undone ──\n{changes}\n{report}".strip()), file=sys.stderr
+                    )
+
+
+@contextlib.contextmanager
+def _keeping_widgets(jupyter: Jupyter, notebook: dict[str, Any]) -> Iterator[None]:
+    """Do for ipywidgets what a notebook's page would, and put their state in the notebook."""
+
+    def call(function: str) -> Any:
+        with contextlib.suppress(KernelError):  # The kernel is not Python's, or has died.
+            return callers.run(
+                ExecutorAdapter(jupyter).call, f"frontends.kernel.widgets:{function}", _WIDGET_SECONDS
+            )
+
+    has_widgets = call("capture")
+    try:
+        yield
+    finally:
+        if has_widgets and (state := call("state")):
+            notebook["metadata"]["widgets"] = {_WIDGET_STATE: state}
