@@ -15,12 +15,14 @@ from langcode.jupyter.backends._interface import Channel, Kernel, KernelState, L
 from langcode.jupyter.backends.local._channels import Channels
 from langcode.jupyter.backends.local._process import Ending, Process
 
-_EXIT_SECONDS = 1
 _ASK_SECONDS = 0.01
 
 
 class ProcessKernel(Kernel):
     """What all local kernels share. `folder` is for the sockets, and both the host and the kernel can write it."""
+
+    exit_seconds = 1
+    """How long a kernel that was asked to exit has before it is killed."""
 
     def __init__(
         self, process: Process, folder: str, cwd: str, limits: Limits, *, can_encrypt: bool = True
@@ -43,7 +45,7 @@ class ProcessKernel(Kernel):
 
     async def close(self, *, gently: bool = False) -> None:
         try:
-            with anyio.move_on_after(_EXIT_SECONDS, shield=True):
+            with anyio.move_on_after(self.exit_seconds, shield=True):
                 if gently and self.loss is None:
                     self.ask_to_exit()
                     await asyncio.shield(self.process.ended)
@@ -77,6 +79,7 @@ class StockKernel(ProcessKernel):
         interrupts_by_message: Whether it wants a message in the place of a signal.
     """
 
+    exit_seconds = 5  # A whole interpreter shuts down, and only then are open files saved.
     description = "Python"
     no_fork = ""
     interrupts_by_message = False

@@ -49,7 +49,9 @@ class PortableProcess:
 
     async def spawn(self, argv: Sequence[str], env: dict[str, str], cwd: str) -> None:
         started: Future[None] = Future()
-        threading.Thread(target=self._run, args=[argv, env, cwd, started], name="langcode-process", daemon=True).start()
+        threading.Thread(
+            target=self._run, args=[argv, env, cwd, started], name="langcode-process", daemon=True
+        ).start()
         self._is_spawned = True
         try:
             await wait(started)
@@ -99,7 +101,9 @@ class PortableProcess:
         over_limit = False
         try:
             for work in (self._read_log, self._await_exit):
-                threading.Thread(target=work, args=[tree.leader], name="langcode-process", daemon=True).start()
+                threading.Thread(
+                    target=work, args=[tree.leader], name="langcode-process", daemon=True
+                ).start()
             while not self._must_end and not over_limit:
                 self._changed.wait(_MEMORY_SECONDS if self._memory_bytes else None)
                 self._changed.clear()
@@ -144,17 +148,22 @@ class PortableProcesses:
         self.folder = make_private_folder()
         self._trees: set[ProcessTree] = set()
         self._lock = threading.Lock()
+        self._is_closed = False
         self._watchdog = self._start_watchdog()
 
     def new_process(self) -> PortableProcess:
+        self._check_open()
         if sys.platform == "win32" and len(self._trees) >= MAX_WINDOWS_PROCESSES:
-            raise KernelError(f"On Windows, one program can have {MAX_WINDOWS_PROCESSES} kernels. Close some.")
+            raise KernelError(
+                f"On Windows, one program can have {MAX_WINDOWS_PROCESSES} kernels. Close some."
+            )
         os.makedirs(self.folder, 0o700, exist_ok=True)  # Systems clear out old temporary files.
         return PortableProcess(self)
 
     def start_tree(self, argv: Sequence[str], env: dict[str, str], cwd: str) -> ProcessTree:
         """Start a program under the watchdog's care. This blocks."""
         with self._lock:
+            self._check_open()
             if self._watchdog.poll() is not None:
                 self._release_watchdog()
                 self._watchdog = self._start_watchdog()
@@ -170,6 +179,11 @@ class PortableProcesses:
         with self._lock:
             self._trees.discard(tree)
             self._tell(f"-{tree.leader.pid}")
+
+    def _check_open(self) -> None:
+        """A session would otherwise replace the kernel that `close` has killed."""
+        if self._is_closed:
+            raise KernelError("No kernel can be started, since this program is exiting.")
 
     def _start_watchdog(self) -> subprocess.Popen[bytes]:
         # It must not get the mark of a kernel that the host itself runs in, or it would be killed with the host.
@@ -197,7 +211,9 @@ class PortableProcesses:
 
     def close(self) -> None:
         """At the host's exit: end every process, and wait a moment for the folder to be removed."""
-        for tree in self._trees.copy():
+        with self._lock:
+            self._is_closed, trees = True, self._trees.copy()
+        for tree in trees:
             tree.kill()
         self._release_watchdog()
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -21,6 +21,7 @@ MARK = "LANGCODE_PROCESS"
 
 _HOST_SECONDS = 0.5
 _KILL_SECONDS = 2
+_REMOVE_SECONDS = 10
 
 if sys.platform != "win32":
 
@@ -69,7 +70,7 @@ def _main(folder: str) -> None:
         following.join(_HOST_SECONDS)
     if sys.platform != "win32":
         kill_descendants(leaders, os.path.basename(folder))
-    deadline = time.monotonic() + _KILL_SECONDS
+    deadline = time.monotonic() + _REMOVE_SECONDS
     while os.path.exists(folder) and time.monotonic() < deadline:
         shutil.rmtree(folder, ignore_errors=True)  # Windows refuses while a dying process still uses it.
         time.sleep(0.02)
