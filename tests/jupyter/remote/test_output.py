@@ -59,3 +59,8 @@ def test_the_last_words_before_an_exit_arrive(on_stock):
     assert (result.status, result.state_lost) == ("died", True)
     assert result.text.startswith("a\n'b'\nc\n[")
     assert on_stock.run_cell("6 * 7").text == "42"
+
+
+def test_the_sessions_own_probes_leave_a_seeded_generator_alone(proxied):
+    proxied.run_cell("import random, time; random.seed(4); state = random.getstate(); time.sleep(0.7)")
+    assert proxied.evaluate("random.getstate() == state")

@@ -53,6 +53,7 @@ class Api:
     def __init__(self, address: Address) -> None:
         self.root = address.roots[-1]
         self._address = address
+        self._protocols: list[Subprotocol] | None = [Subprotocol(BINARY_PROTOCOL)]
         self._tls = httpx2.create_ssl_context() if self.root.startswith("https:") else None
         self._options: dict[str, Any] = {
             "headers": address.headers,
@@ -119,6 +120,17 @@ class Api:
             client.delete(f"{self.root}/api/kernels/{kernel_id}")
 
     async def open_socket(self, kernel_id: str, session_id: str, max_bytes: int) -> ClientConnection:
+        """Open the kernel's WebSocket, in the binary protocol if the server and its proxies agree to that."""
+        offered = self._protocols
+        connection = await self._open_socket(kernel_id, session_id, max_bytes)
+        if offered and connection.subprotocol is None:
+            # Some proxies pass the offer on but not the acceptance, and the two ends then speak differently.
+            self._protocols = None
+            await connection.close()
+            return await self._open_socket(kernel_id, session_id, max_bytes)
+        return connection
+
+    async def _open_socket(self, kernel_id: str, session_id: str, max_bytes: int) -> ClientConnection:
         url = f"{self.root}/api/kernels/{kernel_id}/channels?session_id={session_id}"
         headers = dict(self._address.headers)
         if cookie := self._client.build_request("GET", url).headers.get("cookie"):
@@ -126,7 +138,7 @@ class Api:
         try:
             return await _Connect(
                 "ws" + url.removeprefix("http"),
-                subprotocols=[Subprotocol(BINARY_PROTOCOL)],
+                subprotocols=self._protocols,
                 additional_headers=headers,
                 ssl=self._tls,
                 proxy=None if self._address.is_loopback else True,

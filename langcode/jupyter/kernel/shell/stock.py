@@ -70,6 +70,7 @@ def _install(shell: Any) -> None:
     _run_cells_outside_loop(shell)
     # ipykernel's own packer fails on a lone surrogate, and the message, perhaps the reply, is never sent.
     kernel.session.pack = lambda value: json.dumps(value, default=json_default).encode()
+    shell.enable_tip = False  # Each `kernel_info_request` would draw one from the user's `random`.
     shell.history_manager.db_cache_size = sys.maxsize  # Cells stay out of the user's own IPython history.
     os.environ["PYTHONUNBUFFERED"] = "1"
     for name in ("FORCE_COLOR", "CLICOLOR_FORCE"):  # Colour would end up in what cells capture.
