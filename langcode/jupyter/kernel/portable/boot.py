@@ -29,10 +29,14 @@ def main(connection_file: str, report_file: str, *preload: str) -> None:
     profile = os.path.join(os.path.dirname(connection_file), "ipython")
     os.makedirs(os.path.join(profile, "profile_default"), exist_ok=True)
     app.initialize(["-f", connection_file, f"--ipython-dir={profile}", "--HistoryManager.enabled=False"])
+    # The host ends the children. On Windows, ipykernel would kill its console too, and die with files unsaved.
+    app.kernel._process_children = list
 
     sources = [*site.getsitepackages(), site.getusersitepackages()]
     for name in preload:
-        with contextlib.suppress(Exception, SystemExit):  # The session imports it again, and reports the error.
+        with contextlib.suppress(
+            Exception, SystemExit
+        ):  # The session imports it again, and reports the error.
             sources.append(import_module(name).__file__ or "")
     with open(report_file, "w", encoding="utf-8") as file:
         json.dump([path for path in sources if os.path.exists(path)], file)
