@@ -175,3 +175,23 @@ def test_time_travel_says_that_it_needs_a_local_kernel(proxied):
     for attempt in (proxied.checkpoint, proxied.fork):
         with pytest.raises(CheckpointError, match="remote"):
             attempt()
+
+
+def test_kernels_of_a_lease_share_a_private_folder_that_goes_with_the_last(server):
+    with KernelPool(0, url=server.url, token=server.token) as pool, pool.acquire() as jupyter:
+        folder = Path(jupyter.evaluate("__import__('os').getcwd()"))
+        jupyter.files.write("kept", b"x")
+        with jupyter.fork(exact=False) as fork:
+            assert fork.files.read("kept") == b"x"
+        jupyter.restart()
+        assert jupyter.files.read("kept") == b"x"
+    assert eventually(lambda: not folder.exists())
+
+
+def test_a_fork_of_an_attached_session_has_a_kernel_of_its_own(server, notebook):
+    with Jupyter.remote(server.url, server.token, kernel_id=notebook) as jupyter:
+        jupyter.run_cell("shared = [1]")
+        with jupyter.fork(exact=False) as fork:
+            assert fork.run_cell("shared.pop()").text == "1"
+            fork.restart()
+        assert jupyter.get("shared") == [1]

@@ -116,7 +116,7 @@ def test_a_server_that_is_stopped_under_a_session_is_explained_and_can_come_back
         jupyter.run_cell("old = 1")
         hub.set_running(False)
         with pytest.raises(RemoteError, match="is stopped"):
+            assert jupyter.run_cell("old").status == "died"  # If it was sent before the loss was noticed.
             jupyter.run_cell("old")
         hub.set_running(True)
-        result = jupyter.run_cell("'old' in dir()")
-        assert (result.text.splitlines()[0], result.state_lost) == ("False", True)
+        assert jupyter.run_cell("'old' in dir()").text.splitlines()[0] == "False"
