@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import os
 import secrets
 import sys
@@ -11,7 +12,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import zmq
-from jupyter_client.connect import write_connection_file
 
 from langcode._concurrency import core
 from langcode._log import log
@@ -20,6 +20,7 @@ from langcode.jupyter.kernel.shell import wire
 
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 _MESSAGES_A_TURN = 100
+_IPC_PORTS = {"shell_port": 1, "iopub_port": 2, "stdin_port": 3, "control_port": 4, "hb_port": 5}
 
 
 @functools.cache
@@ -34,6 +35,31 @@ def has_ipc() -> bool:
     return sys.platform != "win32" and zmq.has("ipc")
 
 
+def _write_ipc_file(path: str, key: bytes, stem: str) -> dict[str, Any]:
+    """jupyter_client could do this too, but importing it would delay the first start."""
+    info = {
+        "transport": "ipc",
+        "ip": stem,
+        "key": key.decode(),
+        "signature_scheme": "hmac-sha256",
+        **_IPC_PORTS,
+    }
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="utf-8") as file:
+        json.dump(info, file)
+    return info
+
+
+def _write_tcp_file(path: str, key: bytes, can_encrypt: bool) -> dict[str, Any]:
+    from jupyter_client.connect import write_connection_file
+
+    keys: dict[str, Any] = {}
+    if can_encrypt:
+        keys["curve_publickey"], keys["curve_secretkey"] = zmq.curve_keypair()
+    else:
+        log.warning("A kernel cannot encrypt, so other users of this machine could read its output.")
+    return dict(write_connection_file(path, key=key, transport="tcp", ip="127.0.0.1", **keys)[1])
+
+
 class Channels:
     """Writes a connection file for a kernel to bind to, and connects to it.
 
@@ -45,19 +71,12 @@ class Channels:
         self._key = secrets.token_hex(16).encode()
         self._sockets: dict[str, Any] = {}
         stem = os.path.join(folder, secrets.token_hex(6))
-        address: dict[str, Any] = {"transport": "ipc", "ip": stem}
-        if not has_ipc():
-            address = {"transport": "tcp", "ip": "127.0.0.1"}
-            if can_encrypt:
-                address["curve_publickey"], address["curve_secretkey"] = zmq.curve_keypair()
-            else:
-                log.warning("A kernel cannot encrypt, so other users of this machine could read its output.")
-        self.file, info = write_connection_file(f"{stem}.json", key=self._key, **address)
-        self._info: dict[str, Any] = dict(info)
-        self._files = [
-            self.file,
-            *(f"{stem}-{port}" for name, port in info.items() if name.endswith("_port")),
-        ]
+        self.file = f"{stem}.json"
+        if has_ipc():
+            self._info = _write_ipc_file(self.file, self._key, stem)
+        else:
+            self._info = _write_tcp_file(self.file, self._key, can_encrypt)
+        self._files = [self.file, *(f"{stem}-{port}" for port in _IPC_PORTS.values())]
 
     def connect(self, names: Iterable[str], identity: str) -> None:
         """Open these channels, and deliver what arrives on them from now on."""

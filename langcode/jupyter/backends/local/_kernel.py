@@ -108,7 +108,8 @@ class StockKernel(ProcessKernel):
             request, greeting = self.compose("kernel_info_request", {}), _Greeting()
             self.watch(request, greeting)
             self.send("shell", request)
-            await asyncio.wait([greeting.info, self.process.ended], return_when=asyncio.FIRST_COMPLETED)
+            outcomes: list[asyncio.Future[Any]] = [greeting.info, self.process.ended]
+            await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
             if not greeting.was_published:
                 await asyncio.sleep(_ASK_SECONDS)
             self.unwatch()

@@ -6,14 +6,16 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-
-from jupyter_client.kernelspec import KernelSpec, KernelSpecManager, NoSuchKernel
+from typing import TYPE_CHECKING
 
 from langcode.errors import KernelError, UsageError
 from langcode.jupyter._limits import Limits
 from langcode.jupyter._sandbox import Sandbox
 from langcode.jupyter.backends._interface import Backend
 from langcode.jupyter.backends.local._environment import find_python, kernel_environment
+
+if TYPE_CHECKING:
+    from jupyter_client.kernelspec import KernelSpec
 
 IPYKERNEL_ARGUMENTS = ["-m", "ipykernel_launcher", "-f", "{connection_file}"]
 
@@ -96,6 +98,8 @@ def resolve_options(
 
 
 def _find_spec(name: str, python: str) -> KernelSpec:
+    from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel  # Slow, and seldom needed.
+
     specs = KernelSpecManager()
     specs.kernel_dirs.insert(0, os.path.join(os.path.dirname(python), "../share/jupyter/kernels"))
     try:

@@ -1,5 +1,6 @@
 """The one place that asks which system this is. Each system's code is imported only there."""
 
+import ctypes
 import sys
 from importlib import import_module
 from typing import Any
@@ -8,10 +9,15 @@ from langcode.jupyter.backends._interface import Backend
 from langcode.jupyter.backends.local._options import resolve_options
 from langcode.jupyter.backends.local._process import Processes
 
+_PR_GET_CHILD_SUBREAPER = 37
+
 
 def has_linux_calls() -> bool:
     """Whether the system has the calls that forked kernels and their supervisor are built on."""
-    return sys.platform == "linux" and hasattr(import_module("resource"), "prlimit")
+    if sys.platform != "linux" or not hasattr(import_module("resource"), "prlimit"):
+        return False
+    # Older versions of gVisor have no subreapers, and the supervisor would never hear of a forked kernel's end.
+    return bool(ctypes.CDLL(None).prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(ctypes.c_int()), 0, 0, 0) == 0)
 
 
 def local_backend(**arguments: Any) -> Backend:

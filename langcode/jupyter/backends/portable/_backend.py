@@ -1,6 +1,8 @@
-"""A session's kernels on Windows and macOS."""
+"""A session's kernels on Windows, macOS, and a Linux that lacks the supervisor's calls."""
 
 from __future__ import annotations
+
+import sys
 
 from langcode.errors import SandboxError, UsageError
 from langcode.jupyter.backends._interface import Kernel
@@ -9,6 +11,8 @@ from langcode.jupyter.backends.local._options import LocalOptions
 from langcode.jupyter.backends.portable._process import host_processes
 from langcode.jupyter.backends.portable._ready import KernelKind, take_kernel
 
+_LINUX = "Linux with subreapers, which older versions of gVisor lack" if sys.platform == "linux" else "Linux"
+
 
 class PortableBackend(LocalBackend):
     """Takes Python kernels from those that are kept ready, and starts a kernelspec's when asked."""
@@ -16,7 +20,7 @@ class PortableBackend(LocalBackend):
     def __init__(self, options: LocalOptions) -> None:
         if options.sandbox is not None:
             raise SandboxError(
-                "A sandbox needs Linux. On this system, run langcode in WSL 2 or a Linux virtual machine, "
+                f"A sandbox needs {_LINUX}. Run langcode in a Linux virtual machine, such as WSL 2, "
                 "or use Jupyter.remote() with a server in a container."
             )
         for name in ("disk_bytes", "processes", "cpus", "total_memory_bytes"):
@@ -30,7 +34,9 @@ class PortableBackend(LocalBackend):
         if options.spec is not None:
             return await self.start_stock(processes.new_process(), processes.folder, cwd)
         installed = tuple(name for name in options.preload if name not in options.preloaded_from(cwd))
-        kernel = await take_kernel(KernelKind(options.python, tuple(sorted(options.environment.items())), installed))
-        kernel.no_fork = "Exact checkpoints need Linux, since a live process cannot be forked safely elsewhere."
+        kernel = await take_kernel(
+            KernelKind(options.python, tuple(sorted(options.environment.items())), installed)
+        )
+        kernel.no_fork = f"Exact checkpoints need {_LINUX}. Pass exact=False for a copy of the variables."
         kernel.prepare(cwd, options.limits, options.preload)
         return kernel

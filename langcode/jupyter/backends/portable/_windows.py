@@ -4,7 +4,7 @@ import sys
 
 assert sys.platform == "win32"
 
-import ctypes  # noqa: I001
+import ctypes
 import os
 import shutil
 import subprocess
@@ -49,7 +49,11 @@ class _ExtendedLimits(ctypes.Structure):
 class _ProcessIds(ctypes.Structure):
     """JOBOBJECT_BASIC_PROCESS_ID_LIST."""
 
-    _fields_ = (("assigned", wintypes.DWORD), ("listed", wintypes.DWORD), ("ids", ctypes.c_size_t * _MOST_PIDS))
+    _fields_ = (
+        ("assigned", wintypes.DWORD),
+        ("listed", wintypes.DWORD),
+        ("ids", ctypes.c_size_t * _MOST_PIDS),
+    )
 
 
 def _checked(result: int) -> int:
@@ -67,12 +71,14 @@ class ProcessTree:
 
     def __init__(self, argv: Sequence[str], env: dict[str, str], cwd: str, mark: str) -> None:
         self._job = wintypes.HANDLE(_checked(_kernel32.CreateJobObjectW(None, None)))
-        event = create_interrupt_event()  # type: ignore[no-untyped-call]
+        event = create_interrupt_event()
         self._event = wintypes.HANDLE(event)
         try:
             limits = _ExtendedLimits(_BasicLimits(flags=_KILL_ON_JOB_CLOSE | _DIE_ON_UNHANDLED_EXCEPTION))
             size = ctypes.sizeof(limits)
-            _checked(_kernel32.SetInformationJobObject(self._job, _EXTENDED_LIMITS, ctypes.byref(limits), size))
+            _checked(
+                _kernel32.SetInformationJobObject(self._job, _EXTENDED_LIMITS, ctypes.byref(limits), size)
+            )
             self.leader = subprocess.Popen(
                 # Windows would look for the program on the host's PATH.
                 [shutil.which(argv[0], path=env.get("PATH", os.defpath)) or argv[0], *argv[1:]],
@@ -91,7 +97,9 @@ class ProcessTree:
 
     def _join_and_resume(self) -> None:
         """The leader joins the job before its first instruction, so that its children are born in it."""
-        handle = wintypes.HANDLE(_kernel32.OpenProcess(_PROCESS_SET_QUOTA_AND_TERMINATE, False, self.leader.pid))
+        handle = wintypes.HANDLE(
+            _kernel32.OpenProcess(_PROCESS_SET_QUOTA_AND_TERMINATE, False, self.leader.pid)
+        )
         try:
             _checked(_kernel32.AssignProcessToJobObject(self._job, handle))
             psutil.Process(self.leader.pid).resume()

@@ -182,8 +182,14 @@ class Api:
 
     async def _is_stopped_on_hub(self, response: httpx2.Response) -> bool:
         """A hub redirects to itself whatever no running server takes. Only its answer there tells us why."""
-        if response.request.method != "GET" and response.status_code in (403, 405) and _HUB_HEADER in response.headers:
-            response = await self._client.get(f"{self.root}/api/kernelspecs")  # It redirects nothing but a GET.
+        if (
+            response.request.method != "GET"
+            and response.status_code in (403, 405)
+            and _HUB_HEADER in response.headers
+        ):
+            response = await self._client.get(
+                f"{self.root}/api/kernelspecs"
+            )  # It redirects nothing but a GET.
         if not (response.is_redirect and _HUB_HEADER in response.headers):
             return False
         asked = response.request.url

@@ -101,7 +101,7 @@ class RemoteBackend(Backend):
             await kernel.close()
             raise
         self._has_attached, self._name = True, model.get("name")
-        spec = (await self._kernelspecs()).get(self._name, {}).get("spec", {})
+        spec = (await self._kernelspecs()).get(self._name or "", {}).get("spec", {})
         self.kernelspec = {**self.kernelspec, "name": self._name or "python3"} | {
             key: str(spec[key]) for key in ("display_name", "language") if key in spec
         }

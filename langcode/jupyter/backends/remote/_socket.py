@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import socket
+import sys
 from collections import deque
 from collections.abc import Awaitable, Callable
 
@@ -111,5 +112,8 @@ class Socket:
 
 def _acknowledge(connection: ClientConnection) -> None:
     """The server holds small frames until the last is acknowledged, which Linux would put off for 40 ms."""
-    with contextlib.suppress(OSError, AttributeError):  # Closed by now, or not Linux.
-        connection.transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, AttributeError):  # It is closed by now.
+            connection.transport.get_extra_info("socket").setsockopt(
+                socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1
+            )
