@@ -14,8 +14,8 @@ from tests.jupyter.workspace.conftest import run
 
 FIXTURES = Path(__file__).parent / "fixtures"
 STATE = """
-import os, random, threading, numpy as np
-random.seed(4)
+import os, threading, numpy as np
+np.random.seed(4)
 rate, rows = 2, [1, 'é']
 alias, lock, whole = rows, threading.Lock(), np.arange(700_000)
 view = whole[::2]
@@ -43,8 +43,8 @@ def test_a_state_moves_between_kinds_of_kernel(anywhere, second, tmp_path):
     assert second.save(tmp_path / "a.state") == {}
     run(anywhere, "%reset -f")
     assert anywhere.load(str(tmp_path / "a.state")) == {}
-    shown = run(anywhere, "box.area(), whole[:3].tolist(), mine, round(random.random(), 3)")
-    assert shown == "(15, [0, 1, -1], 1, 0.236)"
+    shown = run(anywhere, "box.area(), whole[:3].tolist(), mine, round(np.random.rand(), 3)")
+    assert shown == "(15, [0, 1, -1], 1, 0.967)"
 
 
 def test_a_new_session_saves_only_what_cells_made(jupyter, tmp_path):

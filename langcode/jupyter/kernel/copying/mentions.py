@@ -10,6 +10,7 @@ import gc
 import json
 import re
 import sys
+import traceback
 import unicodedata
 import weakref
 from collections.abc import Callable, Iterator
@@ -28,12 +29,21 @@ REFLECTIVE = frozenset({
 _PACKAGE = __name__.partition(".")[0]
 _READERS = ("jupyter.kernel.copying.", "jupyter.kernel.changes.")
 """Modules whose arguments name variables that they do not change."""
+_RUN_ONCE = ("<module>", "<listcomp>", "<setcomp>", "<dictcomp>")
+"""Code that a traceback may keep alive, but that nothing can call again."""
 _WORD = re.compile(r"[^\W\d]\w*")
 
 
 def nested_code(code: CodeType) -> list[CodeType]:
     """The code of the functions, classes and comprehensions that are written directly in this code."""
     return [constant for constant in code.co_consts if type(constant) is CodeType]
+
+
+def all_code(code: CodeType) -> Iterator[CodeType]:
+    """This code, and all that is nested in it at any depth."""
+    yield code
+    for inner in nested_code(code):
+        yield from all_code(inner)
 
 
 def names_in(code: CodeType) -> set[str]:
@@ -79,14 +89,14 @@ class Mentions:
 
     def remember(self, code: CodeType) -> None:
         """Note code that runs in the namespace."""
-        self.code[id(code)] = code
-        for inner in nested_code(code):
-            self.remember(inner)
+        self.code.update({id(each): each for each in all_code(code) if each.co_name not in _RUN_ONCE})
 
     def find_functions(self) -> None:
         """Search the heap for functions that were defined unheard: before listening began, or by `exec`."""
+        this_query = {id(frame.f_code) for frame, _ in traceback.walk_stack(sys._getframe())}
         for each in gc.get_objects():
-            if type(each) is FunctionType and each.__globals__ is self._shell.user_ns:
+            is_from_cell = type(each) is FunctionType and each.__globals__ is self._shell.user_ns
+            if is_from_cell and id(each.__code__) not in this_query:
                 self.remember(each.__code__)
 
     @staticmethod
@@ -102,8 +112,7 @@ class Mentions:
             self.names.add(EVERYTHING)
             return
         self.names |= names_in(code)
-        for inner in nested_code(code):
-            self.remember(inner)
+        self.remember(code)
 
     def _hear_call(self, namespace: object, target: str, modules: list[str], arguments: str) -> None:
         if not any(module.startswith(_READERS) for module in modules):

@@ -20,7 +20,6 @@ import sys
 import time
 import types
 import weakref
-from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
@@ -28,7 +27,7 @@ import cloudpickle
 
 from ..workspace.wire import Refusal, explain
 from . import rebuilding
-from .mentions import nested_code
+from .mentions import all_code
 from .variables import OUTPUT_NAME, ModuleObjects, is_a, is_importable, library_class, provided
 from .watchdog import Overdue, watchdog
 
@@ -246,7 +245,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         # Later versions of marshal write different bytes for the same code, as its reference counts change.
         return rebuilding.make_code, (
             marshal.dumps(code, 2),
-            lines[code.co_firstlineno - 1 : max(_lines(code))],
+            lines[code.co_firstlineno - 1 : _last_line(code)],
         )
 
     def _reduce_cell(self, cell: Any) -> Any:
@@ -321,8 +320,5 @@ def _check_is_not_ours(module: object) -> None:
         raise Refusal("it holds a part of langcode itself")
 
 
-def _lines(code: types.CodeType) -> Iterator[int]:
-    yield code.co_firstlineno
-    yield from (line for _, line in dis.findlinestarts(code) if line)
-    for inner in nested_code(code):
-        yield from _lines(inner)
+def _last_line(code: types.CodeType) -> int:
+    return max(line or 0 for each in all_code(code) for _, line in dis.findlinestarts(each))

@@ -21,7 +21,7 @@ from itertools import compress
 from operator import add, not_
 from typing import Any
 
-from .mentions import EVERYTHING, Mentions, names_in, nested_code
+from .mentions import EVERYTHING, Mentions, all_code, names_in, nested_code
 from .variables import MACHINERY, ModuleObjects, get_shell, is_a, is_importable, library_class, package_of
 
 _MAX_DEPTH = 5000
@@ -130,6 +130,7 @@ class Walk:
 
     def groups(self) -> list[Group]:
         """End the walk. By now the caller must hold no reference to the variables' values."""
+        self._treatments.clear()  # It refers to classes.
         counts = list(map(sys.getrefcount, self._shared))
         for value, count in zip(self._shared, counts):
             owner = self._owners[id(value)]
@@ -181,8 +182,10 @@ class Walk:
             return False
         if kind in (tuple, frozenset):
             return all(type(item) in _SCALARS or self._is_outside(item) for item in value)
+        if kind is types.MappingProxyType:  # Every field of a dataclass has the same empty one.
+            return not value
         if kind is types.CodeType:
-            return id(value) not in self._mentions.code
+            return not any(id(code) in self._mentions.code for code in all_code(value))
         if kind is types.BuiltinFunctionType:
             return self._is_outside(value.__self__)
         if is_a(value, (type, types.FunctionType)):
