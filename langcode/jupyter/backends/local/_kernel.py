@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
 from langcode.errors import CheckpointError, KernelError
 from langcode.jupyter._limits import Limits
 from langcode.jupyter.backends._interface import Channel, Kernel, KernelState, Loss, Message
-from langcode.jupyter.backends.local._channels import Channels
 from langcode.jupyter.backends.local._process import Ending, Process
+
+if TYPE_CHECKING:
+    from langcode.jupyter.backends.local._channels import Channels
 
 _ASK_SECONDS = 0.01
 
@@ -29,8 +32,16 @@ class ProcessKernel(Kernel):
     ) -> None:
         super().__init__()
         self.process, self.shared_folder, self.folder, self.limits = process, folder, cwd, limits
-        self.channels = Channels(folder, self.deliver, can_encrypt=can_encrypt)
+        self._can_encrypt = can_encrypt
         process.ended.add_done_callback(lambda ended: self._on_end(ended.result()))
+
+    @functools.cached_property
+    def channels(self) -> Channels:
+        """The ZeroMQ sockets, made when first needed. A forked kernel may never need them."""
+        from langcode.jupyter.backends.local._channels import Channels
+
+        assert self.shared_folder is not None
+        return Channels(self.shared_folder, self.deliver, can_encrypt=self._can_encrypt)
 
     def apply_limits(self) -> None:
         """Call this once the process exists."""
@@ -59,7 +70,8 @@ class ProcessKernel(Kernel):
 
     def disconnect(self) -> None:
         """Deliver what has arrived, and close the connections."""
-        self.channels.close()
+        if "channels" in vars(self):
+            self.channels.close()
 
     def _on_end(self, ending: Ending) -> None:
         self.disconnect()

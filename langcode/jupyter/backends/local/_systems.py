@@ -12,9 +12,9 @@ from langcode.jupyter.backends.local._process import Processes
 _PR_GET_CHILD_SUBREAPER = 37
 
 
-def has_linux_calls() -> bool:
-    """Whether the system has the calls that forked kernels and their supervisor are built on."""
-    if sys.platform != "linux" or not hasattr(import_module("resource"), "prlimit"):
+def _has_linux_calls() -> bool:
+    """Whether this Linux has the calls that forked kernels and their supervisor are built on."""
+    if not hasattr(import_module("resource"), "prlimit"):
         return False
     # Older versions of gVisor have no subreapers, and the supervisor would never hear of a forked kernel's end.
     return bool(ctypes.CDLL(None).prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(ctypes.c_int()), 0, 0, 0) == 0)
@@ -23,7 +23,7 @@ def has_linux_calls() -> bool:
 def local_backend(**arguments: Any) -> Backend:
     """Return this system's backend. The arguments are those of `resolve_options`."""
     options = resolve_options(**arguments)
-    if has_linux_calls():
+    if sys.platform == "linux" and _has_linux_calls():
         from langcode.jupyter.backends.forked._backend import LinuxBackend
 
         return LinuxBackend(options)
@@ -34,7 +34,7 @@ def local_backend(**arguments: Any) -> Backend:
 
 async def host_processes() -> Processes:
     """Return this system's source of processes."""
-    if has_linux_calls():
+    if sys.platform == "linux" and _has_linux_calls():
         from langcode.jupyter.backends.forked import _backend
 
         return await _backend.host_processes()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 
 from langcode.errors import SandboxError, UsageError
+from langcode.jupyter._limits import SANDBOX_LIMITS
 from langcode.jupyter.backends._interface import Kernel
 from langcode.jupyter.backends.local._backend import LocalBackend
 from langcode.jupyter.backends.local._options import LocalOptions
@@ -23,8 +24,8 @@ class PortableBackend(LocalBackend):
                 f"A sandbox needs {_LINUX}. Run langcode in a Linux virtual machine, such as WSL 2, "
                 "or use Jupyter.remote() with a server in a container."
             )
-        for name in ("disk_bytes", "processes", "cpus", "total_memory_bytes"):
-            if getattr(options.limits, name, None) is not None:
+        for name in SANDBOX_LIMITS:
+            if getattr(options.limits, name) is not None:
                 raise UsageError(f"Limits.{name} needs a sandbox, and so Linux.")
         super().__init__(options)
 

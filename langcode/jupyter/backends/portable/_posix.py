@@ -7,9 +7,9 @@ import subprocess
 import sys
 from collections.abc import Collection, Sequence
 
-assert sys.platform != "win32"
+from langcode.jupyter.backends.portable import _watchdog
 
-from langcode.jupyter.backends.portable._watchdog import MARK, find_descendants, kill_descendants  # noqa: E402
+assert sys.platform != "win32"
 
 
 class ProcessTree:
@@ -22,7 +22,7 @@ class ProcessTree:
         self._mark = mark
         self.leader = subprocess.Popen(
             argv,
-            env=env | {MARK: mark},
+            env=env | {_watchdog.MARK: mark},
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -32,7 +32,7 @@ class ProcessTree:
 
     def pids(self) -> Collection[int]:
         """Return the ids of the processes that are alive."""
-        return find_descendants([self.leader.pid])
+        return _watchdog.find_descendants([self.leader.pid])
 
     def interrupt(self) -> None:
         """Send SIGINT to the leader's process group."""
@@ -41,7 +41,7 @@ class ProcessTree:
 
     def kill(self) -> None:
         """Kill them all, and block until they have gone."""
-        kill_descendants([self.leader.pid], self._mark)
+        _watchdog.kill_descendants([self.leader.pid], self._mark)
 
     def close(self) -> None:
         """There is nothing to release."""

@@ -1,19 +1,18 @@
 """A process and its descendants on Windows, held in a job object. `_posix.py` has the same class."""
 
-import sys
-
-assert sys.platform == "win32"
-
 import ctypes
 import os
 import shutil
 import subprocess
+import sys
 import time
 from collections.abc import Collection, Sequence
 from ctypes import wintypes
 
 import psutil
 from jupyter_client.win_interrupt import create_interrupt_event
+
+assert sys.platform == "win32"
 
 _CREATE_SUSPENDED = 0x4
 _PROCESS_SET_QUOTA_AND_TERMINATE = 0x101

@@ -17,7 +17,7 @@ import anyio
 from langcode._concurrency import core
 from langcode.errors import KernelError, RemoteError, UsageError
 from langcode.jupyter._inject import expression
-from langcode.jupyter._limits import Limits
+from langcode.jupyter._limits import SANDBOX_LIMITS, Limits
 from langcode.jupyter.backends._interface import Backend, Kernel
 from langcode.jupyter.backends.remote._address import parse_address
 from langcode.jupyter.backends.remote._api import Api, NotFoundError
@@ -57,8 +57,8 @@ class RemoteBackend(Backend):
             )
         if kernel_id is not None and kernel_name is not None:
             raise UsageError("Pass kernel_id to attach to a kernel or kernel_name to start one, not both.")
-        for name in ("memory_bytes", "total_memory_bytes", "disk_bytes", "processes", "cpus"):
-            if getattr(limits, name, None) is not None:
+        for name in ("memory_bytes", *SANDBOX_LIMITS):
+            if getattr(limits, name) is not None:
                 raise UsageError(f"Limits.{name} is for local kernels. Set a limit on the server instead.")
         self._api = Api(parse_address(url, token, headers))
         self._attach_to, self._name = kernel_id, kernel_name
