@@ -118,7 +118,8 @@ def server(*flags: str):
                 ),
             )
         finally:
-            process.terminate()
+            if process.poll() is None:
+                process.terminate()
 
 
 async def open_session(client) -> str:

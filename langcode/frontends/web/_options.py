@@ -16,7 +16,9 @@ from langcode.agent import CodeAgent
 from langcode.jupyter import Limits, Sandbox
 from langcode.models import ModelLike
 
-_KERNEL_LIMITS = ("memory_bytes", "disk_bytes", "processes", "cpus")
+_SANDBOX_LIMITS = ("total_memory_bytes", "disk_bytes", "processes", "cpus")
+_KERNEL_LIMITS = ("memory_bytes", *_SANDBOX_LIMITS)
+_NEED_SANDBOX = {"network", *_SANDBOX_LIMITS}
 
 
 class SessionOptions(BaseModel):
@@ -32,6 +34,7 @@ class SessionOptions(BaseModel):
     sandbox: bool | None = None
     network: bool | list[str] | None = Field(default=None, description="What the sandbox may reach.")
     memory_bytes: int | None = None
+    total_memory_bytes: int | None = None
     disk_bytes: int | None = None
     processes: int | None = None
     cpus: int | float | None = None
@@ -46,6 +49,11 @@ class Settings:
     cell_seconds: float
     agent_options: Mapping[str, Any]
     kernel_options: Mapping[str, Any]
+
+    @property
+    def has_folder_on_host(self) -> bool:
+        """A remote kernel's working folder is on its server, and one with a quota exists only in its sandbox."""
+        return "url" not in self.kernel_options and self.as_options().disk_bytes is None
 
     def as_options(self) -> SessionOptions:
         """These settings in a client's terms. What is not set is None."""
@@ -63,15 +71,15 @@ class Settings:
 
     def refusals(self, asked: SessionOptions) -> dict[str, str]:
         """A sentence for each option that asks for more than these settings allow."""
-        most, found = self.as_options(), {}
-        for name, value in asked.model_dump(exclude_none=True).items():
+        most, given, found = self.as_options(), asked.model_dump(exclude_none=True), {}
+        for name, value in given.items():
             limit = getattr(most, name)
             if name == "model":
                 is_allowed, limit = value in self.allowed_models, list(self.allowed_models)
-            elif name in ("sandbox", "network") and "url" in self.kernel_options:
+            elif name in {"sandbox", *_NEED_SANDBOX} and "url" in self.kernel_options:
                 is_allowed, limit = (name, value) == ("sandbox", False), "no sandbox on a remote kernel"
             elif name == "sandbox":
-                is_allowed = value or not (limit or asked.network is not None)
+                is_allowed = value or not (limit or given.keys() & _NEED_SANDBOX)
             elif name == "network":
                 is_allowed = limit in (None, True) or not value or _is_subset(value, limit)
             else:
@@ -92,7 +100,7 @@ class Settings:
             kernel[name] = given[name] and (kernel.get(name) or True)
         if limits := {name: given[name] for name in _KERNEL_LIMITS if name in given}:
             kernel["limits"] = dataclasses.replace(kernel.get("limits") or Limits(), **limits)
-        if given.get("sandbox") or "network" in given:
+        if given.get("sandbox") or given.keys() & _NEED_SANDBOX:
             sandbox = kernel.get("sandbox") or Sandbox()
             kernel["sandbox"] = dataclasses.replace(sandbox, network=given.get("network", sandbox.network))
         model = self.allowed_models[given["model"]] if "model" in given else self.model

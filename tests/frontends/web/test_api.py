@@ -31,6 +31,7 @@ from tests.frontends.serving import (
     types,
     until,
 )
+from tests.jupyter.conftest import kernelspecs  # noqa: F401
 
 OPEN_ROUTES = ("/events.schema.json", "/health", "/ready")
 OTHER_SITE = "https://ui.example"
@@ -370,6 +371,14 @@ def test_a_kernel_that_cannot_start_is_reported_and_takes_no_place():
             response = client.post("/sessions")
             assert response.status_code == 503
             assert "no_such_module" in response.json()["detail"]
+
+
+@pytest.mark.slow
+def test_what_the_page_asks_for_works_on_a_kernel_that_is_not_python(kernelspecs):  # noqa: F811
+    with served(kernel_name="bash") as client:
+        session = Session(client, recover=True, track_files=True)
+        assert session.post("checkpoints").status_code == 409
+        assert session.run("echo $((6 * 7))", changes=True)[-1]["text"].startswith("42")
 
 
 def test_mounted_in_another_app():

@@ -11,9 +11,19 @@ import psutil
 import pytest
 
 from langcode.frontends.web import WebLimits
-from langcode.jupyter import JupyterServer
+from langcode.jupyter import JupyterServer, Limits, Sandbox
 from langcode.models import ScriptedModel
-from tests.frontends.serving import FOREVER, Session, command, connect, fenced, served, types, until
+from tests.frontends.serving import (
+    FOREVER,
+    Session,
+    command,
+    connect,
+    fenced,
+    needs_sandbox,
+    served,
+    types,
+    until,
+)
 from tests.support.processes import eventually
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/state-v1"
@@ -146,6 +156,25 @@ def test_version_1_of_the_state_folder_opens_and_a_later_one_is_refused(state_di
     assert "What is the total?" in worker.get(f"{session.path}/notebook").text
     session.ask("And now?", mode="chat")
     assert "What is the total?" in str(model.requests[-1].messages)
+
+
+@needs_sandbox
+def test_a_quota_set_since_the_parking_holds_and_the_files_are_copied_without_links(
+    state_dir, worker, tmp_path
+):
+    (tmp_path / "private").write_text("the host's")
+    session = Session(worker, sandbox=True, timeout=50_000)
+    session.run(f"import os; x = 1; open('a', 'w').write('A'); os.symlink('{tmp_path}/private', 'link')")
+    session.post("park")
+    confined = {"sandbox": Sandbox(), "limits": Limits(disk_bytes=16 << 20), "timeout": 40_000}
+    with served(state_dir=state_dir, **confined) as session.client:
+        assert "timeout cannot be 50000" in session.history()[-1]["problems"][0]
+        assert (
+            session.value("os.mkdir('d'); open('d/.b', 'w').write('B'); x, sorted(os.listdir())")
+            == "(1, ['a', 'd'])"
+        )
+        assert session.post("park").status_code == 204
+        assert session.value("open('a').read() + open('d/.b').read()") == "'AB'"
 
 
 def test_an_id_is_never_taken_for_a_path(state_dir, worker):

@@ -131,6 +131,7 @@ def test_a_session_can_ask_for_a_sandbox(client, tmp_path):
     session = Session(client, sandbox=True)
     assert (session.state["options"]["sandbox"], session.state["options"]["network"]) == (True, False)
     assert session.value(f"import os; os.path.exists({str(tmp_path)!r})") == "False"
+    assert Session(client, disk_bytes=16 << 20).state["options"]["sandbox"]
 
 
 def test_a_client_can_tighten_the_operators_sandbox_and_limits_but_never_loosen_them():

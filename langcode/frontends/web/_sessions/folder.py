@@ -5,7 +5,7 @@ STATE_DIR/SESSION_ID/
     events.sse         the history, as `log.py` writes it
     variables.state    as `Jupyter.save` writes it
     conversation.json  as `History.to_json` writes it
-    files/             a local kernel's working folder, or a copy of a remote one's
+    files/             the working folder, or a copy of one that is not on the host
     lock               held by the worker that runs the session
 """
 

@@ -136,7 +136,7 @@ class Registry:
         options = SessionOptions(**manifest.options)
         settings = self.settings.for_session(options)
         kernel_options = dict(settings.kernel_options)
-        if self.state_dir and "url" not in kernel_options and kernel_options.get("cwd") is None:
+        if self.state_dir and settings.has_folder_on_host and kernel_options.get("cwd") is None:
             folder.files.mkdir(exist_ok=True)
             kernel_options["cwd"] = folder.files
         async with contextlib.AsyncExitStack() as resources:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import shutil
 import time
+from pathlib import Path
 
 from langcode._files import replacing
 from langcode._log import log
@@ -30,7 +32,7 @@ async def save_session(session: ServedSession) -> list[str]:
         session.manifest.left_out = dict(await session.jupyter.save(session.folder.variables))
 
     async def files() -> None:
-        if _has_remote_files(session):
+        if not session.settings.has_folder_on_host:
             await _fetch_files(session)
 
     problems = []
@@ -49,8 +51,8 @@ async def load_session(session: ServedSession, refusals: list[str]) -> None:
     await asyncio.to_thread(session.log.load)
     problems = [*refusals, *([_KILLED] if manifest.parked_at is None else manifest.problems)]
     missing = dict(manifest.left_out)
-    if _has_remote_files(session):
-        for path in await asyncio.to_thread(lambda: [p for p in folder.files.rglob("*") if p.is_file()]):
+    if not session.settings.has_folder_on_host:
+        for path in await asyncio.to_thread(_ordinary_files, folder.files):
             await session.jupyter.files.write(path.relative_to(folder.files), path)
     if folder.conversation.exists():
         try:
@@ -72,9 +74,10 @@ async def load_session(session: ServedSession, refusals: list[str]) -> None:
     manifest.parked_at, manifest.problems = None, []
 
 
-def _has_remote_files(session: ServedSession) -> bool:
-    """A local kernel works in the session's folder, or in the operator's, so its files need no copying."""
-    return "url" in session.settings.kernel_options
+def _ordinary_files(folder: Path) -> list[Path]:
+    """A kernel may once have worked in this folder, and a link that it left could lead to any file of the host."""
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return [path for path in paths if path.is_file() and not path.is_symlink()]
 
 
 async def _fetch_files(session: ServedSession) -> None:
