@@ -30,6 +30,6 @@ nav:
       [executor.md, outputs.md, time-travel.md, saving.md, previews.md, workspace.md, tools.md, remote.md, systems.md, security.md]
   - Agents:
       [models.md, agent.md, testing.md, context.md, evaluation.md, coa.md, autograms.md, autograms-reference.md]
-  - Ways in: [cli.md, notebooks.md, web.md, mcp.md, frameworks.md, tracing.md]
+  - Ways in: [cli.md, notebooks.md, web.md, web-api.md, web-deploying.md, mcp.md, frameworks.md, recipes.md, tracing.md]
   - Your own parts: [extending.md, own-executor.md]
   - Reference: [api.md, performance.md, architecture.md, contributing.md]
