@@ -110,9 +110,9 @@ def write():
         "write() and list(frame.a[:3]) == [0, 1, 2] and frame.d[0] == pd.Timestamp(0) and frame.s[9] == 'x'",
     ),
     "polars": (
-        "import polars as pl; table = pl.DataFrame({'a': range(900_000), 's': 'x'}); lazy = table.lazy()",
+        "import polars as pl; table = pl.DataFrame({'a': pl.int_range(6_000_000, eager=True), 's': 'x'}); lazy = table[:9].lazy()",
         "table[0, 'a'] = 5",
-        "table['a'].sum() == sum(range(900_000)) and table.equals(lazy.collect())",
+        "table['a'].sum() == 17_999_997_000_000 and table[:9].equals(lazy.collect())",
     ),
 }
 

@@ -20,6 +20,7 @@ import sys
 import time
 import types
 import weakref
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -39,6 +40,8 @@ _MAX_STREAM_BYTES = 2 << 30
 """Of small objects, whose pickle is built in memory."""
 _LARGE_BYTES = 1 << 17
 """More than a frame of the pickle protocol."""
+_SLICE_BYTES = 40 << 20
+"""Of a Polars frame. Memory in blocks of this size goes back to the system as soon as it is freed."""
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 _FUNCTION_ATTRIBUTES = ("name", "qualname", "module", "doc", "defaults", "kwdefaults", "annotations", "dict")
@@ -56,19 +59,21 @@ class Pickled:
     """A pickle, and the large buffers that go with it. It shares their memory with the values.
 
     Attributes:
-        parts: The pickle and then each buffer, each as a list of blocks of bytes.
+        parts: The pickle and then each buffer, each as a list of blocks of bytes or a function that makes one.
         has_code: Whether it holds bytecode, which only this version of Python can run.
     """
 
     def __init__(self) -> None:
-        self.parts: list[list[Any]] = [[bytearray(_PREFIX)]]
+        self.parts: list[Any] = [[bytearray(_PREFIX)]]
         self.has_code = False
         self._bytes = self._stream_bytes = 0
+        self._deferred: dict[int, Callable[[], list[Any]]] = {}
 
-    @property
-    def sizes(self) -> list[int]:
-        """The length of each part."""
-        return [sum(map(len, part)) for part in self.parts]
+    def defer(self, make: Callable[[], list[Any]], size: int) -> pickle.PickleBuffer:
+        """A buffer of about this size, whose bytes are made only when their turn comes."""
+        self._count(size)
+        self._deferred[id(token := bytearray(1))] = make
+        return pickle.PickleBuffer(token)
 
     def write(self, data: Any) -> None:
         """Take the pickler's output. A large string gets a block to itself, so that it is always cut alike."""
@@ -83,6 +88,9 @@ class Pickled:
     def add_buffer(self, buffer: pickle.PickleBuffer) -> bool:
         """Take a large buffer. True tells the pickler to put a small one in the pickle itself."""
         view = buffer.raw()
+        if make := self._deferred.pop(id(view.obj), None):
+            self.parts.append(make)
+            return False
         if len(view) < _LARGE_BYTES:
             return True
         self.parts.append([view])
@@ -108,18 +116,18 @@ class Pickling:
             id(value): name for name, value in provided(namespace).items() if not OUTPUT_NAME.fullmatch(name)
         }
 
-    def dump(self, value: Any, into: Pickled | None = None, seconds: float = MAX_SECONDS) -> Pickled:
+    def dump(self, value: Any) -> Pickled:
         """Pickle a value. Raises `Refusal` with the reason why it cannot be copied."""
-        pickled = into or Pickled()
+        pickled = Pickled()
         pickler = _Pickler(self, pickled)
         try:
-            with watchdog.limit(seconds):
+            with watchdog.limit(MAX_SECONDS):
                 pickler.dump(value)
         except Overdue:
             if time.monotonic() > watchdog.step_deadline:
                 _too_slow.add(pickler.latest)
                 raise _slow(pickler.latest) from None
-            raise Refusal(f"copying it takes more than {seconds:g} s") from None
+            raise Refusal(f"copying it takes more than {MAX_SECONDS} s") from None
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # Even SystemExit, from someone's `__reduce__`.
@@ -212,6 +220,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             _CACHED_FUNCTION: _Pickler._reduce_cached_function,
             functools.cached_property: _Pickler._reduce_cached_property,
             library_class("numpy", "ndarray"): _Pickler._reduce_array,
+            library_class("polars", "DataFrame"): _Pickler._reduce_polars,
         }.get(kind)
 
     def _reduce_module(self, module: types.ModuleType) -> Any:
@@ -284,6 +293,15 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             self._unshared.add(id(values))
         return make, (values, *rest)
 
+    def _reduce_polars(self, frame: Any) -> Any:
+        """Polars' own way would turn the whole frame into bytes at once, and so double its memory."""
+        size, types_used = int(frame.estimated_size()), str(frame.dtypes)
+        if size < _SLICE_BYTES or "Object" in types_used or "Categorical" in types_used:
+            return NotImplemented
+        rows = math.ceil(len(frame) * _SLICE_BYTES / size)
+        slices = (functools.partial(_as_arrow, each) for each in frame.iter_slices(rows))
+        return rebuilding.make_polars_frame, ([self._pickled.defer(make, _SLICE_BYTES) for make in slices],)
+
     def _reduce_array(self, array: Any) -> Any:
         if array.dtype.hasobject or not array.nbytes:
             return NotImplemented
@@ -306,6 +324,11 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             return NotImplemented
         layout = array.dtype, array.shape, array.strides, offset
         return rebuilding.make_array, (memory, *layout, array.flags.writeable)
+
+
+def _as_arrow(frame: Any) -> list[Any]:
+    frame.write_ipc_stream(stream := io.BytesIO())
+    return [stream.getvalue()]
 
 
 def _has_own_pickling(kind: type) -> bool:

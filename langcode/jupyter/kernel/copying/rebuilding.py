@@ -79,6 +79,19 @@ def make_array(memory: Any, dtype: Any, shape: Any, strides: Any, offset: int, w
     return array
 
 
+def make_polars_frame(buffers: list[Any]) -> Any:
+    """Each buffer has some rows as an Arrow stream, and is emptied once they are read."""
+    polars, slices = import_module("polars"), []
+    for buffer in buffers:
+        content = bytes(buffer)
+        if isinstance(buffer, bytearray):
+            buffer.clear()
+        else:
+            buffer.resize(0, refcheck=False)
+        slices.append(polars.read_ipc_stream(content))
+    return polars.concat(slices, rechunk=False)
+
+
 def make_closed_file(name: Any, mode: str) -> Any:
     """What a `with open(...) as file` leaves behind."""
     with open(os.devnull, mode.replace("x", "w")) as file:
@@ -105,6 +118,7 @@ HELPERS = {
         fill_class,
         make_cached,
         make_array,
+        make_polars_frame,
         make_closed_file,
         find_provided,
     )

@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterator
 from importlib import import_module
+from itertools import zip_longest
 from typing import Any
 
 from ..workspace.wire import Refusal
@@ -130,13 +131,12 @@ class _Restore:
                 continue
             with contextlib.suppress(Refusal, KeyError):
                 pickled = pickling.dump([self._namespace[name] for name in names])
-                if pickled.sizes == wanted["sizes"]:
-                    for piece, digest in zip(pieces(pickled), wanted["digests"]):
-                        if digest_of(piece) != digest:
-                            break
-                        yield None
-                    else:
-                        unchanged.add(index)
+                for found, digest in zip_longest(map(digest_of, pieces(pickled, [])), wanted["digests"]):
+                    if found != digest:
+                        break
+                    yield None
+                else:
+                    unchanged.add(index)
             yield None
 
     def _bind(self, values: dict[str, Any], missing: dict[str, str]) -> None:

@@ -39,10 +39,15 @@ def python_version() -> dict[str, str]:
     return {"name": name, "bytecode": importlib.util.MAGIC_NUMBER.hex()}
 
 
-def pieces(pickled: Pickled) -> Iterator[memoryview]:
-    """Cut a pickle and its buffers, so that a change to a large one costs only the pieces that differ."""
+def pieces(pickled: Pickled, sizes: list[int]) -> Iterator[memoryview]:
+    """Cut a pickle and its buffers, so that a change to a large one costs only the pieces that differ.
+
+    The length of each part is added to `sizes`.
+    """
     for part in pickled.parts:
-        for block in part:
+        blocks = part() if callable(part) else part
+        sizes.append(sum(map(len, blocks)))
+        for block in blocks:
             for start in range(0, len(block), _PIECE_BYTES):
                 yield memoryview(block)[start : start + _PIECE_BYTES]
 
@@ -124,12 +129,13 @@ def _nothing() -> Generator[Piece, None, dict[str, Any]]:
 def _send(
     names: list[str], pickled: Pickled, known: set[str] | None
 ) -> Generator[Piece, None, dict[str, Any]]:
-    record: dict[str, Any] = {"names": names, "sizes": pickled.sizes, "has_code": pickled.has_code}
-    record["digests"] = []
+    record: dict[str, Any] = {"names": names, "sizes": [], "digests": [], "has_code": pickled.has_code}
     if known is None:
-        yield from (("", piece) for piece in pieces(pickled))
+        yield from (("", piece) for piece in pieces(pickled, record["sizes"]))
         return record
-    for piece in map(bytes, pieces(pickled)):  # A thread must not change it between hashing and sending.
+    for piece in map(
+        bytes, pieces(pickled, record["sizes"])
+    ):  # A thread must not change it between hashing and sending.
         digest = digest_of(piece)
         record["digests"].append(digest)
         yield digest, b"" if digest in known else piece

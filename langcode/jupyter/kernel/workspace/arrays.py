@@ -7,13 +7,31 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Iterable
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from .wire import Refusal
 
-if TYPE_CHECKING:
-    from .codec import Reader, Writer
+
+class Writer(Protocol):
+    """What this module uses of `codec.Writer`."""
+
+    arrow: bool
+
+    def buffer(self, data: Any) -> int: ...
+    def node(self, value: Any) -> Any: ...
+    def items(self, values: Iterable[Any]) -> list[Any]: ...
+    def zone(self, zone: Any, moment: Any = None) -> Any: ...
+
+
+class Reader(Protocol):
+    """What this module uses of `codec.Reader`."""
+
+    def buffer(self, size: int) -> memoryview: ...
+    def value(self, node: Any) -> Any: ...
+    def items(self, node: list[Any]) -> list[Any]: ...
+    def zone(self, node: Any) -> Any: ...
 
 
 class _Library:
@@ -32,7 +50,7 @@ _MASKED = {"b": "BooleanArray", "i": "IntegerArray", "u": "IntegerArray", "f": "
 
 
 def write(out: Writer, value: Any) -> list[Any] | None:
-    """None for a value of neither library."""
+    """The node for a NumPy or pandas value, or None for any other."""
     if type(value).__module__ in ("builtins", "datetime", "decimal"):
         return None
     if "numpy" in sys.modules:
@@ -72,6 +90,7 @@ def _write_pandas(out: Writer, value: Any) -> list[Any] | None:
 
 
 def read(source: Reader, tag: str, fields: list[Any]) -> Any:
+    """The value of a node that `write` made. Raises `ValueError` for an unknown tag."""
     first = fields[0]
     if tag == "ndarray":
         return _read_ndarray(source, first)
