@@ -15,7 +15,7 @@ from langcode._files import replacing
 from langcode._sheets import read_text
 from langcode._text import printable
 from langcode.errors import AutogramError, DataError, LangcodeError, UsageError
-from langcode.frontends.cli._options import EnvOption, KernelFlags, SandboxOption, UrlOption
+from langcode.frontends.cli._options import KernelFlags, with_kernel_flags
 
 if TYPE_CHECKING:
     from langcode.autograms import Autogram, AutogramConfig, MemoryObject
@@ -42,6 +42,7 @@ def register(app: typer.Typer) -> None:
     app.add_typer(group, name="autogram")
 
 
+@with_kernel_flags
 def chat(
     file: FileArgument,
     model: Annotated[str | None, typer.Option(help="The model's name. Default: LANGCODE_MODEL.")] = None,
@@ -52,14 +53,13 @@ def chat(
         Path | None,
         typer.Option(dir_okay=False, help="Save the conversation here after each turn, and resume from it."),
     ] = None,
-    env: EnvOption = None,
-    sandbox: SandboxOption = False,
-    url: UrlOption = None,
     config: ConfigOption = None,
     state: Annotated[
         Path | None,
         typer.Option(dir_okay=False, help="Save the kernel's variables here after each turn, and load them."),
     ] = None,
+    *,
+    flags: KernelFlags,
 ) -> None:
     """Hold a conversation with FILE, one line of standard input a turn, until either ends.
 
@@ -69,7 +69,6 @@ def chat(
     from langcode.autograms import MemoryObject
     from langcode.models import OpenAIModel
 
-    flags = KernelFlags(env, sandbox, url)
     flags.options()  # Refuses flags that clash, even if no kernel is ever needed.
     autogram = _read(
         file,
