@@ -50,7 +50,27 @@ class TestWorkspace(WorkspaceBackendSuite):
         return lambda backend: as_async(sessions[backend.ref.id]).aclose()
 
 
+# In deepagents 0.7, `BaseSandbox.glob` gives the absolute paths of files and `write` overwrites, as its protocol
+# says. langchain-tests 1.1 still expects what earlier versions did.
+OUTDATED = {
+    "test_glob",
+    "test_glob_basic_pattern",
+    "test_glob_with_directories",
+    "test_glob_hidden_files_explicitly",
+    "test_glob_with_character_class",
+    "test_glob_with_question_mark",
+    "test_write_existing_file_fails",
+}
+
+
+@pytest.fixture(autouse=True)
+def outdated_cases(request):
+    if request.node.originalname in OUTDATED:
+        request.applymarker(pytest.mark.xfail(reason="It contradicts deepagents 0.7.", raises=AssertionError))
+
+
 @pytest.mark.anyio
+@pytest.mark.filterwarnings("ignore::pytest.PytestDeprecationWarning")  # About the suite's own fixtures.
 class TestSandbox(SandboxIntegrationTests):
     @pytest.fixture(scope="class")
     @classmethod

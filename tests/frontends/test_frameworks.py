@@ -90,7 +90,7 @@ def test_smolagents_failed_steps_and_crashes_are_rolled_back(tracked, tmp_path):
     assert all("rolled back: variables and files" in str(step.error) for step in agent.memory.steps[1:3])
 
 
-def test_dspy_rlm_works_on_a_fork(tracked, caplog):
+def test_dspy_rlm_works_on_a_fork(tracked):
     import dspy
     from dspy.utils import DummyLM
 

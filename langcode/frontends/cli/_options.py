@@ -98,11 +98,20 @@ class KernelFlags:
     memory: Annotated[
         int | None, _kernel_option(parser=parse_size, metavar="SIZE", help="Limit memory, as 512MB or 2GB.")
     ] = None
+    total_memory: Annotated[
+        int | None,
+        _kernel_option(
+            parser=parse_size, metavar="SIZE", help="Limit the sandbox's memory, with all its forks."
+        ),
+    ] = None
     disk: Annotated[
         int | None, _kernel_option(parser=parse_size, metavar="SIZE", help="Limit the sandbox's files.")
     ] = None
     processes: Annotated[int | None, _kernel_option(min=1, help="Limit the sandbox's processes.")] = None
-    cpus: Annotated[int | None, _kernel_option(min=1, help="Limit the sandbox's processors.")] = None
+    cpus: Annotated[float | None, _kernel_option(help="Limit the sandbox's processors.")] = None
+    no_seccomp: Annotated[
+        bool, _kernel_option("--no-seccomp", help="Run the sandbox without its filter of system calls.")
+    ] = False
     preload: Annotated[
         list[str] | None,
         _kernel_option(metavar="MODULE", help="Import this once, for all kernels. Repeatable."),
@@ -115,23 +124,31 @@ class KernelFlags:
         """Keywords for `KernelPool`: those of `Jupyter.remote` if there is a URL, and else those of `local`."""
         from langcode.jupyter import Limits, Sandbox
 
-        given = [name for name, value in (vars(self) | {"cwd": cwd}).items() if value]
+        flags = vars(self) | {"cwd": cwd}
+        given = [name.replace("_", "-") for name, value in flags.items() if value]
         options: dict[str, Any] = {"track_files": True} if self.track_files else {}
         if self.url is not None:
-            if local := [name for name in given if name not in ("url", "track_files")]:
+            if local := [name for name in given if name not in ("url", "track-files")]:
                 raise UsageError(f"--{local[0]} is for local kernels, and cannot go with --url.")
             return options | {"url": self.url, "token": os.environ.get("JUPYTER_TOKEN")}
         confining = [
-            name for name in given if name in ("network", "read", "write", "disk", "processes", "cpus")
+            name
+            for name in given
+            if name in ("network", "read", "write", "total-memory", "disk", "processes", "cpus", "no-seccomp")
         ]
         if confining and not self.sandbox:
             raise UsageError(f"--{confining[0]} is for a sandbox. Add --sandbox.")
         hosts: Any = self.network or False
         if hosts and "any" in hosts:
             hosts = True
-        sandbox = Sandbox(hosts, self.read or (), self.write or ()) if self.sandbox else None
+        sandbox = (
+            Sandbox(hosts, self.read or (), self.write or (), seccomp=not self.no_seccomp)
+            if self.sandbox
+            else None
+        )
         bounds = {
             "memory_bytes": self.memory,
+            "total_memory_bytes": self.total_memory,
             "disk_bytes": self.disk,
             "processes": self.processes,
             "cpus": self.cpus,

@@ -41,8 +41,8 @@ def home() -> str:
 
 def start(key: str, argv: list[str], env: dict[str, str], joined: bool, limit: int) -> Any:
     """Output goes to files: a background child could hold a pipe open for ever."""
-    out = tempfile.TemporaryFile()  # noqa: SIM115
-    err = out if joined else tempfile.TemporaryFile()  # noqa: SIM115
+    out = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+    err = out if joined else tempfile.TemporaryFile("a+b")  # noqa: SIM115
     search = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
     try:
         process = subprocess.Popen(
@@ -76,19 +76,25 @@ def poll(key: str, limit: int, kill: bool = False) -> Any:
         if not (kill or is_cut):
             return None
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+            if sys.platform == "win32":
+                process.kill()
+            else:
+                os.killpg(process.pid, signal.SIGKILL)
         process.wait()
     del _commands[key]
     with out, err:
-        texts = [
-            os.pread(file.fileno(), limit, 0).decode(errors="replace") for file in dict.fromkeys([out, err])
-        ]
+        texts = [_head(file, limit) for file in dict.fromkeys([out, err])]
     return {"code": process.returncode, "out": texts[0], "err": "".join(texts[1:]), "is_cut": is_cut}
+
+
+def _head(file: IO[bytes], limit: int) -> str:
+    file.seek(0)
+    return file.read(limit).decode(errors="replace")
 
 
 def _open(path: str, flags: int) -> int:
     """Opening a named pipe would wait for ever."""
-    descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
+    descriptor = os.open(path, flags | getattr(os, "O_NONBLOCK", 0), 0o666)
     mode = os.fstat(descriptor).st_mode
     if not stat.S_ISREG(mode):
         os.close(descriptor)
