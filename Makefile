@@ -13,12 +13,14 @@ run: $(VENV)/.for-run
 test: $(VENV)/.for-development
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not slow"
 
+# Leaving these out for the other systems also proves that nothing imports them there.
+LINUX_ONLY = jupyter/(backends/(forked|sandbox)|kernel/(forking|process|sandbox))/|kernel/shell/(eventloop|ipython|output)\.py
 lint: $(VENV)/.for-development
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
-	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin --exclude '$(LINUX_ONLY)'
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 --exclude '$(LINUX_ONLY)'
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.for-development

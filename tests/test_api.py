@@ -1,110 +1,93 @@
-"""docs/api.md is made from the exported names. Run this module to rewrite it."""
+"""What the API reference is built from: every public name has a docstring, and its types are public too."""
 
-import dataclasses
-import functools
 import inspect
 import re
+import sys
+import typing
 from importlib import import_module
 from pathlib import Path
 
+import pytest
+
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
-MODULES = {
-    "langcode.jupyter": "executor.md",
-    "langcode.models": "models.md",
-    "langcode.agent": "agent.md",
-    "langcode.context": "context.md",
-    "langcode.tools": "coa.md",
-    "langcode.coa": "coa.md",
-    "langcode.autograms": "autograms.md",
-    "langcode.evals": "evaluation.md",
-    "langcode.frontends.openai": "recipes.md",
-    "langcode.frontends.web": "web.md",
+# The conformance suite's methods are tests, which their names describe.
+MODULES = re.findall(r"^::: (\S+)(?<!conformance)$", PAGE.read_text(), re.MULTILINE)
+GIVEN_NOT_MADE = {
+    "Checkpoint",
+    "CellStream",
+    "AsyncCellStream",
+    "Files",
+    "AsyncFiles",
+    "Lease",
+    "MemoryObject",
+    "Results",
+    "Preview",
+    "AsyncPreview",
 }
-GIVEN_NOT_MADE = {"Checkpoint", "JupyterServer"}
 
 
-class Shown(str):
-    __repr__ = str.__str__
+def exported(module_name):
+    module = import_module(module_name)
+    defined = [name for name, value in vars(module).items() if inspect.getmodule(value) is module]
+    names = getattr(module, "__all__", [name for name in defined if not name.startswith("_")])
+    return {name: getattr(module, name) for name in names}
 
 
-def parameters(function):
-    """Names and defaults. An editor shows the types."""
-    shown = []
-    for parameter in inspect.signature(function).parameters.values():
-        default = parameter.default
-        if default is not parameter.empty and (len(repr(default)) > 24 or "<" in repr(default)):
-            default = Shown("...")
-        if parameter.name != "self" and not parameter.name.startswith("_"):
-            shown.append(parameter.replace(annotation=parameter.empty, default=default))
-    return str(inspect.Signature(shown))
+def is_ours(value):
+    return str(getattr(value, "__module__", "")).startswith("langcode")
 
 
-def summary(value):
-    text = value.__doc__ or ""
-    is_generated = text.startswith(f"{getattr(value, '__name__', '')}(")
-    return "" if is_generated else " ".join(text.split("\n\n")[0].split())
+def callables(module_name):
+    """Each exported function and class, and the public methods and properties that langcode gave the classes."""
+    for name, value in exported(module_name).items():
+        if (inspect.isfunction(value) or inspect.isclass(value)) and is_ours(value):
+            yield name, value
+            for member_name, member in inspect.getmembers_static(value) if inspect.isclass(value) else ():
+                member = getattr(member, "fget", None) or getattr(member, "__func__", member)
+                if not member_name.startswith("_") and inspect.isfunction(member) and is_ours(member):
+                    yield f"{name}.{member_name}", member
 
 
-def members(cls):
-    for owner in cls.__mro__:
-        if owner.__module__.startswith("langcode"):
-            for name, member in vars(owner).items():
-                if not name.startswith("_") and inspect.getattr_static(cls, name) is member:
-                    yield name, member
+def names_in_annotations(value):
+    if inspect.isclass(value):
+        fields = {
+            name: kind for name, kind in inspect.get_annotations(value).items() if not name.startswith("_")
+        }
+        made = (
+            inspect.isfunction(value.__init__)
+            and is_ours(value.__init__)
+            and value.__name__ not in GIVEN_NOT_MADE
+        )
+        annotations = fields | (inspect.get_annotations(value.__init__) if made else {})
+    else:
+        annotations = inspect.get_annotations(value)
+    return {
+        word for name, kind in annotations.items() if name[0] != "_" for word in re.findall(r"\w+", str(kind))
+    }
 
 
-def describe(name, value):
-    if inspect.isfunction(value):
-        return [f"### `{name}`", "", f"`{call(name, value)}`", "", summary(value)]
-    if not inspect.isclass(value):
-        return [f"### `{name}`", "", "A constant or a type alias."]
-    lines = [f"### `{name}`", "", summary(value), ""]
-    if dataclasses.is_dataclass(value) or hasattr(value, "model_fields"):
-        lines.append(f"- Fields: `{parameters(value)[1:-1]}`")
-    elif (
-        "__init__" in vars(value) and not getattr(value, "_is_protocol", False) and name not in GIVEN_NOT_MADE
-    ):
-        lines.append(f"- `{name}{parameters(value)}`")
-    for member_name, member in sorted(members(value), key=lambda item: not isinstance(item[1], classmethod)):
-        if isinstance(member, property | functools.cached_property):
-            lines.append(f"- `{member_name}` {summary(member)}".rstrip())
-        elif inspect.isroutine(member):
-            method = getattr(value, member_name)
-            lines.append(f"- `{call(member_name, method)}` {summary(method)}".rstrip())
-    return lines
+@pytest.mark.parametrize("module_name", MODULES)
+def test_every_public_callable_has_a_docstring(module_name):
+    def is_generated(name, value):
+        return value.__doc__.startswith(f"{name}(")
+
+    assert [
+        name for name, value in callables(module_name) if not value.__doc__ or is_generated(name, value)
+    ] == []
 
 
-def call(name, function):
-    return f"{'await ' * inspect.iscoroutinefunction(function)}{name}{parameters(function)}"
-
-
-def render():
-    top, errors = import_module("langcode"), import_module("langcode.errors")
-    lines = [
-        "# API reference",
-        "",
-        "Every public name. Modules and names that start with `_` may change in any release.",
-        "",
-    ]
-    lines.append(f"`langcode` itself offers {', '.join(f'`{name}`' for name in top.__all__)}.")
-    for module_name, guide in MODULES.items():
-        module = import_module(module_name)
-        lines += ["", f"## `{module_name}`", "", f"See [the guide]({guide})."]
-        for name in module.__all__:
-            lines += ["", *describe(name, getattr(module, name))]
-    tree = errors.__doc__.split("\n\n")[1]
-    lines += ["", "## `langcode.errors`", "", "```text", tree, "```", ""]
-    return re.sub(r"\n{3,}", "\n\n", "\n".join(lines))
-
-
-def test_the_reference_is_up_to_date():
-    assert PAGE.read_text() == render(), "Run: python -m tests.test_api"
+@pytest.mark.parametrize("module_name", MODULES)
+def test_the_classes_that_public_signatures_mention_are_exported(module_name):
+    public = {name for each in MODULES for name in exported(each)}
+    hidden = set()
+    for _, value in callables(module_name):
+        for word in names_in_annotations(value) - public:
+            found = vars(sys.modules[value.__module__]).get(word)
+            if inspect.isclass(found) and typing.get_origin(found) is None and is_ours(found):
+                hidden.add(f"{word}, in {value.__qualname__}")
+    assert hidden == set()
 
 
 def test_the_top_level_names_resolve():
     top = import_module("langcode")
     assert [getattr(top, name).__name__ for name in top.__all__] == top.__all__
-
-
-if __name__ == "__main__":
-    PAGE.write_text(render())

@@ -76,9 +76,11 @@ class Stream(Generic[E, R]):
 
     @property
     def result(self) -> R:
+        """What the work returned. Raises `UsageError` until the stream has been read to its end."""
         return self._pipe.result
 
     def close(self) -> None:
+        """Cancel the work if it is still going, and wait a moment for it to clean up."""
         self._abandon()
         self._job.unwind()
 
@@ -110,6 +112,7 @@ class AsyncStream(Generic[E, R]):
 
     @property
     def result(self) -> R:
+        """What the work returned. Raises `UsageError` until the stream has been read to its end."""
         return self._entered().result
 
     def _entered(self) -> _Pipe[E, R]:
