@@ -280,7 +280,7 @@ class Basket(BaseModel):
     margin: float = Field(0.4, exclude=True)
 
 
-def test_the_applications_own_classes_arrive_as_dataclasses(anywhere, monkeypatch):
+def test_the_applications_own_classes_arrive_as_dataclasses(anywhere, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "only_on_the_host", sys.modules[__name__])
     monkeypatch.setattr(Basket, "__module__", "only_on_the_host")
     basket = Basket(items=[Line("tea", Size.LARGE)])
@@ -296,6 +296,10 @@ def test_the_applications_own_classes_arrive_as_dataclasses(anywhere, monkeypatc
     assert run(anywhere, "basket.items[0].item, basket['items'][0].model_dump(), first(basket)") == (
         "('tea', {'item': 'tea', 'size': 3}, True)"
     )
+    assert anywhere.save(tmp_path / "saved") == {}
+    with Jupyter.local(cwd=tmp_path) as other:
+        other.load(tmp_path / "saved")
+        assert run(other, "basket['items'][0].model_dump()") == "{'item': 'tea', 'size': 3}"
 
 
 def test_a_thread_that_outlives_its_cell_is_told(jupyter):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import base64
+import builtins
 import dataclasses
 import functools
 import keyword
 import pickle
 import sys
+import types
 from typing import Any
 
 from . import codec
@@ -53,8 +55,6 @@ def _with_dataclasses(value: Any) -> Any:
 
 @functools.cache
 def _dataclass(name: str, fields: tuple[str, ...]) -> type:
-    """Its methods are local functions, so that a saved state holds them whole and needs none of our modules."""
-
     def as_dict(self: Any, **_: Any) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
@@ -65,6 +65,9 @@ def _dataclass(name: str, fields: tuple[str, ...]) -> type:
     if fields == ("mime_type", "data"):  # From an MCP server.
         methods["_repr_mimebundle_"] = as_image
         methods["__repr__"] = lambda self: f"<{self.mime_type}, {len(self.data):,} bytes in .data>"
-    kind = dataclasses.make_dataclass(name, fields, namespace=methods)
+    # With globals of their own, so that a saved state holds them whole and needs none of our modules.
+    scope = {"__name__": "__main__", "__builtins__": builtins, "base64": base64, "dataclasses": dataclasses}
+    members = {key: types.FunctionType(method.__code__, scope) for key, method in methods.items()}
+    kind = dataclasses.make_dataclass(name, fields, namespace={"__module__": "__main__", **members})
     kind.__module__ = "__main__"
     return kind
