@@ -1,4 +1,4 @@
-"""How cost grows: with kernels, with cells, with generations of restores, and under a flood."""
+"""How cost grows: with kernels, with cells, and under a flood."""
 
 import contextlib
 import resource
@@ -36,18 +36,6 @@ def cells(count):
         return seconds, *((p.memory_info().rss - rss) / MIB for p, rss in zip(processes, before, strict=True))
 
 
-def generations(count):
-    with Jupyter.local() as jupyter:
-        seconds = []
-        for _ in range(count):
-            start = time.perf_counter()
-            with jupyter.checkpoint() as point:
-                jupyter.restore(point)
-                jupyter.run_cell("1+1")
-            seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[-20:]) / statistics.median(seconds[:20])
-
-
 def flood():
     """Peak growth of the host while nobody reads the stream, in units of `output_bytes`."""
     with Jupyter.local() as jupyter:
@@ -70,9 +58,6 @@ def main():
     many, host, kernel = cells(10_000)
     print(f"10,000 cells take {many / few:.1f} times as long as 1,000 (target: 10)")
     print(f"They grow the host by {host:.1f} MiB and the kernel by {kernel:.1f} MiB")
-    print(
-        f"The last 20 of 200 generations take {generations(200):.2f} times as long as the first 20 (target: 1)"
-    )
 
 
 if __name__ == "__main__":

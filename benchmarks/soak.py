@@ -1,29 +1,46 @@
-"""Seeded, mixed operations on concurrent sessions. Counts hangs, misplaced output and leaks; fails on any."""
+"""Seeded, mixed operations and faults on concurrent sessions. Fails on any hang, misplaced output or leak."""
 
 import argparse
+import asyncio
+import contextlib
 import os
 import random
 import re
+import resource
 import signal
 import sys
 import threading
 import time
 from collections import Counter
+from pathlib import Path
 
 import psutil
 
-from langcode.errors import CellTimeoutError
-from langcode.jupyter import Jupyter, Limits
+from langcode.errors import CellTimeoutError, CheckpointError, LangcodeError
+from langcode.jupyter import Jupyter, KernelPool, Limits, Sandbox
 
 HANG_SECONDS = 60
+ROUND = 250
+"""Operations of each session between two times at which the host runs out of descriptors."""
 WAIT = "import time; time.sleep(600)"
+TAKE_DESCRIPTORS = """
+import contextlib, os, resource
+limit, held = resource.getrlimit(resource.RLIMIT_NOFILE), []
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, limit[1]))
+with contextlib.suppress(OSError):
+    while True:
+        held.append(os.dup(0))
+"""
+GIVE_DESCRIPTORS_BACK = "[*map(os.close, held)]; resource.setrlimit(resource.RLIMIT_NOFILE, limit)"
 
 
 class Driver:
     """Each operation prints its own tag, and returns its result with the statuses that it may have."""
 
-    def __init__(self, number, seed):
-        self.number = number
+    def __init__(self, number, seed, options, pool):
+        self.number, self.pool = number, pool
+        self.jupyter = Jupyter.local(recover=number % 2 == 1, **options)
+        self.has_small_disk = options["limits"].disk_bytes is not None
         self.random = random.Random(f"{seed}-{number}")
         self.faults = []
         self.done = Counter()
@@ -64,9 +81,73 @@ class Driver:
     def crash(self, show):
         return self.jupyter.run_cell(f"{show}; import os; os._exit(3)"), "died"
 
+    def signal_kernel(self, number):
+        """A sandboxed kernel does not know its id in the host, so it is found by a name that it takes."""
+        name = f"soak-{self.number}-{self.done.total()}"
+        self.jupyter.run_cell(f"import os; print('{name}', end='', file=open('/proc/self/comm', 'w'))")
+        pid = self.jupyter.run_cell("print(os.getpid())").stdout.strip()
+        self.jupyter.checkpoint().close()  # Waits for whatever the session was doing with its kernel.
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error, OSError):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                if process.name() == name and re.search(rf"^NSpid:.*\s{pid}$", status, re.MULTILINE):
+                    return process.send_signal(number)
+        raise AssertionError("the kernel was not found")
+
     def kill(self, show):
-        os.kill(int(self.jupyter.run_cell("import os; print(os.getpid())").stdout), signal.SIGKILL)
+        self.signal_kernel(signal.SIGKILL)
         return self.cell(show)
+
+    def freeze(self, show):
+        self.signal_kernel(signal.SIGSTOP)
+        with contextlib.suppress(CellTimeoutError):
+            self.jupyter.run_cell("1", 300)
+        return self.cell(show)
+
+    def hurt_template(self, show):
+        """Kill or stop a template or a spare kernel, and start a kernel."""
+        waiting = []
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                is_plain = "profile-" in process.cwd()
+                is_for_sandboxes = process.name() != "bwrap" and "forking.boot" in process.parent().cmdline()
+                waiting += [process] * (is_plain or (is_for_sandboxes and process.parent().name() == "bwrap"))
+        for process in self.random.sample(waiting, len(waiting))[:1]:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(self.random.choice([signal.SIGKILL, signal.SIGSTOP]))
+        return self.lease(show)
+
+    def lease(self, show):
+        with self.pool.acquire() as jupyter:
+            return jupyter.run_cell(show), "ok"
+
+    def cancel(self, show):
+        """Cancel a request at any point: waiting for a slot, starting, running, forking or closing."""
+
+        async def request():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self.random.random() * 0.3), self.pool.acquire() as jupyter:
+                    await jupyter.run_cell("print('tag-changed')")
+                    await jupyter.restore(await jupyter.checkpoint())
+                    await jupyter.run_cell(self.random.choice(["1", WAIT]))
+
+        asyncio.run(request())
+        return self.cell(show)
+
+    def no_descriptors(self, show):
+        self.jupyter.run_cell(f"saved = '{self.tag}'" + TAKE_DESCRIPTORS)
+        try:
+            self.jupyter.checkpoint()
+        except CheckpointError:
+            return self.jupyter.run_cell(f"{GIVE_DESCRIPTORS_BACK}; print(saved)"), "ok"
+        raise AssertionError("a checkpoint was taken with no descriptors")
+
+    def no_disk(self, show):
+        result = self.jupyter.run_cell("with open('fill', 'wb') as file: file.write(bytes(2**24))")
+        assert "Limits.disk_bytes" in result.text, result.text
+        if self.random.random() < 0.5:
+            self.jupyter.restart()
+        return self.jupyter.run_cell(f"import os; os.remove('fill'); {show}"), "ok"
 
     def restore(self, show):
         self.jupyter.run_cell(f"saved = '{self.tag}'")
@@ -85,23 +166,23 @@ class Driver:
             self.cell: 40,
             self.subprocess: 5,
             self.error: 12,
+            self.restore: 6,
+            self.fork: 2,
+            self.lease: 1,
+        }
+        weights |= {
             self.timeout: 4,
             self.flood: 2,
             self.stuck: 0.3,
-        }
-        weights |= {
             self.stop: 12,
             self.abandon: 8,
-            self.crash: 4,
-            self.kill: 4,
-            self.restore: 6,
-            self.fork: 2,
+            self.cancel: 2,
         }
-        self.jupyter = Jupyter.local(recover=self.number % 2 == 1, limits=Limits(output_bytes=1 << 20))
-        for step, operation in enumerate(
-            self.random.choices(list(weights), list(weights.values()), k=operations)
-        ):
-            self.tag = f"tag-{self.number}-{step}."
+        weights |= {self.crash: 4, self.kill: 4, self.freeze: 0.3, self.hurt_template: 0.2}
+        weights |= {self.no_descriptors: 1, self.no_disk: 1 * self.has_small_disk}
+        self.last_progress = time.monotonic()
+        for operation in self.random.choices(list(weights), list(weights.values()), k=operations):
+            self.tag = f"tag-{self.number}-{self.done.total()}."
             try:
                 result, status = operation(f"print('{self.tag}')")
             except Exception as error:
@@ -110,7 +191,6 @@ class Driver:
                 self.check(operation.__name__, result, status)
             self.done[operation.__name__] += 1
             self.last_progress = time.monotonic()
-        self.jupyter.close()
 
     def check(self, name, result, status):
         tags = set(re.findall(r"tag-(?:changed|\d+-\d+\.)", result.stdout))
@@ -121,11 +201,48 @@ class Driver:
             self.faults.append(("wrong outcomes", name, result.text[-300:]))
 
 
-def census():
+def starve_host(chance, options, driver):
+    """With only a few descriptors to spare, each call works or raises one of langcode's errors."""
+    limit, held = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/proc/self/fd"))) + 32, limit[1]))
+    try:
+        with contextlib.suppress(OSError):
+            while True:
+                held.append(os.dup(0))
+        while held and len(held) > chance.randrange(16):
+            with contextlib.suppress(LangcodeError), Jupyter.local(**options) as jupyter:
+                jupyter.restore(jupyter.checkpoint())
+                break
+            os.close(held.pop())
+    except Exception as error:
+        driver.faults.append(("wrong outcomes", "starve_host", repr(error)))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limit)
+        for descriptor in held:
+            os.close(descriptor)
+
+
+def census(options):
+    """The supervisor, a template, a spare and the library's threads stay for the process's life."""
+    for _ in range(3):
+        Jupyter.local(**options).close()
+    time.sleep(2)
     me = psutil.Process()
     return Counter(
         processes=len(me.children(recursive=True)), threads=me.num_threads(), descriptors=me.num_fds()
     )
+
+
+def run_round(drivers, operations):
+    """Return how many sessions hung."""
+    threads = {threading.Thread(target=each.drive, args=[operations], daemon=True): each for each in drivers}
+    for thread in threads:
+        thread.start()
+    for thread, driver in threads.items():
+        thread.join(1)
+        while thread.is_alive() and time.monotonic() - driver.last_progress < HANG_SECONDS:
+            thread.join(1)
+    return sum(thread.is_alive() for thread in threads)
 
 
 def main():
@@ -133,35 +250,34 @@ def main():
     parser.add_argument("--operations", type=int, default=5000)
     parser.add_argument("--sessions", type=int, default=8)
     parser.add_argument("--seed", type=int, default=1)
-    options = parser.parse_args()
+    parser.add_argument("--sandbox", action="store_true", help="run in sandboxes, whose disks are filled too")
+    arguments = parser.parse_args()
+    limits = Limits(output_bytes=1 << 20, disk_bytes=8 << 20 if arguments.sandbox else None)
+    options = {"limits": limits, "sandbox": Sandbox() if arguments.sandbox else None}
 
-    Jupyter.local().close()  # The supervisor, a template and the library's threads stay for the process's life.
-    before = census()
-    drivers = {}
-    for number in range(options.sessions):
-        driver = Driver(number, options.seed)
-        thread = threading.Thread(
-            target=driver.drive, args=[options.operations // options.sessions], daemon=True
-        )
-        drivers[thread] = driver
-        thread.start()
-    for thread, driver in drivers.items():
-        while thread.is_alive() and time.monotonic() - driver.last_progress < HANG_SECONDS:
-            thread.join(1)
-    deadline = time.monotonic() + 5
-    while (leaks := census() - before) and time.monotonic() < deadline:
-        time.sleep(0.05)
+    before, chance, hangs = census(options), random.Random(arguments.seed), 0
+    with KernelPool(size=1, max_active=3, **options) as pool:
+        drivers = [Driver(number, arguments.seed, options, pool) for number in range(arguments.sessions)]
+        for left in range(arguments.operations // arguments.sessions, 0, -ROUND):
+            if hangs := run_round(drivers, min(left, ROUND)):
+                break
+            starve_host(chance, options, drivers[0])
+        for driver in drivers:
+            driver.jupyter.close()
+    deadline = time.monotonic() + 15  # The library's worker threads end after 10 idle seconds.
+    while (leaks := census(options) - before) and time.monotonic() < deadline:
+        pass
 
-    faults = [fault for driver in drivers.values() for fault in driver.faults]
+    faults = [fault for driver in drivers for fault in driver.faults]
     counts = {
-        "hangs": sum(thread.is_alive() for thread in drivers),
+        "hangs": hangs,
         **{
             kind: sum(fault[0] == kind for fault in faults)
             for kind in ("misplaced outputs", "wrong outcomes")
         },
         **{f"leaked {kind}": leaks[kind] for kind in before},
     }
-    done = sum((driver.done for driver in drivers.values()), Counter())
+    done = sum((driver.done for driver in drivers), Counter())
     print(*faults[:10], f"{done.total()} operations: {dict(done.most_common())}", sep="\n")
     print(", ".join(f"{count} {kind}" for kind, count in counts.items()))
     sys.exit(any(counts.values()))

@@ -160,11 +160,25 @@ def test_preload_is_shared_and_a_restart_keeps_the_sandboxs_files():
         ]
 
 
+def test_a_sandbox_that_was_made_ahead_is_unused_and_takes_its_sessions_variables():
+    probe = "(lambda os: [os.listdir(), os.environ.get('TOKEN'), os.environ.get('TZ')])(__import__('os'))"
+    for environ in ({"TOKEN": "a"}, {"TOKEN": "b"}, {}, {"TZ": "UTC-3"}):
+        with Jupyter.local(KERNEL_ENV, sandbox=Sandbox(), environ=environ) as jupyter:
+            assert jupyter.evaluate(probe) == [
+                [],
+                environ.get("TOKEN"),
+                environ.get("TZ", os.environ.get("TZ")),
+            ]
+            jupyter.run_cell("!touch used")
+            if "TZ" in environ:  # It is read as Python starts.
+                assert jupyter.evaluate("__import__('time').timezone") == -3 * 3600
+
+
 def test_no_cell_runs_if_a_step_of_confinement_fails(monkeypatch, tmp_path):
     monkeypatch.setattr(_running, "compile_filter", lambda **_: b"\xff" * 8)
-    for options in ({}, {"cwd": tmp_path, "environ": {"PYTHONPATH": tmp_path}}):
+    for environ in ({}, {"PYTHONPATH": tmp_path}):
         with pytest.raises(SandboxError, match="prctl failed"):
-            Jupyter.local(KERNEL_ENV, sandbox=Sandbox(), **options)
+            Jupyter.local(KERNEL_ENV, cwd=tmp_path, sandbox=Sandbox(), environ=environ)
 
 
 def test_a_sandbox_is_launched_where_its_namespaces_cannot_be_entered():
@@ -236,7 +250,7 @@ def test_there_is_no_network_unless_asked_for(boxed):
             == "['lo']"
         )
         with Jupyter.local(KERNEL_ENV, sandbox=Sandbox(network=True)) as connected:
-            assert connected.run_cell(connect).status == "ok"
+            assert connected.run_cell(connect).status == "ok" and is_forked(connected)
 
 
 def test_a_sandbox_that_cannot_be_set_up_never_runs_unconfined(tmp_path, monkeypatch):

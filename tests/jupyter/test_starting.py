@@ -12,6 +12,7 @@ import pytest
 import zmq
 from jupyter_client import BlockingKernelClient
 
+from langcode._concurrency import core
 from langcode.errors import CellTimeoutError, CheckpointError, KernelError, UsageError
 from langcode.jupyter import AsyncJupyter, Jupyter, Limits
 from langcode.jupyter.backends.forked._templates import MAX_TEMPLATES
@@ -219,7 +220,9 @@ def test_another_languages_kernel(kernelspecs):
 
 
 def connection_file(jupyter):
-    return Path(jupyter._session.kernel.channels.file)
+    kernel = jupyter._session.kernel
+    assert core.run(kernel.listen)
+    return Path(kernel.channels.file)
 
 
 def test_sockets_are_in_a_private_folder(jupyter):
@@ -230,7 +233,9 @@ def test_sockets_are_in_a_private_folder(jupyter):
 def test_without_ipc_the_sockets_are_encrypted_loopback_tcp(monkeypatch):
     monkeypatch.setattr(zmq, "has", lambda feature: feature != "ipc")
     with Jupyter.local(KERNEL_ENV) as jupyter:
+        connection_file(jupyter)
         jupyter.restore(jupyter.checkpoint())
+        connection_file(jupyter)
         assert {c.laddr.ip for c in psutil.Process(pid_of(jupyter)).net_connections("inet")} == {"127.0.0.1"}
         mechanism = jupyter.run_cell("import zmq; get_ipython().kernel.stdin_socket.mechanism == zmq.CURVE")
         assert mechanism.text == "True"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import anyio
 
 from langcode.errors import UsageError
@@ -13,7 +15,9 @@ from langcode.jupyter.backends.forked._supervisor import Supervisor
 from langcode.jupyter.backends.forked._templates import Templates, TemplateSpec, UntestedVersionError
 from langcode.jupyter.backends.local._backend import LocalBackend
 from langcode.jupyter.backends.local._options import LocalOptions
-from langcode.jupyter.backends.sandbox._session import SessionSandbox
+
+if TYPE_CHECKING:
+    from langcode.jupyter.backends.sandbox._session import SessionSandbox
 
 
 async def host_processes() -> Supervisor:
@@ -28,7 +32,9 @@ class LinuxBackend(LocalBackend):
         super().__init__(options)
         self.confinement = None
         if options.sandbox is not None:
-            self.confinement = SessionSandbox(options.sandbox, options, self.working_folder)
+            from langcode.jupyter.backends.sandbox import _session  # It is slow to import.
+
+            self.confinement = _session.SessionSandbox(options.sandbox, options)
         for name in SANDBOX_LIMITS:
             if options.sandbox is None and getattr(options.limits, name) is not None:
                 raise UsageError(f"Limits.{name} can be enforced only in a sandbox. Add sandbox=Sandbox().")
@@ -52,7 +58,7 @@ class LinuxBackend(LocalBackend):
                 return await ForkedKernel.fork_of(running.warm, placement)
             except NoForkError:  # Packages have been installed since its template imported them.
                 running.warm = None
-        module_folder = running.cwd if sandbox.preloads_from(running) else ""
+        module_folder = running.cwd if sandbox.preloads_from(running.cwd) else ""
         spec = TemplateSpec(running.interpreter.executable, options.preload, module_folder)
         return await self._start_under(placement, running.templates, spec)
 

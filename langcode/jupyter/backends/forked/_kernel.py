@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from dataclasses import dataclass
 from typing import Any
 
+from langcode._concurrency import core
 from langcode.errors import CheckpointError, Hazard, KernelError
 from langcode.jupyter._limits import Limits
-from langcode.jupyter.backends._interface import Backend
+from langcode.jupyter.backends._interface import Backend, Channel, Message
 from langcode.jupyter.backends.forked._link import HostLink
 from langcode.jupyter.backends.forked._pipes import Pipes
 from langcode.jupyter.backends.forked._supervisor import SupervisedProcess, Supervisor
-from langcode.jupyter.backends.forked._templates import ATTEMPTS, Forkable, Templates, TemplateSpec
+from langcode.jupyter.backends.forked._templates import (
+    ATTEMPTS,
+    SPARE_DELAY_SECONDS,
+    Forkable,
+    Templates,
+    TemplateSpec,
+)
 from langcode.jupyter.backends.local._kernel import ProcessKernel
 
 _HAZARDS_NAMED = 6
@@ -41,14 +47,11 @@ class ForkedKernel(ProcessKernel):
     loses_nothing = True
     process: SupervisedProcess
 
-    def __init__(self, placement: Placement, process: SupervisedProcess) -> None:
-        self._placement = placement
-        with contextlib.ExitStack() as on_failure:  # The host may be out of descriptors or disk.
-            self._link = on_failure.enter_context(contextlib.closing(HostLink()))
-            pipes = Pipes(self.deliver, placement.limits.output_bytes)
-            self._pipes = on_failure.enter_context(contextlib.closing(pipes))
-            super().__init__(process, placement.supervisor.folder, placement.cwd, placement.limits)
-            on_failure.pop_all()
+    def __init__(self, placement: Placement, process: SupervisedProcess, link: HostLink) -> None:
+        self._placement, self._link = placement, link
+        self._listening: asyncio.Future[bool] | None = None
+        self._pipes = Pipes(self.deliver, placement.limits.output_bytes)
+        super().__init__(process, placement.supervisor.folder, placement.cwd, placement.limits)
 
     @classmethod
     async def from_template(
@@ -58,24 +61,26 @@ class ForkedKernel(ProcessKernel):
         for _ in range(ATTEMPTS):
             async with templates.use(spec, placement.environment) as template:
                 try:
-                    return await cls.fork_of(
-                        template, placement, None if template.can_fork else template.process
-                    )
+                    kernel = await cls.fork_of(template, placement)
                 except NoForkError:
                     templates.retire(template)
+                    continue
+                template.kernels_started += 1
+                if template.kernels_started > 1 and placement.sandbox is None:
+                    core.loop.call_later(SPARE_DELAY_SECONDS, template.prepare_spare, placement.supervisor)
+                return kernel
         raise KernelError(
             f"Kernels on {spec.python} keep ending as they start, or its packages keep changing."
         )
 
     @classmethod
-    async def fork_of(
-        cls, parent: Forkable, placement: Placement, process: SupervisedProcess | None = None
-    ) -> ForkedKernel:
-        """Order a kernel, or raise `NoForkError`. Given its own `process`, the parent becomes the kernel itself."""
-        process = process or placement.supervisor.new_process()
+    async def fork_of(cls, parent: Forkable, placement: Placement) -> ForkedKernel:
+        """Start a kernel, or raise `NoForkError`."""
+        process, link = parent.new_kernel(placement.supervisor)
         try:
-            kernel = cls(placement, process)
-        except BaseException:
+            kernel = cls(placement, process, link)
+        except BaseException:  # The host is out of descriptors.
+            link.close()
             process.kill()
             raise
         try:
@@ -88,12 +93,10 @@ class ForkedKernel(ProcessKernel):
     async def _start(self, parent: Forkable) -> None:
         settings = {
             "mark": self._pipes.mark.hex(),
-            "connection_file": self.channels.file,
             "cwd": self._placement.cwd,
             "environ": self._placement.environment,
             "sandbox": self._placement.sandbox,
         }
-        parent.order("kernel", self.process, self._link)
         self._link.send(settings, self._pipes.far_ends)
         self._pipes.close_far_ends()
         match await parent.answer(self._link):
@@ -104,7 +107,55 @@ class ForkedKernel(ProcessKernel):
             case _:
                 raise NoForkError
         self.apply_limits()
-        self.channels.connect(("stdin", "shell"), self.session_id)
+
+    def send(self, channel: Channel, message: Message) -> None:
+        """Requests go over the link, which is quicker to make and to use than ZeroMQ's sockets and threads.
+
+        Only a cell that may ask for input needs those.
+        """
+        if channel == "shell" and not message["content"].get("allow_stdin"):
+            self._link.send({"op": "request", "request": message})
+        elif self._listening is not None and self._listening.done():
+            self._send_by_socket(channel, message)
+        else:
+            self.listen().add_done_callback(lambda _: self._send_by_socket(channel, message))
+
+    def _send_by_socket(self, channel: Channel, message: Message) -> None:
+        if self._listening is not None and self._listening.result():
+            super().send(channel, message)
+        elif channel == "shell":
+            self._listening = None  # The next cell may find what was lacking.
+            self._link.send({"op": "request", "request": message})
+
+    def listen(self) -> asyncio.Future[bool]:
+        """Have the kernel bind the five sockets of the Jupyter protocol, as `channels.file` gives them.
+
+        The result is whether it has. Either side may be out of descriptors, disk or threads.
+        """
+        if self._listening is None:
+            listening = self._listening = core.loop.create_future()
+
+            def on_answer(answer: dict[str, Any] | None) -> None:
+                if not listening.done():
+                    listening.set_result(bool(answer and answer.get("listening")) and self._connect())
+
+            self._link.on_message = on_answer
+            try:
+                if not self._link.is_open:
+                    raise ConnectionError
+                self._link.send({"op": "listen", "connection_file": self.channels.file})
+            except OSError:
+                on_answer(None)
+        return self._listening
+
+    def _connect(self) -> bool:
+        import zmq
+
+        try:
+            self.channels.connect(("stdin", "shell"), self.session_id)
+        except zmq.ZMQError:
+            return False
+        return True
 
     def ask_to_exit(self) -> None:
         self._link.send({"op": "exit", "alone": self._placement.backend.sessions <= 1})

@@ -7,13 +7,14 @@ import codecs
 import contextlib
 import os
 import socket
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from langcode._concurrency import core
-from langcode.jupyter.kernel.process.link import Link
+from langcode.jupyter.kernel.process.link import Link, encode
 
-_SEND_SECONDS = 5
+_MAX_MESSAGE_BYTES = 8 << 20
 _TAIL_BYTES = 4000
 
 
@@ -30,8 +31,9 @@ class HostLink:
         """The other process may send as many descriptors as `first_descriptors`, with its first message only."""
         near, far = socket.socketpair()
         self.far_end = far.detach()
-        self._link = Link(near.detach())
-        self._link.socket.settimeout(_SEND_SECONDS)
+        self._link = Link(near.detach(), _MAX_MESSAGE_BYTES)
+        self._link.socket.setblocking(False)
+        self._unsent: deque[tuple[memoryview, list[int]]] = deque()
         self._max_descriptors = first_descriptors
         self.first: asyncio.Future[dict[str, Any] | None] = core.loop.create_future()
         self.on_message: Callable[[dict[str, Any] | None], None] = lambda message: None
@@ -45,17 +47,51 @@ class HostLink:
             self.far_end = -1
 
     def send(self, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
-        """Never raises: a failure closes the link."""
+        """Never blocks or raises: a failure closes the link. The caller may close the descriptors at once."""
+        data, sent = memoryview(encode(message, descriptors)), 0
         try:
-            self._link.send(message, descriptors)
+            if not self._unsent:
+                sent = self._send_some(data, descriptors)
+            if sent < len(data):
+                self._unsent.append((data[sent:], copies := []))
+                copies.extend(map(os.dup, () if sent else descriptors))
+                core.loop.add_writer(self._link.fileno(), self._send_more)
         except OSError:
-            if self.is_open and self._link.is_readable():
-                self._read()  # The other process may have said why it left.
-            self.close()
+            self._fail()
+
+    def _send_some(self, data: memoryview, descriptors: Sequence[int]) -> int:
+        try:
+            if descriptors:
+                return socket.send_fds(self._link.socket, [data], descriptors)
+            return self._link.socket.send(data)
+        except BlockingIOError:
+            return 0
+
+    def _send_more(self) -> None:
+        data, descriptors = self._unsent[0]
+        try:
+            sent = self._send_some(data, descriptors)
+        except OSError:
+            self._fail()
+            return
+        while sent and descriptors:
+            os.close(descriptors.pop())
+        self._unsent[0] = data[sent:], descriptors
+        if sent == len(data):
+            self._unsent.popleft()
+        if not self._unsent:
+            core.loop.remove_writer(self._link.fileno())
+
+    def _fail(self) -> None:
+        if self.is_open and self._link.is_readable():
+            self._read()  # The other process may have said why it left.
+        self.close()
 
     def _read(self) -> None:
         try:
             messages = self._link.receive(self._max_descriptors)
+        except BlockingIOError:
+            return
         except (EOFError, OSError, ValueError, TypeError, AttributeError, RecursionError):
             self.close()
             return
@@ -73,7 +109,11 @@ class HostLink:
         if self.is_open:
             self.is_open = False
             core.loop.remove_reader(self._link.fileno())
+            core.loop.remove_writer(self._link.fileno())
             self._link.close()
+            while self._unsent:
+                for descriptor in self._unsent.pop()[1]:
+                    os.close(descriptor)
             self._take(None)
 
     def close_in_fork(self) -> None:

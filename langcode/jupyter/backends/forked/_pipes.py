@@ -21,6 +21,8 @@ _LINE_SECONDS = 0.02
 """How long the start of a line waits for its end. `print` writes them apart."""
 _BATCH_CHARS = 1 << 16
 _MIN_MESSAGE_BYTES = 1 << 20
+_MAX_REPLY_BYTES = 1 << 30
+"""A reply is no output, and may hold the value of an expression."""
 
 
 class Pipes:
@@ -29,7 +31,7 @@ class Pipes:
     def __init__(self, deliver: Callable[[Message], None], output_bytes: int) -> None:
         self.mark = b"\xff" + os.urandom(output.MARK_BYTES - 1)
         self._deliver = deliver
-        self._max_message = max(output_bytes, _MIN_MESSAGE_BYTES)
+        self._max_output = self._max_message = max(output_bytes, _MIN_MESSAGE_BYTES)
         self._out, out = os.pipe()
         try:
             self._err, err = os.pipe()
@@ -109,6 +111,9 @@ class Pipes:
             return
         if kind in (output.MESSAGE, output.MESSAGE_START):  # An interrupt may have cut the last one short.
             self._pieces, self._piece_bytes = [], 0
+            self._max_message = (
+                _MAX_REPLY_BYTES if payload.startswith(output.REPLY_START) else self._max_output
+            )
         self._piece_bytes += len(payload)
         if self._piece_bytes <= self._max_message:
             self._pieces.append(payload)

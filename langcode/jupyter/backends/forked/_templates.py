@@ -25,6 +25,9 @@ MAX_TEMPLATES = 4
 ATTEMPTS = 3
 """How often a fork is tried, when the new process is killed or its template is out of date."""
 
+SPARE_DELAY_SECONDS = 0.01
+"""Work for the next session waits this long, so that it does not slow the present one's first cell."""
+
 _SPECS_REMEMBERED = 64
 _SILENT_SECONDS = 3
 """A fork takes milliseconds. A process that has answered none of its orders for this long has hung."""
@@ -79,6 +82,29 @@ class Forkable:
     def __init__(self, link: HostLink, process: SupervisedProcess) -> None:
         self.link, self.process = link, process
         self._answers = 0
+        self._spare: tuple[SupervisedProcess, HostLink] | None = None
+
+    def new_kernel(self, supervisor: Supervisor) -> tuple[SupervisedProcess, HostLink]:
+        """Return a fork that will become a kernel when it gets its settings on the link."""
+        spare, self._spare = self._spare, None
+        if spare is not None and spare[1].is_open:
+            return spare
+        process, link = supervisor.new_process(), HostLink()
+        self.order("kernel", process, link)
+        return process, link
+
+    def prepare_spare(self, supervisor: Supervisor) -> None:
+        """Fork the next kernel now. Most of a start goes on the fork, and on copying the pages that a cell writes."""
+        if self.link.is_open:
+            with contextlib.suppress(OSError):
+                self._spare = self.new_kernel(supervisor)
+
+    def close_links(self) -> None:
+        """The spare exits when its link closes, and so does this process."""
+        self.link.close()
+        if self._spare is not None:
+            self._spare[0].kill()
+            self._spare[1].close()
 
     def order(self, op: str, child: SupervisedProcess, link: HostLink) -> None:
         """Ask for a fork that takes the child's tag, and answers on `link`."""
@@ -116,7 +142,8 @@ class Template(Forkable):
         super().__init__(HostLink(), supervisor.new_process())
         self.spec, self.users, self.can_fork, self.pid = spec, 0, False, 0
         self.variables_read: set[str] = set()
-        self.process.ended.add_done_callback(lambda _: self.link.close())
+        self.kernels_started = 0
+        self.process.ended.add_done_callback(lambda _: self.close_links())
         self.booted = core.spawn(self._boot(supervisor.folder))
         self.booted.add_done_callback(
             lambda task: task.cancelled() or task.exception()
@@ -148,6 +175,17 @@ class Template(Forkable):
         except BaseException:
             await self.process.end()
             raise
+
+    def new_kernel(self, supervisor: Supervisor) -> tuple[SupervisedProcess, HostLink]:
+        if self.can_fork:
+            return super().new_kernel(supervisor)
+        self.order("kernel", self.process, link := HostLink())
+        return self.process, link
+
+    def suits(self, environment: Mapping[str, str]) -> bool:
+        """Whether it would have imported in the same way with these variables."""
+        names = _among(environment, self.variables_read) | set(filter(_READ_AT_START.fullmatch, environment))
+        return {(name, environment[name]) for name in names} == self.spec.environment
 
     def on_silence(self, link: HostLink) -> None:
         """Another template can take its place."""

@@ -14,8 +14,7 @@ import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
+from urllib.parse import unquote, urlsplit
 
 from langcode.errors import UsageError
 from langcode.jupyter._sandbox import Sandbox
@@ -67,7 +66,7 @@ async def fetch(
     settings, allowed = _pip_settings(options.environment), AllowedHosts(all_public=True)
     places = [urlsplit(word) for name in _LOCATIONS for word in settings.get(name, "").split()]
     _trust(allowed, [place.netloc.rpartition("@")[2] for place in places if place.scheme.startswith("http")])
-    local = [url2pathname(p.path) if p.scheme else p.geturl() for p in places if p.scheme in ("", "file")]
+    local = [unquote(p.path) if p.scheme else p.geturl() for p in places if p.scheme in ("", "file")]
     local = [
         path
         for path in (*local, *(each for each in target.interpreter.import_path if each in target.readable))

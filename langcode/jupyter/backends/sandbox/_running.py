@@ -51,6 +51,8 @@ CAPPED_CWD = "/tmp/work"
 """The working folder under `Limits.disk_bytes`. It exists only in the sandbox."""
 _SHARED_BYTES = 32 << 20
 """Under `Limits.disk_bytes`, the size of the folder for sockets and for chunks of files on their way."""
+_FAILURES = 2
+"""After this many forks in a row have failed where a launch worked, no more are tried."""
 _HOLD_NAMESPACES = ("/bin/sh", "-c", "echo >&0; read _")
 
 
@@ -87,13 +89,24 @@ class RunningSandbox:
         if allowed is None and not isinstance(sandbox.network, bool) and sandbox.network:
             allowed = AllowedHosts(sandbox.network)
         self._proxy = Proxy(allowed) if allowed else None
-        environment = pool_sizes(limits) | environment | {packages.VARIABLE: packages.FOLDER}
-        self.environment = self._proxy.environment(environment) if self._proxy else environment
+        self._network_options = () if sandbox.network is True and not allowed else ("--unshare-net",)
+        self._set_environment(environment)
+        self._template: Template | None = None
         self.warm: Forkable | None = None
         self._process = host.supervisor.new_process()
         self._cleanup = contextlib.ExitStack()
         self._root = tempfile.mkdtemp(prefix="box-", dir=host.supervisor.folder)
         self._shared, self.wheels = os.path.join(self._root, "run"), os.path.join(self._root, "wheels")
+
+    def _set_environment(self, environment: dict[str, str]) -> None:
+        environment = pool_sizes(self._limits) | environment | {packages.VARIABLE: packages.FOLDER}
+        self.environment = self._proxy.environment(environment) if self._proxy else environment
+
+    def take_environment(self, environment: dict[str, str]) -> bool:
+        """Give an unused sandbox another session's variables, and say whether it is still right for them."""
+        self._set_environment(environment)
+        is_current = self.supervisor.is_alive and not self.interpreter.has_changed
+        return is_current and self._template is not None and self._template.suits(self.environment)
 
     @property
     def writable(self) -> list[str]:
@@ -122,20 +135,25 @@ class RunningSandbox:
         self._command = self._prepare_folders()
         import_path = self.environment.get("PYTHONPATH", "").split(os.pathsep)
         given = self.writable + self.readable
-        if preload in self.interpreter.unforkable or any(bubblewrap.is_within(p, given) for p in import_path):
-            preload = None
-        obstacle = None if preload is None else await self._fork(preload)
-        if preload is None or obstacle:
+        failures, kind = self.interpreter.failed_forks, (preload, self._network_options)
+        if (
+            preload is None
+            or failures[kind] >= _FAILURES
+            or any(bubblewrap.is_within(p, given) for p in import_path)
+        ):
             await self._launch()
-        if preload is not None and obstacle:
-            log.info("Sandboxes on %s start slowly: %s", self.interpreter.executable, obstacle)
-            self.interpreter.unforkable.add(preload)
+        elif obstacle := await self._fork(preload):
+            await self._launch()
+            log.info("A sandbox on %s started slowly: %s", self.interpreter.executable, obstacle)
+            failures[kind] += 1
+        else:
+            del failures[kind]
 
     def _prepare_folders(self) -> list[str]:
         """Make the sandbox's own folders, and return bubblewrap's command."""
-        sandbox, size, host_folder = self._sandbox, self._limits.disk_bytes, self._host.supervisor.folder
+        size, host_folder = self._limits.disk_bytes, self._host.supervisor.folder
         os.mkdir(self.wheels, 0o700)
-        options = ["--unshare-pid", "--as-pid-1", "--remount-ro", host_folder]
+        options = ["--unshare-pid", "--as-pid-1", "--remount-ro", host_folder, *self._network_options]
         mounts: list[bubblewrap.Mount]
         if size:
             mounts = [("--size", str(size), "--tmpfs", folder) for folder in ("/tmp", "/dev/shm")]
@@ -155,17 +173,15 @@ class RunningSandbox:
             hosts = Path(self._root, "hosts")
             hosts.write_text(self._proxy.hosts_file())
             mounts.append(("--ro-bind", str(hosts), "/etc/hosts"))
-        if sandbox.network is True and not self._proxy:
+        if not self._network_options:
             mounts += bubblewrap.read_only(["/etc/resolv.conf", "/etc/hosts"])
-        else:
-            options.append("--unshare-net")
         return bubblewrap.command(self.interpreter, mounts, self.writable + self.readable, options)
 
     async def _fork(self, preload: tuple[str, ...]) -> str | None:
         """Return why the sandbox could not be forked, or None if it was."""
         # The template's imports see what they would in a sandbox. It keeps the host's process ids, since a
         # namespace of its own would take every sandbox with it when it ended.
-        wrapper = bubblewrap.command(self.interpreter, [("--tmpfs", "/tmp")], [], ["--unshare-net"])
+        wrapper = bubblewrap.command(self.interpreter, [("--tmpfs", "/tmp")], [], self._network_options)
         spec = TemplateSpec(self.interpreter.executable, preload, wrapper=tuple(wrapper))
         for _ in range(ATTEMPTS):
             try:
@@ -205,8 +221,9 @@ class RunningSandbox:
                 return answer
             self._finish(link, answer)
             process.adopt(answer["pid"])
-            self.warm = Forkable(orders, process)
+            self.warm, self._template = Forkable(orders, process), template
             self._cleanup.push(on_failure.pop_all())
+            self._cleanup.callback(self.warm.close_links)
             return answer
 
     async def _launch(self) -> None:

@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
+import os
+import tempfile
 from collections.abc import Callable, Sequence
 
 from langcode.errors import SandboxError
 from langcode.jupyter._sandbox import Sandbox
 from langcode.jupyter.backends.forked._host import host_templates
+from langcode.jupyter.backends.forked._templates import Templates
 from langcode.jupyter.backends.local._options import LocalOptions
+from langcode.jupyter.backends.local._process import remove_folder
 from langcode.jupyter.backends.sandbox import _installer
 from langcode.jupyter.backends.sandbox._interpreter import find_interpreter
 from langcode.jupyter.backends.sandbox._running import CAPPED_CWD, RunningSandbox
+from langcode.jupyter.backends.sandbox._spares import spares_of
 
 
 class SessionSandbox:
-    """It is started with the first kernel, and again if it has been killed.
+    """It is started with the first kernel, and again, around the same working folder, if it has been killed."""
 
-    `working_folder` is `LocalBackend.working_folder`.
-    """
-
-    def __init__(self, sandbox: Sandbox, options: LocalOptions, working_folder: Callable[[str], str]) -> None:
+    def __init__(self, sandbox: Sandbox, options: LocalOptions) -> None:
         if options.limits.disk_bytes and (given := options.cwd or next(iter(sandbox.write), None)):
             raise SandboxError(
                 f"Limits.disk_bytes cannot be enforced on {given}, which is a folder of the host's. Leave out cwd "
@@ -29,35 +32,51 @@ class SessionSandbox:
             )
         if options.spec is not None:
             sandbox = dataclasses.replace(sandbox, read=[*sandbox.read, options.spec.resource_dir])
-        self._sandbox, self._options, self._working_folder = sandbox, options, working_folder
+        self._sandbox, self._options, self._cwd = sandbox, options, options.cwd
         self._running: RunningSandbox | None = None
         self._installers: set[RunningSandbox] = set()
         self._starting = asyncio.Lock()
 
-    def preloads_from(self, running: RunningSandbox) -> bool:
+    def preloads_from(self, cwd: str) -> bool:
         """Whether a preloaded module is in the working folder, which no shared template may import from."""
-        return running.cwd in running.writable and bool(self._options.preloaded_from(running.cwd))
+        return not self._options.limits.disk_bytes and bool(self._options.preloaded_from(cwd))
 
     async def running(self) -> RunningSandbox:
         """Return the sandbox, which has then started."""
         async with self._starting:
-            options, host = self._options, await host_templates()
-            cwd = CAPPED_CWD if options.limits.disk_bytes else self._working_folder(host.supervisor.folder)
             if self._running is not None and self._running.supervisor.is_alive:
+                self._make_cwd(self._running.cwd)
                 return self._running
-            await self.close()
-            interpreter = await find_interpreter(options.python)
+            await self._end()
+            options, sandbox, host = self._options, self._sandbox, await host_templates()
+            key = sandbox, options.limits, options.python, options.preload
+            is_common = not (self._cwd or sandbox.read or sandbox.write)
+            running = await spares_of(host).take(key, options.environment) if is_common else None
+            self._running = running = running or await self._start(host, self._cwd)
+            self._cwd = running.cwd
+            if is_common and running.warm is not None:
+                spares_of(host).prepare(key, lambda: self._start(host, None))
+            return running
+
+    def _make_cwd(self, cwd: str) -> None:
+        if not self._options.limits.disk_bytes:
+            os.makedirs(cwd, exist_ok=True)  # It may have been removed.
+
+    async def _start(self, host: Templates, given_cwd: str | None) -> RunningSandbox:
+        options, interpreter = self._options, await find_interpreter(self._options.python)
+        async with contextlib.AsyncExitStack() as on_failure:
+            cwd = CAPPED_CWD if options.limits.disk_bytes else given_cwd
+            if cwd is None:
+                cwd = tempfile.mkdtemp(prefix="work-", dir=host.supervisor.folder)
+                on_failure.push_async_callback(remove_folder, cwd)
+            self._make_cwd(cwd)
             running = RunningSandbox(
                 host, self._sandbox, options.limits, interpreter, cwd, options.environment
             )
-            try:
-                can_fork = options.spec is None and not self.preloads_from(running)
-                await running.start(options.preload if can_fork else None)
-            except BaseException:
-                await running.close()
-                raise
-            self._running = running
-            return running
+            on_failure.push_async_callback(running.close)
+            await running.start(None if options.spec or self.preloads_from(cwd) else options.preload)
+            on_failure.pop_all()
+        return running
 
     async def fetch(
         self, names: Sequence[str], paths: Sequence[str], on_output: Callable[[str], None]
@@ -67,7 +86,12 @@ class SessionSandbox:
             await self.running(), self._options, names, paths, on_output, self._installers
         )
 
-    async def close(self) -> None:
+    async def _end(self) -> None:
         running, self._running = self._running, None
         for each in [*self._installers, *filter(None, [running])]:
             await each.close()
+
+    async def close(self) -> None:
+        await self._end()
+        if self._cwd and not self._options.cwd and not self._options.limits.disk_bytes:
+            await remove_folder(self._cwd)

@@ -54,7 +54,7 @@ def _build_interpreter(profile_folder: str, module_folder: str, preload: Sequenc
         except BaseException as error:
             reason = "".join(traceback.format_exception_only(type(error), error)).strip()
             return {"error": f"preload could not import {name!r} in {sys.executable}: {reason}"}
-    interpreter.warm_up()
+    interpreter.rehearse()
     return interpreter
 
 

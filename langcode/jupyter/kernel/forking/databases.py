@@ -18,6 +18,8 @@ from .memory import Memory
 _POOLS = {"threads": 1, "async_threads": 0}
 """Each setting, with the value at which it has no workers."""
 
+_settings: list[str] = []
+"""Those of them that this version has."""
 _known: weakref.WeakSet[Any] = weakref.WeakSet()
 _searched: set[int] = set()
 """Threads that were still there after a search of the whole heap for connections."""
@@ -34,33 +36,39 @@ class DuckDB:
         if duckdb is None:
             return
         self._pause_among([*_known, *namespace.values()], duckdb)
-        if threads.of_library("duckdb", memory) - _searched:
-            self._pause_among(
-                [duckdb.default_connection() if callable(duckdb.default_connection) else None], duckdb
-            )
+        if not threads.of_library("duckdb", memory) - _searched:
+            return
+        default = duckdb.default_connection  # Older versions have the connection itself here.
+        self._pause_among([default() if callable(default) else default], duckdb)
         if threads.of_library("duckdb", memory) - _searched:
             self._pause_among(_whole_heap(), duckdb)
             _searched.clear()
             _searched.update(threads.of_library("duckdb", memory))
 
     def _pause_among(self, candidates: list[Any], duckdb: Any) -> None:
-        for connection in {id(c): c for c in candidates if type(c) is duckdb.DuckDBPyConnection}.values():
-            if any(connection is cursor for cursor, _ in self._paused):
-                continue
-            _known.add(connection)
-            with contextlib.suppress(duckdb.Error):  # It is closed.
-                cursor = connection.cursor()  # The connection itself may hold a half-read result.
-                for setting, none in _POOLS.items():
-                    with contextlib.suppress(duckdb.Error):  # It is locked, or this version lacks the pool.
-                        (size,) = cursor.execute(f"SELECT current_setting('{setting}')").fetchone()
-                        if size > none:
-                            cursor.execute(f"SET {setting} = {none}")
-                            self._paused.append((cursor, f"SET {setting} = {size}"))
+        cursors = {id(cursor) for cursor, _ in self._paused}
+        connections = {id(each): each for each in candidates if type(each) is duckdb.DuckDBPyConnection}
+        for key in connections.keys() - cursors:
+            _known.add(connections[key])
+            with contextlib.suppress(duckdb.Error):  # It is closed, or its settings are locked.
+                cursor = connections[key].cursor()  # The connection itself may hold a half-read result.
+                for setting, size in _pool_sizes(cursor).items():
+                    if size > _POOLS[setting]:
+                        cursor.execute(f"SET {setting} = {_POOLS[setting]}")
+                        self._paused.append((cursor, f"SET {setting} = {size}"))
 
     def resume(self) -> None:
         paused, self._paused = self._paused, []
         for cursor, statement in paused:
             cursor.execute(statement)
+
+
+def _pool_sizes(cursor: Any) -> dict[str, int]:
+    if not _settings:
+        names = {name for (name,) in cursor.execute("SELECT name FROM duckdb_settings()").fetchall()}
+        _settings.extend(names & _POOLS.keys())
+    query = ", ".join(f"current_setting('{name}')" for name in _settings)
+    return dict(zip(_settings, cursor.execute(f"SELECT {query}").fetchone()))
 
 
 def _whole_heap() -> list[Any]:

@@ -19,6 +19,7 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ..process import tags
@@ -33,6 +34,9 @@ from . import descriptors
 from .imports import Imports
 from .state import ForkState, fork, fork_orphan, reap
 
+_SPARE_SECONDS = 0.001
+"""A fork whose settings have not come by now was ordered ahead of its session."""
+
 
 class Lifecycle:
     """Starts as a template."""
@@ -46,6 +50,8 @@ class Lifecycle:
         """None in a template that cannot be forked, and in a kernel."""
         self._supervisor: Supervisor | None = None
         """Only in a sandbox's first process."""
+        self._sockets: Sockets | None = None
+        """Only in a kernel that the host has asked to listen."""
         self._stderr = -1
 
     def run(self, **greeting: object) -> NoReturn:
@@ -60,7 +66,8 @@ class Lifecycle:
             self._link.send({"can_fork": self._state is not None, **greeting})
             while True:
                 self._wait_to_be_forked()
-                self._serve(self._become_kernel())
+                self._become_kernel()
+                self._serve()
         except (EOFError, ConnectionError):
             os._exit(0)
         except BaseException as error:
@@ -122,18 +129,22 @@ class Lifecycle:
                 ours = set(self._interpreter.event_loop.descriptors)
                 self._supervisor, self._link = become_first_process(self._link, ours, self._state.files)
 
-    def _become_kernel(self) -> Sockets:
+    def _become_kernel(self) -> None:
         if self._supervisor is not None:
             self._supervisor.leave()
             self._supervisor = None
             self._interpreter.event_loop.ignore_interrupts()
+        is_spare = self._imports is not None and not self._link.is_readable(_SPARE_SECONDS)
+        if is_spare:
+            self._interpreter.rehearse()
         settings = self._link.receive_one()
+        if is_spare and self._imports is not None and self._imports.are_stale():
+            self._link.send({"stale": True})
+            os._exit(0)
         stdout, self._stderr = settings["descriptors"]
         os.dup2(stdout, 1)
         os.dup2(self._stderr, 2)
         self._interpreter.pipe.connect(stdout, bytes.fromhex(settings["mark"]))
-        sockets = Sockets(settings["connection_file"])
-        self._interpreter.connect(sockets)
         is_fresh = self._imports is not None
         if is_fresh:
             for name, value in settings["environ"].items():
@@ -148,41 +159,56 @@ class Lifecycle:
             self._state.revive(fresh=is_fresh)
         self._state = self._imports = None
         self._link.send({"pid": os.getpid()})
-        return sockets
 
-    def _serve(self, sockets: Sockets) -> None:
+    def _serve(self) -> None:
         """Return only in a new checkpoint."""
         while True:
-            while (request := sockets.receive()) is not None:
-                try:
-                    self._interpreter.handle(*request)
-                except SystemExit:
-                    self._exit(alone=False)
-                for number, copy in ((1, self._interpreter.pipe.descriptor), (2, self._stderr)):
-                    if not descriptors.is_open(number):
-                        os.dup2(copy, number)
-            readable = self._interpreter.event_loop.idle([self._link.fileno(), *sockets.signals])
-            if self._link.fileno() in readable:
-                for order in self._link.receive():
-                    if order["op"] == "exit":
-                        self._exit(order["alone"])
-                    if order["descriptors"] and self._checkpoint(order, sockets):
-                        return
+            while self._sockets is not None and (request := self._sockets.receive()) is not None:
+                self._answer(self._interpreter.handle, *request)
+            watched = [self._link.fileno(), *(self._sockets.signals if self._sockets else ())]
+            if self._link.fileno() not in self._interpreter.event_loop.idle(watched):
+                continue
+            for order in self._link.receive():
+                if order["op"] == "request":
+                    self._answer(self._interpreter.handle_from_host, order["request"])
+                elif order["op"] == "listen":
+                    self._listen(order["connection_file"])
+                elif order["op"] == "exit":
+                    self._exit(order["alone"])
+                elif order["descriptors"] and self._checkpoint(order):
+                    return
 
-    def _checkpoint(self, order: dict[str, Any], sockets: Sockets) -> bool:
+    def _answer(self, handle: Callable[..., None], *request: object) -> None:
+        try:
+            handle(*request)
+        except SystemExit:
+            self._exit(alone=False)
+        for number, copy in ((1, self._interpreter.pipe.descriptor), (2, self._stderr)):
+            if not descriptors.is_open(number):
+                os.dup2(copy, number)
+
+    def _listen(self, connection_file: str) -> None:
+        with contextlib.suppress(Exception):  # The cell then runs without a way to ask for input.
+            self._sockets = self._sockets or Sockets(connection_file)
+            self._interpreter.connect(self._sockets)
+        self._link.send({"listening": self._sockets is not None})
+
+    def _checkpoint(self, order: dict[str, Any]) -> bool:
         """Return True in the checkpoint. Whatever goes wrong, the kernel carries on."""
         output = {self._interpreter.pipe.descriptor, self._stderr}
         ours = {*self._own_descriptors(), *output, *order["descriptors"]}
-        state = ForkState(self._interpreter.shell)
+        state, sockets = ForkState(self._interpreter.shell), self._sockets
         try:
-            hazards = state.prepare(lambda n: n in ours or sockets.holds(n), force=order["force"])
+            hazards = state.prepare(
+                lambda n: n in ours or bool(sockets and sockets.holds(n)), force=order["force"]
+            )
         except BaseException as error:  # A cell's signal handler can raise anything.
             _decline(order, error=f"{type(error).__name__}: {error}")
         else:
             if hazards and not order["force"]:
                 _decline(order, hazards=hazards)
             elif self._fork(order):
-                self._become_checkpoint(state, sockets, output)
+                self._become_checkpoint(state, output)
                 return True
         try:
             state.resume()
@@ -190,15 +216,18 @@ class Lifecycle:
             traceback.print_exc()
         return False
 
-    def _become_checkpoint(self, state: ForkState, sockets: Sockets, output: set[int]) -> None:
+    def _become_checkpoint(self, state: ForkState, output: set[int]) -> None:
         self._state = state
         with open(os.devnull, "wb", buffering=0) as nothing:
             os.dup2(nothing.fileno(), 1)
             os.dup2(nothing.fileno(), 2)
-        self._interpreter.pipe.descriptor = 1
+        self._interpreter.pipe.disconnect()
         for descriptor in output:
             os.close(descriptor)
-        sockets.abandon()
+        if self._sockets is not None:
+            self._sockets.abandon()
+            self._sockets = None
+            self._interpreter.connect(None)
         state.detach()
         self._link.send({"pid": os.getpid()})
 

@@ -3,40 +3,40 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import select
 import socket
 from collections.abc import Sequence
 from typing import Any
 
-_MAX_MESSAGE_BYTES = 8 << 20
 
-
-def encode(message: dict[str, Any]) -> bytes:
+def encode(message: dict[str, Any], descriptors: Sequence[int] = ()) -> bytes:
     """Return a message as it is sent."""
-    return json.dumps(message).encode() + b"\n"
+    return json.dumps({**message, "descriptors": len(descriptors)}).encode() + b"\n"
 
 
 class Link:
-    """One end of a Unix socket pair."""
+    """One end of a Unix socket pair. A message of more than `max_bytes` counts as the end."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, max_bytes: float = math.inf) -> None:
+        self._max_bytes = max_bytes
         os.set_inheritable(descriptor, False)
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor)
-        self._buffer = b""
+        self._buffer = bytearray()
         self._descriptors: list[int] = []
 
     def fileno(self) -> int:
         return self.socket.fileno()
 
-    def is_readable(self) -> bool:
+    def is_readable(self, seconds: float = 0) -> bool:
         poller = select.poll()
         poller.register(self.socket, select.POLLIN)
-        return bool(poller.poll(0))
+        return bool(poller.poll(seconds * 1000))
 
     def send(self, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
         """Send a message. The receiver finds its own copies of the descriptors under the key "descriptors"."""
-        data = encode({**message, "descriptors": len(descriptors)})
+        data = encode(message, descriptors)
         sent = socket.send_fds(self.socket, [data], descriptors) if descriptors else 0
         if sent < len(data):
             self.socket.sendall(data[sent:])
@@ -53,9 +53,12 @@ class Link:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         self._descriptors += descriptors
-        if not data or len(self._buffer) > _MAX_MESSAGE_BYTES:
+        if not data or len(self._buffer) > self._max_bytes:
             raise EOFError
-        *lines, self._buffer = (self._buffer + data).split(b"\n")
+        self._buffer += data
+        if b"\n" not in data:
+            return []
+        *lines, self._buffer = self._buffer.split(b"\n")
         messages = [json.loads(line) for line in lines]
         for message in messages:
             count = message.get("descriptors", 0)

@@ -40,8 +40,9 @@ def enter(holder: int) -> int:
         user = theirs.pop("user")
         # For an ordinary user, bubblewrap makes the mounts as root of one user namespace, and then makes another.
         outer_user = keep(fcntl.ioctl(theirs["mnt"], _NS_GET_USERNS))
-        if os.path.samestat(os.fstat(theirs["cgroup"]), os.stat("/proc/self/ns/cgroup")):
-            del theirs["cgroup"]
+        for kind in ("net", "cgroup"):  # These may be the host's, which can be kept but not entered.
+            if os.path.samestat(os.fstat(theirs[kind]), os.stat(f"/proc/self/ns/{kind}")):
+                del theirs[kind]
         for descriptor in (outer_user, *theirs.values()):
             libc.call("setns", descriptor, 0)
         libc.call("unshare", _CLONE_NEWPID)

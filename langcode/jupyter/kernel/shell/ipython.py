@@ -1,7 +1,7 @@
 """ipykernel's kernel and shell, driven from one thread so that the process can be forked.
 
 Stock ipykernel's nine threads serve its debugger, subshells and output buffering. Here there are none, and
-the kernel is built once, in a template, and only given sockets after each fork.
+the kernel is built once, in a template, and only connected to the host after each fork.
 """
 
 from __future__ import annotations
@@ -129,10 +129,22 @@ class Interpreter:
         finally:
             del sys.modules["debugpy"]
 
-    def warm_up(self) -> None:
-        """Do once, in the template, the imports and caching that each kernel's first cell would do."""
-        self.shell.display_formatter.format(self.shell.transform_cell("1 + 1"))
-        wire.unpack(b"", wire.pack(b"", wire.compose("", "status", {})))
+    def rehearse(self) -> None:
+        """Go through a cell and leave no trace, so that the first real one is quick.
+
+        In a template this fills caches. In a fork it copies the pages that every cell writes.
+        """
+        compiler, content = self.shell.compile, {"code": "None", "store_history": False}
+        request = wire.compose("", "execute_request", content, {"langcode": {"stdin": None}})
+        name_source, compiler.get_code_name = compiler.get_code_name, lambda *_: "<rehearsal>"
+        try:
+            with open(os.devnull, "wb", buffering=0) as nothing:
+                self.pipe.connect(nothing.fileno(), b"")
+                self.handle_from_host(json.loads(json.dumps(request)))
+                self.shell.display_formatter.format(len(self.shell.transform_cell("1 + 1")))
+        finally:
+            compiler.get_code_name = name_source
+            self.pipe.disconnect()
 
     def enter_folder(self, folder: str) -> None:
         """The folder's modules can be imported, but do not hide the standard library's."""
@@ -143,12 +155,18 @@ class Interpreter:
             sites = [index for index, entry in enumerate(sys.path) if entry.endswith("-packages")]
             sys.path.insert(sites[0] if sites else len(sys.path), "")
 
-    def connect(self, sockets: Sockets) -> None:
-        self._session.sockets = sockets
-        self._session.key = sockets.key
-        self.kernel.stdin_socket = sockets.by_name["stdin"]
+    def connect(self, sockets: Sockets | None) -> None:
+        """Use these sockets from now on. A new kernel has none."""
+        self.kernel.stdin_socket = sockets and sockets.by_name["stdin"]
+        if sockets is not None:
+            self._session.sockets, self._session.key = sockets, sockets.key
+
+    def handle_from_host(self, request: dict[str, Any]) -> None:
+        """Answer an `execute_request` that came over the link. The reply follows the output through the pipe."""
+        self._dispatch(None, [], {**request, "msg_type": "execute_request"})
 
     def handle(self, channel: str, frames: list[bytes]) -> None:
+        """Answer what came on one of the sockets."""
         socket = self._session.sockets.by_name[channel]
         if channel == "hb":
             socket.send_multipart(frames)
@@ -172,7 +190,9 @@ class Interpreter:
         kind = request["msg_type"]
         self.kernel.set_parent(idents, request, "shell")
         self._publish("status", {"execution_state": "busy"}, request)
-        if kind == "execute_request":
+        if socket is None:
+            self._publish("execute_reply", self._execute(request), request)
+        elif kind == "execute_request":
             reply = wire.compose(
                 self._session.session, "execute_reply", self._execute(request), parent=request
             )

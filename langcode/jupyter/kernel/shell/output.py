@@ -4,7 +4,7 @@ A write to a pipe is done when it returns. So output survives a crash in the nex
 a long C call, keeps its place among what subprocesses write, and waits for a busy host instead of being
 dropped. ZeroMQ's iopub socket has none of those properties, and is left for other Jupyter clients.
 
-Standard output goes as it is. Standard error and iopub messages go between its bytes as frames: the
+Standard output goes as it is. Standard error, iopub messages and replies go between its bytes as frames: the
 kernel's random mark, a kind, a two-byte length and the payload, in one write small enough to be atomic.
 """
 
@@ -21,6 +21,7 @@ from typing import Any
 MARK_BYTES = 8
 HEADER_BYTES = MARK_BYTES + 3
 STDERR, MESSAGE, MESSAGE_START, MESSAGE_MIDDLE, MESSAGE_END = b"e=[+]"
+REPLY_START = b'{"msg_type": "execute_reply"'
 
 _PAYLOAD_BYTES = select.PIPE_BUF - HEADER_BYTES
 _ENCODE_CHARS = 1 << 20
@@ -37,9 +38,13 @@ class OutputPipe:
         self._pid = 0
 
     def connect(self, descriptor: int, mark: bytes) -> None:
+        """Write to the host from this process, and frame messages with `mark`."""
         self.descriptor, self._mark, self._pid = descriptor, mark, getpid()
         self._lock = threading.RLock()
         self.echo = None
+
+    def disconnect(self) -> None:
+        self.descriptor, self._mark, self._pid = 1, b"", 0
 
     @property
     def is_ours(self) -> bool:

@@ -13,11 +13,28 @@ import zmq
 from ..forking import descriptors
 
 _KINDS = {"shell": zmq.ROUTER, "control": zmq.ROUTER, "stdin": zmq.ROUTER, "iopub": zmq.XPUB, "hb": zmq.REP}
+_DESCRIPTORS = 24
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
+def _check_room() -> None:
+    """ZeroMQ aborts the process if it cannot have its descriptors or its two threads."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(_DESCRIPTORS):
+            stack.callback(os.close, os.dup(1))
+        done = threading.Event()
+        for _ in range(2):
+            thread = threading.Thread(target=done.wait)
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(done.set)
+
+
 class Sockets:
+    """Binds them as a connection file says. Raises if they cannot be had."""
+
     def __init__(self, connection_file: str) -> None:
+        _check_room()
         with open(connection_file) as file:
             info = json.load(file)
         self.key: bytes = info["key"].encode()
@@ -28,21 +45,29 @@ class Sockets:
         before = descriptors.list_open()
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, 8)
-        for name, kind in _KINDS.items():
-            channel = self.by_name[name] = self._context.socket(kind)
-            if info.get("curve_secretkey"):
-                channel.curve_secretkey = info["curve_secretkey"].encode()
-                channel.curve_server = True
-            ip, port = info["ip"], info[f"{name}_port"]
-            is_ipc = info["transport"] == "ipc"
-            channel.bind(f"ipc://{ip}-{port}" if is_ipc else f"tcp://{ip}:{port}")
-            self._addresses.add(f"{ip}-{port}" if is_ipc else (ip, port))
+        try:
+            for name, kind in _KINDS.items():
+                self._bind(name, kind, info)
+        except BaseException:
+            self._context.destroy(linger=0)
+            raise
         self._made = descriptors.list_open() - before
         self._served = [(name, self.by_name[name]) for name in ("shell", "control", "iopub", "hb")]
         self.signals: list[int] = [channel.getsockopt(zmq.FD) for _, channel in self._served]
         """Descriptors to wait on once `receive` has given nothing."""
 
+    def _bind(self, name: str, kind: int, info: dict[str, Any]) -> None:
+        channel = self.by_name[name] = self._context.socket(kind)
+        if info.get("curve_secretkey"):
+            channel.curve_secretkey = info["curve_secretkey"].encode()
+            channel.curve_server = True
+        ip, port = info["ip"], info[f"{name}_port"]
+        is_ipc = info["transport"] == "ipc"
+        channel.bind(f"ipc://{ip}-{port}" if is_ipc else f"tcp://{ip}:{port}")
+        self._addresses.add(f"{ip}-{port}" if is_ipc else (ip, port))
+
     def receive(self) -> tuple[str, list[bytes]] | None:
+        """Return a channel's name and a message that is waiting on it, if there is one."""
         with self.lock:
             for name, channel in self._served:
                 if channel.get(_EVENTS) & _POLLIN:
