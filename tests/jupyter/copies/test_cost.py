@@ -39,7 +39,8 @@ def test_what_no_cell_could_reach_is_not_read_again(first, copier, setup, then):
     for cell in ("x = 1", "1 + 1", "def f(n): return [n]", "if __name__ == '__main__': y = f(x)"):
         run(first, cell)
         first.variables()
-        copy = copier.take(first)
+        copier.release(copier.take(first))
+    copy = copier.take(first)
     run(first, "x = 2")
     copier.restore(first, copy)
     assert run(first, "sys.pickled, x") == "(1, 1)"
@@ -92,4 +93,6 @@ def test_each_buffer_is_stored_once_and_goes_with_its_last_copy(first, copier):
     copier.restore(first, copies[0])
     assert run(first, "int(big[5]), n") == "(5, 0)"
     copier.release(copies[0])
+    run(first, "del big, twin")
+    copier.take(first)
     assert copier.copies.store.size < 0.05 * one

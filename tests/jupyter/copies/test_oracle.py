@@ -133,7 +133,7 @@ def sessions(tmp_path_factory):
             yield subject, other
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 12))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 12))])
 def test_a_copy_is_what_a_fork_is(sessions, copier, seed):
     """The subject itself is never looked into, since that would count as mentioning every variable."""
     subject, other = sessions

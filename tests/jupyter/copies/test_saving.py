@@ -2,9 +2,10 @@
 
 import json
 import os
+import struct
 import subprocess
 import sys
-import zipfile
+import zlib
 from pathlib import Path
 
 import pytest
@@ -25,12 +26,16 @@ box = Box()
 """
 
 
+def split(path):
+    content = path.read_bytes()
+    length, _ = struct.unpack("<QI", content[-12:])
+    return content[: -12 - length], json.loads(content[-12 - length : -12])
+
+
 def rewritten(path, **fields):
-    with zipfile.ZipFile(path) as archive:
-        manifest, data = json.loads(archive.read("manifest.json")), archive.read("data")
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("data", data)
-        archive.writestr("manifest.json", json.dumps(manifest | fields))
+    data, manifest = split(path)
+    text = json.dumps(manifest | fields).encode()
+    path.write_bytes(data + text + struct.pack("<QI", len(text), zlib.crc32(text)))
 
 
 def test_a_state_moves_between_kinds_of_kernel(anywhere, second, tmp_path):
@@ -50,7 +55,7 @@ def test_a_state_moves_between_kinds_of_kernel(anywhere, second, tmp_path):
 def test_a_new_session_saves_only_what_cells_made(jupyter, tmp_path):
     run(jupyter, "x = 1")
     jupyter.save(tmp_path / "a.state")
-    manifest = json.loads(zipfile.Path(tmp_path / "a.state", "manifest.json").read_text())
+    _, manifest = split(tmp_path / "a.state")
     assert (manifest["type"], manifest["version"]) == ("langcode.state", 1)
     assert [name for record in manifest["records"] for name in record["names"]] == ["x"]
 
@@ -81,6 +86,34 @@ def test_a_bad_file_changes_nothing(first, tmp_path, spoil, message):
     with pytest.raises(DataError, match=message):
         first.load(tmp_path / "a.state")
     assert run(first, "rate, box.area(), 'view' in dir()") == "(7, 0, False)"
+
+
+def test_damage_is_found_on_every_kind_of_kernel(anywhere, tmp_path):
+    run(anywhere, "text = 'a' * 5_000_000")
+    anywhere.save(tmp_path / "a.state")
+    flip(tmp_path / "a.state")
+    run(anywhere, "text = 'kept'")
+    with pytest.raises(DataError, match="damaged"):
+        anywhere.load(tmp_path / "a.state")
+    assert anywhere.get("text") == "kept"
+
+
+def test_version_1_of_data_opens(first):
+    assert first.load(FIXTURES / "data-v1.state") == {"log": "it holds an open file"}
+    run(first, "view[1] = -1")
+    shown = run(
+        first, "alias is rows, rows, whole[:3].tolist(), int(whole.sum()), file.closed, math.floor(1.5)"
+    )
+    assert shown == "(True, [1, 'é', {'a': (2.5, None)}], [0, 1, -1], 199989997, True, 1)"
+
+
+def test_version_1_of_code_opens_in_the_python_that_wrote_it(first):
+    if first.evaluate("list(__import__('sys').version_info[:2])") != [3, 11]:
+        with pytest.raises(DataError, match=r"CPython 3\.11"):
+            first.load(FIXTURES / "code-v1.state")
+        return
+    assert first.load(FIXTURES / "code-v1.state") == {}
+    assert run(first, "rate = 5\nbox.area(), count(), count(), fib(20)") == "(10, 1, 2, 6765)"
 
 
 def test_data_alone_loads_in_another_python(first, second, tmp_path):

@@ -110,7 +110,8 @@ def write():
         "write() and list(frame.a[:3]) == [0, 1, 2] and frame.d[0] == pd.Timestamp(0) and frame.s[9] == 'x'",
     ),
     "polars": (
-        "import polars as pl; table = pl.DataFrame({'a': pl.int_range(6_000_000, eager=True), 's': 'x'}); lazy = table[:9].lazy()",
+        "import polars as pl\n"
+        "table = pl.DataFrame({'a': pl.int_range(6_000_000, eager=True), 's': 'x'}); lazy = table[:9].lazy()",
         "table[0, 'a'] = 5",
         "table['a'].sum() == 17_999_997_000_000 and table[:9].equals(lazy.collect())",
     ),

@@ -57,11 +57,11 @@ class Copy:
         if self.is_closed:
             raise CheckpointError("This checkpoint is closed.")
         with _failing_to("restore the variables"):
-            return await _transfer.put(session, self._manifest, self._read, self.name)
+            return await _transfer.put(session, self._manifest, self._deliver, self.name)
 
-    def _read(self, records: list[Record]) -> Iterator[bytes]:
+    async def _deliver(self, requests: Requests, records: list[Record]) -> None:
         pieces = (self._store.read(digest) for record in records for digest in record.digests)
-        return (chunk for chunk, _ in chunks(pieces))
+        await _transfer.send(requests, (chunk for chunk, _ in chunks(pieces)))
 
     async def close(self) -> None:
         """Free the space that no other copy shares. It needs no turn of the session."""
@@ -76,6 +76,8 @@ class Copies:
 
     def __init__(self) -> None:
         self.store = Store()
+        self._latest: set[str] = set()
+        """The pieces of the latest copy stay after it is closed, since the next one will need most of them."""
         self._holding: weakref.WeakKeyDictionary[Kernel, list[Copy]] = weakref.WeakKeyDictionary()
 
     async def take(self, session: Session, *, hold: bool = True) -> Copy:
@@ -91,29 +93,30 @@ class Copies:
         """
         name, used = uuid.uuid4().hex, await call_user(self.store.use_all)
 
-        def keep(listing: list[tuple[str, int]], chunk: bytes) -> None:
-            pieces, rest = {}, memoryview(chunk)
-            for digest, size in listing:
+        def keep(batch: _transfer.Batch) -> None:
+            pieces, rest = {}, memoryview(batch.chunk)
+            for digest, size in batch.pieces:
                 pieces[digest], rest = rest[:size], rest[size:]
             self.store.add({digest: piece for digest, piece in pieces.items() if digest not in used})
             used.update(pieces)
 
-        needed: set[str] = set()
+        kept: list[str] = []  # Each once for the copy, and once as the latest.
+        unneeded: set[str] = set()
         try:
             with _failing_to("copy the variables"):
                 await self.release_values(session)
-                manifest = await _transfer.take(session, keep, list(used), name if hold else None)
+                manifest = await _transfer.take(session, keep, known=list(used), copy=name if hold else None)
                 digests = {digest for record in manifest.records for digest in record.digests}
                 if not digests <= used:
                     raise ValueError("The manifest lists pieces that never arrived.")
                 copy = Copy(self.store, name, manifest, digests)
                 if hold and copy.uncopied:
                     self._holding.setdefault(await session.ready(), []).append(copy)
-                needed = digests
+                kept, unneeded, self._latest = [*digests, *digests], self._latest, digests
                 return copy
         finally:
             with anyio.CancelScope(shield=True):
-                await call_user(self.store.release, used - needed)
+                await call_user(self.store.release, [*used, *unneeded], kept)
 
     async def release_values(self, session: Session) -> None:
         """Let the kernel drop the uncopied values of closed copies. Call it before a cell: it is mostly free."""

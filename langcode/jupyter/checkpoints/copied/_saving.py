@@ -1,7 +1,7 @@
 """A session's variables in a file.
 
-The file is a ZIP archive without compression, whose checksums show damage. `manifest.json` has the format's type
-and version beside the fields of `Manifest`, and `data` has the parts of all its records, one after another.
+The file has a line that names it, the parts of all its records one after another, the manifest as JSON, and the
+manifest's length and checksum. `docs/saving.md` has the details.
 """
 
 from __future__ import annotations
@@ -9,22 +9,27 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import zipfile
+import struct
 import zlib
 from collections.abc import Iterator
+from typing import Any, BinaryIO
 
 from langcode._concurrency import call_user
 from langcode._files import replacing
 from langcode._stored import read_record
 from langcode.errors import DataError, UsageError, UsageTypeError
 from langcode.jupyter.checkpoints.copied import _transfer
-from langcode.jupyter.checkpoints.copied._manifest import Manifest, Record
+from langcode.jupyter.checkpoints.copied._manifest import Manifest
 from langcode.jupyter.kernel.workspace.wire import CHUNK_BYTES, Refusal
-from langcode.jupyter.workspace._requests import Session, failing_to
+from langcode.jupyter.workspace._requests import Requests, Session, failing_to
 
 _TYPE, _VERSION = "langcode.state", 1
-_MANIFEST, _DATA = "manifest.json", "data"
+_HEADER = b"langcode state\n"
+_FOOTER = struct.Struct("<QI")
+_STEP_BYTES = 256 << 20
+"""That a kernel reads in one request."""
 _MAX_MANIFEST_BYTES = 256 << 20
+_DAMAGED = "it is damaged or incomplete"
 
 
 def _checked(path: str | os.PathLike[str]) -> str:
@@ -46,13 +51,29 @@ async def save(session: Session, path: str | os.PathLike[str]) -> dict[str, str]
         WorkspaceError: The file cannot be written.
     """
     path = _checked(path)
-    with failing_to(f"save to {path!r}"), replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        with archive.open(_DATA, "w", force_zip64=True) as data:
-            manifest = await _transfer.take(session, lambda _, chunk: data.write(chunk))
-        if archive.getinfo(_DATA).file_size != manifest.size:
+    with (
+        failing_to(f"save to {path!r}"),
+        replacing(path) as file,
+        open(file.name, "rb", buffering=0) as written,
+    ):
+        file.write(_HEADER)
+        checksum = 0
+
+        def keep(batch: _transfer.Batch) -> None:
+            nonlocal checksum
+            written.seek(file.tell())
+            checksum = zlib.crc32(batch.chunk, _checksum(written, batch.written, checksum))
+            file.seek(batch.written, os.SEEK_CUR)
+            file.write(batch.chunk)
+
+        manifest = await _transfer.take(session, keep, file=file)
+        if file.tell() != len(_HEADER) + manifest.size:
             raise ValueError("The manifest does not describe the bytes that arrived.")
-        fields = {"type": _TYPE, "version": _VERSION} | manifest.to_json()
-        archive.writestr(_MANIFEST, json.dumps(fields))
+        text = json.dumps(
+            {"type": _TYPE, "version": _VERSION, "checksum": checksum} | manifest.to_json()
+        ).encode()
+        file.write(text + _FOOTER.pack(len(text), zlib.crc32(text)))
+        file.truncate()
     return manifest.uncopied
 
 
@@ -67,47 +88,83 @@ async def load(session: Session, path: str | os.PathLike[str]) -> dict[str, str]
             The kernel is then as it was.
     """
     path = _checked(path)
-    with _reading(path):
-        archive = await call_user(zipfile.ZipFile, path)
-
-    def read(_: list[Record]) -> Iterator[bytes]:
-        with _reading(path), archive.open(_DATA) as data:
-            while chunk := data.read(CHUNK_BYTES):
-                yield chunk
-
-    with archive, failing_to(f"load {path!r}"):
+    with contextlib.ExitStack() as stack, failing_to(f"load {path!r}"):
         with _reading(path):
-            manifest = await call_user(_read_manifest, archive)
+            file = stack.enter_context(open(path, "rb"))
+            manifest, checksum = await call_user(_read_manifest, file)
         try:
-            return await _transfer.put(session, manifest, read)
+            return await _transfer.put(
+                session,
+                manifest,
+                lambda requests, _: _deliver(session, requests, file, manifest.size, checksum),
+            )
         except Refusal as refusal:
             raise DataError(f"Cannot load {path!r}: {refusal}.") from None
 
 
-def _read_manifest(archive: zipfile.ZipFile) -> Manifest:
-    with archive.open(_MANIFEST) as file:
-        manifest = Manifest.from_json(read_record(file.read(_MAX_MANIFEST_BYTES), _TYPE, _VERSION))
-    if not archive.getinfo(_DATA).file_size == manifest.size <= _transfer.MAX_COPY_BYTES:
-        raise ValueError("The manifest does not describe the data.")
-    return manifest
+async def _deliver(session: Session, requests: Requests, file: BinaryIO, size: int, checksum: int) -> None:
+    """The kernel uses none of the bytes before this has returned, and so before they have been checked."""
+    source, start = await _transfer.offer(session, file), len(_HEADER)
+
+    async def kernel_reads(offset: int, count: int) -> bool:
+        return bool(await requests.ask("read", file=source, offset=start + offset, size=count))
+
+    def chunks() -> Iterator[bytes]:
+        found = 0
+        for offset in range(0, size, CHUNK_BYTES):
+            if not (chunk := file.read(min(CHUNK_BYTES, size - offset))):
+                break
+            yield chunk
+            found = zlib.crc32(chunk, found)
+        check(found)
+
+    def check(found: int) -> None:
+        if found != checksum:
+            raise Refusal(_DAMAGED)
+
+    file.seek(start)
+    if not (source and await kernel_reads(0, 0)):
+        await _transfer.send(requests, chunks())
+        return
+    async with _transfer.Background() as background:
+        background.start(_checksum, file, size, 0)
+        for offset in range(0, size, _STEP_BYTES):
+            if not await kernel_reads(offset, min(_STEP_BYTES, size - offset)):
+                raise Refusal("it was replaced while it was being read")
+        check(await background.result())
+
+
+def _checksum(file: Any, size: int, checksum: int) -> int:
+    """Carry a CRC-32 on over the file's next bytes."""
+    block = memoryview(bytearray(min(size, 1 << 20)))
+    while size and (count := file.readinto(block[:size])):
+        size, checksum = size - count, zlib.crc32(block[:count], checksum)
+    return checksum
+
+
+def _read_manifest(file: BinaryIO) -> tuple[Manifest, int]:
+    """The manifest, and the checksum of the data."""
+    if file.read(len(_HEADER)) != _HEADER:
+        raise Refusal("it is not a file that save() wrote")
+    end = file.seek(-_FOOTER.size, os.SEEK_END)
+    length, checksum = _FOOTER.unpack(file.read())
+    start = file.seek(max(end - min(length, _MAX_MANIFEST_BYTES), 0))
+    if zlib.crc32(text := file.read(end - start)) != checksum:
+        raise Refusal(_DAMAGED)
+    record = read_record(text, _TYPE, _VERSION)
+    manifest = Manifest.from_json(record)
+    if not start - len(_HEADER) == manifest.size <= _transfer.MAX_COPY_BYTES:
+        raise Refusal(_DAMAGED)
+    return manifest, record["checksum"]
 
 
 @contextlib.contextmanager
 def _reading(path: str) -> Iterator[None]:
     try:
         yield
-    except (FileNotFoundError, PermissionError) as error:
-        raise DataError(f"Cannot load {path!r}: {error.strerror}.") from error
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        OSError,
-        EOFError,
-        LookupError,
-        ValueError,
-        TypeError,
-        RuntimeError,
-    ) as error:
-        raise DataError(
-            f"Cannot load {path!r}: it is damaged, or is not a file that save() wrote."
-        ) from error
+    except DataError:
+        raise
+    except (OSError, Refusal) as error:
+        raise DataError(f"Cannot load {path!r}: {getattr(error, 'strerror', error)}.") from None
+    except (LookupError, ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise DataError(f"Cannot load {path!r}: {_DAMAGED}.") from error

@@ -69,9 +69,10 @@ class Store:
             ).fetchone()[0]
         return content
 
-    def release(self, digests: Iterable[str]) -> None:
-        """Count one user less of each piece, and delete those that have none left."""
+    def release(self, digests: Iterable[str], kept: Iterable[str] = ()) -> None:
+        """Count one user more of each of `kept` and one less of each of `digests`, and delete what has none left."""
         with contextlib.suppress(Refusal), self._opened() as database:
+            self._users.update(kept)
             for digest in digests:
                 self._users[digest] -= 1
                 if not self._users[digest]:

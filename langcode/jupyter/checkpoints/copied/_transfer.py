@@ -4,83 +4,110 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO
 
 import anyio
 
 from langcode._concurrency import call_user, core
 from langcode.jupyter.checkpoints.copied._manifest import Manifest, Record, reasons
+from langcode.jupyter.kernel.copying import host_file
 from langcode.jupyter.kernel.workspace.wire import Refusal
 from langcode.jupyter.workspace._requests import Requests, Session
 
 MAX_COPY_BYTES = 64 << 30
 
 
-class _Background:
+@dataclass(frozen=True)
+class Batch:
+    """What one request brings of a copy.
+
+    Attributes:
+        written: How many bytes the kernel has put in the file itself. They come before the chunk.
+        pieces: The digest and the length of each piece in the chunk.
+    """
+
+    written: int
+    pieces: list[tuple[str, int]]
+    chunk: bytes
+
+
+class Background:
     """Runs one call at a time in a thread, so that the host's disk works while the kernel does."""
 
     def __init__(self) -> None:
         self._running: asyncio.Future[Any] | None = None
 
     def start(self, function: Callable[..., Any], *args: Any) -> None:
-        self._running = core.spawn(self._outcome(function, *args))
+        """Begin a call. The one before it must have ended."""
 
-    @staticmethod
-    async def _outcome(function: Callable[..., Any], *args: Any) -> Any:
-        try:
-            return await call_user(function, *args)
-        except Exception as error:
-            return error
+        async def outcome() -> Any:
+            try:
+                return await call_user(function, *args)
+            except Exception as error:
+                return error
+
+        self._running = core.spawn(outcome())
 
     async def result(self) -> Any:
+        """Wait for the latest call, and return or raise as it did."""
         outcome = self._running and await asyncio.shield(self._running)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
-    @classmethod
-    @contextlib.asynccontextmanager
-    async def open(cls) -> AsyncIterator[_Background]:
-        background = cls()
-        try:
-            yield background
-        finally:  # The caller is about to close what the thread uses.
-            with anyio.CancelScope(shield=True), contextlib.suppress(Exception):
-                await background.result()
+    async def __aenter__(self) -> Background:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        # The caller is about to close what the thread uses.
+        with anyio.CancelScope(shield=True), contextlib.suppress(Exception):
+            await self.result()
 
 
 async def take(
     session: Session,
-    keep: Callable[[list[tuple[str, int]], bytes], object],
+    keep: Callable[[Batch], object],
+    *,
     known: list[str] | None = None,
     copy: str | None = None,
+    file: BinaryIO | None = None,
 ) -> Manifest:
-    """Copy the variables out. `keep` is called in a thread, with each chunk's listing of pieces and its bytes."""
-    requests, root, size = Requests(session, "copying.taking"), (await session.ready()).folder, 0
-    async with requests.transfer(), _Background.open() as background:
-        answer, chunk = await requests.fetch("begin", root=root, known=known, copy=copy)
+    """Copy the variables out, calling `keep` in a thread. The kernel may write to `file`, from its position on."""
+    requests, root = Requests(session, "copying.taking"), (await session.ready()).folder
+    target, offset = (await offer(session, file), file.tell()) if file else (None, 0)
+    async with requests.transfer(), Background() as background:
+        answer, chunk = await requests.fetch(
+            "begin", root=root, known=known, copy=copy, file=target, offset=offset
+        )
         while True:
-            if (size := size + len(chunk)) > MAX_COPY_BYTES:
+            pieces = [(str(digest), int(length)) for digest, length in answer["pieces"]]
+            batch = Batch(max(int(answer["written"]), 0), pieces, chunk)
+            if (offset := offset + batch.written + len(chunk)) > MAX_COPY_BYTES:
                 raise Refusal(f"they take more than {MAX_COPY_BYTES >> 30} GiB")
             await background.result()
-            if chunk:
-                background.start(
-                    keep, [(str(digest), int(length)) for digest, length in answer["pieces"]], chunk
-                )
+            if batch.written or chunk:
+                background.start(keep, batch)
             if answer["manifest"] is not None:
                 await background.result()
                 return Manifest.from_json(answer["manifest"])
-            answer, chunk = await requests.fetch("proceed")
+            target = None if chunk else target
+            answer, chunk = await requests.fetch("proceed", file=target, offset=offset)
+
+
+async def offer(session: Session, file: BinaryIO) -> dict[str, Any] | None:
+    """How the kernel can look for an open file, or None if it is on another machine."""
+    return host_file.describe(file) if (await session.ready()).shared_folder else None
 
 
 async def put(
     session: Session,
     manifest: Manifest,
-    read: Callable[[list[Record]], Iterator[bytes]],
+    deliver: Callable[[Requests, list[Record]], Awaitable[None]],
     copy: str | None = None,
 ) -> dict[str, str]:
-    """Put a copy in, and return what is missing. `read` gives, in a thread, the bytes of the needed records."""
+    """Put a copy in, and return what is missing. `deliver` gets the needed records' bytes to the kernel."""
     requests, root = Requests(session, "copying.restoring"), (await session.ready()).folder
 
     async def outcome(answer: Any) -> Any:
@@ -88,11 +115,16 @@ async def put(
             answer = await requests.ask("proceed")
         return answer
 
-    async with requests.transfer(), _Background.open() as background:
+    async with requests.transfer():
         answer = await outcome(await requests.ask("begin", manifest=manifest.to_json(), root=root, copy=copy))
-        chunks = read([manifest.records[index] for index in answer["needed"]])
+        await deliver(requests, [manifest.records[index] for index in answer["needed"]])
+        return reasons((await outcome(None))["missing"])
+
+
+async def send(requests: Requests, chunks: Iterator[bytes]) -> None:
+    """Deliver bytes in chunks. The iterator is advanced in a thread."""
+    async with Background() as background:
         background.start(next, chunks, None)
         while chunk := await background.result():
             background.start(next, chunks, None)
             await requests.ask("receive", chunk)
-        return reasons((await outcome(None))["missing"])

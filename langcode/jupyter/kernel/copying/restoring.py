@@ -1,7 +1,7 @@
 """Putting a copy of the variables back. `taking.py` describes its manifest.
 
-The host calls `begin`, then `proceed` until it learns which pickles are needed, `receive` with their bytes, and
-`proceed` again until the end. Nothing changes in the kernel before all the bytes have arrived.
+The host calls `begin`, then `proceed` until it learns which pickles are needed, `receive` or `read` for their
+bytes, and `proceed` again until the end. Nothing changes in the kernel before all the bytes have arrived.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from itertools import zip_longest
 from typing import Any
 
 from ..workspace.wire import Refusal
-from . import rebuilding, surroundings
+from . import host_file, rebuilding, surroundings
 from .groups import kernel_groups, variables_of
 from .mentions import EVERYTHING
 from .pickling import MAX_SECONDS, Pickling, reason_for
@@ -24,6 +24,8 @@ from .variables import get_shell, provided, user_variables
 from .watchdog import Overdue, watchdog
 
 _HUGE_BYTES = 4 << 20
+_READ_BYTES = 1 << 18
+"""Few enough to stay in the processor's cache."""
 
 Record = dict[str, Any]
 
@@ -191,6 +193,19 @@ def proceed(transfer: str) -> dict[str, Any] | None:
 def receive(transfer: str, chunk: bytes) -> None:
     """Take the next bytes of the needed records."""
     _transfers[transfer].filling.send(memoryview(chunk))
+
+
+def read(transfer: str, file: dict[str, Any], offset: int, size: int) -> bool:
+    """Take the next bytes straight from the host's file. Says whether the kernel could open it."""
+    if (opened := host_file.open_at(file, "rb", offset)) is None:
+        return False
+    with opened, memoryview(bytearray(_READ_BYTES)) as block:
+        while size:
+            if not (count := opened.readinto(block[:size])):
+                raise Refusal("it was cut short while it was being read")
+            _transfers[transfer].filling.send(block[:count])
+            size -= count
+    return True
 
 
 def abandon(transfer: str) -> None:

@@ -7,6 +7,7 @@ are cut into. The first two records have no names, and hold what `surroundings.p
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import importlib.util
 import platform
@@ -15,7 +16,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from ..workspace.wire import CHUNK_BYTES
-from . import surroundings
+from . import host_file, surroundings
 from .groups import kernel_groups, variables_of
 from .pickling import Pickled, Pickling
 from .variables import get_shell
@@ -24,6 +25,8 @@ from .watchdog import watchdog
 STEP_SECONDS = 1.0
 """After this long a request is answered, so that only a single slow value can run into the host's timeout."""
 _PIECE_BYTES = 1 << 20
+_WRITTEN_BYTES = 64 << 20
+"""In one request. The host takes their checksum during the next."""
 
 Piece = tuple[str, Any]
 """A digest and its bytes. Empty bytes are nothing to send, and only give the request a chance to end."""
@@ -57,7 +60,7 @@ def digest_of(piece: Any) -> str:
     return hashlib.sha1(piece, usedforsecurity=False).hexdigest()
 
 
-def begin(transfer: str, root: str | None, known: list[str] | None, copy: str | None) -> Any:
+def begin(transfer: str, root: str | None, known: list[str] | None, copy: str | None, **target: Any) -> Any:
     """Start a copy, and answer as `proceed` does.
 
     `known` has the digests of the pieces that the host has; None asks for all the bytes, without digests.
@@ -65,24 +68,42 @@ def begin(transfer: str, root: str | None, known: list[str] | None, copy: str | 
     """
     kernel_groups().mentions.listen()
     _transfers[transfer] = _copy(root, None if known is None else set(known), copy)
-    return proceed(transfer)
+    return proceed(transfer, **target)
 
 
-def proceed(transfer: str) -> tuple[dict[str, Any], bytes]:
-    """The next pieces' digests and sizes, with their bytes. The last answer has the manifest."""
+def proceed(transfer: str, file: dict[str, Any] | None, offset: int) -> tuple[dict[str, Any], bytes]:
+    """Give the next pieces' digests and sizes, with their bytes. The last answer has the manifest.
+
+    If the host's `file` can be written to, pieces go there instead, and the answer counts them as `written`.
+    """
     sent: list[Piece] = []
-    size, manifest, deadline = 0, None, time.monotonic() + STEP_SECONDS
-    with watchdog.running():
+    written, size, manifest, deadline = 0, 0, None, time.monotonic() + STEP_SECONDS
+    with watchdog.running(), host_file.open_at(file, "r+b", offset) or contextlib.nullcontext() as opened:
         try:
-            while size + _PIECE_BYTES <= CHUNK_BYTES and time.monotonic() < deadline:
+            while (
+                size + _PIECE_BYTES <= CHUNK_BYTES
+                and written < _WRITTEN_BYTES
+                and time.monotonic() < deadline
+            ):
                 digest, piece = next(_transfers[transfer])
-                sent += [(digest, piece)] * bool(piece)
-                size += len(piece)
+                if opened and not sent and _write(opened, piece):
+                    written += len(piece)
+                elif piece:
+                    sent.append((digest, piece))
+                    size += len(piece)
         except StopIteration as end:
             manifest = end.value
             del _transfers[transfer]
     listing = [[digest, len(piece)] for digest, piece in sent]
-    return {"pieces": listing, "manifest": manifest}, b"".join(piece for _, piece in sent)
+    return {"written": written, "pieces": listing, "manifest": manifest}, b"".join(piece for _, piece in sent)
+
+
+def _write(file: Any, piece: Any) -> bool:
+    """A failure may come from a limit on the kernel alone, so the host gets to try."""
+    try:
+        return bool(file.write(piece) == len(piece))
+    except OSError:
+        return False
 
 
 def abandon(transfer: str) -> None:
