@@ -33,7 +33,7 @@ class ProtocolCases:
 
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(run)
-            await anyio.sleep(0.3)
+            await anyio.sleep(1)
             while not results:  # A stop that comes before the cell has begun may do nothing.
                 await call_user(kernel.executor.stop_execution)  # type: ignore[attr-defined]
                 await anyio.sleep(0.3)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import _thread
 import ctypes
-import os
 import signal
 import sys
 
@@ -21,16 +20,8 @@ _UTF_8 = 65001
 
 
 def wake_on_interrupt() -> None:
-    """Make an interrupt a Ctrl-C. If others share the console, make it a SIGINT, which at least ends a sleep."""
-    if vars(parentpoller)["interrupt_main"] is not _thread.interrupt_main:
-        return
-    attached = (ctypes.c_uint32 * 2)()
-    count = ctypes.WinDLL("kernel32").GetConsoleProcessList(attached, len(attached))
-    # A virtual environment's python.exe is a launcher, which stays as the parent.
-    ours = {os.getpid(), os.getppid()} if sys.prefix != sys.base_prefix else {os.getpid()}
-    if 0 < count <= len(attached) and set(attached[:count]) <= ours:
-        use_own_console()
-    else:
+    """Make an interrupt a real SIGINT, which ends a sleep. It is safe in a console that others share."""
+    if vars(parentpoller)["interrupt_main"] is _thread.interrupt_main:
         vars(parentpoller)["interrupt_main"] = lambda: signal.raise_signal(signal.SIGINT)
 
 
