@@ -148,7 +148,7 @@ def main():
     from tokenizers import Tokenizer
 
     load = Tokenizer.from_file if options.tokenizer.endswith(".json") else Tokenizer.from_pretrained
-    tokenizer = load(options.tokenizer)
+    tokenizer = load(options.tokenizer).compile()
     compare_steps(options.steps)
     compare_tokens(options.records, lambda text: len(tokenizer.encode(text).ids))
     print(f"The tokenizer is that of {options.tokenizer}.")

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from langcode._durations import Duration, to_seconds
 from langcode.errors import CheckpointError, UsageTypeError
 from langcode.frontends._code_tool import DEFAULT_TIMEOUT
+from langcode.frontends.kernel.steps import VALUE_KEY
 from langcode.jupyter import AsyncJupyter, ExecutionResult, Jupyter
 from langcode.jupyter.adapter import ExecutorAdapter, release
 from langcode.jupyter.client import as_async
@@ -109,9 +112,10 @@ class CodeSteps(Steps):
         last = next((event for event in result.events if event.msg_type == "execute_result"), None)
         if last is None:
             return Step(result, result.text)
-        shown = str(last.data.get("text/plain", ""))
-        plain = await self.adapter.call("frontends.kernel.steps:last_value", QUERY_SECONDS)
-        return Step(result, result.text.rstrip().removesuffix(shown), plain[0] if plain else shown)
+        value = shown = str(last.data.get("text/plain", ""))
+        with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
+            value = json.loads(last.metadata[VALUE_KEY])
+        return Step(result, result.text.rstrip().removesuffix(shown), value)
 
     async def _prepare(self) -> None:
         for name, (function, description) in self._tools.items():

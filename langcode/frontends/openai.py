@@ -23,7 +23,7 @@ _Api = Literal["responses", "chat"]
 
 
 def tool_definition(api: _Api = "responses") -> Any:
-    """The `run_code` tool, for a request's `tools`."""
+    """Return the `run_code` tool, for a request's `tools`. `api` is "responses" or "chat"."""
     function = {
         "name": NAME,
         "description": DESCRIPTION,
@@ -39,10 +39,15 @@ def tool_definition(api: _Api = "responses") -> Any:
 
 
 def tool_messages(results: Mapping[str, ExecutionResult], api: _Api = "responses") -> list[Any]:
-    """The answers to one turn's calls, by call id, as messages to add to the conversation.
+    """Turn the results of one turn's calls into messages to add to the conversation.
 
-    Chat completions take no image from a tool, and no other message among a turn's tool messages.
-    So there the images come last, in one user message.
+    Args:
+        results: Each call's result, by its call id.
+        api: "responses" or "chat".
+
+    Returns:
+        One message for each call. Chat completions take no image from a tool, so there the images follow
+        in one user message.
     """
     if not isinstance(results, Mapping):
         raise UsageTypeError(f"tool_messages takes {{call_id: result}}, not {type(results).__name__}.")
@@ -65,10 +70,18 @@ def tool_messages(results: Mapping[str, ExecutionResult], api: _Api = "responses
 def run_calls(
     jupyter: Jupyter | AsyncJupyter, response: Response | ChatCompletion, timeout: Duration | None = None
 ) -> list[Any]:
-    """Run a response's `run_code` calls in order, and give their `tool_messages`. Other calls are left alone.
+    """Run a response's `run_code` calls in order. Calls of other tools are left alone.
 
-    A timeout, or arguments that cannot be read, go back to the model. `timeout` is for each cell: by default
-    the session's, or else a minute.
+    Args:
+        jupyter: The session to run them in.
+        response: What `responses.create` or `chat.completions.create` returned.
+        timeout: For each cell. Default: the session's, or else a minute.
+
+    Returns:
+        Their `tool_messages`. A timeout, or arguments that cannot be read, go back to the model in them.
+
+    Raises:
+        UsageTypeError: If `response` is neither of those.
     """
     return callers.run(arun_calls, jupyter, response, timeout)
 

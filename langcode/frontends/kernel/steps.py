@@ -15,10 +15,9 @@ from ...jupyter.kernel.workspace.wire import Refusal
 
 IMAGE_KEY = "\0image"
 """Marks a dict that stands for a picture. Its value is the mode, the size and the pixels."""
-_VALUE_CHARS = 1 << 20
+VALUE_KEY = "langcode_value"
+_VALUE_CHARS = 100_000
 _VALUE_ITEMS = 10_000
-
-_last: list[Any] = []
 
 
 class FinalAnswer(BaseException):
@@ -31,25 +30,26 @@ def prepare(namespace: dict[str, Any], tools: list[str], final: str) -> None:
     if _after_cell not in shell.events.callbacks["post_run_cell"]:
         shell.events.register("post_run_cell", _after_cell)
         shell.set_custom_exc((FinalAnswer,), lambda *_, **__: [])
+        hook = shell.displayhook
+        hook.compute_format_data = functools.partial(_with_value, hook.compute_format_data)
     for name in tools:
         vars(namespace[name])["around"] = functools.partial(_call, is_final=name == final)
 
 
-def last_value(namespace: dict[str, Any]) -> list[Any]:
-    """A list of the last cell's value if that is small and survives JSON, and otherwise an empty one."""
-    values, _last[:] = list(_last), []
+def _with_value(format_data: Callable[[Any], Any], value: Any) -> Any:
+    """The value of a cell's last expression travels with its display, if it is small and survives JSON."""
+    data, metadata = format_data(value)
     with contextlib.suppress(Exception):
-        if type(values[0]) not in (list, dict) or len(values[0]) <= _VALUE_ITEMS:
-            text = json.dumps(values, allow_nan=False)
-            return values if len(text) <= _VALUE_CHARS and json.loads(text) == values else []
-    return []
+        if type(value) not in (list, dict) or len(value) <= _VALUE_ITEMS:
+            text = json.dumps(value, allow_nan=False)
+            if len(text) <= _VALUE_CHARS and json.loads(text) == value:
+                return data, {**metadata, VALUE_KEY: text}
+    return data, metadata
 
 
 def _after_cell(result: Any) -> None:
-    if result is not None:
-        _last[:] = [result.result]
-        if isinstance(result.error_in_exec, FinalAnswer):
-            result.error_in_exec = None
+    if result is not None and isinstance(result.error_in_exec, FinalAnswer):
+        result.error_in_exec = None
 
 
 def _call(send: Callable[..., Any], args: Any, kwargs: Any, is_final: bool) -> Any:
