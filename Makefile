@@ -42,7 +42,7 @@ test-slow: $(VENV)/.for-development
 # The tools that the tests use stay at their newest, where langcode's lowest dependencies let them.
 test-lowest: $(VENV)/.for-development
 	$(BIN)/uv venv --quiet --clear --python 3.11 .venv-lowest
-	$(BIN)/uv pip compile --quiet --resolution lowest-direct --no-deps --extra all pyproject.toml > .venv-lowest/lowest.txt
+	$(BIN)/uv pip compile --quiet --resolution lowest-direct --extra all pyproject.toml > .venv-lowest/lowest.txt
 	$(INSTALL) --python .venv-lowest --constraints .venv-lowest/lowest.txt --editable ".[all]" --group test
 	.venv-lowest/bin/pytest --numprocesses 3 --dist worksteal -m "not slow" $(TESTS)
 

@@ -92,7 +92,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _reply(self, owner, body):
         api = {"/v1/responses": _responses, "/v1/chat/completions": _chat}.get(self.path.partition("?")[0])
-        if any(item["role"] == "assistant" and "type" not in item for item in body.get("input", ())):
+        if any(item.get("role") == "assistant" and "type" not in item for item in body.get("input", ())):
             return self._send(
                 400, Raw('{"error": {"message": "An item has no type."}}')
             )  # As llama.cpp does.
