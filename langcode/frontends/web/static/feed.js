@@ -7,7 +7,6 @@ const CLOSINGS = {
   idle: "The session was closed for being idle",
   shutdown: "The server was shut down",
 };
-const READERS = { csv: "read_csv", tsv: "read_table", xlsx: "read_excel", parquet: "read_parquet", json: "read_json" };
 
 function reasons(byName, what) {
   return Object.entries(byName ?? {}).map(([name, reason]) => `${name} ${what}: ${reason}`);
@@ -139,9 +138,6 @@ export class Feed {
 
   #showUpload({ path, size: bytes }) {
     const line = this.#divide(make("span", "", "Added ", make("b", "", path), `, ${size(bytes)}`));
-    const reader = READERS[path.split(".").at(-1).toLowerCase()];
-    const code = `import pandas as pd\n\ndf = pd.${reader}(${JSON.stringify(path)})\ndf.head()`;
-    if (typeof reader === "string") line.append(button("quiet", "Open with pandas", () => this.actions.edit(code, "code")));
     line.append(button("quiet", "Ask about it", () => this.actions.edit(`In ${path}, `, "chat")));
   }
 
