@@ -47,6 +47,7 @@ async function send(frame) {
   const { library } = content;
   try {
     if (library && !libraries.has(library)) {
+      frame.contentWindow?.postMessage({ html: "Drawing the chart…" }, "*");
       libraries.set(library, request("GET", `static/vendor/${library}.js`).then((response) => response.text()));
     }
     frame.contentWindow?.postMessage({ ...content, source: await libraries.get(library) }, "*");

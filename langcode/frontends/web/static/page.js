@@ -175,7 +175,8 @@ function connect() {
 
 byId("run").addEventListener("click", () => run());
 byId("preview").addEventListener("click", () => run("/preview"));
-byId("stop").addEventListener("click", stop);
+// The second half of a double click is not meant for a button that has changed since the first.
+byId("stop").addEventListener("click", ({ detail }) => detail < 2 && stop());
 byId("undo").addEventListener("click", ({ detail }) => detail < 2 && undo(feed.live.at(-1)));
 byId("restart").addEventListener("click", restart);
 byId("new").addEventListener("click", startOver);
