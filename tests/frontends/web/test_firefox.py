@@ -45,7 +45,7 @@ def firefox(tmp_path):
             port = profile / "MarionetteActivePort"
             assert eventually(lambda: port.exists() and port.read_text(), 120)
             browser = driver.Marionette("127.0.0.1", int(port.read_text()))
-            browser.start_session()
+            browser.start_session({"strictFileInteractability": False})  # The file chooser is hidden.
             browser.timeout.implicit = 90
             yield browser
             browser.delete_session()
@@ -79,7 +79,7 @@ def test_a_visit(firefox, tmp_path):
         path.unlink()
         return content
 
-    answers = iter([fenced("print(len(df))"), "- One row, so $x^2$ is 1."])
+    answers = iter([fenced("print(len(df))"), "- One row, so $x^n$ is the same."])
     (upload := tmp_path / "profile/sales.csv").write_text("region,net\nnorth,3\n")
     with serving(create_app(TOKEN, model=lambda messages: next(answers))) as url:
         firefox.navigate(f"{url}/#token={TOKEN}")
