@@ -13,9 +13,10 @@ import uvicorn
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
+from langcode.errors import DataError, UsageError
 from langcode.frontends.cli._listening import listen
 from langcode.frontends.mcp._http import HttpApp
-from langcode.frontends.mcp._kernels import Kernels
+from langcode.frontends.mcp._kernels import Kernels, read_servers
 from langcode.jupyter import JupyterServer, KernelPool
 from tests.frontends import shop
 from tests.frontends.serving import PIXEL, SHOW_PIXEL, needs_sandbox
@@ -218,7 +219,22 @@ async def test_a_cell_outlasts_its_call(address, tmp_path):
         assert "still running" in await call(client, "run_code", code="time.sleep(600)")
         assert "waiting behind" in await call(client, "run_code", code="never = 1")
         assert "stopped" in await call(client, "stop")
+        assert "still running" in await call(client, "preview", code="never = 1; time.sleep(600)")
+        assert "stopped" in await call(client, "stop")
         assert await finish(client, "'never' in dir(), 'time' in dir()") == "(False, True)"
+
+
+def test_servers_to_expose_are_commands_or_urls(tmp_path):
+    assert read_servers(["shop=python 'my shop.py'", "crm-2=http://127.0.0.1:1/mcp?a=b"], None) == {
+        "shop": {"server": ["python", "my shop.py"]},
+        "crm_2": {"server": "http://127.0.0.1:1/mcp?a=b"},
+    }
+    for flag in ("python shop.py", "shop=", "shop='", "http://127.0.0.1:1/mcp?a=b"):
+        with pytest.raises(UsageError, match="NAME=COMMAND"):
+            read_servers([flag], None)
+    (config := tmp_path / "servers.json").write_text('{"mcpServers": {"shop": {}}}')
+    with pytest.raises(DataError, match="must be JSON like"):
+        read_servers([], config)
 
 
 async def test_an_idle_kernel_is_closed_and_its_client_is_told():

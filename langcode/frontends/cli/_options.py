@@ -153,7 +153,7 @@ class KernelFlags:
             "processes": self.processes,
             "cpus": self.cpus,
         }
-        limits = {name: value for name, value in bounds.items() if value is not None}
+        limits: dict[str, Any] = {name: value for name, value in bounds.items() if value is not None}
         rest = {"limits": limits and Limits(**limits), "preload": self.preload, "cwd": cwd}
         return options | {"env": self.env, "sandbox": sandbox} | {name: it for name, it in rest.items() if it}
 
