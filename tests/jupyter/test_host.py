@@ -140,3 +140,26 @@ print(inner.run_cell("import os; os.getpid()").text)
     assert lines == ["sync", "rich", "'async'"]
     jupyter.run_cell("os._exit(1)")
     assert eventually(lambda: not is_running(int(pid)))
+
+
+def test_a_host_that_is_out_of_descriptors_says_so_and_loses_nothing():
+    output = run_host("""
+        import contextlib, os, resource
+        from langcode.errors import ResourceError
+        with Jupyter.local() as jupyter, jupyter.checkpoint() as point:
+            jupyter.run_cell("x = 1")
+            resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+            held = []
+            with contextlib.suppress(OSError):
+                while True:
+                    held.append(os.dup(1))
+            for action in (Jupyter.local, jupyter.checkpoint, lambda: jupyter.restore(point)):
+                try:
+                    action()
+                except ResourceError as error:
+                    print(isinstance(error, OSError) and "file descriptors" in str(error))
+            for descriptor in held:
+                os.close(descriptor)
+            print(jupyter.run_cell("x").text)
+    """)
+    assert output.split() == ["True", "True", "True", "1"]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from langcode._concurrency import core
+from langcode._shortage import naming_shortage
 from langcode.errors import CheckpointError, Hazard, KernelError
 from langcode.jupyter._limits import Limits
 from langcode.jupyter.backends._interface import Backend, Channel, Message
@@ -166,10 +167,8 @@ class ForkedKernel(ProcessKernel):
         super().disconnect()
 
     async def checkpoint(self, *, force: bool) -> ForkedCheckpoint:
-        try:
+        with naming_shortage():
             point = ForkedCheckpoint(self._placement)
-        except OSError as error:
-            raise CheckpointError(f"The checkpoint failed in the host: {error}.") from error
         try:
             self._link.send(
                 {"op": "checkpoint", "tag": point.process.tag, "force": force}, [point.link.far_end]
@@ -210,7 +209,8 @@ class ForkedCheckpoint(Forkable):
     async def start_kernel(self) -> ForkedKernel:
         for _ in range(ATTEMPTS):
             try:
-                return await ForkedKernel.fork_of(self, self._placement)
+                with naming_shortage():
+                    return await ForkedKernel.fork_of(self, self._placement)
             except NoForkError:
                 if not self.link.is_open:
                     raise CheckpointError(

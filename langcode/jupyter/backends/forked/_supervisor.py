@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
 import os
 import signal
@@ -143,7 +144,8 @@ class Supervisor:
     def _on_message(self, message: dict[str, Any] | None) -> None:
         if message is None:
             if self.processes:
-                tags.kill(set(self.processes))
+                with contextlib.suppress(OSError):  # The host may be out of descriptors.
+                    tags.kill(set(self.processes))
             for process in list(self.processes.values()):
                 process.on_end(Ending(None))
             while self._answers:

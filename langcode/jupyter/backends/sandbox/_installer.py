@@ -13,6 +13,7 @@ import dataclasses
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -58,7 +59,7 @@ async def fetch(
         open_now: Holds the second sandbox while it runs.
     """
     # A cell may have written these, or aimed a link anywhere, so they get no more than the cell has.
-    left = [path for path in paths if is_within(path, [target.cwd, *target.writable])]
+    left = [path for path in paths if _is_writable(path, target)]
     paths = [path for path in paths if path not in left]
     folder = tempfile.mkdtemp(dir=target.wheels)
     if not names and not paths:
@@ -69,8 +70,8 @@ async def fetch(
     local = [unquote(p.path) if p.scheme else p.geturl() for p in places if p.scheme in ("", "file")]
     local = [
         path
-        for path in (*local, *(each for each in target.interpreter.import_path if each in target.readable))
-        if os.path.isabs(path) and os.path.exists(path) and not is_within(path, target.writable)
+        for path in local
+        if os.path.isabs(path) and os.path.exists(path) and not _is_writable(path, target)
     ]
     environment = {"HOME": "/tmp", "PATH": os.defpath, "PYTHONUNBUFFERED": "1", "LANG": "C.UTF-8", **settings}
     limits = dataclasses.replace(options.limits, disk_bytes=None)
@@ -92,6 +93,12 @@ async def fetch(
     finally:
         open_now.discard(installer)
         await installer.close()
+
+
+def _is_writable(path: str, sandbox: RunningSandbox) -> bool:
+    """Whether the path, or any folder on the way to it, is one that the sandbox's cells can write."""
+    folders = [os.path.realpath(folder) for folder in (sandbox.cwd, *sandbox.writable)]
+    return any(is_within(os.path.realpath(step), folders) for step in (path, *Path(path).parents))
 
 
 def _trust(allowed: AllowedHosts, hosts: Sequence[str]) -> None:
