@@ -172,9 +172,9 @@ def test_pooled_kernels_are_fresh_and_have_folders_of_their_own(server):
             assert not exists(server, kernel_id)
 
 
-def test_time_travel_says_that_it_needs_a_local_kernel(proxied):
+def test_an_exact_checkpoint_points_to_a_copy(proxied):
     for attempt in (proxied.checkpoint, proxied.fork):
-        with pytest.raises(CheckpointError, match="remote"):
+        with pytest.raises(CheckpointError, match="exact=False"):
             attempt()
 
 

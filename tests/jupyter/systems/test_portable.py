@@ -27,11 +27,11 @@ stream = jupyter.stream_cell("import time; print('begun'); time.sleep(0.1); sum(
 next(stream)
 processes = host_processes()
 pids += [processes._watchdog.pid, *(pid for tree in processes._trees.copy() for pid in tree.pids())]
-linux_only = [name for name in sys.modules if name == "resource" and os.name == "nt" or name.startswith(
-    tuple(f"langcode.jupyter.{{part}}" for part in ("backends.forked", "backends.sandbox", "kernel.process", "kernel.forking")))]
+parts = ("backends.forked", "backends.sandbox._running", "kernel.process", "kernel.forking", "kernel.sandbox")
+linux_only = [part for part in parts if f"langcode.jupyter.{{part}}" in sys.modules]
 print(json.dumps([pids, processes.folder, linux_only]), flush=True)
 sys.stdin.read()
-"""  # noqa: E501
+"""
 
 
 def wait_until_one_is_ready():
