@@ -35,9 +35,9 @@ def changes(jupyter, setup, code, told=True):
         (ORDERS, "orders = orders[57:].assign(net=1)", ["orders: 1,200 → 1,143 rows, column `net` added"]),
         (ORDERS, "orders = orders[orders.price == '5']", ["!orders: 1,200 → 14 rows"]),
         (
-            ORDERS,
+            ORDERS + "orders = orders.astype({'price': object})",
             "orders['price'] = pd.to_numeric(orders.price, errors='coerce')",
-            ["!orders: `price` str → float64, `price` lost 1,186 of 1,200 values"],
+            ["!orders: `price` object → float64, `price` lost 1,186 of 1,200 values"],
         ),
         (
             ORDERS,

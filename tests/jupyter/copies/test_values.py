@@ -50,7 +50,7 @@ class Slim:
 class Failed(Exception):
     def __init__(self, a, b): super().__init__(f'{a} {b}'); self.a = a
 Pair = collections.namedtuple('Pair', 'a b')
-T = typing.TypeVar('T')
+T, Id = typing.TypeVar('T'), typing.NewType('Id', int) if hasattr(typing, 'ParamSpec') else int
 unit, box, red, slim, pair, failed = 3, Box(2), Colour.RED, Slim(), Pair(1, [2]), Failed(1, 2)
 slim.x = 1
 """,
@@ -79,6 +79,11 @@ def opened(): yield 4
         "del xml, environ, seed, space",
         "xml.dom.minidom and environ is sys.modules['os'].environ and seed == sys.modules['random'].seed"
         " and space is globals()",
+    ),
+    "matches": (
+        "import re; found, whole = re.search(r'(?<=a)(b+)', 'aabb'), re.fullmatch('a|ab', 'ab')",
+        "found = whole = None",
+        "found.span(1) == (2, 4) and whole[0] == 'ab'",
     ),
     "closed files": (
         "with open('note.txt', 'w') as file: pass\nimport io; memory = io.StringIO('a')",
@@ -190,10 +195,10 @@ def test_a_hostile_value_costs_only_itself(jupyter, copier):
 
 
 def test_the_folder_the_import_path_and_random_state_come_back(first, second, copier):
-    run(first, "import os, random, sys, numpy as np; os.makedirs('inner', exist_ok=True); os.chdir('inner')")
+    run(first, "import os, random, sys, numpy.random; os.makedirs('inner', exist_ok=True); os.chdir('inner')")
     run(first, "open('helper.py', 'w').write('N = 4'); sys.path.append(os.getcwd()); import helper")
     copy = copier.take(first)
-    draw = "random.random(), np.random.rand(), os.path.basename(os.getcwd()), helper.N"
+    draw = "random.random(), numpy.random.rand(), os.path.basename(os.getcwd()), helper.N"
     drawn = run(first, draw)
     run(first, "os.chdir('..')")
     run(second, "import os; os.mkdir('inner'); open('inner/helper.py', 'w').write('N = 4')")
@@ -201,6 +206,18 @@ def test_the_folder_the_import_path_and_random_state_come_back(first, second, co
         assert copier.restore(jupyter, copy) == {}
         assert run(jupyter, draw) == drawn
         run(jupyter, "os.chdir('..')")
+
+
+def test_a_figure_that_has_not_changed_stays_the_same_object(first, copier):
+    run(
+        first,
+        "import sys; from matplotlib.figure import Figure; sys.figure = figure = Figure(); figure.gca();",
+    )
+    copy = copier.take(first)
+    with first.preview("n = 1") as preview:
+        assert [change.name for change in preview.changes.variables] == ["n"]
+    copier.restore(first, copy)
+    assert run(first, "figure is sys.figure") == "True"
 
 
 def test_a_restored_function_shows_its_own_source(first, second, copier):

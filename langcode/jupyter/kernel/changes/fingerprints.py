@@ -109,6 +109,8 @@ class Fingerprint:
         is_stream = is_a(value, io.IOBase) and kind not in (io.BytesIO, io.StringIO)
         if is_stream or package_of(kind) in (*MACHINERY, "threading", "asyncio") or kind is types.ModuleType:
             return None
+        if kind is library_class("matplotlib.cbook", "CallbackRegistry"):  # Pickling it advances a counter.
+            return None
         with contextlib.suppress(Exception):
             reduced = value.__reduce_ex__(4)
             return [*reduced[1:3], *(list(items or ()) for items in reduced[3:5])]

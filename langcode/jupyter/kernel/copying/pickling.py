@@ -11,11 +11,13 @@ import copyreg
 import dis
 import functools
 import io
+import itertools
 import linecache
 import marshal
 import math
 import mmap
 import pickle
+import re
 import sys
 import time
 import types
@@ -220,6 +222,9 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             _CACHED_FUNCTION: _Pickler._reduce_cached_function,
             functools.cached_property: _Pickler._reduce_cached_property,
             library_class("numpy", "ndarray"): _Pickler._reduce_array,
+            re.Match: _Pickler._reduce_match,
+            library_class("typing", "NewType"): _Pickler._reduce_new_type,
+            library_class("matplotlib.cbook", "CallbackRegistry"): _Pickler._reduce_callbacks,
             library_class("polars", "DataFrame"): _Pickler._reduce_polars,
         }.get(kind)
 
@@ -277,6 +282,26 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         """Pickle would call `__init__` with `args`, which need not be what it takes."""
         return copyreg.__newobj__, (type(error), *error.args), vars(error)  # type: ignore[attr-defined]
 
+    def _reduce_match(self, match: Any) -> Any:
+        """Matching again at the same place gives the same groups."""
+        where = match.string, match.start(), match.endpos
+        for method in (match.re.match, match.re.fullmatch):
+            if (again := method(*where)) and again.regs == match.regs:
+                return method, where
+        return NotImplemented
+
+    def _reduce_new_type(self, new_type: Any) -> Any:
+        if is_importable(new_type):
+            return NotImplemented
+        return type(new_type), (new_type.__name__, new_type.__supertype__), vars(new_type)
+
+    def _reduce_callbacks(self, registry: Any) -> Any:
+        """Matplotlib advances a counter when it is pickled, so a figure would never seem unchanged."""
+        reduced = registry.__reduce_ex__(5)
+        if isinstance(count := reduced[2].get("_cid_gen"), int):
+            registry._cid_gen = itertools.count(count)
+        return reduced
+
     def _reduce_file(self, file: Any) -> Any:
         for name in ("stdin", "stdout", "stderr"):
             if file is getattr(sys, name):
@@ -327,8 +352,12 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
 
 
 def _as_arrow(frame: Any) -> list[Any]:
-    frame.write_ipc_stream(stream := io.BytesIO())
-    return [stream.getvalue()]
+    """Short streams, each after its length. Their memory is used again, which is quicker than getting more."""
+    blocks = []
+    for rows in frame.iter_slices(len(frame) // 20 + 1):
+        rows.write_ipc_stream(stream := io.BytesIO())
+        blocks += [stream.tell().to_bytes(8, "little"), stream.getvalue()]
+    return blocks
 
 
 def _has_own_pickling(kind: type) -> bool:

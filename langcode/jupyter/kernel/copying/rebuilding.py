@@ -80,15 +80,18 @@ def make_array(memory: Any, dtype: Any, shape: Any, strides: Any, offset: int, w
 
 
 def make_polars_frame(buffers: list[Any]) -> Any:
-    """Each buffer has some rows as an Arrow stream, and is emptied once they are read."""
+    """Each buffer has some rows as Arrow streams, each after its length, and is emptied once it is read."""
     polars, slices = import_module("polars"), []
     for buffer in buffers:
-        content = bytes(buffer)
+        start = 0
+        while start < len(buffer):
+            end = start + 8 + int.from_bytes(bytes(buffer[start : start + 8]), "little")
+            slices.append(polars.read_ipc_stream(bytes(buffer[start + 8 : end])))
+            start = end
         if isinstance(buffer, bytearray):
             buffer.clear()
         else:
             buffer.resize(0, refcheck=False)
-        slices.append(polars.read_ipc_stream(content))
     return polars.concat(slices, rechunk=False)
 
 
