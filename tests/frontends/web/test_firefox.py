@@ -110,6 +110,7 @@ def test_a_visit(firefox, tmp_path):
         assert find(".card[data-state=running] .terminal span").text == "begun"
         assert find(".cm-content").text == "a draft"
         find("#stop").click()
+        firefox.find_element("xpath", "//button[small='0 B']")
         find("#undo:enabled").click()
-        find(".card.undone")
-        assert downloaded(find(".file"), "sales.csv") == upload.read_bytes()
+        restored = firefox.find_element("xpath", f"//button[small='{upload.stat().st_size} B']")
+        assert downloaded(restored, "sales.csv") == upload.read_bytes()
