@@ -26,12 +26,14 @@ def test_review_sees_a_passing_attempt_and_can_undo_it(agent_of, jupyter, tmp_pa
 
     async def review(attempt):
         seen.append([change.name for change in (*attempt.changes.variables, *attempt.changes.files)])
+        (tmp_path / "theirs.txt").write_text("written during the review")
         return False
 
     destroy = py("import os\nrows.clear()\nos.remove('notes.txt')")
     agent, _ = agent_of(py("1 / 0"), destroy, review=review, candidates=candidates)
     result = getattr(agent, method)("Go")
     assert (result.stop_reason, result.attempts[1].failure.check) == ("rejected", "review")
+    assert result.attempts[1].files_rolled_back and (tmp_path / "theirs.txt").exists()
     assert len(seen) == 1 and {"rows", "notes.txt"} <= set(seen[0])
     assert (jupyter.get("rows"), (tmp_path / "notes.txt").read_text()) == ([1], "mine")
 

@@ -98,7 +98,9 @@ async def _roll_back(attempt: Attempt, executor: ExecutorAdapter, rollback: Roll
     attempt.files_rolled_back = getattr(rollback.point, "covers_files", False)
     if isinstance(report, RestoreReport) and str(report):
         attempt.warnings.append(str(report))
-        attempt.files_rolled_back &= not report.files_left
+        # A file that someone else wrote meanwhile is left too, and is not the attempt's.
+        own = {each.name for each in attempt.changes.files} if attempt.changes else report.files_left.keys()
+        attempt.files_rolled_back &= own.isdisjoint(report.files_left)
         changed = [change.name for change in attempt.changes.variables] if attempt.changes else []
         used = set(changed).union(*names(attempt.solution.source))
         if report.missing or used & report.uncopied.keys():
