@@ -1,11 +1,14 @@
 """`preview`, `map` and `fork(seed=)`."""
 
+import contextlib
+import sqlite3
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from langcode.errors import CheckpointError, UsageError
-from langcode.jupyter import AsyncJupyter, Change, Changes
+from langcode.jupyter import AsyncJupyter, Change, Changes, Jupyter
 from tests.jupyter.test_tracked_files import NO_FORK, run
 from tests.support.processes import KERNEL_ENV
 
@@ -17,7 +20,7 @@ def either(request, jupyter):
 
 
 def test_a_preview_shows_and_undoes_and_a_commit_does_not_run_again(either, tmp_path):
-    sent = []
+    sent, is_copied = [], not either.checkpoint(exact=False).exact
     either.expose(lambda: sent.append(1), "send")
     (tmp_path / "notes.txt").write_text("a\nb\nc\n")
     code = "rows.append(3); new = 1; del old; send(); open('notes.txt', 'w').write('a\\nB\\n'); print('done')"
@@ -31,7 +34,8 @@ def test_a_preview_shows_and_undoes_and_a_commit_does_not_run_again(either, tmp_
         assert changes.files == (
             Change("notes.txt", "changed", "3 → 2 lines", "@@ -1,3 +1,2 @@\n a\n-b\n-c\n+B"),
         )
-        assert (preview.result.text.strip(), changes.calls, changes.unknown) == ("done", ("send",), ())
+        assert (preview.result.text.strip(), changes.calls) == ("done", ("send",))
+        assert [each[:22] for each in changes.unknown] == ["Changes inside modules"] * is_copied
         assert (either.get("rows"), (tmp_path / "notes.txt").read_text()) == ([1, 2], "a\nb\nc\n")
         assert str(preview.commit()) == ""
         with pytest.raises(CheckpointError, match="committed already"):
@@ -43,6 +47,7 @@ def test_a_preview_shows_and_undoes_and_a_commit_does_not_run_again(either, tmp_
 
 def test_a_preview_that_crashes_or_times_out_leaves_the_session_as_it_was(either, tmp_path):
     crashed = either.preview("rows.clear(); open('half', 'w').close(); import os; os._exit(1)")
+    assert [change.name for change in crashed.changes.files] == ["half"]
     assert (crashed.result.status, crashed.result.state_lost) == ("died", False)
     with pytest.raises(CheckpointError, match="kernel was lost"):
         crashed.commit()
@@ -70,6 +75,42 @@ def test_a_preview_and_a_map_can_be_stopped(jupyter):
     assert jupyter.map(["1"])[0].status == "ok"
 
 
+def test_a_database_that_a_previewed_cell_leaves_open_goes_back(either, tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "shop.db")) as db:
+        db.execute("create table t as select 1 as n")
+    before = (tmp_path / "shop.db").read_bytes()
+    code = "import sqlite3; db = sqlite3.connect('shop.db'); db.execute('delete from t'); db.commit(); db"
+    preview = either.preview(code)
+    assert (preview.report.files_left, (tmp_path / "shop.db").read_bytes()) == ({}, before)
+    assert list(preview.commit().missing) == ["db"]
+
+
+@pytest.mark.parametrize(
+    "call", [Jupyter.preview, lambda jupyter, code: jupyter.map([code] * 9)], ids=["preview", "map"]
+)
+def test_closing_in_the_middle_undoes_the_files_first(tmp_path, call):
+    (tmp_path / "work.txt").touch()
+    jupyter = Jupyter.local(KERNEL_ENV, cwd=tmp_path, track_files=True)
+    started = threading.Event()
+    jupyter.expose(started.set, "started")
+    with ThreadPoolExecutor() as threads:
+        threads.submit(call, jupyter, "import os, time; os.remove('work.txt'); started(); time.sleep(600)")
+        started.wait()
+        jupyter.close()
+        assert (tmp_path / "work.txt").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "lost"),
+    [("rm -r .git", ".git"), ("mv src other", "src/.git"), ("touch src/pyvenv.cfg", "src")],
+)
+def test_the_loss_of_what_is_not_tracked_is_told(jupyter, tmp_path, command, lost):
+    run(jupyter, "!mkdir -p .git src/.git; touch src/main.py")
+    preview = jupyter.preview(f"!{command}")
+    assert "not tracked" in preview.report.files_left[lost]
+    assert "Nothing changed" not in str(preview.changes)
+
+
 def test_changes_show_as_text_whatever_they_hold():
     changes = Changes(files=(Change("<b>\x1b[2J\udce9.txt", "added", "added, 1 line", "+<script>"),))
     assert str(changes) == "Files\n  + <b>[2J\\udce9.txt: added, 1 line\n      +<script>"
@@ -81,6 +122,7 @@ def test_map_keeps_order_and_each_cells_fate_is_its_own(either):
     cells = ["rows.append(3); rows", "import os; os._exit(1)", "while True: pass", "rows"]
     results = either.map(cells, timeout=1_000)
     assert [result.status for result in results] == ["ok", "died", "timeout", "ok"]
+    assert not results[1].state_lost
     assert (results[0].text, results[3].text, run(either, "rows")) == ("[1, 2, 3]", "[1, 2]", "[1, 2]")
 
 

@@ -12,6 +12,7 @@ import pytest
 from langcode import jupyter as executor
 from langcode.errors import CheckpointError, UsageError
 from langcode.jupyter import FileTracking, Jupyter, Sandbox
+from langcode.jupyter.kernel.folder.directory import Directory
 from tests.support.processes import KERNEL_ENV
 
 NO_FORK = "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()"
@@ -167,6 +168,18 @@ def test_nothing_outside_the_folder_is_touched(jupyter, folder, trick):
     run(jupyter, f"import os, shutil; {trick}")
     jupyter.restore(point)
     assert listing(folder.parent) == before
+
+
+def test_what_a_cell_did_in_a_folder_before_locking_it_goes_back(jupyter, folder, monkeypatch):
+    def names_unless_locked(directory):  # As for anyone but root.
+        if not os.fstat(directory.descriptor).st_mode & stat.S_IRUSR:
+            raise PermissionError
+        return os.listdir(directory.descriptor)
+
+    monkeypatch.setattr(Directory, "names", names_unless_locked)
+    before, point = listing(folder), jupyter.checkpoint()
+    run(jupyter, "!echo changed > sub/data.bin; chmod 000 sub")
+    assert (str(jupyter.restore(point)), listing(folder)) == ("", before)
 
 
 def test_a_folder_that_became_a_link_is_not_followed(jupyter, folder):

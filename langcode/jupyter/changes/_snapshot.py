@@ -64,9 +64,9 @@ async def changes_since(before: Snapshot, call: Call, session: Session | None = 
     else:
         try:
             async with session.folder.turn():
-                files, refusal = await session.folder.changes(before.files)
+                files, unseen = await session.folder.changes(before.files)
         except CheckpointError as error:
-            refusal = str(error)
-        unknown += [refusal] if refusal else []
+            unseen = [str(error)]
+        unknown += unseen
     calls = session.functions.calls_made - before.calls if session else ()
     return Changes(tuple(variables), tuple(files), tuple(calls), tuple(unknown))

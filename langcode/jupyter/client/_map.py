@@ -73,8 +73,10 @@ async def _branching_point(session: Session) -> Checkpoint:
 async def _run_on_fork(session: Session, point: Checkpoint, cell: Cell, seed: int) -> ExecutionResult:
     if cell.stopping:
         return cell.conclude(["The cell was stopped before it began."], state_lost=False)
-    branch = await session.branch(state_of(point), seed, recover=False)
-    try:
-        return await branch.run_now(cell)
-    finally:
-        await branch.close()
+    with session.finishing_before_close(cell):
+        branch = await session.branch(state_of(point), seed, recover=False)
+        branch.is_disposable = True
+        try:
+            return await branch.run_now(cell)
+        finally:
+            await branch.close()

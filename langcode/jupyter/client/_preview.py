@@ -17,6 +17,10 @@ from langcode.jupyter.session._cell import Cell
 from langcode.jupyter.session._saved import RestoreReport, list_reasons
 from langcode.jupyter.session._session import Session
 
+_BEYOND_A_COPY = (
+    "Changes inside modules, and any threads or processes that the cell started, are not undone here."
+)
+
 
 @dataclasses.dataclass
 class Outcome:
@@ -32,34 +36,55 @@ class Outcome:
 
 async def try_cell(session: Session, cell: Cell, *, files: bool) -> Outcome:
     """Run a cell in the session's turn, and go back to the state before it, whatever happens."""
-    with await take_checkpoint(session, exact=False, force=False, files=files) as before:
+    with (
+        session.finishing_before_close(cell),
+        await take_checkpoint(session, exact=False, force=False, files=files) as before,
+    ):
         start = state_of(before)
         snapshot = await take_snapshot(session.call, cell.code, session, start.files)
         session.undo_point = start
         try:
             result = await session.run_now(cell)
             after: Checkpoint | str = "The cell's kernel was lost, so it left no state."
-            if cell.loss is None and not cell.is_stuck:
+            changes, lost = Changes(unknown=("The cell could not be stopped.",)), dict[str, str]()
+            if cell.lost_its_kernel or not cell.is_stuck:
                 changes = await changes_since(snapshot, session.call, session)
-                try:
-                    after = await take_checkpoint(session, exact=False, force=False, files=files)
-                except CheckpointError as error:
-                    after = str(error)
-            else:
-                changes = Changes(
-                    calls=tuple(session.functions.calls_made - snapshot.calls), unknown=(str(after),)
-                )
+            if cell.loss is None and not cell.is_stuck:
+                after, lost = await _keep_outcome(session, before)
         finally:
             with anyio.CancelScope(shield=True):
                 session.undo_point = None
                 report = await session.restore(start)
-    remarks = [str(report)] if str(report) else []
-    if isinstance(after, Checkpoint) and (
-        lost := {k: v for k, v in after.uncopied.items() if k not in before.uncopied}
-    ):
-        remarks.append(f"These could not be copied, so a commit would lack them: {list_reasons(lost)}.")
-    changes = dataclasses.replace(changes, unknown=(*changes.unknown, *remarks))
-    return Outcome(result, changes, report, after, session.version)
+    remarks = [
+        after if isinstance(after, str) else "",
+        "" if before.exact else _BEYOND_A_COPY,
+        str(report),
+        f"These could not be copied, so a commit would lack them: {list_reasons(lost)}." if lost else "",
+    ]
+    unknown = [sentence for sentence in (*changes.unknown, *remarks) if sentence]
+    unknown = [each for each in unknown if not any(each != other and each in other for other in unknown)]
+    return Outcome(
+        result,
+        dataclasses.replace(changes, unknown=tuple(dict.fromkeys(unknown))),
+        report,
+        after,
+        session.version,
+    )
+
+
+async def _keep_outcome(session: Session, before: Checkpoint) -> tuple[Checkpoint | str, dict[str, str]]:
+    """Also returns the variables that a commit would lack. A file that the cell left open must close, to go back."""
+    try:
+        after = await take_checkpoint(session, exact=False, force=False, files=before.covers_files)
+    except CheckpointError as error:
+        return str(error), {}
+    if not after.uncopied:
+        return after, {}
+    copy, earlier = (getattr(state_of(point).variables, "name", None) for point in (after, before))
+    dropped = await session.call(
+        "jupyter.kernel.copying.holding:hold_only_earlier", {"copy": copy, "earlier": earlier}
+    )
+    return after, {name: reason for name, reason in after.uncopied.items() if name in dropped}
 
 
 class _Preview:

@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import dataclasses
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 import anyio
@@ -33,6 +33,7 @@ T = TypeVar("T")
 
 _RECOVERY_FORK_SECONDS = 5
 """The next cell waits for this, and a kernel that a background task is blocking never answers."""
+_UNDO_SECONDS = 30
 _RUNS_CODE = "__import__('IPython').get_ipython().run_cell('None').raise_error()"
 
 
@@ -52,6 +53,9 @@ class Session(KernelHolder):
         """Goes up with everything that may change the variables."""
         self.undo_point: SavedState | None = None
         """While it is set, a lost kernel goes back to this, and not to the recovery point."""
+        self.is_disposable = False
+        """Whether it is closed after one cell, so that losing its kernel loses nothing."""
+        self._unfinished: set[asyncio.Future[None]] = set()
         self._copies: Copies = parent._copies if parent else Copies()
         self._recovery_point: SavedState | None = None
         self._recovery_version = -1
@@ -102,7 +106,7 @@ class Session(KernelHolder):
             cell.lost_its_kernel = await self._settle(cell)
             if self._recovered is None:
                 self.version += 1
-            elif self._recovered.files is not None:
+            elif self._recovered.files is not None and self.undo_point is None:
                 self._tell(RestoreReport(files_left=await self.folder.restore(self._recovered.files)))
         if self.folder.shared_files:
             self._notes.append(
@@ -206,7 +210,10 @@ class Session(KernelHolder):
             self._start_over(state.transcript)
             if mark is not None:
                 with anyio.CancelScope(shield=True):
-                    report = dataclasses.replace(report, files_left=await self.folder.restore(mark))
+                    report = dataclasses.replace(
+                        report,
+                        files_left=await self.folder.restore(mark, let_go=isinstance(state.variables, Copy)),
+                    )
         log.info("Session %s restored a checkpoint.", self.id)
         return report
 
@@ -279,6 +286,9 @@ class Session(KernelHolder):
         self._recovery_point, self._recovery_version = None, -1
 
     async def _after_loss(self, cause: str) -> None:
+        if self.is_disposable:
+            self._notes.append(f"{cause}.")
+            return
         point, refusal = self.undo_point or self._recovery_point, self._recovery_refusal
         if point is not None and not self._closing:
             is_behind = point is self._recovery_point and (refusal or self._recovery_version != self.version)
@@ -325,7 +335,24 @@ class Session(KernelHolder):
 
     # The end
 
+    @contextlib.contextmanager
+    def finishing_before_close(self, cell: Cell) -> Iterator[None]:
+        """For work that has to undo `cell`. `close` stops the cell, and gives the block a moment to end."""
+        self._unfinished.add(ended := core.loop.create_future())
+        try:
+            with self._stoppable(cell):
+                yield
+        finally:
+            self._unfinished.discard(ended)
+            ended.set_result(None)
+
     async def close(self) -> None:
+        if self._closing is None:
+            for cell in list(self.side_cells):
+                cell.stop()
+            if self._unfinished:
+                with anyio.CancelScope(shield=True):
+                    await asyncio.wait(self._unfinished, timeout=_UNDO_SECONDS)
         if self._closing is None:
             self._closing = core.spawn(self._close())
         with anyio.CancelScope(shield=True):

@@ -19,6 +19,8 @@ from langcode.jupyter.workspace._requests import Session
 
 _OUTSIDE = "it was changed outside this session's cells"
 _MOVED_IN = "it was moved here from where files are not tracked, and may be the only copy"
+UNTRACKED = "it is not tracked, and a cell removed, moved or hid it"
+_CACHES = ("__pycache__", "_cache", ".ipynb_checkpoints")
 _OPEN = "the kernel has it open for writing"
 
 
@@ -38,7 +40,9 @@ class Entry:
 class Mark:
     """A moment in the folder's history, as its difference from the present. It lasts while it is referred to."""
 
-    def __init__(self) -> None:
+    def __init__(self, excluded: set[str]) -> None:
+        self.excluded = excluded
+        """The paths that were there and are not tracked. They cannot be put back, but their loss can be told."""
         self.earlier: dict[str, Entry | None] = {}
         """For each path that cells have changed since, what was there."""
         self.left: dict[str, str] = {}
@@ -54,17 +58,20 @@ class History:
         self.marks: weakref.WeakSet[Mark] = weakref.WeakSet()
         self.refusal: str | None = None
         """Why the last scan gives no basis for a new mark."""
+        self.unreadable: set[str] = set()
+        """The folders that the last scan was not allowed to look into."""
         self._options = options
         defaults = DEFAULT_EXCLUDES if options.default_excludes else ()
         self._exclude = [*defaults, *options.exclude, *disk.store_within]
         self._stamps: dict[str, Sequence[int]] = {}
         self._stored: set[str] = set()
+        self._excluded: set[str] = set()
         self._scanned_at = 0.0
         self._is_behind = self._is_oversized = False
 
     def mark(self) -> Mark:
         """The present, as of the last scan."""
-        self.marks.add(mark := Mark())
+        self.marks.add(mark := Mark(self._excluded))
         return mark
 
     async def scan(self, session: Session, *, by_cells: bool) -> None:
@@ -84,8 +91,19 @@ class History:
         if "refusal" in found:
             raise CheckpointError(self._explain(found["refusal"]))
         stamps, skipped = found["stamps"], tuple(found["skipped"])
+        excluded = {path for path in found["excluded"] if not path.endswith(_CACHES)}
+        if by_cells:
+            # A folder of tracked files that has become a virtual environment, say.
+            new = [prefix for prefix in skipped if prefix[:-1] in excluded - self._excluded]
+            hidden = {prefix[:-1] for prefix in new if any(path.startswith(prefix) for path in self._stamps)}
+            for mark in self.marks:
+                mark.left |= dict.fromkeys((self._excluded - excluded) & mark.excluded | hidden, UNTRACKED)
+        self._excluded = excluded
+        self.unreadable = {prefix[:-1] for prefix in skipped} - {*found["excluded"]}
         if skipped:  # What cannot be seen has not thereby been deleted.
-            stamps = {path: stamp for path, stamp in self._stamps.items() if path.startswith(skipped)} | stamps
+            stamps = {
+                path: stamp for path, stamp in self._stamps.items() if path.startswith(skipped)
+            } | stamps
         if stamps != self._stamps or self._is_oversized:
             self._is_oversized = sum(stamp[1] for stamp in stamps.values()) > options.max_bytes
             await self._take_in(session, stamps, by_cells=by_cells)
@@ -102,7 +120,9 @@ class History:
     async def _take_in(self, session: Session, stamps: dict[str, Sequence[int]], *, by_cells: bool) -> None:
         changed = [path for path, stamp in stamps.items() if self._stamps.get(path) != stamp]
         # Those that could not be stored last time get another try.
-        retried = {path for path, entry in self.entries.items() if entry.refusal and path in stamps} - {*changed}
+        retried = {path for path, entry in self.entries.items() if entry.refusal and path in stamps} - {
+            *changed
+        }
         readable = [path for path in (*changed, *retried) if _has_content(stamps[path][0])]
         kept: dict[str, Any] = {}
         if readable and not self._is_oversized:
@@ -113,8 +133,12 @@ class History:
             self._record(path, None, None if by_cells else _OUTSIDE)
         for path in changed:
             stamp, answer = stamps[path], kept.get(path, {})
-            is_moved_in = stamp[3] not in inodes and (answer.get("born") or self._scanned_at) < self._scanned_at
-            self._record(path, _entry(stamp, answer), (_MOVED_IN if is_moved_in else None) if by_cells else _OUTSIDE)
+            is_moved_in = (
+                stamp[3] not in inodes and (answer.get("born") or self._scanned_at) < self._scanned_at
+            )
+            self._record(
+                path, _entry(stamp, answer), (_MOVED_IN if is_moved_in else None) if by_cells else _OUTSIDE
+            )
         for path in retried:
             self.entries[path] = _entry(stamps[path], kept.get(path, {}))
         self._stamps = stamps
@@ -159,7 +183,9 @@ class History:
         if steps:
             disk, entries = self.disk, dict(mark.earlier)
             try:
-                done = await disk.call(session, "restoring:restore", root=disk.root, store=disk.store, steps=steps)
+                done = await disk.call(
+                    session, "restoring:restore", root=disk.root, store=disk.store, steps=steps
+                )
             except CheckpointError as error:
                 done = {"stamps": {}, "left": dict.fromkeys(steps, str(error))}
             left |= done["left"]

@@ -18,7 +18,7 @@ from langcode.errors import CheckpointError, KernelError
 from langcode.jupyter.changes._records import Change
 from langcode.jupyter.checkpoints.folder._describe import describe_changes
 from langcode.jupyter.checkpoints.folder._disk import Disk
-from langcode.jupyter.checkpoints.folder._history import History, Mark
+from langcode.jupyter.checkpoints.folder._history import UNTRACKED, History, Mark
 from langcode.jupyter.checkpoints.folder._options import FileTracking
 from langcode.jupyter.workspace._requests import Session
 
@@ -102,27 +102,42 @@ class SessionFolder:
             raise CheckpointError(history.refusal)
         return history.mark()
 
-    async def restore(self, mark: Mark) -> dict[str, str]:
-        """In a turn: undo what cells did since the mark. Returns the reason for each path that was left."""
+    async def restore(self, mark: Mark, *, let_go: bool = False) -> dict[str, str]:
+        """In a turn: undo what cells did since the mark. Returns the reason for each path that was left.
+
+        With `let_go`, a file that is open only because an old traceback or output refers to it is closed first.
+        """
         history = await self._catch_up()
-        await self.note_open_files(mark)
+        await self.note_open_files(mark, let_go=let_go)
         # A file that cells made since the mark goes even if it is open, unless a fork is just making way.
         in_use = {path for path in self._open if mark.earlier.get(path) or self._is_guest}
         in_use.update(*(user._open for user in self._shared.users if user is not self))
-        return await self._whole(history.restore(self._session, mark, in_use))
+        locked = history.unreadable & mark.earlier.keys()
+        left = await self._whole(history.restore(self._session, mark, in_use))
+        if (
+            locked - left.keys()
+        ):  # Only now can it be seen what cells did in those folders before they locked them.
+            self._cells_ran = True
+            return await self.restore(mark, let_go=let_go)
+        return left
 
-    async def changes(self, mark: Mark) -> tuple[list[Change], str | None]:
+    async def changes(self, mark: Mark) -> tuple[list[Change], list[str]]:
         """In a turn: what cells did since the mark, and why that may not be all."""
         history = await self._catch_up()
-        return await describe_changes(self._session, history, mark), history.refusal
+        unknown = [history.refusal] if history.refusal else []
+        if lost := sorted(path for path, reason in mark.left.items() if reason == UNTRACKED):
+            unknown.append(
+                f"These are not tracked, and were removed, moved or hidden for good: {', '.join(lost[:10])}."
+            )
+        return await describe_changes(self._session, history, mark), unknown
 
-    async def note_open_files(self, mark: Mark | None = None) -> None:
+    async def note_open_files(self, mark: Mark | None = None, *, let_go: bool = False) -> None:
         """Ask the kernel which files it is writing, of those changed since the mark or else of all."""
         history = self._shared.history
         if history is not None and (
             paths := [*(history.entries if mark is None else mark.earlier), *self._open]
         ):
-            arguments = {"root": history.disk.root, "paths": paths}
+            arguments = {"root": history.disk.root, "paths": paths, "let_go": let_go}
             with contextlib.suppress(KernelError):
                 self._open = set(
                     await self._session.call("jupyter.kernel.folder.scanning:open_for_writing", arguments)

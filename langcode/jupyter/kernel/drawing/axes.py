@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .values import plain, sample
+from .values import MAX_POINTS, plain, sample
 
 MAX_CHARTS, MAX_SERIES = 20, 30
 _QUARTILES = {"min": "whislo", "q1": "q1", "median": "med", "q3": "q3", "max": "whishi"}
@@ -58,27 +58,31 @@ def _is(artist: Any, kind: str) -> bool:
     return any(each.__name__ == kind for each in type(artist).__mro__)
 
 
-def _value_reader(axis: Any) -> Callable[[Any], Any]:
-    """From a position on an axis to what it stands for: a category, a date or the number itself."""
-    if _is(axis.get_major_locator(), "FixedLocator") or _is(axis.get_major_locator(), "StrCategoryLocator"):
-        places = axis.get_majorticklocs()
-        labels = dict(zip(places, axis.get_major_formatter().format_ticks(places)))
-        if not _is(axis.get_major_formatter(), "ScalarFormatter") and all(
-            each == round(each) for each in places
-        ):
-            return lambda place: plain(labels.get(round(place), place) if place == place else None)
-    converter = axis.get_converter() if hasattr(axis, "get_converter") else axis.converter
-    if type(converter).__name__ in ("_SwitchableDateConverter", "DateConverter", "DatetimeConverter"):
-        return lambda place: plain(
-            sys.modules["matplotlib.dates"].num2date(place) if place == place else None
-        )
+def _value_reader(axis: Any, *, rounding: bool) -> Callable[[Any], Any]:
+    """From a position on an axis to what it stands for: a category, a date or the number itself.
+
+    Bars and boxes stand beside their category's tick, so they need `rounding`. Other values keep their numbers,
+    whatever the ticks say, unless the axis itself is one of categories.
+    """
+    converter = type(axis.get_converter() if hasattr(axis, "get_converter") else axis.converter).__name__
+    if converter in ("_SwitchableDateConverter", "DateConverter", "DatetimeConverter"):
+        return lambda place: plain(sys.modules["matplotlib.dates"].num2date(place))
+    if converter == "PeriodConverter" and getattr(axis, "freq", None) is not None:
+        period = sys.modules["pandas"].Period
+        return lambda place: plain(period(ordinal=round(place), freq=axis.freq).start_time)
+    if converter == "StrCategoryConverter" or (rounding and _is(axis.get_major_locator(), "FixedLocator")):
+        places, formatter = axis.get_majorticklocs(), axis.get_major_formatter()
+        labels = dict(zip(places, formatter.format_ticks(places)))
+        if not _is(formatter, "ScalarFormatter") and all(at == round(at) for at in places if labels[at]):
+            return lambda place: plain(labels.get(round(place), place))
     return plain
 
 
 class _Reader:
     def __init__(self, axes: Any) -> None:
         self._axes = axes
-        self._x, self._y = _value_reader(axes.xaxis), _value_reader(axes.yaxis)
+        self._x, self._y = (_value_reader(axis, rounding=False) for axis in (axes.xaxis, axes.yaxis))
+        self._x_name, self._y_name = (_value_reader(axis, rounding=True) for axis in (axes.xaxis, axes.yaxis))
         self._legend: dict[str, str] = {}
         """Labels by colour. seaborn labels only its legend."""
         for legend in filter(None, [axes.get_legend(), *axes.figure.legends]):
@@ -91,8 +95,7 @@ class _Reader:
 
     def read(self) -> tuple[str, list[Series]]:
         if boxes := [line.langcode_box for line in self._axes.lines if hasattr(line, "langcode_box")]:
-            is_upright = self._x is not plain or self._y is plain
-            name = self._x if is_upright else self._y
+            name = self._y_name if self._x_name is plain else self._x_name
             return "box", [
                 self._series(str(name(place)), list(_QUARTILES), figures) for place, figures in boxes
             ]
@@ -124,7 +127,12 @@ class _Reader:
             if line.get_transform() == self._axes.transData and count >= (1 if is_named else shortest):
                 kind = "scatter" if line.get_linestyle() == "None" else "line"
                 label = self._label(line, line.get_color())
-                yield kind, self._series(label, line.get_xdata(), line.get_ydata(), (self._x, self._y))
+                x = line.get_xdata()
+                # pandas draws an index of text at 0, 1, 2 and so on, and only labels the ticks.
+                is_counted = len(x) <= MAX_POINTS and [plain(each) for each in x] == list(range(len(x)))
+                names = [self._x_name(place) for place in x] if is_counted else [None]
+                x = names if all(isinstance(name, str) and name for name in names) else x
+                yield kind, self._series(label, x, line.get_ydata(), (self._x, self._y))
 
     def _bars(self) -> Iterator[tuple[str, Series]]:
         for bars in self._axes.containers:
@@ -132,7 +140,7 @@ class _Reader:
                 boxes = [(bar.get_x(), bar.get_y(), bar.get_width(), bar.get_height()) for bar in bars]
                 is_lying = getattr(bars, "orientation", None) == "horizontal"
                 boxes = [(y, x, height, width) for x, y, width, height in boxes] if is_lying else boxes
-                name = self._y if is_lying else self._x
+                name = self._y_name if is_lying else self._x_name
                 touch = all(abs(a[0] + a[2] - b[0]) <= 1e-6 * abs(a[2]) for a, b in zip(boxes, boxes[1:]))
                 kind = "histogram" if touch and len(boxes) > 1 and name is plain else "bar"
                 places, sizes = [round(box[0] + box[2] / 2, 12) for box in boxes], [box[3] for box in boxes]

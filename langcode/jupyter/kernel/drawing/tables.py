@@ -18,7 +18,7 @@ def describe(value: Any) -> dict[str, Any] | None:
         return describe(value.to_frame())
     if ("pandas", "DataFrame") in kinds:
         head = value.iloc[:MAX_ROWS, :MAX_COLUMNS]
-        if head.index.name is not None or head.index.dtype.kind not in "iu":  # Labels, and not row numbers.
+        if head.index.name is not None or list(head.index) != list(range(len(head))):  # Not just row numbers.
             head = head.reset_index(allow_duplicates=True)
         columns = [
             " ".join(filter(None, map(str, name))) if isinstance(name, tuple) else name for name in head

@@ -30,7 +30,7 @@ def locate(namespace: object, root: str | None) -> list[str]:
 
 
 def scan(namespace: object, root: str, exclude: list[str], max_files: int) -> dict[str, Any]:
-    """Return `stamps` by path, the folders that were `skipped`, and the `time`; or else a `refusal`."""
+    """Return `stamps` by path, `skipped` folders, `excluded` paths and the `time`; or else a `refusal`."""
     walk = _Walk(exclude, max_files)
     try:
         with open_root(root) as directory:
@@ -41,22 +41,31 @@ def scan(namespace: object, root: str, exclude: list[str], max_files: int) -> di
     newest = max((stamp[2 if os.name == "nt" else 4] for stamp in walk.stamps.values()), default=0) / 1e9
     if 0 < (wait := newest + _CLOCK_TICK_SECONDS - time.time()) <= _CLOCK_TICK_SECONDS:
         time.sleep(wait)
-    return {"stamps": walk.stamps, "skipped": walk.skipped, "time": time.time() - _CLOCK_TICK_SECONDS}
+    return {
+        "stamps": walk.stamps,
+        "skipped": walk.skipped,
+        "excluded": walk.excluded,
+        "time": time.time() - _CLOCK_TICK_SECONDS,
+    }
 
 
 class _Walk:
     def __init__(self, exclude: list[str], max_files: int) -> None:
         self.stamps: dict[str, tuple[int, ...]] = {}
         self.skipped: list[str] = []
+        self.excluded: list[str] = []
         self._max_files = max_files
         self._is_excluded_name = _matcher([each for each in exclude if "/" not in each])
-        self._is_excluded_path = _matcher([each.strip("/") for each in exclude if "/" in each and each[:3] != "**/"])
+        self._is_excluded_path = _matcher(
+            [each.strip("/") for each in exclude if "/" in each and each[:3] != "**/"]
+        )
         self._markers = {each[3:] for each in exclude if each[:3] == "**/"}
 
     def visit(self, directory: Directory, prefix: str, depth: int) -> None:
         names = directory.names()
         if depth and not self._markers.isdisjoint(names):
             self.skipped.append(prefix)
+            self.excluded.append(prefix[:-1])
             return
         if len(self.stamps) + len(names) > self._max_files:
             raise _TooLargeError(f"it holds more than {self._max_files:,} files")
@@ -65,6 +74,7 @@ class _Walk:
         for name in names:
             path = prefix + name
             if self._is_excluded_name(name) or self._is_excluded_path(path):
+                self.excluded.append(path)
                 continue
             try:
                 stamp = self.stamps[path] = directory.stamp(name)
@@ -83,7 +93,7 @@ def _matcher(patterns: list[str]) -> Any:
     return re.compile("|".join(map(fnmatch.translate, patterns))).match
 
 
-def open_for_writing(namespace: object, root: str, paths: list[str]) -> list[str]:
+def open_for_writing(namespace: object, root: str, paths: list[str], let_go: bool) -> list[str]:
     """In the kernel: those of the paths that it has open for writing. Windows protects such files itself."""
     if sys.platform == "win32":
         return []
@@ -103,7 +113,13 @@ def open_for_writing(namespace: object, root: str, paths: list[str]) -> list[str
                 found += [path] * ((status.st_dev, status.st_ino) in writable)
         return found
 
-    if find():  # Perhaps only the last error's traceback still refers to the file.
+    if let_go and find():  # Perhaps only the last error's traceback, or `Out`, still refers to the file.
+        with contextlib.suppress(Exception):
+            shell = sys.modules["IPython"].get_ipython()
+            shell.last_execution_result = None
+            shell.displayhook.flush()
+            for name in [name for name in shell.user_ns_hidden if re.fullmatch(r"_{1,3}|_\d+", name)]:
+                shell.user_ns_hidden[name] = None
         for name in ("last_exc", "last_type", "last_value", "last_traceback"):
             vars(sys).pop(name, None)
         gc.collect()
