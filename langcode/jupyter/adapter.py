@@ -33,6 +33,7 @@ from langcode.jupyter.client._checkpoint import Checkpoint, state_of
 from langcode.jupyter.client._handle import Handle
 from langcode.jupyter.output._events import ExecutionEvent, ExecutionResult
 from langcode.jupyter.session._query import QUERY_SECONDS
+from langcode.jupyter.session._queue import lent
 
 OnEvent = Callable[[ExecutionEvent], Awaitable[object]]
 
@@ -193,6 +194,14 @@ class ExecutorAdapter:
     async def aclose(self) -> None:
         """Close the executor. Only its owner does this."""
         await release(self._target)
+
+    async def call_while_held(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        """Call a user's function from inside a hold. It may use the session through any handle on it."""
+        token = lent.set(self._target._queue if isinstance(self._target, Handle) else None)
+        try:
+            return await call_user(function, *args)
+        finally:
+            lent.reset(token)
 
     def for_function(self, function: Callable[..., Any]) -> Any:
         """The executor for a user's check or scorer: its methods are async if the function is, else sync."""

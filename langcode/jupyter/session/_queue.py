@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
@@ -17,6 +18,9 @@ from langcode.jupyter.session._session import Session
 from langcode.jupyter.workspace._state import called_by
 
 T = TypeVar("T")
+
+lent: contextvars.ContextVar[Queue | None] = contextvars.ContextVar("lent", default=None)
+"""A hold whose owner is waiting for this context's code, so that this code's calls go ahead inside it."""
 
 
 class Queue:
@@ -46,7 +50,14 @@ class Queue:
     @property
     def _current(self) -> Queue:
         """A hold that has been released is just its outer queue."""
+        hold = lent.get()
+        if hold is not None and hold._is_open_inside(self):
+            return hold
         return self._outer._current if self._outer is not None and self._outer._inner is not self else self
+
+    def _is_open_inside(self, other: Queue) -> bool:
+        outer = self._outer
+        return outer is not None and outer._inner is self and (outer is other or outer._is_open_inside(other))
 
     async def in_turn(self, work: Callable[[Session], Awaitable[T]]) -> T:
         async with self._current._lock:
