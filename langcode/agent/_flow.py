@@ -213,7 +213,9 @@ class Flow(ABC):
             attempt.changes = await held.changes(before)
             if attempt.passed:
                 await self._look_for_doubts(attempt, context)
-            if await self._should_stay(attempt, held, rollback) and await self._passes_review(attempt, emit):
+            if await self._should_stay(attempt, held, rollback) and await self._passes_review(
+                attempt, held, emit
+            ):
                 rollback.is_wanted = False
                 self._keep(attempt)
             self._decide(attempt)
@@ -239,9 +241,9 @@ class Flow(ABC):
     async def _should_stay(self, attempt: Attempt, held: ExecutorAdapter, rollback: Rollback) -> bool:
         return attempt.passed
 
-    async def _passes_review(self, attempt: Attempt, emit: Emit[AgentEvent]) -> bool:
+    async def _passes_review(self, attempt: Attempt, held: ExecutorAdapter, emit: Emit[AgentEvent]) -> bool:
         review = self.conversation.review
-        if review is None or await call_user(review, attempt):
+        if review is None or await held.call_while_held(review, attempt):
             return True
         attempt.verdicts.append(Verdict(False, "The result was rejected in review.", check="review"))
         await emit(CheckFinished(verdict=attempt.verdicts[-1]))

@@ -241,7 +241,7 @@ class RunFlow(Flow):
 
     async def _bring_back(self, doubted: _Doubted, held: ExecutorAdapter) -> None:
         attempt = doubted.attempt
-        if not await self._passes_review(attempt, self.emit):
+        if not await self._passes_review(attempt, held, self.emit):
             raise Rejected
         try:
             if (await held.changes(doubted.undone)).variables:

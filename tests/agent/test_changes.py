@@ -38,6 +38,12 @@ def test_review_sees_a_passing_attempt_and_can_undo_it(agent_of, jupyter, tmp_pa
     assert (jupyter.get("rows"), (tmp_path / "notes.txt").read_text()) == ([1], "mine")
 
 
+def test_review_and_checks_can_use_the_session_that_is_held(agent_of, jupyter):
+    checks = ["execution", lambda solution, held: not jupyter.run_cell("x").error]
+    agent, _ = agent_of(py("x = 1"), checks=checks, review=lambda attempt: jupyter.get("x") == 1)
+    assert agent.run("Go").success
+
+
 def test_an_accepted_attempt_stays_and_ran_once(agent_of, jupyter, tmp_path):
     assert (
         agent_of(py("x = 1\nprint(x, file=open('log', 'a'))"), review=lambda attempt: True)[0]

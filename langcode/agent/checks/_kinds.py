@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from langcode._concurrency import call_user
 from langcode.agent._records import Solution, Verdict
 from langcode.agent._source import imported, names, split_imports
 from langcode.agent.checks._context import CheckContext, KernelCallFailed
@@ -66,7 +65,9 @@ def _as_check(check: CheckLike) -> Check:
 
 async def _ask_user(check: Callable[..., Any], solution: Solution, context: CheckContext) -> Verdict:
     try:
-        judgement = await call_user(check, solution, context.executor.for_function(check))
+        judgement = await context.executor.call_while_held(
+            check, solution, context.executor.for_function(check)
+        )
     except CellTimeoutError as error:
         return Verdict(False, error.result.text)
     match judgement:
