@@ -53,7 +53,8 @@ class HostLink:
             if not self._unsent:
                 sent = self._send_some(data, descriptors)
             if sent < len(data):
-                self._unsent.append((data[sent:], copies := []))
+                copies: list[int] = []
+                self._unsent.append((data[sent:], copies))
                 copies.extend(map(os.dup, () if sent else descriptors))
                 core.loop.add_writer(self._link.fileno(), self._send_more)
         except OSError:

@@ -98,7 +98,7 @@ async def fetch(
 def _is_writable(path: str, sandbox: RunningSandbox) -> bool:
     """Whether the path, or any folder on the way to it, is one that the sandbox's cells can write."""
     folders = [os.path.realpath(folder) for folder in (sandbox.cwd, *sandbox.writable)]
-    return any(is_within(os.path.realpath(step), folders) for step in (path, *Path(path).parents))
+    return any(is_within(os.path.realpath(step), folders) for step in (Path(path), *Path(path).parents))
 
 
 def _trust(allowed: AllowedHosts, hosts: Sequence[str]) -> None:
