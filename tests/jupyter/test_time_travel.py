@@ -183,7 +183,14 @@ def test_force_overrides_and_cuts_the_copys_connections(jupyter):
 
 
 def children_of_supervisor(jupyter):
-    return {child.pid for child in psutil.Process(pid_of(jupyter)).parent().children()}
+    """Those in the session's folder. A spare kernel for the next session is elsewhere."""
+    kernel = psutil.Process(pid_of(jupyter))
+    return {child.pid for child in kernel.parent().children() if folder_of(child) == kernel.cwd()}
+
+
+def folder_of(process):
+    with contextlib.suppress(psutil.Error):
+        return process.cwd()
 
 
 @pytest.mark.parametrize("ending", ["close", "drop", "session"])

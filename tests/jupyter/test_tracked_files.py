@@ -11,7 +11,7 @@ import pytest
 
 from langcode import jupyter as executor
 from langcode.errors import CheckpointError, UsageError
-from langcode.jupyter import FileTracking, Jupyter, Sandbox
+from langcode.jupyter import FileTracking, Jupyter, Limits, Sandbox
 from langcode.jupyter.kernel.folder.directory import Directory
 from tests.support.processes import KERNEL_ENV
 
@@ -96,6 +96,18 @@ def test_files_go_back_whoever_wrote_them_and_a_persons_work_stays(anywhere, fol
         run(branch, "import os; _ = open(os.path.abspath('keep.txt'), 'a').write(' by the fork')")
         assert (folder / "keep.txt").read_text() == "edited"
         assert branch.files.read("keep.txt") == b"edited by the fork"
+
+
+def test_a_folder_that_exists_only_in_a_sandbox_goes_back_even_when_it_is_full(bubblewrap):
+    limits = Limits(disk_bytes=8 << 20)
+    with Jupyter.local(KERNEL_ENV, sandbox=Sandbox(), limits=limits, track_files=True) as jupyter:
+        jupyter.files.write("keep.txt", "mine")
+        preview = jupyter.preview("!rm keep.txt; head -c 20M /dev/zero > large")
+        assert [change.name for change in preview.changes.files] == ["keep.txt", "large"]
+        assert ([file.path for file in jupyter.files.list()], jupyter.files.read("keep.txt")) == (
+            ["keep.txt"],
+            b"mine",
+        )
 
 
 def test_an_edit_between_two_cells_survives_the_undoing_of_both(jupyter, folder):

@@ -47,7 +47,12 @@ class Session(KernelHolder):
     def __init__(self, backend: Backend, settings: Settings, parent: Session | None = None) -> None:
         super().__init__(backend, settings, is_fork=parent is not None)
         self.transcript: Transcript = Transcript(parent.transcript.spool if parent else Spool())
-        self.folder: SessionFolder = SessionFolder(self, settings.tracking, parent.folder if parent else None)
+        self.folder: SessionFolder = SessionFolder(
+            self,
+            settings.tracking,
+            parent.folder if parent else None,
+            is_hidden=settings.limits.disk_bytes is not None,
+        )
         self.saved: set[SavedState] = set()
         self.version = 0
         """Goes up with everything that may change the variables."""

@@ -27,11 +27,12 @@ class Disk:
         self._remove_store: Callable[[], object] = lambda: None
 
     @classmethod
-    async def open(cls, session: Session) -> Disk:
+    async def open(cls, session: Session, *, is_hidden: bool) -> Disk:
+        """A local folder `is_hidden` from the host if it exists only inside a sandbox."""
         folder = (await session.ready()).folder
-        disk = cls(is_local=folder is not None)
+        disk = cls(is_local=folder is not None and not is_hidden)
         disk.root, disk.store = await disk.call(session, "scanning:locate", root=folder)
-        if folder is not None:
+        if disk._is_local:
             disk._remove_store = weakref.finalize(disk, _remove_store, disk.store, os.getpid())
         return disk
 

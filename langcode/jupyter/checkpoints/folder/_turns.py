@@ -40,9 +40,9 @@ class SessionFolder:
     """Lives on the core loop. Until a mark is made, nothing is scanned."""
 
     def __init__(
-        self, session: Session, options: FileTracking | None, parent: SessionFolder | None = None
+        self, session: Session, options: FileTracking | None, parent: SessionFolder | None, *, is_hidden: bool
     ) -> None:
-        self._session = session
+        self._session, self._is_hidden = session, is_hidden
         self._shared: _Shared = parent._shared if parent else _Shared(options)
         self._shared.users.add(self)
         self._is_guest = parent is not None and self.is_tracked
@@ -155,7 +155,7 @@ class SessionFolder:
     async def _catch_up(self) -> History:
         shared = self._shared
         if shared.history is None:
-            disk = await Disk.open(self._session)
+            disk = await Disk.open(self._session, is_hidden=self._is_hidden)
             shared.history = shared.history or History(shared.options or FileTracking(), disk)
         if self._cells_ran or not self._is_scanned:
             by_cells, self._cells_ran, self._is_scanned = self._cells_ran, False, True

@@ -15,6 +15,7 @@ from typing import Any
 
 from .directory import Directory, open_root, reason_for
 
+_DRAFT = "draft"
 _BLOCK_BYTES = 1 << 20
 _DIFF_BYTES = 1 << 20
 _COMPARED_LINES = 2_000
@@ -36,11 +37,12 @@ def keep(namespace: object, root: str, store: str, paths: list[str]) -> dict[str
                         kept[path] = _keep_file(directory, name, store)
             except OSError as error:
                 kept[path] = {"refusal": reason_for(error)}
+                forget(namespace, store, [_DRAFT])  # The disk may be full.
     return kept
 
 
 def _keep_file(directory: Directory, name: str, store: str) -> dict[str, Any]:
-    digest, draft = hashlib.sha256(), os.path.join(store, "draft")
+    digest, draft = hashlib.sha256(), os.path.join(store, _DRAFT)
     with open(directory.open(name, os.O_RDONLY), "rb", buffering=0) as source, open(draft, "wb") as copy:
         status = os.fstat(source.fileno())
         left = status.st_size if stat.S_ISREG(status.st_mode) else 0  # A file may grow as fast as it is read.
