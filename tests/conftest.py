@@ -11,6 +11,7 @@ settings.load_profile("seeded")
 # No test may reach a real model, whatever the developer has configured.
 for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "LANGCODE_MODEL", "JUPYTER_TOKEN"):
     os.environ.pop(name, None)
+os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "true"  # Or importing DSPy fetches a list of models.
 
 
 @pytest.fixture

@@ -74,10 +74,7 @@ def _value_reader(axis: Any, *, rounding: bool) -> Callable[[Any], Any]:
         places, formatter = axis.get_majorticklocs(), axis.get_major_formatter()
         labels = dict(zip(places, formatter.format_ticks(places)))
         if not _is(formatter, "ScalarFormatter") and all(at == round(at) for at in places if labels[at]):
-            ask = (
-                formatter if _is(formatter, "FuncFormatter") else lambda place: None
-            )  # A tick may be slightly off.
-            return lambda place: plain(labels.get(round(place)) or ask(float(round(place))) or place)
+            return lambda place: plain(labels.get(round(place)) or place)
     return plain
 
 
