@@ -27,7 +27,9 @@ def seconds(work, runs=15, before=lambda: None):
 
 
 def report(name, ours, baseline, target):
-    print(f"{name}: {ours * 1000:,.1f} ms against {baseline * 1000:,.1f} ms, {ours / baseline:.3g} times ({target})")
+    print(
+        f"{name}: {ours * 1000:,.1f} ms against {baseline * 1000:,.1f} ms, {ours / baseline:.3g} times ({target})"
+    )
 
 
 def space(folder):
@@ -60,7 +62,12 @@ def tracked_files(folder, files, size):
         def change():
             jupyter.run_cell("import time; open('small.txt', 'w').write(str(time.time()))")
 
-        report("A restore, against git status", seconds(lambda: jupyter.restore(first), 15, change), status, "at most 6")
+        report(
+            "A restore, against git status",
+            seconds(lambda: jupyter.restore(first), 15, change),
+            status,
+            "at most 6",
+        )
         points = [change() or jupyter.checkpoint() for _ in range(100)]
         print(f"{len(points)} checkpoints take {space(store) / one:.4f} times the space of one (under 1.1)")
 
@@ -79,9 +86,14 @@ def stock(*cells):
 def previews(folder, size):
     work, data = Path(folder, "small"), Path(folder, "frame.pickle")
     work.mkdir()
-    load, cell = f"import pandas; frame = pandas.read_pickle({str(data)!r})", "mean = frame.iloc[:1000, 0].mean()"
+    load, cell = (
+        f"import pandas; frame = pandas.read_pickle({str(data)!r})",
+        "mean = frame.iloc[:1000, 0].mean()",
+    )
     with Jupyter.local(cwd=work, track_files=False) as jupyter:
-        jupyter.run_cell(f"import numpy, pandas; frame = pandas.DataFrame(numpy.random.rand({size // 64}, 8))")
+        jupyter.run_cell(
+            f"import numpy, pandas; frame = pandas.DataFrame(numpy.random.rand({size // 64}, 8))"
+        )
         jupyter.run_cell(f"frame.to_pickle({str(data)!r})")
         start = statistics.median(stock("1") for _ in range(5))
         for name, code in (("beside", "total = 1 + 1"), ("that reads", cell)):

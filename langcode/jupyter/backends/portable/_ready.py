@@ -41,7 +41,9 @@ class _Start:
         self._began = time.time()
         self._sources: list[str] = []
         self._launching = core.spawn(self._launch(kind))
-        self._launching.add_done_callback(lambda task: task.cancelled() or task.exception())  # Nobody may ask.
+        self._launching.add_done_callback(
+            lambda task: task.cancelled() or task.exception()
+        )  # Nobody may ask.
 
     async def _launch(self, kind: KernelKind) -> StockKernel:
         processes = host_processes()

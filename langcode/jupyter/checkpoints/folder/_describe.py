@@ -16,7 +16,11 @@ async def describe_changes(session: Session, history: History, mark: Mark) -> li
     states = {path: (old, history.entries.get(path)) for path, old in sorted(mark.earlier.items())}
     texts = [path for path, pair in states.items() if all(map(_is_file_or_absent, pair))][:_DIFFS]
     pairs = [[entry and entry.content for entry in states[path]] for path in texts]
-    found = await history.disk.call(session, "contents:compare", store=history.disk.store, pairs=pairs) if pairs else []
+    found = (
+        await history.disk.call(session, "contents:compare", store=history.disk.store, pairs=pairs)
+        if pairs
+        else []
+    )
     comparisons = dict(zip(texts, found, strict=True))
     return [_change(path, old, new, comparisons.get(path)) for path, (old, new) in states.items()]
 

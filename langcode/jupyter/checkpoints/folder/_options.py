@@ -1,5 +1,6 @@
 """Which files a checkpoint covers."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,8 +29,10 @@ class FileTracking:
     def __post_init__(self) -> None:
         patterns = [self.exclude] if isinstance(self.exclude, str) else self.exclude
         if not isinstance(patterns, Sequence) or not all(isinstance(each, str) for each in patterns):
-            raise UsageTypeError(f"FileTracking.exclude takes patterns such as '*.log', not {self.exclude!r}.")
-        object.__setattr__(self, "exclude", tuple(each.removesuffix("/").replace("./", "/", each[:2] == "./") for each in patterns))
+            raise UsageTypeError(
+                f"FileTracking.exclude takes patterns such as '*.log', not {self.exclude!r}."
+            )
+        object.__setattr__(self, "exclude", tuple(re.sub(r"^\.(?=/)|/$", "", each) for each in patterns))
         check_count("FileTracking.max_files", self.max_files)
         check_count("FileTracking.max_bytes", self.max_bytes)
 

@@ -40,7 +40,9 @@ if sys.platform == "win32":
         """Make C's `printf` write at once."""
         runtime = ctypes.CDLL("ucrtbase")
         runtime.__acrt_iob_func.restype = ctypes.c_void_p
-        runtime.setvbuf(ctypes.c_void_p(runtime.__acrt_iob_func(1)), None, 4, ctypes.c_size_t(0))  # 4 is _IONBF.
+        runtime.setvbuf(
+            ctypes.c_void_p(runtime.__acrt_iob_func(1)), None, 4, ctypes.c_size_t(0)
+        )  # 4 is _IONBF.
 
 else:
     import select
