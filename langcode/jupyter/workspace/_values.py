@@ -24,6 +24,7 @@ def _identifier(name: str) -> str:
 
 
 async def put(session: Session, name: str, value: Any) -> None:
+    """Set a variable: by pickle, or as plain data if the kernel cannot unpickle it."""
     name = _identifier(name)
     with failing_to(f"set {name!r}"):
         packed = await call_user(as_pickle, value)
@@ -47,6 +48,7 @@ async def _send(session: Session, name: str, packed: Packed) -> None:
 
 
 async def take(session: Session, name: str) -> Any:
+    """Get a variable's value, as data only."""
     name = _identifier(name)
     requests, message, more = Requests(session, "workspace.namespace"), bytearray(), True
     with failing_to(f"get {name!r}"):
@@ -63,6 +65,7 @@ async def take(session: Session, name: str) -> Any:
 
 
 async def describe(session: Session) -> dict[str, Variable]:
+    """List the variables, each with its type and a summary."""
     with failing_to("list the variables"):
         rows = await Requests(session, "workspace.summaries").ask("describe")
         return {str(name): Variable(str(name), str(kind), str(summary)) for name, kind, summary in rows}

@@ -63,12 +63,15 @@ def decode(message: bytearray) -> Any:
 
 
 class Writer:
+    """Turns a value into a tree of nodes, and collects the buffers that the tree uses in `parts`."""
+
     def __init__(self, arrow: bool) -> None:
         self.arrow = arrow
         self.parts: list[Any] = []
         self.size = self._depth = 0
 
     def buffer(self, data: Any) -> int:
+        """Add a buffer without copying it, and return its length."""
         view = memoryview(data)
         self.parts += [view.cast("B") if view.nbytes else b"", bytes(-view.nbytes % _ALIGNMENT)]
         self.size += view.nbytes
@@ -76,6 +79,7 @@ class Writer:
         return view.nbytes
 
     def node(self, value: Any) -> Any:
+        """The node for a value. Raises `Refusal` if it is not data."""
         kind = type(value)
         if kind in _JSON_TYPES and (kind is not int or value.bit_length() < _JSON_INT_BITS):
             return value
@@ -87,7 +91,7 @@ class Writer:
         return node
 
     def items(self, values: Iterable[Any]) -> list[Any]:
-        """Long runs of one kind are the common case, and skip the work for each item."""
+        """The node for a sequence. One whose items are all of one simple type needs no node for each."""
         values = list(values)
         kinds = set(map(type, values))
         if kinds <= _JSON_TYPES and (
@@ -99,7 +103,7 @@ class Writer:
         return ["nodes", list(map(self.node, values))]
 
     def zone(self, zone: Any, moment: Any = None) -> Any:
-        """A name if it has one, as zoneinfo, pytz and dateutil keep it. Otherwise seconds from UTC."""
+        """The node for a time zone: its name in zoneinfo, pytz or dateutil, or else its seconds from UTC."""
         if zone is None:
             return None
         name = getattr(zone, "key", None) or getattr(zone, "zone", None)
@@ -141,7 +145,10 @@ class Writer:
 
 
 class Reader:
-    """Each buffer is used once and nothing is made from a bare count, so memory follows the size."""
+    """The reverse of `Writer`, method for method.
+
+    A short message cannot ask for much memory: each buffer is used once, and nothing is sized by a count alone.
+    """
 
     def __init__(self, message: bytearray) -> None:
         self._rest = memoryview(message)
