@@ -110,8 +110,9 @@ class Flow(ABC):
             history=recent(talk.history),
             reply_format=form,
             show_images=talk.show_images,
-            files=found.listing,
-            libraries=found.libraries,
+            # Shown files that a task with tests never mentioned, a small model sets about reading them.
+            files="" if tests else found.listing,
+            libraries=found.libraries if not tests or found.previews or found.frames else "",
             returns=self.returns.request if self.returns else "",
         )
 

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import anyio
 import pytest
@@ -171,3 +172,11 @@ def test_only_opening_imports_are_split_off(source, imports):
 def test_any_string_in_code_survives_a_fence(text):
     source = f"x = {text!r}\ny = '''\n{text.replace(chr(39), '').replace(' ', '')}\n'''"
     assert read_solution(ModelReply(fence(source))).source == source
+
+
+def test_a_real_tool_call_that_the_server_passed_on_as_text():
+    """granite-3.3-2b wrote this: a list, with the name last and no `prefix`."""
+    solution = read((Path(__file__).parent / "fixtures/granite-tool-call.txt").read_text())
+    assert solution.imports.startswith("import pandas") and solution.code.endswith(
+        "answer = count\nprint(count)"
+    )
