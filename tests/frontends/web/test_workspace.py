@@ -9,7 +9,7 @@ from langcode.jupyter import Limits, Sandbox
 from langcode.models import ScriptedModel
 from tests.frontends.serving import Session, events_of, fenced, needs_sandbox, printed, served, types
 
-AGENT = ScriptedModel([fenced("nope"), fenced("total = 3\nprint(total)"), "It is **3**."])
+AGENT = ScriptedModel([fenced("nope"), fenced("total = 3\nprint(total)"), "It is **small**."])
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +102,7 @@ def test_the_notebook_holds_what_the_state_comes_from(client, session):
     session.ask("And so?", mode="chat")
     notebook = nbformat.reads(client.get(f"{session.path}/notebook").text, 4)
     nbformat.validate(notebook)
-    sources = ["kept = 1; kept", "> Add up.", "total = 3\nprint(total)", "> And so?", "It is **3**."]
+    sources = ["kept = 1; kept", "> Add up.", "total = 3\nprint(total)", "> And so?", "It is **small**."]
     assert [cell.source for cell in notebook.cells] == sources
     assert notebook.cells[0].outputs[0].data == {"text/plain": "1"}
     assert notebook.cells[2].outputs[0].text == "3\n"
