@@ -9,7 +9,7 @@ from langcode.jupyter import Limits, Sandbox
 from langcode.models import ScriptedModel
 from tests.frontends.serving import Session, events_of, fenced, needs_sandbox, printed, served, types
 
-AGENT = ScriptedModel([fenced("nope"), fenced("total = 3\nprint(total)"), "It is **small**."])
+AGENT = ScriptedModel([fenced("nope"), fenced("total = 3\nprint(total)"), *["It is **small**."] * 2])
 
 
 @pytest.fixture(scope="module")
