@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,7 @@ from langcode.models import ForcedTool, Message, ModelReply, ModelRequest, Usage
 from langcode.tools import Catalog
 
 _CHARS_PER_TOKEN = 4
+_ASKS_FOR_DEFINITION = re.compile(r"\b(write|implement|define)\b.{0,40}(\w\(|\bfunction|\bclass\b)", re.I)
 
 
 class Rejected(Exception):
@@ -100,6 +102,8 @@ class Flow(ABC):
         self._survey = found
         self._secrets.update(found.secrets)
         tools = talk.tools.callable_in(executor)
+        # Asked for a function and shown some files, a small model sets about reading them.
+        wants_code = bool(tests or _ASKS_FOR_DEFINITION.search(self.question))
         return Brief(
             question=self.question,
             tests=tests,
@@ -110,9 +114,8 @@ class Flow(ABC):
             history=recent(talk.history),
             reply_format=form,
             show_images=talk.show_images,
-            # Shown files that a task with tests never mentioned, a small model sets about reading them.
-            files="" if tests else found.listing,
-            libraries=found.libraries if not tests or found.previews or found.frames else "",
+            files="" if wants_code else found.listing,
+            libraries=found.libraries if not wants_code or found.previews or found.frames else "",
             returns=self.returns.request if self.returns else "",
         )
 

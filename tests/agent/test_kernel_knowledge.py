@@ -64,6 +64,7 @@ def test_a_question_that_names_no_file_gets_a_bounded_list(agent_of, tmp_path):
     text = first_request(agent_of, "Total the sales file.")
     assert "has: 'data/sales.csv', '0.txt'" in text and "and more" in text and len(text) < 1_500
     assert ".env" not in text and "contents" not in text
+    assert "sales.csv" not in first_request(agent_of, "Write is_leap(year).")
     agent, model = agent_of(py("x = 1"))
     assert agent.run("Set x.", tests="assert x").success and "sales.csv" not in told(model)
 
