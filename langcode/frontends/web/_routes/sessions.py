@@ -21,7 +21,7 @@ class SessionState(BaseModel):
 
 class CheckpointRequest(Body):
     exact: bool = Field(
-        False, description="Refuse if the kernel cannot be forked, instead of copying variables."
+        default=False, description="Refuse if the kernel cannot be forked, instead of copying variables."
     )
     files: bool | None = Field(default=None, description="Cover the working folder. Default: as track_files.")
 
