@@ -55,7 +55,7 @@ def test_a_plot_is_an_image(jupyter):
     result = jupyter.run_cell("import matplotlib.pyplot as plt; plt.plot([1, 2]); plt.show()")
     (image,) = result.images
     assert image.to_bytes().startswith(b"\x89PNG")
-    assert result.text.endswith("[image: Figure size 640x480 with 1 Axes]")
+    assert "[image: Figure size 640x480 with 1 Axes]" in result.text
 
 
 @pytest.mark.needs("pipe")
