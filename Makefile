@@ -5,7 +5,7 @@ INSTALL = $(BIN)/uv pip install --quiet
 # The tests start hundreds of interpreters, and timings without bytecode mislead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint docs bench soak test-slow test-lowest test-all test-windows
+.PHONY: run test lint lint-systems docs bench soak test-slow test-lowest test-all test-windows
 
 run: $(VENV)/.for-run
 	$(BIN)/langcode run notebooks/quickstart.ipynb
@@ -13,15 +13,17 @@ run: $(VENV)/.for-run
 test: $(VENV)/.for-development
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not slow"
 
-# Leaving these out for the other systems also proves that nothing imports them there.
-LINUX_ONLY = jupyter/(backends/(forked|sandbox)|kernel/(forking|process|sandbox))/|kernel/shell/(eventloop|ipython|output)\.py
 lint: $(VENV)/.for-development
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Leaving these out for the other systems also proves that nothing imports them there.
+LINUX_ONLY = jupyter/(backends/(forked|sandbox)|kernel/(forking|process|sandbox))/|kernel/shell/(eventloop|ipython|output)\.py
+lint-systems: $(VENV)/.for-development
 	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin --exclude '$(LINUX_ONLY)'
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 --exclude '$(LINUX_ONLY)'
-	$(BIN)/lint-imports
 
 docs: $(VENV)/.for-development
 	$(BIN)/zensical build --clean --strict
@@ -31,6 +33,9 @@ bench: $(VENV)/.for-development
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/copies.py
 	$(BIN)/python benchmarks/files.py
+	$(BIN)/python benchmarks/sandboxes.py
+	$(BIN)/python benchmarks/frameworks.py
+	$(BIN)/python benchmarks/web.py
 
 soak: $(VENV)/.for-development
 	$(BIN)/python benchmarks/soak.py
