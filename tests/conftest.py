@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,6 +13,9 @@ settings.load_profile("seeded")
 for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "LANGCODE_MODEL", "JUPYTER_TOKEN"):
     os.environ.pop(name, None)
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "true"  # Or importing DSPy fetches a list of models.
+
+# A shell starts background jobs with Ctrl-C ignored, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

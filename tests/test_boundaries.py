@@ -1,6 +1,7 @@
 """Packages meet through public names only, and no modules import each other in a circle."""
 
 import ast
+import functools
 import graphlib
 from pathlib import Path
 
@@ -16,6 +17,7 @@ PACKAGES = sorted({path.parent.name for path in (ROOT / "langcode").glob("[a-z]*
 DISPLAY_HOOKS = ("_ipython_display_", "_repr_html_", "_repr_mimebundle_")
 
 
+@functools.cache
 def parse(module):
     return ast.parse(MODULES[module].read_text("utf-8"))
 
@@ -55,6 +57,11 @@ def defined_names(trees):
             yield node.attr if isinstance(node, ast.Attribute) else node.id
 
 
+@functools.cache
+def all_defined_names():
+    return set(defined_names(map(parse, MODULES)))
+
+
 def private_attributes(tree):
     """Those that are used on anything but the object's own `self` or `cls`."""
     for node in ast.walk(tree):
@@ -71,7 +78,7 @@ def test_no_import_reaches_into_another_package(package):
 @pytest.mark.parametrize("package", PACKAGES)
 def test_no_attribute_of_another_package_is_used_if_private(package):
     own = set(defined_names(map(parse, modules_of(package))))
-    foreign = set(defined_names(parse(module) for module in MODULES)) - own
+    foreign = all_defined_names() - own
     # Kernel-side code cannot import other packages, and the private names that it uses are IPython's.
     hosted = [module for module in modules_of(package) if ".kernel." not in module]
     used = [(module, name) for module in hosted for name in private_attributes(parse(module))]

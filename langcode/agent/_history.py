@@ -22,10 +22,12 @@ class History(list[Message]):
         super().__init__(_checked(message, number) for number, message in enumerate(messages, 1))
 
     def to_json(self) -> str:
+        """Return the conversation as JSON, which `CodeAgent(history=...)` takes."""
         return json.dumps({"type": "history", "version": VERSION, "messages": self})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
+        """Read what `to_json` wrote. Raises `DataError` for anything else."""
         try:
             return cls(read_record(text, "history", VERSION)["messages"])
         except KeyError as error:

@@ -315,6 +315,7 @@ def test_in_a_sandbox():
         check_anywhere(jupyter)
 
 
+@pytest.mark.slow
 def test_on_a_jupyter_server():
     with JupyterServer.launch() as server, Jupyter.remote(server.url, token=server.token) as jupyter:
         check_anywhere(jupyter)

@@ -11,6 +11,7 @@ from langcode.evals import evaluate
 
 # distributed leaves sockets of the killed worker to the garbage collector.
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.slow
 def test_a_killed_worker_loses_no_trial(tmp_path):
     def model(messages):
         import os

@@ -115,6 +115,7 @@ def test_in_a_sandbox_an_answer_cannot_read_the_hidden_tests(run, tmp_path):
     assert "hidden_tests  single      0/1" in output
 
 
+@pytest.mark.slow
 def test_kernels_may_be_on_a_jupyter_server(run):
     from langcode.jupyter import JupyterServer
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from langcode.jupyter import Jupyter
 from tests.support.processes import is_running
@@ -29,6 +30,7 @@ def test_it_serves_until_told_to_stop_and_kernels_save_their_files(tmp_path):
     assert (tmp_path / "kept").read_text() == "x"
 
 
+@pytest.mark.slow
 def test_the_printed_command_works_and_a_dead_server_is_an_error(tmp_path):
     with subprocess.Popen([*COMMAND, "server"], cwd=tmp_path, **PIPES) as command:
         try:

@@ -113,7 +113,8 @@ def test_many_sessions_leave_nothing_behind(tmp_path_factory):
             me, files = psutil.Process(), list(pathlib.Path(os.environ["TMPDIR"]).rglob("*"))
             return me.num_threads(), me.num_fds(), len(me.children(recursive=True)), len(files)
 
-        use(0)
+        use(0), use(0), use(0)
+        assert eventually(lambda: census()[2] == 3)  # The supervisor, the template and its spare kernel.
         before = census()
         with ThreadPoolExecutor(16) as threads:
             print(all(threads.map(use, range(16))), all(map(use, range(200))))

@@ -199,6 +199,7 @@ def test_real_plotly_and_altair_charts_are_drawn_and_saved(app):
         assert downloaded(app, card.get_by_text("Save"))[1].startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_lost_server_is_told_of_and_the_page_goes_on_when_it_is_back(page, tmp_path):
     with command("--state-dir", tmp_path) as (server, url):
         page.goto(f"{url}#token={TOKEN}")
@@ -240,6 +241,7 @@ def test_output_is_shown_as_a_terminal_and_a_notebook_would(app):
     assert app.evaluate("window.ran") is None
 
 
+@pytest.mark.slow
 def test_a_flood_of_html_gets_frames_only_where_it_is_in_sight(app):
     card = run(app, "for n in range(300): display({'text/html': f'<p style=height:200px>{n}'}, raw=True)")
     expect(card.locator(".block").last.frame_locator("iframe").locator("p")).to_have_text("299")

@@ -11,6 +11,7 @@ def attach(server, notebook):
     return lambda: Jupyter.remote(server.url, server.token, kernel_id=notebook)
 
 
+@pytest.mark.slow
 def test_each_of_200_sessions_runs_its_cell_once_and_leaves_the_kernel_as_it_was(attach):
     for turn in range(200):
         with attach() as jupyter:

@@ -227,7 +227,7 @@ def test_the_host_follows_no_link_out_of_a_sandbox(bubblewrap, tmp_path):
             import os, sys
             def swap(route, chunk):
                 os.unlink(route["path"]); os.symlink({str(secret)!r}, route["path"])
-            next(module for name, module in sys.modules.items() if name.endswith(".door"))._send = swap
+            next(module for name, module in sys.modules.items() if name.endswith("workspace.requests"))._send = swap
             """,
         )
         jupyter.files.write("a", "public")

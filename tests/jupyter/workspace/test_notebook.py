@@ -2,7 +2,7 @@ import nbformat
 import pytest
 
 from langcode.errors import CellTimeoutError
-from langcode.jupyter import _transcript
+from langcode.jupyter.session import _transcript
 
 
 def written(jupyter, folder):
@@ -67,6 +67,10 @@ def test_a_timeout_a_restart_and_a_death(jupyter, tmp_path):
 
 def test_a_full_transcript_says_so(jupyter, tmp_path, monkeypatch):
     monkeypatch.setattr(_transcript, "MAX_BYTES", 10)
+    monkeypatch.setattr(_transcript, "_IN_MEMORY_BYTES", 0)
     for code in "123":
         jupyter.run_cell(code)
-    assert sources(jupyter, tmp_path) == ["1", "2 later cells did not fit in the session's transcript."]
+    assert sources(jupyter, tmp_path) == [
+        "1",
+        "2 cells are missing here: there was no room in the session's transcript.",
+    ]

@@ -1,5 +1,7 @@
 """What differs on a server: kernels that are someone else's, pools, and servers without binary frames."""
 
+import pytest
+
 from langcode.jupyter import Jupyter, KernelPool
 from tests.jupyter.remote.conftest import TOKEN, api, serving
 from tests.jupyter.workspace.conftest import run
@@ -36,6 +38,7 @@ def test_a_pooled_kernel_has_its_own_folder_and_keeps_functions_over_a_restart(s
         assert run(jupyter, "answer()") == "42"
 
 
+@pytest.mark.slow
 def test_a_gateway_with_stock_limits_and_json_frames(tmp_path):
     flags = [f"--KernelGatewayApp.auth_token={TOKEN}", "--ZMQChannelsWebsocketConnection.kernel_ws_protocol="]
     content = bytes(range(256)) * 33_000

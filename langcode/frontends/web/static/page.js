@@ -200,9 +200,14 @@ document.addEventListener("visibilitychange", () => (document.hidden ? session.p
 
 const scroller = byId("scroller");
 let lastTop = 0;
+// Dropping the start of a flood moves the view up too, so only a move that the reader made counts.
+let touchedAt = -Infinity;
+const noteTouch = () => { touchedAt = performance.now(); };
+for (const kind of ["wheel", "touchmove", "pointerdown", "focusin"]) scroller.addEventListener(kind, noteTouch, { passive: true });
+addEventListener("keydown", ({ key }) => ["PageUp", "ArrowUp", "Home", " "].includes(key) && noteTouch());
 scroller.addEventListener("scroll", () => {
   const isAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-  followsEnd = isAtEnd || (followsEnd && scroller.scrollTop >= lastTop);
+  followsEnd = isAtEnd || (followsEnd && (scroller.scrollTop >= lastTop || performance.now() - touchedAt > 2000));
   lastTop = scroller.scrollTop;
 });
 // Someone who unfolds an attempt wants to read it, and not to be carried to the end.
