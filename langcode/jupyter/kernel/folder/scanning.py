@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import operator
 import os
 import re
 import stat
@@ -38,7 +39,7 @@ def scan(namespace: object, root: str, exclude: list[str], max_files: int) -> di
     except (OSError, _TooLargeError) as error:
         return {"refusal": reason_for(error)}
     # So that a change right after this scan cannot get the stamp that the file has in it.
-    newest = max((stamp[2 if os.name == "nt" else 4] for stamp in walk.stamps.values()), default=0) / 1e9
+    newest = max(map(operator.itemgetter(2 if os.name == "nt" else 4), walk.stamps.values()), default=0) / 1e9
     if 0 < (wait := newest + _CLOCK_TICK_SECONDS - time.time()) <= _CLOCK_TICK_SECONDS:
         time.sleep(wait)
     return {
@@ -71,13 +72,20 @@ class _Walk:
             raise _TooLargeError(f"it holds more than {self._max_files:,} files")
         if depth > MAX_DEPTH:
             raise _TooLargeError(f"its folders are nested more than {MAX_DEPTH} deep")
+        # This loop is nearly all of a checkpoint's time, so an ordinary file takes the shortest way through it.
+        stamps, lstat, descriptor, is_file = self.stamps, os.lstat, directory.descriptor, stat.S_ISREG
+        is_excluded_name, is_excluded_path = self._is_excluded_name, self._is_excluded_path
         for name in names:
             path = prefix + name
-            if self._is_excluded_name(name) or self._is_excluded_path(path):
+            if is_excluded_name(name) or is_excluded_path(path):
                 self.excluded.append(path)
                 continue
             try:
-                stamp = self.stamps[path] = directory.stamp(name)
+                it = lstat(name, dir_fd=descriptor) if descriptor is not None else lstat(directory.at(name))
+                if is_file(it.st_mode):
+                    stamps[path] = it.st_mode, it.st_size, it.st_mtime_ns, it.st_ino, it.st_ctime_ns
+                    continue
+                stamp = stamps[path] = directory.stamp(name)
                 if stat.S_ISDIR(stamp[0]):
                     with directory.enter(name) as folder:
                         self.visit(folder, f"{path}/", depth + 1)
