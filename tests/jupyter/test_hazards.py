@@ -47,6 +47,27 @@ def test_a_refusal_lists_each_hazard_with_its_kind(jupyter):
     assert "exact=False" in str(error)
 
 
+def test_a_thread_is_not_judged_by_the_memory_next_to_its_stack(jupyter):
+    run(
+        jupyter,
+        """
+        import ctypes, mmap, pyarrow
+        libc, size = ctypes.CDLL(None), 1 << 20
+        space = mmap.mmap(-1, size + mmap.PAGESIZE, mmap.MAP_PRIVATE)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(space))
+        code = next(line for line in open("/proc/self/maps") if " r-xp " in line and "libarrow." in line)
+        ctypes.c_size_t.from_address(start + size).value = int(code.split("-")[0], 16)
+        assert libc.mprotect(ctypes.c_void_p(start + size), mmap.PAGESIZE, mmap.PROT_READ) == 0
+        settings = ctypes.create_string_buffer(128)
+        libc.pthread_attr_init(settings)
+        libc.pthread_attr_setstack(settings, ctypes.c_void_p(start), size)
+        assert libc.pthread_create(ctypes.byref(ctypes.c_size_t()), settings, libc.pause, None) == 0
+        """,
+    )
+    (hazard,) = refusal(jupyter).hazards
+    assert hazard.kind == "thread" and "libarrow" not in hazard.description
+
+
 @pytest.mark.parametrize(
     ("start", "code"),
     [

@@ -49,6 +49,10 @@ class Memory:
     def code(self) -> list[Mapping]:
         return self._select(" r-xp ")
 
+    @functools.cached_property
+    def _writable(self) -> list[Mapping]:
+        return self._select(" rw-p ") + self._select(" rwxp ")
+
     def libraries_named(self, part: str) -> set[str]:
         """Return the paths of the loaded libraries that have `part` in their file's name."""
         return {found.path for found in self._select(part) if part in os.path.basename(found.path)}
@@ -56,12 +60,15 @@ class Memory:
     def libraries_under(self, thread: int) -> set[str] | None:
         """Return the libraries with code on a thread's stack, which is all that tells unnamed threads apart.
 
-        The stack of a thread that is running cannot be found, and gives None.
+        The stack of a thread that is running, or is newer than these mappings, cannot be found, and gives None.
         """
         try:
             with open(f"/proc/self/task/{thread}/syscall") as registers, open("/proc/self/mem", "rb") as mem:
-                stack = os.pread(mem.fileno(), _STACK_BYTES, int(registers.read().split()[-2], 16) & ~7)
-        except (OSError, IndexError, ValueError):  # It is running, or has ended.
+                pointer = int(registers.read().split()[-2], 16) & ~7
+                # What lies past the stack's end is any library's data, with pointers to that library's code.
+                (end,) = (each.end for each in self._writable if each.start <= pointer < each.end)
+                stack = os.pread(mem.fileno(), min(_STACK_BYTES, end - pointer), pointer)
+        except (OSError, IndexError, ValueError):
             return None
         starts = [mapping.start for mapping in self.code]
         found = set()
