@@ -245,6 +245,12 @@ def run_round(drivers, operations):
     return sum(thread.is_alive() for thread in threads)
 
 
+def report_progress(drivers):
+    faults = [fault for driver in drivers for fault in driver.faults]
+    done = sum(driver.done.total() for driver in drivers)
+    print(f"{done:,} operations so far, {len(faults)} faults", *faults[:10], flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--operations", type=int, default=5000)
@@ -262,6 +268,7 @@ def main():
             if hangs := run_round(drivers, min(left, ROUND)):
                 break
             starve_host(chance, options, drivers[0])
+            report_progress(drivers)
         for driver in drivers:
             driver.jupyter.close()
     deadline = time.monotonic() + 15  # The library's worker threads end after 10 idle seconds.

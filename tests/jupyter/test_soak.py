@@ -17,4 +17,4 @@ def test_a_short_soak_finds_nothing(where, request):
         [sys.executable, SOAK, "--operations", "320", *where], capture_output=True, text=True
     )
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
-    assert "320 operations" in done.stdout
+    assert "320 operations:" in done.stdout
