@@ -181,6 +181,19 @@ def test_no_cell_runs_if_a_step_of_confinement_fails(monkeypatch, tmp_path):
             Jupyter.local(KERNEL_ENV, cwd=tmp_path, sandbox=Sandbox(), environ=environ)
 
 
+def test_sandboxes_are_forked_again_once_a_failure_has_passed(monkeypatch, tmp_path):
+    def is_next_forked():
+        with Jupyter.local(KERNEL_ENV, cwd=tmp_path, sandbox=Sandbox(), preload=["wave"]) as jupyter:
+            return is_forked(jupyter)
+
+    with monkeypatch.context() as broken:
+        broken.setattr(_running, "ATTEMPTS", 0)
+        assert [is_next_forked(), is_next_forked()] == [False, False]
+    assert not is_next_forked()
+    monkeypatch.setattr(_running, "_FAILURE_SECONDS", 0)
+    assert is_next_forked()
+
+
 def test_a_sandbox_is_launched_where_its_namespaces_cannot_be_entered():
     output = run_host("""
         import errno, pyseccomp as s

@@ -4,6 +4,7 @@ import signal
 import stat
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from jupyter_client import BlockingKernelClient
 
 from langcode._concurrency import core
 from langcode.errors import CellTimeoutError, CheckpointError, KernelError, UsageError
-from langcode.jupyter import AsyncJupyter, Jupyter, Limits
+from langcode.jupyter import AsyncJupyter, Jupyter, Limits, Sandbox
 from langcode.jupyter.backends.forked._templates import MAX_TEMPLATES
 from tests.support.processes import KERNEL_ENV, eventually, is_running, make_environment, pid_of
 
@@ -183,6 +184,32 @@ def test_a_dead_template_is_replaced_and_their_number_is_bounded(tmp_path):
     for number in range(MAX_TEMPLATES):
         Jupyter.local(KERNEL_ENV, environ={"PYTHONMARKER": f"{tmp_path}/{number}"}).close()
     assert eventually(lambda: len(templates(str(tmp_path))) == MAX_TEMPLATES)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
+@pytest.mark.parametrize("sandboxed", [False, True], ids=["plain", "sandboxed"])
+def test_a_start_outlasts_a_signal_to_a_template_that_is_still_importing(
+    tmp_path, request, number, sandboxed
+):
+    if sandboxed:
+        request.getfixturevalue("bubblewrap")
+    options = {"environ": {"PYTHONMARKER": str(tmp_path)}, "sandbox": Sandbox() if sandboxed else None}
+    with ThreadPoolExecutor() as pool:
+        start = pool.submit(Jupyter.local, KERNEL_ENV, **options)
+        while not (
+            found := [pid for pid in templates(str(tmp_path)) if psutil.Process(pid).name() != "bwrap"]
+        ):
+            assert not start.done(), start.result()
+        os.kill(found[0], number)
+        with start.result() as jupyter:
+            assert jupyter.run_cell("1 + 1").text == "2"
+            assert not sandboxed or "forking.boot" in jupyter.evaluate("open('/proc/1/cmdline').read()")
+
+
+def test_a_template_that_is_killed_every_time_is_an_error(tmp_path):
+    (tmp_path / "doomed.py").write_text("import os; os.kill(os.getpid(), 9)")
+    with pytest.raises(KernelError, match="was killed by SIGKILL"):
+        Jupyter.local(KERNEL_ENV, cwd=tmp_path, preload=["doomed"])
 
 
 def test_sessions_share_a_template_unless_its_imports_read_a_variable_in_which_they_differ(tmp_path):

@@ -9,6 +9,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import tempfile
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any
@@ -23,7 +24,7 @@ MAX_TEMPLATES = 4
 """The least recently used one makes way. Its kernels live on."""
 
 ATTEMPTS = 3
-"""How often a fork is tried, when the new process is killed or its template is out of date."""
+"""How often a start is tried, when the new process is killed or its template is out of date."""
 
 SPARE_DELAY_SECONDS = 0.01
 """Work for the next session waits this long, so that it does not slow the present one's first cell."""
@@ -55,6 +56,10 @@ class BootError(KernelError):
     def __init__(self, message: str, variables_read: Iterable[str] = ()) -> None:
         super().__init__(message)
         self.variables_read = set(variables_read)
+
+
+class _KilledError(BootError):
+    """Something outside killed it, as Linux does when memory is short. The next one may live."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,7 +163,9 @@ class Template(Forkable):
             arguments = ["/tmp/.ipython" if spec.wrapper else profile, spec.module_folder, *spec.preload]
             argv = [*spec.wrapper, python, LAUNCHER, "forking.boot", *arguments]
             await self.process.spawn(argv, dict(spec.environment), profile, self.link)
-            match await asyncio.shield(self.link.first):
+            while not (await asyncio.wait([self.link.first], timeout=_SILENT_SECONDS))[0]:
+                self.process.resume()  # Imports may be slow, so it is not replaced.
+            match self.link.first.result():
                 case {"can_fork": bool(can_fork), "pid": int(pid), "variables_read": list(names)}:
                     self.can_fork, self.pid, self.variables_read = can_fork, pid, set(map(str, names))
                     return
@@ -171,7 +178,11 @@ class Template(Forkable):
                     raise UntestedVersionError(versions)
                 case {"error": error, "variables_read": list(names)}:
                     raise BootError(error, names)
-            raise BootError(f"{python} is not a working Python: it {await self.process.explain_failure()}")
+            failure, ended = await self.process.explain_failure(), self.process.ended
+            # A wrapper reports a signal as a shell does.
+            if ended.done() and ended.result().code in (-signal.SIGKILL, 128 + signal.SIGKILL):
+                raise _KilledError(f"{python} {failure}")
+            raise BootError(f"{python} is not a working Python: it {failure}")
         except BaseException:
             await self.process.end()
             raise
@@ -211,10 +222,15 @@ class Templates:
         is_opaque = spec.module_folder or _is_script(spec.python)
         names = {name for name in environment if is_opaque or _READ_AT_START.fullmatch(name)}
         names |= _among(environment, self._read_before.get(spec, set()))
+        kills = 0
         while True:
             variables = frozenset((name, environment[name]) for name in names)
             try:
                 template = await self._borrow(dataclasses.replace(spec, environment=variables))
+            except _KilledError:
+                if (kills := kills + 1) == ATTEMPTS:
+                    raise
+                continue
             except BootError as error:  # A preloaded module may have needed one of the others.
                 if not (missed := _among(environment, error.variables_read) - names):
                     raise

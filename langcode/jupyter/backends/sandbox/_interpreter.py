@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -32,14 +31,14 @@ class Interpreter:
         paths: The files and folders of the installation.
         import_path: Its `sys.path`, which may name other folders too.
         detours: Folders that a path to it enters only to leave by "..". They must exist, but can be empty.
-        failed_forks: For each kind of template, how often in a row no sandbox could be forked from it.
+        failed_forks: For each kind of template, the times at which no sandbox could be forked from it.
     """
 
     executable: str
     paths: list[str]
     import_path: list[str]
     detours: list[str]
-    failed_forks: Counter[object] = field(default_factory=Counter)
+    failed_forks: dict[object, list[float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._times = self._read_times()

@@ -18,6 +18,7 @@ import errno
 import os
 import socket
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,9 @@ CAPPED_CWD = "/tmp/work"
 _SHARED_BYTES = 32 << 20
 """Under `Limits.disk_bytes`, the size of the folder for sockets and for chunks of files on their way."""
 _FAILURES = 2
-"""After this many forks in a row have failed where a launch worked, no more are tried."""
+"""After this many forks in a row have failed where a launch worked, sandboxes are launched."""
+_FAILURE_SECONDS = 30
+"""How long a failure counts. Its cause may pass, as a lack of memory or of descriptors does."""
 _HOLD_NAMESPACES = ("/bin/sh", "-c", "echo >&0; read _")
 
 
@@ -135,19 +138,20 @@ class RunningSandbox:
         self._command = self._prepare_folders()
         import_path = self.environment.get("PYTHONPATH", "").split(os.pathsep)
         given = self.writable + self.readable
-        failures, kind = self.interpreter.failed_forks, (preload, self._network_options)
+        failures = self.interpreter.failed_forks.setdefault((preload, self._network_options), [])
+        failures[:] = [when for when in failures if time.monotonic() - when < _FAILURE_SECONDS]
         if (
             preload is None
-            or failures[kind] >= _FAILURES
+            or len(failures) >= _FAILURES
             or any(bubblewrap.is_within(p, given) for p in import_path)
         ):
             await self._launch()
         elif obstacle := await self._fork(preload):
             await self._launch()
             log.info("A sandbox on %s started slowly: %s", self.interpreter.executable, obstacle)
-            failures[kind] += 1
+            failures.append(time.monotonic())
         else:
-            del failures[kind]
+            failures.clear()
 
     def _prepare_folders(self) -> list[str]:
         """Make the sandbox's own folders, and return bubblewrap's command."""

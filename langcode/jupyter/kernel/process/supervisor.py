@@ -154,6 +154,8 @@ class Supervisor:
         for pid in [pid for pid, its_tag in self._leaders.items() if its_tag == tag]:
             with contextlib.suppress(OSError):
                 os.killpg(pid, number)
+        if number == signal.SIGCONT:  # A wrapper may have put its program in another group.
+            tags.kill({tag}, number)
 
     def _kill(self, tag: int, **_: object) -> None:
         self._signal(tag, signal.SIGKILL)

@@ -65,13 +65,13 @@ def status_of(pid: int) -> list[bytes]:
         return [b"Z", b"0"]
 
 
-def kill(wanted: set[int]) -> set[int]:
-    """Kill every process that has one of these tags, and return the tags that were found. Zombies count."""
+def kill(wanted: set[int], number: int = signal.SIGKILL) -> set[int]:
+    """Signal every process that has one of these tags, and return the tags that were found. Zombies count."""
     found = set()
     for pid in all_pids():
         tag = of(pid)
         if tag is not None and tag in wanted:
             found.add(tag)
             with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
+                os.kill(pid, number)
     return found
