@@ -37,6 +37,27 @@ def test_a_text_table_is_described_however_it_was_saved(agent_of, tmp_path):
     assert f"pandas {pd.__version__[:3]}" in text and "unnamed" not in text
 
 
+@pytest.mark.parametrize(
+    ("rows", "said", "has_total"),
+    [
+        ("a;10|b;20|Total;30", "3 rows", True),
+        ("a;10|b;20|c;12|;42", "4 rows", True),
+        ("a;10|b;20|c;12|d;42", "4 rows", False),
+        ("total;10|part;20|total;30", "3 rows", False),
+        ("a;1|   |b;inf", "2 rows, with the columns:\n- 'k': text\n- 'v': float", False),
+        ("01/02/2024;1|15/02/2024;2", "with the day first, such as '15/02/2024'", False),
+        ("01/02/2024;1|02/15/2024;2", "dates as text, such as", False),
+        ("a;1.234,5|b;2.000,25", "apply .str.replace('.', '').str.replace(',', '.') before", False),
+        ("1,5;2,5|3,5;4,5", "separated by ';' and has 2 rows", False),
+        ("a;1\xa0234|b;2\xa0000", r"apply .str.replace('\xa0', '') before", False),
+    ],
+)
+def test_the_model_is_told_what_would_silently_spoil_a_sum(agent_of, tmp_path, rows, said, has_total):
+    (tmp_path / "a.csv").write_text("k;v\n" + rows.replace("|", "\n"), "utf-8")
+    text = first_request(agent_of, "Add up a.csv")
+    assert said in text and ("The last row holds totals" in text) == has_total
+
+
 def test_other_formats_are_previewed_or_named_with_the_reason(agent_of, tmp_path):
     book = openpyxl.Workbook()
     book.active.title = "Cover"

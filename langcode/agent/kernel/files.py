@@ -10,11 +10,11 @@ import itertools
 import json
 import os
 import pathlib
-import statistics
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .tables import COLUMNS_SHOWN, SAMPLE_ROWS, column_list, describe_frame, describe_rows
+from .tables import COLUMNS_SHOWN, SAMPLE_ROWS, column_list, describe_frame, describe_rows, ends_in_total
 
 _PREVIEWS = 5
 _PREVIEW_CHARS = 5_000
@@ -86,17 +86,22 @@ def _beginning(path: str, text: str) -> str:
 
 def _table(rows: Sequence[Sequence[Any]], is_whole: bool, *, is_text: bool = False) -> str:
     """Describe rows whose header may have a title or empty rows above it."""
-    filled = [sum(cell not in (None, "") for cell in row) for row in rows[:50]]
+    filled = [sum(map(_is_filled, row)) for row in rows[:50]]
     if not any(filled):
         return "is empty"
     # A header's first cell is empty above an index, where a title's is not.
     start = next(
         at for at, count in enumerate(filled) if count and count + (not rows[at][0]) > max(filled) / 2
     )
-    body = [row for row in rows[start + 1 :] if any(cell not in (None, "") for cell in row)]
-    header = f"its header in row {start + 1} and " if start else ""
+    body = [row for row in rows[start + 1 :] if any(map(_is_filled, row))]
+    header = f"its header in row {start + 1} (skiprows={start}) and " if start else ""
     columns = describe_rows(rows[start], body, is_text=is_text)
-    return f"has {header}{'' if is_whole else 'more than '}{len(body):,} rows, {columns}"
+    total = "\nThe last row holds totals, and is not data." * (is_whole and ends_in_total(body))
+    return f"has {header}{'' if is_whole else 'more than '}{len(body):,} rows, {columns}{total}"
+
+
+def _is_filled(cell: Any) -> bool:
+    return cell is not None and bool(str(cell).strip())
 
 
 def _first_rows(rows: Sequence[Sequence[Any]]) -> str:
@@ -112,12 +117,15 @@ def _delimited(path: str) -> str:
     def rows(separator: str) -> Any:
         return csv.reader(io.StringIO(text, newline=""), delimiter=separator)
 
-    def width(separator: str) -> float:
-        return statistics.median([len(row) for row in itertools.islice(rows(separator), 20) if row] or [0])
+    def fit(separator: str) -> tuple[int, int]:
+        """How many rows it splits alike, and into how many cells. Decimal commas split all but the header."""
+        widths = Counter(len(row) for row in itertools.islice(rows(separator), 20) if row)
+        count, width = max(((count, width) for width, count in widths.items()), default=(0, 0))
+        return (count, width) if width > 1 else (0, 0)
 
-    separator = max("\t;|," if width(",") == 1 else ",\t;|", key=width)
-    note = f"is separated by {separator!r} and " if separator != "," and width(separator) > 1 else ""
-    table = _table(list(rows(separator if note else ",")), is_whole, is_text=True)
+    separator = max(",\t;|", key=fit)
+    note = f"is separated by {separator!r} and " if separator != "," else ""
+    table = _table(list(rows(separator)), is_whole, is_text=True)
     return f"{path} {note}{table}\n{_beginning(path, text)}"
 
 

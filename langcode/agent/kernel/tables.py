@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,9 +18,13 @@ _VALUE_CHARS = 40
 
 _GAPS = {"", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A"}
 _WHOLE = re.compile(r"\s*[-+]?\d+\s*")
-_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
+_NUMBER = re.compile(r"\s*[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[Ii]nf)\s*")
 _FORMATTED_NUMBER = re.compile(r"\s*[-+(]?[$€£¥]?\s?-?\d[\d,. \xa0]*\s?[%$€£)]?\s*")
 _DECIMAL_COMMA = re.compile(r",(\d{1,2}|\d{4,})\D*$")
+_DAY_FIRST = re.compile(r"\s*(1[3-9]|2\d|3[01])[-/.]\d\d?[-/.]\d{4}")
+_TOTAL = re.compile(
+    r"\W*(grand |sub)?(totals?|totale?|totaal|summ?[ea]?|gesamt|итого|合计|合計|总计)\W*", re.I
+)
 _DATE = re.compile(
     r"\s*(\d{4}-\d\d\b|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|(\d\d?[ -])?[A-Z][a-z]{2,8}[ -]\d\d?,? ?\d{2,4}\b)"
 )
@@ -42,6 +47,23 @@ def describe_rows(header: Sequence[Any], rows: Sequence[Sequence[Any]], *, is_te
             kind = "float" if kinds == {"int", "float"} else " or ".join(sorted(kinds))
         lines.append(_line(name, kind, len(cells) - len(values)))
     return column_list(lines, len(header))
+
+
+def ends_in_total(rows: Sequence[Sequence[Any]]) -> bool:
+    """Whether the last row is labelled as a total, or has a gap and a number that is its column's sum."""
+    if len(rows) < 3:
+        return False
+    *data, last = rows
+    for at, cell in enumerate(last):
+        column = [str(row[at]) for row in data if at < len(row) and row[at] is not None]
+        if _TOTAL.fullmatch(str(cell)) and not any(map(_TOTAL.fullmatch, column)):
+            return True
+        if _NUMBER.fullmatch(str(cell)) and (None in last or "" in last):
+            terms = [float(text) for text in column if _NUMBER.fullmatch(text) and float(text)]
+            # A few small whole numbers add up to the next by chance.
+            if len(terms) > 2 and float(cell) > 20 and math.isclose(sum(terms), float(cell)):
+                return True
+    return False
 
 
 def describe_frames(user_ns: dict[str, Any]) -> dict[str, str]:
@@ -97,11 +119,13 @@ def _describe_text(values: list[str]) -> str:
 def how_to_convert(examples: Sequence[Any]) -> str:
     """Advice on the signs that keep these texts from being read as numbers, if they are numbers otherwise."""
     texts = [each for each in examples if isinstance(each, str) and not _DATE.match(each)]
-    numbers = [text for text in texts if _FORMATTED_NUMBER.fullmatch(text)]
-    if any(_DECIMAL_COMMA.search(text) for text in numbers):
-        return " (the comma is a decimal point)"
-    signs = sorted({sign for text in numbers for sign in text if sign in ",$€£¥%"})
+    numbers = [text.strip() for text in texts if _FORMATTED_NUMBER.fullmatch(text)]
+    has_decimal_comma = any(_DECIMAL_COMMA.search(text) for text in numbers)
+    needless = " \xa0$€£¥%" + ("." if has_decimal_comma else ",")
+    signs = sorted({sign for text in numbers for sign in text if sign in needless})
     calls = "".join(f".str.replace({sign!r}, '')" for sign in signs)
+    if has_decimal_comma:
+        return f" (the comma is a decimal point: apply {calls}.str.replace(',', '.') before converting)"
     return f" (apply {calls} before converting)" if calls else ""
 
 
@@ -109,7 +133,8 @@ def _look_of(values: list[str]) -> tuple[str, list[str]]:
     """What most of these strings seem to be, with those that a plain conversion would stumble on first."""
     sample = values[:SAMPLE_ROWS]
     if sum(bool(_DATE.match(value)) for value in sample) > 0.8 * len(sample):
-        return "dates as text", sample[:1]
+        day_first = list(filter(_DAY_FIRST.match, sample))
+        return "dates as text" + " with the day first" * bool(day_first), (day_first or sample)[:1]
     if sum(bool(_FORMATTED_NUMBER.fullmatch(value)) for value in sample) > 0.6 * len(sample):
         odd = [value for value in dict.fromkeys(values) if not _NUMBER.fullmatch(value)]
         odd.sort(key=lambda value: not _FORMATTED_NUMBER.fullmatch(value))
