@@ -1,5 +1,6 @@
 site_name: langcode
 theme:
+  font: false
   features: [content.code.copy, navigation.sections]
 markdown_extensions:
   - tables
