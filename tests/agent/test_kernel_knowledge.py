@@ -107,6 +107,7 @@ def test_a_frames_columns_are_quoted_without_its_values(analyst_of, with_pandas)
         ("def load():\n    df = pd.read_csv('a.csv')\n    df.dropna(inplace=True)\nload()", "4 → 1 row"),
         ("pd.to_numeric(pd.read_csv('a.csv')[' price'], errors='coerce').mean()", "such as '1,200'"),
         ("loaded = loaded[loaded.id > 9]", "4 → 0 rows"),
+        ("loaded.assign(kept=[1, 1, None, 1]).dropna(subset='kept')", None),
         ("loaded.note.dropna(); loaded.dropna(subset='id'); loaded.id.map(str)", None),
     ],
 )

@@ -125,14 +125,15 @@ def _rows(before: Measure, after: Measure) -> str:
 
 
 def _lost_values(before: Measure, after: Measure) -> list[str]:
-    """Rows that went are allowed for: a column is named only if those that are left have become emptier."""
+    """Rows that went are allowed for: a column is named only if it has more gaps than it had."""
     rows, phrases = after["rows"], []
     about = "about " * (before["estimated"] or after["estimated"])
     for name, column in after["columns"].items():
         present = rows - column["missing"]
         if name in before["columns"] and before["rows"]:
             had = before["rows"] - before["columns"][name]["missing"]
-            if present < had * min(rows / before["rows"], 1) * (1 - _LARGE_PART) and had - present >= 1:
+            is_emptier = present < had * min(rows / before["rows"], 1) * (1 - _LARGE_PART)
+            if is_emptier and had - present >= 1 and column["missing"] > before["rows"] - had:
                 phrases.append(f"{_quoted(name)} lost {about}{had - present:,} of {count(had, 'value')}")
         elif present < rows * _LARGE_PART and before["width"] <= MAX_COLUMNS:
             phrases.append(f"{_quoted(name)} lacks {about}{column['missing']:,} of {count(rows, 'value')}")
