@@ -113,6 +113,7 @@ def test_grading_in_a_kernel_of_its_own():
         ("total = 1\nprint(totl)", "similar names: total"),
         ("def f(x: List): ...", "from typing import List"),
         ("open('sales.csv', 'w').close()\nopen('Sale.csv')", "It has: sales.csv"),
+        ("open('sales 2016.csv', 'w').close()\nopen('sales_2016.csv')", "write exactly 'sales 2016.csv'"),
         ("def f(xs, i):\n    return xs[i]\nf([1, 2], 2)", "i was 2"),
         (
             "import pandas as pd\ndf = pd.DataFrame({'Region': [1], 'n': [2]})\ndf.groupby('region').sum()",

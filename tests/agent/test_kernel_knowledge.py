@@ -28,7 +28,7 @@ def test_a_text_table_is_described_however_it_was_saved(agent_of, tmp_path):
     (tmp_path / "other.csv").write_text("unnamed")
     text = first_request(agent_of, "Is a.csv like my b.CSV, or 'missing.csv'?")
     columns = "4 rows, with the columns:\n- 'id': int\n- ' price': numbers as text, such as '1,200'"
-    assert ".str.replace(',', '')" in text
+    assert ".str.replace(',', '')" in text and "exact name is 'my b.CSV'" in text
     assert text.count(columns) == 2 and text.count("'note': text (3 missing)") == 2
     assert (
         "separated by ';' and has its header in row 3" in text

@@ -45,6 +45,8 @@ def previews(paths: list[list[str]]) -> list[str]:
         except Exception as error:
             reason = "it is not UTF-8 text" if isinstance(error, UnicodeError) else str(error)[:200]
             text = f"{path} cannot be previewed: {reason or type(error).__name__}."
+        if " " in path:  # Bare, a model takes the space for the name's end, or for a slip.
+            text = f"The file's exact name is {path!r}.\n{text}"
         described.append(text if len(text) <= _PREVIEW_CHARS else f"{text[:_PREVIEW_CHARS]}...")
     return described
 

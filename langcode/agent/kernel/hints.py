@@ -261,7 +261,10 @@ def _file(error: BaseException, failing: Statement) -> Iterator[str]:
         folder = folder if os.path.isdir(folder) else ""
         with os.scandir(folder or ".") as entries:
             files = sorted(entry.name for entry in itertools.islice(entries, _NAMES_SEARCHED))
-        yield _offer(folder or "The working folder", name, [each for each in files if each[0] != "."])
+        files = [each for each in files if each[0] != "."]
+        yield _offer(folder or "The working folder", name, files)
+        for close in _closest(name, files, 0.8)[:1]:
+            yield f"If you mean that file, write exactly {os.path.join(folder, close)!r}."
 
 
 def _values(error: BaseException, failing: Statement) -> Iterator[str]:
