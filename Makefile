@@ -44,12 +44,15 @@ test-slow: $(VENV)/.for-development
 	$(INSTALL) --python $(VENV) --group slow
 	$(BIN)/pytest -m slow
 
-# The tools that the tests use stay at their newest, where langcode's lowest dependencies let them.
+# The tools that the tests use stay at their newest, where langcode's lowest dependencies let them. The agent
+# frameworks need newer ones, so their tests are left out. Old libraries use what their own dependencies deprecate.
+WITHOUT_FRAMEWORKS = --ignore tests/test_api.py --ignore-glob "*/test_framework*" \
+	-k "not frameworks and not langchain and not pydantic_ai" -W ignore::DeprecationWarning
 test-lowest: $(VENV)/.for-development
 	$(BIN)/uv venv --quiet --clear --python 3.11 .venv-lowest
 	$(BIN)/uv pip compile --quiet --resolution lowest-direct --extra all pyproject.toml > .venv-lowest/lowest.txt
 	$(INSTALL) --python .venv-lowest --constraints .venv-lowest/lowest.txt --editable ".[all]" --group test
-	.venv-lowest/bin/pytest --numprocesses 3 --dist worksteal -m "not slow" $(TESTS)
+	.venv-lowest/bin/pytest --numprocesses 3 --dist worksteal -m "not slow" $(WITHOUT_FRAMEWORKS) $(TESTS)
 
 test-windows: $(VENV)/.for-development
 	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/windows-tests

@@ -183,6 +183,7 @@ class OpenAIModel:
     async def _generate(self, request: ModelRequest, on_text: OnText | None) -> ModelReply:
         self.check_key()
         tls = await anyio.to_thread.run_sync(_load_sdk, abandon_on_cancel=True)
+        import httpx2
         import openai
 
         # A client for each request leaves nothing to close, and a model that pickles and survives a fork.
@@ -194,10 +195,13 @@ class OpenAIModel:
         )
         try:
             return await self._negotiate(client, request, on_text)
-        except openai.APITimeoutError:
+        except (openai.APITimeoutError, httpx2.TimeoutException):
             failure = f"The server at {self._address} did not answer in time. "
             failure += "OpenAIModel(timeout=...) sets how long to wait."
-        except openai.OpenAIError as error:
+        except (
+            openai.OpenAIError,
+            httpx2.RequestError,
+        ) as error:  # Older SDKs do not wrap those of a stream.
             failure = f"The connection to the model server at {self._address} failed: "
             failure += f"{error.__cause__ or error}. Check that it is running, and that the URL is right."
         finally:

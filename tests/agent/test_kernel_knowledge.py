@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sqlite3
 
 import openpyxl
@@ -94,7 +95,7 @@ def test_a_frames_columns_are_quoted_without_its_values(analyst_of, with_pandas)
     with_pandas.run_cell("df = pd.DataFrame({' price': ['1,200', '3,400'], 'day': ['2024-01-05', None]})")
     text = first_request(analyst_of, "Total?")
     assert (
-        "' price': str, numbers as text" in text
+        re.search("' price': (str|object), numbers as text", text)
         and "dates as text (1 missing)" in text
         and "1,200" not in text
     )

@@ -164,3 +164,17 @@ def test_a_host_that_is_out_of_descriptors_says_so_and_loses_nothing():
             print(jupyter.run_cell("x").text)
     """)
     assert output.split() == ["True", "True", "True", "1"]
+
+
+@pytest.mark.usefixtures("bubblewrap")
+def test_sandboxes_start_under_uvloops_policy():
+    printed = run_host(
+        """
+        import asyncio, uvloop, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
+        with Jupyter.local(sandbox=Sandbox()) as jupyter:
+            print(jupyter.run_cell("6 * 7").text)
+        """
+    )
+    assert printed.strip() == "42"

@@ -39,9 +39,11 @@ class Loader(ModuleType):
         if any(f"{self.__name__}.{module}" not in self.sources for module in modules):
             return None
         module, _, function = target.partition(":")
-        return [
-            getattr(import_module(f"{self.__name__}.{module}"), function)(namespace, **json.loads(arguments))
-        ]
+        try:
+            run = getattr(import_module(f"{self.__name__}.{module}"), function)
+            return [run(namespace, **json.loads(arguments))]
+        except BaseException as error:
+            raise error from None  # IPython 8.18 fails to describe an error that has a cause, and never replies.
 
 
 def load(package: str, sources: dict[str, str]) -> Any:

@@ -103,7 +103,7 @@ def test_dateutil_zones():
         np.zeros((0, 3)),
         np.array(7, ">i2"),
         np.array(["a", "éé"]),
-        np.array(["a", "éé"], "T"),
+        *([np.array(["a", "éé"], "T")] if hasattr(np.dtypes, "StringDType") else []),
         np.array(["2024-01-01", "NaT"], "M8[s]"),
         np.array([(1, [2.0, 3.0])], [("a", "i1"), ("b", "f8", 2)]),
         np.array([[1, "a"], [None, (1, 2)]], object),

@@ -35,7 +35,8 @@ def site(tmp_path):
     site = make_environment(tmp_path / "env", with_packages=False)
     (tmp_path / "packages").mkdir()
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if entry.name != "pip" and not entry.name.endswith(".dist-info"):
+        # IPython 8 reads prompt_toolkit's version from its metadata.
+        if entry.name != "pip" and (entry.suffix != ".dist-info" or entry.name.startswith("prompt_toolkit")):
             (tmp_path / "packages" / entry.name).symlink_to(entry)
     (site / "shared.pth").write_text(str(tmp_path / "packages"))
     return site

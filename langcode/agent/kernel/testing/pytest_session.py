@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
 import runpy
 import shutil
@@ -19,7 +20,7 @@ from _pytest.config import _prepareconfig  # `pytest.main` can only run a whole 
 
 from . import outcomes, plain
 from .outcomes import Outcome
-from .scope import Scope, complete
+from .scope import YIELDS, Scope, complete
 
 IsWanted = Callable[[str, bool], bool]
 """Of a test's name, and whether it takes arguments that are no fixtures."""
@@ -139,11 +140,14 @@ class _Session:
         return outcome if outcome["status"] == "passed" else outcomes.refused(outcome["message"])
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_pycollect_makeitem(self, collector: Any, name: str) -> Generator[None, Any, None]:
+    def pytest_pycollect_makeitem(self, collector: Any, name: str, obj: Any) -> Generator[None, Any, None]:
         """Keep a test that cannot be collected from taking the others with it."""
         call = yield
-        if call.excinfo and not isinstance(call.excinfo[1], KeyboardInterrupt):
-            self._uncollected[f"{_name(collector)}.{name}".lstrip(".")] = call.excinfo[1]
+        error = call.excinfo and call.excinfo[1]
+        if not error and inspect.isgeneratorfunction(obj) and call.get_result():
+            error = TypeError(YIELDS)  # Before 8.4, pytest takes it for a test that is expected to fail.
+        if error and not isinstance(error, KeyboardInterrupt):
+            self._uncollected[f"{_name(collector)}.{name}".lstrip(".")] = error
             call.force_result([])
 
     def pytest_collectreport(self, report: Any) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 from .. import asserts
 
 MODULE_NAME = "__tests__"
+YIELDS = "a test that yields is never run"
 
 
 class Scope(dict):  # type: ignore[type-arg]  # Older kernels cannot subscript dict.
@@ -89,7 +90,7 @@ class _KeepValues(ast.NodeTransformer):
 def complete(returned: object) -> None:
     """Finish a test whose call has only made a coroutine, and refuse one that has made a generator."""
     if inspect.isgenerator(returned) or inspect.isasyncgen(returned):
-        raise TypeError("a test that yields is never run")
+        raise TypeError(YIELDS)
     if inspect.iscoroutine(returned):
         import asyncio
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
+import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import anyio
+import anyio.to_thread
 
 from langcode.errors import SandboxError
 
@@ -59,7 +61,11 @@ async def find_interpreter(python: str) -> Interpreter:
     """Ask an interpreter where its parts are. The answer is kept until its packages change."""
     if python in _known and not _known[python].has_changed:
         return _known[python]
-    probe = await anyio.run_process([python, "-I", "-c", _PROBE], check=False, cwd="/")
+    # asyncio's own subprocesses fail on langcode's loop once the application has installed uvloop's policy.
+    run = functools.partial(
+        subprocess.run, [python, "-I", "-c", _PROBE], input=b"", capture_output=True, cwd="/"
+    )
+    probe = await anyio.to_thread.run_sync(run, abandon_on_cancel=True)
     try:
         executable, prefixes, paths, import_path = json.loads(probe.stdout)
     except ValueError:
