@@ -10,19 +10,24 @@ from langcode.errors import AutogramError
 from tests.autograms.programs import PAUSE, Writer, as_autogram, through_json, under_cpython
 
 
-@pytest.mark.parametrize("seed", range(60))
+def seeds(first, count):
+    """A third of them run in `make test`, and the rest in `make test-slow`."""
+    return [pytest.param(first + n, marks=pytest.mark.slow if n % 3 else ()) for n in range(count)]
+
+
+@pytest.mark.parametrize("seed", seeds(0, 60))
 def test_generated_program(seed):
     source = Writer(seed).program()
     assert as_autogram(source) == under_cpython(source), source
 
 
-@pytest.mark.parametrize("seed", range(1000, 1030))
+@pytest.mark.parametrize("seed", seeds(1000, 30))
 def test_generated_program_saved_and_loaded_at_every_pause(seed):
     source = Writer(seed, pauses=True).program()
     assert as_autogram(source, through_json) == under_cpython(source), source
 
 
-@pytest.mark.parametrize("seed", range(2000, 2030))
+@pytest.mark.parametrize("seed", seeds(2000, 30))
 def test_generated_program_whose_every_turn_first_fails(seed):
     class Refused(list):
         """Fails the turn as it reaches its next pause, after it has done all its work."""

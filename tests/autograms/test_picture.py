@@ -171,6 +171,7 @@ def test_the_authors_own_code_is_shown_with_a_legend(page, tmp_path):
     assert len(set(fills)) == 5 and set(fills) <= set(keys)
 
 
+@pytest.mark.slow
 def test_without_scripts_the_graph_is_whole_and_says_why(page, tmp_path):
     frame = compiled(INTERVIEW)[0]._repr_html_().replace("allow-scripts", "")
     page.set_content(frame)
@@ -183,6 +184,7 @@ def test_without_scripts_the_graph_is_whole_and_says_why(page, tmp_path):
     assert drawing["y"] + drawing["height"] <= whole["y"] + whole["height"]
 
 
+@pytest.mark.slow
 def test_the_keyboard_and_a_pinch(page, tmp_path):
     show(page, compiled(INTERVIEW)[0], tmp_path / "a")
     page.locator("#fit").focus()
@@ -203,6 +205,7 @@ def test_the_keyboard_and_a_pinch(page, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_notebooks_dark_theme_reaches_the_frame(page):
     page.emulate_media(color_scheme="null")
     page.set_content(f'<body data-jp-theme-light="false">{compiled(FIBONACCI)[0]._repr_html_()}')

@@ -88,6 +88,7 @@ def test_set_up_errors_take_one_line(ask, arguments, cause):
     assert done.returncode == 2 and cause in done.stderr.splitlines()[-1] and "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_kernel_too(tmp_path):
     import psutil
 

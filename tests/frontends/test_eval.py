@@ -62,6 +62,7 @@ def test_an_evaluation_prints_its_table_and_writes_its_files(run, tmp_path):
     assert "<svg" in (tmp_path / "out/chart.svg").read_text()
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_with_nothing_lost_or_repeated(start, run, tmp_path):
     flags = "--strategy", "single", "--strategy", "full", "--concurrency", "1"
 
@@ -96,6 +97,7 @@ def test_questions_with_files_and_values_are_answered_by_chat_on_any_executor(ru
     assert (tmp_path / "kernel" / "word.txt").exists()
 
 
+@pytest.mark.slow
 def test_trials_that_fail_to_run_give_exit_code_1(run):
     with OpenAIServer([Answer(RIGHT), Refuse(400, "No more.")]) as server:
         code, output = run(server, "--strategy", "single", "--limit", "2")

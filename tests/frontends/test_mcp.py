@@ -253,6 +253,7 @@ async def test_an_idle_kernel_is_closed_and_its_client_is_told():
             server.should_exit = True
 
 
+@pytest.mark.slow
 async def test_env_cwd_and_timeout_with_an_older_client(tmp_path):
     make_environment(tmp_path / "env")
     async with launched(
@@ -276,6 +277,7 @@ async def test_sandbox(tmp_path):
         assert await call(client, "run_code", code=f"import os; os.path.exists('{outside}')") == "False"
 
 
+@pytest.mark.slow
 async def test_url_and_ctrl_c():
     with JupyterServer.launch() as server:
         async with launched("--url", server.url, env={"JUPYTER_TOKEN": server.token}) as client:

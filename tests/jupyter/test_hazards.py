@@ -202,6 +202,7 @@ def test_a_kernel_that_is_killed_in_mid_restore_is_started_again(jupyter, tmp_pa
     assert run(jupyter, "die_if_asked.__name__, os.listdir()") == "('die_if_asked', [])"
 
 
+@pytest.mark.slow
 def test_a_stopped_template_is_replaced_and_a_stopped_checkpoint_is_continued(tmp_path):
     with Jupyter.local(KERNEL_ENV, environ={"PYTHONMARKER": str(tmp_path)}) as jupyter:
         run(jupyter, "x = 1")

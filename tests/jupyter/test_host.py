@@ -98,6 +98,7 @@ def test_a_killed_supervisor_is_replaced():
     assert output.split() == ["died", "1", "True"]
 
 
+@pytest.mark.slow
 def test_many_sessions_leave_nothing_behind(tmp_path_factory):
     output = run_host(
         """
@@ -114,7 +115,8 @@ def test_many_sessions_leave_nothing_behind(tmp_path_factory):
             return me.num_threads(), me.num_fds(), len(me.children(recursive=True)), len(files)
 
         use(0), use(0), use(0)
-        assert eventually(lambda: census()[2] == 3)  # The supervisor, the template and its spare kernel.
+        # The supervisor, the template and its spare kernel. A template that has just been replaced has no spare.
+        assert eventually(lambda: use(0) and eventually(lambda: census()[2] == 3, 3))
         before = census()
         with ThreadPoolExecutor(16) as threads:
             print(all(threads.map(use, range(16))), all(map(use, range(200))))

@@ -181,6 +181,7 @@ def test_no_cell_runs_if_a_step_of_confinement_fails(monkeypatch, tmp_path):
             Jupyter.local(KERNEL_ENV, cwd=tmp_path, sandbox=Sandbox(), environ=environ)
 
 
+@pytest.mark.slow
 def test_sandboxes_are_forked_again_once_a_failure_has_passed(monkeypatch, tmp_path):
     def is_next_forked():
         with Jupyter.local(KERNEL_ENV, cwd=tmp_path, sandbox=Sandbox(), preload=["wave"]) as jupyter:

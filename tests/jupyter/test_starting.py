@@ -175,6 +175,7 @@ def test_a_preload_that_cannot_be_forked_starts_each_kernel_anew(tmp_path):
             assert jupyter.run_cell("import os; os._exit(4)").exit_code == 4
 
 
+@pytest.mark.slow
 def test_a_dead_template_is_replaced_and_their_number_is_bounded(tmp_path):
     with Jupyter.local(KERNEL_ENV, environ={"PYTHONMARKER": str(tmp_path)}) as jupyter:
         (template,) = set(templates(str(tmp_path))) - {pid_of(jupyter)}
@@ -235,6 +236,7 @@ def test_a_session_that_is_dropped_is_closed():
     assert eventually(lambda pid=pid_of(Jupyter.local(KERNEL_ENV)): not is_running(pid))  # noqa: B008
 
 
+@pytest.mark.slow
 def test_another_languages_kernel(kernelspecs):
     with Jupyter.local(kernel_name="bash") as jupyter:
         assert jupyter.run_cell("x=4; echo $((x + 1))").text == "5"
@@ -291,6 +293,7 @@ def test_the_executor_loads_no_model_sdk():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
+@pytest.mark.slow
 def test_the_kernel_forgets_old_cells_but_not_their_definitions(jupyter):
     probe = "import gc; gc.collect(); __import__('sys').getallocatedblocks()"
     jupyter.run_cell("def old():\n    return 1 / 0")

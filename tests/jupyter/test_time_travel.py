@@ -226,6 +226,7 @@ def test_a_checkpoint_survives_a_crash_and_a_restart(jupyter):
     assert run(jupyter, "x") == "1"
 
 
+@pytest.mark.slow
 def test_200_generations_leave_descriptors_threads_and_stack_flat(jupyter):
     probe = (
         "len(os.listdir('/proc/self/fd')), len(os.listdir('/proc/self/task')), len(traceback.extract_stack())"

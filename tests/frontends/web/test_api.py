@@ -408,6 +408,7 @@ def test_bad_options_fail_at_once(options, reason):
         create_app(**{"token": TOKEN, **options})
 
 
+@pytest.mark.slow
 def test_the_command_listens_on_loopback_and_stops_with_streams_open(tmp_path):
     (tmp_path / "data.txt").touch()
     command = [sys.executable, "-m", "langcode", "serve", "--cwd", tmp_path, "--port"]

@@ -95,6 +95,7 @@ def test_progress_is_live_survives_a_reload_and_can_be_stopped(app):
     expect(run(app, "n").locator(".value")).to_have_text("2")
 
 
+@pytest.mark.slow
 def test_undo_brings_variables_back_within_the_servers_limit(app):
     for value in (1, 2, 3):
         last = run(app, f"x = {value}")
@@ -146,6 +147,7 @@ def test_a_file_is_dropped_in_changed_previewed_undone_and_taken_away(app):
     expect(file).to_be_visible()
 
 
+@pytest.mark.slow
 def test_cells_the_draft_and_the_variables_outlast_a_flood_a_crash_and_the_tab(app, url):
     run(app, "x = 1; print('first')")
     run(app, "for _ in range(30): print('y' * 100_000, flush=True)")
@@ -164,6 +166,7 @@ def test_cells_the_draft_and_the_variables_outlast_a_flood_a_crash_and_the_tab(a
     expect(run(tab, "'x' in dir()").locator(".value")).to_have_text("False")
 
 
+@pytest.mark.slow
 def test_markdown_latex_styled_tables_and_charts_are_drawn(app):
     app.emulate_media(color_scheme="dark")
     markdown = f"# Title\n{MARKUP}<script>window.ran = 1</script>"
@@ -302,6 +305,7 @@ def test_the_editor_indents_and_keeps_what_the_server_refuses(app):
     expect_draft(app, "if x:\n    y\nz")
 
 
+@pytest.mark.slow
 def test_it_asks_for_the_token_and_goes_on_after_its_session_is_closed(page, url):
     page.goto(f"{url}#token=wrong")
     expect(page.get_by_text("The server refused the token")).to_be_visible()

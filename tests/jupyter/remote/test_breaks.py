@@ -27,6 +27,7 @@ def cut_and_keep_down(proxy, jupyter):
     assert eventually(lambda: jupyter._session.kernel._socket.broken_at)
 
 
+@pytest.mark.slow
 def test_an_idle_session_answers_pings(on_stock):
     on_stock.run_cell("kept = 42")
     connection = on_stock._session.kernel._socket._connection

@@ -116,6 +116,7 @@ def test_tls_is_verified_and_headers_go_with_every_request(server, notebook, tmp
         Jupyter.remote(proxy.url, server.token)
 
 
+@pytest.mark.slow
 def test_a_server_without_a_token(tmp_path):
     flags = ["--allow-root", "--IdentityProvider.token="]
     with serving(tmp_path, "jupyter_server", "", *flags) as server, Jupyter.remote(server.url) as jupyter:
@@ -131,6 +132,7 @@ def test_the_async_facade(server, notebook, library):
     assert anyio.run(main, backend=library) == "42"
 
 
+@pytest.mark.slow
 def test_kernel_gateway(gateway):
     with Jupyter.remote(gateway.url, gateway.token) as jupyter:
         with jupyter.stream_cell("import time; kept = 42; print('begun'); time.sleep(600)") as stream:

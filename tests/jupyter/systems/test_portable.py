@@ -77,6 +77,7 @@ def test_a_kernel_is_kept_ready_until_a_preloaded_module_changes(tmp_path):
         assert jupyter.evaluate("__import__('shiny').version") == 22
 
 
+@pytest.mark.slow
 def test_a_ready_kernel_or_a_watchdog_that_has_died_is_replaced(portable_options):
     with Jupyter.local(**portable_options) as jupyter:
         wait_until_one_is_ready()
@@ -123,6 +124,7 @@ def test_time_travel_works_by_copy(tmp_path, portable_options):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
+@pytest.mark.slow
 def test_a_fork_of_the_host_has_its_own_kernels(portable_options):
     program = """
         import os, sys, warnings
