@@ -19,7 +19,7 @@ def test_floods_keep_their_head_and_tail(connect):
     with connect(limits=Limits(output_bytes=1 << 20)) as jupyter:
         with pytest.raises(CellTimeoutError) as caught:
             jupyter.run_cell(
-                "print('first')\nwhile True: print('#' * 4096)", 5000 if os.name == "nt" else 1000
+                "print('first')\nwhile True: print('#' * 65536)", 5000 if os.name == "nt" else 1000
             )
         endless = caught.value.result
         huge = jupyter.run_cell("print('first' + 'y' * 20_000_000 + 'last')")
