@@ -142,14 +142,19 @@ def test_an_output_widget_keeps_its_output_and_errors_as_under_nbclient(run, tmp
     nbformat.write(notebook, tmp_path / "in.ipynb")
     assert run("in.ipynb", "-o", "out.ipynb").returncode == 0
 
-    def shown(notebook):
-        (stored,) = notebook.metadata.widgets.values()
-        (view,) = (data for kind, data in notebook.cells[0].outputs[0].data.items() if "widget" in kind)
-        outputs = stored["state"][view["model_id"]]["state"]["outputs"]
-        return comparable(notebook)[1:], [{**output, "traceback": None} for output in outputs]
-
-    theirs = NotebookClient(notebook, kernel_name="python3", coalesce_streams=True).execute()
-    assert shown(nbformat.read(tmp_path / "out.ipynb", 4)) == shown(theirs)
+    # The values are nbclient's, which is not run here: with this widget, it sometimes waits forever for a stock kernel.
+    saved = nbformat.read(tmp_path / "out.ipynb", 4)
+    printed = [[output.text for output in cell.outputs] for cell in saved.cells[1:]]
+    assert printed == [[], ["after\n"], ["next\n"]]
+    (stored,) = saved.metadata.widgets.values()
+    (view,) = (data for kind, data in saved.cells[0].outputs[0].data.items() if "widget" in kind)
+    outputs = stored["state"][view["model_id"]]["state"]["outputs"]
+    assert outputs[-1].pop("traceback")
+    assert outputs == [
+        {"output_type": "stream", "name": "stdout", "text": "in\n"},
+        {"output_type": "display_data", "metadata": {}, "data": {"text/plain": "5"}},
+        {"output_type": "error", "ename": "ZeroDivisionError", "evalue": "division by zero"},
+    ]
 
 
 def test_state_lasts_between_runs_that_succeed(run, tmp_path):

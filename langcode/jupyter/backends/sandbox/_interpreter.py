@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import os
 import subprocess
@@ -62,10 +61,10 @@ async def find_interpreter(python: str) -> Interpreter:
     if python in _known and not _known[python].has_changed:
         return _known[python]
     # asyncio's own subprocesses fail on langcode's loop once the application has installed uvloop's policy.
-    run = functools.partial(
-        subprocess.run, [python, "-I", "-c", _PROBE], input=b"", capture_output=True, cwd="/"
+    probe = await anyio.to_thread.run_sync(
+        lambda: subprocess.run([python, "-I", "-c", _PROBE], input=b"", capture_output=True, cwd="/"),
+        abandon_on_cancel=True,
     )
-    probe = await anyio.to_thread.run_sync(run, abandon_on_cancel=True)
     try:
         executable, prefixes, paths, import_path = json.loads(probe.stdout)
     except ValueError:
