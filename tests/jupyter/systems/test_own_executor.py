@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from langcode.jupyter.conformance import CAPABILITIES
 
 PAGE = (Path(__file__).parents[3] / "docs/own-executor.md").read_text("utf-8")
@@ -44,6 +46,7 @@ def run_pytest(folder, source, *arguments):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, encoding="utf-8")
 
 
+@pytest.mark.skipif(os.name == "nt", reason="jupyter_client's interrupt does not end a sleep on Windows")
 def test_the_manuals_executor_conforms(tmp_path):
     executor, _, tests = re.findall(r"(?ms)^```python\n(.*?)^```$", PAGE)
     done = run_pytest(tmp_path, executor + tests)
