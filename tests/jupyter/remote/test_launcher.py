@@ -17,7 +17,7 @@ def test_the_token_is_in_no_command_line_environment_or_file(server, proxied):
     for process in (kernel, kernel.parent()):
         assert server.token not in repr([process.cmdline(), process.environ(), server])
     assert kernel.environ()["GIVEN"] == "yes"
-    assert "PYTEST_VERSION" in os.environ.keys() - kernel.environ().keys()
+    assert "PYTEST_CURRENT_TEST" in os.environ.keys() - kernel.environ().keys()
     files = [path for path in Path(kernel.environ()["JUPYTER_RUNTIME_DIR"]).iterdir() if path.is_file()]
     assert files
     assert not any(server.token in path.read_text() for path in files)

@@ -230,7 +230,8 @@ def test_a_malformed_message_is_refused(message):
 
 
 def test_arrow_offsets_are_checked():
-    message = bytearray().join(codec.encode(pd.Series(["abc", "defgh"]), arrow=True))
+    texts = pd.Series(["abc", "defgh"], dtype="string[pyarrow]")
+    message = bytearray().join(codec.encode(texts, arrow=True))
     offsets = np.array([0, 3, 8]).tobytes()
     assert offsets in message
     with pytest.raises(Refusal, match="cannot be read"):
