@@ -14,8 +14,10 @@ import pandas as pd
 import pytest
 from pydantic import BaseModel, Field, SecretStr
 
+from langcode._concurrency import core
 from langcode.errors import CellTimeoutError, ToolError
 from langcode.jupyter import AsyncJupyter, Jupyter
+from langcode.jupyter.backends.local._channels import Channels
 from langcode.jupyter.client import as_async
 from langcode.jupyter.workspace import _calls
 from langcode.tools import as_tool
@@ -433,3 +435,18 @@ def test_a_loop_that_is_blocked_or_has_ended(jupyter, monkeypatch, backend):
 
     anyio.run(main, backend=backend)
     assert run(jupyter, "double(2)") == "4"
+
+
+def test_a_call_waits_for_a_socket_that_connects_after_the_cell_has_begun(monkeypatch):
+    connect = Channels.connect
+
+    def connect_stdin_late(channels, names, identity):
+        connect(channels, [name for name in names if name != "stdin"], identity)
+        core.loop.call_later(1, connect, channels, ["stdin"], identity)
+
+    monkeypatch.setattr(Channels, "connect", connect_stdin_late)
+    calls = []
+    with Jupyter.local() as jupyter:
+        jupyter.expose(lambda: calls.append(1) or 7, "seven")
+        assert jupyter.run_cell("seven()", timeout=15_000).text.strip() == "7"
+    assert calls == [1]

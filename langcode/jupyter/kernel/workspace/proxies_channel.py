@@ -63,20 +63,36 @@ class Channel:
             self._slots.put(number)
 
     def _ask(self, name: str, fields: dict[str, Any]) -> dict[str, Any]:
-        session, socket = self._kernel.session, self._kernel.stdin_socket
         # A remote kernel repeats each slot's last request after a broken connection, and tells them by this.
         ticket = f"{fields['slot']:02x}{os.urandom(7).hex()}"
         content = {"prompt": f"{CALL_TAG}{ticket} {json.dumps(fields)}", "password": False}
+        is_sent, text = False, None
         try:
-            with self._socket_use, _uninterrupted():
-                self.check(name)
-                self._answers[ticket] = None
-                session.send(socket, "input_request", content, self._header, ident=self._ident)
-            while (text := self._receive(name, ticket)) is None:
-                pass
+            self._answers[ticket] = None
+            while text is None:
+                is_sent = is_sent or self._send(name, content)
+                text = self._receive(name, ticket)
             return dict(json.loads(text))
         finally:
             self._answers.pop(ticket, None)
+
+    def _send(self, name: str, content: dict[str, Any]) -> bool:
+        """Return False if the host has not connected to this socket yet. Its cell came by another one."""
+        import zmq
+
+        socket = self._kernel.stdin_socket
+        with self._socket_use, _uninterrupted():
+            self.check(name)
+            socket.set(zmq.ROUTER_MANDATORY, 1)  # Otherwise ZeroMQ drops the request without a word.
+            try:
+                self._kernel.session.send(socket, "input_request", content, self._header, ident=self._ident)
+            except zmq.ZMQError as error:
+                if error.errno != zmq.EHOSTUNREACH:
+                    raise
+                return False
+            finally:
+                socket.set(zmq.ROUTER_MANDATORY, 0)
+        return True
 
     def _receive(self, name: str, ticket: str) -> str | None:
         """Return the answer, or wait a moment. One thread watches the socket's descriptor for all of them."""
