@@ -6,7 +6,7 @@ import sys
 import nbformat
 import pytest
 from nbclient import NotebookClient
-from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from langcode.frontends.cli._options import KernelFlags, parse_size
 from langcode.jupyter import ExecutionEvent, ExecutionResult, Limits, Sandbox
@@ -144,8 +144,11 @@ def test_an_output_widget_keeps_its_output_and_errors_as_under_nbclient(run, tmp
 
     # The values are nbclient's, which is not run here: with this widget, it sometimes waits forever for a stock kernel.
     saved = nbformat.read(tmp_path / "out.ipynb", 4)
-    printed = [[output.text for output in cell.outputs] for cell in saved.cells[1:]]
-    assert printed == [[], ["after\n"], ["next\n"]]
+    expected = notebook.cells[1:]
+    for count, (cell, printed) in enumerate(zip(expected, [[], ["after\n"], ["next\n"]], strict=True), 2):
+        cell.execution_count = count
+        cell.outputs = [new_output("stream", name="stdout", text=text) for text in printed]
+    assert comparable(saved)[1:] == expected
     (stored,) = saved.metadata.widgets.values()
     (view,) = (data for kind, data in saved.cells[0].outputs[0].data.items() if "widget" in kind)
     outputs = stored["state"][view["model_id"]]["state"]["outputs"]
