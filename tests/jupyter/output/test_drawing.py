@@ -1,7 +1,6 @@
 """However code shows or saves a picture, the caller gets it once, with its data."""
 
 from datetime import timedelta
-from importlib.metadata import version
 
 import pytest
 
@@ -71,13 +70,10 @@ BY_REGION = [("N", [1, 2], [3, 4]), ("S", [1, 2], [5, 8])]
     ("code", "kind", "series"),
     [
         ("plt.bar(['a', 'b'], [1, 2])", "bar", [("", ["a", "b"], [1, 2])]),
-        pytest.param(
+        (
             "pd.Series([1, 2], pd.date_range('2024', periods=2, freq='MS')).plot()",
             "line",
             [("", ["2024-01-01", "2024-02-01"], [1, 2])],
-            marks=pytest.mark.xfail(
-                version("pandas").startswith("2."), reason="with pandas 2.2, a month arrives as 2024-01"
-            ),
         ),
         (
             "pd.Series([1, 2], pd.date_range('2024', periods=2)).plot()",
