@@ -118,6 +118,14 @@ def test_a_wrong_interpreter_fails_with_its_cause_and_leaves_nothing(tmp_path):
         assert templates(str(tmp_path)) == []
 
 
+def test_an_interpreter_that_hangs_before_a_sandbox_starts_is_ended(tmp_path, bubblewrap):
+    mute = script(tmp_path / "mute", f"sleep 600 & echo $$ $! > {tmp_path}/pids; wait")
+    with pytest.raises(KernelError, match="startup_timeout"):
+        Jupyter.local(env=mute, sandbox=Sandbox(), startup_timeout=2_000)
+    launcher, child = map(int, (tmp_path / "pids").read_text().split())
+    assert eventually(lambda: not is_running(launcher) and not is_running(child))
+
+
 def test_another_environment_needs_no_langcode_and_sees_what_is_installed_later(tmp_path):
     site = make_environment(tmp_path / "venv")
     (site / "shiny.py").write_text("version = 1")

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import signal
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from subprocess import DEVNULL, PIPE
 
 import anyio.to_thread
 
@@ -60,15 +63,11 @@ async def find_interpreter(python: str) -> Interpreter:
     """Ask an interpreter where its parts are. The answer is kept until its packages change."""
     if python in _known and not _known[python].has_changed:
         return _known[python]
-    # asyncio's own subprocesses fail on langcode's loop once the application has installed uvloop's policy.
-    probe = await anyio.to_thread.run_sync(
-        lambda: subprocess.run([python, "-I", "-c", _PROBE], input=b"", capture_output=True, cwd="/"),
-        abandon_on_cancel=True,
-    )
+    stdout, stderr = await _probe(python)
     try:
-        executable, prefixes, paths, import_path = json.loads(probe.stdout)
+        executable, prefixes, paths, import_path = json.loads(stdout)
     except ValueError:
-        said = (probe.stdout + probe.stderr).decode(errors="replace").strip()
+        said = (stdout + stderr).decode(errors="replace").strip()
         raise SandboxError(f"{python} is not a working Python. It said:\n{said}") from None
     for prefix in sorted({*map(without_detours, prefixes), *map(os.path.realpath, prefixes)}):
         is_conda = os.path.isdir(os.path.join(prefix, "conda-meta"))
@@ -80,6 +79,19 @@ async def find_interpreter(python: str) -> Interpreter:
         del _known[next(iter(_known))]
     interpreter = _known[python] = Interpreter(plain, paths, import_path, detours)
     return interpreter
+
+
+async def _probe(python: str) -> tuple[bytes, bytes]:
+    # asyncio's own subprocesses fail on langcode's loop once the application has installed uvloop's policy.
+    probe = subprocess.Popen(
+        [python, "-I", "-c", _PROBE], stdin=DEVNULL, stdout=PIPE, stderr=PIPE, cwd="/", start_new_session=True
+    )
+    try:
+        return await anyio.to_thread.run_sync(probe.communicate, abandon_on_cancel=True)
+    finally:
+        if probe.returncode is None:  # The group, since a launcher script's child would outlive it.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(probe.pid, signal.SIGKILL)
 
 
 def without_detours(path: str) -> str:
