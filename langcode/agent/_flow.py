@@ -232,6 +232,7 @@ class Flow(ABC):
         needed = names(attempt.solution.source)[1]
         shrunk = [each for each in attempt.changes.variables if each.loses_data and each.name in needed]
         attempt.warnings += await context.lost_data() or [f"The cell lost data in {each}." for each in shrunk]
+        attempt.warnings += await context.void_comparisons(attempt.solution.source)
         if self.returns is None or not has_value(attempt):
             return
         attempt.warnings += self.returns.doubts(attempt.solution.source, attempt.value)

@@ -119,6 +119,20 @@ def assigned(code: str | ast.stmt) -> set[str]:
     return found
 
 
+def compared(source: str) -> list[str]:
+    """The variables that a cell compares by size, outside its loops and definitions."""
+    tree = parse_cell(source)
+    found = []
+    pending: list[ast.AST] = [tree] if tree else []
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE):
+            found += [each.id for each in ast.walk(node) if isinstance(each, ast.Name)]
+        elif not isinstance(node, (*_DEFINITIONS, ast.Lambda, ast.For, ast.While)):
+            pending += ast.iter_child_nodes(node)
+    return sorted(set(found))
+
+
 def main_function(source: str) -> str | None:
     """The last top-level function that no other one uses."""
     tree = parse_cell(source)

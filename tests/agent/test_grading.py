@@ -110,6 +110,8 @@ def test_grading_in_a_kernel_of_its_own():
         ("import textwrap\ntextwrap.indent('a', by=' ')", "textwrap.indent(text, prefix, predicate=None)"),
         ("import pathlib\npathlib.Path('.').mkdir(exists=True)", "exist_ok=False"),
         ("import pandas as pd\ndf = pd.DataFrame({'n': [2]})\ndf + 'a'", "the columns 'n' (int64)"),
+        ("d = {'Sales 2023': 1, 'sales_2024': 2}\nd['Sales 2024']", "The closest is 'sales_2024'"),
+        ("import datetime\ndatetime(2024, 1, 1)", "a module. Call one of its members: datetime.datetime,"),
         ("total = 1\nprint(totl)", "similar names: total"),
         ("def f(x: List): ...", "from typing import List"),
         ("open('sales.csv', 'w').close()\nopen('Sale.csv')", "It has: sales.csv"),
@@ -123,6 +125,11 @@ def test_grading_in_a_kernel_of_its_own():
 )
 def test_the_kernel_says_what_is_really_there(jupyter, code, hint):
     assert hint in grade(code, jupyter=jupyter, roll_back=False).failure.hints
+
+
+def test_a_key_with_another_number_is_not_offered_as_a_spelling(jupyter):
+    hints = grade("d = {'Sales 2023': 1}\nd['Sales 2024']", jupyter=jupyter).failure.hints
+    assert hints == "d is a dict with the keys 'Sales 2023'."
 
 
 def test_names_that_would_fail_later_are_told_with_the_first(jupyter):

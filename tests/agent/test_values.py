@@ -124,7 +124,12 @@ def test_the_users_own_answer_variable_is_left_alone(agent_of, jupyter):
 @pytest.mark.parametrize("method", ["run", "chat"])
 @pytest.mark.parametrize(
     ("doubtful", "warning"),
-    [("x = 41\nanswer = round(x, 2)", "typed in"), ("answer = 1 + float('nan')", "NaN")],
+    [
+        ("x = 41\nanswer = round(x, 2)", "typed in"),
+        ("answer = 1 + float('nan')", "NaN"),
+        ("import numpy as np\np = np.mean([1, np.nan])\nanswer = float(abs(p) < 0.05)", "`p` is NaN"),
+        ("p = float('nan')\nif p >= 1:\n    answer = 1\nelse:\n    answer = 0", "`p` is NaN"),
+    ],
 )
 def test_a_doubtful_value_gets_one_more_chance(agent_of, method, doubtful, warning):
     agent, model = agent_of(py(doubtful), py("answer = 6 * 7"), py(doubtful), py(doubtful))
@@ -132,6 +137,11 @@ def test_a_doubtful_value_gets_one_more_chance(agent_of, method, doubtful, warni
     assert (repaired.value, repaired.warnings) == (42, []) and warning in told(model, 1)
     insisted = getattr(agent, method)("Go", returns=float)
     assert insisted.success and warning in insisted.warnings[0]
+
+
+def test_a_gap_that_a_loop_passes_over_is_no_doubt(agent_of):
+    source = "answer = 0\nfor x in [2, float('nan')]:\n    answer += x > 1\nassert answer > 0"
+    assert agent_of(py(source))[0].chat("Go", returns=int).warnings == []
 
 
 def test_a_typed_in_number_is_unsupported(agent_of):

@@ -9,7 +9,7 @@ from typing import Any
 from langcode._concurrency import Emit, discard
 from langcode._durations import describe
 from langcode.agent._events import AgentEvent
-from langcode.agent._source import imported, names
+from langcode.agent._source import compared, imported, names
 from langcode.errors import EvaluationError, NoAnswerError
 from langcode.jupyter import ExecutionResult
 from langcode.jupyter.adapter import ExecutorAdapter
@@ -81,3 +81,11 @@ class CheckContext:
             return list(map(str, await self.call("cell:lost_data", _HINT_SECONDS))) if self.result else []
         except KernelCallFailed:
             return []
+
+    async def void_comparisons(self, source: str) -> list[str]:
+        """A sentence for each NaN that the program compared, which gives a plausible False and no error."""
+        found = []
+        if self.result and (variables := compared(source)):
+            with contextlib.suppress(KernelCallFailed):
+                found = await self.call("cell:nans", _HINT_SECONDS, names=variables)
+        return [f"`{name}` is NaN, so comparing it tells nothing. The data may have gaps." for name in found]

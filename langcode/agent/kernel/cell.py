@@ -11,6 +11,7 @@ import contextlib
 import functools
 import itertools
 import linecache
+import math
 import os
 import re
 import subprocess
@@ -54,6 +55,12 @@ def prepare(user_ns: dict[str, Any], source: str, forget: list[str]) -> str:
 def lost_data(user_ns: dict[str, Any]) -> list[str]:
     """A sentence for each call in the last solution that lost much of a table."""
     return _losses
+
+
+def nans(user_ns: dict[str, Any], names: list[str]) -> list[str]:
+    """Those of these variables that are NaN."""
+    floats = [name for name in names if type(user_ns.get(name)).__name__ in ("float", "float32", "float64")]
+    return [name for name in floats if math.isnan(user_ns[name])]
 
 
 class _Cell(ast.NodeTransformer):

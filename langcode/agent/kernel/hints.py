@@ -26,6 +26,7 @@ _NAMES_SEARCHED = 5000
 _VALUES_SHOWN = 6
 _PLAIN = (ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load)
 _OTHERS_SHOWN = 5
+_NUMBER = re.compile(r"[1-9]\d*")
 _HOMES = ("collections", "itertools", "functools", "math", "pathlib", "datetime", "dataclasses", "typing")
 _ALIASES = {"np": "numpy", "pd": "pandas", "plt": "matplotlib.pyplot", "sns": "seaborn", "pl": "polars"}
 _SHORT = reprlib.Repr()
@@ -88,7 +89,10 @@ def main(user_ns: dict[str, Any], imported: list[list[str]], needed: list[str]) 
     packages = [module.partition(".")[0] for module, _ in imported]
     hints: list[str] = []
     for advice in (
-        *(advise(error, failing) for advise in (_assertion, _imports, _attribute, _key, _call, _file)),
+        *(
+            advise(error, failing)
+            for advise in (_assertion, _imports, _attribute, _key, _call, _module, _file)
+        ),
         _name(error, failing, packages),
         # Told now, these do not cost an attempt each.
         itertools.islice(_bad_imports(error, imported), _OTHERS_SHOWN),
@@ -210,7 +214,9 @@ def _key(error: BaseException, failing: Statement) -> Iterator[str]:
         for source, value in failing.data().items():
             keys = [key for key in _keys(value) if isinstance(key, str)]
             for key in dict.fromkeys(wanted):
-                if key not in keys and (close := _closest(key, keys)):
+                # 'Sales 2023' is no misspelling of 'Sales 2024', and a model takes whatever it is offered.
+                alike = [each for each in keys if _NUMBER.findall(each) == _NUMBER.findall(key)]
+                if key not in keys and (close := _closest(key, alike)):
                     yield f"{source} has no {key!r}. The closest is {close[0]!r}."
 
 
@@ -226,6 +232,16 @@ def _call(error: BaseException, failing: Statement) -> Iterator[str]:
         if blamed or getattr(function, "__module__", "builtins") != "builtins":
             yield from _signature(source, function)
             yield from _constructors(source, function)
+
+
+def _module(error: BaseException, failing: Statement) -> Iterator[str]:
+    if isinstance(error, TypeError) and "'module' object is not callable" in str(error):
+        called = failing.evaluate(node.func for node in failing.nodes if isinstance(node, ast.Call))
+        for source, module in called.items():
+            if inspect.ismodule(module):
+                own = module.__name__.rpartition(".")[2].lower()
+                names = sorted(_exports(module), key=lambda name: own not in name.lower())
+                yield f"{source} is a module. Call one of its members: {_listed(f'{source}.{n}' for n in names)}."
 
 
 def _constructors(source: str, kind: Any) -> Iterator[str]:
