@@ -4,6 +4,7 @@ from langcode.agent import grade
 from langcode.jupyter import Jupyter
 
 DOUBLE = "def helper(x):\n    return x\n\ndef double(x):\n    return 7 if x == 3 else 2 * helper(x)"
+TABLE = "import pandas as pd\ndf = pd.DataFrame({'net ': [1, 2], 'city': ['Oslo', 'Rome']}, [7, 8])\n"
 CHECK = "def check(candidate):\n    n = 1\n    assert candidate(n) == 2\n    assert candidate(3) == 6\n"
 
 
@@ -112,6 +113,9 @@ def test_grading_in_a_kernel_of_its_own():
         ("import pandas as pd\ndf = pd.DataFrame({'n': [2]})\ndf + 'a'", "the columns 'n' (int64)"),
         ("d = {'Sales 2023': 1, 'sales_2024': 2}\nd['Sales 2024']", "The closest is 'sales_2024'"),
         ("import datetime\ndatetime(2024, 1, 1)", "a module. Call one of its members: datetime.datetime,"),
+        (f"{TABLE}df['net']", "'net ' (this name ends with a space).\nAfter loading df, add: df.columns = "),
+        (f"{TABLE}df.loc['7', 'city']", "The row labels of df are 7, 8 (int64)."),
+        (f"{TABLE}df.corr()", "The column 'city' is text"),
         ("total = 1\nprint(totl)", "similar names: total"),
         ("def f(x: List): ...", "from typing import List"),
         ("open('sales.csv', 'w').close()\nopen('Sale.csv')", "It has: sales.csv"),

@@ -28,11 +28,12 @@ def test_a_text_table_is_described_however_it_was_saved(agent_of, tmp_path):
     (tmp_path / "my b.CSV").write_bytes(saved.replace('"5;', '"5,').encode("utf-8-sig"))
     (tmp_path / "other.csv").write_text("unnamed")
     text = first_request(agent_of, "Is a.csv like my b.CSV, or 'missing.csv'?")
-    columns = "4 rows, with the columns:\n- 'id': int\n- ' price': numbers as text, such as '1,200'"
+    columns = "4 rows, with the columns:\n- 'id': int\n- ' price' (this name begins with a space)"
+    columns += ": numbers as text, such as '1,200'"
     assert ".str.replace(',', '')" in text and "exact name is 'my b.CSV'" in text
     assert text.count(columns) == 2 and text.count("'note': text (3 missing)") == 2
     assert (
-        "separated by ';' and has its header in row 3" in text
+        "separated by ';' and has lines above its header (read it with skiprows=2)" in text
         and 'a.csv begins:\nid, price,note\n1,"1' in text
     )
     assert f"pandas {pd.__version__[:3]}" in text and "unnamed" not in text
@@ -95,7 +96,7 @@ def test_a_frames_columns_are_quoted_without_its_values(analyst_of, with_pandas)
     with_pandas.run_cell("df = pd.DataFrame({' price': ['1,200', '3,400'], 'day': ['2024-01-05', None]})")
     text = first_request(analyst_of, "Total?")
     assert (
-        re.search("' price': (str|object), numbers as text", text)
+        re.search(r"' price' \(this name begins with a space\): (str|object), numbers as text", text)
         and "dates as text (1 missing)" in text
         and "1,200" not in text
     )

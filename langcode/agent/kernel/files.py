@@ -96,7 +96,7 @@ def _table(rows: Sequence[Sequence[Any]], is_whole: bool, *, is_text: bool = Fal
         at for at, count in enumerate(filled) if count and count + (not rows[at][0]) > max(filled) / 2
     )
     body = [row for row in rows[start + 1 :] if any(map(_is_filled, row))]
-    header = f"its header in row {start + 1} (skiprows={start}) and " if start else ""
+    header = f"lines above its header (read it with skiprows={start}) and " if start else ""
     columns = describe_rows(rows[start], body, is_text=is_text)
     total = "\nThe last row holds totals, and is not data." * (is_whole and ends_in_total(body))
     return f"has {header}{'' if is_whole else 'more than '}{len(body):,} rows, {columns}{total}"

@@ -20,6 +20,7 @@ from types import FrameType
 from typing import Any
 
 from . import asserts, secrets
+from .tables import edge_space
 
 _NAMES_SHOWN = 30
 _NAMES_SEARCHED = 5000
@@ -89,10 +90,8 @@ def main(user_ns: dict[str, Any], imported: list[list[str]], needed: list[str]) 
     packages = [module.partition(".")[0] for module, _ in imported]
     hints: list[str] = []
     for advice in (
-        *(
-            advise(error, failing)
-            for advise in (_assertion, _imports, _attribute, _key, _call, _module, _file)
-        ),
+        *(advise(error, failing) for advise in (_assertion, _imports, _attribute, _call, _module, _file)),
+        *(advise(error, failing) for advise in (_key, _row, _text_as_number)),
         _name(error, failing, packages),
         # Told now, these do not cost an attempt each.
         itertools.islice(_bad_imports(error, imported), _OTHERS_SHOWN),
@@ -217,7 +216,31 @@ def _key(error: BaseException, failing: Statement) -> Iterator[str]:
                 # 'Sales 2023' is no misspelling of 'Sales 2024', and a model takes whatever it is offered.
                 alike = [each for each in keys if _NUMBER.findall(each) == _NUMBER.findall(key)]
                 if key not in keys and (close := _closest(key, alike)):
-                    yield f"{source} has no {key!r}. The closest is {close[0]!r}."
+                    yield f"{source} has no {key!r}. The closest is {close[0]!r}{edge_space(close[0])}."
+                    if close[0].strip() == key and hasattr(value, "iloc") and hasattr(value, "columns"):
+                        yield f"After loading {source}, add: {source}.columns = {source}.columns.str.strip()"
+
+
+def _row(error: BaseException, failing: Statement) -> Iterator[str]:
+    if isinstance(error, KeyError):
+        by_label = [node.value for node in failing.nodes if getattr(node, "attr", "") in ("loc", "at")]
+        for source, table in failing.evaluate(by_label).items():
+            if hasattr(table, "columns"):
+                labels = _listed(map(repr, table.index[:_NAMES_SEARCHED].tolist()))
+                yield f"The row labels of {source} are {labels} ({table.index.dtype})."
+
+
+def _text_as_number(error: BaseException, failing: Statement) -> Iterator[str]:
+    if not (wanted := re.match(r"could not convert string to float: '(.*)'", str(error))):
+        return
+    for source, table in failing.data().items():
+        if hasattr(table, "iloc") and hasattr(table, "columns"):
+            holds = table.head(_NAMES_SEARCHED).isin([wanted[1]]).any()
+            for column in holds.index[holds][:1]:
+                yield (
+                    f"The column {column!r} is text. Convert it, or take only the numbers: "
+                    f"{source}.select_dtypes('number')"
+                )
 
 
 def _call(error: BaseException, failing: Statement) -> Iterator[str]:

@@ -102,8 +102,15 @@ def column_list(lines: Iterable[str], count: int) -> str:
     return "\n".join(["with the columns:", *lines, *more])
 
 
+def edge_space(name: Any) -> str:
+    """A remark on a space at either end of a name, which a model overlooks even between quotes."""
+    text = str(name)
+    ends = [end for end, sign in (("begins", text[:1]), ("ends", text[-1:])) if sign.isspace()]
+    return f" (this name {' and '.join(ends)} with a space)" if ends else ""
+
+
 def _line(name: Any, kind: str, gaps: int) -> str:
-    return f"- {repr(name)[:100]}: {kind}" + (f" ({gaps:,} missing)" if gaps else "")
+    return f"- {repr(name)[:100]}{edge_space(name)}: {kind}" + (f" ({gaps:,} missing)" if gaps else "")
 
 
 def _describe_text(values: list[str]) -> str:
