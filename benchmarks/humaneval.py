@@ -1,6 +1,6 @@
 """Whether the agent's default repairs functions better than plain feedback or resampling, in three calls.
 
-python benchmarks/humaneval.py HumanEval.jsonl.gz [--out FILE] [--limit N] [--chart FILE]
+python benchmarks/humaneval.py HumanEval.jsonl.gz [--out FILE] [--limit N] [--trials N] [--chart FILE]
 python benchmarks/humaneval.py --show FILE [--chart FILE]
 
 HumanEval is OpenAI's, under the MIT licence. Only the problems whose docstring examples run are asked, with
@@ -19,10 +19,10 @@ OTHERS = ["single", "feedback", "resample"]
 
 
 def compare(results):
-    """Set the default beside each other strategy, on the problems that all of them have finished."""
-    passed = results.to_dataframe().pivot(index="id", columns="strategy", values="hidden_tests")
+    """Set the default beside each other strategy, on the trials that all of them have finished."""
+    passed = results.to_dataframe().pivot(index=["id", "trial"], columns="strategy", values="hidden_tests")
     passed = passed.reindex(columns=["full", *OTHERS]).dropna()
-    print(f"\nOf {len(passed)} problems, full solves {passed.full.sum():g}.")
+    print(f"\nOf {len(passed)} trials, full solves {passed.full.sum():g}.")
     for other in OTHERS:
         gain, solved = passed.full - passed[other], passed[other].sum()
         ratio = f"{passed.full.sum() / solved:.2f} times" if solved else "against"
@@ -38,6 +38,7 @@ def main():
     )
     parser.add_argument("--out", default="humaneval.results.jsonl", help="the results, which a run resumes")
     parser.add_argument("--limit", type=int, help="consider only the first problems that have examples")
+    parser.add_argument("--trials", type=int, default=1, help="how many times each problem is asked")
     parser.add_argument("--concurrency", type=int, default=4)
     parser.add_argument("--chart", help="write a bar chart")
     arguments = parser.parse_args()
@@ -50,6 +51,7 @@ def main():
             questions[: arguments.limit],
             OpenAIModel(temperature=0.7, max_tokens=300, timeout=3_600_000),
             strategies=[*OTHERS, "full"],
+            trials=arguments.trials,
             only_verified=True,
             reply_format="fenced",
             timeout=10_000,
