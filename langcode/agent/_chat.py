@@ -85,7 +85,12 @@ class ChatFlow(Flow):
         """Ask the model once, and run its cell. Return whether the message has its answer."""
         talk, number = self.conversation, len(self.attempts) + 1
         await self.emit(AttemptStarted(attempt=number))
-        reply = await self._ask([*talk.prompts.opening(brief), *self._so_far(brief, is_last)], self.emit)
+        steps = [message for attempt in self.attempts for message in self._outcome(attempt)]
+        if is_last:
+            steps += talk.prompts.conclude(brief)
+        elif self.attempts:
+            steps += talk.prompts.follow_up(brief, self._for_prompt(self.attempts[-1]))
+        reply = await self._ask([*talk.prompts.opening(brief), *recent(steps, "assistant")], self.emit)
         found = solution_or_problem(reply, labelled_only=self.returns is None, until_output=True)
         if is_last or self._is_prose(reply, found):
             objection = None if is_last else self._objection(brief, reply.text)
@@ -101,20 +106,6 @@ class ChatFlow(Flow):
                 await self._try(attempt, checks, held, self.emit)
         await self.emit(finished(attempt))
         return attempt is self._valued and attempt.failure is None
-
-    def _so_far(self, brief: Brief, is_last: bool) -> list[Message]:
-        """This message's cells with their outcomes, and what is asked next."""
-        if not self.attempts:
-            return []
-        prompts, last = self.conversation.prompts, self.attempts[-1]
-        request = prompts.conclude(brief) if is_last else prompts.follow_up(brief, self._for_prompt(last))
-        shown = self.attempts
-        if last.repeated and last.rolled_back and not is_last:
-            # A model that has copied its failed code once does so for as long as it can see it.
-            shown = [each for each in shown if not (each.rolled_back and each.solution)]
-            request = [*self._outcome(last)[1:], *request]
-        steps = [message for attempt in shown for message in self._outcome(attempt)]
-        return recent([*steps, *request], "assistant") or request
 
     def _keep(self, attempt: Attempt) -> None:
         super()._keep(attempt)

@@ -20,17 +20,6 @@ def test_the_model_looks_over_several_cells_and_then_answers(agent_of):
     assert model.requests[-1].messages[-1]["content"] == "Output:\n7"
 
 
-@pytest.mark.parametrize("before", [[], [py("kept = 1")]])
-def test_a_model_that_repeats_a_failed_cell_gets_the_error_without_the_code(agent_of, before):
-    wrong = py("copied = 1\n{}['key']")
-    agent, model = agent_of(*before, wrong, wrong, py("len('ab')"), "It is 2.")
-    assert agent.chat("Go").success
-    repair, afresh = (str(request.messages) for request in model.requests[-3:-1])
-    assert "copied = 1" in repair and "copied = 1" not in afresh
-    assert "KeyError" in afresh and "Start afresh" in afresh
-    assert ("kept = 1" in afresh) == bool(before)
-
-
 @pytest.mark.parametrize(
     "answer", ["Hello.", "print(x)", "Use <code>len(xs)</code> for it.", "A table:\n```\na b\n```"]
 )

@@ -171,7 +171,7 @@ class Prompts:
                 "Reply with one ```python block that computes and prints what you need, and nothing after it."
             )
         elif last.failure and last.repeated:
-            text = "That has now failed twice. Start afresh, with a different approach."
+            text = f"{_REPEAT_NOTICE} Take another approach."
         elif last.failure and last.solution and brief.returns:
             text = self.repair
         elif not last.failure or not last.solution:
