@@ -14,6 +14,7 @@ from langcode.agent._conversation import Conversation
 from langcode.agent._events import AgentEvent, AttemptStarted, CheckFinished, SolutionWritten
 from langcode.agent._flow import Flow, Rejected, finished
 from langcode.agent._records import MODEL_TESTS, Attempt, Run, Solution, StopReason, Verdict, progress
+from langcode.agent._source import without_rivals
 from langcode.agent._turns import together
 from langcode.agent.checks._attempt import Rollback, prepare_rollback
 from langcode.agent.checks._kinds import Check, search_check, suite_check
@@ -208,6 +209,7 @@ class RunFlow(Flow):
         self._wants_tests = False
         try:
             tests = read_solution(await self._ask(self.conversation.prompts.tests(brief, solution), discard))
+            tests = Solution.from_source(without_rivals(tests.source, solution.source))
             check = suite_check(MODEL_TESTS, tests.source)
         except (BadReply, UsageError) as error:  # They are only advice, so the run goes on without them.
             self.notes.append(f"The model wrote no tests that could be run. {error}")

@@ -143,6 +143,31 @@ def main_function(source: str) -> str | None:
     return functions[-1].name if functions else None
 
 
+def without_rivals(tests: str, solution: str) -> str:
+    """The tests without their own versions of the solution's functions and classes, which they would test instead."""
+    try:
+        tree = parse_python(tests)
+    except SyntaxError:
+        return tests
+    program = parse_cell(solution)
+    defined = {each.name for each in (program.body if program else ()) if isinstance(each, _DEFINITIONS)}
+    defined = {name for name in defined if not name.lower().startswith("test")}
+    for statement in list(tree.body):
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            statement.names = [each for each in statement.names if (each.asname or each.name) not in defined]
+            if not statement.names:
+                tree.body.remove(statement)
+        elif isinstance(statement, (*_DEFINITIONS, ast.Assign)) and _bound_by(statement) & defined:
+            tree.body.remove(statement)
+    return ast.unparse(tree)
+
+
+def _bound_by(statement: ast.Assign | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> set[str]:
+    if isinstance(statement, ast.Assign):
+        return {target.id for target in statement.targets if isinstance(target, ast.Name)}
+    return {statement.name}
+
+
 def outline(source: str) -> str:
     """What a cell defines, with `...` for every value and body."""
     tree = parse_cell(source)

@@ -1,5 +1,7 @@
 """Candidates, model-written tests and tools."""
 
+import pytest
+
 from langcode.agent import AttemptStarted, Prompts
 from langcode.tools import as_tool
 from tests.agent.conftest import py, told
@@ -27,6 +29,23 @@ def test_model_tests_catch_a_fault(agent_of):
     assert "x * x" in agent.run("Square").solution.code
     assert "def square(x)" in told(model, 1) and "x + x" not in told(model, 1)
     assert "got 6, expected 9" in told(model, 2) and "may be wrong" in told(model, 2)
+
+
+@pytest.mark.parametrize(
+    "rival",
+    [
+        "def square(x):\n    import math\n\n    return math.pow(x, 2)\n\n# Test cases",
+        "square = lambda x: x * x",
+        "from solution import square",
+        "from numpy import square, pi\nassert pi > 3",
+    ],
+)
+def test_model_tests_judge_the_solution_and_not_their_own_version_of_it(agent_of, rival):
+    wrong, right = py("def square(x): return x + x"), py("def square(x): return x * x")
+    agent, model = agent_of(wrong, py(f"{rival}\nassert square(3) == 9"), right, write_tests=True)
+    run = agent.run("Square")
+    assert "got 6, expected 9" in told(model, 2)
+    assert "x * x" in run.solution.code and run.warnings == []
 
 
 def test_wrong_model_tests_never_fail_a_run(agent_of):
