@@ -213,6 +213,8 @@ def _key(error: BaseException, failing: Statement) -> Iterator[str]:
         for source, value in failing.data().items():
             keys = [key for key in _keys(value) if isinstance(key, str)]
             for key in dict.fromkeys(wanted):
+                if key in keys and key in error.args and hasattr(value, "columns"):
+                    yield f"{source} has {key!r}, so the code looked in something else, such as one column of it."
                 # 'Sales 2023' is no misspelling of 'Sales 2024', and a model takes whatever it is offered.
                 alike = [each for each in keys if _NUMBER.findall(each) == _NUMBER.findall(key)]
                 if key not in keys and (close := _closest(key, alike)):
@@ -226,8 +228,12 @@ def _row(error: BaseException, failing: Statement) -> Iterator[str]:
         by_label = [node.value for node in failing.nodes if getattr(node, "attr", "") in ("loc", "at")]
         for source, table in failing.evaluate(by_label).items():
             if hasattr(table, "columns"):
-                labels = _listed(map(repr, table.index[:_NAMES_SEARCHED].tolist()))
-                yield f"The row labels of {source} are {labels} ({table.index.dtype})."
+                labels = table.index[:_NAMES_SEARCHED].tolist()
+                yield f"The row labels of {source} are {_listed(map(repr, labels))} ({table.index.dtype})."
+                for label in [each for each in labels if each not in error.args and str(each) in error.args][
+                    :1
+                ]:
+                    yield f"Write {label!r}, not {str(label)!r}."
 
 
 def _text_as_number(error: BaseException, failing: Statement) -> Iterator[str]:
