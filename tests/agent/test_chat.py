@@ -18,6 +18,7 @@ def test_the_model_looks_over_several_cells_and_then_answers(agent_of):
     assert (reply.answer, reply.success) == ("Seven.", True)
     assert [attempt.passed for attempt in reply.attempts] == [True, False, True]
     assert model.requests[-1].messages[-1]["content"] == "Output:\n7"
+    assert "give the whole cell again" in model.requests[2].messages[-1]["content"]
 
 
 @pytest.mark.parametrize(

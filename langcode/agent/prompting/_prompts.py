@@ -174,6 +174,9 @@ class Prompts:
             text = f"{_REPEAT_NOTICE} Take another approach."
         elif last.failure and last.solution and brief.returns:
             text = self.repair
+        elif last.failure and last.rolled_back:
+            # A model goes on as in a notebook, where the lines above the failing one would have stayed.
+            text = "Nothing of that cell remains. To correct it, give the whole cell again, imports included."
         elif not last.failure or not last.solution:
             text = brief.returns
         return [{"role": "user", "content": text}] if text else []
