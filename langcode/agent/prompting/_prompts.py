@@ -108,6 +108,10 @@ class Prompts:
         )
         question = paragraphs(
             brief.variables and f"The kernel has these variables:\n{brief.variables}",
+            # Asked for a complete program, a small model reads its table from a file that it makes up.
+            brief.variables
+            and brief.libraries
+            and "These are loaded already: use them, and do not load them again.",
             "The kernel has no variables now." if brief.history and not brief.variables else "",
             brief.files and f"The working folder has: {brief.files}",
             brief.libraries and f"Installed: {brief.libraries}.",
