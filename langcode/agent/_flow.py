@@ -17,7 +17,7 @@ from langcode.agent._conversation import Conversation
 from langcode.agent._events import AgentEvent, AttemptFinished, CheckFinished, ModelText, SolutionWritten
 from langcode.agent._history import for_request, recent
 from langcode.agent._records import DOUBTS, Attempt, Solution, StopReason, Verdict, has_value
-from langcode.agent._source import fingerprint, names
+from langcode.agent._source import fingerprint, names, typed_tables
 from langcode.agent.checks._attempt import Rollback, rolled_back, run_checks
 from langcode.agent.checks._context import CheckContext, KernelCallFailed
 from langcode.agent.checks._kinds import Check
@@ -232,6 +232,12 @@ class Flow(ABC):
         needed = names(attempt.solution.source)[1]
         shrunk = [each for each in attempt.changes.variables if each.loses_data and each.name in needed]
         attempt.warnings += await context.lost_data() or [f"The cell lost data in {each}." for each in shrunk]
+        typed = typed_tables(attempt.solution.source) - needed
+        attempt.warnings += [
+            f"The code replaced the table `{each.name}` with data that it typed in."
+            for each in attempt.changes.variables
+            if each.loses_data and each.name in typed
+        ]
         attempt.warnings += await context.void_comparisons(attempt.solution.source)
         if self.returns is None or not has_value(attempt):
             return

@@ -133,6 +133,26 @@ def compared(source: str) -> list[str]:
     return sorted(set(found))
 
 
+def typed_tables(source: str) -> set[str]:
+    """The variables that a cell sets to a DataFrame whose values it spells out."""
+    tree = parse_cell(source)
+    literals: set[str] = set()
+    found: set[str] = set()
+
+    def is_literal(node: ast.AST) -> bool:
+        if isinstance(node, ast.Dict | ast.List | ast.Tuple):
+            return any(map(is_literal, node.values if isinstance(node, ast.Dict) else node.elts))
+        return isinstance(node, ast.Constant) or getattr(node, "id", "") in literals
+
+    for statement in tree.body if tree else ():
+        match statement:
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(attr="DataFrame"), [data, *_])):
+                found.update([name] * is_literal(data))
+            case ast.Assign([ast.Name(name)], ast.Dict() | ast.List() as value) if is_literal(value):
+                literals.add(name)
+    return found
+
+
 def main_function(source: str) -> str | None:
     """The last top-level function that no other one uses."""
     tree = parse_cell(source)

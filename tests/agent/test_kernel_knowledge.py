@@ -191,3 +191,22 @@ def test_the_environments_secrets_are_masked(tmp_path):
     )
     assert "hunter22" not in told(model) + agent.history.to_json()
     assert "zzzz" not in told(model)
+
+
+@pytest.mark.parametrize(
+    ("code", "is_made_up"),
+    [
+        ("data = {'net': [10, 20]}\norders = pd.DataFrame(data)", True),
+        ("orders = pd.DataFrame([{'net': 10}])", True),
+        ("rates = pd.DataFrame({'net': [10, 20]})", False),
+        ("orders = pd.DataFrame({'net': other.net})", False),
+    ],
+)
+def test_sample_data_in_place_of_the_users_table_is_flagged(analyst_of, with_pandas, code, is_made_up):
+    with_pandas.run_cell("orders = pd.DataFrame({'net': range(50)}); other = orders.head(2)")
+    agent, model = analyst_of(py(code))
+    assert (
+        agent.run("Total?").warnings
+        == ["The code replaced the table `orders` with data that it typed in."] * is_made_up
+    )
+    assert "do not load them again" in told(model, 0)
