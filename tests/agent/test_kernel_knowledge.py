@@ -98,6 +98,7 @@ def test_a_frames_columns_are_quoted_without_its_values(analyst_of, with_pandas)
     assert (
         re.search(r"' price' \(this name begins with a space\): (str|object), numbers as text", text)
         and "dates as text (1 missing)" in text
+        and "numbers as text (apply .str.replace(',', '') before converting)" in text
         and "1,200" not in text
     )
 

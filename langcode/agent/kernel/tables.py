@@ -91,7 +91,8 @@ def describe_frame(frame: Any) -> str:
         kind = str(column.dtype)
         if values and all(isinstance(value, str) for value in values):
             # The values of a variable are the user's, and go to the model only if its code prints them.
-            kind += _look_of(values)[0] and f", {_look_of(values)[0]}"
+            look, examples = _look_of(values)
+            kind += look and f", {look}{how_to_convert(examples)}"
         lines.append(_line(name, kind, len(column) - int(column.count()) if is_small else 0))
     return column_list(lines, len(frame.columns))
 
