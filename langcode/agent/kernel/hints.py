@@ -225,7 +225,8 @@ def _key(error: BaseException, failing: Statement) -> Iterator[str]:
 
 def _row(error: BaseException, failing: Statement) -> Iterator[str]:
     if isinstance(error, KeyError):
-        by_label = [node.value for node in failing.nodes if getattr(node, "attr", "") in ("loc", "at")]
+        attributes = [node for node in failing.nodes if isinstance(node, ast.Attribute)]
+        by_label = [node.value for node in attributes if node.attr in ("loc", "at")]
         for source, table in failing.evaluate(by_label).items():
             if hasattr(table, "columns"):
                 labels = table.index[:_NAMES_SEARCHED].tolist()
