@@ -26,8 +26,10 @@ CODES = [
 ]
 NOISE = ["\x1b[31m", "\x1b]0;title\x07", "\x1b]8;;link\x1b\\", "\x1b", "\x1b[", "\x00", "\x1b(B"]
 BULK = ["line\n" * 250, "x" * 70_000]
-outputs = st.lists(st.sampled_from([*CODES, *NOISE, *BULK, "a", "word ", "  ", "é😀"]), max_size=30).map(
-    "".join
+PIECES = [*CODES, *NOISE, *BULK, "a", "word ", "  ", "é😀"]
+# By index, since Hypothesis warns when it has to describe a strategy that holds the bulk.
+outputs = st.lists(st.sampled_from(range(len(PIECES))), max_size=30).map(
+    lambda places: "".join(PIECES[at] for at in places)
 )
 
 
