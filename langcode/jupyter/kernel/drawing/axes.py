@@ -128,7 +128,7 @@ class _Reader:
                 kind = "scatter" if line.get_linestyle() == "None" else "line"
                 label = self._label(line, line.get_color())
                 x = line.get_xdata()
-                if type(x[0]).__name__ == "Period":  # pandas 2 draws regular dates as periods.
+                if type(next(iter(x))).__name__ == "Period":  # pandas 2 draws regular dates as periods.
                     x = line.get_xdata(orig=False)
                 # pandas draws an index of text at 0, 1, 2 and so on, and only labels the ticks.
                 is_counted = len(x) <= MAX_POINTS and [plain(each) for each in x] == list(range(len(x)))
