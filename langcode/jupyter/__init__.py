@@ -12,6 +12,7 @@ from langcode.jupyter._executor import (
     Workspace,
 )
 from langcode.jupyter._limits import Limits
+from langcode.jupyter._report import RestoreReport
 from langcode.jupyter._sandbox import Sandbox
 from langcode.jupyter._server import JupyterServer
 from langcode.jupyter.changes._records import Change, Changes
@@ -30,7 +31,6 @@ from langcode.jupyter.output._events import (
     ImageString,
     Status,
 )
-from langcode.jupyter.session._saved import RestoreReport
 from langcode.jupyter.workspace import FileInfo, Variable
 
 __all__ = [

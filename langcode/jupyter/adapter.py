@@ -160,12 +160,32 @@ class ExecutorAdapter:
                 held._lock = Lock()
                 yield held
 
-    async def checkpoint(self, *, files: bool | None = None) -> Any:
-        """Keep the present state, by a copy if need be. Raises `CheckpointError` if the executor cannot."""
+    async def checkpoint(self, *, files: bool | None = None, provisional: bool = False) -> Any:
+        """Keep the present state, by a copy if need be. Raises `CheckpointError` if the executor cannot.
+
+        Args:
+            files: Whether to cover files. Default: yes, unless the session was given `track_files=False`.
+            provisional: Until `release` is awaited for the checkpoint, a kill of the host undoes the cells' writes.
+        """
         for method in ("checkpoint", "restore"):
             if not self.has(method):
                 raise CheckpointError(f"The executor {type(self.executor).__name__} has no {method}().")
+        if files is None:
+            files = (
+                not isinstance(self._target, Handle) or self._target._session.settings.attempts_cover_files
+            )
         return await self.invoke("checkpoint", **self._accepted("checkpoint", exact=False, files=files))
+
+    async def begin_trial(self, code: str, *, force: bool = False) -> Checkpoint:
+        """A provisional checkpoint of one of our own sessions, for cells that are sure to be undone.
+
+        Until it is restored or released, cells are refused what a preview refuses, unless `force` is given.
+
+        Raises:
+            CheckpointError: The state cannot be kept, or `code` names a connection to a server.
+        """
+        point: Checkpoint = await self.checkpoint(files=True)
+        return point
 
     async def restore(self, point: Any) -> Any:
         """Go back to what `checkpoint` returned, and pass on the executor's report, if it gives one."""

@@ -12,6 +12,7 @@ import anyio
 
 from langcode._concurrency import Loop, core, wait
 from langcode._durations import Duration
+from langcode.jupyter._report import RestoreReport
 from langcode.jupyter.client._cell_stream import AsyncCellStream, EventHandler
 from langcode.jupyter.client._checkpoint import Checkpoint, state_of, take_checkpoint
 from langcode.jupyter.client._files import AsyncFiles
@@ -22,7 +23,6 @@ from langcode.jupyter.output._events import ExecutionResult
 from langcode.jupyter.output.notebook import write_notebook
 from langcode.jupyter.session._cell import Cell
 from langcode.jupyter.session._install import INSTALL_TIMEOUT, Installation
-from langcode.jupyter.session._saved import RestoreReport
 from langcode.jupyter.session._session import Session
 from langcode.jupyter.workspace import _values
 from langcode.jupyter.workspace._calls import Exposed
@@ -89,11 +89,19 @@ class AsyncJupyter(Handle):
         return await self._arun(lambda session: self._branch(session, exact=exact, force=force, seed=seed))
 
     async def preview(
-        self, code: str, timeout: Duration | None = None, stdin: str | None = None, *, files: bool = True
+        self,
+        code: str,
+        timeout: Duration | None = None,
+        stdin: str | None = None,
+        *,
+        files: bool = True,
+        force: bool = False,
     ) -> AsyncPreview:
         """Run code on the live state, return what it changed, and leave the session as it was."""
         cell = self._cell(code, timeout, stdin, streamed=False)
-        return AsyncPreview(self, await self._arun(lambda session: try_cell(session, cell, files=files)))
+        return AsyncPreview(
+            self, await self._arun(lambda session: try_cell(session, cell, files=files, force=force))
+        )
 
     async def map(
         self,

@@ -36,6 +36,11 @@ class Checkpoint:
         """Free what the checkpoint holds. This never blocks."""
         self._release()
 
+    async def aclose(self) -> None:
+        """`close`, which returns once what the checkpoint held has been freed."""
+        if self._release.detach() and not self._session.is_inherited:
+            await core.finish(lambda: self._session.release(self._state))
+
     def __enter__(self) -> Self:
         return self
 

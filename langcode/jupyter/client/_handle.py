@@ -87,7 +87,7 @@ class Handle:
         recover: bool = False,
         limits: Limits = _DEFAULT_LIMITS,
         sandbox: Sandbox | None = None,
-        track_files: bool | FileTracking = False,
+        track_files: bool | FileTracking | None = None,
     ) -> Self:
         """Start a kernel on this machine.
 
@@ -104,7 +104,8 @@ class Handle:
             recover: After a crash or a kill, go back to the state from just before that cell.
             limits: Bounds on output, code and memory.
             sandbox: Confine the kernel.
-            track_files: Make every checkpoint cover the working folder.
+            track_files: True makes every checkpoint cover files. By default only previews and an agent's
+                attempts do, and False turns it off for attempts.
 
         Returns:
             The open session. Close it, or use it in a `with` block.
@@ -143,7 +144,7 @@ class Handle:
         startup_timeout: Duration = 60_000,
         limits: Limits = _DEFAULT_LIMITS,
         recover: bool = False,
-        track_files: bool | FileTracking = False,
+        track_files: bool | FileTracking | None = None,
     ) -> Self:
         """Start a kernel on a Jupyter server, or attach to the running one that `kernel_id` names.
 
@@ -158,7 +159,8 @@ class Handle:
             startup_timeout: How long a start, a checkpoint or a restore may take.
             limits: Bounds on output and code.
             recover: After a crash or a kill, go back to a copy of the variables from just before that cell.
-            track_files: Make every checkpoint cover the working folder.
+            track_files: True makes every checkpoint cover files. By default only previews and an agent's
+                attempts do, and False turns it off for attempts.
 
         Returns:
             The open session. Close it, or use it in a `with` block.
@@ -208,7 +210,7 @@ class Handle:
 
     @property
     def tracks_files(self) -> bool:
-        """Whether checkpoints cover the working folder unless told otherwise."""
+        """Whether checkpoints cover files unless told otherwise."""
         return self._session.folder.is_tracked
 
     @property
@@ -294,12 +296,19 @@ def _settings(
     startup_timeout: Duration,
     limits: Limits,
     recover: bool,
-    track_files: bool | FileTracking,
+    track_files: bool | FileTracking | None,
 ) -> Settings:
     if not isinstance(limits, Limits):
         raise UsageError(f"limits takes a Limits(...), not {limits!r}.")
-    if not isinstance(track_files, bool | FileTracking):
+    if not isinstance(track_files, bool | FileTracking | None):
         raise UsageTypeError(f"track_files takes True, False or a FileTracking(...), not {track_files!r}.")
     tracking = FileTracking() if track_files is True else track_files or None
     startup_seconds = to_seconds(startup_timeout, "startup_timeout") or math.inf
-    return Settings(to_seconds(timeout), startup_seconds, limits, recover, tracking)
+    return Settings(
+        to_seconds(timeout),
+        startup_seconds,
+        limits,
+        recover,
+        tracking,
+        attempts_cover_files=track_files is not False,
+    )

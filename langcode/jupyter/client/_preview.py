@@ -8,13 +8,13 @@ from typing import Self
 import anyio
 
 from langcode.errors import CheckpointError
+from langcode.jupyter._report import RestoreReport, list_reasons
 from langcode.jupyter.changes._records import Changes
 from langcode.jupyter.changes._snapshot import changes_since, take_snapshot
 from langcode.jupyter.client._checkpoint import Checkpoint, state_of, take_checkpoint
 from langcode.jupyter.client._handle import Handle
 from langcode.jupyter.output._events import ExecutionResult
 from langcode.jupyter.session._cell import Cell
-from langcode.jupyter.session._saved import RestoreReport, list_reasons
 from langcode.jupyter.session._session import Session
 
 _BEYOND_A_COPY = (
@@ -34,7 +34,7 @@ class Outcome:
     version: int
 
 
-async def try_cell(session: Session, cell: Cell, *, files: bool) -> Outcome:
+async def try_cell(session: Session, cell: Cell, *, files: bool, force: bool) -> Outcome:
     """Run a cell in the session's turn, and go back to the state before it, whatever happens."""
     with (
         session.finishing_before_close(cell),

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from langcode._concurrency import callers, core
 from langcode._durations import Duration
 from langcode.errors import UsageError
+from langcode.jupyter._report import RestoreReport
 from langcode.jupyter.backends._interface import Backend
 from langcode.jupyter.client._cell_stream import CellStream, EventHandler
 from langcode.jupyter.client._checkpoint import Checkpoint, state_of, take_checkpoint
@@ -24,7 +25,6 @@ from langcode.jupyter.output.notebook import write_notebook
 from langcode.jupyter.session._cell import Cell
 from langcode.jupyter.session._install import INSTALL_TIMEOUT, Installation
 from langcode.jupyter.session._kernels import Settings
-from langcode.jupyter.session._saved import RestoreReport
 from langcode.jupyter.session._session import Session
 from langcode.jupyter.workspace import _values
 from langcode.jupyter.workspace._calls import Exposed
@@ -164,7 +164,13 @@ class Jupyter(Handle):
         return self._run(lambda session: self._branch(session, exact=exact, force=force, seed=seed))
 
     def preview(
-        self, code: str, timeout: Duration | None = None, stdin: str | None = None, *, files: bool = True
+        self,
+        code: str,
+        timeout: Duration | None = None,
+        stdin: str | None = None,
+        *,
+        files: bool = True,
+        force: bool = False,
     ) -> Preview:
         """Run code on the live state, see what it changed, and leave the session as it was.
 
@@ -183,7 +189,7 @@ class Jupyter(Handle):
             CheckpointError: If the state cannot be kept first. The code has then not run.
         """
         cell = self._cell(code, timeout, stdin, streamed=False)
-        return Preview(self, self._run(lambda session: try_cell(session, cell, files=files)))
+        return Preview(self, self._run(lambda session: try_cell(session, cell, files=files, force=force)))
 
     def map(
         self,

@@ -34,6 +34,7 @@ class Settings:
     limits: Limits
     recover: bool = False
     tracking: FileTracking | None = None
+    attempts_cover_files: bool = True
 
 
 class KernelHolder(ABC):

@@ -18,6 +18,7 @@ from langcode._concurrency import core
 from langcode._log import log
 from langcode._tracing import trace_cell
 from langcode.errors import CheckpointError, KernelError, LangcodeError
+from langcode.jupyter._report import RestoreReport
 from langcode.jupyter.backends._interface import Backend, Kernel, KernelState
 from langcode.jupyter.checkpoints import copied
 from langcode.jupyter.checkpoints.copied import Copies, Copy
@@ -26,7 +27,7 @@ from langcode.jupyter.output._events import ExecutionResult
 from langcode.jupyter.session._cell import GRACE_SECONDS, Cell, run_to_end
 from langcode.jupyter.session._kernels import KernelHolder, Settings
 from langcode.jupyter.session._query import evaluate_in, query_cell
-from langcode.jupyter.session._saved import RestoreReport, SavedState
+from langcode.jupyter.session._saved import SavedState
 from langcode.jupyter.session._transcript import Spool, Transcript
 
 T = TypeVar("T")
@@ -189,7 +190,7 @@ class Session(KernelHolder):
         except CheckpointError as refusal:
             if exact or not kernel.is_python or isinstance(refusal, _NoAnswerError):
                 raise
-            variables = await self._copies.take(self, hold=not for_recovery)
+            variables = await self._copies.take(self, hold=not for_recovery, files=mark is not None)
             self.saved.add(state := SavedState(self.backend, variables, mark, self.transcript))
         return state
 
@@ -215,8 +216,7 @@ class Session(KernelHolder):
             self._start_over(state.transcript)
             if mark is not None:
                 with anyio.CancelScope(shield=True):
-                    report = dataclasses.replace(
-                        report,
+                    report = report | RestoreReport(
                         files_left=await self.folder.restore(mark, let_go=isinstance(state.variables, Copy)),
                     )
         log.info("Session %s restored a checkpoint.", self.id)
@@ -225,10 +225,8 @@ class Session(KernelHolder):
     async def _restore_copy(self, copy: Copy) -> RestoreReport:
         with anyio.CancelScope(shield=True):  # Half a restore would be neither state.
             await self.functions.before_cell(self)
-            missing = await copy.restore(self)
-        return RestoreReport(
-            missing, {name: why for name, why in copy.uncopied.items() if name not in missing}
-        )
+            await copy.let_go(self)
+            return await copy.restore(self)
 
     async def branch(self, state: SavedState, seed: int | None, *, recover: bool) -> Session:
         """A new session that starts from a checkpoint. This needs no turn of the present one."""

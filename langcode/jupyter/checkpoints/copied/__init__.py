@@ -3,7 +3,7 @@
 The kernel does all the pickling and unpickling (`kernel/copying/`). The host only stores bytes.
 """
 
-from langcode.jupyter.checkpoints.copied._copies import Copies, Copy
+from langcode.jupyter.checkpoints.copied._copies import Copies, Copy, OpenFiles
 from langcode.jupyter.checkpoints.copied._saving import load, save
 
-__all__ = ["Copies", "Copy", "load", "save"]
+__all__ = ["Copies", "Copy", "OpenFiles", "load", "save"]

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
 import anyio
 
 from langcode._concurrency import call_user
 from langcode.errors import CheckpointError, EvaluationError, NoAnswerError, WorkspaceError
+from langcode.jupyter._report import RestoreReport
 from langcode.jupyter.backends._interface import Kernel
 from langcode.jupyter.checkpoints.copied import _transfer
 from langcode.jupyter.checkpoints.copied._manifest import Manifest, Record
@@ -30,6 +32,19 @@ def _failing_to(action: str) -> Iterator[None]:
         raise CheckpointError(f"Cannot {action}. {error}") from error
 
 
+@dataclass(frozen=True)
+class OpenFiles:
+    """The real paths of files that the kernel keeps open for writing through a restore, and looks after itself.
+
+    Attributes:
+        plain: Their bytes may be put back in place, since the restore then moves each file's position back.
+        databases: Their bytes must be left alone, since the restore puts them back through their connections.
+    """
+
+    plain: tuple[str, ...] = ()
+    databases: tuple[str, ...] = ()
+
+
 class Copy:
     """The variables of a kernel at one moment. It outlives the kernel.
 
@@ -42,7 +57,11 @@ class Copy:
         self.name, self.uncopied = name, manifest.uncopied
         self.is_closed = False
 
-    async def restore(self, session: Session) -> dict[str, str]:
+    async def let_go(self, session: Session) -> OpenFiles:
+        """The first step of a restore, which comes before the files go back."""
+        return OpenFiles()
+
+    async def restore(self, session: Session, shared: Collection[str] = ()) -> RestoreReport:
         """Make the variables of the session's kernel what they were, and remove all others.
 
         In the kernel that the copy was taken from, uncopied values stay in place. Exposed functions must be
@@ -57,7 +76,10 @@ class Copy:
         if self.is_closed:
             raise CheckpointError("This checkpoint is closed.")
         with _failing_to("restore the variables"):
-            return await _transfer.put(session, self._manifest, self._deliver, self.name)
+            missing = await _transfer.put(session, self._manifest, self._deliver, self.name)
+        return RestoreReport(
+            missing, {name: why for name, why in self.uncopied.items() if name not in missing}
+        )
 
     async def _deliver(self, requests: Requests, records: list[Record]) -> None:
         pieces = (self._store.read(digest) for record in records for digest in record.digests)
@@ -80,7 +102,7 @@ class Copies:
         """The pieces of the latest copy stay after it is closed, since the next one will need most of them."""
         self._holding: weakref.WeakKeyDictionary[Kernel, list[Copy]] = weakref.WeakKeyDictionary()
 
-    async def take(self, session: Session, *, hold: bool = True) -> Copy:
+    async def take(self, session: Session, *, hold: bool = True, files: bool = False) -> Copy:
         """Copy the variables of the session's kernel.
 
         Args:
