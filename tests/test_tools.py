@@ -257,3 +257,11 @@ def test_a_catalog_shows_few_tools_whole_and_searches_many():
     told = catalog.describe("Refund order 7, and give the sales of its region.")
     assert "301 functions" in told and refund.stub in told and told.count("def ") == 11
     assert catalog.search_tool("region 123", 1) == tools[123].stub
+
+
+def test_a_tool_may_write_unless_it_says_otherwise():
+    reader = as_tool(add, read_only=True)
+    assert not as_tool(add).read_only and reader.read_only
+    assert as_tool(reader, name="plus").read_only and not as_tool(reader, read_only=False).read_only
+    with pytest.raises(ToolError, match="read_only must be True or False, not 'no'"):
+        as_tool(add, read_only="no")

@@ -42,7 +42,7 @@ class Catalog:
             found = self.search(query, min(limit, _SHOWN_WHOLE))
             return self._stubs(found) or f"No function matches {clip(query, 80)!r}. Try other words."
 
-        return Tool(search_tools)
+        return Tool(search_tools, read_only=True)
 
     def search(self, query: str, limit: int = 5) -> list[str]:
         """Return the names of up to `limit` tools whose names or descriptions match the words, best first."""

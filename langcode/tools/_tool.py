@@ -57,6 +57,7 @@ class Tool:
         description: What the model is told.
         signature: The parameters that a model may give, with their annotations resolved.
         approve: Sees each call first, if it is not None.
+        read_only: Whether a call changes nothing, so that a preview may make it.
     """
 
     def __init__(
@@ -66,13 +67,16 @@ class Tool:
         description: str | None = None,
         *,
         approve: Approver | None = None,
+        read_only: bool = False,
     ) -> None:
         if not callable(function):
             raise ToolError(f"A tool is a function, not {reprlib.repr(function)}.")
         if approve is not None and not callable(approve):
             raise ToolError(f"approve must be a function of one call, not {reprlib.repr(approve)}.")
+        if not isinstance(read_only, bool):
+            raise ToolError(f"read_only must be True or False, not {reprlib.repr(read_only)}.")
         inner = function.func if isinstance(function, functools.partial) else function
-        self.function, self.approve = function, approve
+        self.function, self.approve, self.read_only = function, approve, read_only
         self.name: str = getattr(inner, "__name__", type(inner).__name__) if name is None else name
         if not isinstance(self.name, str) or not self.name.isidentifier() or keyword.iskeyword(self.name):
             raise ToolError(
@@ -208,6 +212,7 @@ def as_tool(
     description: str | None = None,
     *,
     approve: Approver | None = None,
+    read_only: bool | None = None,
 ) -> Tool:
     """Make a `Tool`.
 
@@ -216,19 +221,23 @@ def as_tool(
         name: Default: its own name.
         description: Default: its docstring or its own description.
         approve: Sees each call's validated arguments first. If its answer is false, the call never runs.
+        read_only: True says that a call changes nothing, so that a preview may make it. Default: what a `Tool`
+            says of itself. Anything else may write.
 
     Raises:
         ToolError: If this cannot serve as a tool.
     """
     if not isinstance(function_or_tool, Tool):
         function = function_of(function_or_tool, is_approved=approve is not None)
-        return Tool(function, name, description, approve=approve)
+        read_only = False if read_only is None else read_only
+        return Tool(function, name, description, approve=approve, read_only=read_only)
     tool = function_or_tool
-    if name is None and description is None and approve is None:
+    if name is None and description is None and approve is None and read_only is None:
         return tool
     return Tool(
         tool.function,
         tool.name if name is None else name,
         tool.description if description is None else description,
         approve=tool.approve if approve is None else approve,
+        read_only=tool.read_only if read_only is None else read_only,
     )

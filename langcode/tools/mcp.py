@@ -149,7 +149,8 @@ class McpConnection:
             function = SchemaFunction(run, name, listed.description or "", listed.input_schema, returns)
         except (TypeError, ValueError, AttributeError) as error:
             raise ToolError(f"The MCP tool {listed.name!r} has a malformed schema: {error}.") from error
-        return Tool(function, approve=approve)
+        read_only = listed.annotations is not None and listed.annotations.read_only_hint is True
+        return Tool(function, approve=approve, read_only=read_only)
 
     async def _call(self, tool: str, arguments: dict[str, Any]) -> types.CallToolResult:
         """Errors go to a cell, so they name no address and quote no log: those can hold credentials."""

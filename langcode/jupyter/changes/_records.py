@@ -42,7 +42,7 @@ class Changes:
     Attributes:
         variables: The variables that were added, changed or removed.
         files: The same for the working folder.
-        calls: The names of the exposed functions that were called. Such calls cannot be undone.
+        calls: The exposed functions that were called and are not read-only. Such calls cannot be undone.
         unknown: A sentence for each thing that was not looked at, such as files that are not tracked.
     """
 

@@ -37,7 +37,7 @@ async def take_snapshot(
 
     Without a `session`, as for someone else's executor, only variables are compared.
     """
-    calls = Counter(session.functions.calls_made if session else ())
+    calls = Counter(session.functions.writes_made if session else ())
     try:
         return Snapshot(await survey_variables(call, code), None, calls, files)
     except SessionClosedError:
@@ -68,5 +68,5 @@ async def changes_since(before: Snapshot, call: Call, session: Session | None = 
         except CheckpointError as error:
             unseen = [str(error)]
         unknown += unseen
-    calls = session.functions.calls_made - before.calls if session else ()
+    calls = session.functions.writes_made - before.calls if session else ()
     return Changes(tuple(variables), tuple(files), tuple(calls), tuple(unknown))

@@ -141,10 +141,15 @@ class AsyncJupyter(Handle):
         return await self._arun(_values.describe)
 
     async def expose(
-        self, function: object, name: str | None = None, *, approve: Approver | None = None
+        self,
+        function: object,
+        name: str | None = None,
+        *,
+        approve: Approver | None = None,
+        read_only: bool | None = None,
     ) -> None:
         """Let cells call a function on the host. An async one runs in the event loop that exposes it."""
-        exposed = Exposed(function, name, Loop.current(), approve)
+        exposed = Exposed(function, name, Loop.current(), approve, read_only)
         await self._arun(lambda session: session.functions.expose(session, exposed))
 
     async def expose_mcp(

@@ -266,19 +266,28 @@ class Jupyter(Handle):
         """Return the kernel's variables, by name, each with its type and a short summary."""
         return self._run(_values.describe)
 
-    def expose(self, function: object, name: str | None = None, *, approve: Approver | None = None) -> None:
+    def expose(
+        self,
+        function: object,
+        name: str | None = None,
+        *,
+        approve: Approver | None = None,
+        read_only: bool | None = None,
+    ) -> None:
         """Let cells call a function, which runs on the host.
 
         Args:
             function: A sync or async function, a `Tool`, or a tool of LangChain, smolagents or pydantic-ai.
             name: What cells call it. Default: its own name.
             approve: Sees each call's validated arguments first. If its answer is false, the call never runs.
+            read_only: True says that a call changes nothing, so that a preview may make it. Default: what a `Tool`
+                says of itself. Anything else may write.
 
         Raises:
             ToolError: If the function cannot serve as a tool.
         """
         # Not in the caller's loop, if it has one: this class blocks that loop for as long as a cell runs.
-        exposed = Exposed(function, name, None, approve)
+        exposed = Exposed(function, name, None, approve, read_only)
         self._run(lambda session: session.functions.expose(session, exposed))
 
     def expose_mcp(

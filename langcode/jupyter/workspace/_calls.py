@@ -40,12 +40,17 @@ class Exposed:
     """A tool that cells may call, with the description from which the kernel makes its proxy."""
 
     def __init__(
-        self, function: object, name: str | None, loop: Loop | None, approve: Approver | None = None
+        self,
+        function: object,
+        name: str | None,
+        loop: Loop | None,
+        approve: Approver | None = None,
+        read_only: bool | None = None,
     ) -> None:
         """An async function or approver runs in `loop`, if there is one."""
         from langcode.tools import as_tool  # pydantic is slow to import, and most sessions never need it.
 
-        self.tool = tool = as_tool(function, name, approve=approve)
+        self.tool = tool = as_tool(function, name, approve=approve, read_only=read_only)
         self.loop = (
             loop if loop is not None and any(map(is_async, (tool.function, tool.approve))) else callers
         )
@@ -87,10 +92,12 @@ class CellCalls:
         self,
         functions: Mapping[str, Exposed],
         context: contextvars.Context,
-        on_start: Callable[[str], object],
+        on_start: Callable[[str, Exposed], object],
+        refuses_writes: Callable[[], bool],
     ) -> None:
-        """`on_start` is given a function's name just before it runs."""
+        """`on_start` is given a function, with its name, just before it runs."""
         self._functions, self._context, self._on_start = functions, context, on_start
+        self._refuses_writes = refuses_writes
         self._slots: defaultdict[int, _Slot] = defaultdict(_Slot)
 
     def __call__(self, prompt: str) -> Awaitable[str] | None:
@@ -115,6 +122,11 @@ class CellCalls:
         elif step != "more":
             if name not in self._functions:
                 raise NameError(f"{name}() is not exposed by the session that is running this cell.")
+            if self._refuses_writes() and not self._functions[name].tool.read_only:
+                raise PermissionError(
+                    f"{name}() did not run: it may write, and a preview or a dry run could not undo that. "
+                    "If it only reads, expose it with read_only=True. To let it run anyway, pass force=True."
+                )
             if first:
                 slot.arguments = bytearray()
             check_size(sum(len(each.arguments) for each in self._slots.values()) + len(text) * 3 // 4)
@@ -122,7 +134,8 @@ class CellCalls:
             if step == "arguments":
                 return {}
             function, message, slot.arguments = self._functions[name], slot.arguments, bytearray()
-            call = functools.partial(_call, function, message, functools.partial(self._on_start, name))
+            on_start = functools.partial(self._on_start, name, function)
+            call = functools.partial(_call, function, message, on_start)
             slot.result, slot.answers = await _run_in(function.loop, call, self._context)
         return next(slot.answers)
 

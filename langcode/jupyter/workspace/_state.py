@@ -52,6 +52,10 @@ class ExposedFunctions:
         self._defined_in: Kernel | None = None
         self.calls_made: Counter[str] = Counter()
         """How often cells have called each function. A call that was refused does not count."""
+        self.writes_made: Counter[str] = Counter()
+        """The same, of the functions that are not read-only."""
+        self.refuses_writes = False
+        """While this is set, a call of a function that is not read-only is refused before `approve` sees it."""
 
     @property
     def tools(self) -> dict[str, Tool]:
@@ -116,16 +120,20 @@ class ExposedFunctions:
         context = contextvars.copy_context()
         context.run(called_by.set, called_by.get() | {session})
         functions = self._functions | self._search if self._search else self._functions
-        return CellCalls(functions, context, self._count)
+        return CellCalls(functions, context, self._count, lambda: self.refuses_writes)
 
-    def _count(self, name: str) -> None:
+    def _count(self, name: str, function: Exposed) -> None:
         if name not in self._search:
             self.calls_made[name] += 1
+        if not function.tool.read_only:
+            self.writes_made[name] += 1
 
     def copy(self) -> ExposedFunctions:
-        """For a fork."""
+        """For a fork. One that is made during a trial is part of it, and refuses writes too."""
         state = ExposedFunctions()
         state._functions, state._search, state._withdrawn = self._functions, self._search, self._withdrawn
+        state.calls_made, state.writes_made = self.calls_made.copy(), self.writes_made.copy()
+        state.refuses_writes = self.refuses_writes
         state._servers = dict(self._servers)
         for server in self._servers.values():
             server.sessions += 1

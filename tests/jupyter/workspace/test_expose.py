@@ -450,3 +450,28 @@ def test_a_call_waits_for_a_socket_that_connects_after_the_cell_has_begun(monkey
         jupyter.expose(lambda: calls.append(1) or 7, "seven")
         assert jupyter.run_cell("seven()", timeout=15_000).text.strip() == "7"
     assert calls == [1]
+
+
+def test_functions_that_may_write_can_be_refused_and_are_counted(jupyter):
+    paid, asked = [], []
+    jupyter.expose(paid.append, "pay", approve=lambda call: asked.append(call) or True)
+    jupyter.expose(lambda: 7, "stock", read_only=True)
+    for number in range(30):
+        jupyter.expose(as_tool(lambda: 0, f"filler{number}", read_only=True))
+    functions = jupyter._session.functions
+    functions.refuses_writes = True
+    for cell in ("pay(5)", "await pay(5)"):
+        refusal = failure(jupyter, cell)
+        assert (
+            refusal.startswith("PermissionError") and "read_only=True" in refusal and "force=True" in refusal
+        )
+    assert run(jupyter, "stock(), filler0(), 'def stock' in search_tools('stock')") == "(7, 0, True)"
+    assert (paid, asked, functions.writes_made) == ([], [], {})
+    functions.refuses_writes = False
+    run(jupyter, "pay(5)")
+    assert (paid, functions.writes_made) == ([5], {"pay": 1})
+    with jupyter.fork() as branch:
+        run(branch, "pay(6)")
+        assert branch._session.functions.writes_made == {"pay": 2}
+        assert branch._session.functions.calls_made == {"stock": 1, "filler0": 1, "pay": 2}
+    assert functions.writes_made == {"pay": 1}

@@ -101,3 +101,23 @@ def test_a_server_that_cannot_be_used_says_why(jupyter):
     with pytest.raises(UsageError, match="identifier"):
         jupyter.expose_mcp(shop.server, "my-shop")
     assert jupyter.exposed == {}
+
+
+@pytest.mark.anyio
+async def test_a_read_only_hint_is_heeded():
+    hints = {
+        "yes": {"readOnlyHint": True},
+        "no": {"readOnlyHint": False},
+        "titled": {"title": "T"},
+        "bare": None,
+    }
+
+    async def list_tools(context, params):
+        schema = {"type": "object"}
+        tools = [types.Tool(name=name, input_schema=schema, annotations=hint) for name, hint in hints.items()]
+        return types.ListToolsResult(tools=tools)
+
+    async with AsyncJupyter.local() as jupyter:
+        await jupyter.expose_mcp(Server("hinted", on_list_tools=list_tools))
+        await jupyter.expose(len, read_only=True)
+        assert [name for name, tool in jupyter.exposed.items() if tool.read_only] == ["hinted.yes", "len"]
