@@ -1,25 +1,74 @@
 """Writing a file so that a failure leaves the old one whole."""
 
 import os
+import re
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+import psutil
+
+if sys.platform != "win32":
+    import fcntl
+
+_DRAFT = re.compile(r"\.langcode-(?P<pid>\d{1,9})-[0-9a-f]{32}\.part")
 
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Give a new file, which takes the place of `path` if the block ends without an error."""
+    """Give a new file, which takes the place of `path` if the block ends without an error.
+
+    Drafts that killed writers have left in the same folder are removed first.
+    """
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        with draft.open("xb") as file:
+    _remove_abandoned_drafts(target.parent)
+    with _new_draft(target.parent) as draft:
+        with draft.open("r+b") as file:
             yield file
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _new_draft(folder: Path) -> Iterator[Path]:
+    """An empty file that is locked, to show that its writer is alive. The system drops the lock at any kill."""
+    with ExitStack() as stack:
+        while True:
+            draft = folder / f".langcode-{os.getpid()}-{uuid.uuid4().hex}.part"
+            lock = stack.enter_context(draft.open("xb"))
+            stack.callback(draft.unlink, missing_ok=True)
+            if sys.platform == "win32":
+                lock.close()  # An open file cannot be renamed there.
+            else:
+                with suppress(OSError):  # Where nobody can lock it, nobody removes it either.
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+            if draft.exists():  # Until it was locked, another writer could take it for abandoned.
+                break
+        yield draft
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    with suppress(OSError):
+        for match in filter(None, map(_DRAFT.fullmatch, os.listdir(folder))):
+            with suppress(OSError):
+                _remove_if_abandoned(folder / match[0], int(match["pid"]))
+
+
+def _remove_if_abandoned(draft: Path, writer: int) -> None:
+    """Raises `OSError` if the draft is locked. A process id alone says nothing of a writer in another container."""
+    if sys.platform == "win32":
+        if not psutil.pid_exists(writer):
+            draft.unlink()
+    else:
+        descriptor = os.open(draft, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            draft.unlink()
+        finally:
+            os.close(descriptor)

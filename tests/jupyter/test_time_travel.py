@@ -273,7 +273,7 @@ def test_recover_covers_a_death_between_cells():
 
 def test_recover_takes_a_copy_where_it_cannot_fork_and_names_what_is_missing(tmp_path):
     with Jupyter.local(KERNEL_ENV, cwd=tmp_path, recover=True) as jupyter:
-        run(jupyter, "f = open('report.txt', 'w'); x = 1")
+        run(jupyter, "import gzip; f = gzip.open('report.txt', 'w'); x = 1")
         result = jupyter.run_cell("x = 2; import os; os._exit(1)")
         assert (result.state_lost, list(result.missing), run(jupyter, "x")) == (False, ["f"], "1")
         assert "could not be copied, and are missing: f" in result.text

@@ -18,8 +18,13 @@ class Copier:
     def take(self, jupyter, **options):
         return jupyter._run(lambda session: self.copies.take(session, **options))
 
+    def report(self, jupyter, copy, put_files_back=lambda open_files: None, others=()):
+        put_files_back(jupyter._run(copy.let_go))
+        return jupyter._run(lambda session: copy.restore(session, others))
+
     def restore(self, jupyter, copy):
-        return jupyter._run(copy.restore)
+        """Returns what is missing."""
+        return self.report(jupyter, copy).missing
 
     def release(self, copy):
         core.run(copy.close)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from langcode._files import replacing
 from langcode.errors import DataError, UsageError, WorkspaceError
 from tests.jupyter.workspace.conftest import run
 
@@ -56,7 +57,7 @@ def test_a_new_session_saves_only_what_cells_made(jupyter, tmp_path):
     run(jupyter, "x = 1")
     jupyter.save(tmp_path / "a.state")
     _, manifest = split(tmp_path / "a.state")
-    assert (manifest["type"], manifest["version"]) == ("langcode.state", 1)
+    assert (manifest["type"], manifest["version"]) == ("langcode.state", 2)
     assert [name for record in manifest["records"] for name in record["names"]] == ["x"]
 
 
@@ -73,7 +74,7 @@ def flip(path):
         (lambda path: os.truncate(path, 5_000_000), "damaged"),
         (lambda path: path.write_bytes(b""), "not a file that save"),
         (lambda path: rewritten(path, records=[]), "damaged"),
-        (lambda path: rewritten(path, version=2), "Upgrade langcode"),
+        (lambda path: rewritten(path, version=3), "Upgrade langcode"),
         (lambda path: rewritten(path, python={"name": "CPython 3.4", "bytecode": "00"}), "by CPython 3.4"),
         (Path.unlink, "No such file"),
     ],
@@ -131,6 +132,109 @@ def test_a_missing_library_costs_only_its_variables(first, second, tmp_path):
     assert run(second, "n") == "1"
 
 
+def test_a_value_that_cannot_be_rebuilt_costs_only_those_that_hold_it(first, second, tmp_path):
+    run(
+        first,
+        """
+        import sys, types, numpy as np
+        sys.modules['gone'] = gone = types.ModuleType('gone')
+        exec('class Model: pass', vars(gone))
+        class Picky:
+            def __setstate__(self, state): vars(self).update(state, module=__import__('gone').__name__)
+        rows, big, model, picky = [1], np.arange(100_000), gone.Model(), Picky()
+        model.data = picky.data = both = [rows, big]
+        holder, view = {'m': model}, big[1:]
+        def uses(model=model): pass
+        del gone
+        """,
+    )
+    assert first.save(tmp_path / "a.state") == {}
+    run(second, "holder = 'mine'")
+    missing = second.load(tmp_path / "a.state")
+    assert set(missing) == {"model", "picky", "holder", "uses"}
+    assert all("No module named 'gone'" in reason for reason in missing.values())
+    shown = run(second, "view[0] = -1; both[0] is rows, both[1] is big, int(big[1]), holder, Picky.__name__")
+    assert shown == "(True, True, -1, 'mine', 'Picky')"
+
+
+def test_a_value_that_looks_up_variables_as_it_is_rebuilt_finds_them(first, second, copier, tmp_path):
+    """As a statsmodels fit does, for the functions in its formula."""
+    run(
+        first,
+        """
+        import sys
+        class Fit:
+            def __setstate__(self, state):
+                vars(self).update(state, result=eval(state['formula'], sys._getframe(1).f_globals))
+        rate, rows, fit = 2, [3], Fit()
+        def scaled(x): return rate * x
+        fit.formula, fit.rows = 'scaled(rows[0])', rows
+        """,
+    )
+    assert first.save(tmp_path / "a.state") == {}
+    for bring in (
+        lambda: second.load(tmp_path / "a.state"),
+        lambda: copier.restore(second, copier.take(first)),
+    ):
+        run(second, "%reset -f\nscaled = rate = None")
+        assert bring() == {}
+        assert run(second, "fit.result, fit.rows is rows") == "(6, True)"
+
+
+def test_save_names_a_value_that_would_not_load(first, second, tmp_path):
+    run(
+        first,
+        """
+        class Broken:
+            made = []
+            def __setstate__(self, state): raise ValueError('no')
+        rows, broken = Broken.made, Broken()
+        broken.rows = rows
+        """,
+    )
+    assert first.save(tmp_path / "a.state") == {"broken": "it could not be rebuilt (ValueError: no)"}
+    assert run(first, "rows is Broken.made") == "True"
+    assert list(second.load(tmp_path / "a.state")) == ["broken"]
+    assert run(second, "rows is Broken.made") == "True"
+
+
+CLASSES = """
+import dataclasses, enum, typing
+class Colour(enum.Enum):
+    RED = 1
+class Shape:
+    __slots__ = ('size',)
+    def area(self): return self.size in {'a', 'b', 'c'}
+@dataclasses.dataclass
+class Point(Shape):
+    x: int
+    def area(self): return super().area()
+class Pair(typing.NamedTuple):
+    a: int
+"""
+
+
+def test_a_load_uses_the_classes_that_the_session_has_defined(first, second, tmp_path):
+    run(first, f"{CLASSES}saved = [Colour.RED, Point(1), Pair(1)]\nclass Other:\n    def n(self): return 1")
+    first.save(tmp_path / "a.state")
+    run(second, f"\n\nx = 0{CLASSES}own = [Colour.RED, Point(1), Pair(1)]; own[1].size = 'a'")
+    run(second, "class Other:\n    def n(self): return 2\nother = Other()")
+    assert second.load(tmp_path / "a.state") == {}
+    shown = run(second, "own == saved, list(map(type, own)) == [Colour, Point, Pair], own[1].area()")
+    assert shown == "(True, True, True)"
+    assert run(second, "other.n(), Other().n()") == "(2, 1)"
+
+
+def test_a_saved_state_has_no_environment_and_no_open_files(first, copier, tmp_path):
+    copier.take(first)
+    run(
+        first,
+        "import os; from os import environ; environ['KEY'] = 'hunter' + str(2); log = open('s.log', 'w')",
+    )
+    assert first.save(tmp_path / "a.state") == {"log": "it holds an open file"}
+    assert b"hunter2" not in (tmp_path / "a.state").read_bytes()
+
+
 def test_a_folder_is_not_a_path_to_save_to(first, tmp_path):
     with pytest.raises(UsageError, match="not the path of a file"):
         first.save(tmp_path)
@@ -159,5 +263,10 @@ with Jupyter.local() as jupyter:
         assert os.listdir(tmp_path) == ["a.state"]
     else:
         assert ended.returncode < 0
+        assert len(list(tmp_path.glob(".*.part"))) == 1
     second.load(tmp_path / "a.state")
     assert run(second, "n") == "1"
+    with replacing(tmp_path / "other") as alive:
+        second.save(tmp_path / "a.state")
+        assert list(tmp_path.glob(".*.part")) == [Path(alive.name)]
+    assert sorted(os.listdir(tmp_path)) == ["a.state", "other"]

@@ -114,6 +114,49 @@ def write():
         "frame.loc[2, 'a'] = -1",
         "write() and list(frame.a[:3]) == [0, 1, 2] and frame.d[0] == pd.Timestamp(0) and frame.s[9] == 'x'",
     ),
+    "attributes on tables and arrays": (
+        """
+import numpy as np, pandas as pd, polars as pl
+class Tagged(np.ndarray): pass
+rows = [1]
+held = [pd.DataFrame({'a': [1]}), pd.Series([1]), pd.Index([1]), pl.DataFrame({'a': [1]}), np.ones(2).view(Tagged)]
+for each in held: object.__setattr__(each, 'source', rows)
+held[0]._private = 'x'
+""",
+        "held[0].source = None; held.pop()",
+        "[each.source is rows for each in held] == [True] * 5 and held[0]._private == 'x' and held[0].a[0] == 1",
+    ),
+    "views of dictionaries": (
+        """
+import collections, types
+prices, ordered = {'a': 1}, collections.OrderedDict(a=1)
+views = [prices.keys(), prices.values(), prices.items(), ordered.keys(), types.MappingProxyType(prices)]
+""",
+        "prices.clear(); ordered.clear()",
+        "not prices.update(b=2) and not ordered.update(b=2) and list(map(len, views)) == [2] * 5",
+    ),
+    "a plan with a function": (
+        """
+import polars as pl
+rate = 2
+def scaled(value, *, plus=0): return sum([value * rate, plus])
+step = pl.col('a').map_elements(lambda value: scaled(value), return_dtype=pl.Int64)
+plan = pl.LazyFrame({'a': [1]}).select(step)
+""",
+        "plan = step = None",
+        "(rate := 5) and plan.collect().item() == pl.DataFrame({'a': [1]}).select(step).item() == 5",
+    ),
+    "a list that tells its owner": (
+        """
+class Telling(list):
+    def __init__(self, owner): self.owner = owner
+    def append(self, item): self.owner['told'] += 1; super().append(item)
+    def extend(self, items): self.owner['told'] += 1; super().extend(items)
+owner = {'told': 0}; owner['items'] = Telling(owner); owner['items'].append(1)
+""",
+        "owner['items'].append(2)",
+        "owner == {'told': 1, 'items': [1]} and owner['items'].owner is owner",
+    ),
     "polars": (
         "import polars as pl\n"
         "table = pl.DataFrame({'a': pl.int_range(6_000_000, eager=True), 's': 'x'}); lazy = table[:9].lazy()",
@@ -136,9 +179,9 @@ def test_values_come_back(first, second, copier, case):
 
 
 UNCOPIED = """
-import os, sqlite3, tempfile, threading
+import gzip, os, socket, tempfile, threading
 rows = [1]
-database, log, lock = sqlite3.connect('a.db'), open('a.log', 'w'), threading.Lock()
+link, log, lock = socket.socket(), gzip.open('a.gz', 'wt'), threading.Lock()
 numbers, folder = (n for n in range(5)), tempfile.TemporaryDirectory()
 holder = {'rows': rows, 'lock': lock}
 """
@@ -147,14 +190,12 @@ holder = {'rows': rows, 'lock': lock}
 def test_uncopied_values_stay_in_place_and_are_missing_after_a_crash(anywhere, copier):
     run(anywhere, UNCOPIED)
     copy = copier.take(anywhere)
-    assert set(copy.uncopied) == {"database", "log", "lock", "numbers", "folder", "holder"}
+    assert set(copy.uncopied) == {"link", "log", "lock", "numbers", "folder", "holder"}
     assert "open file" in copy.uncopied["log"]
-    run(anywhere, "rows.append(2); next(numbers); database = folder = None; new = 1")
+    run(anywhere, "rows.append(2); next(numbers); link = folder = None; new = 1")
     assert copier.restore(anywhere, copy) == {}
-    works = (
-        "database.execute('select 7').fetchone(), log.write('ab'), next(numbers), os.path.isdir(folder.name)"
-    )
-    assert run(anywhere, f"rows, {works}, 'new' in dir()") == "([1], (7,), 2, 1, True, False)"
+    works = "link.fileno() > 0, log.write('ab'), next(numbers), os.path.isdir(folder.name)"
+    assert run(anywhere, f"rows, {works}, 'new' in dir()") == "([1], True, 2, 1, True, False)"
     run(anywhere, "folder.cleanup()")
     anywhere.restart()
     run(anywhere, "import os, sys; sys.home = os.getcwd(); log = 'from later'")
@@ -240,10 +281,10 @@ def test_exposed_functions_are_neither_copied_nor_lost(jupyter, copier):
 
 
 def test_the_kernel_lets_go_of_uncopied_values_with_their_copy(first, copier):
-    run(first, "log = open('held.log', 'w'); log.write('text')")
+    run(first, "import threading; log = open('held.log', 'w'), threading.Lock()")
     copier.take(first, hold=False)
     copy = copier.take(first)
-    run(first, "del log")
+    run(first, "log[0].write('text'); del log")
     assert first.files.read("held.log") == b""
     copier.release(copy)
     first._run(copier.copies.release_values)

@@ -7,6 +7,7 @@ import uuid
 import weakref
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import anyio
 
@@ -15,7 +16,7 @@ from langcode.errors import CheckpointError, EvaluationError, NoAnswerError, Wor
 from langcode.jupyter._report import RestoreReport
 from langcode.jupyter.backends._interface import Kernel
 from langcode.jupyter.checkpoints.copied import _transfer
-from langcode.jupyter.checkpoints.copied._manifest import Manifest, Record
+from langcode.jupyter.checkpoints.copied._manifest import Manifest
 from langcode.jupyter.checkpoints.copied._store import Store
 from langcode.jupyter.kernel.workspace.wire import chunks
 from langcode.jupyter.workspace._requests import Requests, Session, failing_to
@@ -52,14 +53,33 @@ class Copy:
         uncopied: The names whose values could not be copied, with the reasons.
     """
 
-    def __init__(self, store: Store, name: str, manifest: Manifest, digests: set[str]) -> None:
+    def __init__(self, store: Store, name: str, manifest: Manifest, digests: set[str], of: Session) -> None:
         self._store, self._manifest, self._digests = store, manifest, digests
+        self._session = weakref.ref(of)
         self.name, self.uncopied = name, manifest.uncopied
         self.is_closed = False
 
     async def let_go(self, session: Session) -> OpenFiles:
-        """The first step of a restore, which comes before the files go back."""
-        return OpenFiles()
+        """The first step of a restore, which comes before the files go back.
+
+        The kernel flushes its files, ends the processes that it has started since the copy, and closes the
+        files and databases that it has opened since. `restore` must follow, as variables may be gone until then.
+
+        Raises:
+            CheckpointError: The copy is closed, or someone else has run a cell in the kernel since it was taken.
+                Nothing has been touched.
+        """
+        self._check_is_open()
+        kernel = await session.ready()
+        with _failing_to("restore the checkpoint"):
+            answer = await Requests(session, "copying.letting_go").ask(
+                "let_go",
+                copy=self.name,
+                root=kernel.folder,
+                lineage=self._manifest.lineage,
+                is_attached=not kernel.is_ours,
+            )
+            return OpenFiles(tuple(map(str, answer["plain"])), tuple(map(str, answer["databases"])))
 
     async def restore(self, session: Session, shared: Collection[str] = ()) -> RestoreReport:
         """Make the variables of the session's kernel what they were, and remove all others.
@@ -67,21 +87,24 @@ class Copy:
         In the kernel that the copy was taken from, uncopied values stay in place. Exposed functions must be
         defined first, since variables may refer to them.
 
-        Returns:
-            The names that did not come back, with the reasons.
+        Args:
+            session: A session whose turn the caller has, and in which `let_go` has just been called.
+            shared: The real paths of databases that a process outside the cells may have written.
 
         Raises:
-            CheckpointError: The copy is closed, or the kernel could not take it.
+            CheckpointError: As from `let_go`, or the kernel could not take the copy.
         """
+        self._check_is_open()
+        with _failing_to("restore the variables"):
+            purpose: Literal["restore", "fork"] = "restore" if session is self._session() else "fork"
+            return await _transfer.put(session, self._manifest, self._deliver, purpose, self.name)
+
+    def _check_is_open(self) -> None:
         if self.is_closed:
             raise CheckpointError("This checkpoint is closed.")
-        with _failing_to("restore the variables"):
-            missing = await _transfer.put(session, self._manifest, self._deliver, self.name)
-        return RestoreReport(
-            missing, {name: why for name, why in self.uncopied.items() if name not in missing}
-        )
 
-    async def _deliver(self, requests: Requests, records: list[Record]) -> None:
+    async def _deliver(self, requests: Requests, needed: list[int]) -> None:
+        records = [self._manifest.records[index] for index in needed]
         pieces = (self._store.read(digest) for record in records for digest in record.digests)
         await _transfer.send(requests, (chunk for chunk, _ in chunks(pieces)))
 
@@ -105,10 +128,14 @@ class Copies:
     async def take(self, session: Session, *, hold: bool = True, files: bool = False) -> Copy:
         """Copy the variables of the session's kernel.
 
+        The kernel flushes its open files. So mark the files after this, or a restore would take away what
+        earlier cells had written to a buffer.
+
         Args:
             session: A session whose turn the caller has.
             hold: Whether the kernel keeps uncopied values alive for a restore. A copy that is only for after
                 a crash should not: a file that a cell lets go of would stay open.
+            files: Whether the checkpoint covers files, and so the content of open databases in files.
 
         Raises:
             CheckpointError: No copy could be made. The kernel and earlier copies are as they were.
@@ -131,8 +158,8 @@ class Copies:
                 digests = {digest for record in manifest.records for digest in record.digests}
                 if not digests <= used:
                     raise ValueError("The manifest lists pieces that never arrived.")
-                copy = Copy(self.store, name, manifest, digests)
-                if hold and copy.uncopied:
+                copy = Copy(self.store, name, manifest, digests, session)
+                if hold:
                     self._holding.setdefault(await session.ready(), []).append(copy)
                 kept, unneeded, self._latest = [*digests, *digests], self._latest, digests
                 return copy
@@ -141,7 +168,7 @@ class Copies:
                 await call_user(self.store.release, [*used, *unneeded], kept)
 
     async def release_values(self, session: Session) -> None:
-        """Let the kernel drop the uncopied values of closed copies. Call it before a cell: it is mostly free."""
+        """Let the kernel drop what it holds for closed copies. Call it before a cell: it is mostly free."""
         holding = self._holding.get(await session.ready(), [])
         if closed := [copy for copy in holding if copy.is_closed]:
             holding[:] = [copy for copy in holding if not copy.is_closed]

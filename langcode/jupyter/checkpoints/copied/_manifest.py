@@ -31,11 +31,16 @@ class Record:
 
 @dataclass(frozen=True)
 class Manifest:
-    """The interpreter that made a copy, its pickles, and the reason for each variable that it lacks."""
+    """The interpreter that made a copy, its pickles, and the reason for each variable that it lacks.
+
+    Attributes:
+        lineage: How many cells had run in each kernel that the state has been in. A saved state has none.
+    """
 
     python: dict[str, str]
     records: tuple[Record, ...]
     uncopied: dict[str, str]
+    lineage: dict[str, int]
 
     @classmethod
     def from_json(cls, data: Any) -> Manifest:
@@ -44,10 +49,11 @@ class Manifest:
         records = tuple(map(Record.from_json, data["records"]))
         if len(records) < 2:
             raise ValueError("The records of the kernel's surroundings are missing.")
-        return cls(python, records, reasons(data["uncopied"]))
+        lineage = {str(name): int(count) for name, count in dict(dict(data).get("lineage", {})).items()}
+        return cls(python, records, reasons(data["uncopied"]), lineage)
 
     def to_json(self) -> dict[str, Any]:
-        """The reverse of `from_json`."""
+        """What a saved state has of it."""
         records = [record.to_json() for record in self.records]
         return {"python": self.python, "records": records, "uncopied": self.uncopied}
 

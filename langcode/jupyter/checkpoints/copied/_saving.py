@@ -7,6 +7,7 @@ manifest's length and checksum. `docs/saving.md` has the details.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import struct
@@ -23,7 +24,7 @@ from langcode.jupyter.checkpoints.copied._manifest import Manifest
 from langcode.jupyter.kernel.workspace.wire import CHUNK_BYTES, Refusal
 from langcode.jupyter.workspace._requests import Requests, Session, failing_to
 
-_TYPE, _VERSION = "langcode.state", 1
+_TYPE, _VERSION = "langcode.state", 2
 _HEADER = b"langcode state\n"
 _FOOTER = struct.Struct("<QI")
 _STEP_BYTES = 256 << 20
@@ -92,12 +93,15 @@ async def load(session: Session, path: str | os.PathLike[str]) -> dict[str, str]
         with _reading(path):
             file = stack.enter_context(open(path, "rb"))
             manifest, checksum = await call_user(_read_manifest, file)
+
+        async def deliver(requests: Requests, needed: list[int]) -> None:
+            if len(needed) == len(manifest.records):
+                await _deliver(session, requests, file, manifest.size, checksum)
+            else:
+                await _transfer.send(requests, _read_records(file, manifest, needed))
+
         try:
-            return await _transfer.put(
-                session,
-                manifest,
-                lambda requests, _: _deliver(session, requests, file, manifest.size, checksum),
-            )
+            return dict((await _transfer.put(session, manifest, deliver, "load")).missing)
         except Refusal as refusal:
             raise DataError(f"Cannot load {path!r}: {refusal}.") from None
 
@@ -132,6 +136,14 @@ async def _deliver(session: Session, requests: Requests, file: BinaryIO, size: i
             if not await kernel_reads(offset, min(_STEP_BYTES, size - offset)):
                 raise Refusal("it was replaced while it was being read")
         check(await background.result())
+
+
+def _read_records(file: BinaryIO, manifest: Manifest, indexes: list[int]) -> Iterator[bytes]:
+    """The bytes of some of the records, which have been checked already."""
+    starts = list(itertools.accumulate((sum(each.sizes) for each in manifest.records), initial=len(_HEADER)))
+    for index in indexes:
+        for offset in range(file.seek(starts[index]), starts[index + 1], CHUNK_BYTES):
+            yield file.read(min(CHUNK_BYTES, starts[index + 1] - offset))
 
 
 def _checksum(file: Any, size: int, checksum: int) -> int:

@@ -6,12 +6,13 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import anyio
 
 from langcode._concurrency import call_user, core
-from langcode.jupyter.checkpoints.copied._manifest import Manifest, Record, reasons
+from langcode.jupyter._report import RestoreReport
+from langcode.jupyter.checkpoints.copied._manifest import Manifest, reasons
 from langcode.jupyter.kernel.copying import host_file
 from langcode.jupyter.kernel.workspace.wire import Refusal
 from langcode.jupyter.workspace._requests import Requests, Session
@@ -104,11 +105,12 @@ async def offer(session: Session, file: BinaryIO) -> dict[str, Any] | None:
 async def put(
     session: Session,
     manifest: Manifest,
-    deliver: Callable[[Requests, list[Record]], Awaitable[None]],
+    deliver: Callable[[Requests, list[int]], Awaitable[None]],
+    purpose: Literal["restore", "fork", "load"],
     copy: str | None = None,
-) -> dict[str, str]:
-    """Put a copy in, and return what is missing. `deliver` gets the needed records' bytes to the kernel."""
-    requests, root = Requests(session, "copying.restoring"), (await session.ready()).folder
+) -> RestoreReport:
+    """Put a copy in. `deliver` gets the bytes of the records with the given indexes to the kernel."""
+    requests, kernel = Requests(session, "copying.restoring"), await session.ready()
 
     async def outcome(answer: Any) -> Any:
         while answer is None:
@@ -116,9 +118,22 @@ async def put(
         return answer
 
     async with requests.transfer():
-        answer = await outcome(await requests.ask("begin", manifest=manifest.to_json(), root=root, copy=copy))
-        await deliver(requests, [manifest.records[index] for index in answer["needed"]])
-        return reasons((await outcome(None))["missing"])
+        answer = await outcome(
+            await requests.ask(
+                "begin",
+                manifest=manifest.to_json() | {"lineage": manifest.lineage},
+                root=kernel.folder,
+                copy=copy,
+                purpose=purpose,
+                is_attached=not kernel.is_ours,
+            )
+        )
+        for _ in range(2):  # The kernel asks again for the records that it could not unpickle.
+            if "needed" in answer:
+                await deliver(requests, list(map(int, answer["needed"])))
+                answer = await outcome(None)
+        remaining = tuple(map(str, answer["remaining"]))
+        return RestoreReport(reasons(answer["missing"]), reasons(answer["uncopied"]), remaining=remaining)
 
 
 async def send(requests: Requests, chunks: Iterator[bytes]) -> None:

@@ -22,6 +22,23 @@ def variables_of(group: Group) -> list[str]:
     return sorted(name for name in group.ids if not name.startswith(OUTPUT))
 
 
+def reach(groups: list[Group], mentioned: set[str]) -> set[str]:
+    """The mentioned names, with those that they lead to through shared objects and through functions."""
+    names, left = set(mentioned), set(groups)
+    while not names & REFLECTIVE:
+        sees_results = any(map(OUTPUT_NAME.fullmatch, names))
+        reached = {
+            group
+            for group in left
+            if not names.isdisjoint(group.ids) or (sees_results and len(variables_of(group)) < len(group.ids))
+        }
+        if not reached:
+            return names
+        left -= reached
+        names.update(*(group.ids for group in reached), *(group.mentions for group in reached))
+    return names.union(*(group.ids for group in groups))
+
+
 class Groups:
     """The groups of one shell."""
 

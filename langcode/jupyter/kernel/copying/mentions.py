@@ -6,6 +6,7 @@ namespace as a whole. So this listens wherever code enters the kernel: cells, qu
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import json
 import re
@@ -29,6 +30,8 @@ REFLECTIVE = frozenset({
 _PACKAGE = __name__.partition(".")[0]
 _READERS = ("jupyter.kernel.copying.", "jupyter.kernel.changes.")
 """Modules whose arguments name variables that they do not change."""
+_CHANGES_ANY = "jupyter.kernel.shell.seeding"
+"""A module that changes variables without naming them."""
 _RUN_ONCE = ("<module>", "<listcomp>", "<setcomp>", "<dictcomp>")
 """Code that a traceback may keep alive, but that nothing can call again."""
 _WORD = re.compile(r"[^\W\d]\w*")
@@ -69,6 +72,11 @@ class Mentions:
     Attributes:
         names: What has been mentioned. Whoever acts on them clears them.
         code: By id, the code from cells that something still holds, and that can therefore still run.
+        on_code: Each is called before a statement of a cell or a caller's expression runs, with its code, or
+            with None for code that could not be heard.
+        on_expressions: Each is called before a request's expressions are evaluated. ipykernel does that last in
+            every request that succeeds, and langcode's own calls are such expressions.
+        on_request_end: Each is called after that.
     """
 
     def __init__(self, shell: Any) -> None:
@@ -76,13 +84,16 @@ class Mentions:
         self._hears_this_query = False
         self.names = {EVERYTHING}
         self.code: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
+        self.on_code: list[Callable[[CodeType | None], None]] = []
+        self.on_expressions: list[Callable[[], None]] = []
+        self.on_request_end: list[Callable[[], None]] = []
         loader: Any = sys.modules[_PACKAGE]
         loader.call = self._before(loader.call, self._hear_call)
 
     def listen(self) -> None:
         """Call this once in a query. Whoever wrapped the shell's methods earlier may have unwrapped them."""
         if not self._hears_this_query:
-            self.names.add(EVERYTHING)
+            self._hear_cell()
             self._shell.run_code = self._before(self._shell.run_code, self._hear_cell)
             evaluate = self._shell.user_expressions
             self._shell.user_expressions = lambda expressions: self._evaluate(evaluate, expressions)
@@ -108,22 +119,32 @@ class Mentions:
         return heard
 
     def _hear_cell(self, code: Any = None, *_: object) -> None:
-        if type(code) is not CodeType:
+        if type(code) is CodeType:
+            self.names |= names_in(code)
+            self.remember(code)
+        else:
+            code = None
             self.names.add(EVERYTHING)
-            return
-        self.names |= names_in(code)
-        self.remember(code)
+        for hear in self.on_code:
+            hear(code)
 
     def _hear_call(self, namespace: object, target: str, modules: list[str], arguments: str) -> None:
-        if not any(module.startswith(_READERS) for module in modules):
+        if _CHANGES_ANY in modules:
+            self.names.add(EVERYTHING)
+        elif not any(module.startswith(_READERS) for module in modules):
             self.names.update(words_in(json.loads(arguments)))
 
     def _evaluate(self, evaluate: Callable[[Any], Any], expressions: dict[str, str]) -> Any:
+        for hear in self.on_expressions:
+            hear()
         for expression in expressions.values():
             if _PACKAGE not in expression:
-                self.names.update(words_in(expression))
+                with contextlib.suppress(SyntaxError, ValueError):
+                    self._hear_cell(compile(expression.strip(), "<expression>", "eval", dont_inherit=True))
         self._hears_this_query = True
         try:
             return evaluate(expressions)
         finally:
             self._hears_this_query = False
+            for hear in self.on_request_end:
+                hear()

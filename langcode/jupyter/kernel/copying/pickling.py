@@ -29,9 +29,10 @@ from typing import Any
 import cloudpickle
 
 from ..workspace.wire import Refusal, explain
-from . import rebuilding
+from . import open_files, rebuilding, reducing
+from .classes import digest_of_definition
 from .mentions import all_code
-from .variables import OUTPUT_NAME, ModuleObjects, is_a, is_importable, library_class, provided
+from .variables import OUTPUT_NAME, ModuleObjects, is_a, is_importable, library_class, package_of, provided
 from .watchdog import Overdue, watchdog
 
 MAX_BYTES = 16 << 30
@@ -44,7 +45,14 @@ _LARGE_BYTES = 1 << 17
 """More than a frame of the pickle protocol."""
 _SLICE_BYTES = 40 << 20
 """Of a Polars frame. Memory in blocks of this size goes back to the system as soon as it is freed."""
-_FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+_MAX_TRIAL_BYTES = 256 << 20
+_TRUSTED = {
+    "builtins", "abc", "collections", "datetime", "decimal", "enum", "functools", "pathlib", "re", "types", "typing",
+    "numpy", "pandas", "polars", "pyarrow", "scipy", "sklearn", "torch",
+}  # fmt: skip
+"""Packages whose pickles are known to load."""
+_CONTEXT = object()
+"""Stands for the `Context` in which a pickle will be read."""
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 _FUNCTION_ATTRIBUTES = ("name", "qualname", "module", "doc", "defaults", "kwdefaults", "annotations", "dict")
 
@@ -52,7 +60,7 @@ _FUNCTION_ATTRIBUTES = ("name", "qualname", "module", "doc", "defaults", "kwdefa
 # pickle names this package, whose name changes with each version.
 _PREFIX = b"".join(
     pickle.GLOBAL + f"{rebuilding.MODULE}\n{name}\n".encode() + pickle.MEMOIZE + pickle.POP
-    for name in ("namespace", *rebuilding.HELPERS)
+    for name in ("namespace", "context", *rebuilding.HELPERS)
 )
 _too_slow: weakref.WeakSet[type] = weakref.WeakSet()
 
@@ -63,11 +71,15 @@ class Pickled:
     Attributes:
         parts: The pickle and then each buffer, each as a list of blocks of bytes or a function that makes one.
         has_code: Whether it holds bytecode, which only this version of Python can run.
+        files: The open files among its values.
+        kinds: The classes of its objects, apart from Python's simplest.
     """
 
     def __init__(self) -> None:
         self.parts: list[Any] = [[bytearray(_PREFIX)]]
         self.has_code = False
+        self.files: list[open_files.OpenFile] = []
+        self.kinds: set[type] = set()
         self._bytes = self._stream_bytes = 0
         self._deferred: dict[int, Callable[[], list[Any]]] = {}
 
@@ -99,6 +111,18 @@ class Pickled:
         self._count(len(view))
         return False
 
+    def needs_trial(self) -> bool:
+        """Whether it might not load, and can be loaded here cheaply and without a trace."""
+        packages = set(map(package_of, self.kinds))
+        leaves_traces = "matplotlib" in packages or any(map(_cleans_up, self.kinds))  # pyplot adopts figures.
+        is_doubtful = bool(packages - _TRUSTED - {"__main__"}) or any(
+            _has_own_pickling(kind) or hasattr(kind, "__setstate__")
+            for kind in self.kinds
+            if kind.__module__ == "__main__"
+        )
+        is_cheap = self._bytes <= _MAX_TRIAL_BYTES and not any(map(callable, self.parts))
+        return is_doubtful and is_cheap and not leaves_traces
+
     def _count(self, size: int) -> None:
         self._bytes += size
         watchdog.step_deadline = math.inf
@@ -109,22 +133,33 @@ class Pickled:
 
 
 class Pickling:
-    """Pickles values from one namespace, while no cell runs."""
+    """Pickles values from one namespace, while no cell runs.
 
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self.namespace = namespace
+    Attributes:
+        root: The session's folder.
+        is_saved: Whether the pickles are for a saved state. That has no open files, which may be anything by the
+            time that it is loaded, and its doubtful values are unpickled once, to name those that fail.
+    """
+
+    def __init__(self, namespace: dict[str, Any], root: str, *, is_saved: bool = False) -> None:
+        self.namespace, self.root, self.is_saved = namespace, root, is_saved
         self.module_objects = ModuleObjects()
         self.provided = {
             id(value): name for name, value in provided(namespace).items() if not OUTPUT_NAME.fullmatch(name)
         }
 
-    def dump(self, value: Any) -> Pickled:
-        """Pickle a value. Raises `Refusal` with the reason why it cannot be copied."""
+    def dump(self, value: Any, refused: dict[int, str] | None = None) -> Pickled:
+        """Pickle a value. Raises `Refusal` with the reason why it cannot be copied.
+
+        `refused` has, by id, objects that it must not hold, each with the reason.
+        """
         pickled = Pickled()
-        pickler = _Pickler(self, pickled)
+        pickler = _Pickler(self, pickled) if refused is None else _RefusingPickler(self, pickled, refused)
         try:
             with watchdog.limit(MAX_SECONDS):
                 pickler.dump(value)
+                if self.is_saved and pickled.needs_trial():
+                    self._try_loading(pickled)
         except Overdue:
             if time.monotonic() > watchdog.step_deadline:
                 _too_slow.add(pickler.latest)
@@ -136,6 +171,14 @@ class Pickling:
             is_deep = RecursionError in (type(error), type(error.__cause__))
             raise Refusal("it is nested too deeply" if is_deep else reason_for(error)) from None
         return pickled
+
+    def _try_loading(self, pickled: Pickled) -> None:
+        watchdog.step_deadline = math.inf
+        stream, *buffers = (bytearray().join(part) for part in pickled.parts)
+        try:
+            rebuilding.load([bytes(stream)], buffers, rebuilding.Context(self.root, "trial"), as_cell=True)
+        except Exception as error:
+            raise Refusal(could_not_rebuild(error)) from None
 
     def dump_variables(self, names: list[str]) -> tuple[list[str], Pickled, dict[str, str]]:
         """The names that can be copied, the pickle of a list of their values, and why not for the others."""
@@ -166,6 +209,11 @@ def reason_for(error: BaseException) -> str:
         return type(error).__name__
 
 
+def could_not_rebuild(error: BaseException) -> str:
+    """The reason why a variable is missing, from the error that unpickling raised."""
+    return str(error) if isinstance(error, Refusal) else f"it could not be rebuilt ({reason_for(error)})"
+
+
 def _slow(kind: type) -> Refusal:
     return Refusal(f"pickling a {kind.__name__} takes more than {MAX_REDUCE_SECONDS} s")
 
@@ -173,7 +221,7 @@ def _slow(kind: type) -> Refusal:
 class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     def __init__(self, pickling: Pickling, pickled: Pickled) -> None:
         super().__init__(pickled, protocol=5, buffer_callback=pickled.add_buffer)
-        known = (pickling.namespace, *rebuilding.HELPERS.values())
+        known = (pickling.namespace, _CONTEXT, *rebuilding.HELPERS.values())
         self.memo = {id(each): (index, each) for index, each in enumerate(known)}
         self._pickling, self._pickled = pickling, pickled
         self._reducers: dict[type, Any] = {}
@@ -194,6 +242,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             return getattr, (sys.modules[kind.__module__], name)
         if kind not in self._reducers:
             self._reducers[kind] = self._choose_reducer(kind)
+            self._pickled.kinds.add(kind)
         reducer = self._reducers[kind]
         return NotImplemented if reducer is None else reducer(self, value)
 
@@ -203,8 +252,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             raise _slow(kind)
         if issubclass(kind, (io.IOBase, mmap.mmap, library_class("numpy", "memmap"))):
             return None if kind in (io.BytesIO, io.StringIO) else _Pickler._reduce_file
-        cleans_up = isinstance(getattr(kind, "__del__", None), types.FunctionType)
-        if kind is weakref.finalize or (cleans_up and not _has_own_pickling(kind)):
+        if kind is weakref.finalize or (_cleans_up(kind) and not _has_own_pickling(kind)):
             raise Refusal("it cleans something up when it is deleted, which a copy would do too")
         if kind is memoryview:
             raise Refusal("it holds a memoryview")
@@ -214,7 +262,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             return _Pickler._reduce_block
         if issubclass(kind, BaseException) and kind.__module__ == "__main__":
             return _Pickler._reduce_error if kind.__reduce__ is BaseException.__reduce__ else None
-        return {
+        own = {
             types.FunctionType: _Pickler._reduce_function,
             types.CodeType: _Pickler._reduce_code,
             types.CellType: _Pickler._reduce_cell,
@@ -227,6 +275,9 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             library_class("matplotlib.cbook", "CallbackRegistry"): _Pickler._reduce_callbacks,
             library_class("polars", "DataFrame"): _Pickler._reduce_polars,
         }.get(kind)
+        if own is None and (reduce := reducing.choose(kind)):
+            return lambda _, value: reduce(value)
+        return own
 
     def _reduce_module(self, module: types.ModuleType) -> Any:
         _check_is_not_ours(module.__name__)
@@ -238,6 +289,9 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
         make, arguments, content, _, _, fill = reduced
+        if kind.__module__ == "__main__":
+            definition = kind.__qualname__, digest_of_definition(kind), kind.__bases__
+            make, arguments = rebuilding.make_class, (_CONTEXT, *definition, make, arguments)
         return make, arguments, (fill, content, sorted(vars(kind))), None, None, rebuilding.fill_class
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
@@ -306,9 +360,12 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         for name in ("stdin", "stdout", "stderr"):
             if file is getattr(sys, name):
                 return getattr, (sys, name)
-        if type(file) in _FILES and file.closed and isinstance(getattr(file, "mode", None), str):
+        if type(file) in open_files.PLAIN and file.closed and isinstance(getattr(file, "mode", None), str):
             return rebuilding.make_closed_file, (file.name, file.mode)
-        raise Refusal("it holds an open file")
+        if type(file) not in open_files.PLAIN or self._pickling.is_saved:
+            raise Refusal(open_files.OPEN_FILE)
+        self._pickled.files.append(described := open_files.describe(file, self._pickling.root))
+        return rebuilding.reopen_file, (_CONTEXT, *described)
 
     def _reduce_block(self, block: Any) -> Any:
         """pandas copies shared columns before it writes to them. Unpickled, it would not know them for shared."""
@@ -322,10 +379,11 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         """Polars' own way would turn the whole frame into bytes at once, and so double its memory."""
         size, types_used = int(frame.estimated_size()), str(frame.dtypes)
         if size < _SLICE_BYTES or "Object" in types_used or "Categorical" in types_used:
-            return NotImplemented
+            return reducing.with_attributes(frame)
         rows = math.ceil(len(frame) * _SLICE_BYTES / size)
         slices = (functools.partial(_as_arrow, each) for each in frame.iter_slices(rows))
-        return rebuilding.make_polars_frame, ([self._pickled.defer(make, _SLICE_BYTES) for make in slices],)
+        buffers = [self._pickled.defer(make, _SLICE_BYTES) for make in slices]
+        return reducing.with_attributes(frame, (rebuilding.make_polars_frame, (buffers,)))
 
     def _reduce_array(self, array: Any) -> Any:
         if array.dtype.hasobject or not array.nbytes:
@@ -334,7 +392,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         while type(whole.base) is type(array):
             whole = whole.base
         if is_a(whole.base, (mmap.mmap, library_class("numpy", "memmap"))):
-            raise Refusal("it holds an open file")
+            raise Refusal(open_files.OPEN_FILE)
         if (
             whole is not array
             and id(array) not in self._unshared
@@ -351,6 +409,17 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         return rebuilding.make_array, (memory, *layout, array.flags.writeable)
 
 
+class _RefusingPickler(_Pickler):
+    def __init__(self, pickling: Pickling, pickled: Pickled, refused: dict[int, str]) -> None:
+        super().__init__(pickling, pickled)
+        self._refused = refused
+
+    def persistent_id(self, value: Any) -> None:
+        """Unlike `reducer_override`, this is called for lists and dictionaries too."""
+        if id(value) in self._refused:
+            raise Refusal(self._refused[id(value)])
+
+
 def _as_arrow(frame: Any) -> list[Any]:
     """Short streams, each after its length. Their memory is used again, which is quicker than getting more."""
     blocks = []
@@ -358,6 +427,10 @@ def _as_arrow(frame: Any) -> list[Any]:
         rows.write_ipc_stream(stream := io.BytesIO())
         blocks += [stream.tell().to_bytes(8, "little"), stream.getvalue()]
     return blocks
+
+
+def _cleans_up(kind: type) -> bool:
+    return isinstance(getattr(kind, "__del__", None), types.FunctionType)
 
 
 def _has_own_pickling(kind: type) -> bool:

@@ -15,12 +15,36 @@ import pickle
 import types
 import zlib
 from collections import deque
+from collections.abc import Callable, Iterable
 from importlib import import_module
 from typing import Any
 
-from .variables import get_shell
+from . import open_files
+from .classes import digest_of_definition
+from .variables import get_shell, is_a
 
 MODULE = "langcode"
+
+
+class Context:
+    """What a pickle is being read for. Helpers that need to know take it as their first argument.
+
+    Attributes:
+        root: The session's folder.
+        purpose: "restore" in the session that the copy is of, "fork" in another, "load" for a saved state, or
+            "trial" to see whether the pickle can be read, which must change nothing.
+    """
+
+    def __init__(self, root: str, purpose: str) -> None:
+        self.root, self.purpose = root, purpose
+
+    def find(self, module: str, name: str, find_elsewhere: Callable[[str, str], Any]) -> Any:
+        """What a name in a pickle stands for."""
+        if module != MODULE:
+            return find_elsewhere(module, name)
+        if name == "fill_class" and self.purpose == "trial":  # The class is the live one.
+            return lambda target, state: None
+        return {"namespace": get_shell().user_ns, "context": self, **HELPERS}[name]
 
 
 def make_code(marshalled: bytes, lines: list[str]) -> types.CodeType:
@@ -58,11 +82,37 @@ def set_attributes(target: Any, attributes: dict[str, Any]) -> None:
         setattr(target, name, value)
 
 
+def set_state(target: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    """Give an object its own state, and then the attributes that this leaves out."""
+    own, attributes = state
+    if own is not None:
+        target.__setstate__(own)
+    vars(target).update(attributes)
+
+
+def fill_collection(target: Any, state: tuple[Any, list[Any], dict[str, Any]]) -> None:
+    """Fill a subclass of list, dict or set, without calling its own methods."""
+    builtin, items, attributes = state
+    getattr(target, "__dict__", {}).update(attributes)
+    (list.extend if builtin is list else builtin.update)(target, items)
+
+
+def make_class(context: Context, name: str, digest: str, bases: Any, make: Any, arguments: Any) -> Any:
+    """A load uses the session's own class if it has the same definition, so that old and new objects are alike."""
+    first, *rest = name.split(".")
+    own = get_shell().user_ns.get(first) if context.purpose == "load" else None
+    for part in rest:
+        own = getattr(own, part, None)
+    is_candidate = is_a(own, type) and own.__module__ == "__main__" and getattr(own, "__bases__", ()) == bases
+    return own if is_candidate and digest_of_definition(own) == digest else make(*arguments)  # type: ignore[arg-type]
+
+
 def fill_class(target: type, state: tuple[Any, Any, list[str]]) -> None:
     """A class that this kernel still has is used again, so what has been added to it must go."""
     fill, content, names = state
     for name in vars(target).keys() - {*names, "__dict__", "__weakref__", "__slotnames__"}:
-        delattr(target, name)
+        if type(vars(target)[name]) is not types.MemberDescriptorType:  # A rebuilt class has no slots.
+            delattr(target, name)
     fill(target, content)
 
 
@@ -90,9 +140,15 @@ def make_polars_frame(buffers: list[Any]) -> Any:
             start = end
         if isinstance(buffer, bytearray):
             buffer.clear()
-        else:
+        elif not isinstance(buffer, memoryview):  # That one is needed again.
             buffer.resize(0, refcheck=False)
     return polars.concat(slices, rechunk=False)
+
+
+def reopen_file(context: Context, *fields: Any) -> Any:
+    """An open file. Only checkpoints have these."""
+    described = open_files.OpenFile(*fields)
+    return open_files.reopen(described, context.root, may_overwrite=context.purpose == "restore")
 
 
 def make_closed_file(name: Any, mode: str) -> Any:
@@ -124,6 +180,10 @@ HELPERS = {
         make_polars_frame,
         make_closed_file,
         find_provided,
+        set_state,
+        fill_collection,
+        make_class,
+        reopen_file,
     )
 }
 
@@ -146,12 +206,25 @@ class _Stream(io.RawIOBase):
 
 
 class _Unpickler(pickle.Unpickler):
+    context: Context
+
     def find_class(self, module: str, name: str) -> Any:
-        if module == MODULE and name == "namespace":
-            return get_shell().user_ns
-        return HELPERS[name] if module == MODULE else super().find_class(module, name)
+        return self.context.find(module, name, super().find_class)
 
 
-def load(pieces: deque[bytes], buffers: list[Any]) -> Any:
-    """The value of a pickle, which arrives in pieces. Arrays in it use the buffers' memory."""
-    return _Unpickler(io.BufferedReader(_Stream(pieces)), buffers=buffers).load()
+def reader_of(pieces: Iterable[bytes]) -> Any:
+    """A file with these bytes. A deque is emptied as it is read."""
+    return io.BufferedReader(_Stream(pieces if isinstance(pieces, deque) else deque(pieces)))
+
+
+def load(pieces: Iterable[bytes], buffers: list[Any], context: Context, *, as_cell: bool = False) -> Any:
+    """The value of a pickle, which arrives in pieces. Arrays in it use the buffers' memory.
+
+    With `as_cell`, an object that looks names up in its caller's frame finds the variables. A statsmodels fit
+    does that, to evaluate its formula again.
+    """
+    unpickler = _Unpickler(reader_of(pieces), buffers=buffers)
+    unpickler.context = context
+    if as_cell:
+        return eval("lambda _load: _load()", get_shell().user_ns)(unpickler.load)
+    return unpickler.load()

@@ -2,11 +2,13 @@
 
 The host calls `begin`, then `proceed` until it learns which pickles are needed, `receive` or `read` for their
 bytes, and `proceed` again until the end. Nothing changes in the kernel before all the bytes have arrived.
+Unpickling uses the bytes up, so those of a pickle that fails are asked for a second time, to salvage it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import sys
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -15,14 +17,18 @@ from itertools import zip_longest
 from typing import Any
 
 from ..workspace.wire import Refusal
-from . import host_file, rebuilding, surroundings
+from . import host_file, open_files, rebuilding, settings, surroundings
 from .groups import kernel_groups, variables_of
+from .letting_go import left_open
 from .mentions import EVERYTHING
-from .pickling import MAX_SECONDS, Pickling, reason_for
-from .taking import STEP_SECONDS, digest_of, held, pieces, python_version
+from .pickling import MAX_SECONDS, Pickling, could_not_rebuild
+from .salvaging import salvage
+from .taking import STEP_SECONDS, digest_of, pieces, python_version
 from .variables import get_shell, provided, user_variables
 from .watchdog import Overdue, watchdog
+from .watching import Held, kernel_watch
 
+_NAMED = 8
 _HUGE_BYTES = 4 << 20
 _READ_BYTES = 1 << 18
 """Few enough to stay in the processor's cache."""
@@ -54,17 +60,33 @@ class _Arrival:
                 filled += len(taken)
         return chunk
 
-    def load(self) -> Any:
+    def load(self, context: rebuilding.Context, *, as_cell: bool = False) -> Any:
         """Raises `Refusal` if the values cannot be rebuilt."""
-        try:
-            with watchdog.limit(MAX_SECONDS):
-                return rebuilding.load(self.stream, self.buffers)
-        except Overdue:
-            raise Refusal(f"rebuilding it takes more than {MAX_SECONDS} s") from None
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:
-            raise Refusal(f"it could not be rebuilt ({reason_for(error)})") from None
+        with _rebuilding(), watchdog.limit(MAX_SECONDS):
+            return rebuilding.load(self.stream, self.buffers, context, as_cell=as_cell)
+
+    def salvage(self, context: rebuilding.Context) -> tuple[dict[str, Any], dict[str, str]]:
+        """The variables that can be rebuilt, and the reasons for the others. The bytes are not used up."""
+        with _rebuilding():
+            return salvage(
+                self.record["names"], list(self.stream), [memoryview(each) for each in self.buffers], context
+            )
+
+
+@contextlib.contextmanager
+def _rebuilding() -> Iterator[None]:
+    try:
+        yield
+    except Overdue:
+        raise _TooSlow(f"rebuilding it takes more than {MAX_SECONDS} s") from None
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        raise Refusal(could_not_rebuild(error)) from None
+
+
+class _TooSlow(Refusal):
+    """A second try would take as long."""
 
 
 def _allocate(size: int) -> Any:
@@ -75,13 +97,23 @@ def _allocate(size: int) -> Any:
 
 
 class _Restore:
-    def __init__(self, manifest: dict[str, Any], root: str | None, copy: str | None) -> None:
+    def __init__(self, manifest: dict[str, Any], copy: str | None, purpose: str, is_attached: bool) -> None:
         self._records: list[Record] = manifest["records"]
         self._uncopied: dict[str, str] = manifest["uncopied"]
-        self._root, self._copy, self._namespace = root, copy, get_shell().user_ns
+        self._lineage, self._is_attached = manifest["lineage"], is_attached
+        self._copy, self._namespace, self._watch = copy, get_shell().user_ns, kernel_watch()
+        self._held = self._watch.held.get(copy or "")
+        self._context = rebuilding.Context(self._watch.root, purpose)
         self._arrivals: list[_Arrival] = []
+        self._values: dict[str, Any] = {}
+        self._missing: dict[str, str] = {}
         self.steps = self._run()
         self.filling = self._fill()
+
+    def check(self) -> None:
+        """Another client's cell can come between any two requests. A load undoes nothing."""
+        if self._copy is not None:
+            self._watch.clients.check(self._lineage, self._is_attached)
 
     def _run(self) -> Iterator[dict[str, Any] | None]:
         """Yields None after each piece of work, and an answer when it has one for the host."""
@@ -89,28 +121,66 @@ class _Restore:
         if self._copy is not None:
             yield from self._find_unchanged(unchanged)
         needed = [index for index in range(len(self._records)) if index not in unchanged]
-        self._arrivals = [_Arrival(self._records[index]) for index in needed]
-        next(self.filling)
-        yield {"needed": needed}
+        yield self._ask_for(needed)
         # Unpickling changes classes in place, and the restore may be interrupted.
         kernel_groups().mentions.names.update(*(each.record["names"] for each in self._arrivals))
-        values: dict[str, Any] = {}
-        state, missing = self._arrivals[0].load(), {}
-        surroundings.prepare(state, self._root)
-        for arrival in self._arrivals[2:]:
-            try:
-                values.update(zip(arrival.record["names"], arrival.load()))
-            except Refusal as refusal:
-                missing.update(dict.fromkeys(arrival.record["names"], str(refusal)))
-            yield None
+        state, generators = self._arrivals[0].load(self._context), self._arrivals[1]
+        sys.modules.update(self._held.modules if self._held else {})
+        surroundings.prepare(state, self._context.root)
+        failed: list[int] = []
+        yield from self._load(needed[2:], failed)
+        self._arrivals = []
+        if failed:
+            yield self._ask_for(failed)
+            yield from self._salvage()
+        self._bind()
+        remaining = self._put_process_back(state) if self._copy is not None else []
+        self._load_again()
         with contextlib.suppress(Exception):  # The library is not installed here.
             surroundings.set_generators(state, {})
-            surroundings.set_generators(state, self._arrivals[1].load())
-        self._arrivals = []
-        values.update(held.get(self._copy or "", {}))
-        missing.update({name: why for name, why in self._uncopied.items() if name not in values})
-        self._bind(values, missing)
-        yield {"missing": missing}
+            surroundings.set_generators(state, generators.load(self._context))
+        del generators
+        self._note_records()
+        reached = self._held.reached() if self._held else ()
+        uncopied = {name: why for name, why in self._uncopied.items() if name in reached}
+        yield {"missing": self._missing, "uncopied": uncopied, "remaining": remaining}
+
+    def _ask_for(self, needed: list[int]) -> dict[str, Any]:
+        self._arrivals, self.filling = [_Arrival(self._records[index]) for index in needed], self._fill()
+        next(self.filling)
+        return {"needed": needed}
+
+    def _load(self, indexes: list[int], failed: list[int]) -> Iterator[None]:
+        for index, arrival in zip(indexes, self._arrivals[2:]):
+            try:
+                self._values.update(zip(arrival.record["names"], arrival.load(self._context)))
+            except Refusal as refusal:
+                self._missing.update(dict.fromkeys(arrival.record["names"], str(refusal)))
+                if not isinstance(refusal, _TooSlow):
+                    failed.append(index)
+            yield None
+
+    def _salvage(self) -> Iterator[None]:
+        for arrival in self._arrivals:
+            if len(arrival.record["names"]) > 1:
+                with contextlib.suppress(Refusal):
+                    values, missing = arrival.salvage(self._context)
+                    self._found(values)
+                    self._missing.update(missing)
+            yield None
+
+    def _load_again(self) -> None:
+        """A value may need other variables to be rebuilt, and they are bound by now."""
+        while self._arrivals:
+            arrival = self._arrivals.pop(0)
+            with contextlib.suppress(Refusal):
+                self._found(dict(zip(arrival.record["names"], arrival.load(self._context, as_cell=True))))
+        self._namespace.update(self._values)
+        self._values.clear()
+
+    def _found(self, values: dict[str, Any]) -> None:
+        self._values.update(values)
+        self._missing = {name: why for name, why in self._missing.items() if name not in values}
 
     def _fill(self) -> Generator[None, memoryview, None]:
         rest = memoryview(b"")
@@ -121,7 +191,7 @@ class _Restore:
     def _find_unchanged(self, unchanged: set[int]) -> Iterator[None]:
         """Variables that are still as they were stay the very same objects, and cost no transfer."""
         indexes = {tuple(record["names"]): index for index, record in enumerate(self._records)}
-        copied, pickling = set().union(*indexes), Pickling(self._namespace)
+        copied, pickling = set().union(*indexes), Pickling(self._namespace, self._context.root)
         for group in kernel_groups().current():
             names = [name for name in variables_of(group) if name in copied]
             if not names or tuple(names) not in indexes:
@@ -129,7 +199,8 @@ class _Restore:
             index = indexes[tuple(names)]
             wanted = self._records[index]
             if group.record is not None and group.record["names"] == names:
-                unchanged.update([index] * (group.record["digests"] == wanted["digests"]))
+                if group.record["digests"] == wanted["digests"]:
+                    unchanged.add(index)
                 continue
             with contextlib.suppress(Refusal, KeyError):
                 pickled = pickling.dump([self._namespace[name] for name in names])
@@ -141,47 +212,95 @@ class _Restore:
                     unchanged.add(index)
             yield None
 
-    def _bind(self, values: dict[str, Any], missing: dict[str, str]) -> None:
-        namespace, groups = self._namespace, kernel_groups()
-        namespace.update(values)
-        values.clear()
+    def _bind(self) -> None:
+        namespace, held = self._namespace, self._held.values if self._held else {}
+        lost = {name: why for name, why in self._uncopied.items() if name not in held}
+        namespace.update({**self._values, **held})
+        self._values.clear()
+        self._missing.update(lost)
         if self._copy is None:
-            groups.mentions.names.add(EVERYTHING)
             return
         hidden = provided(namespace)
-        wanted = set(self._uncopied).union(*(record["names"] for record in self._records))
-        for name in user_variables(namespace).keys() - (wanted - (missing.keys() & self._uncopied.keys())):
+        wanted = set(held).union(*(record["names"] for record in self._records))
+        for name in user_variables(namespace).keys() - wanted:
             if name in hidden:
                 namespace[name] = hidden[name]
             else:
                 del namespace[name]
-        records = {
-            tuple(each["names"]): each for each in self._records[2:] if each["names"][0] not in missing
-        }
-        for group in groups.current():
+
+    def _put_process_back(self, state: dict[str, Any]) -> list[str]:
+        """Put back what is not in a variable. Returns a sentence for each thing that stays as it is."""
+        held, root = self._held, self._context.root
+        self._watch.clients.inherited = self._lineage
+        if held is None:
+            lost = [*settings.unpack(state["settings"]), *state["patches"]]
+            remaining = _listing("These changes to modules are lost in the new kernel", lost)
+        else:
+            remaining = [
+                *_listing("These changes to modules were not undone", self._watch.go_back(held)),
+                *_listing("These files could not go back to their positions", _rewind_files(held, root)),
+                *_listing("These files were opened for writing, and could not be closed", left_open(held)),
+                *_listing("These were started, and are still running", held.background.still_running()),
+                *_listing("These processes were ended by an undo, and not started again", held.ended),
+            ]
+        if not surroundings.is_in_folder(state, root):
+            remaining.append(f"The working folder could not be changed back to {state['folder']}.")
+        return remaining
+
+    def _note_records(self) -> None:
+        """The next copy need not pickle what has just been restored."""
+        if self._copy is None:
+            kernel_groups().mentions.names.add(EVERYTHING)
+            return
+        whole = (each for each in self._records[2:] if self._missing.keys().isdisjoint(each["names"]))
+        records = {tuple(each["names"]): each for each in whole}
+        for group in kernel_groups().current():
             if record := records.get(tuple(variables_of(group))):
                 group.record = {**record, "uncopied": {}}
+
+
+def _rewind_files(held: Held, root: str) -> list[str]:
+    """Even a file object that has not moved may have read ahead in bytes that have been put back since."""
+    failed = []
+    for described in held.files:
+        try:
+            if file := open_files.find(described, root):
+                open_files.rewind(file, described)
+        except OSError:
+            failed.append(described.path)
+    return failed
+
+
+def _listing(title: str, names: list[str]) -> list[str]:
+    """One sentence, or none if there are no names."""
+    more = f", and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
+    return [f"{title}: {', '.join(names[:_NAMED])}{more}."] if names else []
 
 
 _transfers: dict[str, _Restore] = {}
 
 
-def begin(transfer: str, manifest: dict[str, Any], root: str | None, copy: str | None) -> Any:
-    """Start, and answer as `proceed` does. Without the name of a `copy`, other variables are left alone."""
+def begin(transfer: str, manifest: dict[str, Any], root: str | None, **options: Any) -> Any:
+    """Start, and answer as `proceed` does.
+
+    `options` has the name of the `copy`, or None to leave other variables alone, the `purpose` as `Context` has
+    it, and whether the session `is_attached` to someone else's kernel.
+    """
     ours, theirs = python_version(), manifest["python"]
     if ours["bytecode"] != theirs["bytecode"] and any(record["has_code"] for record in manifest["records"]):
         raise Refusal(
             f"its functions and classes were compiled by {theirs['name']}, and this kernel runs {ours['name']}. "
             "Use a kernel with that version of Python"
         )
-    kernel_groups().mentions.listen()
-    _transfers[transfer] = _Restore(manifest, root, copy)
+    kernel_watch().listen(root)
+    _transfers[transfer] = _Restore(manifest, **options)
     return proceed(transfer)
 
 
 def proceed(transfer: str) -> dict[str, Any] | None:
-    """Work for a while. Gives None, or the indexes of the `needed` records, or at the end what is `missing`."""
+    """Work for a while. Gives None, or the indexes of the `needed` records, or at the end the report."""
     answer, deadline = None, time.monotonic() + STEP_SECONDS
+    _transfers[transfer].check()
     with watchdog.running():
         while answer is None and time.monotonic() < deadline:
             answer = next(_transfers[transfer].steps)

@@ -10,33 +10,23 @@ import types
 from importlib import import_module
 from typing import Any
 
-from .variables import get_shell, is_a, user_variables
+from .variables import get_shell, is_a, portable_path, user_variables
 
 _GENERATORS = {"numpy.random": ("get_state", "set_state"), "torch": ("get_rng_state", "set_rng_state")}
 
 
-def _root(root: str | None) -> str:
-    return os.path.realpath(root or get_shell().starting_dir)
-
-
-def _portable(path: str, root: str) -> str:
-    """Paths in the session's folder are kept relative to it, since the next session's may be elsewhere."""
-    is_inside = (path + os.sep).startswith(os.path.join(root, ""))
-    return os.path.relpath(path, root).replace(os.sep, "/") if is_inside else path
-
-
-def capture(root: str | None) -> dict[str, Any]:
-    """`root` is the session's folder, where the host knows it."""
-    root, folder = _root(root), "."
+def capture(root: str) -> dict[str, Any]:
+    """`root` is the session's folder."""
+    folder = "."
     with contextlib.suppress(OSError):
-        folder = _portable(os.getcwd(), root)
+        folder = portable_path(os.getcwd(), root)
     values = user_variables(get_shell().user_ns).values()
     packages = tuple(f"{vars(each).get('__name__')}." for each in values if is_a(each, types.ModuleType))
     installed = (sys.prefix, sys.base_prefix)
     added = [each for each in sys.path if isinstance(each, str) and each and not each.startswith(installed)]
     return {
         "folder": folder,
-        "path": [_portable(each, root) for each in added],
+        "path": [portable_path(each, root) for each in added],
         # `import xml.dom` binds only `xml`.
         "modules": [name for name in list(sys.modules) if name.startswith(packages) and "._" not in name],
         "random": random.getstate(),
@@ -52,9 +42,8 @@ def capture_generators() -> dict[str, Any]:
     return states
 
 
-def prepare(state: dict[str, Any], root: str | None) -> None:
+def prepare(state: dict[str, Any], root: str) -> None:
     """Do what the variables' imports may need. A folder or a module that is not here is passed over."""
-    root = _root(root)
     with contextlib.suppress(OSError):
         os.chdir(os.path.join(root, state["folder"]))
     for entry in reversed(state["path"]):
@@ -65,6 +54,14 @@ def prepare(state: dict[str, Any], root: str | None) -> None:
         if name not in sys.modules:
             with contextlib.suppress(Exception):
                 import_module(name)
+
+
+def is_in_folder(state: dict[str, Any], root: str) -> bool:
+    """Whether `prepare` could change to the working folder."""
+    try:
+        return os.path.samefile(os.curdir, os.path.join(root, state["folder"]))
+    except OSError:
+        return False
 
 
 def set_generators(state: dict[str, Any], generators: dict[str, Any]) -> None:

@@ -16,11 +16,12 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from ..workspace.wire import CHUNK_BYTES
-from . import host_file, surroundings
+from . import host_file, open_files, settings, surroundings
 from .groups import kernel_groups, variables_of
 from .pickling import Pickled, Pickling
 from .variables import get_shell
 from .watchdog import watchdog
+from .watching import Held, kernel_watch
 
 STEP_SECONDS = 1.0
 """After this long a request is answered, so that only a single slow value can run into the host's timeout."""
@@ -31,8 +32,6 @@ _WRITTEN_BYTES = 64 << 20
 Piece = tuple[str, Any]
 """A digest and its bytes. Empty bytes are nothing to send, and only give the request a chance to end."""
 
-held: dict[str, dict[str, Any]] = {}
-"""For each copy, the values that could not be copied, so that a restore in this kernel can bind them again."""
 _transfers: dict[str, Generator[Piece, None, dict[str, Any]]] = {}
 
 
@@ -64,10 +63,10 @@ def begin(transfer: str, root: str | None, known: list[str] | None, copy: str | 
     """Start a copy, and answer as `proceed` does.
 
     `known` has the digests of the pieces that the host has; None asks for all the bytes, without digests.
-    `copy` is the name to hold uncopied values under, if any.
+    `copy` is the name under which the kernel holds its own part of a checkpoint, if it is to.
     """
-    kernel_groups().mentions.listen()
-    _transfers[transfer] = _copy(root, None if known is None else set(known), copy)
+    kernel_watch().listen(root)
+    _transfers[transfer] = _copy(None if known is None else set(known), copy)
     return proceed(transfer, **target)
 
 
@@ -114,32 +113,38 @@ def abandon(transfer: str) -> None:
 def release(copies: list[str]) -> None:
     """Let go of the values that were held for these copies."""
     for copy in copies:
-        held.pop(copy, None)
+        kernel_watch().held.pop(copy, None)
 
 
-def _copy(
-    root: str | None, known: set[str] | None, copy: str | None
-) -> Generator[Piece, None, dict[str, Any]]:
-    groups, namespace = kernel_groups().current(), get_shell().user_ns
-    pickling, records, uncopied = Pickling(namespace), [], {}
-    for state in (surroundings.capture(root), surroundings.capture_generators()):
-        records.append((yield from _send([], pickling.dump(state), known)))
-    order = {name: index for index, name in enumerate(list(namespace))}
+def _copy(known: set[str] | None, copy: str | None) -> Generator[Piece, None, dict[str, Any]]:
+    watch, groups, namespace = kernel_watch(), kernel_groups().current(), get_shell().user_ns
+    pickling, records, uncopied = Pickling(namespace, watch.root, is_saved=known is None), [], {}
+    lineage, state = watch.clients.lineage(), surroundings.capture(watch.root)
+    if known is not None:  # The environment has secrets, which must not get into a saved state.
+        state.update(settings=settings.pack(settings.read()), patches=watch.patches.changed())
+        open_files.flush_all()
+    held = Held(watch, groups) if copy is not None else None
+    for each in (state, surroundings.capture_generators()):
+        records.append((yield from _send([], pickling.dump(each), known)))
+    order, files = {name: index for index, name in enumerate(list(namespace))}, []
     for group in sorted(groups, key=lambda group: min(order.get(name, len(order)) for name in group.ids)):
         record = group.record
         if record is None or known is None or not known.issuperset(record["digests"]):
             names, pickled, reasons = pickling.dump_variables(variables_of(group))
             record = yield from _send(names, pickled, known) if names else _nothing()
             record["uncopied"] = reasons
-            del pickled
-            if known is not None:
+            files += pickled.files
+            if known is not None and not pickled.files:
                 group.record = record
+            del pickled
         uncopied.update(record["uncopied"])
         if record["names"]:
             records.append({key: value for key, value in record.items() if key != "uncopied"})
-    if copy is not None and uncopied:
-        held[copy] = {name: namespace[name] for name in uncopied if name in namespace}
-    return {"python": python_version(), "records": records, "uncopied": dict(sorted(uncopied.items()))}
+    if copy is not None and held is not None:
+        held.values, held.files = {name: namespace[name] for name in uncopied if name in namespace}, files
+        watch.held[copy] = held
+    uncopied = dict(sorted(uncopied.items()))
+    return {"python": python_version(), "records": records, "uncopied": uncopied, "lineage": lineage}
 
 
 def _nothing() -> Generator[Piece, None, dict[str, Any]]:

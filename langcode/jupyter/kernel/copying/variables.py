@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import gc
+import os
 import re
 import sys
 import types
 import typing
+from collections.abc import Iterable
+from itertools import compress
 from typing import Any
 
 _MODULE_NAMES = {
@@ -87,6 +91,46 @@ def is_importable(definition: Any) -> bool:
     for part in getattr(definition, "__qualname__", "").split("."):
         found = getattr(found, part, None)
     return found is definition
+
+
+def find_inside(values: Iterable[Any], kinds: Any) -> list[Any]:
+    """The instances of `kinds` among the values and in all that they hold. Modules are not looked into."""
+    found: list[Any] = []
+    seen = {id(getattr(module, "__dict__", None)) for module in list(sys.modules.values())}
+    array, level = library_class("numpy", "ndarray"), list(values)
+    while level:
+        present = {kind for kind in set(map(type, level)) if _may_hold(kind)}
+        level = list(compress(level, map(present.__contains__, map(type, level))))
+        unseen = dict(zip(map(id, level), level))
+        level = [each for key, each in unseen.items() if key not in seen]
+        seen.update(unseen)
+        if any(issubclass(kind, (type, types.FunctionType)) for kind in present):
+            level = [each for each in level if not _is_from_module(each)]
+        if any(issubclass(kind, kinds) for kind in present):
+            found += [each for each in level if is_a(each, kinds)]
+        boxes = [each for each in level if type(each) is array and each.dtype.kind == "O"]
+        level = gc.get_referents(*level) + [item for box in boxes for item in box.flat]
+    return found
+
+
+def _may_hold(kind: type) -> bool:
+    is_plain = kind in (str, bytes, int, float, bool, type(None), types.CodeType, types.ModuleType)
+    return not is_plain and package_of(kind) not in MACHINERY
+
+
+def _is_from_module(value: Any) -> bool:
+    return is_a(value, (type, types.FunctionType)) and is_importable(value)
+
+
+def portable_path(path: str, root: str) -> str:
+    """A path in the session's folder is made relative to it, since the next session's may be elsewhere."""
+    is_inside = (path + os.sep).startswith(os.path.join(root, ""))
+    return os.path.relpath(path, root).replace(os.sep, "/") if is_inside else path
+
+
+def session_folder(root: str | None) -> str:
+    """The real path of the session's folder. `root` is given where the host knows it."""
+    return os.path.realpath(root or get_shell().starting_dir)
 
 
 class ModuleObjects:

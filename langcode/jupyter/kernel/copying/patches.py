@@ -1,0 +1,166 @@
+"""What cells change in modules and in imported classes, as in `config.RATE = 2` or `config.PRICES["tea"] = 3`.
+
+Libraries change their own modules all the time, and undoing that would break them. So only the attributes that a
+statement names are watched, and only in the modules and classes that it names.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import sys
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from .mentions import all_code, names_in
+from .variables import is_a, is_importable
+
+Key = tuple[int, str]
+"""The id of a module or class and an attribute's name, or the id of a collection and an empty string."""
+
+_SETTERS = {"setattr", "delattr", "patch", "__dict__", "vars"}
+"""Code that mentions one of these may set an attribute of any name."""
+_STORES = {dis.opmap["STORE_ATTR"], dis.opmap["DELETE_ATTR"]}
+_COLLECTIONS = (list, dict, set)
+_LEFT_ALONE = {
+    "sys": {"modules", "path", "meta_path", "path_hooks", "path_importer_cache", "stdin", "stdout", "stderr"},
+    "warnings": {"filters"},
+    "builtins": {"_", "input"},
+}
+_ABSENT, _UNKNOWN = object(), object()
+
+
+class Patches:
+    """Hears each statement before it runs, and remembers what every change replaced."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self._namespace = namespace
+        self._watched: dict[Key, tuple[Any, Any]] = {}
+        """The module, class or collection, and the value or content from before any cell changed it."""
+        self._collections: dict[Key, str] = {}
+        self._names: set[str] = set()
+        self._stored: set[str] = set()
+        self._before: list[tuple[Any, dict[str, Any]]] = []
+        self._unloaded: list[str] = []
+
+    def hear(self, code: CodeType) -> None:
+        """Note the state of whatever the statement names, itself or through the functions of cells."""
+        self.settle()
+        self._names, self._stored, owners = self._follow(code)
+        self._watch_collections(owners)
+        if self._stored or self._names & _SETTERS:
+            self._before = [(owner, dict(vars(owner))) for owner in owners]
+            self._unloaded = [name for name in self._names if name not in sys.modules]
+
+    def settle(self) -> None:
+        """Find out what the last statement changed."""
+        before, unloaded, self._before, self._unloaded = self._before, self._unloaded, [], []
+        for owner, old in before:
+            now = dict(vars(owner))
+            for name in {*old, *now} if self._names & _SETTERS else self._stored:
+                if now.get(name, _ABSENT) is not old.get(name, _ABSENT) and _is_watchable(owner, name):
+                    self._watched.setdefault((id(owner), name), (owner, old.get(name, _ABSENT)))
+        for module in filter(None, map(sys.modules.get, unloaded)):  # One statement imported and changed it.
+            for name in self._stored & vars(module).keys():
+                self._watched.setdefault((id(module), name), (module, _UNKNOWN))
+
+    def read(self) -> dict[Key, Any]:
+        """The present state of all that is watched."""
+        self.settle()
+        return {
+            key: vars(owner).get(key[1], _ABSENT) if key[1] else owner.copy()
+            for key, (owner, _) in self._watched.items()
+        }
+
+    def changed(self) -> list[str]:
+        """The names of all that cells have changed."""
+        present = self.read()
+        return [self._name(key) for key in present if not _is_same(key, present[key], self._watched[key][1])]
+
+    def write(self, state: dict[Key, Any]) -> list[str]:
+        """Go to what `read` gave. Returns the names of the attributes that could not be put back."""
+        failed = []
+        for key, present in self.read().items():
+            owner, original = self._watched[key]
+            wanted = state.get(key, original)
+            if wanted is _UNKNOWN or not (_is_same(key, present, wanted) or _put(owner, key[1], wanted)):
+                failed.append(self._name(key))
+        return failed
+
+    def _name(self, key: Key) -> str:
+        return self._collections.get(key) or f"{self._watched[key][0].__name__}.{key[1]}"
+
+    def _follow(self, code: CodeType) -> tuple[set[str], set[str], list[Any]]:
+        """The names that the code mentions, the attributes that it stores, and the modules and classes it names."""
+        names, stored, owners, seen, pending = set[str](), set[str](), [], set[int](), [code]
+        while pending:
+            for each in pending:
+                names |= names_in(each) | {name for name in each.co_names if "." in name}
+                stored |= _stored_in(each)
+            pending, level = [], [*map(self._namespace.get, names), *map(sys.modules.get, names)]
+            while level:
+                value: Any = level.pop()
+                if id(value) in seen:
+                    continue
+                seen.add(id(value))
+                if is_a(value, (classmethod, staticmethod)):
+                    level.append(value.__func__)
+                elif type(value) is FunctionType:
+                    if value.__globals__ is self._namespace:
+                        pending.append(value.__code__)
+                elif is_a(value, (ModuleType, type)):
+                    if vars(value) is not self._namespace and (not is_a(value, type) or is_importable(value)):
+                        owners.append(value)
+                    level += map(vars(value).get, {*names, "__init__"})
+                elif type(value).__module__ == "__main__":
+                    level.append(type(value))
+            if pending:  # Their names may lead further into the modules that have been found.
+                seen -= set(map(id, owners))
+                owners = []
+        return names, stored, owners
+
+    def _watch_collections(self, owners: list[Any]) -> None:
+        for owner in owners:
+            for name in self._names & vars(owner).keys():
+                value = vars(owner)[name]
+                is_public = type(value) in _COLLECTIONS and not name.startswith("_")
+                if is_public and (key := (id(value), "")) not in self._watched and _is_watchable(owner, name):
+                    self._watched[key] = value, value.copy()
+                    self._collections[key] = f"{owner.__name__}.{name}"
+
+
+def _stored_in(code: CodeType) -> set[str]:
+    storing = [each for each in all_code(code) if not _STORES.isdisjoint(each.co_code[::2])]
+    steps = (step for each in storing for step in dis.get_instructions(each))
+    return {step.argval for step in steps if step.opcode in _STORES}
+
+
+def _is_watchable(owner: Any, name: str) -> bool:
+    """A package gains an attribute when its submodule is imported, which happens only once."""
+    is_submodule = vars(owner).get(name, _ABSENT) is sys.modules.get(f"{owner.__name__}.{name}")
+    return not is_submodule and name not in _LEFT_ALONE.get(owner.__name__, ())
+
+
+def _is_same(key: Key, one: Any, other: Any) -> bool:
+    if key[1]:
+        return one is other
+    return len(one) == len(other) and _item_ids(one) == _item_ids(other)
+
+
+def _item_ids(collection: Any) -> Any:
+    if isinstance(collection, dict):
+        return [*map(id, collection), *map(id, collection.values())]
+    return (set if isinstance(collection, set) else list)(map(id, collection))
+
+
+def _put(owner: Any, name: str, value: Any) -> bool:
+    with contextlib.suppress(Exception):
+        if not name:
+            owner.clear()
+            (owner.extend if isinstance(owner, list) else owner.update)(value)
+        elif value is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, value)
+        return True
+    return False
