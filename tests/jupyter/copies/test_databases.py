@@ -1,352 +1,251 @@
-"""Finding, dumping, putting back and reconnecting databases. This kernel-side code needs no kernel to run."""
+"""Databases in checkpoints by copy and in saved states."""
 
 import contextlib
-import io
-import pickle
 import sqlite3
-import subprocess
-import sys
+import uuid
+from pathlib import Path
 
-import duckdb
 import pytest
-import sqlalchemy as sa
-from sqlalchemy import orm
 
-from langcode.jupyter.kernel.databases import finding, reconnecting
-from langcode.jupyter.kernel.workspace.wire import Refusal
+from langcode.jupyter import Jupyter
+from tests.jupyter.workspace.conftest import run
+from tests.support.processes import KERNEL_ENV
 
-SQLITE = """
-create table t(a integer primary key autoincrement, b text unique, c as (a * 2));
-insert into t(b) values ('x'), ('y'), (cast(x'ff' as text));
-create table "odd"" name"(k primary key, rowid, t references t on delete cascade) without rowid;
-insert into "odd"" name" values (1.0, x'00', 1);
-create table gaps(a); insert into gaps values (1), (2), (3); delete from gaps where a = 2;
-create index by_b on t(b desc);
-create view v as select * from t;
-create trigger log after insert on t begin insert into gaps values (new.a); end;
-create virtual table words using fts5(text); insert into words values ('hello world');
-create temp table scratch as select 1 as a;
-attach ':memory:' as side; create table side.s as select 1 as a;
-pragma user_version = 7; pragma foreign_keys = on;
+SQLITE = "def sql(text):\n    with db: return db.execute(text).fetchall()"
+DUCKDB = "def sql(text): return db.execute(text).fetchall()"
+ALCHEMY = """
+def sql(text):
+    with db.begin() as connection:
+        result = connection.execute(sa.text(text))
+        return result.returns_rows and list(map(tuple, result))
 """
-DUCKDB = """
-create type mood as enum ('up', 'down'); create sequence ids;
-create table t(a int primary key default nextval('ids'), b text collate nocase, c int as (a * 2), m mood);
-insert into t(b, m) values ('x', 'up'), ('y', null);
-create table "a"" child"(a int references t(a), f double); insert into "a"" child" values (1, 0.0);
-create table tree(id int primary key, up int references tree(id));
-insert into tree values (1, null); insert into tree values (2, 1);
-create table plain(b text collate nocase, l int[]); insert into plain values ('x', [1]), ('y', []);
-create index by_b on plain(b); create view v as select * from t;
-create macro plus(x, y := 2) as x + y; create macro rows_of(x) as table select x;
-create schema other; create table other.o as select 1 as a;
-create temp table scratch as select 1 as a; create temp view recent as from scratch;
-attach ':memory:' as side; create table side.s as select 1 as a;
-"""
+IN_MEMORY = {
+    "sqlite": f"import sqlite3; db = sqlite3.connect(':memory:')\n{SQLITE}",
+    "duckdb": f"import duckdb; db = duckdb.connect()\n{DUCKDB}",
+    "duckdb.sql": "import duckdb; db = None\ndef sql(text): return duckdb.execute(text).fetchall()",
+    "engine": f"import sqlalchemy as sa; db = sa.create_engine('sqlite://'){ALCHEMY}",
+}
+IN_A_FILE = {
+    "sqlite file": f"import sqlite3; db = sqlite3.connect('shop.db')\n{SQLITE}",
+    "duckdb file": f"import duckdb; db = duckdb.connect('shop.db')\n{DUCKDB}",
+    "engine file": f"import sqlalchemy as sa; db = sa.create_engine('sqlite:///shop.db'){ALCHEMY}",
+}
+KINDS = IN_MEMORY | IN_A_FILE
+FILL = "\nsql('create table t (n int)'); sql('insert into t values (100)');"
+DOUBLE = "sql('update t set n = 2 * n');"
+READ = "sql('select n from t')[0][0]"
+POLARS = "import polars; polars.DataFrame({'a': [1]}).sum();"
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """Polars has run in the first, so its checkpoints are copies."""
+    with contextlib.ExitStack() as stack:
+        sessions = [
+            stack.enter_context(Jupyter.local(KERNEL_ENV, 60_000, cwd=tmp_path_factory.mktemp("databases")))
+            for _ in range(2)
+        ]
+        run(sessions[0], POLARS)
+        for each in sessions:
+            run(each, "import os, sys; sys.home = os.getcwd()")
+        yield sessions
+
+
+def cleared(jupyter):
+    """Without variables or tables in `duckdb.sql`, and in a new folder."""
+    folder = uuid.uuid4().hex
+    run(jupyter, "%reset -f\nimport os, sys; os.chdir(sys.home)")
+    run(jupyter, f"os.mkdir({folder!r}); os.chdir({folder!r})")
+    run(jupyter, "if 'duckdb' in sys.modules: sys.modules['duckdb'].close()")
+    return jupyter
 
 
 @pytest.fixture
-def closing():
-    """Closes the databases of whatever it is given, after the test."""
-    held = []
-    yield lambda value: held.append(value) or value
-    for database in finding.held_by(held):
-        database.close()
+def shop(pair):
+    return cleared(pair[0])
 
 
 @pytest.fixture
-def path(tmp_path):
-    return str(tmp_path / "it's.db")
+def other(pair):
+    return cleared(pair[1])
 
 
-def only(value):
-    (database,) = finding.held_by(value)
-    return database
+def folder_of(jupyter):
+    return Path(jupyter.evaluate("__import__('os').getcwd()"))
 
 
-def column(connection, query="select a from t"):
-    return [row[0] for row in connection.execute(query).fetchall()]
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_database_goes_back_and_forward_through_its_connection(shop, copier, kind):
+    run(shop, f"{KINDS[kind]}{FILL} same = id(db)")
+    before = copier.take(shop, files=True)
+    assert before.uncopied == {}
+    run(shop, f"{DOUBLE} sql('create table extra (n int)');")
+    after = copier.take(shop, files=True)
+    paths = (str(folder_of(shop) / "shop.db"),) if kind in IN_A_FILE else ()
+    assert shop._run(before.let_go).databases == paths
+    assert copier.report(shop, before).complete
+    assert run(shop, f"sql('create table extra (n int)'); {READ}, id(db) == same") == "(100, True)"
+    assert copier.report(shop, after).complete
+    assert run(shop, READ) == "200"
 
 
-def again(value):
-    class Pickler(pickle.Pickler):
-        def reducer_override(self, each):
-            return reconnecting.reduce(each) if reconnecting.is_handle(type(each)) else NotImplemented
-
-    Pickler(stream := io.BytesIO()).dump(value)
-    return pickle.loads(stream.getvalue())
-
-
-def small(connection):
-    connection.execute("create table t(a int)")
-    connection.execute("insert into t values (1)")
-    connection.commit()
-    return connection
-
-
-@pytest.mark.parametrize("place", ["memory", "file", "wal"])
-def test_sqlite_goes_back(closing, path, place):
-    connection = closing(sqlite3.connect(":memory:" if place == "memory" else path))
-    if place == "wal":
-        connection.execute("pragma journal_mode = wal")
-    connection.executescript(SQLITE)
-    connection.row_factory, connection.text_factory = sqlite3.Row, bytes
-    database = only({"deep": [connection.cursor()]})
-    assert (database.kind, database.path) == ("sqlite", None if place == "memory" else path)
-    before, dump = database.contents(), database.dump()
-    for change in [
-        "delete from t",
-        "insert into t(b) values ('z')",
-        "drop view v; drop table gaps; create table new(a integer primary key autoincrement); analyze",
-        "alter table gaps add column b; drop index by_b; drop trigger log; pragma user_version = 8",
-        'update "odd"" name" set k = 1',
-        "insert into words values ('goodbye world'); select * from words('world')",
-        "drop table words",
-        "drop table scratch; create temp table other(a); delete from side.s",
-        "detach side; attach ':memory:' as more",
-        "begin; delete from gaps",
-    ]:
-        version = database.version()
-        assert version is not None and version == database.version()
-        connection.executescript(change)
-        assert database.version() != version and database.contents() != before, change
-        assert database.put_back(dump) is None, change
-        assert database.contents() == before and not connection.in_transaction, change
-        assert column(connection, "select text from words('world')") == [b"hello world"]
-    assert column(connection, "select rowid from gaps") == [1, 3]
-    assert column(connection, "pragma foreign_keys") == [1]
-    assert column(connection, "pragma integrity_check") == [b"ok"]
-    writes = connection.total_changes
-    assert database.put_back(dump) is None and connection.total_changes == writes
+@pytest.mark.parametrize("kind", IN_MEMORY)
+def test_a_preview_of_a_database_is_discarded_or_committed(shop, kind):
+    folder = folder_of(shop)
+    with shop.preview(f"{KINDS[kind]}{FILL}") as preview:
+        assert preview.report.complete, preview.report
+        assert list(folder.iterdir()) == []
+        assert preview.commit().complete
+    with shop.preview("sql('delete from t')") as preview:
+        assert preview.report.complete, preview.report
+    assert run(shop, READ) == "100"
+    with shop.preview(DOUBLE) as preview:
+        assert preview.commit().complete
+    assert run(shop, READ) == "200"
 
 
-@pytest.mark.parametrize("in_file", [False, True])
-def test_duckdb_goes_back(closing, path, in_file):
-    connection = closing(duckdb.connect(path if in_file else ":memory:"))
-    connection.execute(DUCKDB)
-    database = only([connection, cursor := connection.cursor()])
-    assert (database.kind, database.path) == ("duckdb", path if in_file else None)
-    before, dump = database.contents(), database.dump()
-    for change in [
-        "insert into t(b) values ('z'); drop macro plus; drop schema other cascade; create table new(a int)",
-        "update plain set b = upper(b)",
-        "drop table scratch; create temp macro m() as 1; delete from side.s",
-        "detach side; attach ':memory:' as more; use more",
-        "begin; delete from plain",
-    ]:
-        version = database.version()
-        connection.execute(change)
-        assert database.version() != version and database.contents() != before, change
-        assert database.put_back(dump) is None, change
-        assert database.contents() == before and database.version() == version, change
-    assert column(cursor, "select plus(nextval('ids'))") == [5]
+@pytest.mark.parametrize("kind", IN_MEMORY)
+def test_a_database_in_memory_is_saved_and_loaded(shop, other, tmp_path, kind):
+    run(shop, KINDS[kind] + FILL)
+    assert shop.save(tmp_path / "a.state") == {}
+    assert other.load(tmp_path / "a.state") == {}
+    assert run(other, DOUBLE + READ) == "200"
+    assert run(shop, READ) == "100"
 
 
-def test_duckdb_writes_nothing_if_nothing_changed(closing):
-    connection = closing(small(duckdb.connect()))
-    database, oid = only(connection), column(connection, "select table_oid from duckdb_tables()")
-    assert database.put_back(database.dump()) is None
-    assert column(connection, "select table_oid from duckdb_tables()") == oid
+@pytest.mark.parametrize("kind", IN_A_FILE)
+def test_a_load_connects_to_a_file_and_never_writes_it(shop, tmp_path, kind):
+    run(shop, KINDS[kind] + FILL)
+    assert shop.save(tmp_path / "a.state") == {}
+    run(shop, f"{DOUBLE}\n%reset -f")
+    assert shop.load(tmp_path / "a.state") == {}
+    assert run(shop, READ) == "200"
+    run(shop, "%reset -f\nimport os; os.remove('shop.db')")
+    assert "is not there" in shop.load(tmp_path / "a.state")["db"]
+    assert not (folder_of(shop) / "shop.db").exists()
 
 
-def test_duckdb_transactions_and_half_read_results(closing):
-    connection = closing(small(duckdb.connect()))
-    database = only(connection)
-    connection.execute("from range(3)").fetchone()
-    dump = database.dump()
-    assert connection.fetchall() == [(1,), (2,)]
-    connection.execute("delete from t; from range(3)").fetchone()
-    assert database.put_back(dump) is None and column(connection) == [1]
-    dump = database.dump()
-    with pytest.raises(duckdb.Error):
-        connection.execute("begin; delete from t; select error('no')")
-    assert database.put_back(dump) is None and column(connection) == [1]
-    connection.execute("begin; insert into t values (2)")
-    with pytest.raises(Refusal, match="open transaction"):
-        database.dump()
-    assert column(connection) == [1, 2]
+def test_databases_survive_a_crash_and_each_fork_has_its_own(tmp_path):
+    with Jupyter.local(KERNEL_ENV, 60_000, cwd=tmp_path, recover=True) as jupyter:
+        run(
+            jupyter,
+            f"""
+            {POLARS} import duckdb, os, sqlite3
+            memory = [duckdb, duckdb.connect(), sqlite3.connect(':memory:')]
+            on_disk = sqlite3.connect('a.db', isolation_level=None)
+            for db in [*memory, on_disk]: db.execute('create table t as select 1 as n')
+            def read(): return [db.execute('select n from t').fetchall()[0][0] for db in [*memory, on_disk]]
+            """,
+        )
+        double = "for db in memory: db.execute('update t set n = 2 * n')\n"
+        result = jupyter.run_cell(double + "os._exit(1)")
+        assert (result.status, result.missing, run(jupyter, "read()")) == ("died", {}, "[1, 1, 1, 1]")
+        with jupyter.fork(exact=False) as fork:
+            assert run(fork, double + "read()") == "[2, 2, 2, 1]"
+        assert run(jupyter, "read()") == "[1, 1, 1, 1]"
 
 
-def test_a_failure_leaves_all_as_it_was(closing, path):
-    connection = closing(sqlite3.connect(path))
-    connection.create_function("twice", 1, lambda a: a * 2, deterministic=True)
-    small(connection).execute("create index i on t(twice(a))")
-    database = only(connection)
-    dump = database.dump()
-    connection.executescript("drop index i; update t set a = 5")
-    connection.create_function("twice", 1, lambda a: 1 / 0, deterministic=True)
-    assert "could not be put back" in database.put_back(dump)
-    assert column(connection) == [5] and not connection.in_transaction
+def test_a_file_keeps_its_content_under_a_checkpoint_that_covers_no_files(shop, copier):
+    run(shop, IN_A_FILE["sqlite file"] + FILL)
+    copy = copier.take(shop)
+    run(shop, f"{DOUBLE} sql('create temp table scratch (n)');")
+    copier.restore(shop, copy)
+    assert run(shop, f"{READ}, sql('select * from temp.sqlite_master')") == "(200, [])"
 
 
-def test_a_half_read_cursor_is_no_obstacle(closing):
-    connection = closing(small(sqlite3.connect(":memory:")))
-    database = only(connection)
-    dump = database.dump()
-    connection.executescript("create table new as select 1 union select 2 union select 3")
-    cursor = connection.execute("select * from new")
-    assert database.put_back(dump) is None
-    assert column(cursor, "select name from sqlite_master") == ["t"]
+def test_a_file_that_someone_else_has_committed_to_is_left_and_named(shop, copier):
+    run(shop, IN_A_FILE["sqlite file"] + FILL)
+    copy, path = copier.take(shop, files=True), str(folder_of(shop) / "shop.db")
+    run(shop, DOUBLE)
+    with contextlib.closing(sqlite3.connect(path)) as theirs, theirs:
+        theirs.execute("insert into t values (7)")
+    assert "another connection has committed" in str(copier.report(shop, copy, others=[path]))
+    assert run(shop, "sql('select n from t')") == "[(200,), (7,)]"
 
 
-@pytest.mark.parametrize("in_file", [False, True])
-def test_uncommitted_rows_stay_uncommitted(closing, path, in_file):
-    connection = closing(small(sqlite3.connect(path if in_file else ":memory:")))
-    connection.execute("insert into t values (2)")
-    database = only(connection)
-    dump = database.dump()
-    connection.execute("delete from t")
-    assert database.put_back(dump) is None and column(connection) == [1, 2]
-    connection.execute("insert into t values (3)")
-    connection.commit()
-    reason = database.put_back(dump)
-    assert column(connection) == [1, 2]
-    connection.rollback()
-    if in_file:
-        assert reason is None and column(connection) == [1]
-    else:
-        assert "had not been committed" in reason
+@pytest.mark.parametrize("kind", ["sqlite file", "duckdb"])
+def test_an_unchanged_database_is_not_dumped_again(shop, copier, kind):
+    run(shop, KINDS[kind] + FILL)
+    copier.take(shop, files=True)
+    counting = """
+        import sys
+        Database = next(module for name, module in sys.modules.items() if name.endswith('databases.database')).Database
+        sys.dumps, dump = [], Database.dump
+        Database.dump = lambda self, dump=dump, **options: sys.dumps.append(1) or dump(self, **options)
+        del Database, dump
+    """
+    run(shop, counting)
+    for cell in ("x = 1", READ):
+        run(shop, cell)
+        copier.take(shop, files=True)
+    assert run(shop, "len(sys.dumps)") == "0"
+    run(shop, DOUBLE)
+    copier.take(shop, files=True)
+    assert run(shop, "len(sys.dumps) > 0") == "True"
 
 
-@pytest.mark.parametrize("mode", ["delete", "wal"])
-def test_someone_elses_commit_is_never_undone(closing, path, mode):
-    connection = closing(small(sqlite3.connect(path, isolation_level=None)))
-    connection.execute(f"pragma journal_mode = {mode}")
-    other, database = closing(sqlite3.connect(path, isolation_level=None)), only(connection)
-    dump = database.dump()
-    connection.execute("delete from t")
-    assert database.put_back(dump, shared=True) is None and column(other) == [1]
-    dump = database.dump()
-    other.execute("insert into t values (2)")
-    assert database.put_back(dump, shared=True) is None and column(connection) == [1, 2]
-    connection.execute("insert into t values (3)")
-    assert "another connection" in database.put_back(dump, shared=True)
-    assert column(other) == [1, 2, 3]
-    assert database.put_back(dump) is None and column(other) == [1]
+@pytest.mark.parametrize("kind", ["sqlite", "duckdb", "duckdb.sql"])
+def test_a_database_that_the_undone_cell_closed_comes_back(shop, copier, kind):
+    run(shop, KINDS[kind] + FILL)
+    copy = copier.take(shop)
+    run(shop, "(db or duckdb).close()")
+    assert copier.report(shop, copy).complete
+    assert run(shop, READ) == "100"
 
 
-def test_a_closed_connection_is_a_reason(path):
-    database = only(connection := small(sqlite3.connect(path)))
-    dump = database.dump()
-    database.close()
-    assert "closed" in database.put_back(dump) and finding.held_by(connection) == []
+@pytest.mark.parametrize("kind", ["sqlite", "duckdb"])
+def test_files_that_the_undone_cell_connected_to_or_attached_are_closed_first(shop, copier, kind):
+    run(shop, KINDS[kind] + FILL)
+    copy, library = copier.take(shop, files=True), "sqlite3" if kind == "sqlite" else "duckdb"
+    run(
+        shop,
+        f"sql(\"attach 'one.db' as one\"); sql('create table one.t (n int)'); {library}.connect('two.db')",
+    )
+    shop.run_cell(
+        f"(lambda held: held.execute('create table t (n int)') and 1 / 0)({library}.connect('three.db'))"
+    )
+
+    def check(open_files):
+        paths = shop.evaluate("[each.path for each in __import__('psutil').Process().open_files()]")
+        assert (open_files.databases, [path for path in paths if str(folder_of(shop)) in path]) == ((), [])
+
+    assert copier.report(shop, copy, check).complete
 
 
-@pytest.mark.parametrize("pool", [None, sa.StaticPool, sa.NullPool])
-@pytest.mark.parametrize("url", ["sqlite://", "sqlite:///{}", "duckdb:///:memory:", "duckdb:///{}"])
-def test_engines_go_back(closing, path, url, pool):
-    if pool is sa.NullPool and "{}" not in url:
-        pool = sa.SingletonThreadPool
-    engine = closing(sa.create_engine(url.format(path), poolclass=pool))
-    database = only(engine)
-    assert database.path == (path if "{}" in url else None)
-    empty = database.dump()
-    with engine.begin() as connection:
-        connection.exec_driver_sql("create table t as select 1 as a")
-    with engine.connect() as connection:
-        database = only([engine, connection])
-        dump = database.dump()
-        connection.exec_driver_sql("delete from t")
-        connection.commit()
-        connection.exec_driver_sql("insert into t values (2)")
-        assert database.put_back(dump) is None and not connection.in_transaction()
-        assert connection.exec_driver_sql("select a from t").all() == [(1,)]
-    with closing(again(engine)).connect() as connection:
-        assert connection.exec_driver_sql("select a from t").all() == [(1,)]
-    assert only(engine).put_back(empty) is None and only(engine).contents() == {}
+def test_cursors_relations_sessions_and_uncopied_holders_keep_working(shop, copier):
+    run(
+        shop,
+        """
+        import duckdb, sqlite3, threading, sqlalchemy as sa, sqlalchemy.orm
+        db, app = sqlite3.connect(':memory:'), {'db': sqlite3.connect(':memory:'), 'lock': threading.Lock()}
+        cursor, closing, half = db.cursor(), db.cursor(), db.execute('select 1 union select 2')
+        session = sa.orm.Session(sa.create_engine('sqlite://'))
+        def everywhere(text): return [each(text) for each in (cursor.execute, app['db'].execute, duckdb.execute)]
+        everywhere('create table t as select 1 as n'); session.execute(sa.text('create table t as select 1 as n'))
+        session.commit(); relation = duckdb.table('t')
+        """,
+    )
+    copy = copier.take(shop)
+    assert set(copy.uncopied) == {"app", "half", "relation"}
+    run(
+        shop,
+        "everywhere('update t set n = 2'); session.execute(sa.text('update t set n = 2')); closing.close()",
+    )
+    run(shop, "db.row_factory = sqlite3.Row; relation.fetchall();")
+    report = copier.report(shop, copy)
+    assert (set(report.uncopied), report.remaining) == ({"app", "half"}, ())
+    run(shop, "rows = [each.fetchall() for each in everywhere('select n from t')] + [relation.fetchall()]")
+    run(
+        shop,
+        "rows += [session.execute(sa.text('select n from t')).all(), closing.execute('select 1').fetchall()]",
+    )
+    assert run(shop, "rows == [[(1,)]] * 6, cursor.connection is db") == "(True, True)"
 
 
-@pytest.mark.parametrize("url", ["sqlite://", "sqlite:///{}"])
-def test_a_session_forgets(closing, path, url):
-    class Base(orm.DeclarativeBase):
-        pass
-
-    class Row(Base):
-        __tablename__ = "t"
-        id = sa.Column(sa.Integer, primary_key=True)
-        a = sa.Column(sa.Integer)
-
-    Base.metadata.create_all(engine := sa.create_engine(url.format(path)))
-    session = closing(orm.sessionmaker(engine, expire_on_commit=False)())
-    session.add(row := Row(a=1))
-    session.commit()
-    database = only(session)
-    dump = database.dump()
-    row.a = 2
-    session.commit()
-    session.add(Row(a=3))
-    session.flush()
-    assert database.put_back(dump) is None
-    assert row.a == 1 and session.query(Row).count() == 1
-    dump = database.dump()
-    row.a = 4
-    session.flush()
-    assert database.put_back(dump) is None and row.a == 1
-    copy = closing(again(session))
-    assert copy.query(Row).one().a == 1 and not copy.expire_on_commit
-
-
-def test_sqlite_is_reconnected_with_its_settings(closing, path):
-    connection = closing(sqlite3.connect(":memory:", detect_types=3, isolation_level=None))
-    connection.executescript(SQLITE)
-    connection.row_factory = sqlite3.Row
-    connection.create_function("twice", 1, abs)
-    assert reconnecting.losses(connection) == ["the function `twice`"]
-    copy, cursor = closing(again([connection, connection.cursor()]))
-    assert cursor.connection is copy and only(copy).contents() == only(connection).contents()
-    assert (copy.row_factory, copy.isolation_level) == (sqlite3.Row, None)
-    assert column(copy, "pragma foreign_keys") == [1] and reconnecting.describe(copy)["detect_types"] == 3
-
-    small(sqlite3.connect(path)).close()
-    reader = closing(again(closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True))))
-    assert column(reader) == [1]
-    with pytest.raises(sqlite3.OperationalError, match="readonly"):
-        reader.execute("delete from t")
-    with pytest.raises(Refusal, match="is not there"):
-        reconnecting.reconnect({**reconnecting.describe(reader), "path": f"{path}.gone"})
-
-
-def test_duckdb_is_reconnected_with_its_settings(closing, path):
-    connection = closing(duckdb.connect())
-    connection.execute(f"{DUCKDB}; create temp macro m() as 1; set default_order = 'desc'")
-    assert reconnecting.losses(connection) == ["the macro `temp.m`"]
-    copy, cursor = closing(again([connection, connection.cursor()]))
-    assert only(connection).contents().keys() - only(copy).contents().keys() == {"macro `temp.m`"}
-    cursor.execute("delete from plain")
-    assert column(copy, "from plain") == [] and column(connection, "select b from plain") == ["x", "y"]
-    assert column(copy, "select a from t order by a") == [2, 1]
-
-    small(duckdb.connect(path)).close()
-    with duckdb.connect(path, read_only=True) as reader:
-        described = reconnecting.describe(reader)
-    with reconnecting.reconnect(described) as reader, pytest.raises(duckdb.Error, match="read-only"):
-        reader.execute("delete from t")
-
-
-def test_the_default_connection_is_found_only_once_it_is_used():
-    script = """
-import duckdb, psutil
-from langcode.jupyter.kernel.databases import finding, reconnecting
-threads = psutil.Process().num_threads()
-assert finding.in_namespace({}) == finding.in_namespace({}) == {}
-assert psutil.Process().num_threads() <= threads
-duckdb.sql("create table t as select 100 as a")
-(database,) = finding.in_namespace({})["duckdb"]
-dump, described = database.dump(), reconnecting.describe(duckdb.default_connection())
-duckdb.sql("update t set a = 200")
-assert database.put_back(dump) is None
-print(duckdb.sql("from t").fetchall())
-database.close()
-reconnecting.reconnect(described)
-print(duckdb.sql("from t").fetchall())
-"""
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["[(100,)]"] * 2
-
-
-def test_variables_that_share_a_database_get_one_object(closing, path):
-    with contextlib.closing(sqlite3.connect(path)) as first:
-        namespace = {"a": first, "b": sa.create_engine(f"sqlite:///{path}"), "n": 1}
-        namespace.update(c=closing(duckdb.connect()), d=closing(duckdb.connect()))
-        namespace["e"] = namespace["c"].cursor()
-        found = finding.in_namespace(namespace)
-    assert found["a"] == found["b"] and found["c"] == found["e"] != found["d"] and "n" not in found
+def test_what_a_new_connection_lacks_is_named(shop, other, copier, tmp_path):
+    run(shop, f"{IN_MEMORY['sqlite']}\ndb.create_function('half', 1, lambda n: n / 2)")
+    lacking = {"db": "its connection comes back without the function `half`"}
+    assert shop.save(tmp_path / "a.state") == other.load(tmp_path / "a.state") == lacking
+    copy = copier.take(shop)
+    assert copier.report(shop, copy).complete
+    assert "`half`" in str(copier.report(other, copy))

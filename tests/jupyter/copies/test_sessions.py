@@ -60,7 +60,7 @@ def test_a_database_and_a_log_stay_open_through_a_restore(recovering):
         recovering, "%reset -f\nimport sqlite3; db = sqlite3.connect('b.db'); log = open('b.log', 'w'); n = 1"
     )
     with recovering.checkpoint(exact=False) as point:
-        assert (point.exact, set(point.uncopied)) == (False, {"db"})
+        assert (point.exact, set(point.uncopied)) == (False, set())
         run(recovering, "n = 2; new = 3")
         assert not recovering.restore(point).missing
     shown = run(recovering, "n, 'new' in dir(), db.execute('select 5').fetchone(), log.write('ab')")

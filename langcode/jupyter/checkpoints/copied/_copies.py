@@ -97,7 +97,7 @@ class Copy:
         self._check_is_open()
         with _failing_to("restore the variables"):
             purpose: Literal["restore", "fork"] = "restore" if session is self._session() else "fork"
-            return await _transfer.put(session, self._manifest, self._deliver, purpose, self.name)
+            return await _transfer.put(session, self._manifest, self._deliver, purpose, self.name, shared)
 
     def _check_is_open(self) -> None:
         if self.is_closed:
@@ -154,7 +154,9 @@ class Copies:
         try:
             with _failing_to("copy the variables"):
                 await self.release_values(session)
-                manifest = await _transfer.take(session, keep, known=list(used), copy=name if hold else None)
+                manifest = await _transfer.take(
+                    session, keep, known=list(used), copy=name if hold else None, files=files
+                )
                 digests = {digest for record in manifest.records for digest in record.digests}
                 if not digests <= used:
                     raise ValueError("The manifest lists pieces that never arrived.")

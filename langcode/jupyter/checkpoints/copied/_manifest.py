@@ -34,12 +34,15 @@ class Manifest:
     """The interpreter that made a copy, its pickles, and the reason for each variable that it lacks.
 
     Attributes:
-        lineage: How many cells had run in each kernel that the state has been in. A saved state has none.
+        partial: For each variable whose connection would come back without something, what that is.
+        lineage: How many cells had run in each kernel that the state has been in. A saved state's file has
+            neither this nor `partial`.
     """
 
     python: dict[str, str]
     records: tuple[Record, ...]
     uncopied: dict[str, str]
+    partial: dict[str, str]
     lineage: dict[str, int]
 
     @classmethod
@@ -49,8 +52,8 @@ class Manifest:
         records = tuple(map(Record.from_json, data["records"]))
         if len(records) < 2:
             raise ValueError("The records of the kernel's surroundings are missing.")
-        lineage = {str(name): int(count) for name, count in dict(dict(data).get("lineage", {})).items()}
-        return cls(python, records, reasons(data["uncopied"]), lineage)
+        lineage = {str(name): int(count) for name, count in dict(data.get("lineage", {})).items()}
+        return cls(python, records, reasons(data["uncopied"]), reasons(data.get("partial", {})), lineage)
 
     def to_json(self) -> dict[str, Any]:
         """What a saved state has of it."""

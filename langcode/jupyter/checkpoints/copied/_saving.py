@@ -46,7 +46,7 @@ async def save(session: Session, path: str | os.PathLike[str]) -> dict[str, str]
     """Write the kernel's variables to a file on the host. A failure leaves an earlier file whole.
 
     Returns:
-        The names that were left out, with the reasons.
+        The names that were left out, wholly or in part, with the reasons.
 
     Raises:
         WorkspaceError: The file cannot be written.
@@ -75,7 +75,7 @@ async def save(session: Session, path: str | os.PathLike[str]) -> dict[str, str]
         ).encode()
         file.write(text + _FOOTER.pack(len(text), zlib.crc32(text)))
         file.truncate()
-    return manifest.uncopied
+    return manifest.partial | manifest.uncopied
 
 
 async def load(session: Session, path: str | os.PathLike[str]) -> dict[str, str]:

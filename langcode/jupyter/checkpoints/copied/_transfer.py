@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Literal
 
@@ -73,6 +73,7 @@ async def take(
     *,
     known: list[str] | None = None,
     copy: str | None = None,
+    files: bool = False,
     file: BinaryIO | None = None,
 ) -> Manifest:
     """Copy the variables out, calling `keep` in a thread. The kernel may write to `file`, from its position on."""
@@ -80,7 +81,7 @@ async def take(
     target, offset = (await offer(session, file), file.tell()) if file else (None, 0)
     async with requests.transfer(), Background() as background:
         answer, chunk = await requests.fetch(
-            "begin", root=root, known=known, copy=copy, file=target, offset=offset
+            "begin", root=root, known=known, copy=copy, files=files, file=target, offset=offset
         )
         while True:
             pieces = [(str(digest), int(length)) for digest, length in answer["pieces"]]
@@ -108,6 +109,7 @@ async def put(
     deliver: Callable[[Requests, list[int]], Awaitable[None]],
     purpose: Literal["restore", "fork", "load"],
     copy: str | None = None,
+    shared: Collection[str] = (),
 ) -> RestoreReport:
     """Put a copy in. `deliver` gets the bytes of the records with the given indexes to the kernel."""
     requests, kernel = Requests(session, "copying.restoring"), await session.ready()
@@ -125,6 +127,7 @@ async def put(
                 root=kernel.folder,
                 copy=copy,
                 purpose=purpose,
+                shared=list(shared),
                 is_attached=not kernel.is_ours,
             )
         )

@@ -115,7 +115,7 @@ class Groups:
             *shell.user_ns.values(),
             *shell.user_ns_hidden.values(),
             *self._results(),
-            *_held_by_last_error(),
+            *held_by_last_error(),
         ]
         ignored = set(map(id, shell.user_ns_hidden.values())) - set(map(id, roots.values()))
         walk = Walk(self.mentions, ignored, Counter(map(id, known)))
@@ -124,7 +124,7 @@ class Groups:
         return walk
 
 
-def _held_by_last_error() -> list[Any]:
+def held_by_last_error() -> list[Any]:
     """After a failed `frame["typo"]`, the traceback holds the frame, and only a debugger can get at it."""
     error = getattr(sys, "last_value", None)
     frames = {frame for frame, _ in traceback.walk_tb(getattr(error, "__traceback__", None))}

@@ -13,8 +13,12 @@ import re
 import sys
 from typing import Any
 
+from ..databases import duckdb
 from . import open_files
 from .clients import Lineage
+from .closing_databases import close_new, descriptors_of, detach_new
+from .connections import handles_in
+from .groups import held_by_last_error
 from .variables import find_inside, get_shell, is_a, library_class, user_variables
 from .watching import Held, kernel_watch
 
@@ -27,6 +31,8 @@ def let_go(copy: str, root: str | None, lineage: Lineage, is_attached: bool) -> 
     held = watch.held.get(copy)
     descriptors = open_files.flush_all()
     if held is None:  # The copy is from another kernel, so none of the variables here will stay.
+        if descriptors:
+            close_new(handles_in(list(user_variables(get_shell().user_ns).values())), None, descriptors)
         if open_files.writers(descriptors):
             _drop_variables({})
         return {"plain": [], "databases": []}
@@ -35,12 +41,14 @@ def let_go(copy: str, root: str | None, lineage: Lineage, is_attached: bool) -> 
         for other in others:
             if pid in other.background.pids:
                 other.ended.append(name)
-    if descriptors - held.descriptors:
-        _close_new_files(held, others)
+    databases = detach_new(held.connections) if held.connections else []
+    if descriptors - held.descriptors or (held.connections and held.connections.databases):
+        _close_new_databases(held, others, descriptors - held.descriptors)
+    _close_new_files(held, others)
     files = [open_files.find(each, watch.root) for each in held.files]
     files += [handler.stream for handler in _log_handlers() if "a" in handler.mode]
     paths = {open_files.path_of(file) for file in files if file is not None and file.writable()}
-    return {"plain": sorted(filter(None, paths)), "databases": []}
+    return {"plain": sorted(filter(None, paths)), "databases": databases}
 
 
 def left_open(held: Held) -> list[str]:
@@ -52,11 +60,43 @@ def left_open(held: Held) -> list[str]:
     ]
 
 
+def _close_new_databases(held: Held, others: list[Held], opened: set[open_files.Descriptor]) -> None:
+    shell, reached = get_shell(), held.reached()
+    variables = user_variables(shell.user_ns).items()
+    values = [value for name, value in variables if name in reached or held.ids.get(name) != id(value)]
+    values += [list(other.connections.handles.values()) for other in others if other.connections]
+    values += [list(shell.history_manager.output_hist.values()), held_by_last_error()]
+    values += [list(vars(module).values()) for module in kernel_watch().own_modules().values()]
+    if closed := close_new(handles_in([values, duckdb.default_connection()]), held.connections, opened):
+        for other in others:
+            other.values = {
+                name: value
+                for name, value in other.values.items()
+                if closed.isdisjoint(map(id, handles_in(value))) and not _has_dead_relation(value)
+            }
+
+
+def _has_dead_relation(value: Any) -> bool:
+    """A DuckDB relation does not tell which connection it is of."""
+    try:
+        for relation in find_inside([value], library_class("duckdb", "DuckDBPyRelation")):
+            relation.limit(0)
+    except Exception:
+        return True
+    return False
+
+
 def _close_new_files(held: Held, others: list[Held]) -> None:
     """An object such as a `ZipFile` gets the chance to finish its file, before that is closed beneath it."""
 
+    databases = (
+        [path for each in held.connections.databases for path in each.paths] if held.connections else []
+    )
+    databases.append(str(get_shell().history_manager.hist_file))
+
     def new() -> set[open_files.Descriptor]:
-        return open_files.open_for_writing() - held.descriptors
+        opened = open_files.open_for_writing() - held.descriptors
+        return opened - descriptors_of(databases, opened)  # A database that stays opens journals as it needs.
 
     if writers := set(map(id, open_files.writers(new()))):
         for other in others:

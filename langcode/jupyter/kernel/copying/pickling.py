@@ -28,8 +28,9 @@ from typing import Any
 
 import cloudpickle
 
+from ..databases.reconnecting import is_handle
 from ..workspace.wire import Refusal, explain
-from . import open_files, rebuilding, reducing
+from . import connections, open_files, rebuilding, reducing
 from .classes import digest_of_definition
 from .mentions import all_code
 from .variables import OUTPUT_NAME, ModuleObjects, is_a, is_importable, library_class, package_of, provided
@@ -72,6 +73,8 @@ class Pickled:
         parts: The pickle and then each buffer, each as a list of blocks of bytes or a function that makes one.
         has_code: Whether it holds bytecode, which only this version of Python can run.
         files: The open files among its values.
+        handles: The database handles among them.
+        losses: What those would lack in a new kernel.
         kinds: The classes of its objects, apart from Python's simplest.
     """
 
@@ -79,6 +82,8 @@ class Pickled:
         self.parts: list[Any] = [[bytearray(_PREFIX)]]
         self.has_code = False
         self.files: list[open_files.OpenFile] = []
+        self.handles: list[Any] = []
+        self.losses: list[str] = []
         self.kinds: set[type] = set()
         self._bytes = self._stream_bytes = 0
         self._deferred: dict[int, Callable[[], list[Any]]] = {}
@@ -121,7 +126,7 @@ class Pickled:
             if kind.__module__ == "__main__"
         )
         is_cheap = self._bytes <= _MAX_TRIAL_BYTES and not any(map(callable, self.parts))
-        return is_doubtful and is_cheap and not leaves_traces
+        return is_doubtful and is_cheap and not leaves_traces and not self.handles
 
     def _count(self, size: int) -> None:
         self._bytes += size
@@ -139,10 +144,12 @@ class Pickling:
         root: The session's folder.
         is_saved: Whether the pickles are for a saved state. That has no open files, which may be anything by the
             time that it is loaded, and its doubtful values are unpickled once, to name those that fail.
+        describe: Gives what to pickle for a database handle.
     """
 
     def __init__(self, namespace: dict[str, Any], root: str, *, is_saved: bool = False) -> None:
         self.namespace, self.root, self.is_saved = namespace, root, is_saved
+        self.describe: Callable[[Any], connections.Described] = connections.last_described
         self.module_objects = ModuleObjects()
         self.provided = {
             id(value): name for name, value in provided(namespace).items() if not OUTPUT_NAME.fullmatch(name)
@@ -250,6 +257,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     def _choose_reducer(kind: type) -> Any:
         if kind in _too_slow:
             raise _slow(kind)
+        if is_handle(kind):
+            return _Pickler._reduce_handle
         if issubclass(kind, (io.IOBase, mmap.mmap, library_class("numpy", "memmap"))):
             return None if kind in (io.BytesIO, io.StringIO) else _Pickler._reduce_file
         if kind is weakref.finalize or (_cleans_up(kind) and not _has_own_pickling(kind)):
@@ -366,6 +375,14 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             raise Refusal(open_files.OPEN_FILE)
         self._pickled.files.append(described := open_files.describe(file, self._pickling.root))
         return rebuilding.reopen_file, (_CONTEXT, *described)
+
+    def _reduce_handle(self, handle: Any) -> Any:
+        watchdog.step_deadline = math.inf
+        described = self._pickling.describe(handle)
+        self._pickled.handles.append(handle)
+        self._pickled.losses += described.losses
+        description = connections.for_pickle(described, self._pickling.root)
+        return rebuilding.reconnect, (_CONTEXT, id(handle), description, described.losses)
 
     def _reduce_block(self, block: Any) -> Any:
         """pandas copies shared columns before it writes to them. Unpickled, it would not know them for shared."""

@@ -19,7 +19,8 @@ from collections.abc import Callable, Iterable
 from importlib import import_module
 from typing import Any
 
-from . import open_files
+from ..databases import reconnecting
+from . import connections, open_files
 from .classes import digest_of_definition
 from .variables import get_shell, is_a
 
@@ -33,10 +34,14 @@ class Context:
         root: The session's folder.
         purpose: "restore" in the session that the copy is of, "fork" in another, "load" for a saved state, or
             "trial" to see whether the pickle can be read, which must change nothing.
+        handles: The database handles that are open here, or have been made, by the id that a pickle has for each.
+        losses: What the handles that have been made lack.
     """
 
     def __init__(self, root: str, purpose: str) -> None:
         self.root, self.purpose = root, purpose
+        self.handles: dict[int, Any] = {}
+        self.losses: list[str] = []
 
     def find(self, module: str, name: str, find_elsewhere: Callable[[str, str], Any]) -> Any:
         """What a name in a pickle stands for."""
@@ -151,6 +156,16 @@ def reopen_file(context: Context, *fields: Any) -> Any:
     return open_files.reopen(described, context.root, may_overwrite=context.purpose == "restore")
 
 
+def reconnect(context: Context, key: int, description: dict[str, Any], losses: list[str]) -> Any:
+    """A database handle: the very one if it is still open here, or else a new one. No file is written."""
+    if key not in context.handles:
+        if description.get("path"):
+            description = connections.at_path(description, os.path.join(context.root, description["path"]))
+        context.handles[key] = reconnecting.reconnect(description)
+        context.losses += losses
+    return context.handles[key]
+
+
 def make_closed_file(name: Any, mode: str) -> Any:
     """What a `with open(...) as file` leaves behind."""
     with open(os.devnull, mode.replace("x", "w")) as file:
@@ -184,6 +199,7 @@ HELPERS = {
         fill_collection,
         make_class,
         reopen_file,
+        reconnect,
     )
 }
 

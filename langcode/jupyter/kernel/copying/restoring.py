@@ -17,14 +17,15 @@ from itertools import zip_longest
 from typing import Any
 
 from ..workspace.wire import Refusal
-from . import host_file, open_files, rebuilding, settings, surroundings
+from . import connections, host_file, open_files, rebuilding, settings, surroundings
+from .connections import HeldDatabase
 from .groups import kernel_groups, variables_of
 from .letting_go import left_open
 from .mentions import EVERYTHING
 from .pickling import MAX_SECONDS, Pickling, could_not_rebuild
 from .salvaging import salvage
 from .taking import STEP_SECONDS, digest_of, pieces, python_version
-from .variables import get_shell, provided, user_variables
+from .variables import get_shell, is_a, library_class, provided, user_variables
 from .watchdog import Overdue, watchdog
 from .watching import Held, kernel_watch
 
@@ -97,14 +98,18 @@ def _allocate(size: int) -> Any:
 
 
 class _Restore:
-    def __init__(self, manifest: dict[str, Any], copy: str | None, purpose: str, is_attached: bool) -> None:
+    def __init__(
+        self, manifest: dict[str, Any], copy: str | None, purpose: str, is_attached: bool, shared: list[str]
+    ) -> None:
         self._records: list[Record] = manifest["records"]
         self._uncopied: dict[str, str] = manifest["uncopied"]
         self._lineage, self._is_attached = manifest["lineage"], is_attached
         self._copy, self._namespace, self._watch = copy, get_shell().user_ns, kernel_watch()
         self._held = self._watch.held.get(copy or "")
         self._context = rebuilding.Context(self._watch.root, purpose)
+        self._connections, self._shared = self._held.connections if self._held else None, shared
         self._arrivals: list[_Arrival] = []
+        self._partial: dict[str, str] = {}
         self._values: dict[str, Any] = {}
         self._missing: dict[str, str] = {}
         self.steps = self._run()
@@ -117,33 +122,49 @@ class _Restore:
 
     def _run(self) -> Iterator[dict[str, Any] | None]:
         """Yields None after each piece of work, and an answer when it has one for the host."""
+        self._context.handles = self._connections.still_open() if self._connections else {}
         unchanged: set[int] = set()
         if self._copy is not None:
             yield from self._find_unchanged(unchanged)
-        needed = [index for index in range(len(self._records)) if index not in unchanged]
-        yield self._ask_for(needed)
+        groups = [
+            index for index, each in enumerate(self._records) if each["names"] and index not in unchanged
+        ]
+        databases = self._connections.changed() if self._connections else []
+        dumps = [each.record for each in databases if each.record is not None]
+        yield self._ask_for([0, 1, *groups, *dumps])
         # Unpickling changes classes in place, and the restore may be interrupted.
         kernel_groups().mentions.names.update(*(each.record["names"] for each in self._arrivals))
         state, generators = self._arrivals[0].load(self._context), self._arrivals[1]
+        contents = dict(zip(dumps, self._arrivals[2 + len(groups) :]))
         sys.modules.update(self._held.modules if self._held else {})
         surroundings.prepare(state, self._context.root)
         failed: list[int] = []
-        yield from self._load(needed[2:], failed)
+        yield from self._load(groups, failed)
         self._arrivals = []
         if failed:
             yield self._ask_for(failed)
             yield from self._salvage()
-        self._bind()
+        self._bind()  # From here on nothing yields, so no other client's cell can come in between.
         remaining = self._put_process_back(state) if self._copy is not None else []
+        remaining += self._put_databases_back(databases, contents)
         self._load_again()
         with contextlib.suppress(Exception):  # The library is not installed here.
             surroundings.set_generators(state, {})
             surroundings.set_generators(state, generators.load(self._context))
-        del generators
         self._note_records()
-        reached = self._held.reached() if self._held else ()
-        uncopied = {name: why for name, why in self._uncopied.items() if name in reached}
-        yield {"missing": self._missing, "uncopied": uncopied, "remaining": remaining}
+        yield self._report(remaining)
+
+    def _report(self, remaining: list[str]) -> dict[str, Any]:
+        if self._copy is None:
+            return {"missing": {**self._partial, **self._missing}, "uncopied": {}, "remaining": []}
+        values = self._held.values if self._held else {}
+        reached = self._held.reached() if self._held and values else set()
+        # A relation is a query, which nothing changes.
+        relation = library_class("duckdb", "DuckDBPyRelation")
+        changed = {name for name in reached & values.keys() if not is_a(values[name], relation)}
+        uncopied = {name: why for name, why in self._uncopied.items() if name in changed}
+        remaining += _listing("These are not quite as they were", _with_reasons(self._partial))
+        return {"missing": self._missing, "uncopied": uncopied, "remaining": remaining}
 
     def _ask_for(self, needed: list[int]) -> dict[str, Any]:
         self._arrivals, self.filling = [_Arrival(self._records[index]) for index in needed], self._fill()
@@ -158,6 +179,9 @@ class _Restore:
                 self._missing.update(dict.fromkeys(arrival.record["names"], str(refusal)))
                 if not isinstance(refusal, _TooSlow):
                     failed.append(index)
+            if self._context.losses:
+                self._partial[arrival.record["names"][0]] = connections.lacking(self._context.losses)
+                self._context.losses = []
             yield None
 
     def _salvage(self) -> Iterator[None]:
@@ -175,6 +199,10 @@ class _Restore:
             arrival = self._arrivals.pop(0)
             with contextlib.suppress(Refusal):
                 self._found(dict(zip(arrival.record["names"], arrival.load(self._context, as_cell=True))))
+        self._bind_values()
+
+    def _bind_values(self) -> None:
+        self._values.pop(connections.DEFAULT, None)  # It became the default as it was made.
         self._namespace.update(self._values)
         self._values.clear()
 
@@ -192,6 +220,8 @@ class _Restore:
         """Variables that are still as they were stay the very same objects, and cost no transfer."""
         indexes = {tuple(record["names"]): index for index, record in enumerate(self._records)}
         copied, pickling = set().union(*indexes), Pickling(self._namespace, self._context.root)
+        if self._connections is not None and self._connections.has_open_default():
+            unchanged.add(indexes.get((connections.DEFAULT,), -1))
         for group in kernel_groups().current():
             names = [name for name in variables_of(group) if name in copied]
             if not names or tuple(names) not in indexes:
@@ -204,6 +234,8 @@ class _Restore:
                 continue
             with contextlib.suppress(Refusal, KeyError):
                 pickled = pickling.dump([self._namespace[name] for name in names])
+                if not self._context.handles.keys() >= set(map(id, pickled.handles)):
+                    raise Refusal("it holds a connection that has been closed")
                 for found, digest in zip_longest(map(digest_of, pieces(pickled, [])), wanted["digests"]):
                     if found != digest:
                         break
@@ -215,8 +247,10 @@ class _Restore:
     def _bind(self) -> None:
         namespace, held = self._namespace, self._held.values if self._held else {}
         lost = {name: why for name, why in self._uncopied.items() if name not in held}
-        namespace.update({**self._values, **held})
-        self._values.clear()
+        if self._connections is not None and self._connections.has_open_default():
+            lost.pop(connections.DEFAULT, None)
+        self._values.update(held)
+        self._bind_values()
         self._missing.update(lost)
         if self._copy is None:
             return
@@ -247,12 +281,29 @@ class _Restore:
             remaining.append(f"The working folder could not be changed back to {state['folder']}.")
         return remaining
 
+    def _put_databases_back(self, changed: list[HeldDatabase], contents: dict[int, _Arrival]) -> list[str]:
+        if self._copy is None:
+            return []
+        names = [*self._uncopied, *(name for record in self._records for name in record["names"])]
+        if connections.DEFAULT not in names:
+            connections.set_default_aside()
+        if self._held is None or self._connections is None:
+            return []
+        # Of a database that could not be copied, the report names the variables if a cell could reach them.
+        uncopied = self._held.values.keys()
+        changed = [each for each in changed if each.record is not None or not uncopied >= set(each.names)]
+        dumps = {index: arrival.load(self._context) for index, arrival in contents.items()}
+        failed = self._connections.put_back(dumps, changed, self._shared)
+        return _listing("The databases of these were not put back", _with_reasons(failed))
+
     def _note_records(self) -> None:
         """The next copy need not pickle what has just been restored."""
         if self._copy is None:
             kernel_groups().mentions.names.add(EVERYTHING)
             return
-        whole = (each for each in self._records[2:] if self._missing.keys().isdisjoint(each["names"]))
+        whole = (
+            each for each in self._records if each["names"] and self._missing.keys().isdisjoint(each["names"])
+        )
         records = {tuple(each["names"]): each for each in whole}
         for group in kernel_groups().current():
             if record := records.get(tuple(variables_of(group))):
@@ -271,6 +322,10 @@ def _rewind_files(held: Held, root: str) -> list[str]:
     return failed
 
 
+def _with_reasons(reasons: dict[str, str]) -> list[str]:
+    return [f"{name} ({reason})" for name, reason in reasons.items()]
+
+
 def _listing(title: str, names: list[str]) -> list[str]:
     """One sentence, or none if there are no names."""
     more = f", and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
@@ -284,7 +339,7 @@ def begin(transfer: str, manifest: dict[str, Any], root: str | None, **options: 
     """Start, and answer as `proceed` does.
 
     `options` has the name of the `copy`, or None to leave other variables alone, the `purpose` as `Context` has
-    it, and whether the session `is_attached` to someone else's kernel.
+    it, whether the session `is_attached` to someone else's kernel, and the paths of `shared` databases.
     """
     ours, theirs = python_version(), manifest["python"]
     if ours["bytecode"] != theirs["bytecode"] and any(record["has_code"] for record in manifest["records"]):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..workspace.wire import Refusal
+from .connections import Described
 from .pickling import MAX_SECONDS, Pickling, could_not_rebuild
 from .rebuilding import Context, reader_of
 from .variables import get_shell
@@ -95,6 +96,7 @@ def salvage(
     with watchdog.limit(MAX_SECONDS):
         values = dict(zip(names, salvager.load()))
     pickling, missing = Pickling(get_shell().user_ns, context.root), {}
+    pickling.describe = lambda handle: Described(None, {}, [])  # It has just been made, so it is whole.
     for name, value in values.items():
         try:
             pickling.dump(value, refused=salvager.broken)

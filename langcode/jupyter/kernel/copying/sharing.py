@@ -21,6 +21,7 @@ from itertools import compress
 from operator import add, not_
 from typing import Any
 
+from ..databases.reconnecting import is_handle
 from .mentions import EVERYTHING, Mentions, all_code, names_in, nested_code
 from .variables import MACHINERY, ModuleObjects, get_shell, is_a, is_importable, library_class, package_of
 
@@ -247,6 +248,8 @@ class Walk:
         )
         if kind in _SCALARS or (package != "__main__" and issubclass(kind, constants)):
             return "constant"
+        if is_handle(kind):  # Its database changes unseen.
+            return "opaque"
         if package in MACHINERY or issubclass(kind, (types.ModuleType, *_NOT_ENTERED)):
             return "machinery"
         kinds: Any

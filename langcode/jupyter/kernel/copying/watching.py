@@ -13,6 +13,7 @@ from typing import Any
 from . import open_files, settings
 from .background import Background
 from .clients import Clients
+from .connections import HeldConnections
 from .groups import kernel_groups, reach
 from .mentions import EVERYTHING, names_in
 from .patches import Patches
@@ -26,6 +27,7 @@ class Held:
     Attributes:
         values: Those that could not be copied, by name. A restore binds them again.
         files: The open files among the values that were copied.
+        connections: The databases that any variable held.
         mentioned: The names that cells have mentioned since.
         descriptors: Those that were open for writing.
         unclosed: Those that have been opened since, and that a restore could not close.
@@ -35,6 +37,7 @@ class Held:
     def __init__(self, watch: Watch, groups: list[Group]) -> None:
         self.values: dict[str, Any] = {}
         self.files: list[open_files.OpenFile] = []
+        self.connections: HeldConnections | None = None
         self.mentioned = set(kernel_groups().mentions.names)  # Those of callbacks and threads.
         self.ended: list[str] = []
         self.ids = {name: id(value) for name, value in user_variables(get_shell().user_ns).items()}
@@ -45,8 +48,8 @@ class Held:
         self._groups = list(groups)
 
     def reached(self) -> set[str]:
-        """The names of the uncopied values that cells could have changed since."""
-        return self.values.keys() & reach(self._groups, self.mentioned)
+        """The names of the variables that cells could have changed since."""
+        return reach(self._groups, self.mentioned)
 
 
 class Watch:
