@@ -43,7 +43,7 @@ class Changes:
         variables: The variables that were added, changed or removed.
         files: The same for the working folder.
         calls: The exposed functions that were called and are not read-only. Such calls cannot be undone.
-        unknown: A sentence for each thing that was not looked at, such as files that are not tracked.
+        unknown: A sentence for each thing that was not looked at, such as a value that cannot be compared.
     """
 
     variables: tuple[Change, ...] = ()

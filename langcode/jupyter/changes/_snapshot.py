@@ -50,9 +50,11 @@ async def changes_since(before: Snapshot, call: Call, session: Session | None = 
     """What has changed since the snapshot. Whatever cannot be looked at is named in `unknown`."""
     variables: list[Change] = []
     files: list[Change] = []
-    refusal, unknown = before.refusal, []
+    unknown: list[str] = []
+    refusal = before.refusal
     try:
-        variables = [] if refusal else await compare_variables(call, before.variables)
+        if not refusal:
+            variables, unknown = await compare_variables(call, before.variables)
     except SessionClosedError:
         raise
     except KernelError as error:

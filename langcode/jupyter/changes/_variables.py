@@ -13,6 +13,7 @@ Call = Callable[[str, dict[str, Any]], Awaitable[Any]]
 """Calls a kernel-side function with its arguments, as `_inject.call` does."""
 
 _SUMMARY_CHARS = 1000
+_UNKNOWN_LISTED = 10
 
 
 async def survey_variables(call: Call, code: str = "") -> Any:
@@ -20,8 +21,8 @@ async def survey_variables(call: Call, code: str = "") -> Any:
 
     Args:
         call: The way to the kernel.
-        code: What is about to run. The variables that it mentions are read whole. Of any other large value only a
-            sample is read, so a change to a few of its items may go unseen.
+        code: What is about to run. The variables that it can reach are read whole, and of any other large value
+            only a sample. Without it, every variable is read whole.
 
     Returns:
         JSON data, which can also be compared in a fork of the kernel or after a restore.
@@ -29,19 +30,28 @@ async def survey_variables(call: Call, code: str = "") -> Any:
     return await call("jupyter.kernel.changes.variables:survey", {"code": code})
 
 
-async def compare_variables(call: Call, survey: Any) -> list[Change]:
-    """List the variables that were added, changed or removed since the survey.
+async def compare_variables(call: Call, survey: Any) -> tuple[list[Change], list[str]]:
+    """List the variables that were added, changed or removed since the survey. Imports are left out.
 
-    Imports, and names that start with an underscore, are left out.
+    Returns:
+        The changes, and sentences that name the variables which the code could reach and which cannot be compared.
 
     Raises:
         KernelError: The kernel gave no usable answer.
     """
-    rows = await call("jupyter.kernel.changes.variables:compare", {"before": survey})
+    answer = await call("jupyter.kernel.changes.variables:compare", {"before": survey})
     try:
-        return [_change(*row) for row in rows]
-    except (TypeError, ValueError) as error:
+        return [_change(*row) for row in answer["changes"]], _unknown(answer["unknown"])
+    except (TypeError, ValueError, KeyError) as error:
         raise KernelError("The kernel's list of changed variables is malformed.") from error
+
+
+def _unknown(rows: list[list[object]]) -> list[str]:
+    sentences = [clip(f"`{name}` could not be compared: {reason}.", _SUMMARY_CHARS) for name, reason in rows]
+    if len(rows) > _UNKNOWN_LISTED:
+        names = ", ".join(f"`{name}`" for name, _ in rows[_UNKNOWN_LISTED:])
+        sentences[_UNKNOWN_LISTED:] = [clip(f"Nor could {names}.", _SUMMARY_CHARS)]
+    return sentences
 
 
 def _change(name: object, kind: Any, summary: object, loses_data: object) -> Change:

@@ -19,12 +19,15 @@ Measure = dict[str, Any]
 whether those are `estimated`, and for pandas the `index`'s names and type and whether it `has_labels`."""
 
 
+def table_classes() -> tuple[Any, ...]:
+    """For `is_a`: the DataFrame and the Series of pandas and of Polars."""
+    libraries, names = ("pandas", "polars"), ("DataFrame", "Series")
+    return tuple(library_class(library, name) for library in libraries for name in names)
+
+
 def is_table(value: Any) -> bool:
     """Whether the value is a pandas or Polars DataFrame or Series."""
-    kinds = (
-        library_class(library, name) for library in ("pandas", "polars") for name in ("DataFrame", "Series")
-    )
-    return is_a(value, tuple(kinds))
+    return is_a(value, table_classes())
 
 
 def is_polars(table: Any) -> bool:
@@ -47,6 +50,18 @@ def columns_of(table: Any) -> dict[str, Any]:
     for number, (name, column) in zip(range(MAX_COLUMNS), pairs):
         columns[f"{name} ({number})" if str(name) in columns else str(name)] = column
     return columns
+
+
+def metadata(table: Any) -> dict[str, Any]:
+    """What a table has beside its values and its labels, each part by its name in a summary."""
+    parts = {"name": table.name} if len(table.shape) == 1 else {}
+    if is_polars(table):
+        return parts if parts else {"column labels": table.columns}
+    # pandas 2 keeps an accessor, such as `str`, as an attribute once it has been used.
+    own = {
+        name: each for name, each in vars(table).items() if name[:1] != "_" and not hasattr(type(table), name)
+    }
+    return {**parts, "`attrs`": table.attrs, "flags": table.flags.allows_duplicate_labels, "attributes": own}
 
 
 def measure(value: Any, *, exact: bool = False) -> Measure | None:

@@ -10,8 +10,8 @@ A *handle* is a connection or a cursor of either library, or a SQLAlchemy Engine
 
 `database.py`
     `Database` has `kind`, `path`, `paths()`, `is_open()`, `version()`, `dump()`, `put_back(dump, shared=False)`,
-    `contents()` and `close()`. Keep the object with its dump: it keeps the connections alive. Before `put_back`,
-    close the connections that only the undone cells had, since they may hold locks.
+    `contents()`, `is_large()` and `close()`. Keep the object with its dump: it keeps the connections alive. Before
+    `put_back`, close the connections that only the undone cells had, since they may hold locks.
 
 `reconnecting.py`
     For a new kernel. If `is_handle(type(value))`, then `reduce(value)` is a pickle reducer. It gives

@@ -106,6 +106,10 @@ class Database(abc.ABC):
         """The real paths of its file and of those that are attached."""
 
     @abc.abstractmethod
+    def is_large(self) -> bool:
+        """Whether `contents` would take more than a second or two. Raises `Refusal`."""
+
+    @abc.abstractmethod
     def contents(self) -> dict[str, Item]:
         """What it holds, uncommitted rows included, by a label such as "table `t`". Raises `Refusal`."""
 

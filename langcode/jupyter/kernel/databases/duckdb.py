@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import sys
-import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..workspace.wire import Refusal
 from . import duckdb_rows as rows
-from .database import Database, Item, literal, paired, quoted, refusing
+from .database import Database, Item, check_size, literal, paired, quoted, refusing
 from .duckdb_rows import TEMP, Outline, run
 
 _ROWS_SERVED_AGAIN = 100_000
-
-_read: weakref.WeakKeyDictionary[Any, tuple[int, dict[str, Outline]]] = weakref.WeakKeyDictionary()
-"""What each connection held when it was last read, with the number of the last transaction then."""
-_unused_default: weakref.WeakSet[Any] = weakref.WeakSet()
-"""A closed connection that DuckDB holds as its default. It lets go of it when it needs a real one."""
+_LARGE_VALUES = 50_000_000
+_SETUP = """SELECT name, value FROM duckdb_settings() WHERE name NOT LIKE '%memory%'
+    UNION ALL SELECT database_name, path FROM duckdb_databases() ORDER BY ALL"""
 
 
 class Catalog(NamedTuple):
@@ -39,25 +37,32 @@ def library() -> Any:
 def default_connection() -> Any:
     """The connection of `duckdb.sql`, or None if nothing has used it.
 
-    DuckDB makes it for whoever asks, and has no way to tell whether it exists. So one that our first question has
-    made is closed again, and no question is asked for as long as DuckDB holds on to that.
+    DuckDB makes it for whoever asks, and has no way to tell whether it exists. So one that cannot be told from a
+    new one, and that no Python object holds, is closed again at once.
     """
-    duckdb = sys.modules.get("duckdb")
-    if not hasattr(duckdb, "default_connection") or _unused_default:
+    if not hasattr(sys.modules.get("duckdb"), "default_connection"):
         return None
     kind, ask = library().DuckDBPyConnection, library().default_connection
     if not callable(ask):  # Before DuckDB 1.2, importing made it.
         return ask
     instances = sys.getrefcount(kind)
     connection = ask()
-    if sys.getrefcount(kind) > instances:
-        with connection.cursor() as cursor, library().connect() as new, new.cursor() as new_cursor:
-            is_unused = _transaction(cursor) == _transaction(new_cursor)
-        if is_unused:
-            connection.close()
-            _unused_default.add(connection)
-            return None
+    if sys.getrefcount(kind) > instances and _is_new(connection):
+        connection.close()
+        return None
     return connection
+
+
+def _is_new(connection: Any) -> bool:
+    first_transaction, setup = _new_instance()
+    with connection.cursor() as cursor:
+        return _transaction(cursor) == first_transaction and run(cursor, _SETUP) == setup
+
+
+@functools.cache
+def _new_instance() -> tuple[int, list[Any]]:
+    with library().connect() as connection, connection.cursor() as cursor:
+        return _transaction(cursor), run(cursor, _SETUP)
 
 
 def _transaction(connection: Any) -> int:
@@ -95,7 +100,7 @@ def _real(path: str | None, kind: str) -> str | None:
     return os.path.realpath(path) if kind == "duckdb" and "://" not in path else path
 
 
-def _is_busy(connection: Any) -> bool:
+def is_busy(connection: Any) -> bool:
     """Since DuckDB 2, a connection with a half-read result runs nothing else."""
     try:
         _transaction(connection)
@@ -115,7 +120,7 @@ def using(connection: Any) -> Iterator[Any]:
         with contextlib.suppress(library().Error):
             unread = connection.fetchmany(_ROWS_SERVED_AGAIN)
     try:
-        if _is_busy(connection):
+        if is_busy(connection):
             with connection.cursor() as cursor:
                 yield cursor
         else:
@@ -126,21 +131,15 @@ def using(connection: Any) -> Iterator[Any]:
             connection.execute(f"SELECT {columns}", list(map(list, zip(*unread))))
 
 
-def _writable(connection: Any) -> list[str]:
-    return [
-        name for name, each in catalogs(connection).items() if each.kind == "duckdb" and not each.read_only
-    ]
-
-
 def outlines(connection: Any) -> dict[str, Outline]:
-    """What a connection can write to, by catalog. It is read again only if the instance has run a statement."""
-    first, second = _transaction(connection), _transaction(connection)
-    last, found = _read.get(connection, (-1, {}))
-    if first == second or first - last != second - first:
-        found = rows.outlines(connection, [*_writable(connection), TEMP])
-    if first != second:
-        _read[connection] = _transaction(connection), found
-    return found
+    """What a connection can write to, by catalog."""
+    writable = {
+        name: each
+        for name, each in catalogs(connection).items()
+        if each.kind == "duckdb" and not each.read_only
+    }
+    check_size(sum(os.path.getsize(each.path) for each in writable.values() if each.path))
+    return rows.outlines(connection, [*writable, TEMP])
 
 
 def _plain(outline: Outline) -> dict[Any, Any]:
@@ -186,6 +185,12 @@ class DuckDB(Database):
                 connections = [stack.enter_context(library().connect(self.path))]
             yield [(each, stack.enter_context(using(each))) for each in connections]
 
+    def is_large(self) -> bool:
+        query = """SELECT coalesce(sum(estimated_size * column_count), 0) FROM duckdb_tables()
+            JOIN duckdb_databases() USING (database_name) WHERE NOT readonly AND type = 'duckdb'"""
+        with refusing("it could not be read"), self._readers() as readers:
+            return any(run(reader, query)[0][0] > _LARGE_VALUES for _, reader in readers)
+
     def contents(self) -> dict[str, Item]:
         items: dict[str, Item] = {}
         with refusing("it could not be read"), self._readers() as readers:
@@ -228,7 +233,7 @@ class DuckDB(Database):
     def _put_back(self, dumped: Any, shared: bool) -> str | None:
         pairs = paired(self.connections(), dumped["connections"])
         for connection, note in pairs:
-            if hasattr(connection, "abort") and not (note and note["was_busy"]) and _is_busy(connection):
+            if hasattr(connection, "abort") and not (note and note["was_busy"]) and is_busy(connection):
                 connection.abort()
         with self._readers() as readers:
             notes = {id(connection): note for connection, note in pairs}

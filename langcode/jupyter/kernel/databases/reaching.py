@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import ast
-import asyncio
+import contextlib
 import dis
 import gc
 import sys
 import types
+import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import compress
 from typing import Any
 
-from ..copying.mentions import all_code, words_in
+from ..copying.mentions import all_code, names_in, words_in
 from ..copying.variables import MACHINERY, get_shell, is_a, library_class, package_of
 
 _NOT_ENTERED = (
     *(type(None), int, float, complex, str, bytes, bytearray, range),
-    *(types.FrameType, types.TracebackType, types.CodeType, asyncio.AbstractEventLoop),
+    *(types.FrameType, types.TracebackType, types.CodeType),
 )
 _ONLY_DATA = ("numpy", "pandas", "polars", "pyarrow")
 _SEE_EVERYTHING = {"globals", "locals", "eval", "exec", "__main__"}
@@ -33,20 +34,22 @@ class Walk:
 
     Attributes:
         found: The objects that were wanted. They are not entered.
+        seen: The ids of the objects that were found or entered.
         code: That of the functions from cells that were met.
         modules: The modules that were met. They are not entered.
-        packages: The top packages of those modules, and of the libraries' functions that were met.
+        meets_duckdb: Whether it leads to DuckDB's functions, or to a module that has imported them, and so to the
+            default connection.
     """
 
     def __init__(self, value: Any, is_wanted: Callable[[type], bool]) -> None:
         self.found: list[Any] = []
         self.code: list[types.CodeType] = []
         self.modules: list[Any] = []
-        self.packages: set[str] = set()
+        self.meets_duckdb = False
         self._is_wanted = is_wanted
         self._treatments: dict[int, str] = {}
         shell = get_shell()
-        seen = {id(sys.modules), id(getattr(shell, "user_ns", None))}
+        self.seen = seen = {id(sys.modules), id(getattr(shell, "user_ns", None))}
         level = [value]
         while level:
             kinds = {id(kind): kind for kind in _distinct_types(level)}
@@ -75,7 +78,10 @@ class Walk:
             return "wanted"
         if package in MACHINERY or package in _ONLY_DATA or package.startswith("_langcode"):
             return "skip"
-        if issubclass(kind, _NOT_ENTERED) and package != "__main__":
+        if (
+            issubclass(kind, (*_NOT_ENTERED, library_class("asyncio", "AbstractEventLoop")))
+            and package != "__main__"
+        ):
             return "skip"
         if issubclass(kind, (type, types.FunctionType, types.ModuleType, weakref.ref, _cursor_class())):
             return "special"
@@ -94,27 +100,27 @@ class Walk:
             return [weakref.ref.__call__(value)]
         if is_a(value, types.ModuleType):
             self.modules.append(value)
-            self.packages.add(
-                str(object.__getattribute__(value, "__dict__").get("__name__")).partition(".")[0]
-            )
+            self._meet(object.__getattribute__(value, "__dict__").values())
             return []
         if is_a(value, type):
             return [*vars(value).values(), *value.__bases__] if package_of(value) == "__main__" else []
         if type(value) is not types.FunctionType:
-            self.packages.add(str(getattr(value, "__module__", "")).partition(".")[0])
+            self.meets_duckdb |= "duckdb" in str(getattr(value, "__module__", ""))
             return [getattr(value, "__self__", None)]
         home = str(value.__globals__.get("__name__", "__main__"))
         if home.startswith("_langcode"):  # An exposed function, whose channel is the kernel's own.
             return []
         if home == "__main__":
             self.code.append(value.__code__)
-        self.packages.add(home.partition(".")[0])
+        else:
+            self._meet(value.__globals__.values())
         return [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
 
-    @property
-    def meets_duckdb(self) -> bool:
-        """Whether the value leads to DuckDB's module or its functions, and so to its default connection."""
-        return not self.packages.isdisjoint({"duckdb", "_duckdb"})
+    def _meet(self, members: Iterable[Any]) -> None:
+        """Look for DuckDB among a module's members."""
+        if duckdb := sys.modules.get("duckdb"):
+            ways_in = [duckdb, *(getattr(duckdb, name, duckdb) for name in ("sql", "execute", "query"))]
+            self.meets_duckdb |= not set(map(id, ways_in)).isdisjoint(map(id, members))
 
 
 def _cursor_class() -> Any:
@@ -128,18 +134,39 @@ def _distinct_types(values: list[Any]) -> Any:
         return map(type, values)
 
 
-def compiled(source: str) -> types.CodeType | None:
-    """A cell's code, with its magics as calls. None if it is not valid, in which case none of it will run."""
-    shell = get_shell()
-    try:
-        source = shell.transform_cell(source) if shell is not None else source
-        code: types.CodeType = compile(source, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
-    except (SyntaxError, ValueError):
-        return None
-    return code
+def reach(
+    namespace: dict[str, Any], source: str, is_wanted: Callable[[type], bool]
+) -> tuple[dict[str, Walk], set[str]]:
+    """A walk of each variable that a cell reads, or that is read by a cell's function or class that it reaches.
+
+    The words in all that code come with them, its attributes and strings included.
+    """
+    pending = _statements(source)
+    walks: dict[str, Walk] = {}
+    words: set[str] = set()
+    while pending:
+        code = pending.pop()
+        words |= names_in(code)
+        for name in _variables_read(code, namespace) - walks.keys():
+            walks[name] = Walk(namespace[name], is_wanted)
+            pending += walks[name].code
+    return walks, words
 
 
-def variables_read(code: types.CodeType, namespace: dict[str, Any]) -> set[str]:
+def _statements(source: str) -> list[types.CodeType]:
+    """A cell's code, with its magics as calls. IPython compiles a statement only when those before it have run."""
+    shell, compiled = get_shell(), []
+    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for statement in ast.parse(shell.transform_cell(source) if shell else source).body:
+            module = ast.Module([statement], [])
+            compiled.append(
+                compile(module, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+            )
+    return compiled
+
+
+def _variables_read(code: types.CodeType, namespace: dict[str, Any]) -> set[str]:
     """The names in the namespace that code could read. Its attributes, comments and plain strings do not count."""
     instructions = [each for inner in all_code(code) for each in dis.get_instructions(inner)]
     reads = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS", "IMPORT_NAME")

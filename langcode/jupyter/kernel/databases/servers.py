@@ -6,11 +6,10 @@ import socket
 import sys
 from typing import Any
 
-from ..copying.mentions import names_in
 from ..copying.variables import is_a, library_class, package_of
 from . import alchemy, duckdb
 from .finding import DEFAULT, is_connection
-from .reaching import Walk, compiled, variables_read
+from .reaching import Walk, reach
 
 _CLIENTS = (
     ("redis", "Redis"),
@@ -34,18 +33,7 @@ def named(namespace: dict[str, Any], code: str) -> list[str]:
 
     It reaches those that it reads, and those that are read by the cells' functions and classes that it reaches.
     """
-    cell = compiled(code)
-    pending = [cell] if cell else []
-    reached: set[str] = set()
-    words: set[str] = set()
-    walks: dict[str, Walk] = {}
-    while pending:
-        current = pending.pop()
-        words |= names_in(current)
-        for name in variables_read(current, namespace) - reached:
-            reached.add(name)
-            walks[name] = Walk(namespace[name], _may_be_remote)
-            pending += walks[name].code
+    walks, words = reach(namespace, code, _may_be_remote)
     names = {name for name, walk in walks.items() if any(map(_is_remote, _candidates(walk, words)))}
     if DEFAULT in words or any(walk.meets_duckdb for walk in walks.values()):
         default = duckdb.default_connection()

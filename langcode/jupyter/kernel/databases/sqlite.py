@@ -22,6 +22,7 @@ from .database import Database, Item, paired, quoted, refusing
 from .sqlite_rows import library, pragma, run, schemas
 
 _WAIT_SECONDS = 2.0
+_LARGE_BYTES = 64 << 20
 
 Note = dict[str, Any]
 """Of one connection: its `id`, its `schemas`, the images of the `private` ones, its `savepoint`, the images of files as
@@ -91,6 +92,16 @@ class SQLite(Database):
     def paths(self) -> list[str]:
         attached = [path for each in self.connections() for path in schemas(each).values()]
         return [path for path in dict.fromkeys([self.path, *attached]) if path]
+
+    def is_large(self) -> bool:
+        with refusing("it could not be read"):
+            size = sum(os.path.getsize(path) for path in self.paths() if os.path.exists(path))
+            for each in self.connections():
+                private = (schema for schema, path in schemas(each).items() if path is None)
+                size += sum(
+                    pragma(each, "page_count", name) * pragma(each, "page_size", name) for name in private
+                )
+        return size > _LARGE_BYTES
 
     def contents(self) -> dict[str, Item]:
         items: dict[str, Item] = {}
