@@ -128,7 +128,10 @@ big = pd.DataFrame({{'a': np.arange(3e6), 's': 'x', 'c': pd.Categorical(['u']).r
 odd = pd.DataFrame([[[1], None, pd.Timestamp(0, tz='UTC')]], columns=['a', 'a', 0]).set_index(0, append=True)
 nested = {{'frames': [orders, pl.DataFrame({{'l': [[1]]}})], 'empty': np.ones((0, 2)), 'one': np.array(1)}}
 """
-    assert changes(first, setup, "point, red, log, thread, lock, database, numbers, pattern, big.a.sum(), odd, nested, rng, Colour(1)") == []
+    code = (
+        "point, red, log, thread, lock, database, numbers, pattern, big.a.sum(), odd, nested, rng, Colour(1)"
+    )
+    assert changes(first, setup, code) == []
     code = "counts['a'] += 1; rng.random(); odd.iloc[0, 0].append(2); nested['one'][()] = 2; point.x = 2"
     assert [line.partition(":")[0] for line in changes(first, "", code)] == [
         "point",

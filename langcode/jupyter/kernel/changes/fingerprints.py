@@ -196,7 +196,8 @@ class Fingerprint:
             if str(column.dtype) == "Object":
                 return self._of(column.to_list())
             return int(column.to_frame("values").with_row_index().hash_rows().sum()) & 0xFFFFFFFF
-        values, content = column.array, None
+        values = column.array
+        content: Any = None
         if str(column.dtype) == "category":
             content = values.codes, self._column(values.categories), values.ordered
         elif hasattr(values, "asi8"):

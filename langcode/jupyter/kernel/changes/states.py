@@ -20,7 +20,13 @@ from ..copying.variables import MACHINERY, is_a, library_class, package_of
 from ..databases import alchemy, duckdb, sqlite
 
 _HEAP_TYPE = 1 << 9
-_VIEWS = (types.CellType, types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (
+    types.CellType,
+    types.MappingProxyType,
+    type({}.keys()),
+    type({}.values()),
+    type({}.items()),
+)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 

@@ -182,9 +182,13 @@ def _drop(connection: Any, catalog: str, keys: list[Key]) -> None:
 
 
 def rewrite(connection: Any, catalog: str, have: Outline, source: str | None) -> None:
-    """Make a catalog hold what an attached image does, or nothing, in the caller's transaction."""
+    """Make a catalog hold what an attached image does, or nothing, in the transaction of a spare cursor."""
     _drop(connection, catalog, list(have))
     if source is not None:
+        # DuckDB copies a table before the macros that its defaults call, so it must find those in the image.
+        run(
+            connection, f"SET search_path = {literal(quoted(catalog, 'main') + ',' + quoted(source, 'main'))}"
+        )
         _copy(connection, source, catalog)
 
 

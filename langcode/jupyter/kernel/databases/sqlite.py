@@ -22,11 +22,13 @@ from .database import Database, Item, paired, quoted, refusing
 from .sqlite_rows import library, pragma, run, schemas
 
 _WAIT_SECONDS = 2.0
+_BUSY_OR_LOCKED = (5, 6)
 _LARGE_BYTES = 64 << 20
 
 Note = dict[str, Any]
-"""Of one connection: its `id`, its `schemas`, the images of the `private` ones, its `savepoint`, the images of files as
-they are `pending` in its transaction, its number of `changes`, and by path the `counters` of each file."""
+"""Of one connection: its `id` and `schemas`, the images of the `private` ones and whether they have `uncommitted`
+rows, its `savepoint`, the images of files as they are `pending` in its transaction, its number of `changes`, and
+by path the `counters` of each file."""
 
 
 def address(path: str, mode: str) -> str:
@@ -69,6 +71,21 @@ def _setting(connection: Any, name: str, value: int) -> Iterator[None]:
 def _roll_back(connection: Any) -> None:
     if connection.in_transaction:
         run(connection, "ROLLBACK")
+
+
+def _has_uncommitted(connection: Any, schema: str) -> bool:
+    """Whether a transaction has written to a schema. Only a backup tells, by saying that it would have to wait."""
+
+    def stop(status: int, *_: int) -> None:
+        raise InterruptedError(status)
+
+    if connection.in_transaction:
+        with rows.opened(b"") as scratch:
+            try:
+                library().Connection.backup(connection, scratch, pages=1, progress=stop, name=schema)
+            except InterruptedError as stopped:
+                return stopped.args[0] in _BUSY_OR_LOCKED
+    return False
 
 
 def _counters(connection: Any, schema: str) -> tuple[int, int]:
@@ -143,10 +160,8 @@ class SQLite(Database):
         committed = {path: self._committed(path) for path in self.paths()} if files else {}
         for connection in connections:
             for schema, path in schemas(connection).items():
-                if connection.in_transaction and path is not None and path in committed:
-                    content = committed[path]
-                    if content is None or rows.differs(connection, schema, content):
-                        notes[id(connection)]["pending"][schema] = rows.image(connection, schema)
+                if path in committed and _has_uncommitted(connection, schema):
+                    notes[id(connection)]["pending"][schema] = rows.image(connection, schema)
         return {"files": committed, "connections": notes}
 
     def _committed(self, path: str) -> bytes | None:
@@ -198,6 +213,9 @@ def _note(connection: Any) -> Note:
         "changes": connection.total_changes,
         "counters": {path: _counters(connection, schema) for schema, path in listed.items() if path},
         "private": {schema: rows.image(connection, schema) for schema, path in listed.items() if not path},
+        "uncommitted": any(
+            _has_uncommitted(connection, schema) for schema, path in listed.items() if not path
+        ),
         "pending": {},
     }
 
@@ -265,7 +283,7 @@ def _write(pairs: list[Any], idle: list[Any], files: dict[str, bytes], shared: b
             if left and note["pending"]:
                 return f"another connection has committed to {left[0]}, so an open transaction stays ended"
             _begin_again(connection, note)
-            if any(note["private"].values()):
+            if note["uncommitted"]:
                 reason = "its rows are back, but those that had not been committed now are"
     return reason
 
