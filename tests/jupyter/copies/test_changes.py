@@ -286,6 +286,9 @@ def test_databases_that_are_replaced_large_or_used_by_a_library(first):
         "import sqlite3, duckdb, types; db = sqlite3.connect(':memory:'); db.execute('create table t(a)');"
     )
     assert changes(first, setup, "db = sqlite3.connect(':memory:')") == ["db: table `t` removed"]
+    assert changes(first, "cursor = db.cursor()", "cursor.execute('select 1').fetchall()") == []
+    (line,) = changes(first, "cursor.execute('values (1), (2), (3)')", "cursor.fetchone()")
+    assert line.startswith("`cursor` could not be compared: it holds a half-read cursor")
     setup = "db = sqlite3.connect('large.db'); db.execute('create table t as select 1 a, zeroblob(7e7) b');"
     assert changes(first, setup, "db.execute('select a from t').fetchall();") == []
     assert changes(first, "", "db.executescript('drop table t');") == [

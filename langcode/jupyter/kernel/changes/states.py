@@ -137,8 +137,8 @@ class States:
                 return ["closed"]
             return [value.row_factory, value.text_factory, value.isolation_level, value.in_transaction]
         if is_a(value, library_class("sqlite3", "Cursor")):
-            if value.description is not None:
-                raise Opaque("a cursor, which does not show how many of its rows have been fetched")
+            if sqlite.is_half_read(value):
+                raise Opaque("a half-read cursor, which does not show how far it has got")
             return [value.connection]
         if is_a(value, library_class("sqlite3", "Row")):
             return [value.keys(), tuple(value)]

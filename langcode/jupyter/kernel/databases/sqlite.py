@@ -56,6 +56,15 @@ def is_read_only(connection: Any, schema: str = "main") -> bool:
     return False
 
 
+def is_half_read(cursor: Any) -> bool:
+    """A cursor lets go of its statement with the last row. Before Python 3.11 that cannot be seen."""
+    if cursor.description is None:
+        return False
+    return sys.version_info < (3, 11) or any(
+        type(each).__name__ == "Statement" for each in gc.get_referents(cursor)
+    )
+
+
 @contextlib.contextmanager
 def _setting(connection: Any, name: str, value: int) -> Iterator[None]:
     before = pragma(connection, name)
