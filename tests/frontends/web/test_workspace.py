@@ -62,14 +62,16 @@ def test_a_file_that_cannot_be_moved_says_why_and_harms_nothing(client, session,
 
 def test_restore_takes_back_a_cells_files_and_leaves_an_upload(client, session):
     session.run("import sqlite3; db = sqlite3.connect('open.db'); db.execute('create table t (n)'); x = 1")
+    session.run("steps = (n for n in [1])")
     assert session.post("checkpoints", exact=True).status_code == 409
     saved = session.post("checkpoints").json()
-    assert (saved["exact"], list(saved["uncopied"])) == (False, ["db"])
+    assert (saved["exact"], list(saved["uncopied"])) == (False, ["steps"])
     finished = session.run("x = 2; open('made', 'w').close()", changes=True)[-1]
     assert names(finished["changes"]) == {"x": "changed", "made": "added"}
+    session.run("next(steps)")
     client.put(f"{session.path}/files/mine", content="x")
     session.post(f"checkpoints/{saved['checkpoint']}/restore")
-    assert list(session.history()[-1]["uncopied"]) == ["db"]
+    assert list(session.history()[-1]["uncopied"]) == ["steps"]
     assert session.value("import os; x, sorted(os.listdir())") == "(1, ['mine', 'open.db'])"
 
 

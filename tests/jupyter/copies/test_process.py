@@ -48,15 +48,41 @@ def test_a_library_that_the_cell_imports_keeps_its_own_settings_and_loses_the_ce
     )
 
 
-def test_the_environment_and_options_reach_a_new_kernel_and_lost_patches_are_named(jupyter, copier):
-    run(jupyter, "import decimal, json, os; os.environ['SET'] = '1'; decimal.getcontext().prec = 3")
+def test_settings_and_changes_to_modules_reach_a_new_kernel_or_are_named(jupyter, copier):
+    run(
+        jupyter,
+        """
+        import decimal, json, os, threading
+        os.environ['SET'] = '1'; decimal.getcontext().prec = 3
+        json.before_first_copy = lambda: rate; json.decoder.BACKSLASH['q'] = rate = 2
+        """,
+    )
+    copier.take(jupyter, hold=False)
+    run(jupyter, "del json.dump")
     plain = copier.take(jupyter, hold=False)
-    run(jupyter, "json.extra = 1")
-    patched = copier.take(jupyter, hold=False)
+    run(jupyter, "json.lock = threading.Lock()")
+    run(
+        jupyter,
+        "threading.Thread(target=lambda: threading.Event().wait(), name='poller', daemon=True).start()",
+    )
+    lossy = copier.take(jupyter, hold=False)
     jupyter.restart()
     assert copier.report(jupyter, plain).complete
     assert run(jupyter, "os.environ['SET'], decimal.getcontext().prec") == "('1', 3)"
-    assert "json.extra" in str(copier.report(jupyter, patched))
+    shown = run(jupyter, "json.before_first_copy(), json.decoder.BACKSLASH['q'], hasattr(json, 'dump')")
+    assert shown == "(2, 2, False)"
+    assert copier.report(jupyter, lossy).remaining == (
+        "These are lost in the new kernel: json.lock, the thread 'poller'.",
+    )
+
+
+def test_a_commit_has_the_settings_of_a_cell_that_ruled_out_a_fork(jupyter):
+    with jupyter.preview(
+        "import json, os; json.tag = os.environ['SET'] = '1'; out = open('out', 'w')"
+    ) as preview:
+        assert preview.report.complete
+        assert preview.commit().remaining == ()
+    assert run(jupyter, "json.tag, os.environ['SET']") == "('1', '1')"
 
 
 @pytest.mark.parametrize(
@@ -87,9 +113,9 @@ def test_changes_to_modules_and_their_classes_go_back_and_forward(first, copier,
 
 def test_a_change_to_a_module_whose_earlier_value_is_not_known_is_named(jupyter, copier):
     copy = copier.take(jupyter)
-    run(jupyter, "if True:\n    import colorsys\n    colorsys.ONE_THIRD = 3")
+    run(jupyter, "if True:\n    import tabnanny\n    tabnanny.verbose = 3")
     assert copier.report(jupyter, copy).remaining == (
-        "These changes to modules were not undone: colorsys.ONE_THIRD.",
+        "These changes to modules were not undone: tabnanny.verbose.",
     )
 
 
@@ -107,7 +133,8 @@ def test_only_uncopied_values_that_cells_could_reach_are_reported(first, copier)
         first,
         """
         import socket
-        untouched, named = (n for n in [1]), (n for n in [2])
+        untouched = (n for n in [1])
+        named = (n for n in [2])
         through_function, inner = (n for n in [3]), (n for n in [4])
         link, rows = socket.socket(), []
         def step(): next(through_function)

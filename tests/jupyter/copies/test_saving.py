@@ -117,6 +117,18 @@ def test_version_1_of_code_opens_in_the_python_that_wrote_it(first):
     assert run(first, "rate = 5\nbox.area(), count(), count(), fib(20)") == "(10, 1, 2, 6765)"
 
 
+def test_version_2_opens(first):
+    assert first.load(FIXTURES / "data-v2.state") == {}
+    run(first, "import duckdb; prices['b'] = 2")
+    rows = "cursor.execute('select n from t').fetchall(), duckdb.sql('from t').fetchall()"
+    shown = run(first, f"list(keys), tagged.source, cursor.connection is db, {rows}")
+    assert shown == "(['a', 'b'], 'x', True, [(1,)], [(2,)])"
+    run(first, "duckdb.close()")
+    if first.evaluate("list(__import__('sys').version_info[:2])") == [3, 11]:
+        assert first.load(FIXTURES / "code-v2.state") == {}
+        assert run(first, "type(items) is Guarded, items, items.owner") == "(True, [1], 'me')"
+
+
 def test_data_alone_loads_in_another_python(first, second, tmp_path):
     run(first, "import json; rows = [1]")
     first.save(tmp_path / "a.state")

@@ -10,6 +10,7 @@ import re
 import sys
 import threading
 import time
+import traceback
 import weakref
 from importlib import import_module
 from typing import Any
@@ -69,11 +70,8 @@ class Background:
         deadline = time.monotonic() + _SETTLE_SECONDS
         while (threads := self._new_threads()) and time.monotonic() < deadline:
             time.sleep(0.005)
-        return [
-            *(f"the thread {thread.name!r}" for thread in threads),
-            *(f"the task {task.get_coro().__name__!r}" for task in _tasks() if task not in self._tasks),
-            *(f"the process {process.pid}" for process in self._new_processes()),
-        ]
+        described = _describe(threads, [task for task in _tasks() if task not in self._tasks])
+        return described + [f"the process {process.pid}" for process in self._new_processes()]
 
     def _new_threads(self) -> list[threading.Thread]:
         return [each for each in threading.enumerate() if each not in self._threads and not _is_helper(each)]
@@ -97,6 +95,24 @@ class Background:
         if older is not None and (_has_our_mark(older) or _is_in_our_session(older)):
             return False
         return bool(_has_our_mark(process.pid)) or _is_in_our_session(process.pid)
+
+
+def running_cell_code() -> list[str]:
+    """The threads and tasks that are running a function from a cell."""
+    namespace, stacks = get_shell().user_ns, sys._current_frames()
+    threads = [
+        thread
+        for thread in threading.enumerate()
+        if thread is not threading.current_thread()
+        and thread.ident in stacks
+        and any(frame.f_globals is namespace for frame, _ in traceback.walk_stack(stacks[thread.ident]))
+    ]
+    return _describe(threads, _tasks())
+
+
+def _describe(threads: list[threading.Thread], tasks: list[Any]) -> list[str]:
+    names = (f"the thread {thread.name!r}" for thread in threads)
+    return [*names, *(f"the task {task.get_coro().__name__!r}" for task in tasks)]
 
 
 def _psutil() -> Any:

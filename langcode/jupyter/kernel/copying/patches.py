@@ -6,11 +6,12 @@ statement names are watched, and only in the modules and classes that it names.
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import dis
 import sys
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .mentions import all_code, names_in
 from .variables import is_a, is_importable
@@ -30,6 +31,19 @@ _LEFT_ALONE = {
 _ABSENT, _UNKNOWN = object(), object()
 
 
+class Patch(NamedTuple):
+    """A change to one attribute, which another kernel can make too.
+
+    Attributes:
+        action: "set", "delete", or "fill" for a collection whose content is to be that of `value`.
+    """
+
+    owner: Any
+    name: str
+    action: str
+    value: Any = None
+
+
 class Patches:
     """Hears each statement before it runs, and remembers what every change replaced."""
 
@@ -37,7 +51,8 @@ class Patches:
         self._namespace = namespace
         self._watched: dict[Key, tuple[Any, Any]] = {}
         """The module, class or collection, and the value or content from before any cell changed it."""
-        self._collections: dict[Key, str] = {}
+        self._collections: dict[Key, tuple[Any, str]] = {}
+        """Where each watched collection was found."""
         self._names: set[str] = set()
         self._stored: set[str] = set()
         self._before: list[tuple[Any, dict[str, Any]]] = []
@@ -47,7 +62,9 @@ class Patches:
         """Note the state of whatever the statement names, itself or through the functions of cells."""
         self.settle()
         self._names, self._stored, owners = self._follow(code)
-        self._watch_collections(owners)
+        for owner in owners:
+            for name in self._names & vars(owner).keys():
+                self._watch_collection(owner, name)
         if self._stored or self._names & _SETTERS:
             self._before = [(owner, dict(vars(owner))) for owner in owners]
             self._unloaded = [name for name in self._names if name not in sys.modules]
@@ -57,7 +74,10 @@ class Patches:
         before, unloaded, self._before, self._unloaded = self._before, self._unloaded, [], []
         for owner, old in before:
             now = dict(vars(owner))
-            for name in {*old, *now} if self._names & _SETTERS else self._stored:
+            names = set(self._stored)
+            if self._names & _SETTERS:
+                names.update(name for name in {*old, *now} if name[:1] != "_" or name in self._names)
+            for name in names:
                 if now.get(name, _ABSENT) is not old.get(name, _ABSENT) and _is_watchable(owner, name):
                     self._watched.setdefault((id(owner), name), (owner, old.get(name, _ABSENT)))
         for module in filter(None, map(sys.modules.get, unloaded)):  # One statement imported and changed it.
@@ -72,10 +92,46 @@ class Patches:
             for key, (owner, _) in self._watched.items()
         }
 
-    def changed(self) -> list[str]:
-        """The names of all that cells have changed."""
-        present = self.read()
-        return [self._name(key) for key in present if not _is_same(key, present[key], self._watched[key][1])]
+    def recall(self, source: str) -> None:
+        """Watch what a cell that ran unheard plainly assigns to, as in `config.RATE = 2`."""
+        for node in ast.walk(ast.parse(source)):
+            if not isinstance(node, (ast.Attribute, ast.Subscript)) or isinstance(node.ctx, ast.Load):
+                continue
+            attribute = node.value if isinstance(node, ast.Subscript) else node
+            if not isinstance(attribute, ast.Attribute) or not self._is_owner(
+                owner := self._find(attribute.value)
+            ):
+                continue
+            if attribute is not node:
+                self._watch_collection(owner, attribute.attr, is_changed=True)
+            elif _is_watchable(owner, attribute.attr):
+                self._watched.setdefault((id(owner), attribute.attr), (owner, _UNKNOWN))
+
+    def changed(self) -> dict[str, Patch]:
+        """All that cells have changed, by name."""
+        patches = {}
+        for key, value in self.read().items():
+            owner, original = self._watched[key]
+            if original is not _UNKNOWN and _is_same(key, value, original):
+                continue
+            if not key[1]:
+                patches[self._name(key)] = Patch(*self._collections[key], "fill", value)
+            elif value is _ABSENT:
+                patches[self._name(key)] = Patch(owner, key[1], "delete")
+            else:
+                patches[self._name(key)] = Patch(owner, key[1], "set", value)
+        return patches
+
+    def apply(self, patch: Patch) -> bool:
+        """Make a change that was made in another kernel. Says whether that worked."""
+        owner, name = patch.owner, patch.name
+        present = vars(owner).get(name, _ABSENT)
+        if patch.action == "fill":
+            self._watch_collection(owner, name)
+            return _put(present, "", patch.value)
+        self._watched.setdefault((id(owner), name), (owner, present))
+        value = _ABSENT if patch.action == "delete" else patch.value
+        return value is present or _put(owner, name, value)
 
     def write(self, state: dict[Key, Any]) -> list[str]:
         """Go to what `read` gave. Returns the names of the attributes that could not be put back."""
@@ -88,7 +144,20 @@ class Patches:
         return failed
 
     def _name(self, key: Key) -> str:
-        return self._collections.get(key) or f"{self._watched[key][0].__name__}.{key[1]}"
+        owner, name = self._collections.get(key) or (self._watched[key][0], key[1])
+        return f"{owner.__name__}.{name}"
+
+    def _is_owner(self, value: Any) -> bool:
+        """The classes of cells are variables, and so is all that `__main__` has."""
+        if is_a(value, type):
+            return is_importable(value)
+        return is_a(value, ModuleType) and vars(value) is not self._namespace
+
+    def _find(self, node: ast.expr) -> Any:
+        """What a dotted name stands for, as far as that can be told without running anything."""
+        if isinstance(node, ast.Attribute) and self._is_owner(owner := self._find(node.value)):
+            return vars(owner).get(node.attr)
+        return self._namespace.get(node.id) if isinstance(node, ast.Name) else None
 
     def _follow(self, code: CodeType) -> tuple[set[str], set[str], list[Any]]:
         """The names that the code mentions, the attributes that it stores, and the modules and classes it names."""
@@ -109,7 +178,7 @@ class Patches:
                     if value.__globals__ is self._namespace:
                         pending.append(value.__code__)
                 elif is_a(value, (ModuleType, type)):
-                    if vars(value) is not self._namespace and (not is_a(value, type) or is_importable(value)):
+                    if self._is_owner(value):
                         owners.append(value)
                     level += map(vars(value).get, {*names, "__init__"})
                 elif type(value).__module__ == "__main__":
@@ -119,14 +188,12 @@ class Patches:
                 owners = []
         return names, stored, owners
 
-    def _watch_collections(self, owners: list[Any]) -> None:
-        for owner in owners:
-            for name in self._names & vars(owner).keys():
-                value = vars(owner)[name]
-                is_public = type(value) in _COLLECTIONS and not name.startswith("_")
-                if is_public and (key := (id(value), "")) not in self._watched and _is_watchable(owner, name):
-                    self._watched[key] = value, value.copy()
-                    self._collections[key] = f"{owner.__name__}.{name}"
+    def _watch_collection(self, owner: Any, name: str, *, is_changed: bool = False) -> None:
+        value: Any = vars(owner).get(name)
+        is_public = type(value) in _COLLECTIONS and not name.startswith("_")
+        if is_public and (key := (id(value), "")) not in self._watched and _is_watchable(owner, name):
+            self._watched[key] = value, _UNKNOWN if is_changed else value.copy()
+            self._collections[key] = owner, name
 
 
 def _stored_in(code: CodeType) -> set[str]:

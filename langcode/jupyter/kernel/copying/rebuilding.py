@@ -105,7 +105,7 @@ def fill_collection(target: Any, state: tuple[Any, list[Any], dict[str, Any]]) -
 def make_class(context: Context, name: str, digest: str, bases: Any, make: Any, arguments: Any) -> Any:
     """A load uses the session's own class if it has the same definition, so that old and new objects are alike."""
     first, *rest = name.split(".")
-    own = get_shell().user_ns.get(first) if context.purpose == "load" else None
+    own = get_shell().user_ns.get(first) if context.purpose in ("load", "trial") else None
     for part in rest:
         own = getattr(own, part, None)
     is_candidate = is_a(own, type) and own.__module__ == "__main__" and getattr(own, "__bases__", ()) == bases

@@ -17,7 +17,7 @@ from itertools import zip_longest
 from typing import Any
 
 from ..workspace.wire import Refusal
-from . import connections, host_file, open_files, rebuilding, settings, surroundings
+from . import connections, host_file, open_files, rebuilding, surroundings
 from .connections import HeldDatabase
 from .groups import kernel_groups, variables_of
 from .letting_go import left_open
@@ -267,8 +267,7 @@ class _Restore:
         held, root = self._held, self._context.root
         self._watch.clients.inherited = self._lineage
         if held is None:
-            lost = [*settings.unpack(state["settings"]), *state["patches"]]
-            remaining = _listing("These changes to modules are lost in the new kernel", lost)
+            remaining = _listing("These are lost in the new kernel", self._watch.unpack(state, self._context))
         else:
             remaining = [
                 *_listing("These changes to modules were not undone", self._watch.go_back(held)),

@@ -19,7 +19,7 @@ from typing import Any
 
 from ..databases import duckdb
 from ..workspace.wire import CHUNK_BYTES, Refusal
-from . import connections, host_file, open_files, settings, surroundings
+from . import connections, host_file, open_files, surroundings
 from .groups import kernel_groups, variables_of
 from .pickling import Pickled, Pickling
 from .sharing import Group
@@ -142,7 +142,7 @@ class _Copy:
         watch, groups = self._watch, kernel_groups().current()
         lineage, state = watch.clients.lineage(), surroundings.capture(watch.root)
         if self._known is not None:  # The environment has secrets, which must not get into a saved state.
-            state.update(settings=settings.pack(settings.read()), patches=watch.patches.changed())
+            state.update(watch.pack(self._pickling))
             open_files.flush_all()
         held = None if self._name is None else Held(watch, groups)
         for each in (state, surroundings.capture_generators()):

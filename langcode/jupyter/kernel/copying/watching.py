@@ -10,15 +10,20 @@ import sys
 from types import CodeType
 from typing import Any
 
-from . import open_files, settings
-from .background import Background
+from ..workspace.wire import Refusal
+from . import open_files, rebuilding, settings
+from .background import Background, running_cell_code
 from .clients import Clients
 from .connections import HeldConnections
 from .groups import kernel_groups, reach
 from .mentions import EVERYTHING, names_in
-from .patches import Patches
+from .patches import Patch, Patches
+from .pickling import Pickling
 from .sharing import Group
 from .variables import get_shell, session_folder, user_variables
+
+_PATCH_BYTES = 1 << 20
+"""Every copy pickles each changed attribute of a module again, so it takes along only small ones."""
 
 
 class Held:
@@ -68,6 +73,9 @@ class Watch:
         self._first_settings = settings.read()
         """Each library's, from just after its import. They apply to a copy from before that."""
         self._before_import: tuple[settings.Settings, set[str]] | None = None
+        for source in shell.history_manager.input_hist_parsed:
+            with contextlib.suppress(Exception):  # A cell need not be valid Python.
+                self.patches.recall(source)
         mentions.on_code.append(self._hear)
         mentions.on_request_end.append(self._settle)
 
@@ -82,6 +90,34 @@ class Watch:
         modules = dict(sys.modules)
         tops = tuple(f"{name}." for name in modules if "." not in name and self._is_own(name, modules[name]))
         return {name: module for name, module in modules.items() if f"{name}.".startswith(tops)}
+
+    def pack(self, pickling: Pickling) -> dict[str, Any]:
+        """What another kernel needs to be like this one, apart from the variables. It has the environment."""
+        patches = {}
+        for name, patch in self.patches.changed().items():
+            patches[name] = b""  # `unpack` names what is left like this.
+            with contextlib.suppress(Refusal):
+                pickled = pickling.dump(tuple(patch))
+                stream, *buffers = pickled.parts
+                if not (buffers or pickled.files or pickled.handles) and sum(map(len, stream)) < _PATCH_BYTES:
+                    patches[name] = b"".join(stream)
+        return {
+            "settings": settings.pack(settings.read()),
+            "patches": patches,
+            "running": running_cell_code(),
+        }
+
+    def unpack(self, packed: dict[str, Any], context: rebuilding.Context) -> list[str]:
+        """Take over what another kernel has packed. Returns the names of what is lost."""
+        lost = settings.unpack(packed["settings"])
+        for name, pickled in packed["patches"].items():
+            try:
+                is_made = self.patches.apply(Patch(*rebuilding.load([pickled], [], context)))
+            except Exception:
+                is_made = False
+            if not is_made:
+                lost.append(name)
+        return [*lost, *packed["running"]]
 
     def go_back(self, held: Held) -> list[str]:
         """Put modules and settings back. Returns the names of what could not be."""
