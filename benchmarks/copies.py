@@ -100,7 +100,7 @@ def trivial_cell(setup):
 
 def space(frame):
     with session(frame) as (jupyter, _):
-        store, points, sizes = jupyter._session._copies.store, [], []
+        store, points, sizes = jupyter._session.checkpoints.copies.store, [], []
         for number in range(100):
             run(jupyter, f"n = {number}")
             points.append(jupyter.checkpoint(exact=False))

@@ -18,6 +18,12 @@ os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "true"  # Or importing DSPy fetches
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _journals_apart(tmp_path_factory):
+    """Journals and kept files would otherwise go to the developer's own folder."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture
 def anyio_backend():
     return "asyncio"

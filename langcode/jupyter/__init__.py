@@ -16,7 +16,7 @@ from langcode.jupyter._report import RestoreReport
 from langcode.jupyter._sandbox import Sandbox
 from langcode.jupyter._server import JupyterServer
 from langcode.jupyter.changes._records import Change, Changes
-from langcode.jupyter.checkpoints.folder import FileTracking
+from langcode.jupyter.checkpoints.files import FileTracking
 from langcode.jupyter.client import AsyncJupyter, Jupyter
 from langcode.jupyter.client._cell_stream import AsyncCellStream, CellStream, EventHandler
 from langcode.jupyter.client._checkpoint import Checkpoint

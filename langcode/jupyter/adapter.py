@@ -34,6 +34,8 @@ from langcode.jupyter.client._handle import Handle
 from langcode.jupyter.output._events import ExecutionEvent, ExecutionResult
 from langcode.jupyter.session._query import QUERY_SECONDS
 from langcode.jupyter.session._queue import lent
+from langcode.jupyter.session._saved import SavedState
+from langcode.jupyter.session._session import Session
 
 OnEvent = Callable[[ExecutionEvent], Awaitable[object]]
 
@@ -174,7 +176,18 @@ class ExecutorAdapter:
             files = (
                 not isinstance(self._target, Handle) or self._target._session.settings.attempts_cover_files
             )
-        return await self.invoke("checkpoint", **self._accepted("checkpoint", exact=False, files=files))
+        if not (provisional and self._is_ours):
+            return await self.invoke("checkpoint", **self._accepted("checkpoint", exact=False, files=files))
+        return await self._provisional(
+            lambda session: session.checkpoints.take(session.transcript, files=files, provisional=True)
+        )
+
+    async def _provisional(self, take: Callable[[Session], Awaitable[SavedState]]) -> Checkpoint:
+        async def work(session: Session) -> Checkpoint:
+            return Checkpoint(session, await take(session), self._target._queue)
+
+        point: Checkpoint = await self._target._arun(work)
+        return point
 
     async def begin_trial(self, code: str, *, force: bool = False) -> Checkpoint:
         """A provisional checkpoint of one of our own sessions, for cells that are sure to be undone.
@@ -184,8 +197,7 @@ class ExecutorAdapter:
         Raises:
             CheckpointError: The state cannot be kept, or `code` names a connection to a server.
         """
-        point: Checkpoint = await self.checkpoint(files=True)
-        return point
+        return await self._provisional(lambda session: session.begin_trial(code, files=True, force=force))
 
     async def restore(self, point: Any) -> Any:
         """Go back to what `checkpoint` returned, and pass on the executor's report, if it gives one."""
@@ -200,13 +212,15 @@ class ExecutorAdapter:
         if not isinstance(self._target, Handle):
             return await take_snapshot(self._call_briefly, code)
         files = state_of(point).files if isinstance(point, Checkpoint) else None
-        return await self._target._arun(lambda session: take_snapshot(session.call, code, session, files))
+        return await self._target._arun(
+            lambda session: take_snapshot(session.kernels.call, code, session, files)
+        )
 
     async def changes(self, before: Snapshot) -> Changes:
         """What has changed since the snapshot. Whatever cannot be looked at is named in its `unknown`."""
         if not isinstance(self._target, Handle):
             return await changes_since(before, self._call_briefly)
-        return await self._target._arun(lambda session: changes_since(before, session.call, session))
+        return await self._target._arun(lambda session: changes_since(before, session.kernels.call, session))
 
     async def _call_briefly(self, target: str, arguments: dict[str, Any]) -> Any:
         return await self.call(target, QUERY_SECONDS, **arguments)

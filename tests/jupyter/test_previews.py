@@ -9,7 +9,7 @@ import pytest
 
 from langcode.errors import CheckpointError, UsageError
 from langcode.jupyter import AsyncJupyter, Change, Changes, Jupyter
-from tests.jupyter.test_tracked_files import NO_FORK, run
+from tests.jupyter.undo.support import NO_FORK, run
 from tests.support.processes import KERNEL_ENV
 
 

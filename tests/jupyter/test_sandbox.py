@@ -247,7 +247,7 @@ def test_other_processes_and_kernels_are_out_of_sight(boxed, jupyter):
             assert "600.125" not in boxed.run_cell("!cat /proc/[0-9]*/cmdline").text
         finally:
             process.kill()
-    neighbour = Path(jupyter._session.kernel.channels.file)
+    neighbour = Path(jupyter._session.kernels.current.channels.file)
     assert boxed.run_cell(f"os.path.exists('{neighbour}')").text == "False"
     with Jupyter.local(KERNEL_ENV, sandbox=Sandbox(read=[neighbour.parent.parent])) as wide:
         assert wide.run_cell(f"import os; os.path.exists('{neighbour}')").text == "False"

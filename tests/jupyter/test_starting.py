@@ -257,7 +257,7 @@ def test_another_languages_kernel(kernelspecs):
 
 
 def connection_file(jupyter):
-    kernel = jupyter._session.kernel
+    kernel = jupyter._session.kernels.current
     assert core.run(kernel.listen)
     return Path(kernel.channels.file)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -114,6 +114,43 @@ class KernelState(Protocol):
     async def close(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class FileView:
+    """How a local session's cells see the files.
+
+    Attributes:
+        root: The working folder's real path, for them.
+        real_root: The same for the host, or None if the folder exists only inside a sandbox.
+        ours: Folders in which langcode and the libraries keep things of their own.
+        mounts: For a sandbox, as `kernel/files/tree.py` describes.
+        has_network: Whether a connection can lead anywhere.
+    """
+
+    root: str
+    real_root: str | None
+    ours: list[str]
+    mounts: dict[str, str | None] | None = None
+    has_network: bool = True
+
+
+class Watching(Protocol):
+    """A process that is told of each write by a backend's kernels, and keeps their journals."""
+
+    on_note: dict[str, Callable[[str], None]]
+    """By a journal's folder: who is told of a call that was refused."""
+
+    async def watch(self, kernel: Kernel) -> dict[str, Any] | None:
+        """Have a kernel's calls paused. Returns what a journal must be told of it, or None if that cannot be."""
+
+    async def ask(
+        self, folder: str, header: dict[str, Any], op: str, arguments: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Call a method of a journal's tracker. The answer has its `value`, or an `error`."""
+
+    def send(self, folder: str, header: dict[str, Any], op: str) -> None:
+        """As `ask`, without waiting."""
+
+
 class Backend(ABC):
     """The source of a session's kernels. Its forks share it."""
 
@@ -121,6 +158,13 @@ class Backend(ABC):
     """How many are using it. The last one closes it."""
     kernelspec: Mapping[str, str] = {"name": "python3", "display_name": "Python 3", "language": "python"}
     """For a notebook's metadata."""
+    given_folder: str | None = None
+    """The working folder, if it is on this machine and outlives the session."""
+    watching: Watching | None = None
+
+    def file_view(self) -> FileView | None:
+        """None if only the kernel can reach its files. Call it once a kernel has started."""
+        return None
 
     @abstractmethod
     async def start(self) -> Kernel:

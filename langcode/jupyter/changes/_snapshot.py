@@ -10,7 +10,7 @@ from typing import Any
 from langcode.errors import CheckpointError, KernelError, SessionClosedError
 from langcode.jupyter.changes._records import Change, Changes
 from langcode.jupyter.changes._variables import compare_variables, survey_variables
-from langcode.jupyter.checkpoints.folder import Mark
+from langcode.jupyter.checkpoints.files import Mark
 from langcode.jupyter.session._session import Session
 
 Call = Callable[[str, dict[str, Any]], Awaitable[Any]]
@@ -37,7 +37,7 @@ async def take_snapshot(
 
     Without a `session`, as for someone else's executor, only variables are compared.
     """
-    calls = Counter(session.functions.writes_made if session else ())
+    calls = Counter(session.kernels.functions.writes_made if session else ())
     try:
         return Snapshot(await survey_variables(call, code), None, calls, files)
     except SessionClosedError:
@@ -65,10 +65,10 @@ async def changes_since(before: Snapshot, call: Call, session: Session | None = 
         unknown.append(FILES_UNTRACKED)
     else:
         try:
-            async with session.folder.turn():
-                files, unseen = await session.folder.changes(before.files)
+            async with session.files.turn():
+                files, unseen = await session.files.changes(before.files)
         except CheckpointError as error:
             unseen = [str(error)]
         unknown += unseen
-    calls = session.functions.writes_made - before.calls if session else ()
+    calls = session.kernels.functions.writes_made - before.calls if session else ()
     return Changes(tuple(variables), tuple(files), tuple(calls), tuple(unknown))

@@ -130,15 +130,15 @@ class AsyncJupyter(Handle):
 
     async def set(self, name: str, value: Any) -> None:
         """Give the kernel a variable called `name`, with a copy of `value`."""
-        await self._arun(lambda session: session.change(lambda: _values.put(session, name, value)))
+        await self._arun(lambda session: session.change(lambda: _values.put(session.kernels, name, value)))
 
     async def get(self, name: str) -> Any:
         """Return a copy of a variable that holds data."""
-        return await self._arun(lambda session: _values.take(session, name))
+        return await self._arun(lambda session: _values.take(session.kernels, name))
 
     async def variables(self) -> dict[str, Variable]:
         """Return the kernel's variables, by name, each with its type and a short summary."""
-        return await self._arun(_values.describe)
+        return await self._arun(lambda session: _values.describe(session.kernels))
 
     async def expose(
         self,
@@ -150,7 +150,7 @@ class AsyncJupyter(Handle):
     ) -> None:
         """Let cells call a function on the host. An async one runs in the event loop that exposes it."""
         exposed = Exposed(function, name, Loop.current(), approve, read_only)
-        await self._arun(lambda session: session.functions.expose(session, exposed))
+        await self._arun(lambda session: session.kernels.functions.expose(session.kernels, exposed))
 
     async def expose_mcp(
         self,
@@ -162,11 +162,11 @@ class AsyncJupyter(Handle):
         headers: Mapping[str, str] | None = None,
     ) -> dict[str, Tool]:
         """Let cells call an MCP server's tools. A client that is connected already stays yours to close."""
-        return await expose_mcp(self._arun, server, name, Loop.current(), approve, environ, headers)
+        return await expose_mcp(self._with_kernels, server, name, Loop.current(), approve, environ, headers)
 
     async def withdraw(self, name: str) -> None:
         """Take back an exposed function, an MCP server or one of its tools."""
-        await self._arun(lambda session: session.functions.withdraw(session, name))
+        await self._arun(lambda session: session.kernels.functions.withdraw(session.kernels, name))
 
     async def install(
         self,
@@ -181,7 +181,7 @@ class AsyncJupyter(Handle):
 
     async def aclose(self) -> None:
         """End the kernel, all that it started, and the session's checkpoints. Cancelling does not prevent it."""
-        if not self._session.is_inherited:
+        if not self._session.kernels.is_inherited:
             await core.finish(self._session.close)
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -189,7 +189,7 @@ class AsyncJupyter(Handle):
 
     async def __aenter__(self) -> Self:
         self._queue.check_usable()
-        if self._session.kernel is None:
+        if self._session.kernels.current is None:
             try:
                 await core.arun(self._start)
             except BaseException:  # A cancellation may have come just as the kernel was ready.

@@ -52,8 +52,8 @@ class _Consumer:
         self._stop()
 
     def _take(self, wake: Callable[[], None]) -> ExecutionEvent | Outcome | None:
-        if self._queue.session.is_inherited:
-            self._queue.session.check_open()
+        if self._queue.session.kernels.is_inherited:
+            self._queue.session.kernels.check_open()
         return self._cell.mailbox.take(wake)
 
     def _end(self) -> None:
@@ -64,7 +64,7 @@ class _Consumer:
 
     @contextmanager
     def _handling(self) -> Iterator[None]:
-        token = called_by.set(called_by.get() | {self._queue.session})
+        token = called_by.set(called_by.get() | {self._queue.session.kernels})
         try:
             yield
         finally:
@@ -72,7 +72,7 @@ class _Consumer:
 
 
 def _stop(queue: Queue, cell: Cell) -> None:
-    if cell.mailbox.outcome is None and not queue.session.is_inherited:
+    if cell.mailbox.outcome is None and not queue.session.kernels.is_inherited:
         core.call_soon(queue.stop, cell)
 
 

@@ -1,12 +1,13 @@
 """A user's handle on a saved state."""
 
+import contextlib
 import weakref
 from collections.abc import Mapping
 from typing import Self
 
 from langcode._concurrency import core
-from langcode.errors import CheckpointError
-from langcode.jupyter.checkpoints.copied import Copy
+from langcode.errors import CheckpointError, SessionClosedError
+from langcode.jupyter.session._queue import Queue
 from langcode.jupyter.session._saved import SavedState
 from langcode.jupyter.session._session import Session
 
@@ -17,18 +18,18 @@ class Checkpoint:
     Attributes:
         exact: True for a fork of the whole interpreter, and False for a copy of the variables.
         uncopied: The variables that a copy does not hold, each with the reason.
-        covers_files: Whether a restore also puts the working folder back.
+        covers_files: Whether a restore also puts files back.
     """
 
     exact: bool
     uncopied: Mapping[str, str]
     covers_files: bool
 
-    def __init__(self, session: Session, state: SavedState) -> None:
-        self.exact = not isinstance(state.variables, Copy)
-        self.uncopied = dict(state.variables.uncopied) if isinstance(state.variables, Copy) else {}
+    def __init__(self, session: Session, state: SavedState, queue: Queue | None = None) -> None:
+        """A provisional checkpoint has the `queue` in which its journal can be told that it has ended."""
+        self.exact, self.uncopied = state.is_exact, state.uncopied
         self.covers_files = state.files is not None
-        self._session, self._state = session, state
+        self._session, self._state, self._queue = session, state, queue
         self._release = weakref.finalize(self, _release, session, state)
         self._release.atexit = False
 
@@ -38,8 +39,14 @@ class Checkpoint:
 
     async def aclose(self) -> None:
         """`close`, which returns once what the checkpoint held has been freed."""
-        if self._release.detach() and not self._session.is_inherited:
-            await core.finish(lambda: self._session.release(self._state))
+        if self._release.detach() and not self._session.kernels.is_inherited:
+            await core.finish(self._free)
+
+    async def _free(self) -> None:
+        await self._session.checkpoints.release(self._state)
+        if self._queue is not None and self._session.files.needs_kernel:
+            with contextlib.suppress(SessionClosedError):
+                await self._queue.in_turn(lambda session: session.files.drop_waiting_marks())
 
     def __enter__(self) -> Self:
         return self
@@ -52,17 +59,19 @@ class Checkpoint:
 
 
 def _release(session: Session, state: SavedState) -> None:
-    if not session.is_inherited:
-        core.call_soon(lambda: core.spawn(session.release(state)))
+    if not session.kernels.is_inherited:
+        core.call_soon(lambda: core.spawn(session.checkpoints.release(state)))
 
 
 async def take_checkpoint(session: Session, *, exact: bool, force: bool, files: bool | None) -> Checkpoint:
-    return Checkpoint(session, await session.checkpoint(exact=exact, force=force, files=files))
+    return Checkpoint(
+        session, await session.checkpoints.take(session.transcript, exact=exact, force=force, files=files)
+    )
 
 
 def state_of(point: object) -> SavedState:
     if not isinstance(point, Checkpoint):
         raise CheckpointError(f"restore() takes what checkpoint() gave, not {type(point).__name__}.")
-    if not point._release.alive or point._state not in point._session.saved:
+    if not point._release.alive or point._state not in point._session.checkpoints.open:
         raise CheckpointError("This checkpoint is closed, or the session that made it is.")
     return point._state

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from langcode.jupyter.client._handle import Handle
+from langcode.jupyter.session._kernels import Kernels
 from langcode.jupyter.session._session import Session
 from langcode.jupyter.workspace import _folder
 from langcode.jupyter.workspace._folder import Content, StrPath
@@ -20,10 +21,9 @@ _IN_MEMORY_BYTES = 2 << 30
 _ON_DISK_BYTES = 64 << 30
 
 
-async def _in_turn(work: Callable[[Session], Awaitable[T]], session: Session) -> T:
-    """A fork that tracks files has its own version of them."""
-    async with session.folder.turn():
-        return await work(session)
+async def _in_turn(work: Callable[[Kernels], Awaitable[T]], session: Session) -> T:
+    async with session.files.for_host():
+        return await work(session.kernels)
 
 
 class Files:
@@ -35,7 +35,7 @@ class Files:
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
 
-    def _run(self, work: Callable[[Session], Awaitable[T]]) -> T:
+    def _run(self, work: Callable[[Kernels], Awaitable[T]]) -> T:
         return self._handle._run(functools.partial(_in_turn, work))
 
     def write(self, path: StrPath, data: Content) -> None:
@@ -43,25 +43,25 @@ class Files:
 
         `path` is from the working folder, and missing folders are made. A restore does not undo this.
         """
-        self._run(lambda session: _folder.write(session, path, data))
+        self._run(lambda kernels: _folder.write(kernels, path, data))
 
     def read(self, path: StrPath, *, max_bytes: int = _IN_MEMORY_BYTES) -> bytes:
         """Return a file's content, unless it is longer than `max_bytes`."""
-        return self._run(lambda session: _folder.read(session, path, max_bytes))
+        return self._run(lambda kernels: _folder.read(kernels, path, max_bytes))
 
     def download(self, path: StrPath, destination: StrPath, *, max_bytes: int = _ON_DISK_BYTES) -> Path:
         """Copy a file to the host's disk, a chunk at a time, and return the `destination`."""
-        return self._run(lambda session: _folder.download(session, path, destination, max_bytes))
+        return self._run(lambda kernels: _folder.download(kernels, path, destination, max_bytes))
 
     def list(self, folder: StrPath = ".", *, hidden: bool = False) -> builtins.list[FileInfo]:
         """The files in a folder and below it. `hidden` adds dot files and `__pycache__`."""
-        return self._run(lambda session: _folder.survey(session, folder, hidden))
+        return self._run(lambda kernels: _folder.survey(kernels, folder, hidden))
 
     def changed(
         self, since: Collection[FileInfo], folder: StrPath = ".", *, hidden: bool = False
     ) -> builtins.list[FileInfo]:
         """The files that were made or changed after `list` returned `since`."""
-        return self._run(lambda session: _folder.changed(session, since, folder, hidden))
+        return self._run(lambda kernels: _folder.changed(kernels, since, folder, hidden))
 
 
 class AsyncFiles:
@@ -70,27 +70,27 @@ class AsyncFiles:
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
 
-    async def _arun(self, work: Callable[[Session], Awaitable[T]]) -> T:
+    async def _arun(self, work: Callable[[Kernels], Awaitable[T]]) -> T:
         return await self._handle._arun(functools.partial(_in_turn, work))
 
     async def write(self, path: StrPath, data: Content) -> None:
         """Write a file: whole, or not at all."""
-        await self._arun(lambda session: _folder.write(session, path, data))
+        await self._arun(lambda kernels: _folder.write(kernels, path, data))
 
     async def read(self, path: StrPath, *, max_bytes: int = _IN_MEMORY_BYTES) -> bytes:
         """Return a file's content."""
-        return await self._arun(lambda session: _folder.read(session, path, max_bytes))
+        return await self._arun(lambda kernels: _folder.read(kernels, path, max_bytes))
 
     async def download(self, path: StrPath, destination: StrPath, *, max_bytes: int = _ON_DISK_BYTES) -> Path:
         """Copy a file to the host's disk, and return the `destination`."""
-        return await self._arun(lambda session: _folder.download(session, path, destination, max_bytes))
+        return await self._arun(lambda kernels: _folder.download(kernels, path, destination, max_bytes))
 
     async def list(self, folder: StrPath = ".", *, hidden: bool = False) -> builtins.list[FileInfo]:
         """Return the files in a folder and below it."""
-        return await self._arun(lambda session: _folder.survey(session, folder, hidden))
+        return await self._arun(lambda kernels: _folder.survey(kernels, folder, hidden))
 
     async def changed(
         self, since: Collection[FileInfo], folder: StrPath = ".", *, hidden: bool = False
     ) -> builtins.list[FileInfo]:
         """Return the files that were made or changed after `list` returned `since`."""
-        return await self._arun(lambda session: _folder.changed(session, since, folder, hidden))
+        return await self._arun(lambda kernels: _folder.changed(kernels, since, folder, hidden))

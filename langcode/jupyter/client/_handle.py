@@ -20,10 +20,10 @@ from langcode.errors import UsageError, UsageTypeError
 from langcode.jupyter._limits import Limits
 from langcode.jupyter._sandbox import Sandbox
 from langcode.jupyter.backends._interface import Backend
-from langcode.jupyter.checkpoints.folder import FileTracking
+from langcode.jupyter.checkpoints.files import FileTracking
 from langcode.jupyter.client._cell_stream import EventHandler
 from langcode.jupyter.session._cell import Cell
-from langcode.jupyter.session._kernels import Settings
+from langcode.jupyter.session._kernels import Kernels, Settings
 from langcode.jupyter.session._queue import Queue
 from langcode.jupyter.session._session import Session
 
@@ -44,7 +44,7 @@ class Owner:
 
 
 def _close_soon(session: Session) -> None:
-    if not session.is_inherited:
+    if not session.kernels.is_inherited:
         core.call_soon(lambda: core.spawn(session.close()))
 
 
@@ -200,7 +200,7 @@ class Handle:
     @property
     def id(self) -> str:
         """Names this session in the log. A fork has another."""
-        return self._session.id
+        return self._session.kernels.session_id
 
     @property
     def timeout(self) -> timedelta | None:
@@ -211,16 +211,16 @@ class Handle:
     @property
     def tracks_files(self) -> bool:
         """Whether checkpoints cover files unless told otherwise."""
-        return self._session.folder.is_tracked
+        return self._session.files.is_tracked
 
     @property
     def exposed(self) -> dict[str, Tool]:
         """The functions that cells can call, by what a cell writes, such as "price" or "shop.stock"."""
-        return self._session.functions.tools
+        return self._session.kernels.functions.tools
 
     def stop_execution(self) -> None:
         """Interrupt the running cell, if there is one. This never blocks, and is safe from any thread."""
-        if not self._session.is_inherited:
+        if not self._session.kernels.is_inherited:
             core.call_soon(self._queue.stop_current)
 
     def _limit(self, timeout: Duration | None) -> float | None:
@@ -269,10 +269,13 @@ class Handle:
         outcome: T = await core.arun(self._queue.in_turn, work)
         return outcome
 
+    async def _with_kernels(self, work: Callable[[Kernels], Awaitable[T]]) -> T:
+        return await self._arun(lambda session: work(session.kernels))
+
     async def _start(self) -> None:
         """On the core loop. A session whose first kernel fails leaves nothing behind."""
         try:
-            await self._queue.in_turn(Session.ready)
+            await self._queue.in_turn(Session.start)
         except BaseException:
             await self._session.close()
             raise

@@ -13,7 +13,7 @@ from langcode._concurrency import core
 from langcode._durations import Duration
 from langcode._progress import progress_bar
 from langcode.errors import LangcodeError, UsageTypeError
-from langcode.jupyter.client._checkpoint import Checkpoint, state_of
+from langcode.jupyter.client._checkpoint import Checkpoint, state_of, take_checkpoint
 from langcode.jupyter.client._handle import MAX_SEED, Handle
 from langcode.jupyter.output._events import ExecutionResult
 from langcode.jupyter.session._cell import Cell
@@ -67,7 +67,7 @@ async def map_cells(
 
 
 async def _branching_point(session: Session) -> Checkpoint:
-    return Checkpoint(session, await session.branching_point(exact=False))
+    return await take_checkpoint(session, exact=False, force=False, files=None)
 
 
 async def _run_on_fork(session: Session, point: Checkpoint, cell: Cell, seed: int) -> ExecutionResult:
@@ -75,8 +75,8 @@ async def _run_on_fork(session: Session, point: Checkpoint, cell: Cell, seed: in
         return cell.conclude(["The cell was stopped before it began."], state_lost=False)
     with session.finishing_before_close(cell):
         branch = await session.branch(state_of(point), seed, recover=False)
-        branch.is_disposable = True
         try:
-            return await branch.run_now(cell)
+            with branch.recovery.deferred():
+                return await branch.run_now(cell)
         finally:
             await branch.close()

@@ -10,16 +10,12 @@ import anyio
 from langcode.errors import CheckpointError
 from langcode.jupyter._report import RestoreReport, list_reasons
 from langcode.jupyter.changes._records import Changes
-from langcode.jupyter.changes._snapshot import changes_since, take_snapshot
+from langcode.jupyter.changes._snapshot import Snapshot, changes_since, take_snapshot
 from langcode.jupyter.client._checkpoint import Checkpoint, state_of, take_checkpoint
 from langcode.jupyter.client._handle import Handle
 from langcode.jupyter.output._events import ExecutionResult
 from langcode.jupyter.session._cell import Cell
 from langcode.jupyter.session._session import Session
-
-_BEYOND_A_COPY = (
-    "Changes inside modules, and any threads or processes that the cell started, are not undone here."
-)
 
 
 @dataclasses.dataclass
@@ -36,55 +32,47 @@ class Outcome:
 
 async def try_cell(session: Session, cell: Cell, *, files: bool, force: bool) -> Outcome:
     """Run a cell in the session's turn, and go back to the state before it, whatever happens."""
-    with (
-        session.finishing_before_close(cell),
-        await take_checkpoint(session, exact=False, force=False, files=files) as before,
-    ):
-        start = state_of(before)
-        snapshot = await take_snapshot(session.call, cell.code, session, start.files)
-        session.undo_point = start
+    with session.finishing_before_close(cell):
+        before = await session.begin_trial(cell.code, files=files, force=force)
         try:
-            result = await session.run_now(cell)
-            after: Checkpoint | str = "The cell's kernel was lost, so it left no state."
-            changes, lost = Changes(unknown=("The cell could not be stopped.",)), dict[str, str]()
-            if cell.lost_its_kernel or not cell.is_stuck:
-                changes = await changes_since(snapshot, session.call, session)
-            if cell.loss is None and not cell.is_stuck:
-                after, lost = await _keep_outcome(session, before)
+            with session.recovery.deferred():
+                snapshot = await take_snapshot(session.kernels.call, cell.code, session, before.files)
+                result = await session.run_now(cell)
+                changes, after = await _look_at_outcome(session, cell, snapshot)
         finally:
             with anyio.CancelScope(shield=True):
-                session.undo_point = None
-                report = await session.restore(start)
-    remarks = [
-        after if isinstance(after, str) else "",
-        "" if before.exact else _BEYOND_A_COPY,
-        str(report),
-        f"These could not be copied, so a commit would lack them: {list_reasons(lost)}." if lost else "",
-    ]
-    unknown = [sentence for sentence in (*changes.unknown, *remarks) if sentence]
-    unknown = [each for each in unknown if not any(each != other and each in other for other in unknown)]
-    return Outcome(
-        result,
-        dataclasses.replace(changes, unknown=tuple(dict.fromkeys(unknown))),
-        report,
-        after,
-        session.version,
-    )
+                try:
+                    report = await session.restore(before)
+                finally:
+                    await session.checkpoints.release(before)
+                    await session.files.drop_waiting_marks()
+    remarks = [*changes.unknown, str(dataclasses.replace(report, remaining=())), *report.remaining]
+    if isinstance(after, str):
+        remarks.append(after)
+    elif lost := {name: why for name, why in after.uncopied.items() if name not in before.uncopied}:
+        remarks.append(f"These could not be copied, so a commit would lack them: {list_reasons(lost)}.")
+    changes = dataclasses.replace(changes, unknown=tuple(dict.fromkeys(filter(None, remarks))))
+    return Outcome(result, changes, report, after, session.version)
 
 
-async def _keep_outcome(session: Session, before: Checkpoint) -> tuple[Checkpoint | str, dict[str, str]]:
-    """Also returns the variables that a commit would lack. A file that the cell left open must close, to go back."""
+async def _look_at_outcome(
+    session: Session, cell: Cell, snapshot: Snapshot
+) -> tuple[Changes, Checkpoint | str]:
+    """What the cell changed, and the state that it left or why there is none."""
+    if cell.lost_its_kernel:
+        snapshot = dataclasses.replace(snapshot, refusal="The kernel was lost.")
+    elif cell.is_stuck:
+        return Changes(unknown=("The cell could not be stopped.",)), "The cell could not be stopped."
+    changes = await changes_since(snapshot, session.kernels.call, session)
+    if cell.loss is not None or cell.lost_its_kernel:
+        return changes, "The cell's kernel was lost, so it left no state."
+    await session.guard.lower()
     try:
-        after = await take_checkpoint(session, exact=False, force=False, files=before.covers_files)
+        return changes, await take_checkpoint(
+            session, exact=False, force=False, files=snapshot.files is not None
+        )
     except CheckpointError as error:
-        return str(error), {}
-    if not after.uncopied:
-        return after, {}
-    copy, earlier = (getattr(state_of(point).variables, "name", None) for point in (after, before))
-    dropped = await session.call(
-        "jupyter.kernel.copying.holding:hold_only_earlier", {"copy": copy, "earlier": earlier}
-    )
-    return after, {name: reason for name, reason in after.uncopied.items() if name in dropped}
+        return changes, str(error)
 
 
 class _Preview:
@@ -93,14 +81,14 @@ class _Preview:
     changes: Changes
     """What the cell changed."""
     report: RestoreReport
-    """What could not be undone after the cell."""
+    """How the undo went. Unless it is `complete`, some of what the cell did remains."""
 
     def __init__(self, jupyter: Handle, outcome: Outcome) -> None:
         self.result, self.changes, self.report = outcome.result, outcome.changes, outcome.report
         self._jupyter, self._after, self._version = jupyter, outcome.after, outcome.version
 
     def discard(self) -> None:
-        """Free the kept outcome. The session needs nothing: it is as it was. This never blocks."""
+        """Free the kept outcome. The cell has been undone already. This never blocks."""
         self._close("This preview has been discarded.")
 
     def _close(self, reason: str) -> None:

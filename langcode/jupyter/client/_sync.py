@@ -126,7 +126,7 @@ class Jupyter(Handle):
             force: Fork although threads, connections or open files make that unsafe.
             exact: Keep the whole live interpreter, by forking it. With False, a copy of the variables is
                 taken wherever a fork cannot be had.
-            files: Cover the working folder too. Default: whether the session has `track_files`.
+            files: Cover files too. Default: whether the session has `track_files`.
 
         Returns:
             The checkpoint. Close it, or use it in a `with` block, to free what it holds.
@@ -140,10 +140,11 @@ class Jupyter(Handle):
         """Go back to a checkpoint, which can be used again.
 
         Returns:
-            What did not go back: variables that could not be copied, and files that someone else changed.
+            A report, whose `complete` says whether nothing that the cells did since remains.
 
         Raises:
-            CheckpointError: If the checkpoint is closed, or is of an unrelated session.
+            CheckpointError: If the checkpoint is closed or is of an unrelated session, or if someone else's
+                cell has run in the kernel since.
         """
         return self._run(lambda session: session.restore(state_of(point)))
 
@@ -174,19 +175,22 @@ class Jupyter(Handle):
     ) -> Preview:
         """Run code on the live state, see what it changed, and leave the session as it was.
 
-        This is an undo and not a wall: what the code sends, or writes outside the working folder, stays done.
+        The cell really runs. What could not be taken back is refused where it can be seen coming.
 
         Args:
             code: As for `run_cell`.
             timeout: As for `run_cell`.
             stdin: As for `run_cell`.
-            files: Undo and list changes to the working folder, with or without `track_files`.
+            files: Undo and list changes to files, with or without `track_files`.
+            force: Let the cell call tools that may write, and use connections to servers. If it does,
+                the preview's `report` is not complete.
 
         Returns:
             The result and the changes. Its `commit` makes them the session's own.
 
         Raises:
-            CheckpointError: If the state cannot be kept first. The code has then not run.
+            CheckpointError: If the state cannot be kept first, or the code can reach a connection to a server.
+                The code has then not run.
         """
         cell = self._cell(code, timeout, stdin, streamed=False)
         return Preview(self, self._run(lambda session: try_cell(session, cell, files=files, force=force)))
@@ -252,7 +256,7 @@ class Jupyter(Handle):
         Raises:
             WorkspaceError: If the value does not pickle, or the kernel cannot load it.
         """
-        self._run(lambda session: session.change(lambda: _values.put(session, name, value)))
+        self._run(lambda session: session.change(lambda: _values.put(session.kernels, name, value)))
 
     def get(self, name: str) -> Any:
         """Return a copy of a variable that holds data: plain values, dates, decimals, NumPy or pandas objects.
@@ -260,11 +264,11 @@ class Jupyter(Handle):
         Raises:
             WorkspaceError: If there is no such variable, or its value is not data.
         """
-        return self._run(lambda session: _values.take(session, name))
+        return self._run(lambda session: _values.take(session.kernels, name))
 
     def variables(self) -> dict[str, Variable]:
         """Return the kernel's variables, by name, each with its type and a short summary."""
-        return self._run(_values.describe)
+        return self._run(lambda session: _values.describe(session.kernels))
 
     def expose(
         self,
@@ -288,7 +292,7 @@ class Jupyter(Handle):
         """
         # Not in the caller's loop, if it has one: this class blocks that loop for as long as a cell runs.
         exposed = Exposed(function, name, None, approve, read_only)
-        self._run(lambda session: session.functions.expose(session, exposed))
+        self._run(lambda session: session.kernels.functions.expose(session.kernels, exposed))
 
     def expose_mcp(
         self,
@@ -315,11 +319,11 @@ class Jupyter(Handle):
         Raises:
             ToolError: If the server cannot be started or reached.
         """
-        return callers.run(expose_mcp, self._arun, server, name, None, approve, environ, headers)
+        return callers.run(expose_mcp, self._with_kernels, server, name, None, approve, environ, headers)
 
     def withdraw(self, name: str) -> None:
         """Take back an exposed function, an MCP server or one of its tools. An unknown name is ignored."""
-        self._run(lambda session: session.functions.withdraw(session, name))
+        self._run(lambda session: session.kernels.functions.withdraw(session.kernels, name))
 
     def install(
         self,
@@ -345,7 +349,7 @@ class Jupyter(Handle):
 
     def close(self) -> None:
         """End the kernel, all that it started, and the session's checkpoints."""
-        if not self._session.is_inherited:
+        if not self._session.kernels.is_inherited:
             core.run(self._session.close)
 
     def __enter__(self) -> Self:

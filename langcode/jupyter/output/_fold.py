@@ -61,6 +61,10 @@ class Fold:
                 self.truncated = True
                 self.note(content["reason"])
 
+    def has_shown(self, text: str) -> bool:
+        """Whether the output so far holds this text."""
+        return text in self._page.text()
+
     def note(self, text: str) -> None:
         """A remark of ours, in its place among the output."""
         self._page.show(f"[{text}]")

@@ -35,7 +35,7 @@ class Installation(Cell):
         self._packages = list(map(_requirement, packages))
         if not self._packages:
             raise UsageError('Name what to install, as in install("seaborn", "polars>=1").')
-        if session.kernel is not None and not session.kernel.is_python:
+        if session.kernels.current is not None and not session.kernels.current.is_python:
             raise KernelError("This needs a Python kernel.")
         self._backend: Any = session.backend
         self._host_paths = [_requirement(package) for package in packages if isinstance(package, os.PathLike)]

@@ -6,8 +6,7 @@ import asyncio
 import contextlib
 import os
 import uuid
-from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +18,9 @@ from langcode.errors import KernelError, SessionClosedError
 from langcode.jupyter._inject import call, expression
 from langcode.jupyter._limits import Limits
 from langcode.jupyter.backends._interface import Backend, Kernel
-from langcode.jupyter.checkpoints.folder import FileTracking
+from langcode.jupyter.checkpoints.files import FileTracking
 from langcode.jupyter.session._cell import Cell, run_to_end
+from langcode.jupyter.session._notes import Notes
 from langcode.jupyter.session._query import QUERY_SECONDS, evaluate_in, query_cell, read_answer
 from langcode.jupyter.workspace._state import ExposedFunctions
 
@@ -37,27 +37,38 @@ class Settings:
     attempts_cover_files: bool = True
 
 
-class KernelHolder(ABC):
-    """The half of a session that deals with kernels. `Session` adds what carries over between them."""
+class Kernels:
+    """One kernel after another, for one session.
 
-    def __init__(self, backend: Backend, settings: Settings, *, is_fork: bool) -> None:
-        self.id = uuid.uuid4().hex
-        self.backend = backend
-        self.settings = settings
-        self.kernel: Kernel | None = None
+    Attributes:
+        current: The kernel, if there is one. `ready` gives one that is alive.
+        functions: Those that cells can call, which each kernel is told of.
+        notes: For the session's next result.
+        losses: How many kernels have died or been given up.
+        is_busy: Whether a request is running.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        settings: Settings,
+        on_loss: Callable[[str, bool], Awaitable[None]],
+        *,
+        is_fork: bool,
+    ) -> None:
+        """`on_loss` gets the cause of a kernel's loss and whether it was idle, and may start another."""
+        self.session_id = uuid.uuid4().hex
+        self.current: Kernel | None = None
         self.functions = ExposedFunctions()
-        self.side_cells: set[Cell] = set()
-        """Those of `evaluate`, `preview` and `map`. They are in no queue, and `stop_execution` stops them all."""
-        self._is_fork = is_fork
+        self.notes = Notes()
+        self.losses = 0
+        self.is_busy = self.is_closed = False
+        self._backend, self._settings, self._on_loss, self._is_fork = backend, settings, on_loss, is_fork
         self._pid = os.getpid()
-        self._has_state = self._state_lost = self._is_busy = False
         self._cell_id: str | None = None
         """Of the last cell that was sent to a kernel."""
-        self._notes: list[str] = []
-        """For the next result to tell."""
         self._changing = asyncio.Lock()
         self._change: anyio.CancelScope | None = None
-        self._closing: asyncio.Future[None] | None = None
 
     @property
     def is_inherited(self) -> bool:
@@ -69,37 +80,35 @@ class KernelHolder(ABC):
             raise SessionClosedError(
                 "This session belongs to the process that this one was forked from. Open a new one."
             )
-        if self._closing is not None:
+        if self.is_closed:
             raise SessionClosedError("This session is closed. Open a new one with Jupyter.local().")
+
+    # Starting and ending
 
     async def ready(self) -> Kernel:
         """The kernel, after replacing one that has died."""
         self.check_open()
-        if self.kernel is not None and self.kernel.loss is not None:
-            await self._give_up(f"{self.kernel.loss.cause} before this cell")
-        return self.kernel or await self._replace_kernel(
-            self.backend.start_own if self._is_fork else self.backend.start
+        if self.current is not None and self.current.loss is not None:
+            await self._give_up(f"{self.current.loss.cause} before this cell", was_idle=True)
+        return self.current or await self.replace(
+            self._backend.start_own if self._is_fork else self._backend.start
         )
 
-    @abstractmethod
-    async def _after_loss(self, cause: str) -> None:
-        """The kernel is gone. Get back what can be got back, and leave a note."""
-
-    async def _give_up(self, cause: str) -> None:
+    async def _give_up(self, cause: str, *, was_idle: bool = False) -> None:
         """Leave a dead or stuck kernel."""
-        kernel, self.kernel = self.kernel, None
-        log.warning("Session %s lost its kernel, at cell %s. %s.", self.id, self._cell_id, cause)
+        kernel, self.current, self.losses = self.current, None, self.losses + 1
+        log.warning("Session %s lost its kernel, at cell %s. %s.", self.session_id, self._cell_id, cause)
         with anyio.CancelScope(shield=True):
             if kernel is not None:
                 await kernel.close()
-            await self._after_loss(cause)
+            await self._on_loss(cause, was_idle)
 
     @contextlib.asynccontextmanager
-    async def _changing_processes(
+    async def changing_processes(
         self, error: type[Exception], what: str, seconds: float | None = None
     ) -> AsyncIterator[None]:
-        """Bounded in time, and cut short by `close`, which then waits for it."""
-        limit = seconds or self.settings.startup_seconds
+        """Bounded in time, and cut short by `closing`, which then waits for it."""
+        limit = seconds or self._settings.startup_seconds
         async with self._changing:
             self.check_open()
             with anyio.move_on_after(limit) as self._change:
@@ -109,9 +118,9 @@ class KernelHolder(ABC):
             named = describe(limit) if seconds else f"startup_timeout ({describe(limit)})"
             raise error(f"{what} took longer than {named}.")
 
-    async def _replace_kernel(self, start: Callable[[], Awaitable[Kernel]]) -> Kernel:
+    async def replace(self, start: Callable[[], Awaitable[Kernel]]) -> Kernel:
         """If `start` fails, the kernel that there was stays."""
-        async with self._changing_processes(KernelError, "Starting the kernel"):
+        async with self.changing_processes(KernelError, "Starting the kernel"):
             kernel = await start()
             try:
                 if kernel.setup is not None:
@@ -119,12 +128,30 @@ class KernelHolder(ABC):
             except BaseException:
                 await kernel.close()
                 raise
-            old, self.kernel = self.kernel, kernel
-            self._has_state |= not kernel.is_ours
+            old, self.current = self.current, kernel
             if old is not None:
                 await old.close()
-        log.info("Session %s started a kernel.", self.id)
+        log.info("Session %s started a kernel.", self.session_id)
         return kernel
+
+    async def restart(self) -> None:
+        kernel, self.current = self.current, None
+        if kernel is not None and not self._is_fork:
+            await self.replace(lambda: self._backend.restart(kernel))
+            return
+        if kernel is not None:
+            await kernel.close(gently=True)
+        await self.ready()
+
+    @contextlib.asynccontextmanager
+    async def closing(self) -> AsyncIterator[None]:
+        """No process is being started during the block. Set `is_closed` first."""
+        if self._change is not None:
+            self._change.cancel()
+        async with self._changing:
+            yield
+
+    # Requests
 
     async def call(
         self,
@@ -140,53 +167,45 @@ class KernelHolder(ABC):
         async def evaluate(source: str) -> Any:
             cell = query_cell(source, seconds=seconds)
             cell.buffers = [] if buffers is None else buffers
-            return await self._query(cell)
+            return await self.query(cell)
 
         return await call(evaluate, target, arguments, uses)
 
-    @contextlib.contextmanager
-    def _stoppable(self, cell: Cell) -> Iterator[None]:
-        self.side_cells.add(cell)
-        try:
-            yield
-        finally:
-            self.side_cells.discard(cell)
-
-    async def _query(self, cell: Cell) -> Any:
+    async def query(self, cell: Cell) -> Any:
         """The value of a query, as JSON data. If the caller is cancelled, it is interrupted."""
         if not (await self.ready()).is_python:
             raise KernelError("This needs a Python kernel.")
         try:
-            await run_to_end(cell, self._execute(cell))
+            await run_to_end(cell, self.execute(cell))
         finally:
             if cell.is_stuck or cell.loss:
-                await self._settle(cell)
+                await self.settle(cell)
         self.check_open()
-        return read_answer(cell, state_lost=self._state_lost)
+        return read_answer(cell, state_lost=self.notes.state_lost)
 
-    async def _execute(self, cell: Cell) -> None:
+    async def execute(self, cell: Cell) -> None:
         for _ in range(2):
             await self.ready()
             if not cell.is_query:
                 await self.functions.before_cell(self)
                 self._cell_id = cell.id
             kernel = await self.ready()
-            self._is_busy = True
+            self.is_busy = True
             try:
                 await cell.run(kernel, self.functions.answerer(self))
             finally:
-                self._is_busy = False
-            if cell.loss is None or cell.was_heard or not kernel.loses_nothing or self._closing:
+                self.is_busy = False
+            if cell.loss is None or cell.was_heard or not kernel.loses_nothing or self.is_closed:
                 break  # Otherwise the kernel was dead already, and the cell has not run.
 
-    async def _settle(self, cell: Cell) -> bool:
+    async def settle(self, cell: Cell) -> bool:
         """Deal with a cell that did not end by itself. Says whether its kernel had to be given up."""
-        trouble, kernel = cell.trouble, self.kernel
+        trouble, kernel = cell.trouble, self.current
         if trouble is None:
             return False
-        if self._closing is not None or kernel is None:
-            cell.stopping, cell.loss, self._state_lost = "stopped", None, True
-            self._notes.append("The cell was stopped because its session was closed.")
+        if self.is_closed or kernel is None:
+            cell.stopping, cell.loss, self.notes.state_lost = "stopped", None, True
+            self.notes.add("The cell was stopped because its session was closed.")
             return True
         if kernel.loss is not None or (cell.is_stuck and kernel.is_ours):
             await self._give_up(f"{trouble}, so its kernel was killed" if cell.is_stuck else trouble)
@@ -195,5 +214,5 @@ class KernelHolder(ABC):
             trouble += (
                 ". It may still run: this session did not start the kernel, and restarts it only if asked"
             )
-        self._notes.append(f"{trouble}." if cell.is_stuck or cell.loss else f"{trouble}. Variables are kept.")
+        self.notes.add(f"{trouble}." if cell.is_stuck or cell.loss else f"{trouble}. Variables are kept.")
         return False

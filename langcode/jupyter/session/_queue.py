@@ -35,7 +35,7 @@ class Queue:
 
     def check_usable(self) -> None:
         """In the caller's own thread or task, before it joins the queue."""
-        self.session.check_open()
+        self.session.kernels.check_open()
         if any(map(self._waits_for, called_by.get())):
             raise UsageError(
                 "A session cannot be used from its own event handler or exposed function, since the call "
@@ -43,9 +43,7 @@ class Queue:
             )
 
     def _waits_for(self, other: object) -> bool:
-        return other is self.session or (
-            isinstance(other, Session) and other.folder.takes_turns_with(self.session.folder)
-        )
+        return other is self.session.kernels or self.session.files.takes_turns_with(other)
 
     @property
     def _current(self) -> Queue:
@@ -61,7 +59,7 @@ class Queue:
 
     async def in_turn(self, work: Callable[[Session], Awaitable[T]]) -> T:
         async with self._current._lock:
-            self.session.check_open()
+            self.session.kernels.check_open()
             with naming_shortage():
                 return await work(self.session)
 

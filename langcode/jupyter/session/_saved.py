@@ -2,20 +2,39 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
+from langcode.jupyter._report import RestoreReport
 from langcode.jupyter.backends._interface import Backend, KernelState
 from langcode.jupyter.checkpoints.copied import Copy
-from langcode.jupyter.checkpoints.folder import Mark
+from langcode.jupyter.checkpoints.files import Mark
 from langcode.jupyter.session._transcript import Transcript
 
 
 @dataclass(eq=False)
 class SavedState:
-    """A checkpoint's content. Any session on the same `backend` can restore it."""
+    """A checkpoint's content. Any session on the same `backend` can restore it.
+
+    Attributes:
+        variables: A fork of the kernel's process, or a copy of its variables.
+        files: Its place in a journal, if it covers files.
+        tool_calls: How often cells had called each function that may write.
+        irreversible: What cells are known to have done since, that no restore of it takes back.
+    """
 
     backend: Backend
     variables: KernelState | Copy
-    """A fork of the kernel's process, or a copy of its variables."""
     files: Mark | None
     transcript: Transcript
+    tool_calls: Counter[str]
+    irreversible: RestoreReport = field(default_factory=RestoreReport)
+
+    @property
+    def is_exact(self) -> bool:
+        return not isinstance(self.variables, Copy)
+
+    @property
+    def uncopied(self) -> dict[str, str]:
+        """The variables that it does not hold, with the reasons."""
+        return dict(self.variables.uncopied) if isinstance(self.variables, Copy) else {}

@@ -24,7 +24,7 @@ def api(server, method, path):
 
 
 def id_of(jupyter):
-    return jupyter._session.kernel.id
+    return jupyter._session.kernels.current.id
 
 
 def exists(server, kernel_id):

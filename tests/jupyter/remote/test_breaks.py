@@ -24,16 +24,16 @@ def jupyter(proxied, proxy):
 
 def cut_and_keep_down(proxy, jupyter):
     proxy.cut(stay_down=True)
-    assert eventually(lambda: jupyter._session.kernel._socket.broken_at)
+    assert eventually(lambda: jupyter._session.kernels.current._socket.broken_at)
 
 
 @pytest.mark.slow
 def test_an_idle_session_answers_pings(on_stock):
     on_stock.run_cell("kept = 42")
-    connection = on_stock._session.kernel._socket._connection
+    connection = on_stock._session.kernels.current._socket._connection
     time.sleep(2.5)  # Past the server's ping timeout.
     assert on_stock.run_cell("kept").text == "42"
-    assert on_stock._session.kernel._socket._connection is connection
+    assert on_stock._session.kernels.current._socket._connection is connection
 
 
 def test_a_request_that_stays_unread_brings_a_fresh_connection(jupyter, proxy):

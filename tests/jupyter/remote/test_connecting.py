@@ -159,7 +159,7 @@ def test_a_start_that_is_given_up_leaves_no_kernel(server):
 def test_a_host_that_exits_without_closing_leaves_no_kernel(server):
     url = server.url.replace("127.0.0.1", "localhost")
     kernel_id = run_host(
-        f"j = Jupyter.remote({url!r}, {server.token!r}); print(j._session.kernel.id, end='')"
+        f"j = Jupyter.remote({url!r}, {server.token!r}); print(j._session.kernels.current.id, end='')"
     )
     assert eventually(lambda: not exists(server, kernel_id))
 

@@ -251,7 +251,7 @@ def test_a_refused_call_never_runs(jupyter):
     assert failure(jupyter, "pay(0)").startswith("ZeroDivisionError")
     assert failure(jupyter, "pay('much')").startswith("TypeError")
     assert asked == [("pay", {"amount": amount, "currency": "EUR"}) for amount in (5, 500, 0)]
-    assert (paid, jupyter._session.functions.calls_made) == ([5], {"pay": 1})
+    assert (paid, jupyter._session.kernels.functions.calls_made) == ([5], {"pay": 1})
 
 
 def test_a_withdrawn_function_is_gone_even_after_a_restore(jupyter):
@@ -458,7 +458,7 @@ def test_functions_that_may_write_can_be_refused_and_are_counted(jupyter):
     jupyter.expose(lambda: 7, "stock", read_only=True)
     for number in range(30):
         jupyter.expose(as_tool(lambda: 0, f"filler{number}", read_only=True))
-    functions = jupyter._session.functions
+    functions = jupyter._session.kernels.functions
     functions.refuses_writes = True
     for cell in ("pay(5)", "await pay(5)"):
         refusal = failure(jupyter, cell)
@@ -472,6 +472,6 @@ def test_functions_that_may_write_can_be_refused_and_are_counted(jupyter):
     assert (paid, functions.writes_made) == ([5], {"pay": 1})
     with jupyter.fork() as branch:
         run(branch, "pay(6)")
-        assert branch._session.functions.writes_made == {"pay": 2}
-        assert branch._session.functions.calls_made == {"stock": 1, "filler0": 1, "pay": 2}
+        assert branch._session.kernels.functions.writes_made == {"pay": 2}
+        assert branch._session.kernels.functions.calls_made == {"stock": 1, "filler0": 1, "pay": 2}
     assert functions.writes_made == {"pay": 1}

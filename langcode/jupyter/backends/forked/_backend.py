@@ -8,11 +8,12 @@ import anyio
 
 from langcode.errors import UsageError
 from langcode.jupyter._limits import SANDBOX_LIMITS
-from langcode.jupyter.backends._interface import Kernel
+from langcode.jupyter.backends._interface import FileView, Kernel
 from langcode.jupyter.backends.forked._host import host_templates
 from langcode.jupyter.backends.forked._kernel import ForkedKernel, NoForkError, Placement
 from langcode.jupyter.backends.forked._supervisor import Supervisor
 from langcode.jupyter.backends.forked._templates import Templates, TemplateSpec, UntestedVersionError
+from langcode.jupyter.backends.forked._watching import SupervisorWatching
 from langcode.jupyter.backends.local._backend import LocalBackend
 from langcode.jupyter.backends.local._options import LocalOptions
 
@@ -30,7 +31,9 @@ class LinuxBackend(LocalBackend):
 
     def __init__(self, options: LocalOptions) -> None:
         super().__init__(options)
+        self.watching = self._watching = SupervisorWatching()
         self.confinement = None
+        self._sandbox_view: FileView | None = None
         if options.sandbox is not None:
             from langcode.jupyter.backends.sandbox import _session  # It is slow to import.
 
@@ -38,6 +41,9 @@ class LinuxBackend(LocalBackend):
         for name in SANDBOX_LIMITS:
             if options.sandbox is None and getattr(options.limits, name) is not None:
                 raise UsageError(f"Limits.{name} can be enforced only in a sandbox. Add sandbox=Sandbox().")
+
+    def file_view(self) -> FileView:
+        return self._sandbox_view or super().file_view()
 
     async def _start(self) -> Kernel:
         if self.confinement is not None:
@@ -50,6 +56,7 @@ class LinuxBackend(LocalBackend):
 
     async def _start_in(self, sandbox: SessionSandbox) -> Kernel:
         options, running = self.options, await sandbox.running()
+        self._sandbox_view = running.file_view
         placement = Placement(
             self, running.supervisor, running.cwd, options.limits, running.environment, running.description
         )
@@ -75,6 +82,7 @@ class LinuxBackend(LocalBackend):
 
     async def close(self) -> None:
         with anyio.CancelScope(shield=True):
+            self._watching.close()
             if self.confinement is not None:
                 await self.confinement.close()
             await super().close()

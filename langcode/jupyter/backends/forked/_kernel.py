@@ -24,6 +24,7 @@ from langcode.jupyter.backends.forked._templates import (
 from langcode.jupyter.backends.local._kernel import ProcessKernel
 
 _HAZARDS_NAMED = 6
+_FILTER_SECONDS = 60
 
 
 class NoForkError(KernelError):
@@ -165,6 +166,25 @@ class ForkedKernel(ProcessKernel):
         self._pipes.close()
         self._link.close()
         super().disconnect()
+
+    async def load_filter(self, instructions: bytes, seccomp: int) -> dict[str, Any]:
+        """Have the kernel load the filter that pauses its writes, unless it has. See `kernel/files/watching/`.
+
+        The answer says whether that `is_new`, and then has the listener in its `descriptors`. Or it has an `error`.
+        """
+        with naming_shortage():
+            link = HostLink(first_descriptors=1)
+        try:
+            self._link.send(
+                {"op": "filter", "instructions": instructions.hex(), "seccomp": seccomp}, [link.far_end]
+            )
+            link.close_far_end()
+            if not (await asyncio.wait([link.first], timeout=_FILTER_SECONDS))[0]:
+                self.process.kill()  # It might load the filter later, and nobody would be listening.
+                return {"error": "the kernel did not answer"}
+            return link.first.result() or {"error": "the kernel has ended"}
+        finally:
+            link.close()
 
     async def checkpoint(self, *, force: bool) -> ForkedCheckpoint:
         with naming_shortage():

@@ -7,7 +7,7 @@ import tempfile
 from abc import abstractmethod
 
 from langcode.errors import KernelError
-from langcode.jupyter.backends._interface import Backend, Kernel
+from langcode.jupyter.backends._interface import Backend, FileView, Kernel
 from langcode.jupyter.backends.local._kernel import StockKernel
 from langcode.jupyter.backends.local._options import IPYKERNEL_ARGUMENTS, LocalOptions
 from langcode.jupyter.backends.local._process import Process, remove_folder
@@ -18,7 +18,13 @@ class LocalBackend(Backend):
 
     def __init__(self, options: LocalOptions) -> None:
         self.options, self.sandbox, self.kernelspec = options, options.sandbox, options.kernelspec
+        self.given_folder = options.cwd
         self._private_cwd: str | None = None
+        self._scratch_folder = ""
+
+    def file_view(self) -> FileView:
+        root = os.path.realpath(self.options.cwd or self._private_cwd or "")
+        return FileView(root, root, [self._scratch_folder, *self.options.cache_folders])
 
     async def start(self) -> Kernel:
         try:
@@ -32,7 +38,7 @@ class LocalBackend(Backend):
 
     def working_folder(self, parent: str) -> str:
         """Return the kernels' working folder, which then exists. A private one is made in `parent`."""
-        folder = self.options.cwd or self._private_cwd
+        folder, self._scratch_folder = self.options.cwd or self._private_cwd, parent
         if folder is None:
             folder = self._private_cwd = tempfile.mkdtemp(prefix="work-", dir=parent)
         os.makedirs(folder, exist_ok=True)  # A cell may have removed it.

@@ -46,6 +46,12 @@ class LocalOptions:
     limits: Limits
     sandbox: Sandbox | None
 
+    @property
+    def cache_folders(self) -> list[str]:
+        """Those that the kernel's environment names."""
+        names = ("XDG_CACHE_HOME", "MPLCONFIGDIR", "IPYTHONDIR", "PYTHONPYCACHEPREFIX")
+        return [os.path.realpath(self.environment[name]) for name in names if self.environment.get(name)]
+
     def preloaded_from(self, folder: str) -> list[str]:
         """Return the preloaded modules that are found in this working folder."""
         paths = {name: os.path.join(folder, name.partition(".")[0]) for name in self.preload}

@@ -44,6 +44,16 @@ def read_only(paths: Iterable[str]) -> list[Mount]:
     return [("--ro-bind", path, path) for path in paths if os.path.exists(path)]
 
 
+def pinned(paths: Sequence[str], writable: Sequence[str]) -> list[Mount]:
+    """Return mounts that keep a cell from moving these paths, by renaming a folder above one.
+
+    A mount point cannot be renamed, so each such folder is mounted on itself.
+    """
+    folders = {str(folder) for path in paths for folder in Path(path).parents}
+    movable = {folder for folder in folders - {*writable} if is_within(folder, writable)}
+    return [("--bind", folder, folder) for folder in sorted(movable) if not is_within(folder, paths)]
+
+
 def command(
     interpreter: Interpreter, mounts: Sequence[Mount], given: Sequence[str], options: Sequence[str]
 ) -> list[str]:

@@ -28,6 +28,7 @@ from langcode._log import log
 from langcode.errors import SandboxError
 from langcode.jupyter._limits import Limits
 from langcode.jupyter._sandbox import Sandbox
+from langcode.jupyter.backends._interface import FileView
 from langcode.jupyter.backends.forked._link import HostLink
 from langcode.jupyter.backends.forked._supervisor import LAUNCHER, Supervisor
 from langcode.jupyter.backends.forked._templates import (
@@ -46,6 +47,8 @@ from langcode.jupyter.backends.sandbox._interpreter import Interpreter
 from langcode.jupyter.backends.sandbox._proxy import MAX_FORWARDED, Proxy
 from langcode.jupyter.backends.sandbox._resources import Resources, pool_sizes
 from langcode.jupyter.backends.sandbox._seccomp import compile_filter
+from langcode.jupyter.kernel.files import places
+from langcode.jupyter.kernel.files.tree import PRIVATE
 from langcode.jupyter.kernel.sandbox import packages
 
 CAPPED_CWD = "/tmp/work"
@@ -72,6 +75,7 @@ class RunningSandbox:
 
     supervisor: Supervisor
     templates: Templates
+    file_view: FileView
 
     def __init__(
         self,
@@ -159,20 +163,24 @@ class RunningSandbox:
         os.mkdir(self.wheels, 0o700)
         options = ["--unshare-pid", "--as-pid-1", "--remount-ro", host_folder, *self._network_options]
         mounts: list[bubblewrap.Mount]
-        if size:
+        tmp = None if size else os.path.join(self._root, "tmp")
+        if tmp is None:
             mounts = [("--size", str(size), "--tmpfs", folder) for folder in ("/tmp", "/dev/shm")]
             mounts += [("--dir", self.cwd), ("--size", str(_SHARED_BYTES), "--tmpfs", self._shared)]
             options += ["--remount-ro", "/dev"]
         else:
-            tmp = os.path.join(self._root, "tmp")
             os.mkdir(tmp, 0o700)
             os.mkdir(self._shared, 0o700)
             mounts = [("--bind", tmp, "/tmp"), ("--bind", self._shared, self._shared)]
         mounts += bubblewrap.read_only([*self.readable, self.wheels])
         mounts += [("--bind", path, path) for path in self.writable]
-        mounts.append(
-            ("--tmpfs", host_folder)
-        )  # Hides other kernels' sockets, even if a folder above is shown.
+        # Other kernels' sockets and all journals are hidden, even if a folder above them is shown.
+        hidden = [host_folder, *self._journals_as_shown()]
+        mounts += [("--tmpfs", folder) for folder in hidden]
+        options += [word for folder in hidden[1:] for word in ("--remount-ro", folder)]
+        guarded = [*hidden, *self.readable, *self.interpreter.paths]
+        mounts += bubblewrap.pinned(guarded, self.writable)
+        self.file_view = self._describe_files(guarded, tmp)
         if self._proxy:
             hosts = Path(self._root, "hosts")
             hosts.write_text(self._proxy.hosts_file())
@@ -180,6 +188,24 @@ class RunningSandbox:
         if not self._network_options:
             mounts += bubblewrap.read_only(["/etc/resolv.conf", "/etc/hosts"])
         return bubblewrap.command(self.interpreter, mounts, self.writable + self.readable, options)
+
+    def _journals_as_shown(self) -> list[str]:
+        """Where the folder of journals would be seen. A cell that could write one could have an undo write anywhere."""
+        home, real = places.home(), {path: os.path.realpath(path) for path in self.writable + self.readable}
+        shown = [
+            os.path.normpath(os.path.join(path, os.path.relpath(home, source)))
+            for path, source in real.items()
+            if bubblewrap.is_within(home, [source])
+        ]
+        if shown:
+            places.prepare(home)
+        return shown
+
+    def _describe_files(self, read_only: list[str], tmp: str | None) -> FileView:
+        mounts: dict[str, str | None] = {"/tmp": tmp or PRIVATE, **dict.fromkeys(read_only)}
+        mounts |= {path: os.path.realpath(path) for path in self.writable}
+        ours = [self.environment.get("XDG_CACHE_HOME", "/tmp/.cache"), "/tmp/.ipython"]
+        return FileView(self.cwd, mounts.get(self.cwd), ours, mounts, bool(self._sandbox.network))
 
     async def _fork(self, preload: tuple[str, ...]) -> str | None:
         """Return why the sandbox could not be forked, or None if it was."""

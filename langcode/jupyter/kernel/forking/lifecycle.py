@@ -22,6 +22,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from ..files.watching import filtering
 from ..process import tags
 from ..process.link import Link
 from ..process.supervisor import Supervisor
@@ -53,6 +54,8 @@ class Lifecycle:
         self._sockets: Sockets | None = None
         """Only in a kernel that the host has asked to listen."""
         self._stderr = -1
+        self._has_filter = False
+        """Whether this process, or the one that it is a fork of, has loaded the filter that pauses writes."""
 
     def run(self, **greeting: object) -> NoReturn:
         """Tell the host that the template is ready, and follow its orders until it closes the link."""
@@ -173,6 +176,8 @@ class Lifecycle:
                     self._answer(self._interpreter.handle_from_host, order["request"])
                 elif order["op"] == "listen":
                     self._listen(order["connection_file"])
+                elif order["op"] == "filter":
+                    self._load_filter(order)
                 elif order["op"] == "exit":
                     self._exit(order["alone"])
                 elif order["descriptors"] and self._checkpoint(order):
@@ -192,6 +197,24 @@ class Lifecycle:
             self._sockets = self._sockets or Sockets(connection_file)
             self._interpreter.connect(self._sockets)
         self._link.send({"listening": self._sockets is not None})
+
+    def _load_filter(self, order: dict[str, Any]) -> None:
+        """Have the supervisor told of each write from now on. The host passes the listener on to it."""
+        with (
+            contextlib.suppress(IndexError, OSError),
+            contextlib.closing(Link(order["descriptors"][0])) as reply,
+        ):
+            if self._has_filter:
+                reply.send({"is_new": False})
+                return
+            try:
+                listener = filtering.load(bytes.fromhex(order["instructions"]), order["seccomp"])
+            except OSError as error:
+                reply.send({"error": str(error)})
+                return
+            self._has_filter = True
+            reply.send({"is_new": True}, [listener])
+            os.close(listener)
 
     def _checkpoint(self, order: dict[str, Any]) -> bool:
         """Return True in the checkpoint. Whatever goes wrong, the kernel carries on."""

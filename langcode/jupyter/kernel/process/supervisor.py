@@ -41,6 +41,7 @@ class Supervisor:
         self._causes: dict[int, str] = {}  # tag: why else it was killed
         self._unclaimed_exits: dict[int, int] = {}  # A fork can end before the host has named it.
         self._folders: dict[int, list[str]] = {}
+        self._keepers: list[Any] = []
         self._next_check = 0.0
         self._dying: dict[int, tuple[int | None, float]] = {}  # tag: the leader's exit code, a deadline
         self._wakeup, self._waker = os.pipe()
@@ -95,7 +96,7 @@ class Supervisor:
         reply = {"id": request.pop("id")}
         try:
             getattr(self, "_" + request.pop("op"))(**request)
-        except (OSError, ValueError, IndexError, subprocess.SubprocessError) as error:
+        except (OSError, ValueError, IndexError, RuntimeError, subprocess.SubprocessError) as error:
             reply["error"] = str(error)
         finally:
             for descriptor in request["descriptors"]:
@@ -141,6 +142,20 @@ class Supervisor:
     def _limit(self, tag: int, memory_bytes: int, **_: object) -> None:
         if tag in self._leaders.values():
             self._memory_limits[tag] = memory_bytes
+
+    def _keep_journals(self, descriptors: list[int], **_: object) -> None:
+        """Start a thread that watches a session's writes, and answers on the given link."""
+        from ..files.watching.keeper import Keeper  # Most sessions never need it.
+
+        self._keepers = [*(each for each in self._keepers if each.is_alive()), Keeper(os.dup(descriptors[0]))]
+        self._keepers[-1].start()
+
+    def finish_journals(self) -> None:
+        """Wait until what was provisional, such as a preview's writes, has been undone."""
+        for keeper in self._keepers:
+            keeper.hang_up()
+        for keeper in self._keepers:
+            keeper.join()
 
     def _remove_afterwards(self, tag: int, folders: list[str], **_: object) -> None:
         self._folders[tag] = folders
@@ -261,5 +276,7 @@ def main(folder_to_remove: str) -> None:
             link.send({"id": 0})
             supervisor.serve()
     finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         supervisor.kill_everything()
+        supervisor.finish_journals()
         shutil.rmtree(folder_to_remove, ignore_errors=True)

@@ -16,13 +16,8 @@ from ..process import libc
 _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 4, 22, 24, 38
 _SECCOMP_MODE_FILTER = 2
 _CAPABILITY_VERSION_3 = 0x20080522
-_INSTRUCTION_BYTES = 8
 _COUNTS_BY_NAMESPACE = (5, 14)
 """Before this version of Linux, RLIMIT_NPROC counted all of a user's processes."""
-
-
-class _Program(ctypes.Structure):
-    _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
 
 
 def confine(settings: dict[str, Any], cgroups: Sequence[int]) -> None:
@@ -38,7 +33,7 @@ def confine(settings: dict[str, Any], cgroups: Sequence[int]) -> None:
     if settings["processes"] is not None:
         _limit_processes(settings["processes"])
     if instructions := bytes.fromhex(settings["filter"]):
-        program = _Program(len(instructions) // _INSTRUCTION_BYTES, instructions)
+        program = libc.filter_program(instructions)
         libc.call("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.byref(program), 0, 0)
     if os.getpid() != 1 or _has_capabilities() or len(os.listdir("/proc/self/task")) != 1:
         raise OSError("its first process is not alone, or still has capabilities")

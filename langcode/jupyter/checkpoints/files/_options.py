@@ -16,9 +16,10 @@ class FileTracking:
         exclude: What to leave out, besides the defaults. A pattern such as `*.log` matches a name anywhere.
             One with a `/`, such as `data/raw`, matches a path from the working folder. `**/NAME` leaves
             out the content of every subfolder that holds a file called NAME.
-        default_excludes: Leave out `.git` and its like, virtual environments, `node_modules` and caches.
-        max_files: A checkpoint is refused if the folder holds more files and folders than this.
-        max_bytes: Likewise for the size of the files. The first checkpoint copies them all.
+        default_excludes: Leave out caches, Python environments and `node_modules`.
+        max_files: Where the working folder has to be scanned, how many files and folders it may hold.
+        max_bytes: How much the copies of earlier versions may take. Past it, a write that needs one is refused.
+            A scan copies the whole folder.
     """
 
     exclude: Sequence[str] = ()
@@ -35,10 +36,3 @@ class FileTracking:
         object.__setattr__(self, "exclude", tuple(re.sub(r"^\.(?=/)|/$", "", each) for each in patterns))
         check_count("FileTracking.max_files", self.max_files)
         check_count("FileTracking.max_bytes", self.max_bytes)
-
-
-DEFAULT_EXCLUDES = (
-    *(".git", ".hg", ".svn", ".jj"),
-    *(".venv", "**/pyvenv.cfg", "**/conda-meta", "node_modules", ".tox", ".nox"),
-    *("__pycache__", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache", ".ruff_cache"),
-)

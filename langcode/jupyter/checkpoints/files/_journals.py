@@ -1,0 +1,262 @@
+"""The host's way to a journal: through the supervisor that watches the cells, or through a scan."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import os
+import time
+import uuid
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, Protocol
+
+import anyio
+
+from langcode._concurrency import call_user
+from langcode.errors import CheckpointError, KernelError
+from langcode.jupyter._inject import expression
+from langcode.jupyter.backends._interface import Backend, Kernel, Watching
+from langcode.jupyter.checkpoints.files._options import FileTracking
+from langcode.jupyter.kernel.files import places
+from langcode.jupyter.workspace import _requests
+
+_FILES = "jupyter.kernel.files"
+
+
+class Session(_requests.Session, Protocol):
+    """The kernels of the session that has the turn."""
+
+    current: Kernel | None
+    is_closed: bool
+
+
+def _live_kernel(session: Session) -> Kernel | None:
+    """Files can go back without one, so none is started for that."""
+    kernel = session.current
+    return None if session.is_closed or kernel is None or kernel.loss is not None else kernel
+
+
+@dataclasses.dataclass(frozen=True)
+class Mark:
+    """A moment in a journal. It lasts until it is dropped."""
+
+    journal: Journal
+    number: int
+
+
+class Journal(ABC):
+    """One for a session, and for the forks that take turns with it. It lives on the core loop.
+
+    Attributes:
+        marks: The numbers of those that have not been dropped.
+        failures: For a mark, a sentence that says why the journal has missed what a cell wrote since.
+    """
+
+    def __init__(self, place: str, header: dict[str, Any]) -> None:
+        """`place` is the folder that holds the working folder's journals, with a separator at its end."""
+        self.folder, self._header = f"{place}{time.time_ns():x}-{uuid.uuid4().hex[:8]}", header
+        self.marks: set[int] = set()
+        self.failures: dict[int, str] = {}
+        self._numbers = itertools.count()
+
+    async def ask(self, session: Session, op: str, **arguments: Any) -> Any:
+        """Call a method of its tracker, which is never cancelled. Raises `CheckpointError`."""
+        try:
+            with anyio.CancelScope(shield=True):
+                answer = await self._send(session, op, arguments)
+        except (KernelError, OSError) as error:
+            answer = {"error": str(error)}
+        if "error" in answer:
+            raise CheckpointError(f"Files cannot be covered: {str(answer['error']).rstrip('.')}.")
+        return answer["value"]
+
+    @abstractmethod
+    async def _send(self, session: Session, op: str, arguments: dict[str, Any]) -> dict[str, Any]: ...
+
+    async def mark(self, session: Session, *, provisional: bool, strict: bool) -> Mark:
+        number = next(self._numbers)
+        await self.ask(session, "mark", number=number, provisional=provisional, strict=strict)
+        self.marks.add(number)
+        return Mark(self, number)
+
+    async def drop(self, session: Session, mark: Mark) -> None:
+        """This needs no turn of the session, unless `needs_turn`."""
+        if mark.number in self.marks:
+            self.marks.discard(mark.number)
+            self.failures.pop(mark.number, None)
+            with contextlib.suppress(CheckpointError):
+                await self.ask(session, "drop", number=mark.number)
+
+    needs_turn = False
+    """Whether it is reached through the session's kernel."""
+
+    @abstractmethod
+    async def before_cells(self, session: Session) -> None: ...
+
+    @abstractmethod
+    async def after_cells(self, session: Session, kernel: Kernel | None) -> None:
+        """`kernel` is the one that ran them, if it still answers."""
+
+    @abstractmethod
+    async def before_restoring(self, session: Session) -> None: ...
+
+    async def pause(self, session: Session, is_paused: bool) -> None:  # noqa: B027
+        """While it is paused, what the kernel itself writes is not the cells' work."""
+
+    async def close(self, session: Session, dropped: list[Mark]) -> str | None:
+        """Undo what is still provisional, and delete the journal. If only a kernel can, return an expression for it."""
+        self.marks.clear()
+        with contextlib.suppress(CheckpointError):
+            await self.ask(session, "close")
+        return None
+
+
+class WatchedJournal(Journal):
+    """The supervisor keeps it, and is told of each write."""
+
+    def __init__(
+        self, place: str, header: dict[str, Any], watching: Watching, tell: Callable[[str], None]
+    ) -> None:
+        super().__init__(place, {**header, "way": "watch"})
+        self._watching = watching
+        self._kernels: weakref.WeakSet[Kernel] = weakref.WeakSet()
+        watching.on_note[self.folder] = tell
+
+    async def _send(self, session: Session, op: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        return await self._watching.ask(self.folder, self._header, op, arguments)
+
+    async def _add_kernel(self, session: Session) -> bool:
+        """Have the present kernel's writes count as the cells'. Says whether that is new."""
+        kernel = _live_kernel(session)
+        if kernel is None or kernel in self._kernels:
+            return False
+        if (process := await self._watching.watch(kernel)) is None:
+            if kernel.loss is None:
+                await self.ask(
+                    session, "remark", sentence="A kernel could not be watched, so its writes are not known."
+                )
+            return False
+        await self.ask(session, "add_kernel", **process)
+        self._kernels.add(kernel)
+        return True
+
+    async def mark(self, session: Session, *, provisional: bool, strict: bool) -> Mark:
+        await self._add_kernel(session)
+        return await super().mark(session, provisional=provisional, strict=strict)
+
+    async def before_cells(self, session: Session) -> None:
+        if await self._add_kernel(session):
+            await self.ask(session, "hold_open_files")
+
+    async def after_cells(self, session: Session, kernel: Kernel | None) -> None:
+        self._watching.send(self.folder, self._header, "catch_up")
+
+    async def before_restoring(self, session: Session) -> None:
+        await self._add_kernel(session)
+
+    async def pause(self, session: Session, is_paused: bool) -> None:
+        await self.ask(session, "pause", is_paused=is_paused)
+
+    async def close(self, session: Session, dropped: list[Mark]) -> str | None:
+        del self._watching.on_note[self.folder]
+        return await super().close(session, dropped)
+
+
+class ScannedJournal(Journal):
+    """The working folder is compared before and after cells: by the host, or else by the kernel."""
+
+    def __init__(self, place: str, header: dict[str, Any], *, in_kernel: bool) -> None:
+        super().__init__(place, {**header, "way": "scan", "in_kernel": in_kernel})
+        self.needs_turn = in_kernel
+        self._has_witness = header["mounts"] is None  # A sandbox does not show the journal.
+        self._one_at_a_time = asyncio.Lock()
+        self._open: weakref.WeakKeyDictionary[Kernel, list[Any]] = weakref.WeakKeyDictionary()
+
+    async def _send(self, session: Session, op: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        request = {"folder": self.folder, "header": self._header, "op": op, "arguments": arguments}
+        if self.needs_turn:
+            return dict(await session.call(f"{_FILES}.serving:serve", request))
+        async with self._one_at_a_time:
+            return dict(await call_user(import_module(f"langcode.{_FILES}.serving").serve, None, **request))
+
+    async def before_cells(self, session: Session) -> None:
+        is_scanned = await self.ask(session, "before_cells")
+        if self._has_witness:
+            await session.call(f"{_FILES}.witness:begin", {"folder": self.folder, "is_scanned": is_scanned})
+
+    async def after_cells(self, session: Session, kernel: Kernel | None) -> None:
+        said = None
+        if kernel is not None:
+            with contextlib.suppress(KernelError):
+                said = await self._ask_kernel(session)
+        await self.ask(session, "after_cells", kernel=said if self._has_witness else None)
+
+    async def _ask_kernel(self, session: Session) -> Any:
+        kernel = await session.ready()
+        said = await session.call(f"{_FILES}.witness:end", {})
+        self._open[kernel] = said["open"]
+        return said
+
+    async def mark(self, session: Session, *, provisional: bool, strict: bool) -> Mark:
+        mark = await super().mark(session, provisional=provisional, strict=strict)
+        with contextlib.suppress(KernelError, CheckpointError):
+            await self.before_restoring(session)
+        return mark
+
+    async def before_restoring(self, session: Session) -> None:
+        if _live_kernel(session) is not None:
+            await self._ask_kernel(session)
+        inodes = [inode for kernel, each in self._open.items() if kernel.loss is None for inode in each]
+        await self.ask(session, "note_open_files", inodes=inodes)
+
+    async def close(self, session: Session, dropped: list[Mark]) -> str | None:
+        if not self.needs_turn:
+            return await super().close(session, dropped)
+        self.marks.clear()
+        arguments = {"dropped": [mark.number for mark in dropped]}
+        request = {"folder": self.folder, "header": self._header, "op": "close", "arguments": arguments}
+        return expression(f"{_FILES}.serving:serve", request, with_sources=True)
+
+
+async def open_journal(
+    session: Session, backend: Backend, options: FileTracking, tell: Callable[[str], None]
+) -> Journal:
+    """Choose the best way that this kernel allows. `tell` gets notes for the session's next result."""
+    kernel = await session.ready()
+    view = backend.file_view()
+    header: dict[str, Any] = {**dataclasses.asdict(options), "ours": [], "mounts": None, "has_network": True}
+    if view is not None:
+        header |= {
+            "root": view.root,
+            "mounts": view.mounts,
+            "ours": view.ours,
+            "has_network": view.has_network,
+        }
+        place = os.path.join(places.journals_of(places.home(), view.real_root or view.root), "")
+        if backend.watching is not None and await backend.watching.watch(kernel) is not None:
+            return WatchedJournal(place, header, backend.watching, tell)
+        if view.real_root is not None:
+            return ScannedJournal(place, header, in_kernel=False)
+    try:
+        found = await session.call(f"{_FILES}.serving:locate", {"root": kernel.folder})
+    except KernelError as error:
+        raise CheckpointError(f"Files cannot be covered. {error}") from error
+    for notice in found["notices"]:
+        tell(str(notice))
+    return ScannedJournal(found["place"], header | {"root": found["root"], "mounts": None}, in_kernel=True)
+
+
+async def recover_killed_sessions(folder: str) -> list[str]:
+    """Undo what killed sessions left in a local working folder, and return what its user is to be told."""
+    root, home = os.path.realpath(folder), places.home()
+    if not os.path.isdir(places.journals_of(home, root)):
+        return []
+    try:
+        return list(await call_user(import_module(f"langcode.{_FILES}.abandoned").recover, None, root, home))
+    except OSError as error:
+        return [f"What a killed session left here cannot be undone: {error}."]

@@ -1,0 +1,231 @@
+"""In the kernel: what Python's audit events tell of writes, programs and connections.
+
+They miss what compiled libraries and other programs do, so this serves only where nothing better is to be had:
+to tell a scan which changes are surely the cells' (`scanning.py`), and to tell a checkpoint that does not cover
+files that some were written (`uncovered.py`). A kernel that needs neither has no hook.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+import stat
+import sys
+import threading
+from typing import Any, Protocol
+
+_WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+# For each event, the places of its paths, and of the descriptors that they are relative to.
+_PATHS: dict[str, list[tuple[int, int | None]]] = {
+    "open": [(0, None)],
+    "os.chmod": [(0, 2)],
+    "os.chown": [(0, 3)],
+    "os.link": [(1, 3)],
+    "os.mkdir": [(0, 2)],
+    "os.remove": [(0, 1)],
+    "os.rename": [(0, 2), (1, 3)],
+    "os.rmdir": [(0, 1)],
+    "os.symlink": [(1, 2)],
+    "os.truncate": [(0, None)],
+    "os.utime": [(0, 3)],
+    "sqlite3.connect": [(0, None)],
+}
+_FOLLOWING = {"open", "os.chmod", "os.chown", "os.truncate", "os.utime", "sqlite3.connect"}
+_PROGRAMS = {
+    "subprocess.Popen",
+    "os.system",
+    "os.exec",
+    "os.posix_spawn",
+    "os.spawn",
+    "os.forkpty",
+    "os.startfile",
+}
+_HEARD = {*_PATHS, *_PROGRAMS, "socket.connect"}
+_AUDITED_PACKAGES = """
+    numpy pandas matplotlib scipy sklearn PIL contourpy kiwisolver pydantic_core markupsafe yaml charset_normalizer
+    zmq tornado psutil debugpy orjson msgpack rpds pywin32_system32 win32
+"""
+"""Their compiled code writes files only through Python's `open`."""
+_WORD = re.compile(r"""(?<=")[^"\n]+(?=")|(?<=')[^'\n]+(?=')|[^\s"'<>|;&=,()]+""")
+
+REFUSED_CONNECTION = (
+    "A preview or a dry run cannot take back what is sent over a connection. Force it to allow that"
+)
+
+
+class Listener(Protocol):
+    def on_write(self, paths: list[str], event: str) -> None:
+        """Real paths that are about to change. A rename has two."""
+
+    def on_cell(self, code: str) -> None: ...
+
+    def on_program(self, command: str) -> None: ...
+
+    def on_connection(self, address: str) -> None: ...
+
+
+listeners: dict[str, Listener] = {}
+_state = threading.local()
+_settings = {"is_installed": False, "refuses": False}
+
+
+def install() -> None:
+    if not _settings["is_installed"]:
+        _settings["is_installed"] = True
+        sys.addaudithook(_hear)
+        sys.modules["IPython"].get_ipython().events.register("pre_run_cell", _before_cell)
+
+
+def _before_cell(info: Any) -> None:
+    _tell_all("cell", (info.raw_cell,))
+
+
+def refuse_connections(namespace: object, refuses: bool) -> None:
+    install()
+    _settings["refuses"] = refuses
+
+
+def _hear(event: str, arguments: tuple[Any, ...]) -> None:
+    if event not in _HEARD or (event == "open" and not arguments[2] & _WRITE_FLAGS) or vars(_state):
+        return
+    if event == "socket.connect" and "socketpair" in sys._getframe(1).f_code.co_name:
+        return  # Windows makes a pair of sockets by connecting one to the other.
+    if event == "socket.connect" and _settings["refuses"] and _address(arguments[1]):
+        raise PermissionError(errno.EPERM, REFUSED_CONNECTION)
+    if listeners and not _is_for_the_host():
+        _tell_all(event, arguments)
+
+
+def _tell_all(event: str, arguments: tuple[Any, ...]) -> None:
+    _state.is_busy = True
+    try:
+        for listener in list(listeners.values()):
+            with contextlib.suppress(
+                OSError, ValueError, TypeError
+            ):  # The call itself will fail in the same way.
+                _tell(listener, event, arguments)
+    finally:
+        del _state.is_busy
+
+
+def _is_for_the_host() -> bool:
+    """Whether langcode's own code is writing, as for `files.write`, `save` or a restore."""
+    frame: Any = sys._getframe(2)
+    for _ in range(6):  # It may be doing so through `os.makedirs` or `tempfile`.
+        module = frame.f_globals.get("__name__", "") if frame is not None else "__main__"
+        if module.startswith("_langcode"):
+            return any(
+                part in module for part in (".files.", ".copying.", ".workspace.folder", ".databases.")
+            )
+        if module not in ("os", "shutil", "tempfile", "pathlib", "contextlib"):
+            return False
+        frame = frame.f_back
+    return False
+
+
+def _tell(listener: Listener, event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "cell":
+        listener.on_cell(arguments[0])
+    elif event in _PROGRAMS:
+        listener.on_program(" ".join(_texts(arguments[:2])))
+    elif event == "socket.connect":
+        if address := _address(arguments[1]):
+            listener.on_connection(address)
+    elif not isinstance(arguments[0], int) and arguments[0] not in ("", ":memory:"):
+        paths = [
+            _real_path(arguments[path], None if folder is None else arguments[folder], event)
+            for path, folder in _PATHS[event]
+        ]
+        listener.on_write(paths, event)
+
+
+def _texts(values: Any) -> list[str]:
+    if isinstance(values, (list, tuple)):
+        return [text for value in values for text in _texts(value)]
+    return [os.fsdecode(values)] if isinstance(values, (str, bytes, os.PathLike)) else []
+
+
+def _address(address: Any) -> str:
+    """Empty for a socket of `multiprocessing`'s."""
+    if isinstance(address, tuple):
+        return ":".join(map(str, address[:2]))
+    text = os.fsdecode(address)
+    return "" if "pymp-" in text or text[:1] == "\0" else text
+
+
+def describe_connection(address: str) -> str:
+    return f"The cells connected to {address}, and what they sent cannot be taken back."
+
+
+def _real_path(given: Any, folder: int | None, event: str) -> str:
+    path = os.fsdecode(given)
+    if event == "sqlite3.connect" and path.startswith("file:"):
+        path = path[5:].partition("?")[0]
+    if folder is not None and folder >= 0:
+        path = os.path.join(_path_of(folder), path)
+    if event in _FOLLOWING:
+        return os.path.realpath(path)
+    parent, name = os.path.split(path.rstrip("/\\"))
+    return os.path.join(os.path.realpath(parent or "."), name)
+
+
+def _path_of(descriptor: int) -> str:
+    if sys.platform == "darwin":
+        import fcntl
+
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).partition(b"\0")[0])
+    return os.readlink(f"/proc/self/fd/{descriptor}")
+
+
+def paths_in(text: str, folder: str) -> list[str]:
+    """The real paths that the words and strings of some code or a command would be, from a folder."""
+    words = [word for word in dict.fromkeys(_WORD.findall(text)) if len(word) < 1024 and "\0" not in word]
+    likely = [word for word in words if re.search(r"[/\\]|\w\.\w", word)][:200]
+    paths = []
+    for word in likely:
+        with contextlib.suppress(OSError, ValueError):
+            paths.append(os.path.realpath(os.path.join(folder, os.path.expanduser(word))))
+    return paths
+
+
+def has_silent_writers() -> bool:
+    """Whether compiled code is loaded that could write a file without an audit event."""
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__") if type(module) is type(sys) else None
+        if isinstance(file, str) and file.endswith((".so", ".pyd")) and "-packages" in file:
+            package = re.split(r"[/\\.]", file.rpartition("-packages")[2])[1]
+            if package not in _AUDITED_PACKAGES.split() and "mypyc" not in name:
+                return True
+    return False
+
+
+def writable_inodes() -> dict[tuple[int, int], int]:
+    """The ordinary files that this process has open for writing, each with one of its descriptors."""
+    found = {}
+    numbers = range(3, 512) if sys.platform == "win32" else map(int, os.listdir("/dev/fd"))
+    for number in numbers:
+        with contextlib.suppress(OSError):
+            status = os.fstat(number)
+            if stat.S_ISREG(status.st_mode) and _is_writable(number):
+                found[status.st_dev, status.st_ino] = number
+    return found
+
+
+def writable_paths() -> list[str]:
+    """The paths of those files, where the system tells them."""
+    paths = []
+    for descriptor in writable_inodes().values():
+        with contextlib.suppress(OSError):
+            paths.append(_path_of(descriptor))
+    return paths
+
+
+def _is_writable(descriptor: int) -> bool:
+    if sys.platform == "win32":
+        os.write(descriptor, b"")
+        return True
+    import fcntl
+
+    return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE)

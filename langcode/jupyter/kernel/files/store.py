@@ -1,0 +1,280 @@
+"""Earlier versions of files.
+
+A file that is about to be removed, moved or given another mode is kept as a hard link, which costs no space and
+lets the very same file come back. One that is about to be written is copied.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+import sys
+import time
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
+
+from .tree import Tree, is_folder, reason_for
+
+_BLOCK_BYTES = 1 << 20
+_SETTLED_SECONDS = 2.1
+"""Some file systems stamp files in steps of two seconds."""
+_SAFELY = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+
+
+class Entry(NamedTuple):
+    """One version of a file, folder or link. Journals hold these as lists, so add fields only at the end."""
+
+    mode: int
+    size: int
+    modified: int
+    inode: int
+    links: int
+    owner: int
+    group: int
+    changed: int
+    """Its time of change, or 0 if that is too recent to prove later that nothing has happened."""
+    content: str | None = None
+    """The name of its content in the store, or a link's target."""
+    attributes: dict[str, str] | None = None
+    refusal: str | None = None
+    """Why its content could not be kept."""
+
+
+class Store:
+    """A folder of contents.
+
+    Attributes:
+        open_here: By inode, descriptors of files that this process has open for its own reasons. They are read
+            through those, since closing another descriptor would drop the process's locks, such as SQLite's.
+    """
+
+    def __init__(self, folder: str, tree: Tree, max_bytes: int) -> None:
+        self.folder, self.max_bytes, self._tree = folder, max_bytes, tree
+        self.open_here: dict[tuple[int, int], int] = {}
+        self._copies: dict[str, int] = {}  # name: size
+        self._links: dict[tuple[int, int], str] = {}  # inode: name
+        self._bytes = 0
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+
+    def adopt(self, entry: Entry | None) -> None:
+        """Count a content that another process has stored."""
+        if (
+            entry is None
+            or entry.content is None
+            or not stat.S_ISREG(entry.mode)
+            or entry.content in self._copies
+        ):
+            return
+        with contextlib.suppress(OSError):
+            status = os.lstat(self.path_of(entry))
+            if status.st_ino == entry.inode:
+                self._links[inode_of(status)] = entry.content
+            else:
+                self._count(entry.content, status.st_size)
+
+    def path_of(self, entry: Entry) -> str:
+        return os.path.join(self.folder, os.path.basename(entry.content or ""))
+
+    def is_link(self, entry: Entry) -> bool:
+        """Whether the content is the file itself, and not a copy."""
+        return self._links.get(inode_of(os.lstat(self.path_of(entry)))) == entry.content
+
+    def keep(self, path: str, status: os.stat_result, *, by_copy: bool) -> Entry:
+        """Keep what is at a path. A failure is the entry's `refusal`."""
+        mode, content, attributes, refusal = status.st_mode, None, None, None
+        links = self.names_of(status)
+        try:
+            place = self._tree.reach(path)
+            attributes = attributes_of(place)
+            if stat.S_ISREG(mode):
+                content = (None if by_copy else self._link(place, status)) or self._copy(place, status)
+            elif stat.S_ISLNK(mode):
+                content = os.readlink(place)
+            elif not (is_folder(status) or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
+                refusal = "it is not an ordinary file"
+        except OSError as error:
+            refusal = reason_for(error)
+        is_settled = os.name != "nt" and time.time() - status.st_ctime > _SETTLED_SECONDS
+        changed = status.st_ctime_ns if is_settled else 0
+        facts = mode, status.st_size, status.st_mtime_ns, status.st_ino, links, status.st_uid, status.st_gid
+        return Entry(*facts, changed, content, attributes, refusal)
+
+    def names_of(self, status: os.stat_result) -> int:
+        """How many names a file has outside the store."""
+        return status.st_nlink - (inode_of(status) in self._links)
+
+    def _link(self, place: str, status: os.stat_result) -> str | None:
+        if inode_of(status) not in self._links:
+            name = os.urandom(8).hex()
+            try:
+                os.link(place, os.path.join(self.folder, name), follow_symlinks=False)
+            except (OSError, NotImplementedError):  # The store is on another file system.
+                return None
+            if inode_of(os.lstat(os.path.join(self.folder, name))) != inode_of(status):
+                os.unlink(os.path.join(self.folder, name))
+                raise OSError(errno.EAGAIN, "it was replaced while it was being kept")
+            self._links[inode_of(status)] = name
+        return self._links[inode_of(status)]
+
+    def _copy(self, place: str, status: os.stat_result) -> str:
+        if self._bytes + status.st_size > self.max_bytes:
+            limit = f"{self.max_bytes:,} bytes (FileTracking.max_bytes)"
+            raise OSError(errno.EDQUOT, f"the earlier versions of files would take more than {limit}")
+        name = os.urandom(8).hex()
+        with self.reading(place, status) as source:
+            copy_to_new(source, os.path.join(self.folder, name))
+        self._count(name, status.st_size)
+        return name
+
+    def _count(self, name: str, size: int) -> None:
+        self._copies[name] = size
+        self._bytes += size
+
+    def before_writing(self, status: os.stat_result) -> None:
+        """A file is about to be written, so a link to it must become a copy. Raises `OSError` if it cannot."""
+        name = self._links.get(inode_of(status))
+        if name is not None:
+            linked = os.path.join(self.folder, name)
+            copy = self._copy(linked, status)
+            os.replace(os.path.join(self.folder, copy), linked)
+            self._copies[name] = self._copies.pop(copy)
+            del self._links[inode_of(status)]
+
+    @contextlib.contextmanager
+    def reading(self, place: str, status: os.stat_result | None = None) -> Iterator[int]:
+        """Give a descriptor of an ordinary file, for `read_at`."""
+        if status is not None and (borrowed := self._borrow(status)) is not None:
+            yield borrowed
+            return
+        descriptor = open_file(place, os.O_RDONLY)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def _borrow(self, status: os.stat_result) -> int | None:
+        descriptor = self.open_here.get(inode_of(status))
+        with contextlib.suppress(OSError):  # It has been closed since, or is only for writing.
+            if descriptor is not None and os.path.samestat(os.fstat(descriptor), status):
+                read_at(descriptor, 0, 1)
+                return descriptor
+        return None
+
+    def has_content(self, path: str, status: os.stat_result | None, entry: Entry | None) -> bool:
+        """Whether a path holds what the entry does, whatever its permissions and times."""
+        if entry is None or status is None:
+            return entry is None and status is None
+        if stat.S_IFMT(status.st_mode) != stat.S_IFMT(entry.mode):
+            return False
+        if stat.S_ISLNK(entry.mode):
+            return os.readlink(self._tree.reach(path)) == entry.content
+        if not stat.S_ISREG(entry.mode):
+            return True
+        if status.st_size != entry.size:
+            return False
+        is_same_file = (status.st_ino, status.st_mtime_ns) == (entry.inode, entry.modified)
+        if is_same_file and (
+            status.st_ctime_ns == entry.changed or self._links.get(inode_of(status), "") == entry.content
+        ):
+            return True
+        if entry.content is None:
+            return False
+        with self.reading(self._tree.reach(path), status) as new, self.reading(self.path_of(entry)) as old:
+            offsets = range(0, entry.size, _BLOCK_BYTES)
+            return all(read_at(new, offset) == read_at(old, offset) for offset in offsets)
+
+    def can_stay(self, path: str, status: os.stat_result | None, entry: Entry | None) -> bool:
+        """As `has_content`, unless the path has become another name of some other file."""
+        is_file = entry is not None and status is not None and not stat.S_ISDIR(status.st_mode)
+        if (
+            is_file
+            and entry
+            and status
+            and status.st_ino != entry.inode
+            and self.names_of(status) > entry.links
+        ):
+            return False
+        return self.has_content(path, status, entry)
+
+    def is_same(self, path: str, status: os.stat_result | None, entry: Entry | None) -> bool:
+        """Whether a path is as the entry says, apart from its times."""
+        if entry is not None and status is not None:
+            facts = status.st_mode, status.st_uid, status.st_gid, attributes_of(self._tree.reach(path))
+            if facts != (entry.mode, entry.owner, entry.group, entry.attributes):
+                return False
+        return self.can_stay(path, status, entry)
+
+    def keep_only(self, needed: Collection[str | None]) -> None:
+        """Delete all other contents."""
+        unneeded = [name for name in self._copies if name not in needed]
+        self._bytes -= sum(map(self._copies.pop, unneeded))
+        unneeded += [self._links.pop(key) for key, name in list(self._links.items()) if name not in needed]
+        for name in unneeded:
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.join(self.folder, name))
+
+
+def inode_of(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino
+
+
+def attributes_of(place: str) -> dict[str, str] | None:
+    """The extended attributes that users set, with access lists, in hexadecimal."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            names = [name for name in os.listxattr(place, follow_symlinks=False) if name[:9] != "security."]
+            return {name: os.getxattr(place, name, follow_symlinks=False).hex() for name in names} or None
+    return None
+
+
+def open_file(place: str, flags: int) -> int:
+    """Open an ordinary file. A link in its place is not followed, and a named pipe does not block."""
+    descriptor = os.open(place, flags | _SAFELY, 0o600)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(errno.EINVAL, "it is not an ordinary file")
+    return descriptor
+
+
+def read_at(descriptor: int, offset: int, size: int = _BLOCK_BYTES) -> bytes:
+    if sys.platform == "win32":
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.read(descriptor, size)
+    return os.pread(descriptor, size, offset)
+
+
+def copy_to_new(source: int, place: str) -> None:
+    """Make a file with a descriptor's content. A failure leaves none."""
+    target = open_file(place, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+    try:
+        try:
+            if not _clone(source, target):
+                copy_content(source, target)
+        finally:
+            os.close(target)
+    except BaseException:
+        os.unlink(place)
+        raise
+
+
+def _clone(source: int, target: int) -> bool:
+    """Btrfs and XFS can share the blocks."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.ioctl(target, 0x40049409, source)  # FICLONE
+            return True
+    return False
+
+
+def copy_content(source: int, target: int, after_block: Callable[[], object] = lambda: None) -> None:
+    """Write a file's content over another's. Only as much is read as it had at the start, since it may be growing."""
+    size, offset = os.fstat(source).st_size, 0
+    os.lseek(target, 0, os.SEEK_SET)
+    while offset < size and (block := read_at(source, offset, min(size - offset, _BLOCK_BYTES))):
+        offset += os.write(target, block)
+        after_block()
+    os.ftruncate(target, offset)

@@ -1,0 +1,219 @@
+"""What the host can ask of a journal. Arguments and answers are JSON data."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Collection
+from typing import Any
+
+from . import describing, places
+from .excluding import ENVIRONMENT, Exclusions
+from .journal import FILE, Journal, Mark
+from .planning import OUTSIDE, UNKNOWN, Plan
+from .restoring import Restore
+from .store import inode_of
+from .tree import is_folder, stamp_of
+
+_REPORTED_PATHS = 1_000
+_LAST_WRITE_SECONDS = 0.5
+"""How long after the journal's last sign of life a cell may still have written."""
+
+
+class Tracker:
+    """Has a journal, and feeds it nothing. A subclass learns what cells write.
+
+    `header` begins a journal if the folder has none: `root`, `mounts`, and the fields of `FileTracking`.
+    `lock` is for a caller that has taken the journal's lock already.
+    """
+
+    def __init__(self, folder: str, header: dict[str, Any] | None, lock: places.Lock | None = None) -> None:
+        self.was_reopened = os.path.exists(os.path.join(folder, FILE))
+        if not self.was_reopened:
+            places.prepare(places.home_of(folder))
+            os.makedirs(folder, mode=0o700, exist_ok=True)
+        self.lock = lock or places.Lock(folder)
+        if lock is None:
+            self.lock.share()
+        try:
+            self.journal = Journal(folder, None if self.was_reopened else header)
+        except BaseException:
+            self.lock.close()
+            raise
+        self.tree, given = self.journal.tree, self.journal.header
+        ours = [places.home_of(folder), *given["ours"]]
+        self.exclusions = Exclusions(self.tree, given["exclude"], given["default_excludes"], ours)
+
+    # For a subclass
+
+    def catch_up(self) -> None:
+        """Bring the journal up to date with what cells have done."""
+
+    def after_kill(self) -> None:
+        """Decide about the paths that cells were writing when the journal's last writer was killed."""
+        journal = self.journal
+        end = journal.last_sign_of_life + _LAST_WRITE_SECONDS
+        for path in {
+            path for mark in journal.marks.values() for path in mark.earlier
+        } - journal.stamps.keys():
+            with contextlib.suppress(OSError):
+                status = self.tree.status(path)
+                if status is not None and not is_folder(status) and status.st_ctime > end:
+                    journal.note("leave", path, OUTSIDE)
+                else:
+                    journal.note("doubt", path)
+                    journal.note("changed", {path: stamp_of(status)})
+
+    def after_marking(self, strict: bool) -> None:
+        """Keep what the new mark needs and will not be told of. Raises `OSError` if it cannot be had."""
+
+    def open_for_writing(self) -> Collection[tuple[int, int]]:
+        """The inodes of the files that the cells have open for writing."""
+        return ()
+
+    def may_be_shared(self, database: str) -> bool:
+        """Whether something outside the cells may have written a database that the kernel has open."""
+        return True
+
+    def may_be_reopened(self, database: str, number: int) -> bool:
+        """Whether the cells may have written it since a mark, but not through the connections that they had."""
+        return True
+
+    def look_for_other_writers(self, plan: Plan) -> None:
+        """Add to the plan's doubts."""
+
+    def before_restoring(self) -> None:
+        self.catch_up()
+
+    def after_restoring(self, touched: Collection[str]) -> None:
+        """The restore's own writes are nobody's work."""
+
+    def remark_on_loss(self, kind: str, top: str) -> None:
+        """The cells changed something that is left out, and is no cache."""
+        if kind == ENVIRONMENT:
+            sentence = f"The cells changed the environment in {self.tree.name(top)}, which is not undone."
+        else:
+            sentence = (
+                f"The cells removed or moved {self.tree.name(top)}, which is excluded, and so is not kept."
+            )
+        self.remark(sentence)
+
+    def remark(self, sentence: str) -> None:
+        """The cells did something that no restore takes back."""
+        if any(
+            sentence not in mark.remaining and len(mark.remaining) < 20
+            for mark in self.journal.marks.values()
+        ):
+            self.journal.note("remain", sentence)
+
+    # For the host
+
+    def mark(self, number: int, provisional: bool, strict: bool) -> None:
+        """Unless `strict`, files that cannot be kept are no error, and a restore names them."""
+        self.catch_up()
+        self.journal.record("mark", number, provisional)
+        try:
+            self.after_marking(strict)
+        except BaseException:
+            self.drop(number)
+            raise
+
+    def drop(self, number: int) -> None:
+        self.journal.note("drop", number)
+        self.journal.tidy()
+
+    def changes(self, number: int) -> dict[str, Any]:
+        """The `rows` of `describing.describe`, and sentences about what is `unknown`."""
+        self.catch_up()
+        mark = self.journal.marks[number]
+        plan = Plan(self.journal, mark, self.exclusions)
+        rows, unknown = describing.describe(self.journal, mark, plan), list(mark.remaining)
+        if len(rows) == describing.MAX_CHANGES:
+            unknown.append(f"Only the first {len(rows):,} changed files are listed.")
+        for reason, title in (
+            (OUTSIDE, "Someone else has changed these too"),
+            (UNKNOWN, "A cell may have changed these"),
+        ):
+            if names := [self.tree.name(path) for path in plan.left if mark.left.get(path, "?")[0] == reason]:
+                unknown.append(f"{title}: {', '.join(sorted(names)[:10])}.")
+        return {"rows": rows, "unknown": unknown}
+
+    def restore(
+        self,
+        number: int,
+        plain: list[str] | None = None,
+        databases: Collection[str] = (),
+        making_way: bool = False,
+        offer: bool = False,
+    ) -> dict[str, Any]:
+        """Undo what cells did since a mark.
+
+        Args:
+            number: The mark.
+            plain: The open files whose bytes may go back. None means all of them.
+            databases: The open databases that the kernel puts back itself.
+            making_way: Whether this is for another session's turn, so that even a new file stays if it is open.
+            offer: Keep the earlier version of every file that is left, since the journal is about to go.
+
+        Returns:
+            The fields of a `RestoreReport`; the paths that were `undone`, and those that were `remade`; and
+            which of the databases are `shared` with other programs.
+        """
+        self.before_restoring()
+        mark = self.journal.marks[number]
+        was_provisional, restore = mark.is_provisional, Restore(self.journal, mark)
+        self.journal.note("mark", number, True)
+        try:
+            in_use: set[tuple[int, int]] = set()
+            if plain is not None:
+                looked_after = {inode_of(status) for status in map(self.tree.status, plain) if status}
+                in_use |= set(self.open_for_writing()) - looked_after
+            shared = [path for path in databases if self.may_be_shared(path)]
+            unclear = {path for path in shared if self.may_be_reopened(path, number)}
+            if restore.unlock_folders():
+                self.after_unlocking(restore.touched)
+            plan = self._plan(mark, in_use, databases, making_way)
+            if restore.move_folders_back(plan):
+                plan = self._plan(mark, in_use, databases, making_way)
+            restore.carry_out(plan)
+            restore.offer_earlier_versions(of_all=offer)
+            restore.left.update(dict.fromkeys(unclear & plan.skipped, "someone else may have changed it too"))
+        finally:
+            self.after_restoring(restore.touched)
+            self.journal.note("mark", number, was_provisional)
+            self.journal.tidy()
+        return {
+            "files_left": self._by_name(restore.left),
+            "kept": self._by_name(restore.kept),
+            "remaining": mark.remaining,
+            "remade": restore.remade[:_REPORTED_PATHS],
+            "shared": shared,
+            "undone": sorted(map(self.tree.name, restore.touched - restore.left.keys()))[:_REPORTED_PATHS],
+        }
+
+    def after_unlocking(self, folders: Collection[str]) -> None:
+        """What cells did in these folders before they locked them can be seen now."""
+
+    def _plan(
+        self, mark: Mark, in_use: set[tuple[int, int]], databases: Collection[str], making_way: bool
+    ) -> Plan:
+        plan = Plan(self.journal, mark, self.exclusions)
+        plan.settle(in_use, databases, spares_new=making_way)
+        self.look_for_other_writers(plan)
+        return plan
+
+    def _by_name(self, paths: dict[str, str]) -> dict[str, str]:
+        named = sorted((self.tree.name(path), text) for path, text in paths.items())
+        if len(named) > _REPORTED_PATHS:
+            return {**dict(named[:_REPORTED_PATHS]), f"{len(named) - _REPORTED_PATHS:,} more": named[-1][1]}
+        return dict(named)
+
+    def release(self) -> None:
+        """Let go of the journal, which stays on disk."""
+        self.journal.close()
+        self.lock.close()
+
+    def close(self) -> None:
+        """Delete the journal."""
+        self.release()
+        places.remove_journal(self.journal.folder)

@@ -1,0 +1,168 @@
+"""Reaching a path that cells wrote, without following a link that they may have put in the way."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from typing import Any, Optional
+
+PRIVATE = "private"
+"""In `mounts`: a folder that exists only inside the sandbox."""
+
+Stamp = Optional[tuple[int, ...]]
+"""A path's mode, size, time of modification and inode, or None if nothing is there."""
+
+_OPEN_FOLDERS = 32
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
+
+class Tree:
+    """The files as a session's cells see them.
+
+    Attributes:
+        root: The working folder.
+        mounts: For a sandbox, the real path on the host of each place that it shows: `PRIVATE` if there is none,
+            and None if cells cannot write there. The longest match counts, and nothing else can be reached.
+    """
+
+    def __init__(self, root: str, mounts: dict[str, str | None] | None = None) -> None:
+        self.root, self.mounts = root, mounts
+        self._sandbox_root: int | None = None
+        self._real_folders: set[str] = set()
+        self._descriptors: dict[tuple[bool, str], int] = {}
+
+    def name(self, path: str) -> str:
+        """A path as it is shown: from the working folder if it is in there."""
+        if not is_within(path, self.root):
+            return path
+        return path[len(self.root) :].lstrip(os.sep).replace(os.sep, "/") or "."
+
+    def is_writable(self, path: str) -> bool:
+        """False if the sandbox keeps cells from writing there."""
+        return self.mounts is None or self._mount_of(path)[1] is not None
+
+    def is_private(self, path: str) -> bool:
+        """Whether the path exists only inside a sandbox."""
+        return self.mounts is not None and self._mount_of(path)[1] == PRIVATE
+
+    def _mount_of(self, path: str) -> tuple[str, str | None]:
+        assert self.mounts is not None
+        while path not in self.mounts and path != "/":
+            path = os.path.dirname(path)
+        return path, self.mounts.get(path)
+
+    def reach(self, path: str) -> str:
+        """What to pass to a function of `os`, which must not follow the last part. Use it before the next call.
+
+        Raises `OSError` if a folder on the way is missing or has become a link.
+        """
+        if self.mounts is None:
+            folder = os.path.dirname(path)
+            if folder not in self._real_folders:
+                if os.path.normcase(os.path.realpath(folder)) != os.path.normcase(folder):
+                    raise OSError(errno.ELOOP, "a folder above it has been replaced by a link")
+                self._real_folders.add(folder)
+            return path
+        mount, source = self._mount_of(path)
+        if source is None or (source == PRIVATE and self._sandbox_root is None):
+            raise OSError(errno.ENOENT, "it is out of the sandbox's reach")
+        folder, name = os.path.split(path if source == PRIVATE else source + path[len(mount) :])
+        key = source == PRIVATE, folder
+        if key not in self._descriptors:
+            if len(self._descriptors) >= _OPEN_FOLDERS:
+                self.forget_folders()
+            self._descriptors[key] = _open_folder(folder, self._sandbox_root if source == PRIVATE else None)
+        # A sandboxed cell may swap a folder for a link at any moment. A descriptor stays with the folder.
+        return f"/proc/self/fd/{self._descriptors[key]}/{name}"
+
+    def set_sandbox_root(self, descriptor: int | None) -> None:
+        """Take over a descriptor of the sandbox's `/`, or with None let go of it."""
+        self.forget_folders()
+        if self._sandbox_root is not None:
+            os.close(self._sandbox_root)
+        self._sandbox_root = descriptor
+
+    def forget_folders(self) -> None:
+        """Call this when a folder may have been moved or replaced."""
+        self._real_folders.clear()
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
+
+    def status(self, path: str) -> os.stat_result | None:
+        """None if nothing is there. Raises `OSError` if that cannot be told."""
+        try:
+            return os.lstat(self.reach(path))
+        except OSError as error:
+            if error.errno in _ABSENT:
+                return None
+            raise
+
+    def names_in(self, folder: str) -> list[str]:
+        """What a folder holds."""
+        if self.mounts is None:
+            return os.listdir(self.reach(folder))
+        return os.listdir(self.reach(os.path.join(folder, ".")))
+
+    def walk(self, path: str) -> list[str]:
+        """The path and all that is below it, outermost first."""
+        found = [path]
+        for each in found:
+            if is_folder(self.status(each)):
+                found += [os.path.join(each, name) for name in self.names_in(each)]
+        return found
+
+    def set_mode(self, path: str, mode: int) -> None:
+        """Change the permissions of something that is not a link."""
+        if self.mounts is None:
+            os.chmod(self.reach(path), stat.S_IMODE(mode))
+            return
+        descriptor = os.open(self.reach(path), _ONLY_A_PLACE)
+        try:
+            if not stat.S_ISLNK(os.fstat(descriptor).st_mode):
+                os.chmod(f"/proc/self/fd/{descriptor}", stat.S_IMODE(mode))
+        finally:
+            os.close(descriptor)
+
+
+_ONLY_A_PLACE = getattr(os, "O_PATH", 0) | getattr(os, "O_NOFOLLOW", 0)
+
+
+def _open_folder(folder: str, top: int | None) -> int:
+    descriptor = os.open("/", _ONLY_A_PLACE) if top is None else os.dup(top)
+    for name in filter(None, folder.split("/")):
+        try:
+            inner = os.open(name, _ONLY_A_PLACE | getattr(os, "O_DIRECTORY", 0), dir_fd=descriptor)
+        finally:
+            os.close(descriptor)
+        descriptor = inner
+    return descriptor
+
+
+def is_within(path: str, folder: str) -> bool:
+    """Whether the path is the folder, or below it."""
+    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def is_folder(status: os.stat_result | None) -> bool:
+    """Windows reports a junction, which is a link, as a folder."""
+    return (
+        status is not None
+        and stat.S_ISDIR(status.st_mode)
+        and getattr(status, "st_reparse_tag", 0) != 0xA0000003
+    )
+
+
+def stamp_of(status: os.stat_result | None) -> Stamp:
+    """A folder's stamp is its mode alone, since the rest follows what is in it."""
+    if status is None:
+        return None
+    if stat.S_ISDIR(status.st_mode):
+        return status.st_mode, 0, 0, 0
+    return status.st_mode, status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def reason_for(error: Any) -> str:
+    """Why an operation failed, as a phrase."""
+    text = str(getattr(error, "strerror", None) or error)
+    return text[:1].lower() + text[1:]

@@ -1,0 +1,198 @@
+"""The system calls that change files, and reading one that is paused."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import socket
+import stat
+import struct
+import sys
+from typing import NamedTuple
+
+OPEN, CREATE, REMOVE, MOVE, LINK = "open", "create", "remove", "move", "link"
+WRITE, ADJUST, BIND, CONNECT = "write", "adjust", "bind", "connect"
+
+
+class Form(NamedTuple):
+    """What a system call does, and which of its arguments say where.
+
+    Attributes:
+        action: `WRITE` changes a file's content or times, and `ADJUST` its mode, owner or attributes.
+        paths: For each path, the place of the folder's descriptor and of the text. Either may be missing.
+        flags: The place of its flags.
+        follows: Whether a link at the end of the first path is followed, unless the flags say otherwise.
+    """
+
+    action: str
+    paths: tuple[tuple[int | None, int | None], ...]
+    flags: int | None = None
+    follows: bool = False
+
+
+_PATH, _AT, _DESCRIPTOR = ((None, 0),), ((0, 1),), ((0, None),)
+FORMS = {
+    "open": Form(OPEN, _PATH, 1, True),
+    "creat": Form(OPEN, _PATH, None, True),
+    "openat": Form(OPEN, _AT, 2, True),
+    "openat2": Form(OPEN, _AT, 2, True),
+    **dict.fromkeys(("mkdir", "mknod"), Form(CREATE, _PATH)),
+    **dict.fromkeys(("mkdirat", "mknodat"), Form(CREATE, _AT)),
+    "symlink": Form(CREATE, ((None, 1),)),
+    "symlinkat": Form(CREATE, ((1, 2),)),
+    **dict.fromkeys(("unlink", "rmdir"), Form(REMOVE, _PATH)),
+    "unlinkat": Form(REMOVE, _AT),
+    "rename": Form(MOVE, ((None, 0), (None, 1))),
+    "renameat": Form(MOVE, ((0, 1), (2, 3))),
+    "renameat2": Form(MOVE, ((0, 1), (2, 3)), 4),
+    "link": Form(LINK, ((None, 0), (None, 1))),
+    "linkat": Form(LINK, ((0, 1), (2, 3)), 4),
+    **dict.fromkeys(("truncate", "truncate64", "utime", "utimes"), Form(WRITE, _PATH, None, True)),
+    "futimesat": Form(WRITE, _AT, None, True),
+    "utimensat": Form(WRITE, _AT, 3, True),
+    **dict.fromkeys(("chmod", "chown", "setxattr", "removexattr"), Form(ADJUST, _PATH, None, True)),
+    **dict.fromkeys(("lchown", "lsetxattr", "lremovexattr"), Form(ADJUST, _PATH)),
+    **dict.fromkeys(("fchmod", "fchown", "fsetxattr", "fremovexattr"), Form(ADJUST, _DESCRIPTOR)),
+    "fchmodat": Form(ADJUST, _AT, None, True),
+    "fchmodat2": Form(ADJUST, _AT, 3, True),
+    "fchownat": Form(ADJUST, _AT, 4, True),
+    **dict.fromkeys(("setxattrat", "removexattrat"), Form(ADJUST, _AT, 2, True)),
+    "bind": Form(BIND, ()),
+    "connect": Form(CONNECT, ()),
+}
+WRITE_FLAGS = (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC)
+EXCHANGE = 2
+
+_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW = 2**32 - 100, 0x100, 0x400
+_PATH_BYTES, _MAX_LINKS = 4096, 40
+_NEW_ONLY = os.O_CREAT | os.O_EXCL
+
+
+class Reader:
+    """Reads the arguments of paused calls, for one thread of the supervisor."""
+
+    def __init__(self) -> None:
+        self._buffer = ctypes.create_string_buffer(_PATH_BYTES + 1)
+        self._ours = (ctypes.c_size_t * 2)(ctypes.addressof(self._buffer), 0)
+        self._theirs = (ctypes.c_size_t * 2)()
+        self._read = ctypes.CDLL(None, use_errno=True).process_vm_readv
+        self._one, self._none = ctypes.c_ulong(1), ctypes.c_ulong(0)
+        self._encoding = sys.getfilesystemencoding()
+        self._folders: dict[str, str | None] = {}
+
+    def forget_folders(self) -> None:
+        """Call this when a folder or a link may have changed."""
+        self._folders.clear()
+
+    def memory(self, pid: int, address: int, size: int) -> int:
+        """Read into the buffer, and return how much there was. Raises `OSError`."""
+        self._ours[1], self._theirs[0], self._theirs[1] = size, address, size
+        count: int = self._read(pid, self._ours, self._one, self._theirs, self._one, self._none)
+        if count < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return count
+
+    def flags(self, pid: int, name: str, form: Form, arguments: tuple[int, ...]) -> int:
+        if name == "openat2":
+            self.memory(pid, arguments[2], 8)
+            return int(struct.unpack_from("Q", self._buffer)[0])
+        if name == "creat":
+            return os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        return 0 if form.flags is None else arguments[form.flags] & 0xFFFFFFFF
+
+    def paths(self, pid: int, form: Form, flags: int, arguments: tuple[int, ...]) -> list[str | None]:
+        """The real path of each, as the process sees it. None if it is no file, or its folder is missing."""
+        if form.action == OPEN:
+            follows = not flags & os.O_NOFOLLOW and flags & _NEW_ONLY != _NEW_ONLY
+        elif form.action == LINK:
+            follows = bool(flags & _AT_SYMLINK_FOLLOW)
+        else:
+            follows = form.follows and not flags & _AT_SYMLINK_NOFOLLOW
+        found: list[str | None] = []
+        for folder, text in form.paths:
+            given = self._text(pid, arguments[text]) if text is not None and arguments[text] else ""
+            descriptor = _AT_FDCWD if folder is None else arguments[folder] & 0xFFFFFFFF
+            found.append(self.resolve(pid, descriptor, given, follows and not found))
+        return found
+
+    def _text(self, pid: int, address: int) -> str:
+        self._buffer[self.memory(pid, address, _PATH_BYTES)] = b"\0"
+        return self._buffer.value.decode(self._encoding, "surrogateescape")
+
+    def resolve(self, pid: int, descriptor: int, given: str, follows: bool) -> str | None:
+        if given[:1] != "/":
+            start = _target(f"/proc/{pid}/cwd" if descriptor == _AT_FDCWD else f"/proc/{pid}/fd/{descriptor}")
+            if start is None or not given:
+                return start
+            given = f"{start}/{given}"
+        folder, _, name = given.rstrip("/").rpartition("/")
+        if name in ("", ".", ".."):
+            return self._walk(pid, given)
+        real = self._folders.get(folder) or self._walk(pid, folder)
+        if real is None:
+            return None
+        if not folder.startswith(("/proc", "/dev")):  # Those differ from one process to the next.
+            self._folders[folder] = real
+        path = f"{real}/{name}" if real != "/" else f"/{name}"
+        return self._walk(pid, path) if follows and self._is_link(pid, path) else path
+
+    def _is_link(self, pid: int, path: str) -> bool:
+        place = _place(pid, path)
+        # `access` answers without the cost of an exception, and most paths that are written are new.
+        return os.access(place, os.F_OK, follow_symlinks=False) and stat.S_ISLNK(os.lstat(place).st_mode)
+
+    def _walk(self, pid: int, given: str) -> str | None:
+        """`realpath`, among the process's own mounts. Only the last part may be missing."""
+        real, pending, links = "", given.split("/")[::-1], 0
+        while pending:
+            name = pending.pop()
+            if name == "..":
+                real = real.rpartition("/")[0]
+            elif name not in ("", "."):
+                real += "/self" if real == "/proc" and name == "thread-self" else f"/{name}"
+                try:
+                    target = None if real == "/proc/self" else os.readlink(_place(pid, real))
+                except OSError as error:
+                    if error.errno != errno.EINVAL and (pending or error.errno != errno.ENOENT):
+                        return None
+                    continue
+                if target is not None:
+                    if (links := links + 1) > _MAX_LINKS or (real[:6] == "/proc/" and not _is_path(target)):
+                        return None
+                    real = "" if target[0] == "/" else real.rpartition("/")[0]
+                    pending += target.split("/")[::-1]
+        return real or "/"
+
+    def address(self, pid: int, arguments: tuple[int, ...]) -> tuple[str, int | None]:
+        """A socket's host and port, or its path and None. An address of another kind is empty."""
+        size = self.memory(pid, arguments[1], min(arguments[2] & 0xFFFFFFFF, 128))
+        data = self._buffer.raw[:size]
+        family, port = int.from_bytes(data[:2], sys.byteorder), int.from_bytes(data[2:4], "big")
+        if family == socket.AF_UNIX:
+            return os.fsdecode(data[2:].partition(b"\0")[0]), None
+        if family == socket.AF_INET and len(data) >= 8:
+            return socket.inet_ntop(family, data[4:8]), port
+        if family == socket.AF_INET6 and len(data) >= 24:
+            return f"[{socket.inet_ntop(family, data[8:24])}]", port
+        return "", None
+
+    def socket_path(self, pid: int, given: str, follows: bool) -> str | None:
+        return self.resolve(pid, _AT_FDCWD, given, follows)
+
+
+def _place(pid: int, path: str) -> str:
+    return f"/proc/{pid}{path[10:]}" if path.startswith("/proc/self/") else f"/proc/{pid}/root{path}"
+
+
+def _is_path(target: str) -> bool:
+    """What /proc shows for a pipe or a deleted file is no path."""
+    return target[:1] == "/" and not target.endswith(" (deleted)")
+
+
+def _target(link: str) -> str | None:
+    try:
+        target = os.readlink(link)
+    except FileNotFoundError:  # The descriptor is not open.
+        return None
+    return target if _is_path(target) else None

@@ -1,0 +1,262 @@
+"""A thread of the supervisor that answers the paused calls of one session and its forks, and the host's requests.
+
+It is the supervisor's because Linux may let only an ancestor read a process's memory. When the host goes, it
+undoes what was provisional.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import select
+import socket
+import struct
+import threading
+import time
+from typing import Any
+
+from ...process import tags
+from ...process.link import Link
+from .. import abandoned, hearing, places
+from ..tree import reason_for
+from . import calls, holders
+from .watcher import Refused, Watcher
+
+_RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
+_CALL, _ANSWER = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
+_NO_CALL = bytes(_CALL.size)
+_GO_ON = _WAKE_ON_THIS_CORE = 1
+_QUIET_MILLISECONDS, _HEARTBEAT_MILLISECONDS, _IDLE_MILLISECONDS = 20, 100, 2000
+_DYING_SECONDS = 2
+_NOT_SERVERS = ("/run/nscd/", "/run/systemd/", "/run/dbus/", "/var/lib/sss/", "/dev/log", "/tmp/.X11-unix/")
+"""The C library asks these about users and hosts."""
+
+
+class Keeper(threading.Thread):
+    """A request's "op" names a method of a `Watcher`, or one of the `_on_` methods here."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__(daemon=True)
+        self._link = Link(descriptor)
+        self._reader = calls.Reader()
+        self._poller = select.poll()
+        self._poller.register(descriptor, select.POLLIN)
+        self._listeners: set[int] = set()
+        self._names: dict[int, str] = {}
+        self._watchers: dict[str, Watcher] = {}
+        self._by_tag: dict[int | None, Watcher] = {}
+        self._refusing: set[Watcher] = set()
+        self._paused: set[Watcher] = set()
+        self._own_sockets: set[str] = set()
+
+    def hang_up(self) -> None:
+        """From another thread: act as if the host had gone."""
+        with contextlib.suppress(OSError):
+            self._link.socket.shutdown(socket.SHUT_RDWR)
+
+    def run(self) -> None:
+        try:
+            with contextlib.suppress(EOFError, ConnectionError):
+                while True:
+                    self._serve()
+                    self._rest()
+        finally:
+            self._end()
+
+    def _serve(self) -> None:
+        """Answer until nothing has come for a moment."""
+        while ready := self._poller.poll(_QUIET_MILLISECONDS):
+            for descriptor, event in ready:
+                if descriptor not in self._listeners:
+                    for request in self._link.receive():
+                        self._link.send(self._answer(request))
+                elif event & select.POLLIN:
+                    self._take_call(descriptor)
+                else:  # No process has this filter any more.
+                    self._poller.unregister(descriptor)
+                    self._listeners.remove(descriptor)
+                    os.close(descriptor)
+
+    def _rest(self) -> None:
+        """Return when there is something to answer, and meanwhile note what others do to the cells' files."""
+        while True:
+            self._reader.forget_folders()
+            poller, milliseconds = select.poll(), None
+            for descriptor in (self._link.fileno(), *self._listeners):
+                poller.register(descriptor, select.POLLIN)
+            for watcher in self._watchers.values():
+                watcher.on_quiet() if watcher.is_busy else watcher.read_events()
+                if watcher.events.descriptor is not None:
+                    poller.register(watcher.events.descriptor, select.POLLIN)
+                    milliseconds = milliseconds or (None if watcher.journal.marks else _IDLE_MILLISECONDS)
+                if watcher.is_busy:
+                    milliseconds = _HEARTBEAT_MILLISECONDS
+            if not poller.poll(milliseconds):
+                for watcher in self._watchers.values():
+                    if not watcher.journal.marks:
+                        watcher.events.close()
+            if self._poller.poll(_QUIET_MILLISECONDS):
+                return
+
+    # Paused calls
+
+    def _take_call(self, listener: int) -> None:
+        try:
+            number, pid, _, call, _, _, *arguments = _CALL.unpack(fcntl.ioctl(listener, _RECEIVE, _NO_CALL))
+        except OSError:  # Its process has been killed, or interrupted.
+            return
+        watcher, error = self._by_tag.get(tags.of(pid)), 0
+        if watcher is not None and (watcher.journal.marks or self._names[call] == "bind"):
+            try:
+                error = self._judge(watcher, pid, self._names[call], tuple(arguments))
+            except Refused as refusal:
+                error = errno.ENOSPC
+                self._link.send(
+                    {"note": f"A write was refused, since {refusal}.", "folder": watcher.journal.folder}
+                )
+            except Exception as failure:
+                if getattr(failure, "errno", None) not in (errno.ESRCH, errno.EFAULT, errno.ENOENT):
+                    watcher.remark(f"A write by process {pid} could not be looked at: {reason_for(failure)}.")
+        with contextlib.suppress(OSError):
+            fcntl.ioctl(listener, _SEND, _ANSWER.pack(number, 0, -error, 0 if error else _GO_ON))
+
+    def _judge(self, watcher: Watcher, pid: int, name: str, arguments: tuple[int, ...]) -> int:
+        """Return the error that the call is to fail with, or 0."""
+        form, reader = calls.FORMS[name], self._reader
+        if watcher in self._paused and os.getsid(pid) == pid:  # The kernel's main thread.
+            return 0
+        if not form.paths:
+            return self._judge_socket(watcher, pid, form.action, *reader.address(pid, arguments))
+        flags = reader.flags(pid, name, form, arguments)
+        if watcher.on_call(form.action, reader.paths(pid, form, flags, arguments), flags):
+            reader.forget_folders()
+            watcher.forget_folders()
+        return 0
+
+    def _judge_socket(self, watcher: Watcher, pid: int, action: str, host: str, port: int | None) -> int:
+        path = self._reader.socket_path(pid, host, action == calls.CONNECT) if host and port is None else None
+        if action == calls.BIND:
+            if path is not None:
+                self._own_sockets.add(path)
+                if watcher.journal.marks:
+                    watcher.on_call(calls.CREATE, [path], 0)
+            return 0
+        if port is None:
+            is_harmless = (
+                path is None or path in self._own_sockets or path.startswith(_NOT_SERVERS) or "/pymp-" in path
+            )
+            if is_harmless or not os.path.exists(f"/proc/{pid}/root{path}"):
+                return 0
+        elif port in (0, 53) or not watcher.journal.header["has_network"]:
+            return 0
+        address = str(path) if port is None else f"{host}:{port}"
+        if watcher not in self._refusing:
+            watcher.remark(hearing.describe_connection(address))
+            return 0
+        note = f"A connection to {address} was refused. {hearing.REFUSED_CONNECTION}."
+        self._link.send({"note": note, "folder": watcher.journal.folder})
+        return errno.EPERM
+
+    # The host's requests
+
+    def _answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        folder, op, arguments = request["folder"], request["op"], request["arguments"]
+        value = None
+        try:
+            if op == "probe":
+                value = self._probe(**arguments)
+            elif op == "listen":
+                self._listen(request["descriptors"], **arguments)
+            else:
+                if folder not in self._watchers:
+                    self._watchers[folder] = Watcher(folder, request["header"])
+                    _expire_once(places.home_of(folder))
+                watcher = self._watchers[folder]
+                own = getattr(self, f"_on_{op}", None)
+                value = own(watcher, **arguments) if own else getattr(watcher, op)(**arguments)
+        except Exception as error:
+            return {
+                "id": request["id"],
+                "error": reason_for(error) if isinstance(error, OSError) else repr(error),
+            }
+        finally:
+            self._reader.forget_folders()
+        return {"id": request["id"], "value": value}
+
+    def _probe(self, tag: int) -> int | None:
+        """The id of a kernel's process, if its children can be told by their tag and its memory can be read."""
+        pids = holders.processes_of([tag]) if tags.AVAILABLE else []
+        pid = min(
+            pids, key=_age, default=None
+        )  # A sandbox does not know its kernel's id as the host sees it.
+        if pid is not None:
+            try:
+                self._reader.memory(pid, 1, 1)
+            except OSError as error:
+                return pid if error.errno == errno.EFAULT else None
+        return pid
+
+    def _listen(self, descriptors: list[int], names: dict[str, str]) -> None:
+        (listener,) = descriptors
+        if os.readlink(f"/proc/self/fd/{listener}") != "anon_inode:seccomp notify":
+            os.close(listener)
+            raise OSError(errno.EINVAL, "the kernel sent something other than its filter's listener")
+        with contextlib.suppress(OSError):  # From Linux 6.6. It halves the cost of a paused call.
+            fcntl.ioctl(listener, _SET_FLAGS, _WAKE_ON_THIS_CORE)
+        self._names = {int(number): name for number, name in names.items()}
+        self._listeners.add(listener)
+        self._poller.register(listener, select.POLLIN)
+
+    def _on_add_kernel(self, watcher: Watcher, tag: int, pid: int, is_new: bool) -> None:
+        watcher.add_kernel(tag, pid, is_new)
+        self._by_tag = {tag: each for each in self._watchers.values() for tag in each.tags}
+
+    def _on_refuse_connections(self, watcher: Watcher, refuses: bool) -> None:
+        (self._refusing.add if refuses else self._refusing.discard)(watcher)
+
+    def _on_pause(self, watcher: Watcher, is_paused: bool) -> None:
+        """While it is paused, what the kernel itself writes is for the host, as in `files.write`."""
+        (self._paused.add if is_paused else self._paused.discard)(watcher)
+
+    def _on_close(self, watcher: Watcher) -> None:
+        del self._watchers[watcher.journal.folder]
+        self._by_tag = {tag: each for tag, each in self._by_tag.items() if each is not watcher}
+        self._refusing.discard(watcher)
+        try:
+            abandoned.undo_provisional(watcher)
+        finally:
+            threading.Thread(target=watcher.events.close, daemon=True).start()
+
+    # The end
+
+    def _end(self) -> None:
+        """A journal that is still open belongs to a host that has been killed."""
+        watched, deadline = {tag for each in self._watchers.values() for tag in each.tags}, time.monotonic()
+        for watcher in self._watchers.values():
+            watcher.lock.take()  # So that a session that starts here now waits.
+        while watched and tags.kill(watched) and time.monotonic() < deadline + _DYING_SECONDS:
+            time.sleep(0.002)
+        for descriptor in self._listeners:
+            os.close(descriptor)
+        for watcher in self._watchers.values():
+            with contextlib.suppress(Exception):  # The journal then stays, for the next start.
+                abandoned.undo_provisional(watcher)
+            watcher.events.close()
+        self._link.close()
+
+
+def _age(pid: int) -> tuple[int, bool]:
+    """Orders a kernel's processes, itself first."""
+    fields = tags.status_of(pid)
+    return (int(fields[19]), int(fields[3]) != pid) if len(fields) > 19 else (2**63, True)
+
+
+_expired: set[str] = set()
+
+
+def _expire_once(home: str) -> None:
+    if home not in _expired:
+        _expired.add(home)
+        threading.Thread(target=abandoned.expire, args=(home,), daemon=True).start()
