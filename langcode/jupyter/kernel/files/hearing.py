@@ -22,7 +22,7 @@ _PATHS: dict[str, list[tuple[int, int | None]]] = {
     "open": [(0, None)],
     "os.chmod": [(0, 2)],
     "os.chown": [(0, 3)],
-    "os.link": [(1, 3)],
+    "os.link": [(0, 2), (1, 3)],
     "os.mkdir": [(0, 2)],
     "os.remove": [(0, 1)],
     "os.rename": [(0, 2), (1, 3)],

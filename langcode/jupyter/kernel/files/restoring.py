@@ -199,7 +199,8 @@ class Restore:
     @contextlib.contextmanager
     def _changing(self, path: str, status: os.stat_result | None) -> Iterator[None]:
         """For a write of the restore's own. `status` is what must still be there."""
-        if stamp_of(self._tree.status(path)) != stamp_of(status):
+        expected, status = stamp_of(status), self._tree.status(path)
+        if stamp_of(status) != expected:
             raise OSError(errno.EBUSY, OUTSIDE)
         self._journal.note("change", path, self._journal.before(path, status, by_copy=False))
         names = {path, *self._journal.other_names(path, status)}

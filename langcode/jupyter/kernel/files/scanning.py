@@ -38,6 +38,7 @@ class _Evidence:
 
     def __init__(self) -> None:
         self.written: dict[str, float] = {}
+        self.written_inodes: set[int] = set()
         self.named: set[str] = set()
         self.open: set[tuple[int, int]] = set()
         self.has_programs = self.has_silent_writers = self.was_killed = False
@@ -135,6 +136,8 @@ class ScanTracker(Tracker):
             path = arguments[0] if arguments else ""
             if kind in ("wrote", "original"):
                 evidence.written[path] = when
+                if (known := self.journal.present.get(path)) is not None:
+                    evidence.written_inodes.add(known[0].inode)
             if kind == "original":
                 entry = arguments[1] and Entry(*arguments[1])
                 self.journal.store.adopt(entry)
@@ -292,6 +295,11 @@ class ScanTracker(Tracker):
         if evidence.was_killed or self._is_the_hosts(unit):
             return False
         if unit in self._databases or self._inode_at(unit) in evidence.open:
+            return True
+        old = self.journal.present.get(path)
+        if (
+            old is not None and old[0].links > 1 and old[0].inode in evidence.written_inodes
+        ):  # It is another name of such a file.
             return True
         is_named = (
             any(is_within(path, each) or is_within(each, path) for each in evidence.named)

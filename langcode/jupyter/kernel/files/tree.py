@@ -46,6 +46,15 @@ class Tree:
         """Whether the path exists only inside a sandbox."""
         return self.mounts is not None and self._mount_of(path)[1] == PRIVATE
 
+    def is_one_mount(self, first: str, second: str) -> bool:
+        """False if a rename from one path to the other cannot work, as the folder of one is elsewhere or missing."""
+        if self.mounts is not None and self._mount_of(first)[0] != self._mount_of(second)[0]:
+            return False
+        try:
+            return len({os.stat(os.path.dirname(self.reach(path))).st_dev for path in (first, second)}) == 1
+        except OSError:
+            return False
+
     def _mount_of(self, path: str) -> tuple[str, str | None]:
         assert self.mounts is not None
         while path not in self.mounts and path != "/":

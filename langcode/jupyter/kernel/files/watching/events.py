@@ -29,6 +29,7 @@ class Events:
         self.descriptor: int | None = None
         self._folders: dict[int, str] = {}
         self._tried: set[str] = set()
+        self._leaving = 0, ""
 
     def watch(self, folder: str) -> None:
         if folder in self._tried:
@@ -44,11 +45,15 @@ class Events:
         """Call this when a folder may have been moved or replaced."""
         self._tried.clear()
 
-    def move(self, source: str, target: str) -> None:
-        """A watch follows its folder."""
-        for number, folder in self._folders.items():
-            if is_within(folder, source):
-                self._folders[number] = target + folder[len(source) :]
+    def _follow(self, path: str, what: int, pair: int) -> None:
+        """A watch follows its folder. The two events of a rename have the same `pair`."""
+        if what & MOVED_AWAY:
+            self._leaving = pair, path
+        elif what & MOVED_HERE and pair == self._leaving[0]:
+            source = self._leaving[1]
+            for number, folder in self._folders.items():
+                if is_within(folder, source):
+                    self._folders[number] = path + folder[len(source) :]
 
     def read(self) -> Iterator[tuple[str, int]]:
         """Each path and what happened to it, since the last call."""
@@ -58,11 +63,14 @@ class Events:
             except BlockingIOError:
                 return
             while offset < len(data):
-                number, what, _, size = _HEAD.unpack_from(data, offset)
+                number, what, pair, size = _HEAD.unpack_from(data, offset)
                 offset += _HEAD.size + size
                 if size and number in self._folders:
                     name = os.fsdecode(data[offset - size : offset].rstrip(b"\0"))
-                    yield f"{self._folders[number].rstrip('/')}/{name}", what
+                    path = f"{self._folders[number].rstrip('/')}/{name}"
+                    if what & IS_FOLDER:
+                        self._follow(path, what, pair)
+                    yield path, what
                 elif what & _ENDED:
                     self._folders.pop(number, None)
                 elif what & OVERFLOWED:

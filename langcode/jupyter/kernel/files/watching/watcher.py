@@ -19,7 +19,7 @@ from ..journal import full_stamp
 from ..planning import OUTSIDE, Plan
 from ..store import Entry, inode_of
 from ..tracker import Tracker
-from ..tree import is_folder, reason_for, stamp_of
+from ..tree import is_folder, is_within, reason_for, stamp_of
 from . import calls, events, holders
 
 MAX_PATHS = 1_000_000
@@ -162,6 +162,8 @@ class Watcher(Tracker):
             if all(left_out):
                 return True
         if source and status and action == calls.MOVE:
+            if not flags & calls.EXCHANGE and not self._can_move(source, status, target, replaced):
+                return False
             self._on_move(source, target, exchanges=bool(flags & calls.EXCHANGE))
             return True
         if source and status:
@@ -170,6 +172,18 @@ class Watcher(Tracker):
         account = self._account(target, None, by_copy=False)
         account.moves, account.is_modified = account.moves + 1, True
         return False
+
+    def _can_move(
+        self, source: str, status: os.stat_result, target: str, replaced: os.stat_result | None
+    ) -> bool:
+        """False for a rename that is sure to fail or to do nothing. `mv` tries one before it copies."""
+        if is_within(target, source) or not self.tree.is_one_mount(source, target):
+            return False
+        if replaced is None:
+            return True
+        if os.path.samestat(status, replaced) or is_folder(status) != is_folder(replaced):
+            return False
+        return not (is_folder(replaced) and self.tree.names_in(target))
 
     def _on_move(self, source: str, target: str, exchanges: bool) -> None:
         if (self.journal.folder + "/").startswith(source + "/"):
@@ -196,8 +210,6 @@ class Watcher(Tracker):
                 self._aliases[inode_of(status)].add(new)
             if old in self._made_folders or (is_folder(status) and statuses[new] is None):
                 self._made_folders.add(new)
-        if is_folder(statuses[source]) and not exchanges:
-            self.events.move(source, target)
 
     def _before_changing_linked(self, path: str, status: os.stat_result, *, by_copy: bool) -> None:
         """What is done to a file with hard links shows under its other names too."""
