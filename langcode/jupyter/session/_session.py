@@ -67,6 +67,12 @@ class Session:
         self._closing: asyncio.Future[None] | None = None
         backend.sessions += 1
 
+        self.ready, self.call = kernels.ready, kernels.call
+
+    @property
+    def kernel(self) -> Any:
+        return self.kernels.current
+
     async def start(self) -> None:
         await self.files.recover_killed_sessions()
         if not (await self.kernels.ready()).is_ours:  # It has someone's variables.
