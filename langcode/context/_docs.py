@@ -250,7 +250,7 @@ class Docs:
                 raise ModelError(f"{name} has no answer. {reply.problem or 'The reply was empty.'}")
             return reply.text.strip()
 
-        return Tool(answer, name, description)
+        return Tool(answer, name, description, read_only=True)
 
 
 def _joined(passages: Iterable[Passage]) -> str:

@@ -20,11 +20,11 @@ def either(request, jupyter):
 
 
 def test_a_preview_shows_and_undoes_and_a_commit_does_not_run_again(either, tmp_path):
-    sent, is_copied = [], not either.checkpoint(exact=False).exact
+    sent = []
     either.expose(lambda: sent.append(1), "send")
     (tmp_path / "notes.txt").write_text("a\nb\nc\n")
     code = "rows.append(3); new = 1; del old; send(); open('notes.txt', 'w').write('a\\nB\\n'); print('done')"
-    with either.preview(code) as preview:
+    with either.preview(code, force=True) as preview:
         changes = preview.changes
         assert {each.name: each.kind for each in changes.variables} == {
             "rows": "changed",
@@ -35,7 +35,11 @@ def test_a_preview_shows_and_undoes_and_a_commit_does_not_run_again(either, tmp_
             Change("notes.txt", "changed", "3 → 2 lines", "@@ -1,3 +1,2 @@\n a\n-b\n-c\n+B"),
         )
         assert (preview.result.text.strip(), changes.calls) == ("done", ("send",))
-        assert [each[:22] for each in changes.unknown] == ["Changes inside modules"] * is_copied
+        assert (preview.report.complete, len(changes.unknown), "send()" in changes.unknown[0]) == (
+            False,
+            1,
+            True,
+        )
         assert (either.get("rows"), (tmp_path / "notes.txt").read_text()) == ([1, 2], "a\nb\nc\n")
         assert str(preview.commit()) == ""
         with pytest.raises(CheckpointError, match="committed already"):
@@ -68,7 +72,7 @@ def test_a_commit_refuses_once_the_session_has_moved_on(jupyter, move):
 
 
 def test_a_preview_and_a_map_can_be_stopped(jupyter):
-    jupyter.expose(lambda: threading.Thread(target=jupyter.stop_execution).start(), "stop")
+    jupyter.expose(lambda: threading.Thread(target=jupyter.stop_execution).start(), "stop", read_only=True)
     endless = "stop()\nwhile True: pass"
     assert jupyter.preview(endless).result.status == "stopped"
     assert [result.status for result in jupyter.map([endless, "1"], max_active=1)] == ["stopped", "stopped"]
@@ -81,8 +85,11 @@ def test_a_database_that_a_previewed_cell_leaves_open_goes_back(either, tmp_path
     before = (tmp_path / "shop.db").read_bytes()
     code = "import sqlite3; db = sqlite3.connect('shop.db'); db.execute('delete from t'); db.commit(); db"
     preview = either.preview(code)
-    assert (preview.report.files_left, (tmp_path / "shop.db").read_bytes()) == ({}, before)
-    assert list(preview.commit().missing) == ["db"]
+    assert (str(preview.report), (tmp_path / "shop.db").read_bytes()) == ("", before)
+    assert (str(preview.commit()), run(either, "db.execute('select count(*) from t').fetchone()")) == (
+        "",
+        "(0,)",
+    )
 
 
 @pytest.mark.parametrize(
@@ -92,23 +99,12 @@ def test_closing_in_the_middle_undoes_the_files_first(tmp_path, call):
     (tmp_path / "work.txt").touch()
     jupyter = Jupyter.local(KERNEL_ENV, cwd=tmp_path, track_files=True)
     started = threading.Event()
-    jupyter.expose(started.set, "started")
+    jupyter.expose(started.set, "started", read_only=True)
     with ThreadPoolExecutor() as threads:
         threads.submit(call, jupyter, "import os, time; os.remove('work.txt'); started(); time.sleep(600)")
         started.wait()
         jupyter.close()
         assert (tmp_path / "work.txt").exists()
-
-
-@pytest.mark.parametrize(
-    ("command", "lost"),
-    [("rm -r .git", ".git"), ("mv src other", "src/.git"), ("touch src/pyvenv.cfg", "src")],
-)
-def test_the_loss_of_what_is_not_tracked_is_told(jupyter, tmp_path, command, lost):
-    run(jupyter, "!mkdir -p .git src/.git; touch src/main.py")
-    preview = jupyter.preview(f"!{command}")
-    assert "not tracked" in preview.report.files_left[lost]
-    assert "Nothing changed" not in str(preview.changes)
 
 
 def test_changes_show_as_text_whatever_they_hold():

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from langcode.errors import CellTimeoutError, CheckpointError
-from langcode.jupyter import FileTracking, Jupyter, Limits, Sandbox
+from langcode.jupyter import Jupyter, Limits, Sandbox
 from tests.support.processes import KERNEL_ENV, eventually, is_running, pid_of
 
 
@@ -279,10 +279,14 @@ def test_recover_takes_a_copy_where_it_cannot_fork_and_names_what_is_missing(tmp
         assert "could not be copied, and are missing: f" in result.text
 
 
-def test_recover_says_when_it_cannot_and_keeps_the_last_good_checkpoint(tmp_path):
-    tracking = FileTracking(max_files=1)
-    with Jupyter.local(KERNEL_ENV, cwd=tmp_path, recover=True, track_files=tracking) as jupyter:
+def test_recover_says_when_it_cannot_and_keeps_the_last_good_checkpoint(tmp_path, monkeypatch):
+    async def refuse(*_, **__):
+        raise CheckpointError("There is no room.")
+
+    with Jupyter.local(KERNEL_ENV, cwd=tmp_path, recover=True, track_files=True) as jupyter:
         run(jupyter, "x = 1")
+        jupyter.get("x")  # It waits for that cell's checkpoint.
+        monkeypatch.setattr(jupyter._session.checkpoints, "take", refuse)
         run(jupyter, "x = 2; open('a', 'w').close(); open('b', 'w').close()")
         assert "cannot be undone for now" in run(jupyter, "1")
         assert run(jupyter, "1") == "1"

@@ -226,6 +226,7 @@ class Session:
         self.kernels.check_open()
         branch = Session(self.backend, dataclasses.replace(self.settings, recover=recover), self)
         branch.kernels.functions = self.kernels.functions.copy()
+        branch.kernels.functions.refuses_writes = False
         try:
             report = await branch.checkpoints.restore(state)
             branch._start_over(state.transcript)

@@ -39,6 +39,7 @@ class Plan:
         steps: The paths that differ and can go back, with their present status.
         unchanged: The paths that the cells touched and that are as they were, times aside.
         left: The paths that differ and cannot go back, with the reasons.
+        in_use: The paths that some process has open for writing, as far as is known.
         skipped: The databases that differ, and that the kernel puts back itself.
         doubtful: The paths whose present version is not known to be the cells' alone.
     """
@@ -48,6 +49,7 @@ class Plan:
         self.steps: dict[str, os.stat_result | None] = {}
         self.unchanged: list[str] = []
         self.left: dict[str, str] = {}
+        self.in_use: set[str] = set()
         self.skipped: set[str] = set()
         self.doubtful = set(mark.doubtful)
         self._tree.forget_folders()

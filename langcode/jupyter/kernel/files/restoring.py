@@ -42,6 +42,7 @@ class Restore:
         self._kept_folder = ""
         self._steps: dict[str, os.stat_result | None] = {}
         self._doubtful: set[str] = set()
+        self._in_use: set[str] = set()
         self.left: dict[str, str] = {}
         self.kept: dict[str, str] = {}
         self.touched: set[str] = set()
@@ -104,7 +105,7 @@ class Restore:
     # The plan
 
     def carry_out(self, plan: Plan) -> None:
-        self.left, self._doubtful = dict(plan.left), plan.doubtful
+        self.left, self._doubtful, self._in_use = dict(plan.left), plan.doubtful, plan.in_use
         sizes = Counter(map(unit_of, plan.steps))
         together = {path for path in plan.steps if sizes[unit_of(path)] > 1}
         # With a mark of the present, a database or a repository that went back only in part can come forward again.
@@ -278,7 +279,7 @@ class Restore:
             header = read_at(target, 0, 100)
             with self._store.reading(self._store.path_of(wanted)) as source:
                 copy_content(source, target, self._journal.show_life)
-            if path in self._doubtful:
+            if path in self._in_use:
                 _advance_change_counter(target, header)
         finally:
             os.close(target)

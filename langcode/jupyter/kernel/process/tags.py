@@ -19,7 +19,7 @@ _SMALLEST_TAG = 1 << 56
 def _find_unused_limit() -> int | None:
     """gVisor refuses to set RLIMIT_LOCKS, and an administrator may have capped either limit."""
     for limit in (_RLIMIT_LOCKS, resource.RLIMIT_RSS):
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
             soft, hard = resource.prlimit(os.getpid(), limit)
             if hard == resource.RLIM_INFINITY:
                 resource.setrlimit(limit, (soft, hard))

@@ -7,6 +7,7 @@ import fcntl
 import os
 import signal
 import stat
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from ...process import tags
@@ -20,24 +21,44 @@ def processes_of(wanted: Collection[int]) -> list[int]:
     return [pid for pid in tags.all_pids() if tags.of(pid) in wanted]
 
 
-def written_by(pids: list[int]) -> dict[str, bool]:
-    """The paths that these processes can write without another call, and whether each is mapped."""
-    found: dict[str, bool] = {}
+class Holding:
+    """How some processes hold one file.
+
+    Attributes:
+        descriptors: The links in /proc of those that can write it.
+        is_mapped: Whether it is mapped for writing.
+    """
+
+    def __init__(self) -> None:
+        self.descriptors: list[str] = []
+        self.is_mapped = False
+
+    @property
+    def is_appended_to(self) -> bool:
+        for link in self.descriptors:
+            with (
+                contextlib.suppress(OSError),
+                open(link.replace("/fd/", "/fdinfo/"), "rb", buffering=0) as file,
+            ):
+                if int(file.readall().split()[3], 8) & os.O_APPEND:
+                    return True
+        return False
+
+
+def written_by(pids: list[int]) -> dict[str, Holding]:
+    """The paths that these processes can write without another call."""
+    found: defaultdict[str, Holding] = defaultdict(Holding)
     for pid in pids:
         with contextlib.suppress(OSError):
             for link in _writable_descriptors(pid):
                 with contextlib.suppress(OSError):
-                    found.setdefault(os.readlink(link), False)
+                    found[os.readlink(link)].descriptors.append(link)
             with open(f"/proc/{pid}/maps", "rb", buffering=0) as file:
                 maps = file.readall()
             for line in maps.splitlines() if b" rw-s " in maps else ():
                 if (fields := line.split(maxsplit=5))[1] == b"rw-s" and len(fields) == 6:
-                    found[os.fsdecode(fields[5])] = True
-    return {
-        path: is_mapped
-        for path, is_mapped in found.items()
-        if path[0] == "/" and not path.endswith(" (deleted)")
-    }
+                    found[os.fsdecode(fields[5])].is_mapped = True
+    return {path: each for path, each in found.items() if path[0] == "/" and not path.endswith(" (deleted)")}
 
 
 def _writable_descriptors(pid: int) -> Iterator[str]:

@@ -41,7 +41,7 @@ class _Account:
         opens: How many of their opens are not yet closed.
         moves: How many creations, removals and renames are yet to be seen.
         touches: How many changes without an open, such as by `truncate`, are yet to be seen.
-        is_held: Whether it was open at a checkpoint. Its opens cannot be counted then.
+        is_held: Whether it is open in a way that cannot be counted.
         is_lent: Whether it is a database in which someone else has begun a transaction.
     """
 
@@ -315,7 +315,10 @@ class Watcher(Tracker):
                 self.journal.note("doubt", each)
             for uncounted in self._accounts.values():
                 uncounted.is_shared = uncounted.is_held = True
-        elif not what & (events.CLOSED | events.IS_FOLDER):
+        elif what & events.CLOSED:
+            if self.journal.has(path):  # Someone else's close may have been taken for the cells'.
+                self.journal.note("doubt", path)
+        elif not what & events.IS_FOLDER:
             if path.endswith("-journal") and (account := self._accounts.get(path[:-8])) is not None:
                 account.is_shared, account.is_lent = True, not what & events.DELETED
             self._give_up(path)
@@ -414,33 +417,37 @@ class Watcher(Tracker):
             if not now:
                 del self._unwatched[pid]
 
-    def _written(self) -> dict[str, bool]:
+    def _written(self) -> dict[str, holders.Holding]:
         return holders.written_by(holders.processes_of(self.tags))
 
     def after_marking(self, strict: bool) -> None:
-        for path, is_mapped in self._written().items():
+        for path, holding in self._written().items():
             with contextlib.suppress(FileNotFoundError):
-                self._hold(path, is_mapped, strict)
+                self._hold(path, holding, strict)
 
-    def _hold(self, path: str, is_mapped: bool, strict: bool) -> None:
+    def _hold(self, path: str, holding: holders.Holding, strict: bool) -> None:
         """Keep a file that is open for writing already."""
         status = self.tree.status(path) if self.tree.is_writable(path) else None
         if status is None or not stat.S_ISREG(status.st_mode) or self.exclusions.find(path):
             return
         journal = self.journal
         journal.store.before_writing(status)
-        if is_mapped and path in journal.present:  # A write to a mapping need not change the file's times.
+        if (
+            holding.is_mapped and path in journal.present
+        ):  # A write to a mapping need not change the file's times.
             journal.note("present", path, None, None)
         entry = journal.before(path, status, by_copy=True)
         if entry is not None and entry.refusal and strict:
             raise OSError(errno.ENOSPC, f"{self.tree.name(path)} is open for writing, and {entry.refusal}")
-        if entry is not None and is_mapped:
+        if entry is not None and holding.is_mapped:
             entry = entry._replace(changed=0)
         elif entry is not None:
             self._keep_for_next_time(path, status, entry)
         journal.record("change", path, entry)
         account = self._accounts.setdefault(path, _Account())
-        account.is_held, account.opens = True, 0
+        # A log is opened again by every fork, and a mapping outlives its descriptor.
+        account.is_held = holding.is_mapped or holding.is_appended_to
+        account.opens = 0 if account.is_held else account.opens or len(holding.descriptors)
         if entry is not None:
             account.entry, account.is_modified = entry, False
         self.events.watch(os.path.dirname(path))
@@ -468,6 +475,7 @@ class Watcher(Tracker):
                     and holders.is_being_written(self.tree.reach(path))
                 ):
                     plan.doubtful.add(path)
+                    plan.in_use.add(path)
 
     def after_unlocking(self, folders: Collection[str]) -> None:
         self._stamp(
