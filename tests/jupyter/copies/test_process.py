@@ -203,27 +203,25 @@ def test_a_checkpoint_and_a_pools_workers_outlive_a_restore(jupyter, copier):
 
 
 def test_threads_and_tasks_that_still_run_are_named_and_idle_pools_are_not(anywhere, copier):
-    run(anywhere, "import asyncio, concurrent.futures, threading, tqdm")
+    run(anywhere, "import asyncio, concurrent.futures, threading, tqdm; stop = threading.Event()")
     copy = copier.take(anywhere)
     run(
         anywhere,
         """
         pool = concurrent.futures.ThreadPoolExecutor(1); pool.submit(abs, 1).result()
         for _ in tqdm.tqdm(range(2)): pass
-        import polars; polars.DataFrame({'a': [1]}).sum()
         """,
     )
     assert copier.report(anywhere, copy).complete
     run(
         anywhere,
         """
-        threading.Thread(target=threading.Event().wait, name='poller', daemon=True).start()
-        async def wait(): await asyncio.sleep(600)
+        threading.Thread(target=stop.wait, name='poller').start()
+        async def wait():
+            while not stop.is_set(): await asyncio.sleep(0.01)
         task = asyncio.ensure_future(wait()); await asyncio.sleep(0)
         """,
     )
-    assert copier.report(anywhere, copy).remaining == (
-        "These were started, and are still running: the thread 'poller', the task 'wait'.",
-    )
-    anywhere.restart()
-    run(anywhere, "import os, sys; sys.home = os.getcwd()")
+    remaining = copier.report(anywhere, copy).remaining
+    run(anywhere, "stop.set(); await asyncio.sleep(0.02)")
+    assert remaining == ("These were started, and are still running: the thread 'poller', the task 'wait'.",)

@@ -8,17 +8,16 @@ That content is a record of its own, which is fetched only if the database has c
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 import pickle
 import sys
 from typing import Any, NamedTuple
 
 from ..databases import alchemy, duckdb, reconnecting, sqlite_rows
-from ..databases.database import MAX_BYTES, Database, check_size, refusing
+from ..databases.database import Database, refusing
 from ..databases.finding import databases_of, held_by, is_connection
 from ..databases.reaching import Walk
-from ..databases.sqlite import SQLite
+from ..databases.sqlite import SQLite, is_half_read
 from ..workspace.wire import Refusal
 from .variables import is_a, library_class, portable_path
 
@@ -66,7 +65,7 @@ class Describing:
         return self._met[id(handle)]
 
     def _describe(self, handle: Any) -> Described:
-        if _is_half_read(handle):
+        if is_a(handle, _cursor_class()) and is_half_read(handle):
             raise Refusal("it holds a cursor with rows that have not been read")
         if not _owns_content(handle):  # Its description has the live connection or engine that does.
             losses = [] if is_a(handle, _cursor_class()) else reconnecting.losses(handle)
@@ -79,8 +78,6 @@ class Describing:
     def _key(self, handle: Any) -> object:
         with refusing("its connection could not be read"):
             version = self.version_of(handle)
-            if id(handle) in self.versions and _is_too_large(self.versions[id(handle)][0]):
-                check_size(MAX_BYTES + 1)
             if version is None:
                 return None
             if is_a(handle, _sqlite_class()):  # Functions and settings change without the content.
@@ -93,7 +90,7 @@ class Describing:
             found = held_by(handle)
             if len(found) != 1:
                 return None
-            self.versions[id(handle)] = found[0], None if _is_too_large(found[0]) else found[0].version()
+            self.versions[id(handle)] = found[0], found[0].version()
         return self.versions[id(handle)][1]
 
     def dump_of(self, database: Database) -> bytes | None:
@@ -142,27 +139,12 @@ def _owns_content(handle: Any) -> bool:
     return not is_a(handle, (_cursor_class(), alchemy.connection_class(), alchemy.session_class()))
 
 
-def _is_too_large(database: Database) -> bool:
-    """Merely comparing a DuckDB database would read all of it."""
-    paths = database.paths() if database.kind == "duckdb" else []
-    return sum(map(os.path.getsize, filter(os.path.exists, paths))) > MAX_BYTES
-
-
 def _sqlite_class() -> Any:
     return library_class("sqlite3", "Connection")
 
 
 def _cursor_class() -> Any:
     return library_class("sqlite3", "Cursor")
-
-
-def _is_half_read(handle: Any) -> bool:
-    """A cursor lets go of its statement with the last row. Before Python 3.11 that cannot be seen."""
-    if not is_a(handle, _cursor_class()) or handle.description is None:
-        return False
-    if sys.version_info < (3, 11):
-        return True
-    return any(type(each).__name__ == "Statement" for each in gc.get_referents(handle))
 
 
 def _read_options(connection: Any) -> dict[str, Any]:
@@ -222,8 +204,6 @@ class HeldDatabase:
 
     def dump(self, describing: Describing) -> bytes:
         """Raises `Refusal`."""
-        if _is_too_large(self.database):
-            check_size(MAX_BYTES + 1)
         return describing.dump_of(self.database) or self.database.dump(files=self._files)
 
     def open_handles(self) -> list[Any]:

@@ -10,91 +10,27 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections import deque
 from collections.abc import Generator, Iterator
-from importlib import import_module
 from itertools import zip_longest
 from typing import Any
 
 from ..workspace.wire import Refusal
 from . import connections, host_file, open_files, rebuilding, surroundings
+from .arrivals import Arrival, Record, TooSlow
 from .connections import HeldDatabase
 from .groups import kernel_groups, variables_of
 from .letting_go import left_open
 from .mentions import EVERYTHING
-from .pickling import MAX_SECONDS, Pickling, could_not_rebuild
-from .salvaging import salvage
+from .pickling import Pickling
 from .taking import STEP_SECONDS, digest_of, pieces, python_version
 from .variables import get_shell, is_a, library_class, provided, user_variables
-from .watchdog import Overdue, watchdog
+from .watchdog import watchdog
 from .watching import Held, kernel_watch
 
 _NAMED = 8
-_HUGE_BYTES = 4 << 20
+"""How many things a sentence of the report lists."""
 _READ_BYTES = 1 << 18
 """Few enough to stay in the processor's cache."""
-
-Record = dict[str, Any]
-
-
-class _Arrival:
-    """The bytes of one record. Each buffer is filled in the memory that its array will use."""
-
-    def __init__(self, record: Record) -> None:
-        self.record = record
-        self.stream: deque[bytes] = deque()
-        self.buffers: list[Any] = []
-
-    def fill(self, chunk: memoryview) -> Generator[None, memoryview, memoryview]:
-        """Is sent further chunks until it is whole, and returns what is left of the last one."""
-        for index, size in enumerate(self.record["sizes"]):
-            if index:
-                self.buffers.append(_allocate(size))
-            filled = 0
-            while filled < size:
-                chunk = chunk or (yield)
-                taken, chunk = chunk[: size - filled], chunk[size - filled :]
-                if index:
-                    memoryview(self.buffers[-1])[filled : filled + len(taken)] = taken
-                else:
-                    self.stream.append(bytes(taken))
-                filled += len(taken)
-        return chunk
-
-    def load(self, context: rebuilding.Context, *, as_cell: bool = False) -> Any:
-        """Raises `Refusal` if the values cannot be rebuilt."""
-        with _rebuilding(), watchdog.limit(MAX_SECONDS):
-            return rebuilding.load(self.stream, self.buffers, context, as_cell=as_cell)
-
-    def salvage(self, context: rebuilding.Context) -> tuple[dict[str, Any], dict[str, str]]:
-        """The variables that can be rebuilt, and the reasons for the others. The bytes are not used up."""
-        with _rebuilding():
-            return salvage(
-                self.record["names"], list(self.stream), [memoryview(each) for each in self.buffers], context
-            )
-
-
-@contextlib.contextmanager
-def _rebuilding() -> Iterator[None]:
-    try:
-        yield
-    except Overdue:
-        raise _TooSlow(f"rebuilding it takes more than {MAX_SECONDS} s") from None
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:
-        raise Refusal(could_not_rebuild(error)) from None
-
-
-class _TooSlow(Refusal):
-    """A second try would take as long."""
-
-
-def _allocate(size: int) -> Any:
-    if size >= _HUGE_BYTES:
-        with contextlib.suppress(ImportError):  # NumPy asks for huge pages, which fill several times faster.
-            return import_module("numpy").empty(size, "u1")
-    return bytearray(size)
 
 
 class _Restore:
@@ -108,7 +44,7 @@ class _Restore:
         self._held = self._watch.held.get(copy or "")
         self._context = rebuilding.Context(self._watch.root, purpose)
         self._connections, self._shared = self._held.connections if self._held else None, shared
-        self._arrivals: list[_Arrival] = []
+        self._arrivals: list[Arrival] = []
         self._partial: dict[str, str] = {}
         self._values: dict[str, Any] = {}
         self._missing: dict[str, str] = {}
@@ -167,7 +103,7 @@ class _Restore:
         return {"missing": self._missing, "uncopied": uncopied, "remaining": remaining}
 
     def _ask_for(self, needed: list[int]) -> dict[str, Any]:
-        self._arrivals, self.filling = [_Arrival(self._records[index]) for index in needed], self._fill()
+        self._arrivals, self.filling = [Arrival(self._records[index]) for index in needed], self._fill()
         next(self.filling)
         return {"needed": needed}
 
@@ -177,7 +113,7 @@ class _Restore:
                 self._values.update(zip(arrival.record["names"], arrival.load(self._context)))
             except Refusal as refusal:
                 self._missing.update(dict.fromkeys(arrival.record["names"], str(refusal)))
-                if not isinstance(refusal, _TooSlow):
+                if not isinstance(refusal, TooSlow):
                     failed.append(index)
             if self._context.losses:
                 self._partial[arrival.record["names"][0]] = connections.lacking(self._context.losses)
@@ -280,7 +216,7 @@ class _Restore:
             remaining.append(f"The working folder could not be changed back to {state['folder']}.")
         return remaining
 
-    def _put_databases_back(self, changed: list[HeldDatabase], contents: dict[int, _Arrival]) -> list[str]:
+    def _put_databases_back(self, changed: list[HeldDatabase], contents: dict[int, Arrival]) -> list[str]:
         if self._copy is None:
             return []
         names = [*self._uncopied, *(name for record in self._records for name in record["names"])]
