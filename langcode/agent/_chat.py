@@ -113,6 +113,8 @@ class ChatFlow(Flow):
             self._valued = attempt
 
     def _limit_reached(self) -> StopReason | None:
+        if self._left_changed:
+            return "not_undone"
         talk, cells = self.conversation, self._cells
         last = cells[-talk.max_attempts :]
         is_failing = len(last) == talk.max_attempts and not any(attempt.passed for attempt in last)

@@ -17,8 +17,9 @@ from langcode.agent._conversation import Conversation
 from langcode.agent._events import AgentEvent, AttemptFinished, CheckFinished, ModelText, SolutionWritten
 from langcode.agent._history import for_request, recent
 from langcode.agent._records import DOUBTS, Attempt, Solution, StopReason, Verdict, has_value
+from langcode.agent._rollback import Rollback, data_left_changed, rolled_back
 from langcode.agent._source import fingerprint, names, typed_tables
-from langcode.agent.checks._attempt import Rollback, rolled_back, run_checks
+from langcode.agent.checks._attempt import run_checks
 from langcode.agent.checks._context import CheckContext, KernelCallFailed
 from langcode.agent.checks._kinds import Check
 from langcode.agent.checks._value import Returns, as_text
@@ -26,6 +27,7 @@ from langcode.agent.kernel.secrets import mask
 from langcode.agent.prompting._prompts import Brief
 from langcode.agent.prompting._replies import BadReply
 from langcode.agent.prompting._workspace import Survey, survey
+from langcode.jupyter import RestoreReport
 from langcode.jupyter.adapter import ExecutorAdapter
 from langcode.models import ForcedTool, Message, ModelReply, ModelRequest, Usage
 from langcode.tools import Catalog
@@ -62,6 +64,8 @@ class Flow(ABC):
         self._survey: Survey | None = None
         self._secrets: set[str] = set()
         self._undecided: list[Attempt] = []
+        self._left_changed: list[str] = []
+        """Data that a rollback left changed. No more code runs, since it could make the change a second time."""
         self._tokens = 0
         self._id = uuid.uuid4().hex[:12]
 
@@ -197,17 +201,17 @@ class Flow(ABC):
         held: ExecutorAdapter,
         emit: Emit[AgentEvent],
         *,
-        files: bool = False,
         seed: int | None = None,
     ) -> Rollback:
-        """Check an attempt on a held executor, and keep it or undo it. `files` asks to undo its files too."""
+        """Check an attempt on a held executor, and keep it or undo it."""
         assert attempt.solution is not None
         talk, source = self.conversation, attempt.solution.source
         context = CheckContext(
             held, talk.seconds, emit, stale=self.returns.stale(source) if self.returns else []
         )
         await talk.tools.expose(held)
-        async with rolled_back(attempt, held, files=files or talk.review is not None) as rollback:
+        # A review is a trial that the caller asked for, so like a preview it covers files in any session.
+        async with rolled_back(attempt, held, files=None if talk.review is None else True) as rollback:
             with contextlib.suppress(KernelCallFailed):
                 await context.call("session:mark", cell_id=self._mark(attempt))
             if seed is not None:
@@ -223,6 +227,10 @@ class Flow(ABC):
                 rollback.is_wanted = False
                 self._keep(attempt)
             self._decide(attempt)
+        if rollback.is_wanted and rollback.files_obstacle is not None:
+            self.notes.append(f"Files that a failed attempt wrote may remain. {rollback.files_obstacle}")
+        if held.has("checkpoint"):  # With no checkpoints at all, the caller expects changes to stay.
+            self._left_changed += data_left_changed(attempt)
         return rollback
 
     async def _look_for_doubts(self, attempt: Attempt, context: CheckContext) -> None:
@@ -293,14 +301,19 @@ class Flow(ABC):
                 span.fail(made[0].verdicts[-1].check)
 
     def _rollback_warnings(self) -> list[str]:
-        """What failed attempts may have left behind."""
-        failed = [each for each in self.attempts if not each.passed]
-        left = [
-            f"A failed attempt was not undone. {each.rollback_error}"
-            for each in failed
-            if each.rollback_error
-        ]
-        return [*self.notes, *left, *(text for each in failed if each.rolled_back for text in each.warnings)]
+        """What the attempts that did not stay have left behind, or set aside."""
+        warnings = list(self.notes)
+        for attempt in self.attempts:
+            if attempt.rollback_error:
+                warnings.append(f"A failed attempt was not fully undone. {attempt.rollback_error}")
+            if attempt.report is not None and attempt.report.kept:
+                warnings.append(str(RestoreReport(kept=attempt.report.kept)))
+        if self.reason == "not_undone":
+            warnings.append(
+                f"No more code was run, since a failed attempt left {clip(', '.join(self._left_changed), 200)} "
+                "changed, and a retry could make the change twice. Check that data before you ask again."
+            )
+        return warnings
 
 
 def is_same(first: Solution, second: Solution | None) -> bool:

@@ -12,10 +12,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from langcode.agent._source import split_imports
 from langcode.agent.rendering._export import write_notebook, write_script
 from langcode.errors import UsageError
-from langcode.jupyter import Changes, ExecutionResult, ImageString
+from langcode.jupyter import Changes, ExecutionResult, ImageString, RestoreReport
 from langcode.models import Usage
 
-StopReason = Literal["passed", "max_attempts", "repeated", "rejected", "budget", "stopped"]
+StopReason = Literal["passed", "max_attempts", "repeated", "rejected", "budget", "stopped", "not_undone"]
 
 MODEL_TESTS = "model_tests"
 DOUBTS = "doubts"
@@ -104,14 +104,15 @@ class Attempt:
         verdicts: One for each check, up to the first that failed.
         result: The result of the program's cell, if it ran.
         usage: The tokens of this reply.
-        rolled_back: Whether the kernel's variables were put back as they were.
-        rollback_error: Why the kernel still has some of what this attempt did, if it should not.
+        rolled_back: Whether it was undone, and nothing that it did remains.
+        rollback_error: What remains of it, or why there was no rollback, if it should have been undone.
         state_lost: Whether the kernel lost its variables, as in a crash, and did not get them back.
         repeated: Whether the same code had failed earlier in the run.
         changes: What it did to variables and files, before any rollback. None if it did not run, and in `grade`.
-        files_rolled_back: Whether the working folder was put back too.
-        warnings: What is doubtful although no check failed, such as lost data, and what a rollback left.
+        files_rolled_back: Whether the files that it wrote were all put back.
+        warnings: What is doubtful although no check failed, such as lost data, and what a rollback set aside.
         value: The value that `returns=` asked for, if this attempt gave one.
+        report: The report of its rollback, if there was one and the executor gives reports.
     """
 
     number: int = 1
@@ -129,6 +130,7 @@ class Attempt:
     files_rolled_back: bool = field(default=False, repr=False)
     warnings: list[str] = field(default_factory=list)
     value: Any = field(default=None, repr=False, compare=False)
+    report: RestoreReport | None = field(default=None, repr=False)
 
     @property
     def passed(self) -> bool:

@@ -14,9 +14,9 @@ from langcode.agent._conversation import Conversation
 from langcode.agent._events import AgentEvent, AttemptStarted, CheckFinished, SolutionWritten
 from langcode.agent._flow import Flow, Rejected, finished
 from langcode.agent._records import MODEL_TESTS, Attempt, Run, Solution, StopReason, Verdict, progress
+from langcode.agent._rollback import Rollback, leaves_same_start, prepare_rollback
 from langcode.agent._source import without_rivals
 from langcode.agent._turns import together
-from langcode.agent.checks._attempt import Rollback, prepare_rollback
 from langcode.agent.checks._kinds import Check, search_check, suite_check
 from langcode.agent.checks._value import Returns
 from langcode.agent.prompting._prompts import Brief
@@ -125,6 +125,8 @@ class RunFlow(Flow):
             self._end_if_rejected()
             if self._winner is not None:
                 return "passed"
+            if self._left_changed:
+                return "not_undone"
         return "max_attempts"
 
     async def _run_brief(self, executor: ExecutorAdapter) -> Brief:
@@ -172,15 +174,15 @@ class RunFlow(Flow):
                 continue
             # A rollback also takes back the random numbers that were drawn.
             seed = None if attempt is candidates[0] else secrets.randbits(32)
-            rollback = await self._try(attempt, self._checks, held, discard, files=True, seed=seed)
+            rollback = await self._try(attempt, self._checks, held, discard, seed=seed)
             await self._note_undone(held)
             if attempt is self._winner or any(each.check == "review" for each in attempt.verdicts):
                 obstacle = "Another candidate passed first."
                 continue
-            if rollback.files_obstacle is not None:
-                self.notes.append(f"Files that other candidates wrote may remain. {rollback.files_obstacle}")
-            if _altered_state(attempt, rollback):
-                obstacle = "An earlier candidate changed the kernel, and could not be undone."
+            if not rollback.covers_files:
+                self.notes.append("Files that other candidates wrote may remain: no checkpoint covered them.")
+            if not leaves_same_start(attempt, rollback):
+                obstacle = "An earlier candidate could not be fully undone."
 
     async def _generate(self, brief: Brief, number: int, candidate: int, emit: Emit[AgentEvent]) -> Attempt:
         talk = self.conversation
@@ -229,8 +231,9 @@ class RunFlow(Flow):
             return False
         if (attempt.number, attempt.candidate) == (talk.max_attempts, talk.candidates):
             return True
-        way_back = await prepare_rollback(held, files=getattr(rollback.point, "covers_files", False))
-        if rollback.obstacle or way_back.obstacle or getattr(way_back.point, "uncopied", None):
+        way_back = await prepare_rollback(held, files=rollback.covers_files)
+        obstacle = rollback.obstacle or way_back.obstacle or way_back.files_obstacle
+        if obstacle or getattr(way_back.point, "uncopied", None):
             await release(way_back.point)
             return True  # Once undone, it could be had again only by running it twice.
         self._doubted = _Doubted(attempt, way_back.point)
@@ -249,8 +252,10 @@ class RunFlow(Flow):
             if (await held.changes(doubted.undone)).variables:
                 raise CheckpointError("Its variables have changed since, and those changes would be lost.")
             with anyio.CancelScope(shield=True):
-                self.notes += filter(None, [str(await held.restore(doubted.point) or "")])
+                if report := str(await held.restore(doubted.point) or ""):
+                    self.notes.append(report)
                 attempt.rolled_back = attempt.files_rolled_back = False
+                attempt.rollback_error = attempt.report = None
                 self._keep(attempt)
         except CheckpointError as error:
             self.notes.append(f"The solution passed, but was rolled back and is not in the kernel. {error}")
@@ -259,15 +264,6 @@ class RunFlow(Flow):
 
 def _was_judged(attempt: Attempt) -> bool:
     return attempt.failure is None or attempt.failure.check != "stopped"
-
-
-def _altered_state(attempt: Attempt, rollback: Rollback) -> bool:
-    """Whether the variables that a candidate found are no longer as it found them."""
-    if attempt.rolled_back:
-        return False
-    if rollback.obstacle is None or attempt.state_lost or attempt.changes is None:
-        return True
-    return any(change.kind != "added" for change in attempt.changes.variables)
 
 
 async def _emit_events(attempt: Attempt, emit: Emit[AgentEvent]) -> None:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from langcode._durations import Duration, to_seconds
 from langcode.errors import CheckpointError, UsageTypeError
 from langcode.frontends._code_tool import DEFAULT_TIMEOUT
+from langcode.frontends._undo import checkpoint_for_undo, describe_restore
 from langcode.frontends.kernel.steps import VALUE_KEY
-from langcode.jupyter import AsyncJupyter, ExecutionResult, Jupyter
+from langcode.jupyter import AsyncJupyter, Checkpoint, ExecutionResult, Jupyter
 from langcode.jupyter.adapter import ExecutorAdapter, release
 from langcode.jupyter.client import as_async
 
@@ -37,7 +38,7 @@ class Steps:
             return await self.adapter.run_cell(code, self.seconds)
         async with self.adapter.hold() as held:
             try:
-                point = await held.checkpoint()
+                point = await checkpoint_for_undo(held, provisional=True)
             except CheckpointError as error:
                 result = await held.run_cell(code, self.seconds)
                 return (
@@ -50,14 +51,14 @@ class Steps:
                 await release(point)
 
 
-async def _undo(held: ExecutorAdapter, point: Any, result: ExecutionResult) -> ExecutionResult:
+async def _undo(held: ExecutorAdapter, point: Checkpoint, result: ExecutionResult) -> ExecutionResult:
     try:
         report = await held.restore(point)
     except CheckpointError as error:
         return _with_note(result, f"This step was not rolled back. {error}")
-    what = "variables and files are" if point.covers_files else "variables, but not files, are"
-    note = f"This step was then rolled back: {what} as they were before it. {report}"
-    return dataclasses.replace(_with_note(result, note.strip()), state_lost=False)
+    outcome = "then rolled back" if report.complete else "not fully rolled back"
+    note = f"This step was {outcome}. {describe_restore(point, report)}"
+    return dataclasses.replace(_with_note(result, note), state_lost=False)
 
 
 def _with_note(result: ExecutionResult, note: str) -> ExecutionResult:
@@ -82,13 +83,21 @@ class Step:
 
 
 class CodeSteps(Steps):
-    """For agents whose code calls their tools, and ends the run by calling the tool named `final`."""
+    """For agents whose code calls their tools, and ends the run by calling the tool named `final`.
+
+    `read_only` names the framework's other tools that leave nothing to undo.
+    """
 
     def __init__(
-        self, jupyter: Jupyter | AsyncJupyter, rollback: bool, timeout: Duration | None, final: str
+        self,
+        jupyter: Jupyter | AsyncJupyter,
+        rollback: bool,
+        timeout: Duration | None,
+        final: str,
+        read_only: Collection[str] = (),
     ) -> None:
         super().__init__(jupyter, rollback, timeout)
-        self._final = final
+        self._final, self._read_only = final, {final, *read_only}
         self._tools: dict[str, tuple[Callable[..., Any], str]] = {}
         self._answers: list[Any] = []
         self._is_ready = False
@@ -119,7 +128,8 @@ class CodeSteps(Steps):
 
     async def _prepare(self) -> None:
         for name, (function, description) in self._tools.items():
-            await self.jupyter.expose(self._for_cells(name, function, description), name)
+            call = self._for_cells(name, function, description)
+            await self.jupyter.expose(call, name, read_only=name in self._read_only)
         names = list(self._tools)
         await self.adapter.call(
             "frontends.kernel.steps:prepare", QUERY_SECONDS, tools=names, final=self._final

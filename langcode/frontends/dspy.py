@@ -90,7 +90,9 @@ class Interpreter:
                     source.acquire() if isinstance(source, KernelPool) else as_sync(source).fork(exact=False)
                 )
                 jupyter = self._resources.enter_context(opening)
-            self._steps = CodeSteps(jupyter, self._rollback, self._timeout, "SUBMIT")
+            self._steps = CodeSteps(
+                jupyter, self._rollback, self._timeout, "SUBMIT", ("llm_query", "llm_query_batched")
+            )
 
     @with_callbacks  # type: ignore[untyped-decorator]
     def execute(self, code: str, variables: dict[str, Any] | None = None) -> Any:

@@ -69,7 +69,11 @@ class Checkpointing(Protocol):
         ...
 
     def restore(self, point: Any) -> object:
-        """Go back to the state that `checkpoint` returned."""
+        """Go back to the state that `checkpoint` returned.
+
+        Returns:
+            A `RestoreReport` that names what did not go back. Anything else means that all variables did.
+        """
         ...
 
 

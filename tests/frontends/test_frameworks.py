@@ -13,7 +13,7 @@ BREAKS = "rows.clear(); open('half.csv', 'w').close(); print('so far'); 1 / 0"
 
 @pytest.fixture
 def tracked(tmp_path):
-    with Jupyter.local(cwd=tmp_path, track_files=True) as session:
+    with Jupyter.local(cwd=tmp_path) as session:
         session.run_cell("rows = [1, 2]")
         yield session
 
@@ -87,7 +87,22 @@ def test_smolagents_failed_steps_and_crashes_are_rolled_back(tracked, tmp_path):
     steps = [BREAKS, "rows.clear(); import os; os._exit(1)", "final_answer(rows); rows = None"]
     agent = smolagent(Executor(tracked, rollback=True), steps)
     assert (agent.run("Go"), tracked.get("rows"), list(tmp_path.iterdir())) == ([1, 2], [1, 2], [])
-    assert all("rolled back: variables and files" in str(step.error) for step in agent.memory.steps[1:3])
+    assert all("then rolled back. Variables and files" in str(step.error) for step in agent.memory.steps[1:3])
+
+
+def test_a_step_that_called_a_tool_is_not_said_to_be_rolled_back(tracked):
+    import smolagents
+
+    from langcode.frontends.smolagents import Executor
+
+    def pay() -> None:
+        """Send money."""
+
+    steps = ["pay(); 1 / 0", "try: final_answer(1)\nfinally: 1 / 0", "final_answer(2)"]
+    agent = smolagent(Executor(tracked, rollback=True), steps, [smolagents.tool(pay)])
+    assert agent.run("Go") == 2
+    paid, answered = (str(step.error).rpartition("[This step")[2] for step in agent.memory.steps[1:3])
+    assert "not fully rolled back" in paid and "pay" in paid and "then rolled back" in answered
 
 
 def test_dspy_rlm_works_on_a_fork(tracked):

@@ -1,7 +1,9 @@
 """In a stock ipykernel, driven as a notebook's front end drives it."""
 
 import os
+import threading
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from jupyter_client.manager import KernelManager
@@ -155,6 +157,22 @@ def test_review_shows_the_changes_and_undoes_them_unless_they_are_accepted(noteb
         assert notebook.run(state).text == "([1, 2], False)"
     assert notebook.run("%%ask --review\nEmpty it.", answer="Y").next_cell
     assert notebook.run(state).text == "([], True)"
+
+
+def test_a_rejected_review_leaves_what_an_editor_saved_while_the_cell_ran(notebook):
+    folder = Path(notebook.run("import os; print(os.getcwd())").text)
+    (draft := folder / "draft.txt").write_text("old")
+
+    def save():
+        eventually((folder / "attempt.txt").exists)
+        draft.write_text("saved")
+
+    wait = "import time\nwhile open('draft.txt').read() != 'saved': time.sleep(0.01)"
+    notebook.script(fenced(f"open('attempt.txt', 'w').close()\n{wait}"))
+    threading.Thread(target=save, daemon=True).start()
+    ran = notebook.run("%%ask --review\nWait.", answer="n")
+    assert "+ attempt.txt" in ran.html and "failed, rolled back" in ran.html
+    assert (draft.read_text(), (folder / "attempt.txt").exists()) == ("saved", False)
 
 
 def test_prose_and_displays_are_rendered_and_a_chat_that_runs_out_says_so(notebook):

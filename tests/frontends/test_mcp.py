@@ -1,6 +1,7 @@
 import contextlib
 import json
 import signal
+import socket
 import subprocess
 import sys
 from datetime import timedelta
@@ -141,6 +142,28 @@ async def test_restart_does_not_wait_behind_queued_cells(client):
         await begun.wait()
         with anyio.fail_after(30):
             assert await call(client, "restart") == "The kernel was restarted."
+
+
+async def test_a_checkpoint_covers_what_cells_write_to_files(client):
+    await call(client, "write_file", path="price", text="100")
+    number = int((await call(client, "checkpoint")).split()[2].rstrip("."))
+    await call(client, "run_code", code="print(200, file=open('price', 'w'))")
+    assert "Variables and files are as they were" in await call(client, "restore", checkpoint=number)
+    assert await call(client, "read_file", path="price") == "100"
+
+
+async def test_a_preview_is_forced_only_through_a_tool_that_the_operator_allows(client):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        code = f"import socket; socket.create_connection({listener.getsockname()}).close()"
+        assert "run_code" in await call(client, "preview", code=code, force=True, fails=True)
+        assert "Unknown tool" in await call(client, "force_preview", code=code, fails=True)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+        async with launched("--allow-force") as forcing:
+            said = await call(forcing, "force_preview", code=code, fails=True)
+        listener.accept()[0].close()
+    assert "NOT fully undone" in said and "127.0.0.1" in said and "now undone" not in said
 
 
 async def test_preview_and_commit(client):

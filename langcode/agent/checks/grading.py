@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from langcode._concurrency import callers
 from langcode._durations import Duration, to_seconds
 from langcode.agent._records import Attempt, Solution
-from langcode.agent.checks._attempt import rolled_back, run_checks
+from langcode.agent._rollback import rolled_back
+from langcode.agent.checks._attempt import run_checks
 from langcode.agent.checks._context import CheckContext
 from langcode.agent.checks._kinds import CheckLike, as_checks, suite_check
 from langcode.errors import UsageTypeError
@@ -35,14 +36,12 @@ async def agrade(
     seconds = to_seconds(timeout) or math.inf
     steps = as_checks(checks) + ([] if tests is None else [suite_check("tests", tests)])
     attempt = Attempt(solution=Solution.from_source(code) if isinstance(code, str) else code)
-    if jupyter is None:
-        async with AsyncJupyter.local() as own:
-            await run_checks(attempt, steps, CheckContext(ExecutorAdapter(own), seconds))
-        return attempt
-    async with (
-        ExecutorAdapter(jupyter).hold(seconds) as held,
-        rolled_back(attempt, held) if roll_back else contextlib.nullcontext(),
-    ):
+    async with contextlib.AsyncExitStack() as stack:
+        if jupyter is None:
+            jupyter = await stack.enter_async_context(AsyncJupyter.local())
+        held = await stack.enter_async_context(ExecutorAdapter(jupyter).hold(seconds))
+        if roll_back:
+            await stack.enter_async_context(rolled_back(attempt, held))
         await run_checks(attempt, steps, CheckContext(held, seconds))
     return attempt
 
@@ -64,11 +63,11 @@ def grade(
         jupyter: A session, or any other executor. Default: a new local kernel.
         checks: The checks that come before the tests. Default: "imports" and "execution".
         timeout: For each cell and each test, in milliseconds or as a timedelta.
-        roll_back: Put `jupyter` back as it was, whatever the outcome.
+        roll_back: Undo what the code did to variables and files, whatever the outcome.
 
     Returns:
-        An attempt, whose `tests` has a result for each test. Its `rollback_error` says why, if `jupyter`
-        could not be put back.
+        An attempt, whose `tests` has a result for each test. Its `rollback_error` says what could not be
+        undone.
 
     Raises:
         UsageError: If an argument cannot be right, such as tests that are not valid Python.

@@ -12,8 +12,10 @@ from langcode.agent._records import DOUBTS, Attempt, Solution
 from langcode.agent._source import outline
 from langcode.agent.prompting._rewriting import is_better_rewritten
 from langcode.agent.prompting.text import CODE_CHARS, OUTPUT_CHARS, fence, paragraphs
+from langcode.jupyter import Changes
 from langcode.models import Message
 
+_NOTHING_TO_UNDO = ", so there is nothing to undo"
 _REPEAT_NOTICE = "You gave this same code before, and it failed then too."
 _SECOND_OPINION = "Fix that, and give the whole corrected code. Repeat the code only if that was intended."
 _TESTS_CHARS = 4_000
@@ -127,9 +129,10 @@ class Prompts:
         """What follows the question once `attempts` have failed, the last of them most recently."""
         *earlier, last = attempts
         repeat = _REPEAT_NOTICE if last.repeated else ""
+        leftovers = _leftovers(earlier, last)
         if is_better_rewritten(attempts, self.rewrite_lines, has_docs=bool(brief.docs)):
             state = "" if last.rolled_back else _state(last)
-            text = paragraphs(f"An earlier answer was wrong. {_trouble(last)}", repeat, state)
+            text = paragraphs(f"An earlier answer was wrong. {_trouble(last)}", repeat, state, leftovers)
             return [{"role": "user", "content": paragraphs(text, _fresh_start(brief, last))}]
         errors = dict.fromkeys(_headline(each) for each in earlier if _headline(each) != _headline(last))
         lines = "\n".join(f"- {error}" for error in list(errors)[-_EARLIER_FAILURES:])
@@ -141,8 +144,9 @@ class Prompts:
             request = "Now give the whole program."
         elif last.passed:
             request = "Those tests were written by a model, and may be wrong. Fix the program, or repeat it."
+        told = outcome["content"].replace(_NOTHING_TO_UNDO, "") if leftovers else outcome["content"]
         outcome["content"] = paragraphs(
-            outcome["content"], repeat, lines and f"Earlier attempts failed with:\n{lines}", request
+            told, repeat, lines and f"Earlier attempts failed with:\n{lines}", leftovers, request
         )
         # A reply with no code must not push out the code that is still to be repaired.
         with_code = [] if last.solution else [each for each in earlier if each.solution][-1:]
@@ -154,7 +158,7 @@ class Prompts:
             said = paragraphs(clip(solution.prefix, 1_000), fence(clip(solution.source, CODE_CHARS)))
         else:
             said = clip(attempt.reply, 300) or "(nothing)"
-        if attempt.failure and (attempt.rolled_back or not attempt.passed):
+        if attempt.failure and (attempt.rolled_back or attempt.rollback_error or not attempt.passed):
             text = paragraphs(_trouble(attempt), _state(attempt))
         else:
             output = clip(attempt.result.text.rstrip(), OUTPUT_CHARS) if attempt.result else ""
@@ -178,9 +182,11 @@ class Prompts:
             text = f"{_REPEAT_NOTICE} Take another approach."
         elif last.failure and last.solution and brief.returns:
             text = self.repair
-        elif last.failure and last.rolled_back:
+        elif last.failure and last.rolled_back and last.files_rolled_back:
             # A model goes on as in a notebook, where the lines above the failing one would have stayed.
             text = "Nothing of that cell remains. To correct it, give the whole cell again, imports included."
+        elif last.failure and (last.rolled_back or last.report):
+            text = "To correct that cell, give it again, imports included, without repeating what remains."
         elif not last.failure or not last.solution:
             text = brief.returns
         return [{"role": "user", "content": text}] if text else []
@@ -230,20 +236,41 @@ def _headline(attempt: Attempt) -> str:
 
 
 def _state(attempt: Attempt) -> str:
+    """What became of an attempt that did not stay."""
+    variables = attempt.changes.variables if attempt.changes else ()
+    added = ", ".join(each.name for each in variables if each.kind == "added")
+    gone = f" The code's own variables ({clip(added, 100)}) are gone too." if added else ""
+    if attempt.rolled_back and attempt.files_rolled_back:
+        return f"The kernel was rolled back{_NOTHING_TO_UNDO}.{gone}"
     if attempt.rolled_back:
-        added = [
-            each.name
-            for each in (attempt.changes.variables if attempt.changes else ())
-            if each.kind == "added"
-        ]
-        gone = f" The code's own variables ({clip(', '.join(added), 100)}) are gone too." if added else ""
         # Told only that files were not, a model may set about deleting some.
-        files = "" if attempt.files_rolled_back else " Any files that the code wrote remain."
-        return f"The kernel was rolled back, so there is nothing to undo.{gone}{files}"
+        return f"The kernel was rolled back.{gone} Any files that the code wrote remain."
     if attempt.state_lost:
         return "The kernel restarted, and its variables are gone."
+    if attempt.report is not None:
+        return (
+            f"The kernel was not rolled back in full. {_remains(attempt)} "
+            f"Do not do that a second time. All else went back.{gone}"
+        )
     if attempt.rollback_error:
-        changed = ", ".join(each.name for each in (attempt.changes.variables if attempt.changes else ()))
-        named = f" ({clip(changed, 100)})" if changed else ""
-        return f"The kernel was not rolled back in full: take what that code changed{named} as still changed."
+        return f"The kernel was not rolled back. {_remains(attempt)}"
     return ""
+
+
+def _remains(attempt: Attempt) -> str:
+    if attempt.report is not None:
+        return clip(attempt.rollback_error or "", OUTPUT_CHARS // 2)
+    changes = attempt.changes or Changes()
+    changed = ", ".join(each.name for each in (*changes.variables, *changes.files))
+    named = f" ({clip(changed, 100)})" if changed else ""
+    return f"Take what that code changed{named} as still changed."
+
+
+def _leftovers(earlier: Sequence[Attempt], last: Attempt) -> str:
+    """What remains of the attempts before the last, whose outcomes the model no longer sees."""
+    remains = dict.fromkeys(_remains(each) for each in earlier if each.rollback_error)
+    if last.rollback_error:
+        remains.pop(_remains(last), None)
+    if not remains:
+        return ""
+    return f"Earlier attempts were not rolled back in full. {clip(' '.join(remains), OUTPUT_CHARS)}"

@@ -13,7 +13,7 @@ from pygments.lexers import PythonLexer
 from langcode._text import clip
 from langcode.agent._records import Attempt, ChatReply, Run
 from langcode.agent.prompting._blocks import find_blocks
-from langcode.agent.rendering.headline import headline
+from langcode.agent.rendering.headline import headline, rollback_label
 from langcode.jupyter.output.display import markdown_html, show_events
 
 # No background or text colour of its own, so that it suits light and dark themes.
@@ -72,7 +72,7 @@ def _folded(attempts: Sequence[Attempt], noun: str) -> str:
             f", candidate {attempt.candidate}" if attempt.candidate > 1 else ""
         )
         outcome = f"failed at {attempt.failure.check}" if attempt.failure else "passed"
-        summary = escape(f"{name}: {outcome}" + (", rolled back" if attempt.rolled_back else ""))
+        summary = escape(f"{name}: {outcome}{rollback_label(attempt)}")
         output = _pre(attempt.result.text) if attempt.result and not attempt.failure else ""
         parts.append(
             f"<details><summary style='cursor:pointer'>{summary}</summary>{_body(attempt)}{output}</details>"
@@ -90,7 +90,7 @@ def _body(attempt: Attempt) -> str:
         )
     if attempt.failure is not None:
         html += _pre(attempt.failure.feedback) + _pre(attempt.failure.hints)
-    if attempt.changes and not attempt.rolled_back:
+    if attempt.changes and not attempt.rolled_back and attempt.report is None:
         html += attempt.changes._repr_mimebundle_()["text/html"]
     return f"<div style='{_BOX.format(_GREEN if attempt.passed else _RED)}'>{html}</div>"
 

@@ -1,6 +1,7 @@
-"""How the end of a run is put to a person."""
+"""How the end of a run or of an attempt is put to a person."""
 
-from langcode.agent._records import StopReason
+from langcode.agent._events import AttemptFinished
+from langcode.agent._records import Attempt, StopReason
 from langcode.models import Usage
 
 _ENDINGS: dict[StopReason, str] = {
@@ -10,6 +11,7 @@ _ENDINGS: dict[StopReason, str] = {
     "rejected": "Not approved",
     "budget": "Out of tokens",
     "stopped": "Stopped",
+    "not_undone": "Failed, and could not be undone",
 }
 
 
@@ -17,3 +19,10 @@ def headline(reason: StopReason, attempts: int, usage: Usage) -> str:
     """Return a sentence such as "Passed (2 attempts, 310 tokens)."."""
     tokens = f", {usage.total_tokens:,} tokens" if usage.total_tokens else ""
     return f"{_ENDINGS[reason]} ({attempts} attempt{'' if attempts == 1 else 's'}{tokens})."
+
+
+def rollback_label(attempt: Attempt | AttemptFinished) -> str:
+    """Return what follows "failed" in an attempt's heading, such as ", rolled back"."""
+    if attempt.rollback_error:
+        return ", not fully rolled back"
+    return ", rolled back" if attempt.rolled_back else ""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from langcode._concurrency import Emit, discard
 from langcode._durations import to_seconds
+from langcode._log import log
 from langcode.autograms.program._nodes import Node
 from langcode.autograms.program._program import Step
 from langcode.autograms.program._templates import Prose
@@ -216,6 +217,8 @@ class Actions:
         agent = CodeAgent(self._environment.model(), kernel.executor, timeout=self._config.code_timeout)
         run = await agent.arun(question)
         self.usage += run.usage
+        if any(attempt.rollback_error for attempt in run.attempts):
+            log.warning("A failed attempt of a code_agent node was not fully undone.")
         code = run.solution and f"{run.solution.imports}\n{run.solution.code}".strip()
         return self._ran(code or None, run.result, run.success)
 

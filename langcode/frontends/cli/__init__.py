@@ -24,7 +24,8 @@ def _build_app() -> "typer.Typer":
     def root() -> None:
         """Run code in Jupyter kernels, and have a model write it.
 
-        Exit codes: 0 success, 1 the code or the agent failed, 2 usage or set-up, 124 timeout, 130 Ctrl-C.
+        Exit codes: 0 success, 1 the code or the agent failed, 2 usage or set-up, 3 a dry run was not
+        fully undone, 124 timeout, 130 Ctrl-C.
         """
 
     names = [module.name for module in pkgutil.iter_modules(commands.__path__)]

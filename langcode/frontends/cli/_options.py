@@ -117,8 +117,13 @@ class KernelFlags:
         _kernel_option(metavar="MODULE", help="Import this once, for all kernels. Repeatable."),
     ] = None
     track_files: Annotated[
-        bool, _kernel_option("--track-files", help="Roll the working folder back along with the variables.")
-    ] = False
+        bool | None,
+        _kernel_option(
+            "--track-files/--no-track-files",
+            help="Whether an undo covers files. By default it does, but a failed `run` is not undone.",
+            show_default=False,
+        ),
+    ] = None
 
     def options(self, cwd: Path | None = None) -> dict[str, Any]:
         """Keywords for `KernelPool`: those of `Jupyter.remote` if there is a URL, and else those of `local`."""
@@ -126,7 +131,7 @@ class KernelFlags:
 
         flags = vars(self) | {"cwd": cwd}
         given = [name.replace("_", "-") for name, value in flags.items() if value]
-        options: dict[str, Any] = {"track_files": True} if self.track_files else {}
+        options: dict[str, Any] = {} if self.track_files is None else {"track_files": self.track_files}
         if self.url is not None:
             if local := [name for name in given if name not in ("url", "track-files")]:
                 raise UsageError(f"--{local[0]} is for local kernels, and cannot go with --url.")

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import glob
 import itertools
+import os
+import stat
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from langcode.jupyter import ExecutionEvent, ImageString
+    from langcode.jupyter import ExecutionEvent, FileTracking, ImageString
 
 DEFAULT_IMAGES = Path("langcode-images")
 
@@ -48,3 +52,19 @@ class EventPrinter:
         suffix = image.content_format.removeprefix("base64")
         paths = (self._images / f"image-{number}{suffix}" for number in self._numbers)
         return image.save(next(path for path in paths if not path.exists()))
+
+
+def tracking_beside(images: Path) -> FileTracking:
+    """Leaves out what the command itself writes while a cell runs: images, and output sent to a file."""
+    from langcode.jupyter import FileTracking
+
+    own = [images]
+    if any(stat.S_ISREG(os.fstat(descriptor).st_mode) for descriptor in (1, 2)):
+        import psutil
+
+        own += [Path(file.path) for file in psutil.Process().open_files()]
+    patterns = []
+    for path in own:
+        with contextlib.suppress(ValueError):  # It is outside the folder.
+            patterns.append(f"./{glob.escape(path.resolve().relative_to(Path.cwd().resolve()).as_posix())}")
+    return FileTracking(exclude=patterns)

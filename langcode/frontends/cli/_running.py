@@ -2,19 +2,17 @@
 
 import contextlib
 import dataclasses
-import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from langcode._concurrency import callers
-from langcode._events import to_record
-from langcode._text import printable
 from langcode.errors import CellTimeoutError, KernelError, UsageError
-from langcode.frontends.cli._output import DEFAULT_IMAGES, EventPrinter
+from langcode.frontends.cli._output import DEFAULT_IMAGES, EventPrinter, tracking_beside
 from langcode.frontends.cli._sources import as_notebook, read_notebook, read_script
-from langcode.frontends.cli._state import load_state, save_state, tracking_beside
+from langcode.frontends.cli._state import StateFile
+from langcode.frontends.cli._undoing import undoing
 from langcode.jupyter import Jupyter
 from langcode.jupyter.adapter import ExecutorAdapter
 from langcode.jupyter.output.notebook import Outputs, write_notebook
@@ -35,7 +33,8 @@ def run_source(
     kernel: str | None = None,
     state: Path | None = None,
     dry_run: bool = False,
-    track_files: bool = False,
+    force: bool = False,
+    track_files: bool | None = None,
     timeout: timedelta | None = None,
     json_lines: bool = False,
     open_session: Callable[..., Jupyter] = Jupyter.local,
@@ -46,6 +45,12 @@ def run_source(
         raise UsageError("Give a FILE to run, or -c CODE, but not both.")
     if output is not None and (output.is_dir() or output.suffix.lower() != ".ipynb"):
         raise UsageError(f"--output writes a notebook, so it takes a file that ends in .ipynb, not {output}.")
+    if force and not dry_run:
+        raise UsageError("--force is for --dry-run. Any other run is refused nothing.")
+    if dry_run and track_files is False:
+        raise UsageError(
+            "--dry-run undoes what the code does to files, so it cannot go with --no-track-files."
+        )
     is_notebook = file is not None and file.lower().endswith(".ipynb")
     if file is not None and is_notebook:
         notebook = read_notebook(file)
@@ -54,35 +59,45 @@ def run_source(
     spec = notebook["metadata"].get("kernelspec", {})
     kernel = kernel or (spec.get("name") if spec.get("language", "python").lower() != "python" else None)
     tracking = {"track_files": tracking_beside(images)} if dry_run or track_files else {}
+    cells, state_file = _cells_to_run(notebook), StateFile(state)
 
-    with open_session(kernel_name=kernel, **tracking) as jupyter:
-        load_state(jupyter, state)
+    with (
+        contextlib.nullcontext() if dry_run else state_file.locked(),
+        open_session(kernel_name=kernel, **tracking) as jupyter,
+    ):
+        state_file.load(jupyter.load)
         if file not in (None, "-") and not is_notebook and kernel is None:
             path = str(Path(file or "").absolute())
             jupyter.evaluate(f"exec({_AS_SCRIPT!r}, {{'cells': globals(), 'path': {path!r}}})")
         try:
             with contextlib.ExitStack() as stack:
                 if dry_run or track_files:
-                    stack.enter_context(_undoing(jupyter, always=dry_run, json_lines=json_lines))
+                    source = "\n".join(cell["source"] for cell in cells)
+                    stack.enter_context(
+                        undoing(jupyter, source, dry_run=dry_run, force=force, json_lines=json_lines)
+                    )
                 if is_notebook:
                     stack.enter_context(_keeping_widgets(jupyter, notebook))
-                _run_cells(jupyter, notebook, timeout, EventPrinter(json_lines, images), json_lines)
+                _run_cells(jupyter, cells, timeout, EventPrinter(json_lines, images), json_lines)
         finally:
             if output is not None:
                 write_notebook(notebook, output)
         if not dry_run:
-            save_state(jupyter, state)
+            state_file.save(jupyter.save)
+
+
+def _cells_to_run(notebook: dict[str, Any]) -> list[dict[str, Any]]:
+    cells = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
+    return [cell for cell in cells if cell["source"].strip() and not _is_tagged(cell, "skip-execution")]
 
 
 def _run_cells(
     jupyter: Jupyter,
-    notebook: dict[str, Any],
+    cells: list[dict[str, Any]],
     timeout: timedelta | None,
     show: EventPrinter,
     json_lines: bool,
 ) -> None:
-    cells = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
-    cells = [cell for cell in cells if cell["source"].strip() and not _is_tagged(cell, "skip-execution")]
     for cell in cells:
         cell.update(outputs=[], execution_count=None)
     outputs = Outputs()
@@ -109,31 +124,6 @@ def _run_cells(
 
 def _is_tagged(cell: dict[str, Any], tag: str) -> bool:
     return tag in cell["metadata"].get("tags", ())
-
-
-@contextlib.contextmanager
-def _undoing(jupyter: Jupyter, *, always: bool, json_lines: bool) -> Iterator[None]:
-    """List what the block changed and undo it: always, or only if it fails."""
-
-    adapter, is_kept = ExecutorAdapter(jupyter), False
-    with jupyter.checkpoint(exact=False) as point:
-        before = callers.run(adapter.snapshot, point)
-        try:
-            yield
-            is_kept = not always
-        finally:
-            if not is_kept:
-                try:
-                    changes = callers.run(adapter.changes, before)
-                finally:
-                    report = jupyter.restore(point)
-                if json_lines:
-                    fields = dataclasses.asdict(changes) | {"files_left": dict(report.files_left)}
-                    print(to_record("changes", fields), flush=True)
-                else:
-                    print(
-                        printable(f"── Changes, now undone ──\n{changes}\n{report}".strip()), file=sys.stderr
-                    )
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from html import escape
 from IPython.display import clear_output, publish_display_data
 
 from langcode import agent
+from langcode.agent.rendering.headline import rollback_label
 from langcode.jupyter import ExecutionEvent
 from langcode.jupyter.output.display import markdown_html
 
@@ -59,7 +60,7 @@ class AttemptsView:
                 # A cell's traceback has been shown with its output.
                 self._failure = "" if verdict.check == "execution" else verdict.feedback
             case agent.AttemptFinished():
-                self.end(("passed" if event.passed else "failed") + ", rolled back" * event.rolled_back)
+                self.end(("passed" if event.passed else "failed") + rollback_label(event))
 
     def end(self, state: str) -> None:
         """Say in the heading how the present attempt ended, unless it says so already."""

@@ -66,7 +66,7 @@ class Question:
                 self._screen([item])
                 self._view(item)
                 if isinstance(item, AttemptFinished) and item.rollback_error:
-                    print(f"Not rolled back. {item.rollback_error}")
+                    print(f"Not fully rolled back. {item.rollback_error}")
 
 
 def _is_accepted(attempt: Attempt) -> bool:

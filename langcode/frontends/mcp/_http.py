@@ -52,7 +52,7 @@ class HttpApp:
         self._expired: dict[str, None] = {}
         # A page on another site cannot send the token, so the Host header needs no check of its own.
         security = TransportSecuritySettings(enable_dns_rebinding_protection=False)
-        server = build_server(self._tools_for, kernels.timeout, exposed)
+        server = build_server(self._tools_for, kernels, exposed)
         self._app = server.streamable_http_app(transport_security=security)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

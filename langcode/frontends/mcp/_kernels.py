@@ -22,6 +22,8 @@ class Kernels:
     servers: dict[str, dict[str, Any]]
     timeout: timedelta
     wait: timedelta
+    allows_force: bool = False
+    """Whether clients are offered `force_preview`."""
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[AsyncJupyter]:

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
-from datetime import timedelta
 from importlib.metadata import version
 from typing import Any
 
@@ -14,6 +13,7 @@ from mcp.types import CallToolResult, TextContent, ToolAnnotations
 from langcode._durations import describe
 from langcode.errors import LangcodeError
 from langcode.frontends._code_tool import describe_run_code
+from langcode.frontends.mcp._kernels import Kernels
 from langcode.frontends.mcp._tools import KernelTools
 from langcode.tools import Tool
 
@@ -24,18 +24,21 @@ ToolsFor = Callable[[Context[Any, Any]], AbstractAsyncContextManager[KernelTools
 """Gives the tools of the client that made a request, for as long as the request lasts."""
 
 
-def build_server(tools_for: ToolsFor, timeout: timedelta, exposed: Mapping[str, Tool]) -> MCPServer[None]:
+def build_server(tools_for: ToolsFor, kernels: Kernels, exposed: Mapping[str, Tool]) -> MCPServer[None]:
     """`exposed` is what cells can call, for the model to be told of."""
     server: MCPServer[None] = MCPServer(
         "langcode",
         version=version("langcode"),
         instructions=(
-            f"A Python kernel that keeps its state. A cell may run for {describe(timeout.total_seconds())}. "
-            "Try a risky step with preview, or call checkpoint first: restore then brings the variables back."
+            f"A Python kernel that keeps its state. A cell may run for {describe(kernels.timeout.total_seconds())}. "
+            "Try a risky step with preview, or call checkpoint first: restore then undoes what cells did."
         ),
         log_level="WARNING",
     )
     for name in _TOOLS:
+        # It is a tool of its own, and no argument, since clients let users approve each tool once for all.
+        if name == "force_preview" and not kernels.allows_force:
+            continue
         server.add_tool(
             _routed(name, tools_for),
             name=name,

@@ -2,19 +2,23 @@
 
 import base64
 import contextlib
+import dataclasses
 import itertools
+from collections.abc import Awaitable
 from datetime import timedelta
 from typing import Annotated, Any
 
 from mcp.server.mcpserver import Context
-from mcp.types import CallToolResult, ImageContent
+from mcp.types import CallToolResult, ImageContent, TextContent
 from pydantic import Field
 
 from langcode._text import clip
 from langcode.errors import CheckpointError, LangcodeError, WorkspaceError
 from langcode.frontends._code_tool import CODE_DESCRIPTION, MAX_IMAGE_CHARS
+from langcode.frontends._undo import checkpoint_for_undo, describe_restore
 from langcode.frontends.mcp._cells import Cells, RunningCell, as_tool_result
 from langcode.jupyter import AsyncJupyter, AsyncPreview, Checkpoint, Limits
+from langcode.jupyter.adapter import ExecutorAdapter
 
 MAX_CHECKPOINTS = 32
 _FILE_BYTES = MAX_IMAGE_CHARS * 3 // 4
@@ -64,25 +68,44 @@ class KernelTools:
     async def preview(self, code: Code, context: Context[Any, Any]) -> CallToolResult:
         """Run Python, list the variables and files that it changed, and undo those changes.
 
-        Use it before a step that could destroy data. What the code sends over a network, or writes outside
-        the working folder, is not undone.
+        Use it before a step that could destroy data. What could not be undone, such as a network connection
+        or a call of a function that may write, is refused. The answer says whether anything remains.
         """
+        return await self._start_preview(code, context, force=False)
 
+    async def force_preview(self, code: Code, context: Context[Any, Any]) -> CallToolResult:
+        """As preview, but network connections and calls of functions that may write are let through.
+
+        They really happen, and are NOT undone. Use it only if the user wants those effects.
+        """
+        return await self._start_preview(code, context, force=True)
+
+    def _start_preview(
+        self, code: str, context: Context[Any, Any], *, force: bool
+    ) -> Awaitable[CallToolResult]:
         async def work(cell: RunningCell) -> CallToolResult:
             if self._preview is not None:
                 self._preview.discard()
-            self._preview = preview = await self._jupyter.preview(code, self._timeout)
+            self._preview = preview = await self._jupyter.preview(code, self._timeout, force=force)
+            report, changes = preview.report, preview.changes
+            outcome = "A preview, now undone." if report.complete else "This preview was NOT fully undone."
             advice = "Call commit to keep this outcome without running the code again."
-            return as_tool_result(preview.result, f"\n\n[A preview, now undone. {advice}]\n{preview.changes}")
+            heading = " ".join(filter(None, [outcome, str(report), advice]))
+            unknown = tuple(sentence for sentence in changes.unknown if sentence != str(report))
+            listing = dataclasses.replace(changes, unknown=unknown) if changes else changes
+            answer = as_tool_result(preview.result, f"\n\n[{heading}]\n{listing}")
+            answer.is_error = answer.is_error or not report.complete
+            return answer
 
-        return await self.cells.start(work, context)
+        return self.cells.start(work, context)
 
     async def commit(self) -> str:
         """Keep the outcome of the last preview, without running its code again."""
         self.cells.refuse_if_busy()
         if self._preview is None:
             raise CheckpointError("There is no preview to commit.")
-        return f"Committed the preview. {await self._preview.commit()}".strip()
+        report = await self._preview.commit()
+        return f"Committed {'the' if report.complete else 'only part of the'} preview. {report}".strip()
 
     async def restart(self) -> str:
         """Stop all cells, and start a fresh kernel with no variables. Files and checkpoints stay."""
@@ -92,10 +115,12 @@ class KernelTools:
 
     async def checkpoint(self) -> str:
         """Save the kernel's live state, and get a number for restore. It takes milliseconds."""
-        point = await self._idle.checkpoint(exact=False)
+        point = await checkpoint_for_undo(ExecutorAdapter(self._idle))
         number = next(self._numbers)
         self._checkpoints[number] = point
         said = f"Saved checkpoint {number}."
+        if not point.covers_files:
+            said += " It does not cover files."
         if point.uncopied:
             reasons = ", ".join(f"{name} ({reason})" for name, reason in point.uncopied.items())
             said += f" These could not be copied, and will not be rolled back: {clip(reasons, _TEXT_CHARS)}."
@@ -105,15 +130,19 @@ class KernelTools:
             said += f" Checkpoint {oldest} is gone, since {MAX_CHECKPOINTS} are kept."
         return said
 
-    async def restore(self, checkpoint: int) -> str:
-        """Put variables and imports back as they were at a checkpoint. The answer says if files went back."""
+    async def restore(self, checkpoint: int) -> CallToolResult:
+        """Undo what cells did to variables and files since a checkpoint. What write_file wrote stays.
+
+        The answer says whether anything else remains.
+        """
         if checkpoint not in self._checkpoints:
             kept = ", ".join(map(str, self._checkpoints)) or "none"
             raise CheckpointError(f"There is no checkpoint {checkpoint}. Those kept: {kept}.")
         point = self._checkpoints[checkpoint]
         report = await self._idle.restore(point)
-        files = "Files went back too." if point.covers_files else "Files were not rolled back."
-        return f"Restored checkpoint {checkpoint}. It can be used again. {files} {report}".strip()
+        outcome = f"Restored checkpoint {checkpoint}{'' if report.complete else ' only in part'}."
+        text = f"{outcome} {describe_restore(point, report)} The checkpoint can be used again."
+        return CallToolResult(content=[TextContent(text=text)], is_error=not report.complete)
 
     async def variables(self) -> str:
         """List the kernel's variables, each with its type and a summary."""

@@ -81,13 +81,11 @@ def create_app(
         allowed_models = {name: name for name in names}
     if jupyter_token is not None:
         kernel_options["token"] = jupyter_token
-    if kernel_options.get("cwd") is not None:  # Sessions that track one folder must take turns in it.
-        kernel_options.setdefault("track_files", False)
-        if state_dir is not None and _full(state_dir).is_relative_to(_full(kernel_options["cwd"])):
-            raise UsageError(
-                "The state folder cannot be inside the working folder, where cells could read it and "
-                "a restore could roll it back. Choose another."
-            )
+    cwd = kernel_options.get("cwd")
+    if cwd is not None and state_dir is not None and _full(state_dir).is_relative_to(_full(cwd)):
+        raise UsageError(
+            "The state folder cannot be inside the working folder, where cells could read it. Choose another."
+        )
     agent_options = {"timeout": timeout, **(agent_options or {})}
     # Bad options fail here, and not at the first session.
     CodeAgent(model, **agent_options)

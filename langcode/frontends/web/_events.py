@@ -2,15 +2,48 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any, Literal, Self
 
-from pydantic import Field, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_validator
 
 from langcode._event_model import EventModel
 from langcode._events import JSON_VERSION
 from langcode.agent import AgentEvent
-from langcode.jupyter import CellException, Changes, ExecutionEvent, ExecutionResult, Status
+from langcode.jupyter import CellException, Changes, ExecutionEvent, ExecutionResult, RestoreReport, Status
+
+
+class Report(BaseModel):
+    """How an undo, or the commit of a preview, went."""
+
+    model_config = ConfigDict(frozen=True)
+
+    complete: bool = Field(
+        default=True,
+        description="Whether missing, uncopied, files_left and remaining are all empty. Older events lack it.",
+    )
+    missing: dict[str, str] = Field(default={}, description="Variables that are gone, with the reasons.")
+    uncopied: dict[str, str] = Field(default={}, description="Variables that are as later cells left them.")
+    files_left: dict[str, str] = Field(
+        default={}, description="Files that were not replaced, with the reasons."
+    )
+    remaining: list[str] = Field(default=[], description="A sentence for each other thing that stays done.")
+    kept: dict[str, str] = Field(
+        default={}, description="For files that someone else may have written, where their version is kept."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _derive_complete(cls, fields: Any) -> Any:
+        return {"complete": report_of(fields).complete} | fields if isinstance(fields, dict) else fields
+
+
+def report_of(record: Mapping[str, Any]) -> RestoreReport:
+    """The report in the fields of a stored event, of any age."""
+    names = [field.name for field in dataclasses.fields(RestoreReport)]
+    return RestoreReport(**{name: record[name] for name in names if name in record})
 
 
 class CellStarted(EventModel):
@@ -25,6 +58,7 @@ class PreviewStarted(EventModel):
 
     type: Literal["preview_started"] = "preview_started"
     code: str
+    force: bool = False
 
 
 class CellFinished(EventModel):
@@ -39,22 +73,18 @@ class CellFinished(EventModel):
     state_lost: bool
     exit_code: int | None
     changes: Changes | None = Field(default=None, description="For a preview, or a cell that asked for them.")
+    report: Report | None = Field(default=None, description="For a preview, how its undo went.")
 
     @classmethod
-    def of(cls, result: ExecutionResult, changes: Changes | None) -> Self:
+    def of(
+        cls, result: ExecutionResult, changes: Changes | None, report: RestoreReport | None = None
+    ) -> Self:
         duration = result.duration / timedelta(milliseconds=1)
-        return cls.model_validate(vars(result) | {"duration": duration, "changes": changes})
+        fields = {"duration": duration, "changes": changes, "report": report and vars(report)}
+        return cls.model_validate(vars(result) | fields)
 
 
-class _Reported(EventModel):
-    missing: dict[str, str] = Field(default={}, description="Variables that are gone, with the reasons.")
-    uncopied: dict[str, str] = Field(default={}, description="Variables that are as later cells left them.")
-    files_left: dict[str, str] = Field(
-        default={}, description="Files that were not replaced, with the reasons."
-    )
-
-
-class PreviewClosed(_Reported):
+class PreviewClosed(Report, EventModel):
     """The open preview was committed or discarded."""
 
     type: Literal["preview_closed"] = "preview_closed"
@@ -92,8 +122,8 @@ class CheckpointSaved(EventModel):
     checkpoint: int
 
 
-class Restored(_Reported):
-    """The session went back to a checkpoint."""
+class Restored(Report, EventModel):
+    """The session went back to a checkpoint: wholly, if `complete` is true."""
 
     type: Literal["restored"] = "restored"
     checkpoint: int

@@ -30,7 +30,10 @@ class SessionOptions(BaseModel):
     timeout: float | None = Field(default=None, ge=1, le=1e12, description="For each cell, in milliseconds.")
     max_attempts: int | None = Field(default=None, ge=1)
     recover: bool | None = Field(default=None, description="Bring the variables back after a crash.")
-    track_files: bool | None = Field(default=None, description="Checkpoints cover the working folder.")
+    track_files: bool | None = Field(
+        default=None,
+        description="False leaves files out of checkpoints and attempts. True has recovery cover them too.",
+    )
     sandbox: bool | None = None
     network: bool | list[str] | None = Field(default=None, description="What the sandbox may reach.")
     memory_bytes: int | None = None

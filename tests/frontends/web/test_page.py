@@ -1,6 +1,7 @@
 import base64
 import json
 import signal
+import socket
 
 import pytest
 from fastapi import FastAPI
@@ -145,6 +146,51 @@ def test_a_file_is_dropped_in_changed_previewed_undone_and_taken_away(app):
     assert [cell["source"] for cell in notebook["cells"]] == ["import os; os.remove('my #1.csv')"]
     app.click("#undo")
     expect(file).to_be_visible()
+
+
+def test_a_refused_preview_can_be_forced_and_what_remains_is_never_called_undone(app):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        code = f"import socket; socket.create_connection({listener.getsockname()}).close()"
+        app.fill(EDITOR, code)
+        app.click("#preview")
+        expect(app.locator(".card .badge")).to_have_text("Refused")
+        expect(app.locator("#run")).to_be_enabled()
+        app.get_by_role("button", name="Run it anyway").click()
+        app.click("#confirm [value=yes]")
+        forced = app.locator(".card").nth(1)
+        expect(forced.locator(".remains")).to_contain_text("127.0.0.1")
+        expect(forced).not_to_contain_text("as they were")
+        cell = run(app, code)
+    expect(forced.locator(".kind")).to_have_text("Forced preview, not fully undone")
+    app.click("#undo")
+    expect(cell.locator(".undone-mark")).to_have_text("Not fully undone")
+    expect(app.locator("#feed > .remains")).to_contain_text("127.0.0.1")
+
+
+def test_kept_files_are_shown_as_text_and_an_old_event_derives_whether_it_is_complete(app):
+    cell = [{"type": "cell_started", "code": "1"}, {"type": "failed", "message": ""}]
+    events = [
+        *cell,
+        {"type": "restored", "checkpoint": 1, "complete": True, "kept": {MARKUP: "/kept/notes"}},
+        *cell,
+        {"type": "restored", "checkpoint": 1, "missing": {}, "uncopied": {}, "files_left": {"log": "open"}},
+    ]
+    app.evaluate(
+        """async (events) => {
+            const { Feed } = await import("./static/feed.js");
+            const feed = new Feed(document.getElementById("feed"), {});
+            for (const event of events) feed.add(event);
+        }""",
+        events,
+    )
+    expect(app.locator(".undone-mark")).to_have_text(["Undone", "Not fully undone"])
+    expect(app.locator(".kept li")).to_have_text(f"{MARKUP} → /kept/notes")
+    expect(app.locator(".remains li")).to_have_text("log was left as it is: open")
+
+
+def test_one_edit_among_half_a_million_rows_is_listed(app):
+    run(app, "import pandas as pd; df = pd.DataFrame({'a': range(500_000)})")
+    expect(run(app, "df.loc[1001, 'a'] = -1").locator(".changes summary")).to_contain_text("df")
 
 
 @pytest.mark.slow

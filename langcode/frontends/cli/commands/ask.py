@@ -16,9 +16,9 @@ from langcode.frontends.cli._options import (
     TimeoutOption,
     with_kernel_flags,
 )
-from langcode.frontends.cli._output import DEFAULT_IMAGES, EventPrinter
+from langcode.frontends.cli._output import DEFAULT_IMAGES, EventPrinter, tracking_beside
 from langcode.frontends.cli._sources import read_script
-from langcode.frontends.cli._state import load_state, save_state, tracking_beside
+from langcode.frontends.cli._state import StateFile
 
 if TYPE_CHECKING:
     from langcode.agent import AgentEvent, Attempt, Verdict
@@ -93,10 +93,10 @@ def ask(
 
         context = Docs.load(*docs)
 
-    tracking = {"track_files": tracking_beside(images)} if review or flags.track_files else {}
-    show = _Narrator(json_lines, images)
-    with flags.open(**tracking) as jupyter:
-        load_state(jupyter, state)
+    tracking = {"track_files": tracking_beside(images)} if review or flags.track_files is not False else {}
+    show, state_file = _Narrator(json_lines, images), StateFile(state)
+    with state_file.locked(), flags.open(**tracking) as jupyter:
+        state_file.load(jupyter.load)
         for path in file or ():
             jupyter.files.write(path.name, path)
         agent = CodeAgent(
@@ -112,7 +112,7 @@ def ask(
                 show(event)
         run = stream.result
         if run.success:
-            save_state(jupyter, state)
+            state_file.save(jupyter.save)
     if not json_lines:
         show.say(headline(run.stop_reason, len(run.attempts), run.usage), bold=True)
     if output is not None and run.solution is not None:
@@ -176,7 +176,7 @@ class _Narrator:
             case agent.AttemptFinished(rolled_back=True):
                 self.say("The kernel was rolled back.\n")
             case agent.AttemptFinished(rollback_error=str(reason)):
-                self.say(f"The kernel was not rolled back. {reason}\n")
+                self.say(f"The kernel was not fully rolled back. {reason}\n")
             case agent.RunFinished():
                 for warning in event.warnings:
                     self.say(f"Warning: {warning}", fg="yellow")

@@ -5,7 +5,6 @@ import difflib
 import json
 import sys
 import tomllib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,6 +15,7 @@ from langcode._sheets import read_text
 from langcode._text import printable
 from langcode.errors import AutogramError, DataError, LangcodeError, UsageError
 from langcode.frontends.cli._options import KernelFlags, with_kernel_flags
+from langcode.frontends.cli._state import StateFile
 
 if TYPE_CHECKING:
     from langcode.autograms import Autogram, AutogramConfig, MemoryObject
@@ -33,6 +33,11 @@ ConfigOption = Annotated[
         help="A .json or .toml file of AutogramConfig's settings.",
     ),
 ]
+
+_TURN_FAILED = (
+    "The conversation is back where it was before that turn, and you can answer again. "
+    "Whatever the turn did to a kernel or to files remains."
+)
 
 
 def register(app: typer.Typer) -> None:
@@ -80,21 +85,22 @@ def chat(
         raise UsageError(
             "--state goes with --memory, which holds the conversation that the variables are for."
         )
-    if memory is not None and memory.exists():
-        conversation = MemoryObject.from_json(memory.read_bytes(), autogram)
-        if state is not None and state.exists():
-            _report("was not loaded", conversation.load_kernel(state))
-        typer.echo(
-            f"The conversation in {memory} {'is over' if conversation.finished else 'goes on'}.", err=True
-        )
-    else:
-        conversation = _turn(autogram, "", None, memory, state)
-    while not conversation.finished:
-        try:
-            line = input(f"{autogram.config.user_name}: " if sys.stdin.isatty() else "")
-        except EOFError:
-            break
-        conversation = _turn(autogram, line, conversation, memory, state)
+    state_file = StateFile(state)
+    with state_file.locked():
+        if memory is not None and memory.exists():
+            conversation = MemoryObject.from_json(memory.read_bytes(), autogram)
+            state_file.load(conversation.load_kernel)
+            typer.echo(
+                f"The conversation in {memory} {'is over' if conversation.finished else 'goes on'}.", err=True
+            )
+        else:
+            conversation = _turn(autogram, "", None, memory, state_file)
+        while not conversation.finished:
+            try:
+                line = input(f"{autogram.config.user_name}: " if sys.stdin.isatty() else "")
+            except EOFError:
+                break
+            conversation = _turn(autogram, line, conversation, memory, state_file)
 
 
 def graph(
@@ -143,17 +149,12 @@ def _read_config(path: Path) -> "AutogramConfig":
         raise DataError(f"{path}: {reason}") from None
 
 
-def _report(outcome: str, reasons: Mapping[str, str]) -> None:
-    for name, reason in reasons.items():
-        typer.echo(printable(f"langcode: the kernel's variable {name} {outcome}: {reason}"), err=True)
-
-
 def _turn(
     autogram: "Autogram",
     line: str,
     conversation: "MemoryObject | None",
     path: Path | None,
-    state: Path | None,
+    state_file: StateFile,
 ) -> "MemoryObject":
     label = f"{autogram.config.agent_name}: "
     try:
@@ -166,15 +167,14 @@ def _turn(
                 print(end="" if label else "\n", flush=True)
     except LangcodeError as error:
         if conversation is not None and sys.stdin.isatty():
-            typer.echo(f"langcode: {error}\nThat turn was undone. You can answer again.", err=True)
+            typer.echo(f"langcode: {error}\n{_TURN_FAILED}", err=True)
             return conversation
         if not isinstance(error, AutogramError):
             raise
         typer.echo(f"langcode: {error}", err=True)
         raise typer.Exit(1) from None
     conversation = stream.result[1]
-    if state is not None:
-        _report("was not saved", conversation.save_kernel(state))
+    state_file.save(conversation.save_kernel)
     if path is not None:
         with replacing(path) as saved:
             saved.write(conversation.to_json().encode())

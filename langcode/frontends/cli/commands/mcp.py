@@ -40,6 +40,10 @@ def mcp(
     recover: Annotated[
         bool, typer.Option(help="After a crash, go back to the state before that cell.")
     ] = True,
+    allow_force: Annotated[
+        bool,
+        typer.Option("--allow-force", help="Offer force_preview, which lets through what cannot be undone."),
+    ] = False,
     expose: Annotated[
         list[str] | None,
         typer.Option(
@@ -99,7 +103,7 @@ def mcp(
 
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, leave)
-        kernels = Kernels(pool, servers, timeout, wait)
+        kernels = Kernels(pool, servers, timeout, wait, allow_force)
         if http:
             anyio.run(_serve_http, kernels, host, port, max_clients, idle)
         else:
@@ -112,7 +116,7 @@ async def _serve_stdio(kernels: Kernels) -> None:
 
     async with kernels.open() as jupyter:
         tools = KernelTools(jupyter, kernels.timeout, kernels.wait)
-        server = build_server(lambda _: contextlib.nullcontext(tools), kernels.timeout, jupyter.exposed)
+        server = build_server(lambda _: contextlib.nullcontext(tools), kernels, jupyter.exposed)
         await server.run_stdio_async()
 
 

@@ -31,7 +31,11 @@ def run(
     state: StateOption = None,
     dry_run: Annotated[
         bool,
-        typer.Option("--dry-run", help="Run it, list what it changed, and undo that in the working folder."),
+        typer.Option("--dry-run", help="Run it, list what it changed, and undo that."),
+    ] = False,
+    force: Annotated[
+        bool,
+        typer.Option("--force", help="Let a dry run use the network, although that cannot be undone."),
     ] = False,
     timeout: TimeoutOption = None,
     json_lines: JsonOption = False,
@@ -49,6 +53,7 @@ def run(
         kernel=kernel,
         state=state,
         dry_run=dry_run,
+        force=force,
         track_files=flags.track_files,
         timeout=timeout,
         json_lines=json_lines,

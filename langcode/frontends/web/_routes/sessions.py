@@ -1,10 +1,11 @@
 """The routes that begin, end and rewind sessions."""
 
-from fastapi import Request
+from fastapi import Request, Response
 from pydantic import BaseModel, Field
 
 from langcode.frontends.web._options import SessionOptions
 from langcode.frontends.web._routes.access import Body, Session, SessionForWork, guarded_router, registry
+from langcode.frontends.web._routes.reports import REPORTING, answer_with
 from langcode.frontends.web._sessions.session import ServedSession
 
 router = guarded_router("/sessions")
@@ -23,13 +24,16 @@ class CheckpointRequest(Body):
     exact: bool = Field(
         default=False, description="Refuse if the kernel cannot be forked, instead of copying variables."
     )
-    files: bool | None = Field(default=None, description="Cover the working folder. Default: as track_files.")
+    files: bool | None = Field(
+        default=None, description="Cover files. Default: yes, unless track_files is false."
+    )
 
 
 class SavedCheckpoint(BaseModel):
     checkpoint: int
     exact: bool = Field(description="True for a fork of the kernel, and false for a copy of its variables.")
     uncopied: dict[str, str] = Field(description="Variables that could not be copied, with the reasons.")
+    covers_files: bool = Field(description="Whether a restore undoes what cells wrote to files.")
 
 
 def _state(session: ServedSession) -> SessionState:
@@ -78,17 +82,19 @@ async def restart(session: SessionForWork) -> None:
 
 @router.post("/{session_id}/checkpoints", status_code=201)
 async def save_checkpoint(session: SessionForWork, asked: CheckpointRequest | None = None) -> SavedCheckpoint:
-    """Save the variables, the agent's conversation and, if they are tracked, the files."""
+    """Save the variables, the agent's conversation and the files."""
     asked = asked or CheckpointRequest()
     number = await session.checkpoint(exact=asked.exact, files=asked.files)
     point, _ = session.checkpoints[number]
-    return SavedCheckpoint(checkpoint=number, exact=point.exact, uncopied=dict(point.uncopied))
+    return SavedCheckpoint(
+        checkpoint=number, exact=point.exact, uncopied=dict(point.uncopied), covers_files=point.covers_files
+    )
 
 
-@router.post("/{session_id}/checkpoints/{checkpoint}/restore", status_code=204)
-async def restore_checkpoint(session: SessionForWork, checkpoint: int) -> None:
-    """Go back to a checkpoint, which can be used again. The `restored` event names what did not go back."""
-    await session.restore(checkpoint)
+@router.post("/{session_id}/checkpoints/{checkpoint}/restore", **REPORTING)
+async def restore_checkpoint(session: SessionForWork, checkpoint: int) -> Response:
+    """Go back to a checkpoint, which can be used again."""
+    return answer_with(await session.restore(checkpoint))
 
 
 @router.delete("/{session_id}/checkpoints/{checkpoint}", status_code=204)

@@ -20,6 +20,7 @@ from langcode.frontends.web._routes.access import (
     guarded_router,
     registry,
 )
+from langcode.frontends.web._routes.reports import REPORTING, answer_with
 from langcode.frontends.web._sessions.session import ServedSession
 
 router = guarded_router("/sessions/{session_id}")
@@ -50,6 +51,12 @@ class Code(Body):
 class Cell(Code):
     stdin: str | None = Field(default=None, description="Text for input() and sys.stdin.")
     changes: bool = Field(default=False, description="Say in cell_finished what the cell changed.")
+
+
+class Preview(Code):
+    force: bool = Field(
+        default=False, description="Let through what cannot be undone, such as a network connection."
+    )
 
 
 class Question(Body):
@@ -120,24 +127,27 @@ async def run_cell(
 
 @router.post("/preview", **_STREAM)
 async def preview_cell(
-    request: Request, session: Session, cell: Code, last_event_id: LastEventId = None
+    request: Request, session: Session, cell: Preview, last_event_id: LastEventId = None
 ) -> Response:
-    """Run code, say what it changed, and leave the session as it was. Any later work discards the preview."""
+    """Run code, say what it changed, and undo that. Any later work discards the preview."""
     return _begin_or_resume(
-        request, session, last_event_id, lambda: session.preview_cell(cell.code, cell.timeout_in(session))
+        request,
+        session,
+        last_event_id,
+        lambda: session.preview_cell(cell.code, cell.timeout_in(session), force=cell.force),
     )
 
 
-@router.post("/preview/commit", status_code=204)
-async def commit_preview(session: SessionForWork) -> None:
+@router.post("/preview/commit", **REPORTING)
+async def commit_preview(session: SessionForWork) -> Response:
     """Take the open preview's outcome, without running its code again."""
-    await session.close_preview(commit=True)
+    return answer_with(await session.close_preview(commit=True))
 
 
-@router.delete("/preview", status_code=204)
-async def discard_preview(session: Session) -> None:
+@router.delete("/preview", **REPORTING)
+async def discard_preview(session: Session) -> Response:
     """Drop the open preview's outcome."""
-    await session.close_preview(commit=False)
+    return answer_with(await session.close_preview(commit=False))
 
 
 @router.post("/questions", **_STREAM)

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import json
 import re
+import textwrap
 from collections.abc import Iterable
 from typing import Any
 
 from langcode.agent import Solution
-from langcode.frontends.web._events import BEGINNINGS, ENDINGS
+from langcode.frontends.web._events import BEGINNINGS, ENDINGS, report_of
 from langcode.jupyter import ExecutionEvent
 from langcode.jupyter.output.notebook import Outputs
 
 Record = dict[str, Any]
 Step = list[Record]
-"""The events of one cell, question or restart."""
+"""The events of one cell, question, restart or incomplete undo."""
 
 
 def to_notebook(history: Iterable[Record], kernel_name: str | None) -> str:
-    """The notebook's JSON. Undone steps, discarded previews and attempts that were rolled back are left out."""
+    """The notebook's JSON.
+
+    Undone steps, discarded previews and attempts that were rolled back are left out. If something remains of
+    one, a note says what.
+    """
     outputs, count = Outputs(), 0
     cells: list[Record] = []
     for step in _kept_steps(history):
@@ -50,9 +55,11 @@ def _kept_steps(history: Iterable[Record]) -> list[Step]:
         kind = event["type"]
         if kind in BEGINNINGS:
             step = [event]
-            kept += [step] * (kind != "preview_started")
+            if kind != "preview_started":
+                kept.append(step)
         elif kind == "preview_closed":
-            kept += [step] * event["committed"]
+            if event["committed"]:
+                kept.append(step)
         elif kind == "restarted":
             kept.append([event])
         elif kind == "checkpoint_saved":
@@ -61,6 +68,8 @@ def _kept_steps(history: Iterable[Record]) -> list[Step]:
             kept = list(checkpoints.get(event["checkpoint"], kept))
         elif step and step[-1]["type"] not in ENDINGS:
             step.append(event)
+        if kind in ("preview_closed", "restored") and not report_of(event).complete:
+            kept.append([event])
     return kept
 
 
@@ -72,6 +81,10 @@ def _cells_of(step: Step) -> Iterable[tuple[str, list[ExecutionEvent] | None]]:
         match event:
             case {"type": "restarted"}:
                 yield "*The kernel was restarted here.*", None
+            case {"type": "preview_closed", "committed": True}:
+                yield _note("That preview was kept only in part.", str(report_of(event))), None
+            case {"type": "preview_closed" | "restored"}:
+                yield _note("Code that is left out here was not fully undone.", str(report_of(event))), None
             case {"type": "question_started"}:
                 yield re.sub(r"(?m)^", "> ", event["question"]), None
             case {"type": "solution_written"}:
@@ -81,7 +94,9 @@ def _cells_of(step: Step) -> Iterable[tuple[str, list[ExecutionEvent] | None]]:
             case {"type": "gap"}:
                 events.append(ExecutionEvent("stream", "console", "output", "[output left out]\n", "stderr"))
             case {"type": "attempt_finished"}:
-                if source is not None and (event["passed"] or events) and not event["rolled_back"]:
+                if error := event["rollback_error"]:
+                    yield _note("This attempt was not fully undone.", f"{source}\n\n{error}"), None
+                elif source is not None and (event["passed"] or events) and not event["rolled_back"]:
                     yield source, events
                 source = None
             case {"type": "run_finished", "success": False}:
@@ -91,3 +106,8 @@ def _cells_of(step: Step) -> Iterable[tuple[str, list[ExecutionEvent] | None]]:
                 yield answer + f"\n\n*Nothing computed these numbers: {numbers}.*" * bool(numbers), None
     if source is not None and "code" in step[0]:
         yield source, events
+
+
+def _note(sentence: str, details: str) -> str:
+    """Markdown in which `details`, which a kernel or a model wrote, is an indented block and so stays text."""
+    return f"*{sentence}*\n\n{textwrap.indent(details, '    ')}"

@@ -12,6 +12,7 @@ from langcode._files import replacing
 from langcode._log import log
 from langcode.agent import History
 from langcode.errors import DataError, LangcodeError, ResourceError
+from langcode.frontends._saved_variables import keep_copy, only_in_file
 from langcode.frontends.web._events import Failed, Resumed
 from langcode.frontends.web._sessions.session import ServedSession
 
@@ -61,13 +62,18 @@ async def load_session(session: ServedSession, refusals: list[str]) -> None:
             problems.append(f"The conversation could not be loaded: {error}")
     if folder.variables.exists():
         try:
-            missing |= await session.jupyter.load(folder.variables)
+            not_loaded = await session.jupyter.load(folder.variables)
         except ResourceError:
             raise  # The machine is short of something for now, so the session stays parked.
         except LangcodeError as error:
             # Another Python may still read it, so the next save must not replace it.
             kept = folder.variables.rename(folder.path / f"variables-{time.time_ns()}.state")
             problems.append(f"The variables could not be loaded, and are kept as {kept.name}: {error}")
+        else:
+            missing |= not_loaded
+            if names := only_in_file(folder.variables, not_loaded):
+                kept = await asyncio.to_thread(keep_copy, folder.variables)
+                problems.append(f"The earlier state, which has {', '.join(names)}, is kept as {kept.name}.")
     if session.log.is_in_work:
         session.log.append(Failed(error="ServerKilled", message="The server ended while this ran."))
     session.log.append(Resumed(missing=missing, problems=problems))

@@ -19,7 +19,7 @@ from langcode.frontends.web._limits import WebLimits
 from langcode.frontends.web._options import Settings
 from langcode.frontends.web._sessions.folder import Manifest, SessionFolder
 from langcode.frontends.web._sessions.log import EventLog
-from langcode.jupyter import AsyncJupyter, AsyncPreview, Checkpoint, ExecutionResult
+from langcode.jupyter import AsyncJupyter, AsyncPreview, Checkpoint, ExecutionResult, RestoreReport
 from langcode.jupyter.adapter import ExecutorAdapter
 
 _NAMED_UPLOADS = 10
@@ -58,6 +58,10 @@ class ServedSession:
     def idle_seconds(self) -> float:
         return 0 if self._uses else time.monotonic() - self.last_used
 
+    @property
+    def _covers_files(self) -> bool:
+        return self.settings.kernel_options.get("track_files") is not False
+
     # Cells and questions
 
     def run_cell(self, code: str, timeout: Duration, stdin: str | None, *, with_changes: bool) -> int:
@@ -75,33 +79,36 @@ class ServedSession:
                 return events.CellFinished.of(await run(), None)
             adapter, point = ExecutorAdapter(self.jupyter), None
             with contextlib.ExitStack() as stack:
-                if self.jupyter.tracks_files:  # Files are compared with a checkpoint's.
+                if self._covers_files:  # Files are compared with a checkpoint's.
                     with contextlib.suppress(CheckpointError):
-                        point = stack.enter_context(await self.jupyter.checkpoint(exact=False))
-                before = await adapter.snapshot(point)
+                        point = stack.enter_context(await adapter.checkpoint())
+                before = await adapter.snapshot(point, code=code)
                 return events.CellFinished.of(await run(), await adapter.changes(before))
 
         return self._begin(events.CellStarted(code=code), work)
 
-    def preview_cell(self, code: str, timeout: Duration) -> int:
+    def preview_cell(self, code: str, timeout: Duration, *, force: bool) -> int:
         async def work() -> events.Event:
-            self.preview = await self.jupyter.preview(code, timeout)
+            self.preview = await self.jupyter.preview(code, timeout, force=force)
             for event in self.preview.result.events:
                 self.log.append(event)
-            return events.CellFinished.of(self.preview.result, self.preview.changes)
+            return events.CellFinished.of(self.preview.result, self.preview.changes, self.preview.report)
 
-        return self._begin(events.PreviewStarted(code=code), work)
+        return self._begin(events.PreviewStarted(code=code, force=force), work)
 
-    async def close_preview(self, *, commit: bool) -> None:
+    async def close_preview(self, *, commit: bool) -> RestoreReport:
         self.refuse_busy()
         if self.preview is None:
             raise HTTPException(404, "This session has no open preview. Later work discards one.")
-        if commit:
-            with self.occupied():
-                report = await self.preview.commit()
-            self.preview = None
-            self.log.append(events.PreviewClosed(committed=True, **vars(report)))
-        self._drop_preview()
+        if not commit:
+            report = self.preview.report
+            self._drop_preview()
+            return report
+        with self.occupied():
+            report = await self.preview.commit()
+        self.preview = None
+        self.log.append(events.PreviewClosed(committed=True, **vars(report)))
+        return report
 
     def ask(self, question: str, mode: Literal["run", "chat"], tests: str | None) -> int:
         self.refuse_busy()
@@ -144,8 +151,8 @@ class ServedSession:
     def _drop_preview(self) -> None:
         if self.preview is not None:
             self.preview.discard()
-            self.preview = None
-            self.log.append(events.PreviewClosed(committed=False))
+            report, self.preview = self.preview.report, None
+            self.log.append(events.PreviewClosed(committed=False, **vars(report)))
 
     def stop(self) -> None:
         self._is_stopping = True
@@ -173,13 +180,20 @@ class ServedSession:
         if len(self.checkpoints) >= self.limits.checkpoints:
             raise HTTPException(429, f"A session may have {self.limits.checkpoints} checkpoints. Delete one.")
         with self.occupied():
-            saved = await self.jupyter.checkpoint(exact=exact, files=files), History(self.agent.history)
+            saved = await self._take_checkpoint(exact, files), History(self.agent.history)
         number = self.manifest.checkpoints_made = self.manifest.checkpoints_made + 1
         self.checkpoints[number] = saved
         self.log.append(events.CheckpointSaved(checkpoint=number))
         return number
 
-    async def restore(self, number: int) -> None:
+    async def _take_checkpoint(self, exact: bool, files: bool | None) -> Checkpoint:
+        """If nobody has said whether to cover files, they are covered where they can be."""
+        if files is None and self.settings.kernel_options.get("track_files") is None:
+            with contextlib.suppress(CheckpointError):
+                return await self.jupyter.checkpoint(exact=exact, files=True)
+        return await self.jupyter.checkpoint(exact=exact, files=files)
+
+    async def restore(self, number: int) -> RestoreReport:
         """The conversation goes back too, or the model would build on variables that are gone."""
         point, history = self._saved(number)
         with self.occupied():
@@ -187,6 +201,7 @@ class ServedSession:
             report = await self.jupyter.restore(point)
         self.agent.history[:] = history
         self.log.append(events.Restored(checkpoint=number, **vars(report)))
+        return report
 
     def release(self, number: int) -> None:
         point, _ = self._saved(number)

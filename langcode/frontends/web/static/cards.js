@@ -5,10 +5,12 @@ import { button, copyButton, count, make, warning } from "./dom.js";
 import { listing } from "./editor.js";
 import { Markdown } from "./markdown.js";
 import { Output } from "./output.js";
+import { isComplete, showReport } from "./report.js";
 
 const CELL_ENDINGS = { error: "Error", stopped: "Stopped", timeout: "Timed out", died: "Kernel died", unknown: "Unknown" };
 const RUN_ENDINGS = {
   max_attempts: "Failed", repeated: "Repeated itself", rejected: "Not approved", budget: "Out of tokens", stopped: "Stopped",
+  not_undone: "Could not be undone",
 };
 
 /** Something that Undo takes back. */
@@ -17,10 +19,18 @@ export class Step {
   checkpoint = null;
   /** Why that checkpoint is missing, or leaves the files out. */
   checkpointProblem = null;
+  undoneMark = make("span", "undone-mark");
 
   constructor(element, actions) {
     this.element = element;
     this.rewind = button("quiet", "Undo from here", () => actions.undo(this));
+  }
+
+  /** `extent` is "wholly", "partly", or null for a step that counts again. */
+  markUndone(extent) {
+    this.element.classList.toggle("undone", extent === "wholly");
+    this.element.classList.toggle("partly-undone", extent === "partly");
+    this.undoneMark.textContent = { wholly: "Undone", partly: "Not fully undone" }[extent] ?? "";
   }
 }
 
@@ -31,7 +41,7 @@ class Card extends Step {
     super(make("article", `card ${mode}-card`), actions);
     Object.assign(this, { text, mode, actions });
     const tools = make("span", "tools", copyButton(text), button("quiet", "Edit", () => actions.edit(text, mode)), this.rewind);
-    this.element.append(make("header", "", make("span", "kind", kind), make("span", "undone-mark", "Undone"), tools, this.badge));
+    this.element.append(make("header", "", make("span", "kind", kind), this.undoneMark, tools, this.badge));
     this.mark("running", "Running");
   }
 
@@ -65,36 +75,59 @@ export class CellCard extends Card {
     const time = event.duration < 1000 ? `${Math.ceil(event.duration)} ms` : `${(event.duration / 1000).toFixed(1)} s`;
     if (event.status === "ok") this.mark("passed", time);
     else this.mark(event.status === "stopped" ? "stopped" : "failed", `${CELL_ENDINGS[event.status]} · ${time}`);
-    this.conclude(event.changes);
+    this.conclude(event);
   }
 
-  conclude(changes) {
+  conclude({ changes }) {
     this.element.append(showChanges(changes));
   }
 }
 
 export class PreviewCard extends CellCard {
   #decision = make("footer", "decision");
+  #kind;
+  #remains = [];
 
-  constructor(code, actions) {
-    super(code, actions, "Preview");
+  constructor(code, isForced, actions) {
+    const kind = isForced ? "Forced preview" : "Preview";
+    super(code, actions, kind);
+    this.#kind = kind;
     this.element.classList.add("preview");
   }
 
-  conclude(changes) {
+  /** Older servers stored no `report`, and then nothing is claimed. */
+  conclude({ changes, report, refused }) {
+    const boxes = report ? showReport(report) : [];
+    const outcome = report && (isComplete(report) ? "Your variables and files are as they were." : "Discarding it leaves the above done.");
+    this.#remains = boxes.filter((box) => box.classList.contains("remains"));
     this.#decision.append(
-      make("span", "", "Your variables and files are as they were."),
+      make("span", "", outcome ?? ""),
       button("", "Discard", () => this.actions.closePreview(false)),
       button("primary", "Keep", () => this.actions.closePreview(true)),
     );
-    this.element.append(showChanges(changes, { title: "Keeping it changes", isOpen: true }), this.#decision);
+    this.element.append(showChanges(changes, { title: "Keeping it changes", isOpen: true }), ...boxes, this.#decision);
+    if (refused) this.#offerForce(`It was stopped before it did something that cannot be undone. ${outcome}`);
+  }
+
+  fail(message, isRefused) {
+    super.fail(message);
+    if (isRefused) this.#offerForce("None of it has run.");
+  }
+
+  #offerForce(outcome) {
+    this.mark("stopped", "Refused");
+    this.#decision.replaceChildren(make("span", "", outcome), button("", "Run it anyway…", () => this.actions.forcePreview(this.text)));
+    this.element.append(this.#decision);
   }
 
   close(isCommitted) {
+    const isDone = isCommitted || this.#remains.length > 0;
+    const outcome = isCommitted ? "kept" : this.#remains.length ? "not fully undone" : "discarded";
+    if (isCommitted) for (const box of this.#remains) box.remove();
     this.#decision.remove();
     this.element.classList.toggle("preview", !isCommitted);
-    this.element.querySelector(".kind").textContent = isCommitted ? "Preview, kept" : "Preview, discarded";
-    this.element.querySelector(".changes > summary")?.firstChild.replaceWith(isCommitted ? "Changed" : "Would have changed");
+    this.element.querySelector(".kind").textContent = `${this.#kind}, ${outcome}`;
+    this.element.querySelector(".changes > summary")?.firstChild.replaceWith(isDone ? "Changed" : "Would have changed");
   }
 }
 
@@ -127,9 +160,10 @@ class Attempt {
     } else if (event.type === "attempt_finished") {
       this.element.dataset.state = event.passed ? "passed" : "failed";
       if (event.rolled_back) this.#checks.append(make("span", "check", "rolled back"));
+      if (event.rollback_error) this.#checks.append(make("span", "check doubtful", "not fully rolled back"));
       this.element.append(showChanges(event.changes, { title: event.rolled_back ? "Had changed" : "Changed" }));
-      this.element.append(warning(event.warnings));
-      if (event.rollback_error) this.element.append(make("p", "remark", `Not rolled back. ${event.rollback_error}`));
+      const remains = event.rollback_error ? [`A failed attempt was not fully undone. ${event.rollback_error}`] : [];
+      this.element.append(warning([...remains, ...(event.warnings ?? [])]));
     }
   }
 

@@ -2,19 +2,12 @@
 
 import { CellCard, PreviewCard, QuestionCard, Step } from "./cards.js";
 import { button, count, make, size, warning } from "./dom.js";
+import { isComplete, leftBehind, showReport } from "./report.js";
 
 const CLOSINGS = {
   idle: "The session was closed for being idle",
   shutdown: "The server was shut down",
 };
-
-function reasons(byName, what) {
-  return Object.entries(byName ?? {}).map(([name, reason]) => `${name} ${what}: ${reason}`);
-}
-
-function leftBehind({ missing, uncopied, files_left }) {
-  return [...reasons(missing, "did not come back"), ...reasons(uncopied, "was not rolled back"), ...reasons(files_left, "was left as it is")];
-}
 
 export class Feed {
   constructor(element, actions) {
@@ -46,19 +39,19 @@ export class Feed {
       case "question_started":
         return this.live.push(this.#begin(new QuestionCard(event.question, event.mode, this.actions)));
       case "preview_started":
-        return (this.#preview = this.#begin(new PreviewCard(event.code, this.actions)));
+        return (this.#preview = this.#begin(new PreviewCard(event.code, event.force, this.actions)));
       case "preview_closed":
         if (event.committed) this.live.push(this.#preview);
-        this.#closePreview(event.committed);
-        return this.warn(leftBehind(event));
+        if (event.committed) this.element.append(...showReport(event, "The preview was kept only in part:"));
+        return this.#closePreview(event.committed);
       case "file_uploaded":
         return this.#showUpload(event);
       case "checkpoint_saved":
         this.#lastSaved = event.checkpoint;
         return this.#saved.set(event.checkpoint, [...this.live]);
       case "restored":
-        this.#goBack(this.#saved.get(event.checkpoint) ?? []);
-        return this.warn(leftBehind(event));
+        this.#goBack(this.#saved.get(event.checkpoint) ?? [], isComplete(event));
+        return this.element.append(...showReport(event));
       case "restarted":
         return this.#showRestart();
       case "parked":
@@ -111,7 +104,7 @@ export class Feed {
   }
 
   #continue(event) {
-    if (event.type === "failed") this.running?.fail(event.message);
+    if (event.type === "failed") this.running?.fail(event.message, event.refused);
     else if (this.running) this.running.add(event);
     else if (event.type === "gap") this.#divide(`${count(event.missed, "event")} could not be kept`);
     if (["cell_finished", "run_finished", "failed"].includes(event.type)) this.running = null;
@@ -122,17 +115,18 @@ export class Feed {
     this.#preview = null;
   }
 
-  #goBack(steps) {
+  #goBack(steps, isWhole) {
     const [before, after] = [new Set(this.live), new Set(steps)];
     for (const step of this.#steps) {
-      if (before.has(step) || after.has(step)) step.element.classList.toggle("undone", !after.has(step));
+      if (after.has(step)) step.markUndone(null);
+      else if (before.has(step)) step.markUndone(isWhole ? "wholly" : "partly");
     }
     [this.live, this.#lastSaved] = [[...steps], null];
   }
 
   #showRestart() {
     const step = new Step(make("p", "divider", make("span", "", "Restarted with a fresh kernel")), this.actions);
-    step.element.append(make("span", "undone-mark", "Undone"), step.rewind);
+    step.element.append(step.undoneMark, step.rewind);
     this.live.push(this.#addStep(step));
   }
 

@@ -14,7 +14,7 @@ function spanOfTime(milliseconds) {
 /** What becomes of the files when the session is left. */
 function fate({ shares_folder, keeps_sessions, idle, session }) {
   if (shares_folder) {
-    const undo = session.track_files ? "" : " Undo leaves its files as they are, unless the server has --track-files.";
+    const undo = session.track_files === false ? " Undo leaves its files as they are, since the server has --no-track-files." : "";
     return `This is the server's own folder, which every session shares.${undo}`;
   }
   if (keeps_sessions) return "The server keeps these files with the session.";

@@ -21,7 +21,7 @@ const editor = new Editor(byId("editor"), {
   onLeave: () => byId("modes").querySelector(":checked").focus(),
   onChange: keepDraft,
 });
-const feed = new Feed(byId("feed"), { edit, undo, closePreview });
+const feed = new Feed(byId("feed"), { edit, undo, closePreview, forcePreview });
 const session = new Session({ onEvent, onChange: refresh, onRefusal: report, onReconnect });
 const filePanel = new FilePanel(session, attempt);
 /** What the page is waiting for, as the status names it. */
@@ -99,6 +99,16 @@ function run(route = mode() === "code" ? "/cells" : "/questions") {
     await session.send(route, body);
     if (editor.text === text) editor.text = "";
     editor.view.focus();
+  });
+}
+
+async function forcePreview(code) {
+  const text = "Its network connections and its calls of tools will really happen, and discarding the preview does not take them back.";
+  if (!(await confirmed("Run it anyway?", text, "Run it")) || byId("run").disabled) return;
+  followsEnd = true;
+  attempt(async () => {
+    feed.checkpointProblem = await session.checkpoint();
+    await session.send("/preview", { code, force: true });
   });
 }
 
