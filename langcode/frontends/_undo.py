@@ -9,9 +9,8 @@ from langcode.jupyter.adapter import ExecutorAdapter
 
 async def checkpoint_for_undo(adapter: ExecutorAdapter, *, provisional: bool = False) -> Checkpoint:
     """A checkpoint that covers files, unless the session has turned that off or its files cannot be covered."""
-    point: Checkpoint
     try:
-        point = await adapter.checkpoint(provisional=provisional)
+        point: Checkpoint = await adapter.checkpoint(provisional=provisional)
     except CheckpointError:
         point = await adapter.checkpoint(files=False)
     return point

@@ -61,7 +61,7 @@ def test_a_retry_doubles_a_duckdb_table_once_after_polars_has_started_its_thread
     jupyter.run_cell("duckdb.sql('create table prices as select 100 as price')")
     double = "duckdb.sql('update prices set price = 2 * price')"
     run = agent_of(py(double + FAIL), py(double))[0].run("Double it.")
-    assert jupyter.evaluate("duckdb.sql('select price from prices').fetchone()[0]") == 200
+    assert jupyter.evaluate("duckdb.sql('select price from prices').fetchall()[0][0]") == 200
     assert (run.success, run.attempts[0].rolled_back, run.warnings) == (True, True, [])
 
 
