@@ -89,10 +89,11 @@ async def _roll_back(attempt: Attempt, executor: ExecutorAdapter, rollback: Roll
         attempt.warnings.append(str(RestoreReport(kept=report.kept)))
 
 
-def data_left_changed(attempt: Attempt) -> list[str]:
+def data_left_changed(attempt: Attempt, rollback: Rollback) -> list[str]:
     """The variables and files that were there before an attempt, and that its rollback left changed.
 
-    A value that only may have changed, such as a connection that the code used, is not among them.
+    A value that only may have changed, such as a connection that the code used, is not among them. Nor are
+    files, if the caller has turned their rollback off.
     """
     if attempt.rollback_error is None:
         return []
@@ -102,9 +103,10 @@ def data_left_changed(attempt: Attempt) -> list[str]:
         return [each.name for each in (*variables, *changes.files) if each.kind != "added"]
     changed = [each.name for each in changes.variables if each.kind == "changed"]
     new_files = {each.name for each in changes.files if each.kind == "added"}
+    files = report.files_left if rollback.covers_files or rollback.files_obstacle else {}
     return [
         *(name for name in changed if name in report.uncopied or name in report.missing),
-        *(path for path in report.files_left if path not in new_files),
+        *(path for path in files if path not in new_files),
     ]
 
 
@@ -116,6 +118,6 @@ def leaves_same_start(attempt: Attempt, rollback: Rollback) -> bool:
     if changes is None or attempt.state_lost:
         return False
     if report is None:
-        return rollback.obstacle is not None and not data_left_changed(attempt)
+        return rollback.obstacle is not None and not data_left_changed(attempt, rollback)
     # No rollback takes back a call of a tool, and whoever gives an agent tools knows that.
     return bool(changes.calls) and not (report.missing or report.uncopied or report.files_left)

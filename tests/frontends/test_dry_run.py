@@ -64,7 +64,7 @@ def test_the_network_is_refused_unless_forced_and_then_the_undo_is_not_complete(
         listener.setblocking(False)
         code = f"import socket; socket.create_connection({listener.getsockname()}).close()"
         refused = run("--dry-run", "-c", code)
-        assert refused.returncode == 1 and "--force" in refused.stderr
+        assert refused.returncode == 1 and "was refused" in refused.stderr
         with pytest.raises(BlockingIOError):
             listener.accept()
         forced = run("--dry-run", "--force", "-c", code)

@@ -8,7 +8,7 @@ import itertools
 import os
 import stat
 import sys
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -55,16 +55,23 @@ class EventPrinter:
 
 
 def tracking_beside(images: Path) -> FileTracking:
-    """Leaves out what the command itself writes while a cell runs: images, and output sent to a file."""
+    """Leaves out what the command itself writes while a cell runs: images, and output sent to a file.
+
+    Where files are found by a scan, as on macOS or a server, these could be taken for the cell's work.
+    """
     from langcode.jupyter import FileTracking
 
-    own = [images]
+    own = [(images, "")]
+    if images != DEFAULT_IMAGES:  # A folder that the user chose may hold the cell's files too.
+        images.mkdir(parents=True, exist_ok=True)
+        own = [(images, "image-[0-9]*")]
     if any(stat.S_ISREG(os.fstat(descriptor).st_mode) for descriptor in (1, 2)):
         import psutil
 
-        own += [Path(file.path) for file in psutil.Process().open_files()]
+        own += [(Path(file.path), "") for file in psutil.Process().open_files()]
     patterns = []
-    for path in own:
+    for path, pattern in own:
         with contextlib.suppress(ValueError):  # It is outside the folder.
-            patterns.append(f"./{glob.escape(path.resolve().relative_to(Path.cwd().resolve()).as_posix())}")
+            inside = path.resolve().relative_to(Path.cwd().resolve()).as_posix()
+            patterns.append(f"./{PurePosixPath(glob.escape(inside), pattern)}")
     return FileTracking(exclude=patterns)

@@ -73,7 +73,8 @@ def _print_text(changes: Changes, report: RestoreReport) -> None:
     if report.complete:
         lines = ["── Changes, now undone ──", str(changes)]
     else:
-        lines = ["── Changes ──", str(changes), "── Not fully undone. This remains ──"]
+        lines = ["── Changes ──", str(changes)] if changes or changes.unknown else []
+        lines.append("── Not fully undone. This remains ──")
         lines += [f"  {name} is missing: {reason}" for name, reason in report.missing.items()]
         lines += [f"  {name} did not go back: {reason}" for name, reason in report.uncopied.items()]
         lines += [f"  {path} was left as it is: {reason}" for path, reason in report.files_left.items()]

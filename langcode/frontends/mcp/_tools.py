@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import dataclasses
 import itertools
 from collections.abc import Awaitable
 from datetime import timedelta
@@ -15,7 +14,7 @@ from pydantic import Field
 from langcode._text import clip
 from langcode.errors import CheckpointError, LangcodeError, WorkspaceError
 from langcode.frontends._code_tool import CODE_DESCRIPTION, MAX_IMAGE_CHARS
-from langcode.frontends._undo import checkpoint_for_undo, describe_restore
+from langcode.frontends._undo import checkpoint_for_undo, describe_restore, tells_of_refusal
 from langcode.frontends.mcp._cells import Cells, RunningCell, as_tool_result
 from langcode.jupyter import AsyncJupyter, AsyncPreview, Checkpoint, Limits
 from langcode.jupyter.adapter import ExecutorAdapter
@@ -24,6 +23,10 @@ MAX_CHECKPOINTS = 32
 _FILE_BYTES = MAX_IMAGE_CHARS * 3 // 4
 _TEXT_CHARS = Limits().text_chars
 _IMAGE_TYPES = {b"\x89PNG\r\n": "image/png", b"\xff\xd8\xff": "image/jpeg"}
+_REFUSED = (
+    "The preview tool refused a step that cannot be undone, and you cannot force that tool. "
+    "Ask the user before you do it for real, as with run_code."
+)
 
 Code = Annotated[str, Field(description=CODE_DESCRIPTION)]
 FilePath = Annotated[str, Field(description="Relative to the kernel's working folder.")]
@@ -86,14 +89,19 @@ class KernelTools:
         async def work(cell: RunningCell) -> CallToolResult:
             if self._preview is not None:
                 self._preview.discard()
-            self._preview = preview = await self._jupyter.preview(code, self._timeout, force=force)
-            report, changes = preview.report, preview.changes
+            try:
+                self._preview = preview = await self._jupyter.preview(code, self._timeout, force=force)
+            except CheckpointError as error:
+                if tells_of_refusal(str(error)):
+                    raise CheckpointError(f"{error}\n[{_REFUSED}]") from None
+                raise
+            report = preview.report
             outcome = "A preview, now undone." if report.complete else "This preview was NOT fully undone."
             advice = "Call commit to keep this outcome without running the code again."
-            heading = " ".join(filter(None, [outcome, str(report), advice]))
-            unknown = tuple(sentence for sentence in changes.unknown if sentence != str(report))
-            listing = dataclasses.replace(changes, unknown=unknown) if changes else changes
-            answer = as_tool_result(preview.result, f"\n\n[{heading}]\n{listing}")
+            if not force and tells_of_refusal(preview.result.text):
+                advice = _REFUSED
+            # A preview's changes end with all that its report says.
+            answer = as_tool_result(preview.result, f"\n\n[{outcome} {advice}]\n{preview.changes}")
             answer.is_error = answer.is_error or not report.complete
             return answer
 

@@ -74,14 +74,12 @@ class CellFinished(EventModel):
     exit_code: int | None
     changes: Changes | None = Field(default=None, description="For a preview, or a cell that asked for them.")
     report: Report | None = Field(default=None, description="For a preview, how its undo went.")
+    refused: bool = Field(default=False, description="The preview was refused something that force allows.")
 
     @classmethod
-    def of(
-        cls, result: ExecutionResult, changes: Changes | None, report: RestoreReport | None = None
-    ) -> Self:
+    def of(cls, result: ExecutionResult, changes: Changes | None, **more: Any) -> Self:
         duration = result.duration / timedelta(milliseconds=1)
-        fields = {"duration": duration, "changes": changes, "report": report and vars(report)}
-        return cls.model_validate(vars(result) | fields)
+        return cls.model_validate(vars(result) | {"duration": duration, "changes": changes} | more)
 
 
 class PreviewClosed(Report, EventModel):
@@ -105,6 +103,7 @@ class Failed(EventModel):
     type: Literal["failed"] = "failed"
     error: str
     message: str
+    refused: bool = Field(default=False, description="None of the preview ran, and force would let it.")
 
 
 class FileUploaded(EventModel):

@@ -14,6 +14,7 @@ from langcode._durations import Duration
 from langcode._log import log
 from langcode.agent import CodeAgent, History, RunFinished
 from langcode.errors import CellTimeoutError, CheckpointError, LangcodeError
+from langcode.frontends._undo import tells_of_refusal
 from langcode.frontends.web import _events as events
 from langcode.frontends.web._limits import WebLimits
 from langcode.frontends.web._options import Settings
@@ -89,10 +90,19 @@ class ServedSession:
 
     def preview_cell(self, code: str, timeout: Duration, *, force: bool) -> int:
         async def work() -> events.Event:
-            self.preview = await self.jupyter.preview(code, timeout, force=force)
-            for event in self.preview.result.events:
+            try:
+                self.preview = preview = await self.jupyter.preview(code, timeout, force=force)
+            except CheckpointError as error:
+                message = str(error)
+                return events.Failed(
+                    error=type(error).__name__, message=message, refused=tells_of_refusal(message)
+                )
+            for event in preview.result.events:
                 self.log.append(event)
-            return events.CellFinished.of(self.preview.result, self.preview.changes, self.preview.report)
+            refused = not force and tells_of_refusal(preview.result.text)
+            return events.CellFinished.of(
+                preview.result, preview.changes, report=vars(preview.report), refused=refused
+            )
 
         return self._begin(events.PreviewStarted(code=code, force=force), work)
 

@@ -5,7 +5,7 @@ import { button, copyButton, count, make, warning } from "./dom.js";
 import { listing } from "./editor.js";
 import { Markdown } from "./markdown.js";
 import { Output } from "./output.js";
-import { isComplete, showReport } from "./report.js";
+import { isComplete, showReport, withoutReport } from "./report.js";
 
 const CELL_ENDINGS = { error: "Error", stopped: "Stopped", timeout: "Timed out", died: "Kernel died", unknown: "Unknown" };
 const RUN_ENDINGS = {
@@ -105,7 +105,7 @@ export class PreviewCard extends CellCard {
       button("", "Discard", () => this.actions.closePreview(false)),
       button("primary", "Keep", () => this.actions.closePreview(true)),
     );
-    this.element.append(showChanges(changes, { title: "Keeping it changes", isOpen: true }), ...boxes, this.#decision);
+    this.element.append(showChanges(report ? withoutReport(changes, report) : changes, { title: "Keeping it changes", isOpen: true }), ...boxes, this.#decision);
     if (refused) this.#offerForce(`It was stopped before it did something that cannot be undone. ${outcome}`);
   }
 

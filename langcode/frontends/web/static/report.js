@@ -23,6 +23,13 @@ export function isComplete(report) {
   return report.complete ?? !leftBehind(report).length;
 }
 
+/** A preview's changes repeat its report in `unknown`, and the page shows the report apart. */
+export function withoutReport(changes, { missing, uncopied, files_left, kept, remaining }) {
+  const names = Object.keys({ ...missing, ...uncopied, ...files_left, ...kept });
+  const isRepeat = (sentence) => remaining.includes(sentence) || names.some((name) => sentence.includes(`: ${name} (`));
+  return { ...changes, unknown: changes.unknown.filter((sentence) => !isRepeat(sentence)) };
+}
+
 function box(className, title, sentences) {
   if (!sentences.length) return [];
   const rest = sentences.length > LISTED ? [`And ${(sentences.length - LISTED).toLocaleString("en")} more.`] : [];
