@@ -230,7 +230,7 @@ class Flow(ABC):
         if rollback.is_wanted and rollback.files_obstacle is not None:
             self.notes.append(f"Files that a failed attempt wrote may remain. {rollback.files_obstacle}")
         if held.has("checkpoint"):  # With no checkpoints at all, the caller expects changes to stay.
-            self._left_changed += data_left_changed(attempt, rollback)
+            self._left_changed += await context.without_library_objects(data_left_changed(attempt, rollback))
         return rollback
 
     async def _look_for_doubts(self, attempt: Attempt, context: CheckContext) -> None:

@@ -80,12 +80,9 @@ def test_a_rollback_by_copy_says_what_it_could_not_copy(agent_of, jupyter):
     jupyter.run_cell(f"rows = [1]; numbers = (n for n in range(9)); {FORBID_FORKS}")
     agent, model = agent_of(py("rows.clear()\nrows[0]"), py("next(numbers) / 0"), py("print(rows)"))
     run = agent.run("Go")
-    assert run.result.text.strip() == "[1]" and [each.rolled_back for each in run.attempts[:2]] == [
-        True,
-        False,
-    ]
+    assert [each.rolled_back for each in run.attempts] == [True, False] and jupyter.get("rows") == [1]
     assert "numbers" in run.attempts[1].rollback_error and "numbers" in run.warnings[0]
-    assert "not rolled back" in told(model)
+    assert run.stop_reason == "not_undone" and "nothing to undo" in told(model)
 
 
 def test_a_doubted_solution_comes_back_without_running_twice(agent_of, jupyter, tmp_path):

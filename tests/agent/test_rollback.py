@@ -107,6 +107,14 @@ def test_no_code_runs_on_a_value_that_a_failed_attempt_left_changed(agent_of, ju
     assert "left shop changed" in result.warnings[-1]
 
 
+def test_a_retry_follows_the_use_of_a_librarys_object_that_cannot_be_copied(agent_of, jupyter):
+    jupyter.run_cell(f"{FORBID_FORKS}\nimport concurrent.futures as cf; pool = cf.ThreadPoolExecutor()")
+    agent, model = agent_of(py("pool.submit(abs, 1).result()" + FAIL), py("1"))
+    run = agent.run("Go")
+    assert run.success and [each.name for each in run.attempts[0].changes.variables] == ["pool"]
+    assert "pool" in run.warnings[0] and "not rolled back: pool" in told(model)
+
+
 def test_no_code_runs_on_a_file_that_did_not_go_back(agent_of, price):
     def someone_edits(solution, jupyter):
         price.write_text("200\n")

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.agent.conftest import py
+from tests.agent.test_rollback import DOUBLE, FAIL
 from tests.support.openai_server import OpenAIServer, Refuse
 
 COMMAND = [sys.executable, "-m", "langcode", "ask"]
@@ -99,3 +100,11 @@ def test_ctrl_c_ends_the_kernel_too(tmp_path):
             process.send_signal(signal.SIGINT)
             assert process.wait() == 130
     kernel.wait(10)
+
+
+@pytest.mark.parametrize(("flags", "price"), [((), "200"), (("--no-track-files",), "400")])
+def test_a_failed_attempts_files_go_back_unless_that_is_turned_off(ask, tmp_path, flags, price):
+    (tmp_path / "price").write_text("100")
+    done = ask([py(DOUBLE + FAIL), py(DOUBLE)], "Double it.", *flags)
+    assert (done.returncode, (tmp_path / "price").read_text()) == (0, price)
+    assert ("was rolled back" in done.stderr, "not fully undone" in done.stderr) == (not flags, bool(flags))

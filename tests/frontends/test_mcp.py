@@ -310,7 +310,7 @@ async def test_url_and_ctrl_c():
                 client, "checkpoint"
             )
             await call(client, "run_code", code="rows.append(2)")
-            assert "numbers" in await call(client, "restore", checkpoint=1)
+            assert "only in part" in await call(client, "restore", checkpoint=1, fails=True)
             assert "numbers" in await call(client, "run_code", code="import os; os._exit(1)", fails=True)
             assert await call(client, "run_code", code="rows") == "[1]"
             kernel = int(await call(client, "run_code", code="import os; os.getpid()"))

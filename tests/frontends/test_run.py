@@ -1,7 +1,9 @@
 import json
+import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import nbformat
 import pytest
@@ -10,6 +12,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_outp
 
 from langcode.frontends.cli._options import KernelFlags, parse_size
 from langcode.jupyter import ExecutionEvent, ExecutionResult, Limits, Sandbox
+from tests.jupyter.systems.without_linux import sitecustomize
 
 COMMAND = [sys.executable, "-m", "langcode", "run"]
 
@@ -168,17 +171,23 @@ def test_state_lasts_between_runs_that_succeed(run, tmp_path):
     assert run("--state", "s.state", "-c", "rows").stdout == "[1]\n"
 
 
-def test_a_dry_run_lists_and_undoes_changes_but_not_its_own_output(tmp_path):
+@pytest.mark.parametrize(
+    ("is_scanned", "images"), [(False, "plots"), (True, "langcode-images"), (True, "plots")]
+)
+def test_a_dry_run_lists_and_undoes_changes_but_not_its_own_output(tmp_path, is_scanned, images):
     (tmp_path / "data.csv").write_text("a\n1\n")
-    code = (
-        "open('data.csv', 'w').write('a\\n'); n = 1; print('ran'); display({'image/png': 'cG5n'}, raw=True)"
-    )
+    code = f"""open('data.csv', 'w').write('a\\n'); n = 1; display({{'image/png': 'cG5n'}}, raw=True)
+!echo ran
+while not __import__('os').path.exists('{images}/image-1.png'): pass"""
+    environ = os.environ | ({"PYTHONPATH": str(Path(sitecustomize.__file__).parent)} if is_scanned else {})
+    arguments = [*COMMAND, "--dry-run", "--images", images, "-c", code]
     with open(tmp_path / "log[1].txt", "w") as log:
-        subprocess.run([*COMMAND, "--dry-run", "-c", code], cwd=tmp_path, stdout=log, stderr=log, check=True)
+        subprocess.run(arguments, cwd=tmp_path, stdout=log, stderr=log, env=environ, check=True)
     said = (tmp_path / "log[1].txt").read_text()
     assert all(part in said for part in ("ran", "+ n", "~ data.csv", "-1")) and "log[1]" not in said
+    assert ("other version is kept" in said) == is_scanned
     assert (tmp_path / "data.csv").read_text() == "a\n1\n"
-    assert (tmp_path / "langcode-images/image-1.png").exists()
+    assert (tmp_path / images / "image-1.png").exists()
 
 
 def test_with_track_files_a_failed_run_leaves_no_files(run, tmp_path):
@@ -219,6 +228,8 @@ BROKEN = {
         (["-c", "1", "--state", "nul.py"], "nul.py"),
         (["-c", "1", "--disk", "1GB"], "Add --sandbox"),
         (["-c", "1", "--memory", "512"], "not a size"),
+        (["-c", "1", "--force"], "--force is for --dry-run"),
+        (["-c", "1", "--dry-run", "--no-track-files"], "cannot go with --no-track-files"),
         (["absent.py"], "No such file"),
         ([], "Give a FILE"),
         (["-c", "1", "-o", "out.txt"], "ends in .ipynb"),

@@ -10,7 +10,7 @@ from langcode._concurrency import Emit, discard
 from langcode._durations import describe
 from langcode.agent._events import AgentEvent
 from langcode.agent._source import compared, imported, names
-from langcode.errors import EvaluationError, NoAnswerError
+from langcode.errors import EvaluationError, NoAnswerError, SessionClosedError
 from langcode.jupyter import ExecutionResult
 from langcode.jupyter.adapter import ExecutorAdapter
 
@@ -81,6 +81,14 @@ class CheckContext:
             return list(map(str, await self.call("cell:lost_data", _HINT_SECONDS))) if self.result else []
         except KernelCallFailed:
             return []
+
+    async def without_library_objects(self, names: list[str]) -> list[str]:
+        """The names, less those of clients and the like, whose insides change with any use and are no data."""
+        found = []
+        if names:
+            with contextlib.suppress(KernelCallFailed, SessionClosedError):
+                found = await self.call("session:library_objects", _HINT_SECONDS, names=names)
+        return [name for name in names if name not in found]
 
     async def void_comparisons(self, source: str) -> list[str]:
         """A sentence for each NaN that the program compared, which gives a plausible False and no error."""

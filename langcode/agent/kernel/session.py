@@ -5,6 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.metadata
+import queue
+import sys
+import sysconfig
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from ...jupyter.kernel.workspace import summaries
@@ -36,6 +40,20 @@ def variables(user_ns: dict[str, Any]) -> list[list[str]]:
 def mark(user_ns: dict[str, Any], cell_id: str) -> None:
     """Note that a cell is about to run. The mark is a variable, so it goes whenever the cell's effects do."""
     user_ns[_MARKS] = (*user_ns.get(_MARKS, ()), cell_id)
+
+
+def library_objects(user_ns: dict[str, Any], names: list[str]) -> list[str]:
+    """Those of the variables that are an installed library's objects and no containers, such as an HTTP client."""
+    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    found = []
+    for name in names:
+        kind = type(user_ns.get(name))
+        path = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+        is_installed = path.startswith(libraries) or "site-packages" in path or "dist-packages" in path
+        is_container = issubclass(kind, (Collection, Iterator, queue.Queue))
+        if is_installed and not is_container:
+            found.append(name)
+    return found
 
 
 @functools.cache
