@@ -89,7 +89,7 @@ def test_a_database_goes_back_and_forward_through_its_connection(shop, copier, k
     assert run(shop, READ) == "200"
 
 
-@pytest.mark.parametrize("kind", IN_MEMORY)
+@pytest.mark.parametrize("kind", ["sqlite", "duckdb.sql", *IN_A_FILE])
 def test_a_preview_of_a_database_is_discarded_or_committed(shop, kind):
     folder = folder_of(shop)
     with shop.preview(f"{KINDS[kind]}{FILL}") as preview:

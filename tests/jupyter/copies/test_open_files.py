@@ -131,3 +131,29 @@ def test_files_open_again_after_a_crash_and_a_fork_gets_only_those_it_cannot_dam
     jupyter.restart()
     assert copier.report(jupyter, copy).complete
     assert run(jupyter, "out.write('c'); out.flush(); reader.read()") == "'bc'"
+
+
+MARKED_TOO_SOON = pytest.mark.xfail(
+    strict=True, reason="A checkpoint marks the files before they are flushed."
+)
+
+
+@MARKED_TOO_SOON
+def test_what_was_buffered_before_a_preview_stays(jupyter):
+    run(jupyter, "out = open('out', 'w'); out.write('kept ')")
+    with jupyter.preview("out.write('undone ')") as preview:
+        assert preview.report.complete, preview.report
+    run(jupyter, "out.write('next'); out.close()")
+    assert jupyter.files.read("out") == b"kept next"
+
+
+@MARKED_TOO_SOON
+@pytest.mark.parametrize("mode", ["a", "w"])
+@pytest.mark.parametrize("setup", ["", "other = open('other', 'w')"], ids=["exact", "copied"])
+def test_a_log_that_a_preview_opens_works_after_the_commit(jupyter, setup, mode):
+    run(jupyter, setup)
+    with jupyter.preview(f"log = open('run.log', {mode!r}); log.write('previewed ')") as preview:
+        assert preview.report.complete, preview.report
+        assert preview.commit().complete
+    run(jupyter, "log.write('later'); log.close()")
+    assert jupyter.files.read("run.log") == b"previewed later"

@@ -162,7 +162,7 @@ def is_running(pid):
         return False
 
 
-@pytest.mark.parametrize("kind", ["local", "remote"])
+@pytest.mark.parametrize("kind", ["local", pytest.param("remote", marks=pytest.mark.slow)])
 def test_processes_that_the_undone_cells_started_are_ended(kind, copier, server, tmp_path):
     local = kind == "local"
     with (

@@ -280,12 +280,12 @@ def test_exposed_functions_are_neither_copied_nor_lost(jupyter, copier):
     assert run(jupyter, "tools[0](2), double(3)") == "(4, 6)"
 
 
-def test_the_kernel_lets_go_of_uncopied_values_with_their_copy(first, copier):
-    run(first, "import threading; log = open('held.log', 'w'), threading.Lock()")
-    copier.take(first, hold=False)
-    copy = copier.take(first)
-    run(first, "log[0].write('text'); del log")
-    assert first.files.read("held.log") == b""
+def test_the_kernel_lets_go_of_uncopied_values_with_their_copy(jupyter, copier):
+    run(jupyter, "import gc, threading; gc.disable(); log = open('held.log', 'w'), threading.Lock()")
+    copier.take(jupyter, hold=False)
+    copy = copier.take(jupyter)
+    run(jupyter, "log[0].write('text'); del log")
+    assert jupyter.files.read("held.log") == b""
     copier.release(copy)
-    first._run(copier.copies.release_values)
-    assert first.files.read("held.log") == b"text"
+    jupyter._run(copier.copies.release_values)
+    assert jupyter.files.read("held.log") == b"text"

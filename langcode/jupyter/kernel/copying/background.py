@@ -100,11 +100,11 @@ class Background:
 def running_cell_code() -> list[str]:
     """The threads and tasks that are running a function from a cell."""
     namespace, stacks = get_shell().user_ns, sys._current_frames()
+    del stacks[threading.get_ident()]  # This frame would refer to itself, and keep its callers' values alive.
     threads = [
         thread
         for thread in threading.enumerate()
-        if thread is not threading.current_thread()
-        and thread.ident in stacks
+        if thread.ident in stacks
         and any(frame.f_globals is namespace for frame, _ in traceback.walk_stack(stacks[thread.ident]))
     ]
     return _describe(threads, _tasks())

@@ -59,7 +59,10 @@ def detach_new(held: HeldConnections) -> list[str]:
             for connection in database.connections() if set(database.paths()) - set(each.paths) else ():
                 with contextlib.suppress(Exception):  # The file is then left alone, and its descriptor named.
                     _detach(database, connection, each.paths)
-            paths.update(database.paths())
+            if (
+                database.connections()
+            ):  # An idle engine has no file open, so its file can go back as any other.
+                paths.update(database.paths())
     return sorted(paths)
 
 
