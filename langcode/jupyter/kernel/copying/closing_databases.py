@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from typing import Any
 
 from ..databases import alchemy, duckdb, duckdb_rows, sqlite_rows
@@ -12,6 +13,8 @@ from ..databases.finding import databases_of
 from .connections import HeldConnections
 from .open_files import Descriptor
 
+HAS_DESCRIPTORS = sys.platform != "win32"
+"""Whether the files of databases are among the descriptors. On Windows they are opened as handles."""
 _JOURNALS = ("", "-journal", "-wal", "-shm", ".wal")
 
 
@@ -35,7 +38,8 @@ def close_new(found: list[Any], held: HeldConnections | None, opened: set[Descri
     for database in databases_of({"": rest}).get("", []):
         paths = database.paths()
         # A connection may also be an older one that only a library had, as long as it is to another file.
-        if old_paths.intersection(paths) or descriptors_of(paths, opened):
+        is_opened_since = descriptors_of(paths, opened) if HAS_DESCRIPTORS else paths
+        if is_opened_since or old_paths.intersection(paths):
             closed.update(map(id, database.handles))
             database.close()
     return closed

@@ -16,7 +16,7 @@ from typing import Any
 from ..databases import duckdb
 from . import open_files
 from .clients import Lineage
-from .closing_databases import close_new, descriptors_of, detach_new
+from .closing_databases import HAS_DESCRIPTORS, close_new, descriptors_of, detach_new
 from .connections import handles_in
 from .groups import held_by_last_error
 from .variables import find_inside, get_shell, is_a, library_class, user_variables
@@ -31,7 +31,7 @@ def let_go(copy: str, root: str | None, lineage: Lineage, is_attached: bool) -> 
     held = watch.held.get(copy)
     descriptors = open_files.flush_all()
     if held is None:  # The copy is from another kernel, so none of the variables here will stay.
-        if descriptors:
+        if descriptors or not HAS_DESCRIPTORS:
             close_new(handles_in(list(user_variables(get_shell().user_ns).values())), None, descriptors)
         if open_files.writers(descriptors):
             _drop_variables({})
@@ -42,8 +42,9 @@ def let_go(copy: str, root: str | None, lineage: Lineage, is_attached: bool) -> 
             if pid in other.background.pids:
                 other.ended.append(name)
     databases = detach_new(held.connections) if held.connections else []
-    if descriptors - held.descriptors or (held.connections and held.connections.databases):
-        _close_new_databases(held, others, descriptors - held.descriptors)
+    opened = descriptors - held.descriptors
+    if opened or not HAS_DESCRIPTORS or (held.connections and held.connections.databases):
+        _close_new_databases(held, others, opened)
     _close_new_files(held, others)
     files = [open_files.find(each, watch.root) for each in held.files]
     files += [handler.stream for handler in _log_handlers() if "a" in handler.mode]
