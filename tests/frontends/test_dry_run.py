@@ -6,11 +6,12 @@ import signal
 import socket
 import subprocess
 
+import psutil
 import pytest
 
 from tests.frontends.serving import FOREVER
 from tests.frontends.test_run import COMMAND, run  # noqa: F401
-from tests.support.processes import eventually
+from tests.support.processes import eventually, is_running
 
 # ruff: noqa: F811
 
@@ -40,6 +41,20 @@ def test_a_dry_run_that_is_killed_gives_the_file_back(tmp_path, number):
         assert (command.returncode, only.read_text()) == (128 + number, "a\n1\n")
 
 
+def test_the_next_command_undoes_a_dry_run_whose_processes_were_all_killed_and_says_so(run, tmp_path):
+    (only := tmp_path / "only.csv").write_text("a\n")
+    arguments = [*COMMAND, "--dry-run", "-c", f"import os; os.remove('only.csv')\n{FOREVER}"]
+    with subprocess.Popen(arguments, cwd=tmp_path, stdout=subprocess.PIPE) as command:
+        command.stdout.readline()
+        processes = [psutil.Process(command.pid), *psutil.Process(command.pid).children(recursive=True)]
+        for stop in (psutil.Process.suspend, psutil.Process.kill):
+            for process in processes:
+                stop(process)
+    assert eventually(lambda: not any(is_running(each.pid) for each in processes)) and not only.exists()
+    done = run("-c", "print(open('only.csv').read(), end='')")
+    assert done.stdout == "a\n" and "only.csv" in done.stderr
+
+
 def test_writes_through_a_link_and_to_a_repository_are_listed_and_undone(tmp_path):
     work, data = tmp_path / "work", tmp_path / "data"
     work.mkdir()
@@ -64,7 +79,7 @@ def test_the_network_is_refused_unless_forced_and_then_the_undo_is_not_complete(
         listener.setblocking(False)
         code = f"import socket; socket.create_connection({listener.getsockname()}).close()"
         refused = run("--dry-run", "-c", code)
-        assert refused.returncode == 1 and "was refused" in refused.stderr
+        assert refused.returncode == 1 and "add --force" in refused.stderr
         with pytest.raises(BlockingIOError):
             listener.accept()
         forced = run("--dry-run", "--force", "-c", code)

@@ -71,6 +71,19 @@ def test_a_preview_is_refused_the_network_unless_forced_and_what_remains_is_told
     assert all("not fully undone" in cell["source"] and "127.0.0.1" in cell["source"] for cell in cells)
 
 
+def test_a_preview_that_names_a_connection_to_a_server_does_not_run_unless_forced():
+    with served() as client, socket.create_server(("127.0.0.1", 0)) as listener:
+        session = Session(client)
+        session.run(f"import socket; server = socket.create_connection({listener.getsockname()})")
+        code = "server.sendall(b'DELETE')"
+        refused = list(events_of(session.post("preview", code=code)))[-1]
+        assert (refused["type"], refused["refused"]) == ("failed", True)
+        forced = list(events_of(session.post("preview", code=code, force=True)))[-1]
+        assert (forced["status"], forced["report"]["complete"]) == ("ok", False)
+        with listener.accept()[0] as connection:
+            assert connection.recv(99) == b"DELETE"
+
+
 def test_parking_keeps_duckdb_tables_and_a_variable_whose_module_is_missing(tmp_path):
     with served(state_dir=tmp_path) as client:
         session = Session(client)

@@ -98,7 +98,7 @@ export class PreviewCard extends CellCard {
   /** Older servers stored no `report`, and then nothing is claimed. */
   conclude({ changes, report, refused }) {
     const boxes = report ? showReport(report) : [];
-    const outcome = report && (isComplete(report) ? "Your variables and files are as they were." : "Discarding it leaves the above done.");
+    const outcome = report && (isComplete(report) ? "Your variables and files are as they were." : "What remains will stay, even if you discard the preview.");
     this.#remains = boxes.filter((box) => box.classList.contains("remains"));
     this.#decision.append(
       make("span", "", outcome ?? ""),
@@ -106,28 +106,31 @@ export class PreviewCard extends CellCard {
       button("primary", "Keep", () => this.actions.closePreview(true)),
     );
     this.element.append(showChanges(report ? withoutReport(changes, report) : changes, { title: "Keeping it changes", isOpen: true }), ...boxes, this.#decision);
-    if (refused) this.#offerForce(`It was stopped before it did something that cannot be undone. ${outcome}`);
+    if (refused) this.#offerForce();
   }
 
   fail(message, isRefused) {
     super.fail(message);
-    if (isRefused) this.#offerForce("None of it has run.");
+    if (!isRefused) return;
+    this.#decision.append(make("span", "", "None of it has run."));
+    this.element.append(this.#decision);
+    this.#offerForce();
   }
 
-  #offerForce(outcome) {
+  #offerForce() {
     this.mark("stopped", "Refused");
-    this.#decision.replaceChildren(make("span", "", outcome), button("", "Run it anyway…", () => this.actions.forcePreview(this.text)));
-    this.element.append(this.#decision);
+    this.#decision.firstChild.prepend("A step that cannot be undone was refused. ");
+    this.#decision.firstChild.after(button("", "Run it anyway…", () => this.actions.forcePreview(this.text)));
   }
 
   close(isCommitted) {
-    const isDone = isCommitted || this.#remains.length > 0;
-    const outcome = isCommitted ? "kept" : this.#remains.length ? "not fully undone" : "discarded";
+    const discarded = this.#remains.length ? ["not fully undone", "Had changed"] : ["discarded", "Would have changed"];
+    const [outcome, title] = isCommitted ? ["kept", "Changed"] : discarded;
     if (isCommitted) for (const box of this.#remains) box.remove();
     this.#decision.remove();
     this.element.classList.toggle("preview", !isCommitted);
     this.element.querySelector(".kind").textContent = `${this.#kind}, ${outcome}`;
-    this.element.querySelector(".changes > summary")?.firstChild.replaceWith(isDone ? "Changed" : "Would have changed");
+    this.element.querySelector(".changes > summary")?.firstChild.replaceWith(title);
   }
 }
 

@@ -24,7 +24,7 @@ export function showChanges(changes, { title = "Changed", isOpen = false } = {})
   if (!changes) return "";
   const { variables, files, calls, unknown } = changes;
   const all = [...variables, ...files];
-  if (!all.length && !calls.length && !isOpen) return "";
+  if (!all.length && !calls.length && !unknown.length && !isOpen) return "";
   const rows = [
     ...variables.slice(0, LISTED).map((change) => row(change, "")),
     ...files.slice(0, LISTED).map((change) => row(change, make("span", "noun", "file"))),
