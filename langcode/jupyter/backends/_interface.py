@@ -140,7 +140,10 @@ class Watching(Protocol):
     """By a journal's folder: who is told of a call that was refused."""
 
     async def watch(self, kernel: Kernel) -> dict[str, Any] | None:
-        """Have a kernel's calls paused. Returns what a journal must be told of it, or None if that cannot be."""
+        """Have a kernel's calls paused. Returns what a journal must be told of it, or None if that cannot be.
+
+        Raises `KernelError` if the kernel is lost meanwhile.
+        """
 
     async def ask(
         self, folder: str, header: dict[str, Any], op: str, arguments: dict[str, Any]

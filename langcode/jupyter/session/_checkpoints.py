@@ -12,7 +12,7 @@ import anyio
 from langcode.errors import CheckpointError, KernelError
 from langcode.jupyter._report import RestoreReport
 from langcode.jupyter.backends._interface import Backend, Kernel, KernelState
-from langcode.jupyter.checkpoints.copied import Copies, Copy
+from langcode.jupyter.checkpoints.copied import Copies, Copy, OpenFiles
 from langcode.jupyter.checkpoints.files import FilesRestored, Mark, SessionFiles
 from langcode.jupyter.session._cell import GRACE_SECONDS
 from langcode.jupyter.session._kernels import Kernels
@@ -105,7 +105,7 @@ class Checkpoints:
                 await self._drop(mark)
                 raise
             calls = Counter(self._kernels.functions.writes_made)
-            self.open.add(state := SavedState(self._backend, variables, mark, transcript, calls))
+            self.open.add(state := SavedState(self._backend, variables, mark, transcript, calls, provisional))
         if mark is None and not for_recovery:
             self._uncovered.add(state)
         return state
@@ -154,13 +154,26 @@ class Checkpoints:
                 with anyio.CancelScope(shield=True):  # Half a restore would be neither state.
                     report = await self._restore_copy(state.variables, mark)
             else:
-                report = await self._restore_fork(state.variables, mark, is_suspect)
+                report = await self._restore_fork(state.variables, mark, state.is_provisional, is_suspect)
         calls = self._kernels.functions.writes_made - state.tool_calls
         told = tuple(f"The cells called {name}(), which may write, and cannot be undone." for name in calls)
         return report | state.irreversible | RestoreReport(remaining=told)
 
-    async def _restore_fork(self, fork: KernelState, mark: Mark | None, is_suspect: bool) -> RestoreReport:
-        await self._kernels.replace((lambda: _start_checked(fork)) if is_suspect else fork.start_kernel)
+    async def _restore_fork(
+        self, fork: KernelState, mark: Mark | None, is_provisional: bool, is_suspect: bool
+    ) -> RestoreReport:
+        try:
+            await self._kernels.replace((lambda: _start_checked(fork)) if is_suspect else fork.start_kernel)
+        except (CheckpointError, KernelError) as error:
+            if mark is None or not is_provisional or self._kernels.is_closed:
+                raise
+            with anyio.CancelScope(
+                shield=True
+            ):  # What a trial did to files must go, even without the variables.
+                report = (await self._files.restore(mark, OpenFiles())).report
+            raise CheckpointError(
+                f"{error} {'Files have gone back.' if report.complete else ''} {report}".strip()
+            ) from error
         if mark is None:
             return RestoreReport()
         with anyio.CancelScope(shield=True):

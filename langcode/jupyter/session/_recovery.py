@@ -36,6 +36,8 @@ class Recovery:
     def __init__(self, kernels: Kernels, checkpoints: Checkpoints, *, is_enabled: bool) -> None:
         self._kernels, self._checkpoints, self._is_enabled = kernels, checkpoints, is_enabled
         self.state = State.EMPTY
+        self.has_deferred_loss = False
+        """Whether a kernel was lost while that was `DEFERRED`, and the variables have not been replaced since."""
         self._point: SavedState | None = None
         self._is_due = is_enabled
         """Whether a checkpoint has yet to be tried for the present variables."""
@@ -51,7 +53,7 @@ class Recovery:
     def start_over(self, *, is_empty: bool) -> None:
         """The variables have been replaced on purpose, so a loss must not bring the old ones back."""
         self._set_point(None)
-        self._is_due = self._is_enabled
+        self._is_due, self.has_deferred_loss = self._is_enabled, False
         if self.state is not State.DEFERRED:
             self.state = State.EMPTY if is_empty else State.UNPROTECTED
 
@@ -93,6 +95,7 @@ class Recovery:
         notes, point, refusal = self._kernels.notes, self._point, self._refusal
         if self.state is State.DEFERRED:
             notes.add(f"{cause}.")
+            self.has_deferred_loss = True
             return None
         if point is not None and not self._kernels.is_closed:
             try:
@@ -112,7 +115,7 @@ class Recovery:
         with self.deferred():
             report = await self._checkpoints.restore(point, files=with_files, is_suspect=True)
         log.info("Session %s recovered its variables.", self._kernels.session_id)
-        notes.state_lost |= is_behind
+        notes.state_lost, self.has_deferred_loss = notes.state_lost or is_behind, False
         when = "the latest changes to them" if is_behind else "this cell"
         if point.files is None or not with_files:
             notes.add(f"{cause}. Variables are as they were before {when}; files are not rolled back.")

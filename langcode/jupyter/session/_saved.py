@@ -20,6 +20,7 @@ class SavedState:
         variables: A fork of the kernel's process, or a copy of its variables.
         files: Its place in a journal, if it covers files.
         tool_calls: How often cells had called each function that may write.
+        is_provisional: Whether it is for cells whose writes are undone if the host is killed.
         irreversible: What cells are known to have done since, that no restore of it takes back.
     """
 
@@ -28,6 +29,7 @@ class SavedState:
     files: Mark | None
     transcript: Transcript
     tool_calls: Counter[str]
+    is_provisional: bool
     irreversible: RestoreReport = field(default_factory=RestoreReport)
 
     @property

@@ -172,13 +172,12 @@ class Session:
 
     async def restore(self, state: SavedState) -> RestoreReport:
         await self.guard.lower()
-        losses = self.kernels.losses
         try:
             with self.recovery.deferred():
                 report = await self.checkpoints.restore(state)
-        except CheckpointError:
-            if self.kernels.losses != losses:
-                await self._on_loss("The kernel died during a restore", False)
+        except (CheckpointError, KernelError):
+            if self.recovery.has_deferred_loss:
+                await self._on_loss("The kernel was lost, and the checkpoint could not be restored", False)
             raise
         self._start_over(state.transcript)
         log.info("Session %s restored a checkpoint.", self.kernels.session_id)

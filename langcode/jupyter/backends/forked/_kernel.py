@@ -170,7 +170,8 @@ class ForkedKernel(ProcessKernel):
     async def load_filter(self, instructions: bytes, seccomp: int) -> dict[str, Any]:
         """Have the kernel load the filter that pauses its writes, unless it has. See `kernel/files/watching/`.
 
-        The answer says whether that `is_new`, and then has the listener in its `descriptors`. Or it has an `error`.
+        The answer says whether that `is_new`, and then has the listener in its `descriptors`. Or it has an `error`,
+        or is empty if the kernel gave none.
         """
         with naming_shortage():
             link = HostLink(first_descriptors=1)
@@ -179,10 +180,8 @@ class ForkedKernel(ProcessKernel):
                 {"op": "filter", "instructions": instructions.hex(), "seccomp": seccomp}, [link.far_end]
             )
             link.close_far_end()
-            if not (await asyncio.wait([link.first], timeout=_FILTER_SECONDS))[0]:
-                self.process.kill()  # It might load the filter later, and nobody would be listening.
-                return {"error": "the kernel did not answer"}
-            return link.first.result() or {"error": "the kernel has ended"}
+            await asyncio.wait([link.first], timeout=_FILTER_SECONDS)
+            return (link.first.done() and link.first.result()) or {}
         finally:
             link.close()
 

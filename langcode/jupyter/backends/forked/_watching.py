@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from langcode._concurrency import call_user, core
 from langcode._log import log
+from langcode.errors import KernelError
 from langcode.jupyter.backends._interface import Kernel
 from langcode.jupyter.backends.forked._host import host_templates
 from langcode.jupyter.backends.forked._kernel import ForkedKernel
@@ -83,20 +84,24 @@ class SupervisorWatching:
             _compile_filter() if _compile_filter.cache_info().currsize else await call_user(_compile_filter)
         )
         tag = kernel.process.tag
-        if rules is None or (pid := (await self.ask("", {}, "probe", {"tag": tag})).get("value")) is None:
+        if rules is None or (probe := await self.ask("", {}, "probe", {"tag": tag})).get("value", 0) is None:
             return None
         # Once the kernel has the filter, its writes fail unless the listener gets to the supervisor.
-        answer = await asyncio.shield(core.spawn(self._load(kernel, rules)))
-        if "is_new" not in answer:
-            log.info("A kernel's writes cannot be watched, so its folder is scanned: %s", answer.get("error"))
-            return None
-        return {"tag": tag, "pid": pid, "is_new": bool(answer["is_new"])}
+        answer = await asyncio.shield(core.spawn(self._load(kernel, rules))) if "value" in probe else {}
+        if "is_new" in answer:
+            return {"tag": tag, "pid": probe["value"], "is_new": bool(answer["is_new"])}
+        if "error" not in answer:
+            await kernel.close()
+            raise KernelError("The kernel ended, or stopped answering, before its writes could be watched.")
+        log.info("A kernel's writes cannot be watched, so its folder is scanned: %s", answer["error"])
+        return None
 
     async def _load(self, kernel: ForkedKernel, rules: _Filter) -> dict[str, Any]:
         answer = await kernel.load_filter(rules.instructions, rules.seccomp)
         try:
-            if answer.get("descriptors"):
-                await self.ask("", {}, "listen", {"names": rules.names}, answer["descriptors"])
+            if answer.get("is_new"):
+                heard = await self.ask("", {}, "listen", {"names": rules.names}, answer["descriptors"])
+                return {} if "error" in heard else answer
         finally:
             for descriptor in answer.get("descriptors", ()):
                 os.close(descriptor)

@@ -136,10 +136,9 @@ class WatchedJournal(Journal):
         if kernel is None or kernel in self._kernels:
             return False
         if (process := await self._watching.watch(kernel)) is None:
-            if kernel.loss is None:
-                await self.ask(
-                    session, "remark", sentence="A kernel could not be watched, so its writes are not known."
-                )
+            await self.ask(
+                session, "remark", sentence="A kernel could not be watched, so its writes are not known."
+            )
             return False
         await self.ask(session, "add_kernel", **process)
         self._kernels.add(kernel)

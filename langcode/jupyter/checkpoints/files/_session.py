@@ -226,9 +226,14 @@ class SessionFiles:
 
     async def mark(self, *, provisional: bool, strict: bool) -> Mark:
         """In a turn: the files as they are. With `strict`, raises `CheckpointError` unless all can be kept."""
-        shared = self._shared
+        try:
+            return await self._mark(provisional, strict)
+        except KernelError:  # The kernel was lost just then, and the next one may live.
+            return await self._mark(provisional, strict)
+
+    async def _mark(self, provisional: bool, strict: bool) -> Mark:
+        shared, options = self._shared, self._options or FileTracking()
         if shared.journal is None:
-            options = self._options or FileTracking()
             shared.journal = await open_journal(
                 self._session, self._backend, options, self._tell_whoever_runs
             )
@@ -263,7 +268,8 @@ class SessionFiles:
         journal, files = mark.journal, open_files or OpenFiles()
         try:
             if journal is self._shared.journal:
-                await journal.before_restoring(self._session)
+                with contextlib.suppress(KernelError):  # A kernel that has died has nothing open.
+                    await journal.before_restoring(self._session)
             plain = open_files and list(files.plain)
             done = await journal.ask(
                 self._session,

@@ -192,6 +192,9 @@ def paths_in(text: str, folder: str) -> list[str]:
 
 def has_silent_writers() -> bool:
     """Whether compiled code is loaded that could write a file without an audit event."""
+    variables = list(sys.modules["IPython"].get_ipython().user_ns.values())
+    if any(type(each).__module__ == "ctypes" or each is sys.modules.get("ctypes", ()) for each in variables):
+        return True
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__") if type(module) is type(sys) else None
         if isinstance(file, str) and file.endswith((".so", ".pyd")) and "-packages" in file:

@@ -32,6 +32,19 @@ def unit_of(path: str) -> str:
     return found[0] if found else _DATABASE_ENDING.sub("", path)
 
 
+def is_database(journal: Journal, path: str, status: os.stat_result) -> bool:
+    """Whether a file starts as SQLite's or DuckDB's do."""
+    if (
+        not stat.S_ISREG(status.st_mode)
+        or status.st_size < 512
+        or not os.access(journal.tree.reach(path), os.R_OK)
+    ):
+        return False
+    with journal.store.reading(journal.tree.reach(path), status) as descriptor:
+        start = read_at(descriptor, 0, 16)
+    return start == SQLITE_HEADER or start[8:12] == b"DUCK"
+
+
 class Plan:
     """The difference between the present and a mark. Making one changes no file.
 
@@ -134,7 +147,7 @@ class Plan:
         status, earlier = self._tree.status(unit), self._mark.earlier
         if is_folder(status) and _REPOSITORY.match(unit) and earlier.get(unit, True) is None:
             return next(((path, OUTSIDE) for path in self._tree.walk(unit) if path not in earlier), None)
-        if status is None or not stat.S_ISREG(status.st_mode) or not self._is_database(unit, status):
+        if status is None or not is_database(self._journal, unit, status):
             return None
         if self._is_locked(unit, status):
             return unit, _LOCKED
@@ -142,13 +155,6 @@ class Plan:
             if log not in earlier and (found := self._tree.status(log)) and found.st_size:
                 return log, OUTSIDE
         return None
-
-    def _is_database(self, path: str, status: os.stat_result) -> bool:
-        if status.st_size < 512 or not os.access(self._tree.reach(path), os.R_OK):
-            return False
-        with self._journal.store.reading(self._tree.reach(path), status) as descriptor:
-            start = read_at(descriptor, 0, 16)
-        return start == SQLITE_HEADER or start[8:12] == b"DUCK"
 
     def _is_locked(self, path: str, status: os.stat_result) -> bool:
         """DuckDB locks its file while it is open. SQLite does in a transaction, and always if it has a `-wal`."""

@@ -14,7 +14,7 @@ import shutil
 import stat
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from . import places
 from .excluding import BUILT_CACHES
@@ -102,10 +102,26 @@ class Restore:
             stack.callback(self._tree.forget_folders)
             os.rename(self._tree.reach(inside[0]), self._tree.reach(home))
 
+    def keep_databases(self, databases: Collection[str]) -> list[str]:
+        """Keep the present version of databases that the kernel is about to put back. Returns those that failed."""
+        failed = []
+        for database in databases:
+            try:
+                for path in (database, f"{database}-wal", f"{database}.wal"):
+                    if (status := self._tree.status(path)) is not None:
+                        entry = self._store.keep(path, status, by_copy=True)
+                        if entry.refusal:
+                            raise OSError(errno.EIO, entry.refusal)
+                        self._keep(path, entry)
+            except OSError as error:
+                self.left[database] = f"its present version could not be kept: {reason_for(error)}"
+                failed.append(database)
+        return failed
+
     # The plan
 
     def carry_out(self, plan: Plan) -> None:
-        self.left, self._doubtful, self._in_use = dict(plan.left), plan.doubtful, plan.in_use
+        self.left, self._doubtful, self._in_use = self.left | plan.left, plan.doubtful, plan.in_use
         sizes = Counter(map(unit_of, plan.steps))
         together = {path for path in plan.steps if sizes[unit_of(path)] > 1}
         # With a mark of the present, a database or a repository that went back only in part can come forward again.

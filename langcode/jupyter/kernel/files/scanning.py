@@ -18,7 +18,7 @@ from typing import Any
 from . import hearing, places
 from .excluding import CACHE, ENVIRONMENT
 from .journal import full_stamp
-from .planning import OUTSIDE, UNKNOWN, unit_of
+from .planning import OUTSIDE, UNKNOWN, is_database, unit_of
 from .store import Entry, inode_of
 from .tracker import Tracker
 from .tree import is_folder, is_within, reason_for, stamp_of
@@ -46,6 +46,8 @@ class _Evidence:
 
 class ScanTracker(Tracker):
     """The host calls `before_cells` and `after_cells` around all code that may write, while there are marks."""
+
+    is_never_sure = True
 
     def __init__(self, folder: str, header: dict[str, Any] | None, lock: places.Lock | None = None) -> None:
         super().__init__(folder, header, lock)
@@ -84,8 +86,11 @@ class ScanTracker(Tracker):
     def after_cells(self, kernel: dict[str, Any] | None) -> None:
         """`kernel` is what `witness.end` returned, or None if the kernel was not heard, or not to the end."""
         evidence = _Evidence()
-        evidence.has_programs, self._claims_changes = kernel is None or self._claims_changes, False
-        evidence.has_silent_writers = kernel is None or kernel["silent_writers"]
+        evidence.has_programs, self._claims_changes = (
+            not (kernel and kernel["told"]) or self._claims_changes,
+            False,
+        )
+        evidence.has_silent_writers = kernel is None or kernel["silent_writers"] or evidence.has_programs
         opened = {(device, inode) for device, inode in kernel["open"]} if kernel else set()
         evidence.open, self._open = self._open | opened, opened
         self._take_in(evidence)
@@ -102,6 +107,11 @@ class ScanTracker(Tracker):
 
     def open_for_writing(self) -> Collection[tuple[int, int]]:
         return self._open
+
+    def may_be_shared(self, database: str, number: int) -> bool:
+        """If only the cells' own connection can have written it, the kernel tells their commits from others'."""
+        is_others = self._is_the_hosts(database) or database in self.journal.marks[number].left
+        return is_others or not self.may_be_reopened(database, number)
 
     def may_be_reopened(self, database: str, number: int) -> bool:
         return max(self._reopened.get(database, -1), self._reopened.get("", -1)) >= number
@@ -305,7 +315,18 @@ class ScanTracker(Tracker):
             any(is_within(path, each) or is_within(each, path) for each in evidence.named)
             or unit in evidence.named
         )
-        return evidence.has_programs or (evidence.has_silent_writers and is_named)
+        if evidence.has_silent_writers and is_named:
+            return True
+        # Taking back another program's commit would damage more than one file's content.
+        return evidence.has_programs and not self._was_database(unit)
+
+    def _was_database(self, path: str) -> bool:
+        status = self.tree.status(path)
+        is_old = status is not None and path in self.journal.present and not self._is_new(path)
+        return is_old and status is not None and is_database(self.journal, path, status)
+
+    def _is_new(self, path: str) -> bool:
+        return any(mark.earlier.get(path, True) is None for mark in self.journal.marks.values())
 
     def _is_the_hosts(self, unit: str) -> bool:
         """Whether the host itself has the file open, as it has its log, its output or its own database."""

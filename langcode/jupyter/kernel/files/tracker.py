@@ -27,6 +27,9 @@ class Tracker:
     `lock` is for a caller that has taken the journal's lock already.
     """
 
+    is_never_sure = False
+    """Whether any change may be someone else's, so that even an open database is kept before it is put back."""
+
     def __init__(self, folder: str, header: dict[str, Any] | None, lock: places.Lock | None = None) -> None:
         self.was_reopened = os.path.exists(os.path.join(folder, FILE))
         if not self.was_reopened:
@@ -71,8 +74,8 @@ class Tracker:
         """The inodes of the files that the cells have open for writing."""
         return ()
 
-    def may_be_shared(self, database: str) -> bool:
-        """Whether something outside the cells may have written a database that the kernel has open."""
+    def may_be_shared(self, database: str, number: int) -> bool:
+        """Whether something outside the cells may have written, since a mark, a database that the kernel has open."""
         return True
 
     def may_be_reopened(self, database: str, number: int) -> bool:
@@ -168,13 +171,15 @@ class Tracker:
             if plain is not None:
                 looked_after = {inode_of(status) for status in map(self.tree.status, plain) if status}
                 in_use |= set(self.open_for_writing()) - looked_after
-            shared = [path for path in databases if self.may_be_shared(path)]
+            shared = [path for path in databases if self.may_be_shared(path, number)]
             unclear = {path for path in shared if self.may_be_reopened(path, number)}
             if restore.unlock_folders():
                 self.after_unlocking(restore.touched)
             plan = self._plan(mark, in_use, databases, making_way)
             if restore.move_folders_back(plan):
                 plan = self._plan(mark, in_use, databases, making_way)
+            if self.is_never_sure:
+                shared += restore.keep_databases(plan.skipped - {*shared})
             restore.carry_out(plan)
             restore.offer_earlier_versions(of_all=offer)
             restore.left.update(dict.fromkeys(unclear & plan.skipped, "someone else may have changed it too"))

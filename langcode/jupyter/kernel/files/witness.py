@@ -19,6 +19,7 @@ from .store import Store
 from .tree import Tree, is_within
 
 HEARD = "heard.jsonl"
+_BINARY = getattr(os, "O_BINARY", 0)
 
 
 class _Witness:
@@ -34,18 +35,18 @@ class _Witness:
 
     def begin(self, is_scanned: bool) -> None:
         self._is_scanned, self._told = is_scanned, set[str]()
+        self.is_cut_short = False
+        """Whether a line could not be written, as on a full disk."""
         self._store = Store(self._contents, self._tree, self._max_bytes)
         self._tree.forget_folders()
         self._exclusions.forget_folders()
 
     def _say(self, *record: Any) -> None:
-        descriptor = os.open(
-            self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o600
-        )
-        try:
-            os.write(descriptor, json.dumps([time.time(), *record]).encode() + b"\n")
-        finally:
-            os.close(descriptor)
+        was_cut_short, self.is_cut_short = self.is_cut_short, True
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+        with open(self._path, "ab", opener=lambda path, _: os.open(path, flags | _BINARY, 0o600)) as file:
+            file.write(json.dumps([time.time(), *record]).encode() + b"\n")
+        self.is_cut_short = was_cut_short
 
     def _is_covered(self, path: str) -> bool:
         return self._is_scanned and is_within(path, self._tree.root) and not self._exclusions.find(path)
@@ -118,10 +119,11 @@ def begin(namespace: object, folder: str, is_scanned: bool) -> None:
 
 
 def end(namespace: object) -> dict[str, Any]:
-    """Stop. Returns the inodes of the files that are `open`, and whether there are `silent_writers`."""
-    hearing.listeners.pop("journal", None)
+    """Stop. Says which inodes are `open`, whether there are `silent_writers`, and whether all was `told`."""
+    witness = hearing.listeners.pop("journal", None)
     has_run_programs = any(each.has_run_programs for each in _witnesses.values())
     return {
         "open": list(hearing.writable_inodes()),
         "silent_writers": has_run_programs or hearing.has_silent_writers(),
+        "told": isinstance(witness, _Witness) and not witness.is_cut_short,
     }

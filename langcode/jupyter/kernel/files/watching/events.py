@@ -15,6 +15,7 @@ MOVED_AWAY, MOVED_HERE, CREATED, DELETED = 0x40, 0x80, 0x100, 0x200
 IS_FOLDER = 0x40000000
 
 _ENDED, _ONLY_FOLDERS, _NOT_UNLINKED = 0x8000, 0x1000000, 0x4000000
+_NOT_THROUGH_LINKS, _ONLY_NEW, _ONCE = 0x2000000, 0x10000000, 0x80000000
 _WANTED = MODIFIED | CLOSED | MOVED_AWAY | MOVED_HERE | CREATED | DELETED | _ONLY_FOLDERS | _NOT_UNLINKED
 _HEAD = struct.Struct("iIII")
 _READ_BYTES = 1 << 14
@@ -40,6 +41,18 @@ class Events:
                 self.descriptor = libc.call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
             place = os.fsencode(self._tree.reach(os.path.join(folder, ".")))
             self._folders[libc.call("inotify_add_watch", self.descriptor, place, _WANTED)] = folder
+
+    def count_closes(self, path: str) -> None:
+        """Linux merges two like events in a row. A watch on the file itself puts another between two closes."""
+        if self.descriptor is not None:
+            with contextlib.suppress(OSError):
+                place = os.fsencode(self._tree.reach(path))
+                libc.call(
+                    "inotify_add_watch",
+                    self.descriptor,
+                    place,
+                    CLOSED | _ONCE | _NOT_THROUGH_LINKS | _ONLY_NEW,
+                )
 
     def forget_folders(self) -> None:
         """Call this when a folder may have been moved or replaced."""

@@ -186,16 +186,18 @@ class Keeper(threading.Thread):
         return {"id": request["id"], "value": value}
 
     def _probe(self, tag: int) -> int | None:
-        """The id of a kernel's process, if its children can be told by their tag and its memory can be read."""
-        pids = holders.processes_of([tag]) if tags.AVAILABLE else []
+        """The id of a kernel's process, or None if its children cannot be told by their tag or its memory be read."""
+        if not tags.AVAILABLE:
+            return None
         pid = min(
-            pids, key=_age, default=None
-        )  # A sandbox does not know its kernel's id as the host sees it.
-        if pid is not None:
-            try:
-                self._reader.memory(pid, 1, 1)
-            except OSError as error:
-                return pid if error.errno == errno.EFAULT else None
+            holders.processes_of([tag]), key=_age
+        )  # A sandbox does not know the id as the host sees it.
+        try:
+            self._reader.memory(pid, 1, 1)
+        except OSError as error:
+            if error.errno == errno.ESRCH:
+                raise
+            return pid if error.errno == errno.EFAULT else None
         return pid
 
     def _listen(self, descriptors: list[int], names: dict[str, str]) -> None:

@@ -50,7 +50,6 @@ class _Account:
         "is_held",
         "is_lent",
         "is_modified",
-        "is_shared",
         "moves",
         "opened_after",
         "opens",
@@ -61,7 +60,7 @@ class _Account:
         self.entry: Entry | None = None
         self.opens = self.moves = self.touches = 0
         self.opened_after = -1
-        self.is_held = self.is_lent = self.is_modified = self.is_shared = False
+        self.is_held = self.is_lent = self.is_modified = False
 
     @property
     def is_balanced(self) -> bool:
@@ -83,6 +82,8 @@ class Watcher(Tracker):
         self._unstamped: set[str] = set()
         self._made_folders: set[str] = set()
         self._aliases: dict[tuple[int, int], set[str]] = {}
+        self._shared_after: dict[str, int] = {}
+        """For a file that someone else has used while the cells had it open, the newest mark at that time."""
         self._unwatched: dict[int, bytes] = {}
         if self.was_reopened:
             self.after_kill()
@@ -117,6 +118,8 @@ class Watcher(Tracker):
             account.opens += 1
             account.opened_after = max(self.journal.marks)
             self._reclaim_database(path)
+            if status is not None:
+                self.events.count_closes(path)
         if status is None or action == calls.REMOVE:
             account.moves += 1
         account.touches += action == calls.WRITE
@@ -142,7 +145,7 @@ class Watcher(Tracker):
         if (found := self.exclusions.find(path)) is None or self.journal.has(path):
             return False
         kind, top = found
-        if path.startswith(self.journal.folder):
+        if path.startswith(self.journal.folder) and not path.endswith("/lock"):
             raise Refused(f"{path} is a part of the journal that would undo this cell")
         if kind == ENVIRONMENT and (top in self._made_folders or (top == path and status is None)):
             return False
@@ -268,7 +271,7 @@ class Watcher(Tracker):
         if (
             path.endswith("-journal")
             and (account := self._accounts.get(database := path[:-8]))
-            and account.is_shared
+            and database in self._shared_after
         ):
             account.is_lent = False
             self._account(database, self.tree.status(database), by_copy=True)
@@ -297,7 +300,7 @@ class Watcher(Tracker):
 
     def _on_own_write(self, path: str, account: _Account) -> None:
         account.is_modified = True
-        if account.is_shared and self.journal.lacks(path):
+        if path in self._shared_after and self.journal.lacks(path):
             self.remark(
                 f"{self.tree.name(path)} was written while someone else was using it, and is not undone."
             )
@@ -306,21 +309,26 @@ class Watcher(Tracker):
         if account.opens:
             account.opens -= 1
         else:
-            account.is_shared = True
-            self.journal.note("doubt", path)
+            self._note_sharing(path)
+
+    def _note_sharing(self, path: str, *, before: int | None = None) -> None:
+        """Someone else has had a file open for writing, or had before some mark."""
+        self._shared_after[path] = max((each for each in self.journal.marks if each != before), default=-1)
+        self.journal.note("doubt", path)
 
     def _on_stray_event(self, path: str, what: int) -> None:
         if what == events.OVERFLOWED:
             for each in {each for mark in self.journal.marks.values() for each in mark.earlier}:
-                self.journal.note("doubt", each)
+                self._note_sharing(each)
             for uncounted in self._accounts.values():
-                uncounted.is_shared = uncounted.is_held = True
+                uncounted.is_held = True
         elif what & events.CLOSED:
             if self.journal.has(path):  # Someone else's close may have been taken for the cells'.
-                self.journal.note("doubt", path)
+                self._note_sharing(path)
         elif not what & events.IS_FOLDER:
             if path.endswith("-journal") and (account := self._accounts.get(path[:-8])) is not None:
-                account.is_shared, account.is_lent = True, not what & events.DELETED
+                account.is_lent = not what & events.DELETED
+                self._note_sharing(path[:-8])
             self._give_up(path)
 
     def _give_up(self, path: str) -> None:
@@ -344,6 +352,9 @@ class Watcher(Tracker):
         """No call has come for a moment. Put on disk what a later start would need, were everything killed now."""
         self.read_events()
         self._unstamped &= self._accounts.keys()
+        for path in self._unstamped:
+            if self._accounts[path].opens:
+                self.events.count_closes(path)
         self._stamp([path for path in self._unstamped if self._accounts[path].is_balanced])
         self.journal.show_life()
 
@@ -443,11 +454,13 @@ class Watcher(Tracker):
             entry = entry._replace(changed=0)
         elif entry is not None:
             self._keep_for_next_time(path, status, entry)
-        journal.record("change", path, entry)
         account = self._accounts.setdefault(path, _Account())
+        if not account.is_held and account.opens < len(holding.descriptors) and journal.has(path):
+            self._note_sharing(path, before=max(journal.marks))  # Their close was taken for the cells'.
+        journal.record("change", path, entry)
         # A log is opened again by every fork, and a mapping outlives its descriptor.
         account.is_held = holding.is_mapped or holding.is_appended_to
-        account.opens = 0 if account.is_held else account.opens or len(holding.descriptors)
+        account.opens = 0 if account.is_held else max(account.opens, len(holding.descriptors))
         if entry is not None:
             account.entry, account.is_modified = entry, False
         self.events.watch(os.path.dirname(path))
@@ -456,12 +469,11 @@ class Watcher(Tracker):
     def open_for_writing(self) -> Collection[tuple[int, int]]:
         return [inode_of(status) for status in map(self.tree.status, self._accounts) if status]
 
-    def may_be_shared(self, database: str) -> bool:
+    def may_be_shared(self, database: str, number: int) -> bool:
         account, status = self._accounts.get(database), self.tree.status(database)
-        if account is None or status is None or account.is_shared:
+        if account is None or status is None or self._shared_after.get(database, -1) >= number:
             return True
-        log = self._accounts.get(f"{database}-wal", account)
-        return (account.is_modified or log.is_modified) and holders.is_written_by_others(status, self.tags)
+        return holders.is_written_by_others(status, self.tags)
 
     def may_be_reopened(self, database: str, number: int) -> bool:
         return database not in self._accounts or self._accounts[database].opened_after >= number
@@ -507,5 +519,11 @@ class Watcher(Tracker):
         super().drop(number)
         if not self.journal.marks:
             self.events.stop()
-            for each in (self._accounts, self._unstamped, self._made_folders, self._aliases):
+            for each in (
+                self._accounts,
+                self._unstamped,
+                self._made_folders,
+                self._aliases,
+                self._shared_after,
+            ):
                 each.clear()
