@@ -96,13 +96,17 @@ class Checkpoints:
         await self._kernels.ready()
         mark = None
         async with contextlib.AsyncExitStack() as stack:
-            if self._files.is_tracked if files is None else files:
+            if covers_files := self._files.is_tracked if files is None else files:
                 await stack.enter_async_context(self._files.turn())
-                mark = await self._files.mark(provisional=provisional, strict=exact or all_files)
+            async with (
+                self._files.flushing()
+            ):  # So the mark comes second, or an undo would take those bytes away.
+                variables = await self._take_variables(exact, force, covers_files, for_recovery)
             try:
-                variables = await self._take_variables(exact, force, mark is not None, for_recovery)
+                if covers_files:
+                    mark = await self._files.mark(provisional=provisional, strict=exact or all_files)
             except BaseException:
-                await self._drop(mark)
+                await variables.close()
                 raise
             calls = Counter(self._kernels.functions.writes_made)
             self.open.add(state := SavedState(self._backend, variables, mark, transcript, calls, provisional))
@@ -128,16 +132,21 @@ class Checkpoints:
         if state in self.open:
             mark, state.files = state.files, None
             self._uncovered.remove(state)
-            await self._drop(mark)
+            if mark is not None:
+                await self._files.drop(mark)
             await state.variables.close()
             self.open.discard(state)
 
-    async def _drop(self, mark: Mark | None) -> None:
-        if mark is not None:
-            await self._files.drop(mark)
-
     async def release_all(self) -> None:
         await asyncio.gather(*map(self.release, list(self.open)))
+
+    async def leave_attached_kernel(self) -> None:
+        """It lives on, and would keep what it holds for copies, such as open connections."""
+        for state in list(self.open):
+            if isinstance(state.variables, Copy):
+                await state.variables.close()
+        with anyio.move_on_after(GRACE_SECONDS), contextlib.suppress(CheckpointError, KernelError):
+            await self.copies.release_values(self._kernels)
 
     async def restore(
         self, state: SavedState, *, files: bool = True, is_suspect: bool = False
@@ -190,7 +199,7 @@ class Checkpoints:
             losses = self._kernels.losses
             try:
                 await self._kernels.functions.before_cell(self._kernels)
-                async with self._writing_for(mark):  # A file that goes with its variable is flushed.
+                async with self._files.flushing() if mark else contextlib.nullcontext():
                     open_files = await copy.let_go(self._kernels)
                 done = (
                     FilesRestored(RestoreReport())
@@ -198,7 +207,7 @@ class Checkpoints:
                     else await self._files.restore(mark, open_files)
                 )
                 kept |= RestoreReport(kept=done.report.kept)
-                async with self._writing_for(mark if open_files.databases else None):
+                async with self._files.cells() if mark and open_files.databases else contextlib.nullcontext():
                     report = await copy.restore(self._kernels, done.shared)
                 await self._kernels.ready()
                 if self._kernels.losses == losses:
@@ -210,9 +219,6 @@ class Checkpoints:
         raise CheckpointError(
             f"The kernel died while the variables were put back, {_RESTORE_ATTEMPTS} times."
         )
-
-    def _writing_for(self, mark: Mark | None) -> contextlib.AbstractAsyncContextManager[None]:
-        return contextlib.nullcontext() if mark is None else self._files.cells()
 
 
 async def _start_checked(state: KernelState) -> Kernel:

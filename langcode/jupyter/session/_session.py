@@ -264,6 +264,10 @@ class Session:
             if self._unfinished:
                 with anyio.CancelScope(shield=True):
                     await asyncio.wait(self._unfinished, timeout=_UNDO_SECONDS)
+            kernel = self.kernels.current
+            if kernel is not None and not kernel.is_ours and kernel.loss is None and not self.kernels.is_busy:
+                with anyio.CancelScope(shield=True):
+                    await self.checkpoints.leave_attached_kernel()
         if self._closing is None:
             self.kernels.is_closed, self._closing = True, core.spawn(self._close())
         with anyio.CancelScope(shield=True):

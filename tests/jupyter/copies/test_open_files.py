@@ -133,12 +133,6 @@ def test_files_open_again_after_a_crash_and_a_fork_gets_only_those_it_cannot_dam
     assert run(jupyter, "out.write('c'); out.flush(); reader.read()") == "'bc'"
 
 
-MARKED_TOO_SOON = pytest.mark.xfail(
-    strict=True, reason="A checkpoint marks the files before they are flushed."
-)
-
-
-@MARKED_TOO_SOON
 def test_what_was_buffered_before_a_preview_stays(jupyter):
     run(jupyter, "out = open('out', 'w'); out.write('kept ')")
     with jupyter.preview("out.write('undone ')") as preview:
@@ -147,7 +141,6 @@ def test_what_was_buffered_before_a_preview_stays(jupyter):
     assert jupyter.files.read("out") == b"kept next"
 
 
-@MARKED_TOO_SOON
 @pytest.mark.parametrize("mode", ["a", "w"])
 @pytest.mark.parametrize("setup", ["", "other = open('other', 'w')"], ids=["exact", "copied"])
 def test_a_log_that_a_preview_opens_works_after_the_commit(jupyter, setup, mode):

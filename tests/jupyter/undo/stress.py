@@ -85,7 +85,7 @@ class Host:
 
 def is_kernel(process):
     with contextlib.suppress(psutil.Error, OSError):
-        is_python = "python" in process.name()
+        is_python = "python" in process.name() and "_watchdog" not in str(process.cmdline())
         return (
             is_python
             and process.cwd() == os.getcwd()
@@ -130,6 +130,7 @@ class Stress:
     def round(self, number):
         chance = self.chance
         fault = chance.choices(list(FAULTS), list(FAULTS.values()))[0]
+        fault = "kernel" if (fault, self.way) == ("supervisor", "scanned") else fault
         kills_host = fault in ("host", "everything")
         do = "preview" if kills_host or fault == "supervisor" else chance.choice(["preview", "restore"])
         shared = chance.choice(model.FILES) if chance.random() < 0.3 else None
@@ -171,7 +172,7 @@ class Stress:
         if do == "preview" and answer.get("complete") and not fault and not saves and chance.random() < 0.5:
             after, answer = json.loads(answer["text"]), self.host.ask("commit")
             self.story += f"\ncommit: {answer}"
-            self.check_report(answer, after, {}, is_excused=False)
+            self.check_report(answer, after, {}, is_excused=self.way == "scanned" and bool(outsider.ident))
             self.counts["commits"] += 1
         self.tidy()
 

@@ -31,9 +31,8 @@ def look():
             elif not path.startswith("shop.db-"):
                 with open(path, "rb") as file:
                     data = file.read()
-                found[path] = (
-                    f"{os.stat(path).st_mode:o} {data.decode() if path in FILES and len(data) < 99 else zlib.crc32(data)}"
-                )
+                content = data.decode() if path in FILES and len(data) < 99 else zlib.crc32(data)
+                found[path] = f"{os.stat(path).st_mode:o} {content}"
     return found
 
 

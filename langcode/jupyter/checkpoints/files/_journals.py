@@ -195,6 +195,9 @@ class ScannedJournal(Journal):
                 said = await self._ask_kernel(session)
         await self.ask(session, "after_cells", kernel=said if self._has_witness else None)
 
+    def has_open_files(self, kernel: Kernel) -> bool:
+        return bool(self._open.get(kernel))
+
     async def _ask_kernel(self, session: Session) -> Any:
         kernel = await session.ready()
         said = await session.call(f"{_FILES}.witness:end", {})

@@ -24,6 +24,7 @@ from langcode.jupyter.checkpoints.copied import OpenFiles
 from langcode.jupyter.checkpoints.files._journals import (
     Journal,
     Mark,
+    ScannedJournal,
     Session,
     WatchedJournal,
     open_journal,
@@ -199,6 +200,16 @@ class SessionFiles:
                     _note_failure(journal, error)
 
     @contextlib.asynccontextmanager
+    async def flushing(self) -> AsyncIterator[None]:
+        """Around work in which the kernel writes out its files' buffers. Those bytes are the cells'."""
+        journal, kernel = self._journal, self._session.current
+        async with contextlib.AsyncExitStack() as stack:
+            if isinstance(journal, ScannedJournal) and kernel is not None and journal.has_open_files(kernel):
+                await stack.enter_async_context(self.turn())
+                await stack.enter_async_context(self.cells())
+            yield
+
+    @contextlib.asynccontextmanager
     async def for_host(self) -> AsyncIterator[None]:
         """Around work that the kernel does for the host, such as an upload. No restore undoes that.
 
@@ -207,7 +218,7 @@ class SessionFiles:
         async with self.turn(), contextlib.AsyncExitStack() as stack:
             if self._is_guest:
                 await stack.enter_async_context(self.cells())
-                if self._journal is not None and not isinstance(self._journal, WatchedJournal):
+                if isinstance(self._journal, ScannedJournal):
                     await self._journal.ask(self._session, "claim_changes")
             elif (journal := self._journal) is not None:
                 await journal.pause(self._session, True)

@@ -184,6 +184,7 @@ class Restore:
             mark for number, mark in self._journal.marks.items() if is_part or number != _TEMPORARY_MARK
         ]
         is_doubtful = path in self._doubtful and status is not None and not is_folder(status)
+        is_doubtful &= not path.endswith("-shm")
         entry = None
         if status is not None and (is_doubtful or any(path not in mark.earlier for mark in others)):
             by_copy = is_doubtful or self._is_rewritten(path, status, wanted)

@@ -67,7 +67,18 @@ class ScanTracker(Tracker):
             self._scan(None)
         if self._refusal is not None and strict:
             raise OSError(errno.EFBIG, self._refusal)
+        for path in [path for path, (entry, _) in self.journal.present.items() if entry.refusal]:
+            self._keep_again(path, strict)
         super().mark(number, provisional, strict)
+
+    def _keep_again(self, path: str, strict: bool) -> None:
+        """There may be room now. A file that cannot be read is no reason to refuse a checkpoint."""
+        status = self.tree.status(path)
+        if status is not None and stat.S_ISREG(status.st_mode) and os.access(self.tree.reach(path), os.R_OK):
+            self._note_present(path, status)
+            refusal = self.journal.present[path][0].refusal
+            if refusal and strict and not refusal.startswith("permission"):
+                raise OSError(errno.ENOSPC, f"{self.tree.name(path)} cannot be kept: {refusal}")
 
     def before_cells(self) -> bool:
         """Take in what others have changed. Returns whether the folder can be scanned at all."""

@@ -51,7 +51,6 @@ class _Account:
         "is_lent",
         "is_modified",
         "moves",
-        "opened_after",
         "opens",
         "touches",
     )
@@ -59,7 +58,6 @@ class _Account:
     def __init__(self) -> None:
         self.entry: Entry | None = None
         self.opens = self.moves = self.touches = 0
-        self.opened_after = -1
         self.is_held = self.is_lent = self.is_modified = False
 
     @property
@@ -84,6 +82,8 @@ class Watcher(Tracker):
         self._aliases: dict[tuple[int, int], set[str]] = {}
         self._shared_after: dict[str, int] = {}
         """For a file that someone else has used while the cells had it open, the newest mark at that time."""
+        self._reopened_after: dict[str, int] = {}
+        """For a file that was open at a mark, the newest mark when the cells last opened it once more."""
         self._unwatched: dict[int, bytes] = {}
         if self.was_reopened:
             self.after_kill()
@@ -116,7 +116,8 @@ class Watcher(Tracker):
         account = self._account(path, status, by_copy=is_written)
         if action == calls.OPEN:
             account.opens += 1
-            account.opened_after = max(self.journal.marks)
+            if path in self._reopened_after:
+                self._reopened_after[path] = max(self.journal.marks)
             self._reclaim_database(path)
             if status is not None:
                 self.events.count_closes(path)
@@ -165,6 +166,8 @@ class Watcher(Tracker):
             if all(left_out):
                 return True
         if source and status and action == calls.MOVE:
+            if flags & calls.NO_REPLACING and replaced is not None:
+                return False
             if not flags & calls.EXCHANGE and not self._can_move(source, status, target, replaced):
                 return False
             self._on_move(source, target, exchanges=bool(flags & calls.EXCHANGE))
@@ -308,6 +311,12 @@ class Watcher(Tracker):
     def _on_close(self, path: str, account: _Account) -> None:
         if account.opens:
             account.opens -= 1
+            is_last = not account.opens and path in self._reopened_after
+            if (
+                is_last and (holding := self._written().get(path)) is not None
+            ):  # So that was not the cells' close.
+                account.opens = len(holding.descriptors)
+                self._note_sharing(path)
         else:
             self._note_sharing(path)
 
@@ -458,6 +467,7 @@ class Watcher(Tracker):
         if not account.is_held and account.opens < len(holding.descriptors) and journal.has(path):
             self._note_sharing(path, before=max(journal.marks))  # Their close was taken for the cells'.
         journal.record("change", path, entry)
+        self._reopened_after.setdefault(path, -1)
         # A log is opened again by every fork, and a mapping outlives its descriptor.
         account.is_held = holding.is_mapped or holding.is_appended_to
         account.opens = 0 if account.is_held else max(account.opens, len(holding.descriptors))
@@ -476,7 +486,7 @@ class Watcher(Tracker):
         return holders.is_written_by_others(status, self.tags)
 
     def may_be_reopened(self, database: str, number: int) -> bool:
-        return database not in self._accounts or self._accounts[database].opened_after >= number
+        return self._reopened_after.get(database, number) >= number
 
     def look_for_other_writers(self, plan: Plan) -> None:
         for path, status in plan.steps.items():
@@ -519,11 +529,6 @@ class Watcher(Tracker):
         super().drop(number)
         if not self.journal.marks:
             self.events.stop()
-            for each in (
-                self._accounts,
-                self._unstamped,
-                self._made_folders,
-                self._aliases,
-                self._shared_after,
-            ):
+            for each in (self._accounts, self._unstamped, self._made_folders, self._aliases):
                 each.clear()
+            self._shared_after, self._reopened_after = {}, {}
