@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import json
-import os
 import shutil
-import struct
 from collections.abc import Iterable
 from pathlib import Path
 
 from langcode._files import replacing
-
-_FOOTER = struct.Struct("<QI")
+from langcode.jupyter.checkpoints.copied import left_out_of
 
 
 def only_in_file(path: Path, missing: Iterable[str]) -> list[str]:
@@ -20,11 +16,7 @@ def only_in_file(path: Path, missing: Iterable[str]) -> list[str]:
     names = list(missing)
     if not names:
         return []
-    with path.open("rb") as file:  # `load` has checked it. docs/saving.md has the format.
-        end = file.seek(-_FOOTER.size, os.SEEK_END)
-        size, _ = _FOOTER.unpack(file.read())
-        file.seek(end - size)
-        left_out = json.loads(file.read(size))["uncopied"]
+    left_out = left_out_of(path)
     return [name for name in names if name not in left_out]
 
 

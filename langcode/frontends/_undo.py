@@ -1,14 +1,10 @@
-"""What the front ends share about undo: a step's checkpoint, a restore in words, and a preview's refusals."""
+"""What the front ends share about undo: a step's checkpoint, and a restore in words."""
 
 from __future__ import annotations
-
-import re
 
 from langcode.errors import CheckpointError
 from langcode.jupyter import Checkpoint, RestoreReport
 from langcode.jupyter.adapter import ExecutorAdapter
-
-_ADVICE_TO_FORCE = re.compile(r"[Ff]orce it\b|anyway, pass force=True")
 
 
 async def checkpoint_for_undo(adapter: ExecutorAdapter, *, provisional: bool = False) -> Checkpoint:
@@ -27,11 +23,3 @@ def describe_restore(point: Checkpoint, report: RestoreReport) -> str:
         return f"{report} {rest}"
     what = "Variables and files are" if point.covers_files else "Variables, but not files, are"
     return f"{what} as they were. {report}".strip()
-
-
-def tells_of_refusal(text: str) -> bool:
-    """Whether an error, or a previewed cell's text, has one of our refusals that `force` would lift.
-
-    This only decides whether to offer forcing. Nothing that is claimed about an undo rests on it.
-    """
-    return _ADVICE_TO_FORCE.search(text) is not None

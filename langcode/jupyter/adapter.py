@@ -199,6 +199,11 @@ class ExecutorAdapter:
         """
         return await self._provisional(lambda session: session.begin_trial(code, files=True, force=force))
 
+    @property
+    def was_refused(self) -> bool:
+        """Whether the trial that has just been undone was refused something that `force` would let through."""
+        return isinstance(self._target, Handle) and self._target._session.guard.has_refused
+
     async def restore(self, point: Any) -> Any:
         """Go back to what `checkpoint` returned, and pass on the executor's report, if it gives one."""
         return await self.invoke("restore", point)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import Any
 
 from langcode._concurrency import callers
 from langcode.errors import CellTimeoutError, KernelError, UsageError
-from langcode.frontends._undo import tells_of_refusal
 from langcode.frontends.cli._output import DEFAULT_IMAGES, EventPrinter, tracking_beside
 from langcode.frontends.cli._sources import as_notebook, read_notebook, read_script
 from langcode.frontends.cli._state import StateFile
@@ -81,7 +79,7 @@ def run_source(
                 if is_notebook:
                     stack.enter_context(_keeping_widgets(jupyter, notebook))
                 show = EventPrinter(json_lines, images)
-                _run_cells(jupyter, cells, timeout, show, json_lines, is_guarded=dry_run and not force)
+                _run_cells(jupyter, cells, timeout, show, json_lines)
         finally:
             if output is not None:
                 write_notebook(notebook, output)
@@ -100,8 +98,6 @@ def _run_cells(
     timeout: timedelta | None,
     show: EventPrinter,
     json_lines: bool,
-    *,
-    is_guarded: bool,
 ) -> None:
     for cell in cells:
         cell.update(outputs=[], execution_count=None)
@@ -119,8 +115,6 @@ def _run_cells(
             cell.update(outputs=outputs.of_cell(result.events, count), execution_count=count)
             if json_lines:
                 print(dataclasses.replace(result, events=[]).to_json(), flush=True)
-        if is_guarded and tells_of_refusal(result.text):
-            print("langcode: add --force to let that through. It will not be undone.", file=sys.stderr)
         if result.status in ("ok", "error") and _is_tagged(cell, "raises-exception"):
             continue
         if result.error:

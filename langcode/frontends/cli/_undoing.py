@@ -40,6 +40,11 @@ def undoing(jupyter: Jupyter, code: str, *, dry_run: bool, force: bool, json_lin
                 finally:
                     report = jupyter.restore(point)
                 (_print_record if json_lines else _print_text)(changes, report)
+                if dry_run and adapter.was_refused:
+                    print(
+                        "langcode: add --force to let that through. It will not be undone.",
+                        file=sys.stderr,
+                    )
     finally:
         callers.run(release, point)
     if not is_kept and not report.complete:

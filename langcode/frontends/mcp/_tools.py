@@ -14,7 +14,7 @@ from pydantic import Field
 from langcode._text import clip
 from langcode.errors import CheckpointError, LangcodeError, WorkspaceError
 from langcode.frontends._code_tool import CODE_DESCRIPTION, MAX_IMAGE_CHARS
-from langcode.frontends._undo import checkpoint_for_undo, describe_restore, tells_of_refusal
+from langcode.frontends._undo import checkpoint_for_undo, describe_restore
 from langcode.frontends.mcp._cells import Cells, RunningCell, as_tool_result
 from langcode.jupyter import AsyncJupyter, AsyncPreview, Checkpoint, Limits
 from langcode.jupyter.adapter import ExecutorAdapter
@@ -92,13 +92,13 @@ class KernelTools:
             try:
                 self._preview = preview = await self._jupyter.preview(code, self._timeout, force=force)
             except CheckpointError as error:
-                if tells_of_refusal(str(error)):
+                if error.hazards:
                     raise CheckpointError(f"{error}\n[{_REFUSED}]") from None
                 raise
             report = preview.report
             outcome = "A preview, now undone." if report.complete else "This preview was NOT fully undone."
             advice = "Call commit to keep this outcome without running the code again."
-            if not force and tells_of_refusal(preview.result.text):
+            if preview.refused:
                 advice = _REFUSED
             # A preview's changes end with all that its report says.
             answer = as_tool_result(preview.result, f"\n\n[{outcome} {advice}]\n{preview.changes}")

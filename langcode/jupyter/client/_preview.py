@@ -28,6 +28,7 @@ class Outcome:
     after: Checkpoint | str
     """The state that the cell left, or why there is none."""
     version: int
+    refused: bool
 
 
 async def try_cell(session: Session, cell: Cell, *, files: bool, force: bool) -> Outcome:
@@ -52,7 +53,7 @@ async def try_cell(session: Session, cell: Cell, *, files: bool, force: bool) ->
     elif lost := {name: why for name, why in after.uncopied.items() if name not in before.uncopied}:
         remarks.append(f"These could not be copied, so a commit would lack them: {list_reasons(lost)}.")
     changes = dataclasses.replace(changes, unknown=tuple(dict.fromkeys(filter(None, remarks))))
-    return Outcome(result, changes, report, after, session.version)
+    return Outcome(result, changes, report, after, session.version, session.guard.has_refused)
 
 
 async def _look_at_outcome(
@@ -82,9 +83,12 @@ class _Preview:
     """What the cell changed."""
     report: RestoreReport
     """How the undo went. Unless it is `complete`, some of what the cell did remains."""
+    refused: bool
+    """Whether the cell was refused a call or a connection that `force=True` would let through."""
 
     def __init__(self, jupyter: Handle, outcome: Outcome) -> None:
         self.result, self.changes, self.report = outcome.result, outcome.changes, outcome.report
+        self.refused = outcome.refused
         self._jupyter, self._after, self._version = jupyter, outcome.after, outcome.version
 
     def discard(self) -> None:

@@ -67,12 +67,6 @@ class Session:
         self._closing: asyncio.Future[None] | None = None
         backend.sessions += 1
 
-        self.ready, self.call = kernels.ready, kernels.call
-
-    @property
-    def kernel(self) -> Any:
-        return self.kernels.current
-
     async def start(self) -> None:
         await self.files.recover_killed_sessions()
         if not (await self.kernels.ready()).is_ours:  # It has someone's variables.
@@ -225,7 +219,6 @@ class Session:
         self.kernels.check_open()
         branch = Session(self.backend, dataclasses.replace(self.settings, recover=recover), self)
         branch.kernels.functions = self.kernels.functions.copy()
-        branch.kernels.functions.refuses_writes = False
         try:
             report = await branch.checkpoints.restore(state)
             branch._start_over(state.transcript)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from langcode.errors import CheckpointError, KernelError
+from langcode.errors import CheckpointError, Hazard, KernelError
 from langcode.jupyter._report import RestoreReport
 from langcode.jupyter.backends._interface import Kernel
 from langcode.jupyter.checkpoints.files import SessionFiles
@@ -19,16 +19,19 @@ class Guard:
 
     Attributes:
         state: The checkpoint of the trial that is under way, if one is.
+        has_refused: Whether it refused anything in the last trial, once that has ended.
     """
 
     def __init__(self, kernels: Kernels, files: SessionFiles) -> None:
         self._kernels, self._files = kernels, files
         self.state: SavedState | None = None
+        self.has_refused = False
         self._refusing_kernel: Kernel | None = None
         """Where the supervisor cannot refuse connections, Python's own are refused in the kernel."""
 
     async def check(self, code: str, *, force: bool) -> RestoreReport:
         """Refuse code that names a connection to a server. With `force`, return what a restore must then say."""
+        self.has_refused = False
         if not (await self._kernels.ready()).is_python:
             return RestoreReport()
         try:
@@ -40,24 +43,36 @@ class Guard:
         if found and not force:
             raise CheckpointError(
                 f"The code has not run. It can reach a connection to a server ({names}), and what it sends there "
-                "cannot be taken back. To run it anyway, force it: force=True, or --force on the command line."
+                "cannot be taken back. To run it anyway, force it: force=True, or --force on the command line.",
+                hazards=[Hazard("connection", f"`{name}` holds a connection to a server") for name in found],
             )
         return RestoreReport(
             remaining=(f"What the cells sent through {names} cannot be taken back.",) if found else ()
         )
 
     async def raise_for(self, state: SavedState) -> None:
-        self.state, self._kernels.functions.refuses_writes = state, True
-        if state.files is None or not await self._files.refuse_connections(True):
+        functions = self._kernels.functions
+        self.state, self.has_refused, functions.refuses_writes, functions.has_refused = (
+            state,
+            False,
+            True,
+            False,
+        )
+        if state.files is not None and self._files.is_watched:
+            await self._files.refuse_connections(True)
+        else:
             self._refusing_kernel = await self._kernels.ready()
             await self._kernels.call(_REFUSE, {"refuses": True})
 
     async def lower(self) -> None:
         """In the session's turn."""
-        state, self.state, self._kernels.functions.refuses_writes = self.state, None, False
-        kernel, self._refusing_kernel = self._refusing_kernel, None
+        if self.state is None:
+            return
+        functions, kernel = self._kernels.functions, self._refusing_kernel
+        self.state, self._refusing_kernel, functions.refuses_writes = None, None, False
+        self.has_refused = functions.has_refused
         with contextlib.suppress(CheckpointError, KernelError):
-            if kernel is not None and kernel is self._kernels.current and kernel.loss is None:
-                await self._kernels.call(_REFUSE, {"refuses": False})
-            elif state is not None:
-                await self._files.refuse_connections(False)
+            if kernel is None:
+                self.has_refused |= await self._files.refuse_connections(False)
+            elif kernel is self._kernels.current and kernel.loss is None:
+                self.has_refused |= bool(await self._kernels.call(_REFUSE, {"refuses": False}))

@@ -93,11 +93,11 @@ class CellCalls:
         functions: Mapping[str, Exposed],
         context: contextvars.Context,
         on_start: Callable[[str, Exposed], object],
-        refuses_writes: Callable[[], bool],
+        refuses: Callable[[Exposed], bool],
     ) -> None:
         """`on_start` is given a function, with its name, just before it runs."""
         self._functions, self._context, self._on_start = functions, context, on_start
-        self._refuses_writes = refuses_writes
+        self._refuses = refuses
         self._slots: defaultdict[int, _Slot] = defaultdict(_Slot)
 
     def __call__(self, prompt: str) -> Awaitable[str] | None:
@@ -122,7 +122,7 @@ class CellCalls:
         elif step != "more":
             if name not in self._functions:
                 raise NameError(f"{name}() is not exposed by the session that is running this cell.")
-            if self._refuses_writes() and not self._functions[name].tool.read_only:
+            if self._refuses(self._functions[name]):
                 raise PermissionError(
                     f"{name}() did not run: it may write, and a preview or a dry run could not undo that. "
                     "If it only reads, expose it with read_only=True. To let it run anyway, pass force=True."

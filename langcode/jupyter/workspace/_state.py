@@ -54,6 +54,7 @@ class ExposedFunctions:
         """How often cells have called each function. A call that was refused does not count."""
         self.writes_made: Counter[str] = Counter()
         """The same, of the functions that are not read-only."""
+        self.has_refused = False
         self.refuses_writes = False
         """While this is set, a call of a function that is not read-only is refused before `approve` sees it."""
 
@@ -120,7 +121,12 @@ class ExposedFunctions:
         context = contextvars.copy_context()
         context.run(called_by.set, called_by.get() | {session})
         functions = self._functions | self._search if self._search else self._functions
-        return CellCalls(functions, context, self._count, lambda: self.refuses_writes)
+        return CellCalls(functions, context, self._count, self._refuses)
+
+    def _refuses(self, function: Exposed) -> bool:
+        is_refused = self.refuses_writes and not function.tool.read_only
+        self.has_refused |= is_refused
+        return is_refused
 
     def _count(self, name: str, function: Exposed) -> None:
         if name not in self._search:
@@ -133,7 +139,6 @@ class ExposedFunctions:
         state = ExposedFunctions()
         state._functions, state._search, state._withdrawn = self._functions, self._search, self._withdrawn
         state.calls_made, state.writes_made = self.calls_made.copy(), self.writes_made.copy()
-        state.refuses_writes = self.refuses_writes
         state._servers = dict(self._servers)
         for server in self._servers.values():
             server.sessions += 1

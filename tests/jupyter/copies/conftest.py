@@ -9,6 +9,11 @@ from tests.jupyter.workspace.conftest import anywhere, run, server, shared  # no
 from tests.support.processes import KERNEL_ENV
 
 
+def with_kernels(jupyter, work):
+    """Run an async function of the session's `Kernels`, in its turn."""
+    return jupyter._run(lambda session: work(session.kernels))
+
+
 class Copier:
     """Takes and restores copies even where a session would choose a fork."""
 
@@ -16,11 +21,11 @@ class Copier:
         self.copies = Copies()
 
     def take(self, jupyter, **options):
-        return jupyter._run(lambda session: self.copies.take(session, **options))
+        return with_kernels(jupyter, lambda session: self.copies.take(session, **options))
 
     def report(self, jupyter, copy, put_files_back=lambda open_files: None, others=()):
-        put_files_back(jupyter._run(copy.let_go))
-        return jupyter._run(lambda session: copy.restore(session, others))
+        put_files_back(with_kernels(jupyter, copy.let_go))
+        return with_kernels(jupyter, lambda session: copy.restore(session, others))
 
     def restore(self, jupyter, copy):
         """Returns what is missing."""

@@ -10,6 +10,7 @@ import pytest
 
 from langcode.jupyter._inject import call
 from langcode.jupyter.changes._variables import compare_variables, survey_variables
+from tests.jupyter.copies.conftest import with_kernels
 from tests.jupyter.workspace.conftest import run
 
 ORDERS = """
@@ -23,9 +24,9 @@ POLARS = (
 
 def changes(jupyter, setup, code, told=True):
     run(jupyter, setup)
-    survey = jupyter._run(lambda session: survey_variables(session.call, code if told else ""))
+    survey = with_kernels(jupyter, lambda session: survey_variables(session.call, code if told else ""))
     run(jupyter, code)
-    found, unknown = jupyter._run(lambda session: compare_variables(session.call, survey))
+    found, unknown = with_kernels(jupyter, lambda session: compare_variables(session.call, survey))
     return ["!" * change.loses_data + str(change) for change in found] + unknown
 
 

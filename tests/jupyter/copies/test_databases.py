@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from langcode.jupyter import Jupyter
+from tests.jupyter.copies.conftest import with_kernels
 from tests.jupyter.workspace.conftest import run
 from tests.support.processes import KERNEL_ENV
 
@@ -82,7 +83,7 @@ def test_a_database_goes_back_and_forward_through_its_connection(shop, copier, k
     run(shop, f"{DOUBLE} sql('create table extra (n int)');")
     after = copier.take(shop, files=True)
     paths = (str(folder_of(shop) / "shop.db"),) if kind in IN_A_FILE else ()
-    assert shop._run(before.let_go).databases == paths
+    assert with_kernels(shop, before.let_go).databases == paths
     assert copier.report(shop, before).complete
     assert run(shop, f"sql('create table extra (n int)'); {READ}, id(db) == same") == "(100, True)"
     assert copier.report(shop, after).complete

@@ -5,6 +5,7 @@ import pytest
 from langcode.errors import CheckpointError
 from langcode.jupyter import Jupyter
 from langcode.jupyter.session._cell import Cell
+from tests.jupyter.copies.conftest import with_kernels
 from tests.jupyter.remote.conftest import api
 from tests.jupyter.workspace.conftest import run
 
@@ -23,7 +24,7 @@ def clients(server):
 def run_silently(jupyter, code):
     """As a front end's variable inspector does."""
     cell = Cell(code, jupyter._session.settings.limits, timeout=60, expression="1")
-    jupyter._run(lambda session: cell.run(session.kernel))
+    with_kernels(jupyter, lambda session: cell.run(session.current))
     assert cell.reply["status"] == "ok"
 
 
@@ -43,7 +44,7 @@ def test_a_restore_is_refused_after_someone_elses_cell(clients, copier, act):
     run(agent, "rows.append(1); log = open('agent.log', 'w')")
     act(person)
     with pytest.raises(CheckpointError, match="someone else has run a cell"):
-        agent._run(copy.let_go)
+        with_kernels(agent, copy.let_go)
     assert run(person, "rows, log.closed") == "([0, 1, 2], False)"
 
 
@@ -54,7 +55,9 @@ def test_a_cell_between_the_steps_of_a_restore_is_kept(clients, copier):
 
     async def deliver_late(requests, needed):
         await deliver(requests, needed)
-        await Cell("theirs = 1", person._session.settings.limits, timeout=60).run(person._session.kernel)
+        await Cell("theirs = 1", person._session.settings.limits, timeout=60).run(
+            person._session.kernels.current
+        )
 
     copy._deliver = deliver_late
     with pytest.raises(CheckpointError, match="someone else has run a cell"):

@@ -9,6 +9,7 @@ import tempfile
 
 import pytest
 
+from tests.jupyter.copies.conftest import with_kernels
 from tests.jupyter.workspace.conftest import run
 
 SETUP = """
@@ -30,8 +31,8 @@ shop, box = Shop(), {'deep': [types.SimpleNamespace(send=live.send)]}
 
 
 def named(jupyter, code):
-    return jupyter._run(
-        lambda session: session.call("jupyter.kernel.databases.servers:named", {"code": code})
+    return with_kernels(
+        jupyter, lambda session: session.call("jupyter.kernel.databases.servers:named", {"code": code})
     )
 
 

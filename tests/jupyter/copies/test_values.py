@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.jupyter.copies.conftest import with_kernels
 from tests.jupyter.workspace.conftest import run
 
 KEPT = {
@@ -287,5 +288,5 @@ def test_the_kernel_lets_go_of_uncopied_values_with_their_copy(jupyter, copier):
     run(jupyter, "log[0].write('text'); del log")
     assert jupyter.files.read("held.log") == b""
     copier.release(copy)
-    jupyter._run(copier.copies.release_values)
+    with_kernels(jupyter, copier.copies.release_values)
     assert jupyter.files.read("held.log") == b"text"

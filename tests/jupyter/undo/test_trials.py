@@ -31,6 +31,7 @@ def test_a_tool_that_may_write_is_refused_unless_forced(both_ways):
     both_ways.expose(lambda: 3, "stock", read_only=True)
     refused = both_ways.preview("stock(); pay()")
     assert (refused.result.exception.name, refused.report.complete, paid) == ("PermissionError", True, [])
+    assert (refused.refused, both_ways.preview("print('Force it')").refused) == (True, False)
     forced = both_ways.preview("pay()", force=True)
     assert (forced.report.complete, "pay()" in str(forced.report), paid) == (False, True, [1])
     run(both_ways, "pay()")
@@ -42,7 +43,7 @@ def test_a_new_connection_is_refused_unless_forced(both_ways, server, files):
     connect = f"import socket; socket.create_connection({server.getsockname()}).close()"
     refused = both_ways.preview(connect, files=files)
     assert (refused.result.exception.name, refused.report.complete) == ("PermissionError", True)
-    assert ("Force it" in refused.result.text, was_reached(server)) == (True, False)
+    assert (refused.refused, "Force it" in refused.result.text, was_reached(server)) == (True, True, False)
     forced = both_ways.preview(connect, files=files, force=True)
     assert (forced.report.complete, "127.0.0.1" in str(forced.report), was_reached(server)) == (
         False,

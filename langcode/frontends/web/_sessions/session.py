@@ -14,7 +14,6 @@ from langcode._durations import Duration
 from langcode._log import log
 from langcode.agent import CodeAgent, History, RunFinished
 from langcode.errors import CellTimeoutError, CheckpointError, LangcodeError
-from langcode.frontends._undo import tells_of_refusal
 from langcode.frontends.web import _events as events
 from langcode.frontends.web._limits import WebLimits
 from langcode.frontends.web._options import Settings
@@ -93,15 +92,13 @@ class ServedSession:
             try:
                 self.preview = preview = await self.jupyter.preview(code, timeout, force=force)
             except CheckpointError as error:
-                message = str(error)
                 return events.Failed(
-                    error=type(error).__name__, message=message, refused=tells_of_refusal(message)
+                    error=type(error).__name__, message=str(error), refused=bool(error.hazards)
                 )
             for event in preview.result.events:
                 self.log.append(event)
-            refused = not force and tells_of_refusal(preview.result.text)
             return events.CellFinished.of(
-                preview.result, preview.changes, report=vars(preview.report), refused=refused
+                preview.result, preview.changes, report=vars(preview.report), refused=preview.refused
             )
 
         return self._begin(events.PreviewStarted(code=code, force=force), work)

@@ -4,6 +4,6 @@ The kernel does all the pickling and unpickling (`kernel/copying/`). The host on
 """
 
 from langcode.jupyter.checkpoints.copied._copies import Copies, Copy, OpenFiles
-from langcode.jupyter.checkpoints.copied._saving import load, save
+from langcode.jupyter.checkpoints.copied._saving import left_out_of, load, save
 
-__all__ = ["Copies", "Copy", "OpenFiles", "load", "save"]
+__all__ = ["Copies", "Copy", "OpenFiles", "left_out_of", "load", "save"]

@@ -154,6 +154,12 @@ def _checksum(file: Any, size: int, checksum: int) -> int:
     return checksum
 
 
+def left_out_of(path: str | os.PathLike[str]) -> dict[str, str]:
+    """The variables that `save` could not put in a file, with the reasons. Raises `DataError`."""
+    with _reading(path := _checked(path)), open(path, "rb") as file:
+        return _read_manifest(file)[0].uncopied
+
+
 def _read_manifest(file: BinaryIO) -> tuple[Manifest, int]:
     """The manifest, and the checksum of the data."""
     if file.read(len(_HEADER)) != _HEADER:

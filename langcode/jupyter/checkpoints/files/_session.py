@@ -226,12 +226,9 @@ class SessionFiles:
             yield
 
     async def refuse_connections(self, refuses: bool) -> bool:
-        """Says whether the supervisor can do that for this session."""
+        """For a session that `is_watched`. Returns whether one has been refused since the last call."""
         journal = self._shared.journal
-        if not isinstance(journal, WatchedJournal) or (refuses and not journal.marks):
-            return False
-        await journal.ask(self._session, "refuse_connections", refuses=refuses)
-        return True
+        return bool(journal and await journal.ask(self._session, "refuse_connections", refuses=refuses))
 
     # Marks
 

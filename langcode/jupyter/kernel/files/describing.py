@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .journal import Journal, Mark
 from .planning import Plan
-from .store import Entry, read_at
+from .store import Entry, Source, read_at
 
 MAX_CHANGES = 10_000
 _DIFFS = 50
@@ -55,22 +55,24 @@ def describe(journal: Journal, mark: Mark, plan: Plan) -> list[list[str]]:
 
 def _earlier(journal: Journal, entry: Entry, with_lines: bool) -> _Version:
     is_text = with_lines and stat.S_ISREG(entry.mode) and entry.content is not None
-    lines = _lines(journal, journal.store.path_of(entry), None) if is_text else None
+    lines = _lines(journal.store.content_of(entry)) if is_text else None
     return _Version(entry.mode, entry.size, entry.content or "", lines)
 
 
 def _present(journal: Journal, path: str, status: os.stat_result, with_lines: bool) -> _Version:
     place = journal.tree.reach(path)
-    lines = _lines(journal, place, status) if with_lines and stat.S_ISREG(status.st_mode) else None
+    lines = (
+        _lines(journal.store.reading(place, status)) if with_lines and stat.S_ISREG(status.st_mode) else None
+    )
     return _Version(
         status.st_mode, status.st_size, os.readlink(place) if stat.S_ISLNK(status.st_mode) else "", lines
     )
 
 
-def _lines(journal: Journal, place: str, status: os.stat_result | None) -> list[str] | None:
+def _lines(content: contextlib.AbstractContextManager[Source]) -> list[str] | None:
     """None for anything but short text."""
-    with contextlib.suppress(OSError, UnicodeDecodeError), journal.store.reading(place, status) as descriptor:
-        data = read_at(descriptor, 0, _DIFF_BYTES + 1)
+    with contextlib.suppress(OSError, UnicodeDecodeError), content as source:
+        data = read_at(source, 0, _DIFF_BYTES + 1)
         if len(data) <= _DIFF_BYTES and b"\0" not in data:
             return data.decode().splitlines()
     return None

@@ -14,7 +14,11 @@ import re
 import stat
 import sys
 import threading
+from pathlib import PurePath
+from types import CodeType, FunctionType
 from typing import Any, Protocol
+
+from .tree import is_within
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # For each event, the places of its paths, and of the descriptors that they are relative to.
@@ -48,7 +52,9 @@ _AUDITED_PACKAGES = """
     zmq tornado psutil debugpy orjson msgpack rpds pywin32_system32 win32
 """
 """Their compiled code writes files only through Python's `open`."""
-_WORD = re.compile(r"""(?<=")[^"\n]+(?=")|(?<=')[^'\n]+(?=')|[^\s"'<>|;&=,()]+""")
+_WORD = re.compile(r"""[^\s"'<>|;&=,()]+""")
+_QUOTED = re.compile(r"""(?<=["'])[^"'\n]+(?=["'])""")
+_MAX_NAMED = 300
 
 REFUSED_CONNECTION = (
     "A preview or a dry run cannot take back what is sent over a connection. Force it to allow that"
@@ -68,7 +74,7 @@ class Listener(Protocol):
 
 listeners: dict[str, Listener] = {}
 _state = threading.local()
-_settings = {"is_installed": False, "refuses": False}
+_settings = {"is_installed": False, "refuses": False, "has_refused": False}
 
 
 def install() -> None:
@@ -82,9 +88,12 @@ def _before_cell(info: Any) -> None:
     _tell_all("cell", (info.raw_cell,))
 
 
-def refuse_connections(namespace: object, refuses: bool) -> None:
+def refuse_connections(namespace: object, refuses: bool) -> bool:
+    """Returns whether one has been refused since the last call."""
     install()
-    _settings["refuses"] = refuses
+    has_refused = _settings["has_refused"]
+    _settings.update(refuses=refuses, has_refused=False)
+    return has_refused
 
 
 def _hear(event: str, arguments: tuple[Any, ...]) -> None:
@@ -93,6 +102,7 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "socket.connect" and "socketpair" in sys._getframe(1).f_code.co_name:
         return  # Windows makes a pair of sockets by connecting one to the other.
     if event == "socket.connect" and _settings["refuses"] and _address(arguments[1]):
+        _settings["has_refused"] = True
         raise PermissionError(errno.EPERM, REFUSED_CONNECTION)
     if listeners and not _is_for_the_host():
         _tell_all(event, arguments)
@@ -180,14 +190,35 @@ def _path_of(descriptor: int) -> str:
 
 
 def paths_in(text: str, folder: str) -> list[str]:
-    """The real paths that the words and strings of some code or a command would be, from a folder."""
-    words = [word for word in dict.fromkeys(_WORD.findall(text)) if len(word) < 1024 and "\0" not in word]
-    likely = [word for word in words if re.search(r"[/\\]|\w\.\w", word)][:200]
+    """The real paths that some code or a command may name, from a folder.
+
+    For code these are also the strings that its variables hold, and those of the cells' functions that it calls.
+    """
+    words = [word for word in _WORD.findall(text) if re.search(r"[/\\]|\w\.\w", word)]
     paths = []
-    for word in likely:
+    for word in list(dict.fromkeys([*words, *_strings_reached(text)]))[:_MAX_NAMED]:
         with contextlib.suppress(OSError, ValueError):
-            paths.append(os.path.realpath(os.path.join(folder, os.path.expanduser(word))))
-    return paths
+            if word and len(word) < 1024:
+                paths.append(os.path.realpath(os.path.join(folder, os.path.expanduser(word))))
+    return [path for path in paths if not is_within(os.path.realpath(folder), path)]
+
+
+def _strings_reached(code: str) -> list[str]:
+    namespace, strings = sys.modules["IPython"].get_ipython().user_ns, _QUOTED.findall(code)
+    seen = set(re.findall(r"\w+", code))
+    pending = [namespace.get(name) for name in seen]
+    while pending and len(strings) < _MAX_NAMED:
+        value = pending.pop()
+        if type(value) is str or issubclass(type(value), PurePath):
+            strings.append(str(value))
+        elif type(value) is FunctionType and value.__globals__ is namespace:
+            pending.append(value.__code__)
+        elif type(value) is CodeType:
+            pending += [*value.co_consts, *(namespace.get(name) for name in set(value.co_names) - seen)]
+            seen.update(value.co_names)
+        elif type(value) in (list, tuple):
+            pending += [each for each in value[:_MAX_NAMED] if type(each) not in (list, tuple)]
+    return strings
 
 
 def has_silent_writers() -> bool:

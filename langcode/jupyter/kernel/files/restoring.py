@@ -204,7 +204,7 @@ class Restore:
         if stat.S_ISLNK(entry.mode):
             os.symlink(entry.content or "", place)
         else:
-            with self._store.reading(self._store.path_of(entry)) as source:
+            with self._store.content_of(entry) as source:
                 copy_to_new(source, place)
         self.kept[path] = place
 
@@ -285,7 +285,7 @@ class Restore:
                 self._replace(path, status, wanted)
 
     def _rewrite(self, path: str, status: os.stat_result, wanted: Entry) -> None:
-        if self._store.is_link(wanted):
+        if self._store.link_of(wanted):
             raise OSError(errno.EBUSY, OUTSIDE)
         self._store.before_writing(status)
         self._allow_writing(path, status)
@@ -294,7 +294,7 @@ class Restore:
             if sys.platform == "linux" and wanted.size > status.st_size:
                 _reserve(target, status.st_size, wanted.size)
             header = read_at(target, 0, 100)
-            with self._store.reading(self._store.path_of(wanted)) as source:
+            with self._store.content_of(wanted) as source:
                 copy_content(source, target, self._journal.show_life)
             if path in self._in_use:
                 _advance_change_counter(target, header)
@@ -324,8 +324,7 @@ class Restore:
                 os.unlink(draft)
 
     def _bring_content(self, wanted: Entry, draft: str) -> None:
-        stored = self._store.path_of(wanted)
-        if self._store.is_link(wanted):
+        if (stored := self._store.link_of(wanted)) is not None:
             status = os.lstat(stored)
             is_altered = (status.st_size, status.st_mtime_ns) != (wanted.size, wanted.modified)
             if is_altered and status.st_nlink > 1:
@@ -334,7 +333,7 @@ class Restore:
                 with contextlib.suppress(OSError):
                     os.link(stored, draft, follow_symlinks=False)
                     return
-        with self._store.reading(stored) as source:
+        with self._store.content_of(wanted) as source:
             copy_to_new(source, draft)
 
     def _finish(self, path: str, wanted: Entry | None) -> None:

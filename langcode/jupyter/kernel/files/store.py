@@ -1,11 +1,13 @@
 """Earlier versions of files.
 
 A file that is about to be removed, moved or given another mode is kept as a hard link, which costs no space and
-lets the very same file come back. One that is about to be written is copied.
+lets the very same file come back. One that is about to be written is copied: a small one into its entry, which
+is several times quicker than making a file.
 """
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import errno
 import os
@@ -13,14 +15,19 @@ import stat
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Union
 
 from .tree import Tree, is_folder, reason_for
 
 _BLOCK_BYTES = 1 << 20
+_SMALL_BYTES, _ALL_SMALL_BYTES = 4 << 10, 16 << 20
+_INLINE = "="
 _SETTLED_SECONDS = 2.1
 """Some file systems stamp files in steps of two seconds."""
 _SAFELY = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+
+Source = Union[int, bytes]
+"""A file's content, or a descriptor to read it from."""
 
 
 class Entry(NamedTuple):
@@ -36,7 +43,7 @@ class Entry(NamedTuple):
     changed: int
     """Its time of change, or 0 if that is too recent to prove later that nothing has happened."""
     content: str | None = None
-    """The name of its content in the store, or a link's target."""
+    """A link's target. For a file, the name of its content in the store, or "=" and the content in base64."""
     attributes: dict[str, str] | None = None
     refusal: str | None = None
     """Why its content could not be kept."""
@@ -55,7 +62,7 @@ class Store:
         self.open_here: dict[tuple[int, int], int] = {}
         self._copies: dict[str, int] = {}  # name: size
         self._links: dict[tuple[int, int], str] = {}  # inode: name
-        self._bytes = 0
+        self._bytes = self._inline_bytes = 0
         os.makedirs(folder, mode=0o700, exist_ok=True)
 
     def adopt(self, entry: Entry | None) -> None:
@@ -68,18 +75,29 @@ class Store:
         ):
             return
         with contextlib.suppress(OSError):
-            status = os.lstat(self.path_of(entry))
-            if status.st_ino == entry.inode:
+            status = None if entry.content[0] == _INLINE else os.lstat(self._path_of(entry))
+            if status is not None and status.st_ino == entry.inode:
                 self._links[inode_of(status)] = entry.content
             else:
-                self._count(entry.content, status.st_size)
+                self._count(entry.content, entry.size)
 
-    def path_of(self, entry: Entry) -> str:
+    def _path_of(self, entry: Entry) -> str:
         return os.path.join(self.folder, os.path.basename(entry.content or ""))
 
-    def is_link(self, entry: Entry) -> bool:
-        """Whether the content is the file itself, and not a copy."""
-        return self._links.get(inode_of(os.lstat(self.path_of(entry)))) == entry.content
+    def link_of(self, entry: Entry) -> str | None:
+        """Where a file's content is, if that is the file itself and not a copy."""
+        if entry.content is None or entry.content in self._copies:
+            return None
+        place = self._path_of(entry)
+        return place if self._links.get(inode_of(os.lstat(place))) == entry.content else None
+
+    @contextlib.contextmanager
+    def content_of(self, entry: Entry) -> Iterator[Source]:
+        if entry.content is not None and entry.content[0] == _INLINE:
+            yield base64.b64decode(entry.content[1:])
+        else:
+            with self.reading(self._path_of(entry)) as descriptor:
+                yield descriptor
 
     def keep(self, path: str, status: os.stat_result, *, by_copy: bool) -> Entry:
         """Keep what is at a path. A failure is the entry's `refusal`."""
@@ -89,7 +107,9 @@ class Store:
             place = self._tree.reach(path)
             attributes = attributes_of(place)
             if stat.S_ISREG(mode):
-                content = (None if by_copy else self._link(place, status)) or self._copy(place, status)
+                content = (None if by_copy else self._link(place, status)) or self._copy(
+                    place, status, may_inline=True
+                )
             elif stat.S_ISLNK(mode):
                 content = os.readlink(place)
             elif not (is_folder(status) or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
@@ -118,19 +138,24 @@ class Store:
             self._links[inode_of(status)] = name
         return self._links[inode_of(status)]
 
-    def _copy(self, place: str, status: os.stat_result) -> str:
+    def _copy(self, place: str, status: os.stat_result, *, may_inline: bool = False) -> str:
         if self._bytes + status.st_size > self.max_bytes:
             limit = f"{self.max_bytes:,} bytes (FileTracking.max_bytes)"
             raise OSError(errno.EDQUOT, f"the earlier versions of files would take more than {limit}")
-        name = os.urandom(8).hex()
         with self.reading(place, status) as source:
-            copy_to_new(source, os.path.join(self.folder, name))
+            is_small = may_inline and status.st_size <= _SMALL_BYTES and self._inline_bytes < _ALL_SMALL_BYTES
+            if is_small and len(data := read_at(source, 0, _SMALL_BYTES + 1)) <= _SMALL_BYTES:
+                name = _INLINE + base64.b64encode(data).decode()
+            else:
+                copy_to_new(source, os.path.join(self.folder, name := os.urandom(8).hex()))
         self._count(name, status.st_size)
         return name
 
     def _count(self, name: str, size: int) -> None:
-        self._copies[name] = size
-        self._bytes += size
+        if name not in self._copies:
+            self._copies[name] = size
+            self._bytes += size
+            self._inline_bytes += size if name[0] == _INLINE else 0
 
     def before_writing(self, status: os.stat_result) -> None:
         """A file is about to be written, so a link to it must become a copy. Raises `OSError` if it cannot."""
@@ -181,7 +206,7 @@ class Store:
             return True
         if entry.content is None:
             return False
-        with self.reading(self._tree.reach(path), status) as new, self.reading(self.path_of(entry)) as old:
+        with self.reading(self._tree.reach(path), status) as new, self.content_of(entry) as old:
             offsets = range(0, entry.size, _BLOCK_BYTES)
             return all(read_at(new, offset) == read_at(old, offset) for offset in offsets)
 
@@ -208,8 +233,10 @@ class Store:
 
     def keep_only(self, needed: Collection[str | None]) -> None:
         """Delete all other contents."""
-        unneeded = [name for name in self._copies if name not in needed]
-        self._bytes -= sum(map(self._copies.pop, unneeded))
+        copies, self._copies, self._bytes, self._inline_bytes = self._copies, {}, 0, 0
+        for name in copies.keys() & needed:
+            self._count(name, copies[name])
+        unneeded = [name for name in copies.keys() - self._copies.keys() if name[0] != _INLINE]
         unneeded += [self._links.pop(key) for key, name in list(self._links.items()) if name not in needed]
         for name in unneeded:
             with contextlib.suppress(OSError):
@@ -238,19 +265,21 @@ def open_file(place: str, flags: int) -> int:
     return descriptor
 
 
-def read_at(descriptor: int, offset: int, size: int = _BLOCK_BYTES) -> bytes:
+def read_at(source: Source, offset: int, size: int = _BLOCK_BYTES) -> bytes:
+    if isinstance(source, bytes):
+        return source[offset : offset + size]
     if sys.platform == "win32":
-        os.lseek(descriptor, offset, os.SEEK_SET)
-        return os.read(descriptor, size)
-    return os.pread(descriptor, size, offset)
+        os.lseek(source, offset, os.SEEK_SET)
+        return os.read(source, size)
+    return os.pread(source, size, offset)
 
 
-def copy_to_new(source: int, place: str) -> None:
+def copy_to_new(source: Source, place: str) -> None:
     """Make a file with a descriptor's content. A failure leaves none."""
     target = open_file(place, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
     try:
         try:
-            if not _clone(source, target):
+            if isinstance(source, bytes) or not _clone(source, target):
                 copy_content(source, target)
         finally:
             os.close(target)
@@ -270,9 +299,9 @@ def _clone(source: int, target: int) -> bool:
     return False
 
 
-def copy_content(source: int, target: int, after_block: Callable[[], object] = lambda: None) -> None:
+def copy_content(source: Source, target: int, after_block: Callable[[], object] = lambda: None) -> None:
     """Write a file's content over another's. Only as much is read as it had at the start, since it may be growing."""
-    size, offset = os.fstat(source).st_size, 0
+    size, offset = len(source) if isinstance(source, bytes) else os.fstat(source).st_size, 0
     os.lseek(target, 0, os.SEEK_SET)
     while offset < size and (block := read_at(source, offset, min(size - offset, _BLOCK_BYTES))):
         offset += os.write(target, block)

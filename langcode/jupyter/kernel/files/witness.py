@@ -35,6 +35,7 @@ class _Witness:
 
     def begin(self, is_scanned: bool) -> None:
         self._is_scanned, self._told = is_scanned, set[str]()
+        self.cells: list[str] = []
         self.is_cut_short = False
         """Whether a line could not be written, as on a full disk."""
         self._store = Store(self._contents, self._tree, self._max_bytes)
@@ -84,14 +85,15 @@ class _Witness:
         self._say("original", path, status and self._store.keep(path, status, by_copy=True))
 
     def on_cell(self, code: str) -> None:
-        self._name(code)
+        self.cells.append(code)
+        self.name(code)
 
     def on_program(self, command: str) -> None:
         self.has_run_programs = True
         self._say("program")
-        self._name(command)
+        self.name(command)
 
-    def _name(self, text: str) -> None:
+    def name(self, text: str) -> None:
         """What code names, it may write without an event."""
         for path in hearing.paths_in(text, os.getcwd()):
             with contextlib.suppress(OSError):
@@ -121,6 +123,9 @@ def begin(namespace: object, folder: str, is_scanned: bool) -> None:
 def end(namespace: object) -> dict[str, Any]:
     """Stop. Says which inodes are `open`, whether there are `silent_writers`, and whether all was `told`."""
     witness = hearing.listeners.pop("journal", None)
+    if isinstance(witness, _Witness):
+        with contextlib.suppress(OSError):  # Their variables may hold other paths by now.
+            witness.name("\n".join(witness.cells))
     has_run_programs = any(each.has_run_programs for each in _witnesses.values())
     return {
         "open": list(hearing.writable_inodes()),

@@ -47,7 +47,8 @@ class Keeper(threading.Thread):
         self._names: dict[int, str] = {}
         self._watchers: dict[str, Watcher] = {}
         self._by_tag: dict[int | None, Watcher] = {}
-        self._refusing: set[Watcher] = set()
+        self._refusing: dict[Watcher, bool] = {}
+        """Those that refuse connections, and whether they have."""
         self._paused: set[Watcher] = set()
         self._own_sockets: set[str] = set()
 
@@ -155,6 +156,7 @@ class Keeper(threading.Thread):
         if watcher not in self._refusing:
             watcher.remark(hearing.describe_connection(address))
             return 0
+        self._refusing[watcher] = True
         note = f"A connection to {address} was refused. {hearing.REFUSED_CONNECTION}."
         self._link.send({"note": note, "folder": watcher.journal.folder})
         return errno.EPERM
@@ -215,8 +217,12 @@ class Keeper(threading.Thread):
         watcher.add_kernel(tag, pid, is_new)
         self._by_tag = {tag: each for each in self._watchers.values() for tag in each.tags}
 
-    def _on_refuse_connections(self, watcher: Watcher, refuses: bool) -> None:
-        (self._refusing.add if refuses else self._refusing.discard)(watcher)
+    def _on_refuse_connections(self, watcher: Watcher, refuses: bool) -> bool:
+        """Returns whether one has been refused since the last call."""
+        has_refused = self._refusing.pop(watcher, False)
+        if refuses:
+            self._refusing[watcher] = False
+        return has_refused
 
     def _on_pause(self, watcher: Watcher, is_paused: bool) -> None:
         """While it is paused, what the kernel itself writes is for the host, as in `files.write`."""
@@ -225,7 +231,7 @@ class Keeper(threading.Thread):
     def _on_close(self, watcher: Watcher) -> None:
         del self._watchers[watcher.journal.folder]
         self._by_tag = {tag: each for tag, each in self._by_tag.items() if each is not watcher}
-        self._refusing.discard(watcher)
+        self._refusing.pop(watcher, None)
         try:
             abandoned.undo_provisional(watcher)
         finally:

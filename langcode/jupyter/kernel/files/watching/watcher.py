@@ -416,7 +416,7 @@ class Watcher(Tracker):
             is_worth_it
             and entry.content
             and entry.changed == status.st_ctime_ns
-            and not journal.store.is_link(entry)
+            and not journal.store.link_of(entry)
         ):
             if path not in journal.present and len(journal.present) == _LARGE_FILES:
                 journal.note("present", next(iter(journal.present)), None, None)
