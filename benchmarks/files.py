@@ -1,12 +1,11 @@
-"""Tracked files, previews and `map`, each as a ratio to a baseline in the same run.
+"""Undoing files, previews and `map`, each as a ratio to a baseline in the same run.
 
-python benchmarks/files.py [--files 10000] [--mebibytes 1024]
+python benchmarks/files.py [--files 100000] [--mebibytes 2048]
 """
 
 import argparse
 import os
 import statistics
-import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -15,100 +14,148 @@ from baseline import Baseline
 
 from langcode.jupyter import Jupyter
 
-
-def seconds(work, runs=15, before=lambda: None):
-    samples = []
-    for _ in range(runs):
-        before()
-        start = time.perf_counter()
-        work()
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples)
+WRITE_ONE = "_ = open('small.txt', 'w').write('x')"
+WRITE_MANY = "for n in range(1000):\n    with open(f'{batch}/{n}.txt', 'w') as file: file.write('x' * 100)"
+READ_MANY = "for n in range(1000):\n    with open(f'{batch}/{n}.txt') as file: file.read()"
+NEW_BATCH = "import os, tempfile; batch = os.path.basename(tempfile.mkdtemp(dir='.'))"
 
 
-def report(name, ours, baseline, target):
-    print(
-        f"{name}: {ours * 1000:,.1f} ms against {baseline * 1000:,.1f} ms, {ours / baseline:.3g} times ({target})"
+def timed(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def compare(name, ours, baseline, runs=15):
+    """Each of the two returns the seconds of one run. They take turns."""
+    pairs = [(ours(), baseline()) for _ in range(runs)]
+    report(name, *map(statistics.median, zip(*pairs, strict=True)))
+
+
+def report(name, ours, baseline):
+    print(f"{name}: {ours * 1000:,.1f} ms against {baseline * 1000:,.1f} ms, {ours / baseline:.3g} times")
+
+
+def large_folder(scratch, files, size):
+    large, empty = Path(scratch, "large"), Path(scratch, "empty")
+    empty.mkdir()
+    for number in range(files):
+        (large / f"part-{number % 100}").mkdir(parents=True, exist_ok=True)
+        (large / f"part-{number % 100}" / f"{number}.bin").write_bytes(os.urandom(size // files))
+    os.sync()
+
+    def first_preview(folder):
+        with Jupyter.local(cwd=folder) as jupyter:
+            return timed(lambda: jupyter.preview(WRITE_ONE))
+
+    first_preview(empty)
+    compare(
+        "A first preview, against an empty folder", lambda: first_preview(large), lambda: first_preview(empty)
     )
 
-
-def space(folder):
-    return sum(path.stat().st_blocks * 512 for path in Path(folder).rglob("*"))
-
-
-def tracked_files(folder, files, size):
-    project, store = Path(folder, "project"), Path(folder, "store")
-    for number in range(files):
-        (project / f"part-{number % 100}").mkdir(parents=True, exist_ok=True)
-        (project / f"part-{number % 100}" / f"{number}.bin").write_bytes(os.urandom(size // files))
-
-    def git(*words):
-        options = ("-c", "core.compression=0", "-c", "gc.auto=0", "-c", "user.name=-", "-c", "user.email=-")
-        subprocess.run(["git", *options, *words], cwd=project, check=True, capture_output=True)
-
-    for words in (["init"], ["add", "."], ["commit", "-m", "Start"]):
-        git(*words)
-    store.mkdir()
-    with Jupyter.local(cwd=project, track_files=True) as jupyter:
-        tempfile.tempdir, usual = str(store), tempfile.tempdir
+    def checkpoint(jupyter):
         start = time.perf_counter()
-        first = jupyter.checkpoint()
-        print(f"The first checkpoint: {time.perf_counter() - start:.1f} s")
-        tempfile.tempdir = usual
-        os.sync()
-        status, one = seconds(lambda: git("status")), space(store)
-        report("A later checkpoint, against git status", seconds(jupyter.checkpoint), status, "at most 2")
+        point = jupyter.checkpoint()
+        elapsed = time.perf_counter() - start
+        point.close()
+        time.sleep(0.02)
+        return elapsed
 
-        def change():
-            jupyter.run_cell("import time; open('small.txt', 'w').write(str(time.time()))")
+    def restore(jupyter):
+        with jupyter.checkpoint() as point:
+            jupyter.run_cell(WRITE_ONE)
+            return timed(lambda: jupyter.restore(point))
 
-        report(
-            "A restore, against git status",
-            seconds(lambda: jupyter.restore(first), 15, change),
-            status,
-            "at most 6",
+    with (
+        Jupyter.local(cwd=large, track_files=True) as big,
+        Jupyter.local(cwd=empty, track_files=True) as small,
+    ):
+        for name, work in (("checkpoint", checkpoint), ("restore", restore)):
+            compare(
+                f"A later {name}, against an empty folder", lambda w=work: w(big), lambda w=work: w(small), 41
+            )
+
+
+def cells(scratch):
+    def cost(jupyter, code, *, setup, covered):
+        jupyter.run_cell(setup)
+        point = jupyter.checkpoint(files=True) if covered else None
+        jupyter.run_cell("None")  # A fork makes the next cell copy the pages that it writes.
+        elapsed = timed(lambda: jupyter.run_cell(code))
+        if point is not None:
+            point.close()
+        time.sleep(0.1)
+        return elapsed
+
+    written = f"{NEW_BATCH}\n{WRITE_MANY}"
+    with (
+        Jupyter.local(cwd=tempfile.mkdtemp(dir=scratch)) as ours,
+        Jupyter.local(cwd=tempfile.mkdtemp(dir=scratch)) as plain,
+    ):
+        for name, code, setup in (
+            ("writes 1,000 new files", WRITE_MANY, NEW_BATCH),
+            ("overwrites 1,000 files", WRITE_MANY, written),
+            ("reads 1,000 files", READ_MANY, written),
+        ):
+            compare(
+                f"A cell that {name} under a checkpoint, against none",
+                lambda code=code, setup=setup: cost(ours, code, setup=setup, covered=True),
+                lambda code=code, setup=setup: cost(plain, code, setup=setup, covered=False),
+            )
+        stock = Baseline()
+        stock.run(f"import os; os.chdir({tempfile.mkdtemp(dir=scratch)!r})")
+        clocked = f"{NEW_BATCH}; import time; start = time.perf_counter()\n{WRITE_MANY}"
+        clocked += "\nspent = time.perf_counter() - start"
+        note = Path(scratch, "spent")
+        clocked += f"\nwith open({str(note)!r}, 'w') as file: file.write(str(spent))"
+        compare(
+            "Writing 1,000 files in a session that never covers files, against a stock kernel",
+            lambda: (plain.run_cell(clocked), float(note.read_text()))[1],
+            lambda: (stock.run(clocked), float(note.read_text()))[1],
         )
-        points = [change() or jupyter.checkpoint() for _ in range(100)]
-        print(f"{len(points)} checkpoints take {space(store) / one:.4f} times the space of one (under 1.1)")
+        stock.close()
 
 
-def stock(*cells):
+def stock_start(*codes):
     """The time to the last cell's result."""
     start = time.perf_counter()
     kernel = Baseline()
-    for cell in cells:
-        kernel.run(cell)
+    for code in codes:
+        kernel.run(code)
     elapsed = time.perf_counter() - start
     kernel.close()
     return elapsed
 
 
-def previews(folder, size):
-    work, data = Path(folder, "small"), Path(folder, "frame.pickle")
+def previews(scratch, size):
+    work, data = Path(scratch, "small"), Path(scratch, "frame.pickle")
     work.mkdir()
-    load, cell = (
-        f"import pandas; frame = pandas.read_pickle({str(data)!r})",
-        "mean = frame.iloc[:1000, 0].mean()",
-    )
-    with Jupyter.local(cwd=work, track_files=False) as jupyter:
+    load = f"import pandas; frame = pandas.read_pickle({str(data)!r})"
+    cell = "mean = frame.iloc[:1000, 0].mean()"
+    with Jupyter.local(cwd=work) as jupyter:
         jupyter.run_cell(
             f"import numpy, pandas; frame = pandas.DataFrame(numpy.random.rand({size // 64}, 8))"
         )
         jupyter.run_cell(f"frame.to_pickle({str(data)!r})")
-        start = statistics.median(stock("1") for _ in range(5))
         for name, code in (("beside", "total = 1 + 1"), ("that reads", cell)):
-            taken = seconds(lambda code=code: jupyter.preview(code).discard(), 7)
-            report(f"A preview of a cell {name} the frame, against a stock start", taken, start, "under 0.25")
-        each = statistics.median(stock(load, cell) for _ in range(3))
-        taken = seconds(lambda: jupyter.map([cell] * 100, progress=False), 1)
-        report("map of 100 cells, against 100 stock kernels", taken, 100 * each, "at most 0.05")
+            compare(
+                f"A preview of a cell {name} a 1 GiB frame, against a stock start",
+                lambda code=code: timed(lambda: jupyter.preview(code).discard()),
+                lambda: stock_start("1"),
+                5,
+            )
+        each = statistics.median(stock_start(load, cell) for _ in range(3))
+        taken = timed(lambda: jupyter.map([cell] * 100, progress=False))
+        report("map of 100 cells, against 100 stock kernels", taken, 100 * each)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--files", type=int, default=10_000)
-    parser.add_argument("--mebibytes", type=int, default=1024)
+    parser.add_argument("--files", type=int, default=100_000)
+    parser.add_argument("--mebibytes", type=int, default=2048)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        tracked_files(scratch, options.files, options.mebibytes << 20)
-        previews(scratch, options.mebibytes << 20)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_STATE_HOME"] = os.path.join(folder, "state")
+        cells(folder)
+        large_folder(folder, options.files, options.mebibytes << 20)
+        previews(folder, 1 << 30)

@@ -39,13 +39,15 @@ class Exclusions:
         self._is_chosen_path = _matcher(
             [each.strip("/") for each in exclude if "/" in each and each[:3] != "**/"]
         )
+        self._has_paths = any("/" in each for each in exclude)
         self._markers = dict.fromkeys(_ENVIRONMENT_MARKERS if default_excludes else (), ENVIRONMENT)
         self._markers.update({each[3:]: CHOSEN for each in exclude if each[:3] == "**/"})
         self._folders: dict[str, tuple[str, str] | None] = {}
 
     def find(self, path: str) -> tuple[str, str] | None:
         """For a path that is left out: of which kind it is, and the outermost path that is left out with it."""
-        folder, name = os.path.split(path)
+        folder, _, name = path.rpartition(os.sep)
+        folder = folder if os.sep in folder else os.path.dirname(path)
         above = self.for_content_of(folder)
         if above is not None and above[0] != ENVIRONMENT:
             return above
@@ -58,7 +60,7 @@ class Exclusions:
         """As `find`, for something in a folder that is not left out."""
         if path in self._ours:
             return None if path == self._tree.root else CACHE
-        if self._is_chosen_name(name) or self._is_chosen_path(self._tree.name(path)):
+        if self._is_chosen_name(name) or (self._has_paths and self._is_chosen_path(self._tree.name(path))):
             kind = CHOSEN
         elif self._has_defaults and (name in _CACHES or path.endswith(_CACHE_ENDINGS)):
             kind = CACHE

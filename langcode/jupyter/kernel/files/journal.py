@@ -117,7 +117,10 @@ class Journal:
 
     def lacks(self, path: str) -> bool:
         """Whether some mark does not yet have what is at this path."""
-        return any(path not in mark.earlier for mark in self.marks.values())
+        for mark in self.marks.values():  # noqa: SIM110  # This runs in each paused call, and `any` is slower.
+            if path not in mark.earlier:
+                return True
+        return False
 
     def has(self, path: str) -> bool:
         return any(path in mark.earlier for mark in self.marks.values())

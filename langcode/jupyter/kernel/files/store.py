@@ -249,11 +249,13 @@ def inode_of(status: os.stat_result) -> tuple[int, int]:
 
 def attributes_of(place: str) -> dict[str, str] | None:
     """The extended attributes that users set, with access lists, in hexadecimal."""
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            names = [name for name in os.listxattr(place, follow_symlinks=False) if name[:9] != "security."]
-            return {name: os.getxattr(place, name, follow_symlinks=False).hex() for name in names} or None
-    return None
+    if sys.platform != "linux":
+        return None
+    try:
+        names = [name for name in os.listxattr(place, follow_symlinks=False) if name[:9] != "security."]
+        return {name: os.getxattr(place, name, follow_symlinks=False).hex() for name in names} or None
+    except OSError:
+        return None
 
 
 def open_file(place: str, flags: int) -> int:

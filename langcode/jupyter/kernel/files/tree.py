@@ -67,9 +67,9 @@ class Tree:
         Raises `OSError` if a folder on the way is missing or has become a link.
         """
         if self.mounts is None:
-            folder = os.path.dirname(path)
+            folder = path[: path.rfind(os.sep) + 1]
             if folder not in self._real_folders:
-                if os.path.normcase(os.path.realpath(folder)) != os.path.normcase(folder):
+                if os.path.normcase(os.path.realpath(folder)) != os.path.normcase(os.path.dirname(path)):
                     raise OSError(errno.ELOOP, "a folder above it has been replaced by a link")
                 self._real_folders.add(folder)
             return path

@@ -79,6 +79,8 @@ class Reader:
         self._read = ctypes.CDLL(None, use_errno=True).process_vm_readv
         self._one, self._none = ctypes.c_ulong(1), ctypes.c_ulong(0)
         self._encoding = sys.getfilesystemencoding()
+        self.is_in_sandbox = True
+        """Whether the paused process may have mounts of its own."""
         self._folders: dict[str, str | None] = {}
 
     def forget_folders(self) -> None:
@@ -138,7 +140,7 @@ class Reader:
         return self._walk(pid, path) if follows and self._is_link(pid, path) else path
 
     def _is_link(self, pid: int, path: str) -> bool:
-        place = _place(pid, path)
+        place = _place(pid, path) if self.is_in_sandbox or path.startswith("/proc") else path
         # `access` answers without the cost of an exception, and most paths that are written are new.
         return os.access(place, os.F_OK, follow_symlinks=False) and stat.S_ISLNK(os.lstat(place).st_mode)
 

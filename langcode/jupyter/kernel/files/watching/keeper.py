@@ -28,7 +28,7 @@ _RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
 _CALL, _ANSWER = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
 _NO_CALL = bytes(_CALL.size)
 _GO_ON = _WAKE_ON_THIS_CORE = 1
-_QUIET_MILLISECONDS, _HEARTBEAT_MILLISECONDS, _IDLE_MILLISECONDS = 20, 100, 2000
+_GAP_MILLISECONDS, _QUIET_MILLISECONDS, _HEARTBEAT_MILLISECONDS, _IDLE_MILLISECONDS = 1, 20, 100, 2000
 _DYING_SECONDS = 2
 _NOT_SERVERS = ("/run/nscd/", "/run/systemd/", "/run/dbus/", "/var/lib/sss/", "/dev/log", "/tmp/.X11-unix/")
 """The C library asks these about users and hosts."""
@@ -68,7 +68,7 @@ class Keeper(threading.Thread):
 
     def _serve(self) -> None:
         """Answer until nothing has come for a moment."""
-        while ready := self._poller.poll(_QUIET_MILLISECONDS):
+        while ready := self._poller.poll(_GAP_MILLISECONDS) or self._wait_after_gap():
             for descriptor, event in ready:
                 if descriptor not in self._listeners:
                     for request in self._link.receive():
@@ -79,6 +79,12 @@ class Keeper(threading.Thread):
                     self._poller.unregister(descriptor)
                     self._listeners.remove(descriptor)
                     os.close(descriptor)
+
+    def _wait_after_gap(self) -> list[tuple[int, int]]:
+        for watcher in self._watchers.values():
+            if watcher.just_opened:
+                watcher.on_gap()
+        return self._poller.poll(_QUIET_MILLISECONDS)
 
     def _rest(self) -> None:
         """Return when there is something to answer, and meanwhile note what others do to the cells' files."""
@@ -120,8 +126,10 @@ class Keeper(threading.Thread):
             except Exception as failure:
                 if getattr(failure, "errno", None) not in (errno.ESRCH, errno.EFAULT, errno.ENOENT):
                     watcher.remark(f"A write by process {pid} could not be looked at: {reason_for(failure)}.")
-        with contextlib.suppress(OSError):
+        try:
             fcntl.ioctl(listener, _SEND, _ANSWER.pack(number, 0, -error, 0 if error else _GO_ON))
+        except OSError:  # Its process has been killed.
+            return
 
     def _judge(self, watcher: Watcher, pid: int, name: str, arguments: tuple[int, ...]) -> int:
         """Return the error that the call is to fail with, or 0."""
@@ -130,6 +138,7 @@ class Keeper(threading.Thread):
             return 0
         if not form.paths:
             return self._judge_socket(watcher, pid, form.action, *reader.address(pid, arguments))
+        reader.is_in_sandbox = watcher.tree.mounts is not None
         flags = reader.flags(pid, name, form, arguments)
         if watcher.on_call(form.action, reader.paths(pid, form, flags, arguments), flags):
             reader.forget_folders()

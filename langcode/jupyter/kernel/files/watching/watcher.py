@@ -70,12 +70,14 @@ class Watcher(Tracker):
 
     Attributes:
         tags: Those of the kernels whose writes these are.
+        just_opened: The files that `on_gap` is yet to look at.
     """
 
     def __init__(self, folder: str, header: dict[str, Any]) -> None:
         super().__init__(folder, header)
         self.tags: set[int] = set()
         self.events = events.Events(self.tree)
+        self.just_opened: list[str] = []
         self._accounts: dict[str, _Account] = {}
         self._unstamped: set[str] = set()
         self._made_folders: set[str] = set()
@@ -119,8 +121,7 @@ class Watcher(Tracker):
             if path in self._reopened_after:
                 self._reopened_after[path] = max(self.journal.marks)
             self._reclaim_database(path)
-            if status is not None:
-                self.events.count_closes(path)
+            self.just_opened.append(path)
         if status is None or action == calls.REMOVE:
             account.moves += 1
         account.touches += action == calls.WRITE
@@ -352,6 +353,14 @@ class Watcher(Tracker):
         if self.journal.has(path):
             self.journal.note("leave", path, OUTSIDE)
 
+    def on_gap(self) -> None:
+        """A burst of calls has ended. Its files that are still open are worth the cost of a watch of their own."""
+        self.read_events()
+        while self.just_opened:
+            account = self._accounts.get(path := self.just_opened.pop())
+            if account is not None and account.opens:
+                self.events.count_closes(path)
+
     @property
     def is_busy(self) -> bool:
         """Whether `on_quiet` has work to do."""
@@ -361,9 +370,6 @@ class Watcher(Tracker):
         """No call has come for a moment. Put on disk what a later start would need, were everything killed now."""
         self.read_events()
         self._unstamped &= self._accounts.keys()
-        for path in self._unstamped:
-            if self._accounts[path].opens:
-                self.events.count_closes(path)
         self._stamp([path for path in self._unstamped if self._accounts[path].is_balanced])
         self.journal.show_life()
 
@@ -468,6 +474,7 @@ class Watcher(Tracker):
             self._note_sharing(path, before=max(journal.marks))  # Their close was taken for the cells'.
         journal.record("change", path, entry)
         self._reopened_after.setdefault(path, -1)
+        self.just_opened.append(path)
         # A log is opened again by every fork, and a mapping outlives its descriptor.
         account.is_held = holding.is_mapped or holding.is_appended_to
         account.opens = 0 if account.is_held else max(account.opens, len(holding.descriptors))
