@@ -39,6 +39,8 @@ bench: $(VENV)/.for-development
 
 soak: $(VENV)/.for-development
 	$(BIN)/python benchmarks/soak.py
+	for way in watched sandboxed scanned; do for seed in 0 1; do \
+		$(BIN)/python -m tests.jupyter.undo.stress $$way --seed $$seed --rounds 500 || exit; done; done
 
 test-slow: $(VENV)/.for-development
 	$(INSTALL) --python $(VENV) --group slow

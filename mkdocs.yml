@@ -28,7 +28,7 @@ nav:
   - index.md
   - Start: [tutorial.md, glossary.md, troubleshooting.md]
   - The executor:
-      [executor.md, outputs.md, time-travel.md, saving.md, previews.md, workspace.md, tools.md, remote.md, systems.md, security.md]
+      [executor.md, outputs.md, time-travel.md, saving.md, previews.md, undoing-files.md, workspace.md, tools.md, remote.md, systems.md, security.md]
   - Agents:
       [models.md, agent.md, testing.md, context.md, evaluation.md, coa.md, autograms.md, autograms-reference.md]
   - Ways in: [cli.md, notebooks.md, web.md, web-api.md, web-deploying.md, mcp.md, frameworks.md, recipes.md, tracing.md]
