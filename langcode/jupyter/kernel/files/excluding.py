@@ -88,6 +88,12 @@ class Exclusions:
                 return None
         return None
 
+    def describe_loss(self, kind: str, top: str) -> str:
+        """A sentence for a change to something that is left out, and is no cache."""
+        if kind == ENVIRONMENT:
+            return f"The cells changed the environment in {self._tree.name(top)}, which is not undone."
+        return f"The cells removed or moved {self._tree.name(top)}, which is excluded, and so is not kept."
+
     def forget_folders(self) -> None:
         """Look for the files that mark an environment again."""
         self._folders.clear()

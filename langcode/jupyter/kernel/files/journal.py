@@ -21,6 +21,7 @@ TYPE, VERSION = "langcode.journal", 1
 FILE = "journal.jsonl"
 
 _SPARE_RECORDS = 10_000
+_REMARKS = 20
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -99,6 +100,12 @@ class Journal:
         except OSError:
             getattr(self, f"_on_{kind}")(*arguments)
             self._records += _SPARE_RECORDS  # The next `tidy` writes the file anew.
+
+    def remark(self, sentence: str) -> None:
+        """The cells did something that no restore takes back."""
+        marks = self.marks.values()
+        if any(sentence not in mark.remaining and len(mark.remaining) < _REMARKS for mark in marks):
+            self.note("remain", sentence)
 
     def show_life(self) -> None:
         """The file's time says until when its writer lived."""

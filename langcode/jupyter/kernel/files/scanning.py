@@ -174,7 +174,7 @@ class ScanTracker(Tracker):
             elif kind == "connection":
                 self.remark(hearing.describe_connection(path))
             elif kind == "excluded" and (arguments[0] == ENVIRONMENT or arguments[2]):
-                self.remark_on_loss(*arguments[:2])
+                self.remark(self.exclusions.describe_loss(*arguments[:2]))
         if self._refusal is None:
             self._scan(evidence)
         self._notice_outside(evidence)
@@ -252,10 +252,10 @@ class ScanTracker(Tracker):
     def _notice_exclusions(self, walk: Walk) -> None:
         for path, kind in self._excluded.items():
             if kind != CACHE and path not in walk.excluded and path not in walk.stamps:
-                self.remark_on_loss(kind, path)
+                self.remark(self.exclusions.describe_loss(kind, path))
         for path in walk.excluded.keys() - self._excluded.keys():
             if walk.excluded[path] == ENVIRONMENT and self._excluded:
-                self.remark_on_loss(ENVIRONMENT, path)
+                self.remark(self.exclusions.describe_loss(ENVIRONMENT, path))
 
     def _rewritten_unseen(self, stamps: dict[str, Full], now: float) -> list[str]:
         """A file that is written twice within one step of the clock keeps its stamp. Git has the same trouble."""

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 from . import describing, places
-from .excluding import ENVIRONMENT, Exclusions
+from .excluding import Exclusions
 from .journal import FILE, Journal, Mark
 from .planning import OUTSIDE, UNKNOWN, Plan
 from .restoring import Restore
@@ -91,24 +91,6 @@ class Tracker:
     def after_restoring(self, touched: Collection[str]) -> None:
         """The restore's own writes are nobody's work."""
 
-    def remark_on_loss(self, kind: str, top: str) -> None:
-        """The cells changed something that is left out, and is no cache."""
-        if kind == ENVIRONMENT:
-            sentence = f"The cells changed the environment in {self.tree.name(top)}, which is not undone."
-        else:
-            sentence = (
-                f"The cells removed or moved {self.tree.name(top)}, which is excluded, and so is not kept."
-            )
-        self.remark(sentence)
-
-    def remark(self, sentence: str) -> None:
-        """The cells did something that no restore takes back."""
-        if any(
-            sentence not in mark.remaining and len(mark.remaining) < 20
-            for mark in self.journal.marks.values()
-        ):
-            self.journal.note("remain", sentence)
-
     # For the host
 
     def mark(self, number: int, provisional: bool, strict: bool) -> None:
@@ -120,6 +102,9 @@ class Tracker:
         except BaseException:
             self.drop(number)
             raise
+
+    def remark(self, sentence: str) -> None:
+        self.journal.remark(sentence)
 
     def drop(self, number: int) -> None:
         self.journal.note("drop", number)

@@ -22,7 +22,8 @@ from ...process.link import Link
 from .. import abandoned, hearing, places
 from ..tree import reason_for
 from . import calls, holders
-from .watcher import Refused, Watcher
+from .accounts import Refused
+from .watcher import Watcher
 
 _RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
 _CALL, _ANSWER = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
@@ -82,8 +83,8 @@ class Keeper(threading.Thread):
 
     def _wait_after_gap(self) -> list[tuple[int, int]]:
         for watcher in self._watchers.values():
-            if watcher.just_opened:
-                watcher.on_gap()
+            if watcher.accounts.just_opened:
+                watcher.accounts.on_gap()
         return self._poller.poll(_QUIET_MILLISECONDS)
 
     def _rest(self) -> None:
@@ -94,16 +95,16 @@ class Keeper(threading.Thread):
             for descriptor in (self._link.fileno(), *self._listeners):
                 poller.register(descriptor, select.POLLIN)
             for watcher in self._watchers.values():
-                watcher.on_quiet() if watcher.is_busy else watcher.read_events()
-                if watcher.events.descriptor is not None:
-                    poller.register(watcher.events.descriptor, select.POLLIN)
+                watcher.accounts.on_quiet()
+                if watcher.accounts.events.descriptor is not None:
+                    poller.register(watcher.accounts.events.descriptor, select.POLLIN)
                     milliseconds = milliseconds or (None if watcher.journal.marks else _IDLE_MILLISECONDS)
-                if watcher.is_busy:
+                if watcher.accounts.is_busy:
                     milliseconds = _HEARTBEAT_MILLISECONDS
             if not poller.poll(milliseconds):
                 for watcher in self._watchers.values():
                     if not watcher.journal.marks:
-                        watcher.events.close()
+                        watcher.accounts.events.close()
             if self._poller.poll(_QUIET_MILLISECONDS):
                 return
 
@@ -125,7 +126,9 @@ class Keeper(threading.Thread):
                 )
             except Exception as failure:
                 if getattr(failure, "errno", None) not in (errno.ESRCH, errno.EFAULT, errno.ENOENT):
-                    watcher.remark(f"A write by process {pid} could not be looked at: {reason_for(failure)}.")
+                    watcher.journal.remark(
+                        f"A write by process {pid} could not be looked at: {reason_for(failure)}."
+                    )
         try:
             fcntl.ioctl(listener, _SEND, _ANSWER.pack(number, 0, -error, 0 if error else _GO_ON))
         except OSError:  # Its process has been killed.
@@ -140,7 +143,7 @@ class Keeper(threading.Thread):
             return self._judge_socket(watcher, pid, form.action, *reader.address(pid, arguments))
         reader.is_in_sandbox = watcher.tree.mounts is not None
         flags = reader.flags(pid, name, form, arguments)
-        if watcher.on_call(form.action, reader.paths(pid, form, flags, arguments), flags):
+        if watcher.writes.on_call(form.action, reader.paths(pid, form, flags, arguments), flags):
             reader.forget_folders()
             watcher.forget_folders()
         return 0
@@ -151,7 +154,7 @@ class Keeper(threading.Thread):
             if path is not None:
                 self._own_sockets.add(path)
                 if watcher.journal.marks:
-                    watcher.on_call(calls.CREATE, [path], 0)
+                    watcher.writes.on_call(calls.CREATE, [path], 0)
             return 0
         if port is None:
             is_harmless = (
@@ -163,7 +166,7 @@ class Keeper(threading.Thread):
             return 0
         address = str(path) if port is None else f"{host}:{port}"
         if watcher not in self._refusing:
-            watcher.remark(hearing.describe_connection(address))
+            watcher.journal.remark(hearing.describe_connection(address))
             return 0
         self._refusing[watcher] = True
         note = f"A connection to {address} was refused. {hearing.REFUSED_CONNECTION}."
@@ -244,7 +247,7 @@ class Keeper(threading.Thread):
         try:
             abandoned.undo_provisional(watcher)
         finally:
-            threading.Thread(target=watcher.events.close, daemon=True).start()
+            threading.Thread(target=watcher.accounts.events.close, daemon=True).start()
 
     # The end
 
@@ -260,7 +263,7 @@ class Keeper(threading.Thread):
         for watcher in self._watchers.values():
             with contextlib.suppress(Exception):  # The journal then stays, for the next start.
                 abandoned.undo_provisional(watcher)
-            watcher.events.close()
+            watcher.accounts.events.close()
         self._link.close()
 
 
