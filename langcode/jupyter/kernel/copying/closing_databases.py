@@ -10,8 +10,8 @@ from typing import Any
 from ..databases import alchemy, duckdb, duckdb_rows, sqlite_rows
 from ..databases.database import Database, quoted
 from ..databases.finding import databases_of
+from ..files.descriptors import Descriptor
 from .connections import HeldConnections
-from .open_files import Descriptor
 
 HAS_DESCRIPTORS = sys.platform != "win32"
 """Whether the files of databases are among the descriptors. On Windows they are opened as handles."""

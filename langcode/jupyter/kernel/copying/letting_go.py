@@ -14,6 +14,7 @@ import sys
 from typing import Any
 
 from ..databases import duckdb
+from ..files.descriptors import Descriptor, open_for_writing
 from . import open_files
 from .clients import Lineage
 from .closing_databases import HAS_DESCRIPTORS, close_new, descriptors_of, detach_new
@@ -54,14 +55,14 @@ def let_go(copy: str, root: str | None, lineage: Lineage, is_attached: bool) -> 
 
 def left_open(held: Held) -> list[str]:
     """The files that have been opened for writing since the copy, and that could not be closed."""
-    numbers = sorted(number for number, _, _ in held.unclosed & open_files.open_for_writing())
+    numbers = sorted(number for number, _, _ in held.unclosed & open_for_writing())
     links = {number: f"/proc/self/fd/{number}" for number in numbers}
     return [
         os.path.realpath(link) if os.path.exists(link) else f"descriptor {n}" for n, link in links.items()
     ]
 
 
-def _close_new_databases(held: Held, others: list[Held], opened: set[open_files.Descriptor]) -> None:
+def _close_new_databases(held: Held, others: list[Held], opened: set[Descriptor]) -> None:
     shell, reached = get_shell(), held.reached()
     variables = user_variables(shell.user_ns).items()
     values = [value for name, value in variables if name in reached or held.ids.get(name) != id(value)]
@@ -95,8 +96,8 @@ def _close_new_files(held: Held, others: list[Held]) -> None:
     )
     databases.append(str(get_shell().history_manager.hist_file))
 
-    def new() -> set[open_files.Descriptor]:
-        opened = open_files.open_for_writing() - held.descriptors
+    def new() -> set[Descriptor]:
+        opened = open_for_writing() - held.descriptors
         return opened - descriptors_of(databases, opened)  # A database that stays opens journals as it needs.
 
     if writers := set(map(id, open_files.writers(new()))):

@@ -7,11 +7,11 @@ import gc
 import io
 import os
 import stat
-import sys
 import uuid
 import weakref
 from typing import Any, NamedTuple
 
+from ..files.descriptors import Descriptor, open_for_writing
 from ..workspace.wire import Refusal
 from .variables import is_a, portable_path
 
@@ -19,11 +19,7 @@ PLAIN = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRand
 OPEN_FILE = "it holds an open file"
 """The reason why a value is uncopied."""
 _NEWLINES = ("", "\n", "\r", "\r\n")
-_DESCRIPTORS = 256
-"""How many are tried where the system does not list them."""
 
-Descriptor = tuple[int, int, int]
-"""Its number, and the device and the inode of its file."""
 
 _tokens: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 """What copies call each file object. A file that a cell lets go of must close, so nothing here keeps it alive."""
@@ -128,26 +124,6 @@ def rewind(file: Any, described: OpenFile) -> None:
     file.seek(0, os.SEEK_END)
     if described.position is not None:
         file.seek(described.position)
-
-
-def open_for_writing() -> set[Descriptor]:
-    """The descriptors of the regular files, with a name, that this process can write to."""
-    found = set()
-    for number in map(int, os.listdir("/dev/fd")) if os.path.isdir("/dev/fd") else range(_DESCRIPTORS):
-        with contextlib.suppress(OSError):
-            status = os.fstat(number)
-            if number > 2 and stat.S_ISREG(status.st_mode) and status.st_nlink and _is_writable(number):
-                found.add((number, status.st_dev, status.st_ino))
-    return found
-
-
-def _is_writable(number: int) -> bool:
-    if sys.platform == "win32":  # It cannot be asked. `writers` asks the file objects.
-        return True
-    else:  # noqa: RET505
-        import fcntl
-
-        return bool(fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE)
 
 
 def writers(descriptors: set[Descriptor]) -> list[Any]:

@@ -10,6 +10,7 @@ import sys
 from types import CodeType
 from typing import Any
 
+from ..files.descriptors import Descriptor, open_for_writing
 from ..workspace.wire import Refusal
 from . import open_files, rebuilding, settings
 from .background import Background, running_cell_code
@@ -46,8 +47,8 @@ class Held:
         self.mentioned = set(kernel_groups().mentions.names)  # Those of callbacks and threads.
         self.ended: list[str] = []
         self.ids = {name: id(value) for name, value in user_variables(get_shell().user_ns).items()}
-        self.descriptors = open_files.open_for_writing()
-        self.unclosed: set[open_files.Descriptor] = set()
+        self.descriptors = open_for_writing()
+        self.unclosed: set[Descriptor] = set()
         self.background = Background()
         self.settings, self.patches, self.modules = settings.read(), watch.patches.read(), watch.own_modules()
         self._groups = list(groups)

@@ -11,13 +11,13 @@ import contextlib
 import errno
 import os
 import re
-import stat
 import sys
 import threading
 from pathlib import PurePath
 from types import CodeType, FunctionType
 from typing import Any, Protocol
 
+from . import descriptors
 from .tree import is_within
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -235,31 +235,10 @@ def has_silent_writers() -> bool:
     return False
 
 
-def writable_inodes() -> dict[tuple[int, int], int]:
-    """The ordinary files that this process has open for writing, each with one of its descriptors."""
-    found = {}
-    numbers = range(3, 512) if sys.platform == "win32" else map(int, os.listdir("/dev/fd"))
-    for number in numbers:
-        with contextlib.suppress(OSError):
-            status = os.fstat(number)
-            if stat.S_ISREG(status.st_mode) and _is_writable(number):
-                found[status.st_dev, status.st_ino] = number
-    return found
-
-
 def writable_paths() -> list[str]:
-    """The paths of those files, where the system tells them."""
+    """The files that this process has open for writing, where the system tells their paths."""
     paths = []
-    for descriptor in writable_inodes().values():
+    for descriptor in descriptors.by_inode().values():
         with contextlib.suppress(OSError):
             paths.append(_path_of(descriptor))
     return paths
-
-
-def _is_writable(descriptor: int) -> bool:
-    if sys.platform == "win32":
-        os.write(descriptor, b"")
-        return True
-    import fcntl
-
-    return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE)

@@ -14,6 +14,7 @@ import stat
 from collections.abc import Iterator
 from typing import Any
 
+from . import descriptors
 from .store import Entry, Store
 from .tree import Stamp, Tree, stamp_of
 
@@ -65,8 +66,7 @@ class Journal:
         if header:
             self._rewrite()
         else:
-            self._descriptor = os.open(self._path, os.O_WRONLY | getattr(os, "O_BINARY", 0))
-            os.lseek(self._descriptor, self._size, os.SEEK_SET)
+            self._open_file()
             for entry in self._entries():
                 self.store.adopt(entry)
 
@@ -241,11 +241,16 @@ class Journal:
             os.replace(self._path + ".new", self._path)
             self._records, self._size = len(records), len(data)
         finally:
-            self._descriptor = os.open(self._path, os.O_WRONLY | flags)
-            os.lseek(self._descriptor, self._size, os.SEEK_SET)
+            self._open_file()
+
+    def _open_file(self) -> None:
+        self._descriptor = os.open(self._path, os.O_WRONLY | getattr(os, "O_BINARY", 0))
+        descriptors.of_journals.add(self._descriptor)
+        os.lseek(self._descriptor, self._size, os.SEEK_SET)
 
     def _close_file(self) -> None:
         if self._descriptor >= 0:
+            descriptors.of_journals.discard(self._descriptor)
             os.close(self._descriptor)
             self._descriptor = -1
 

@@ -16,6 +16,8 @@ import sys
 import tempfile
 import time
 
+from . import descriptors
+
 KEPT_DAYS = 14
 
 
@@ -97,7 +99,7 @@ class Lock:
                 self.close()
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(self._path)  # Windows deletes no file that is open.
-                self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+                self._open(os.O_EXCL)
             else:
                 import fcntl
 
@@ -107,11 +109,13 @@ class Lock:
             return False
         return True
 
-    def _open(self) -> None:
+    def _open(self, flags: int = 0) -> None:
         if self._descriptor < 0:
-            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | flags, 0o600)
+            descriptors.of_journals.add(self._descriptor)
 
     def close(self) -> None:
         if self._descriptor >= 0:
+            descriptors.of_journals.discard(self._descriptor)
             os.close(self._descriptor)
             self._descriptor = -1

@@ -43,6 +43,7 @@ class Restore:
         self._steps: dict[str, os.stat_result | None] = {}
         self._doubtful: set[str] = set()
         self._in_use: set[str] = set()
+        self._removed: dict[int, Entry] = {}
         self.left: dict[str, str] = {}
         self.kept: dict[str, str] = {}
         self.touched: set[str] = set()
@@ -122,6 +123,8 @@ class Restore:
 
     def carry_out(self, plan: Plan) -> None:
         self.left, self._doubtful, self._in_use = self.left | plan.left, plan.doubtful, plan.in_use
+        removed = (self._mark.earlier[path] for path, status in plan.steps.items() if status is None)
+        self._removed = {entry.inode: entry for entry in removed if entry}
         sizes = Counter(map(unit_of, plan.steps))
         together = {path for path in plan.steps if sizes[unit_of(path)] > 1}
         # With a mark of the present, a database or a repository that went back only in part can come forward again.
@@ -184,7 +187,7 @@ class Restore:
             mark for number, mark in self._journal.marks.items() if is_part or number != _TEMPORARY_MARK
         ]
         is_doubtful = path in self._doubtful and status is not None and not is_folder(status)
-        is_doubtful &= not path.endswith("-shm")
+        is_doubtful = is_doubtful and not path.endswith("-shm") and not self._was_only_moved(path, status)
         entry = None
         if status is not None and (is_doubtful or any(path not in mark.earlier for mark in others)):
             by_copy = is_doubtful or self._is_rewritten(path, status, wanted)
@@ -195,6 +198,11 @@ class Restore:
                 self._keep(path, entry)
         self._journal.note("change", path, entry)
         self._journal.stamps[path] = stamp_of(status)
+
+    def _was_only_moved(self, path: str, status: os.stat_result | None) -> bool:
+        """Whether this very content is about to be put back under its old name, so that nothing is displaced."""
+        entry = self._removed.get(status.st_ino) if status else None
+        return entry is not None and self._store.has_content(path, status, entry)
 
     def _keep(self, path: str, entry: Entry) -> None:
         self._kept_folder = self._kept_folder or places.new_kept_folder(self._journal.folder)

@@ -15,7 +15,7 @@ import time
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from . import hearing, places
+from . import descriptors, hearing, places
 from .excluding import CACHE, ENVIRONMENT
 from .journal import full_stamp
 from .planning import OUTSIDE, UNKNOWN, is_database, unit_of
@@ -144,7 +144,7 @@ class ScanTracker(Tracker):
                     self._note_present(path, self.tree.status(path))
 
     def catch_up(self) -> None:
-        self.journal.store.open_here = hearing.writable_inodes()
+        self.journal.store.open_here = descriptors.by_inode()
         self.tree.forget_folders()
 
     # What Python heard

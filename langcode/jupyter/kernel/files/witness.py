@@ -12,7 +12,7 @@ import os
 import time
 from typing import Any
 
-from . import hearing, places
+from . import descriptors, hearing, places
 from .excluding import CACHE, Exclusions
 from .journal import FILE, full_stamp
 from .store import Store
@@ -81,7 +81,7 @@ class _Witness:
             self._say("wrote", path)
             return
         status = self._tree.status(path)
-        self._store.open_here = hearing.writable_inodes() if status else {}
+        self._store.open_here = descriptors.by_inode() if status else {}
         self._say("original", path, status and self._store.keep(path, status, by_copy=True))
 
     def on_cell(self, code: str) -> None:
@@ -128,7 +128,7 @@ def end(namespace: object) -> dict[str, Any]:
             witness.name("\n".join(witness.cells))
     has_run_programs = any(each.has_run_programs for each in _witnesses.values())
     return {
-        "open": list(hearing.writable_inodes()),
+        "open": list(descriptors.by_inode()),
         "silent_writers": has_run_programs or hearing.has_silent_writers(),
         "told": isinstance(witness, _Witness) and not witness.is_cut_short,
     }
