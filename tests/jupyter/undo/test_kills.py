@@ -23,7 +23,7 @@ if sys.argv[1] == "scanned" and sys.platform == "linux":
     import resource
     del resource.prlimit
 from langcode.jupyter import Jupyter, Sandbox
-jupyter = Jupyter.local(cwd=".", sandbox=Sandbox() if sys.argv[1] == "sandboxed" else None)
+jupyter = Jupyter.local(cwd=sys.argv[3], sandbox=Sandbox() if sys.argv[1] == "sandboxed" else None)
 jupyter.expose(lambda: print("ready", flush=True), "ready", read_only=True)
 jupyter.preview(sys.argv[2] + "\\nimport time; time.sleep(0.1); ready(); time.sleep(600)")
 """
@@ -44,9 +44,7 @@ def home(tmp_path, monkeypatch):
 def kill_in_a_preview(folder, way, *, everything):
     if sys.platform != "linux" and way != "scanned":
         pytest.skip("Only Linux tells of writes.")
-    with subprocess.Popen(
-        [sys.executable, "-c", HOST, way, DAMAGE], cwd=folder, stdout=subprocess.PIPE
-    ) as host:
+    with subprocess.Popen([sys.executable, "-c", HOST, way, DAMAGE, folder], stdout=subprocess.PIPE) as host:
         assert host.stdout.readline().strip() == b"ready"
         processes = [*psutil.Process(host.pid).children(recursive=True), psutil.Process(host.pid)]
         for process in processes if everything else ():

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -120,7 +121,10 @@ def hosts(request, folder):
 @pytest.mark.parametrize("code", ["pass", "!echo a program"])
 def test_the_hosts_own_database_is_untouched(both_ways, folder, hosts, code):
     meanwhile(both_ways, lambda: hosts.execute("insert into t values (2)"))
-    assert str(both_ways.preview(f"{code}\nmeanwhile()").report) == ""
+    report = both_ways.preview(f"{code}\nmeanwhile()").report
+    assert report.complete or (
+        sys.platform == "win32" and code != "pass"
+    )  # There it is not known to be the host's.
     hosts.execute("insert into t values (3)")
     assert rows(folder / "app.db") == [1, 2, 3]
     if hosts.execute("pragma journal_mode").fetchone() == (
@@ -188,6 +192,8 @@ def git(folder, *words):
 
 @pytest.fixture
 def repository(folder):
+    if shutil.which("git") is None:
+        pytest.skip("git is not installed")
     for words in (["init", "-b", "main"], ["add", "."], ["commit", "-m", "Start"], ["branch", "work"]):
         git(folder, *words)
     return folder

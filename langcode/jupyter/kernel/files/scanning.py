@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import json
+import math
 import os
 import stat
 import time
@@ -238,6 +239,8 @@ class ScanTracker(Tracker):
         self._refusal, stamps, hidden = None, walk.stamps, tuple(walk.hidden)
         if evidence is not None:
             self._notice_exclusions(walk)
+            # On Windows, a write that sets the time back leaves no trace in a stamp.
+            self._recent.update({path: -math.inf for path in evidence.written if path not in self._recent})
         self._excluded = walk.excluded
         changed = [path for path, stamp in stamps.items() if path not in present or present[path][1] != stamp]
         changed += [path for path in present.keys() - stamps.keys() if not path.startswith(hidden)]
