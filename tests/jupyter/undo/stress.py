@@ -30,6 +30,7 @@ from pathlib import Path
 import psutil
 
 from tests.jupyter.undo import stress_model as model
+from tests.jupyter.undo.support import is_running
 
 FAULTS = {None: 10, "kernel": 2, "supervisor": 1, "host": 1, "everything": 1, "full disk": 2}
 DISK_BYTES = 48 << 20
@@ -91,11 +92,6 @@ def is_kernel(process):
             and process.cwd() == os.getcwd()
             and os.readlink(f"/proc/{process.pid}/fd/1") != os.devnull
         )
-
-
-def is_running(process):
-    with contextlib.suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
 class Outsider(threading.Thread):

@@ -14,7 +14,7 @@ import pytest
 
 from langcode.jupyter import Jupyter
 from langcode.jupyter.kernel.files import abandoned, places
-from tests.jupyter.undo.support import listing, meanwhile, needs_posix, run
+from tests.jupyter.undo.support import is_running, listing, meanwhile, needs_posix, run
 from tests.support.processes import eventually
 
 HOST = """
@@ -52,13 +52,6 @@ def kill_in_a_preview(folder, way, *, everything):
         for process in processes if everything else processes[-1:]:
             process.kill()
     assert eventually(lambda: not any(map(is_running, processes)))
-
-
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def first_words(folder):
