@@ -26,8 +26,10 @@ subprocess.run([sys.executable, "-Sc", f"import subprocess; print(subprocess.Pop
 
 
 def is_running(pid):
+    """A killed process shows as a zombie while its other threads still hold its files."""
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     except psutil.NoSuchProcess:
         return False
 

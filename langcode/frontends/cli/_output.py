@@ -68,7 +68,8 @@ def tracking_beside(images: Path) -> FileTracking:
     if any(stat.S_ISREG(os.fstat(descriptor).st_mode) for descriptor in (1, 2)):
         import psutil
 
-        own += [(Path(file.path), "") for file in psutil.Process().open_files()]
+        with contextlib.suppress(psutil.AccessDenied):  # It was opened by another user, as under sudo.
+            own += [(Path(file.path), "") for file in psutil.Process().open_files()]
     patterns = []
     for path, pattern in own:
         with contextlib.suppress(ValueError):  # It is outside the folder.

@@ -24,13 +24,12 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from pathlib import Path
 
 import psutil
 
 from tests.jupyter.undo import stress_model as model
-from tests.jupyter.undo.support import is_running
+from tests.support.processes import eventually, is_running
 
 FAULTS = {None: 10, "kernel": 2, "supervisor": 1, "host": 1, "everything": 1, "full disk": 2}
 DISK_BYTES = 48 << 20
@@ -40,6 +39,7 @@ class Host:
     def __init__(self, way):
         command = [sys.executable, str(Path(__file__).with_name("stress_host.py")), way]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.family = []
         self.notice = self.hear()["text"]
 
     def hear(self):
@@ -68,7 +68,7 @@ class Host:
                 for each in victims:
                     with contextlib.suppress(psutil.Error):
                         each.send_signal(number)
-            self.family = everything
+            self.family = everything if what in ("host", "everything") else []
 
     def close(self):
         """Wait for all that it started, since a supervisor may still be undoing."""
@@ -76,12 +76,7 @@ class Host:
             self.process.stdin.close()
         self.process.stdout.close()
         self.process.wait()
-        deadline = time.monotonic() + 30
-        while any(map(is_running, getattr(self, "family", ()))):
-            assert time.monotonic() < deadline, [
-                (each, each.cmdline()) for each in filter(is_running, self.family)
-            ]
-            time.sleep(0.01)
+        assert eventually(lambda: not any(is_running(each.pid) for each in self.family)), self.family
 
 
 def is_kernel(process):

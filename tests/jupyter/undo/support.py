@@ -3,7 +3,6 @@ import stat
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 NO_FORK = "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()"
@@ -30,13 +29,3 @@ def listing(folder):
 def meanwhile(jupyter, action):
     """Cells can call `meanwhile()`, and the host does something before they go on."""
     jupyter.expose(lambda: action() and None, "meanwhile", read_only=True)
-
-
-def is_running(process):
-    """A killed process shows as a zombie while its other threads still hold its files."""
-    try:
-        return process.is_running() and (
-            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-        )
-    except psutil.NoSuchProcess:
-        return False

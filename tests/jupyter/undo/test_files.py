@@ -362,6 +362,20 @@ def test_a_sandbox_can_neither_see_nor_move_the_journals(bubblewrap, tmp_path, m
         assert sorted(path.name for path in Path(tmp_path).iterdir()) == [".local", "keep.txt"]
 
 
+def test_a_folder_that_a_library_made_for_its_cache_is_no_change(jupyter):
+    preview = jupyter.preview("!mkdir -p .config/matplotlib")
+    assert (str(preview.changes), preview.report.complete) == ("Nothing changed.", True)
+
+
+def test_a_cell_cannot_remove_the_journal_or_what_an_undo_has_kept(open_session, folder, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder / "state"))
+    kept = folder / "state" / "langcode" / "undo" / "kept" / "only.txt"
+    kept.parent.mkdir(parents=True)
+    kept.touch()
+    preview = open_session("exact").preview("!rm -rf ./*")
+    assert (preview.report.complete, kept.exists(), (folder / "keep.txt").exists()) == (True, True, True)
+
+
 def test_bad_options():
     with pytest.raises(UsageError, match="track_files takes"):
         Jupyter.local(track_files="yes")

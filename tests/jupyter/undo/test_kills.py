@@ -14,8 +14,8 @@ import pytest
 
 from langcode.jupyter import Jupyter
 from langcode.jupyter.kernel.files import abandoned, places
-from tests.jupyter.undo.support import is_running, listing, meanwhile, needs_posix, run
-from tests.support.processes import eventually
+from tests.jupyter.undo.support import listing, meanwhile, needs_posix, run
+from tests.support.processes import eventually, is_running
 
 HOST = """
 import sys
@@ -51,7 +51,7 @@ def kill_in_a_preview(folder, way, *, everything):
             process.suspend()
         for process in processes if everything else processes[-1:]:
             process.kill()
-    assert eventually(lambda: not any(map(is_running, processes)))
+    assert eventually(lambda: not any(is_running(each.pid) for each in processes))
 
 
 def first_words(folder):

@@ -58,8 +58,12 @@ def home_of(journal: str) -> str:
     return os.path.dirname(os.path.dirname(os.path.dirname(journal)))
 
 
+def kept_beside(journal: str) -> str:
+    return os.path.join(home_of(journal), "kept")
+
+
 def new_kept_folder(journal: str) -> str:
-    parent = os.path.join(home_of(journal), "kept")
+    parent = kept_beside(journal)
     os.makedirs(parent, mode=0o700, exist_ok=True)
     return tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d-%H%M%S-"), dir=parent)
 

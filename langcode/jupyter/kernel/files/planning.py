@@ -10,7 +10,7 @@ import sys
 from collections import Counter
 from collections.abc import Collection
 
-from .excluding import Exclusions
+from .excluding import BUILT_CACHES, CACHE, Exclusions
 from .journal import Journal, Mark
 from .store import Entry, inode_of, read_at
 from .tree import is_folder, reason_for, stamp_of
@@ -102,11 +102,15 @@ class Plan:
         objects = _GIT_OBJECTS.match(path)
         if objects is not None:
             return self._mark.earlier.get(objects[0], True) is not None
-        if not is_folder(status) or self._tree.name(path) != path:
+        if not is_folder(status):
             return False
         # A folder such as ~/.config, that a library made on the way to its cache.
-        inner = [os.path.join(path, name) for name in self._tree.names_in(path)]
-        return bool(inner) and all(each not in self.steps and self._exclusions.find(each) for each in inner)
+        names = set(self._tree.names_in(path))
+        inner = [os.path.join(path, name) for name in names]
+        are_caches = all(
+            each not in self.steps and (self._exclusions.find(each) or "?")[0] == CACHE for each in inner
+        )
+        return are_caches and not names <= BUILT_CACHES
 
     def settle(
         self, open_inodes: Collection[tuple[int, int]], skipped: Collection[str], *, spares_new: bool

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
+from .. import places
 from ..excluding import CACHE, ENVIRONMENT, Exclusions
 from ..store import inode_of
 from ..tree import is_folder, is_within, reason_for
@@ -67,8 +68,10 @@ class Writes:
         if (found := self._exclusions.find(path)) is None or self._journal.has(path):
             return False
         kind, top = found
-        if path.startswith(self._journal.folder) and not path.endswith("/lock"):
+        if path.startswith(self._journal.folder) and not (action == calls.OPEN and path.endswith("/lock")):
             raise Refused(f"{path} is a part of the journal that would undo this cell")
+        if action in (calls.REMOVE, calls.MOVE) and is_within(path, places.kept_beside(self._journal.folder)):
+            raise Refused(f"{path} is a version that an earlier undo has kept")
         if kind == ENVIRONMENT and (top in self._made_folders or (top == path and status is None)):
             return False
         if kind == ENVIRONMENT or (kind != CACHE and path == top and action in (calls.REMOVE, calls.MOVE)):
