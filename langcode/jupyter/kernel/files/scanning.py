@@ -325,14 +325,12 @@ class ScanTracker(Tracker):
             old is not None and old[0].links > 1 and old[0].inode in evidence.written_inodes
         ):  # It is another name of such a file.
             return True
-        is_named = (
-            any(is_within(path, each) or is_within(each, path) for each in evidence.named)
-            or unit in evidence.named
-        )
-        if evidence.has_silent_writers and is_named:
+        if evidence.has_silent_writers and unit in evidence.named:
             return True
+        is_near_named = any(is_within(path, each) or is_within(each, path) for each in evidence.named)
+        is_likely = evidence.has_programs or (evidence.has_silent_writers and is_near_named)
         # Taking back another program's commit would damage more than one file's content.
-        return evidence.has_programs and not self._was_database(unit)
+        return is_likely and not self._was_database(unit)
 
     def _was_database(self, path: str) -> bool:
         status = self.tree.status(path)
