@@ -157,7 +157,7 @@ class Stress:
             answer,
             before,
             saves,
-            is_excused=bool(fault or saves or (self.way == "scanned" and outsider.ident)),
+            is_excused=bool(fault or saves or (self.way == "scanned" and (outsider.ident or shared))),
         )
         self.counts.update([f"fault: {fault}", f"complete: {answer.get('complete')}"])
         if do == "preview" and answer.get("complete") and not fault and not saves and chance.random() < 0.5:
@@ -174,7 +174,8 @@ class Stress:
         if fault == "full disk":
             filler, spare = self.chance.choice(fillers), self.chance.choice([0, 4, 16, 100, 400]) << 10
             disk = os.statvfs(filler.parent)
-            filler.write_bytes(bytes(max(disk.f_bavail * disk.f_frsize - spare, 0)))
+            with contextlib.suppress(OSError):
+                filler.write_bytes(bytes(max(disk.f_bavail * disk.f_frsize - spare, 0)))
         elif fault:
             killer.start()
         if self.chance.random() < 0.6:

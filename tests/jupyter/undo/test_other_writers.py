@@ -41,6 +41,18 @@ def test_a_save_just_after_the_cells_own_write_stays(watched, folder, save):
     assert "Nothing changed" not in str(preview.changes)
 
 
+def test_a_rename_right_after_the_cells_own_rename_stays(jupyter, folder, tmp_path):
+    def save():
+        (tmp_path / "draft").write_text("saved")
+        (tmp_path / "draft").replace(folder / "keep.txt")
+
+    meanwhile(jupyter, save)
+    report = jupyter.preview(
+        "meanwhile(); import os; os.replace('sub/data.bin', 'keep.txt'); meanwhile()"
+    ).report
+    assert (list(report.files_left), (folder / "keep.txt").read_text()) == (["keep.txt"], "saved")
+
+
 @SAVES
 def test_a_save_that_the_cell_then_overwrites_comes_back(jupyter, folder, save):
     meanwhile(jupyter, lambda: save(folder / "keep.txt", "saved"))

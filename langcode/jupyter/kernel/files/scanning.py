@@ -59,6 +59,7 @@ class ScanTracker(Tracker):
         self._open: set[tuple[int, int]] = set()
         self._databases: set[str] = set()
         self._reopened: dict[str, int] = {}
+        """For a database, the newest mark when the cells last connected to it. "" stands for all, after a program."""
         self._claims_changes = False
         self._refusal: str | None = None
         """Why the folder is not scanned."""
@@ -176,6 +177,8 @@ class ScanTracker(Tracker):
                 self.remark(hearing.describe_connection(path))
             elif kind == "excluded" and (arguments[0] == ENVIRONMENT or arguments[2]):
                 self.remark(self.exclusions.describe_loss(*arguments[:2]))
+        if evidence.has_programs:
+            self._reopened[""] = newest
         if self._refusal is None:
             self._scan(evidence)
         self._notice_outside(evidence)

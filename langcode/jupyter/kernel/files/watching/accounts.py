@@ -37,15 +37,17 @@ class Account:
         opens: How many of their opens are not yet closed.
         moves: How many creations, removals and renames are yet to be seen.
         touches: How many changes without an open, such as by `truncate`, are yet to be seen.
+        inode: That of the file which they moved here, or 0. Linux may merge the event of their rename with that of
+            someone else's.
         is_held: Whether it is open in a way that cannot be counted.
         is_lent: Whether it is a database in which someone else has begun a transaction.
     """
 
-    __slots__ = ("entry", "is_held", "is_lent", "is_modified", "moves", "opens", "touches")
+    __slots__ = ("entry", "inode", "is_held", "is_lent", "is_modified", "moves", "opens", "touches")
 
     def __init__(self) -> None:
         self.entry: Entry | None = None
-        self.opens = self.moves = self.touches = 0
+        self.opens = self.moves = self.touches = self.inode = 0
         self.is_held = self.is_lent = self.is_modified = False
 
     @property
@@ -93,6 +95,7 @@ class Accounts:
 
     def open(self, path: str, status: os.stat_result | None, *, by_copy: bool) -> Account:
         """Have what is at a path in the journal, and return its account. Raises `Refused`."""
+        self._check_inode(path, status)
         journal, account = self.journal, self._accounts.get(path)
         if account is None and journal.stamps.get(path, stamp := stamp_of(status)) != stamp:
             journal.note("leave", path, OUTSIDE)
@@ -120,6 +123,16 @@ class Accounts:
             account.entry, account.is_modified = entry, False
         self._unstamped.add(path)
         return account
+
+    def _check_inode(self, path: str, status: os.stat_result | None) -> None:
+        account = self._accounts.get(path)
+        if (
+            account is not None
+            and account.inode
+            and not account.moves
+            and account.inode != (status and status.st_ino)
+        ):
+            self._give_up(path)
 
     def count_open(self, path: str) -> None:
         """The cells are about to open for writing a path that has an account."""
@@ -271,6 +284,7 @@ class Accounts:
         for path in paths:
             with contextlib.suppress(OSError):
                 statuses[path] = self.tree.status(path)
+                self._check_inode(path, statuses[path])
         if statuses:
             self.journal.note("changed", {path: stamp_of(status) for path, status in statuses.items()})
         self._unstamped.difference_update(paths)

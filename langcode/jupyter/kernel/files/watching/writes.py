@@ -44,7 +44,7 @@ class Writes:
         if action == calls.OPEN:
             self._accounts.count_open(path)
         if status is None or action == calls.REMOVE:
-            account.moves += 1
+            account.moves, account.inode = account.moves + 1, 0
         account.touches += action == calls.WRITE
         account.is_modified |= action != calls.OPEN or status is None
         if action == calls.CREATE:
@@ -134,8 +134,9 @@ class Writes:
             self._before_losing_name(target, replaced)
         writers = {path: (accounts[path].opens, accounts[path].is_held) for path, _ in moving}
         for path, account in accounts.items():
-            account.opens, account.is_held, account.is_modified = 0, False, True
+            account.opens, account.inode, account.is_held, account.is_modified = 0, 0, False, True
             account.moves += len(pairs) if path in (source, target) else 0
+        accounts[target].inode = moved.st_ino if (moved := statuses[source]) else 0
         for old, new in moving:
             accounts[new].opens, accounts[new].is_held = writers[old]
             if (status := statuses[old]) is not None and inode_of(status) in self._aliases:
