@@ -161,6 +161,7 @@ class Stress:
         )
         self.counts.update([f"fault: {fault}", f"complete: {answer.get('complete')}"])
         if do == "preview" and answer.get("complete") and not fault and not saves and chance.random() < 0.5:
+            self.expect(answer["text"], f"The cell failed: {answer['said']}")
             after, answer = json.loads(answer["text"]), self.host.ask("commit")
             self.story += f"\ncommit: {answer}"
             self.check_report(answer, after, {}, is_excused=self.way == "scanned" and bool(outsider.ident))

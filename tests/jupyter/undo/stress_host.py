@@ -41,7 +41,12 @@ def main(way):
                 with jupyter.checkpoint(exact=False, files=True) as point:
                     text = "".join(jupyter.run_cell(cell).stdout for cell in command["cells"])
                     report = jupyter.restore(point)
-            say(text=text, complete=report.complete, **vars(report))
+            say(
+                text=text,
+                said=preview and preview.result.text[-500:],
+                complete=report.complete,
+                **vars(report),
+            )
         except LangcodeError as error:
             say(error=str(error))
 

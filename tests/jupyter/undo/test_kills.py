@@ -1,5 +1,6 @@
 """The journal outlives any kill, and is a stored format."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ import pytest
 
 from langcode.jupyter import Jupyter
 from langcode.jupyter.kernel.files import abandoned, places
+from langcode.jupyter.kernel.files.journal import Journal
 from tests.jupyter.undo.support import listing, meanwhile, needs_posix, run
 from tests.support.processes import eventually, is_running
 
@@ -105,6 +107,17 @@ print(jupyter.run_cell("open('keep.txt').readline()").text)
 """
     said = subprocess.check_output([sys.executable, "-c", program, DAMAGE], cwd=folder, text=True)
     assert (listing(folder), "'one\\n'" in said, "state is lost" in said) == (before, True, True), said
+
+
+def test_a_preview_that_ended_on_a_full_disk_is_not_undone_again_after_a_kill(scanned, folder, monkeypatch):
+    def fail(*_):
+        raise OSError(28, "No space left on device")
+
+    meanwhile(scanned, lambda: [monkeypatch.setattr(Journal, name, fail) for name in ("record", "_rewrite")])
+    scanned.preview("meanwhile()")
+    (path,) = Path(places.home()).glob("journals/*/*/journal.jsonl")
+    with contextlib.closing(Journal(str(path.parent))) as as_on_disk:
+        assert (list(as_on_disk.marks), as_on_disk.provisional) == ([0], set())
 
 
 def test_a_running_preview_is_left_alone_by_a_session_that_starts_beside_it(both_ways, folder):

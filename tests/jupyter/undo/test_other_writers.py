@@ -43,9 +43,10 @@ def test_a_save_just_after_the_cells_own_write_stays(watched, folder, save):
 
 def test_a_rename_right_after_the_cells_own_rename_stays(jupyter, folder, tmp_path):
     def save():
-        (tmp_path / "draft").write_text("saved")
+        (tmp_path / "draft").write_text(next(texts))
         (tmp_path / "draft").replace(folder / "keep.txt")
 
+    texts = iter(["first", "saved"])  # The second call is quick, since the first has made the connection.
     meanwhile(jupyter, save)
     report = jupyter.preview(
         "meanwhile(); import os; os.replace('sub/data.bin', 'keep.txt'); meanwhile()"

@@ -26,6 +26,8 @@ from langcode.jupyter.kernel.files import places
 from langcode.jupyter.workspace import _requests
 
 _FILES = "jupyter.kernel.files"
+_ALIGNING = ("mark", "restore", "close")
+"""These tell the tracker which marks there are, so that a lost request cannot leave one provisional for good."""
 
 
 class Session(_requests.Session, Protocol):
@@ -53,19 +55,21 @@ class Journal(ABC):
     """One for a session, and for the forks that take turns with it. It lives on the core loop.
 
     Attributes:
-        marks: The numbers of those that have not been dropped.
+        marks: By number, those that have not been dropped, and whether each is provisional.
         failures: For a mark, a sentence that says why the journal has missed what a cell wrote since.
     """
 
     def __init__(self, place: str, header: dict[str, Any]) -> None:
         """`place` is the folder that holds the working folder's journals, with a separator at its end."""
         self.folder, self._header = f"{place}{time.time_ns():x}-{uuid.uuid4().hex[:8]}", header
-        self.marks: set[int] = set()
+        self.marks: dict[int, bool] = {}
         self.failures: dict[int, str] = {}
         self._numbers = itertools.count()
 
     async def ask(self, session: Session, op: str, **arguments: Any) -> Any:
         """Call a method of its tracker, which is never cancelled. Raises `CheckpointError`."""
+        if op in _ALIGNING:
+            arguments["marks"] = list(self.marks.items())
         try:
             with anyio.CancelScope(shield=True):
                 answer = await self._send(session, op, arguments)
@@ -80,17 +84,22 @@ class Journal(ABC):
 
     async def mark(self, session: Session, *, provisional: bool, strict: bool) -> Mark:
         number = next(self._numbers)
-        await self.ask(session, "mark", number=number, provisional=provisional, strict=strict)
-        self.marks.add(number)
+        self.marks[number] = provisional
+        try:
+            await self.ask(session, "mark", number=number, provisional=provisional, strict=strict)
+        except BaseException:
+            await self.drop(session, Mark(self, number))
+            raise
         return Mark(self, number)
 
     async def drop(self, session: Session, mark: Mark) -> None:
         """This needs no turn of the session, unless `needs_turn`."""
-        if mark.number in self.marks:
-            self.marks.discard(mark.number)
+        if self.marks.pop(mark.number, None) is not None:
             self.failures.pop(mark.number, None)
-            with contextlib.suppress(CheckpointError):
-                await self.ask(session, "drop", number=mark.number)
+            for _ in range(2):  # The kernel that has the journal may die just then.
+                with contextlib.suppress(CheckpointError):
+                    await self.ask(session, "drop", number=mark.number)
+                    break
 
     needs_turn = False
     """Whether it is reached through the session's kernel."""
@@ -110,9 +119,9 @@ class Journal(ABC):
 
     async def close(self, session: Session, dropped: list[Mark]) -> str | None:
         """Undo what is still provisional, and delete the journal. If only a kernel can, return an expression for it."""
-        self.marks.clear()
         with contextlib.suppress(CheckpointError):
             await self.ask(session, "close")
+        self.marks.clear()
         return None
 
 
@@ -219,8 +228,9 @@ class ScannedJournal(Journal):
     async def close(self, session: Session, dropped: list[Mark]) -> str | None:
         if not self.needs_turn:
             return await super().close(session, dropped)
+        gone = {mark.number for mark in dropped}
+        arguments = {"marks": [each for each in self.marks.items() if each[0] not in gone]}
         self.marks.clear()
-        arguments = {"dropped": [mark.number for mark in dropped]}
         request = {"folder": self.folder, "header": self._header, "op": "close", "arguments": arguments}
         return expression(f"{_FILES}.serving:serve", request, with_sources=True)
 

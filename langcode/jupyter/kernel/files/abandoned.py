@@ -73,7 +73,7 @@ def undo_provisional(tracker: Tracker) -> None:
     """Go back to the oldest provisional mark, leave a notice for the next session, and delete the journal."""
     journal = tracker.journal
     try:
-        numbers = [number for number, mark in journal.marks.items() if mark.is_provisional]
+        numbers = journal.provisional
         if numbers and (notice := _undo(tracker, min(numbers))):
             with open(f"{journal.folder}.txt", "w", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(notice)
@@ -132,8 +132,6 @@ def _expire_journal(folder: str) -> None:
             return
         if os.path.exists(os.path.join(folder, FILE)):
             with contextlib.closing(Journal(folder)) as journal:
-                if os.path.isdir(journal.tree.root) and any(
-                    mark.is_provisional for mark in journal.marks.values()
-                ):
+                if os.path.isdir(journal.tree.root) and journal.provisional:
                     return
     places.remove_journal(folder)

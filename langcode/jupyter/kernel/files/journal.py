@@ -21,6 +21,7 @@ from .tree import Stamp, Tree, stamp_of
 TYPE, VERSION = "langcode.journal", 1
 FILE = "journal.jsonl"
 
+_PROVISIONAL = "provisional-"
 _SPARE_RECORDS = 10_000
 _REMARKS = 20
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -34,15 +35,13 @@ class Mark:
         doubtful: Those of the paths that someone else may have written too.
         left: For each path that will not go back, the reason, and what was there.
         remaining: Sentences about other things that the cells did, and that cannot be undone.
-        is_provisional: Whether the files are to go back to it if the session is killed.
     """
 
-    def __init__(self, is_provisional: bool) -> None:
+    def __init__(self) -> None:
         self.earlier: dict[str, Entry | None] = {}
         self.doubtful: set[str] = set()
         self.left: dict[str, tuple[str, Entry | None]] = {}
         self.remaining: list[str] = []
-        self.is_provisional = is_provisional
 
 
 class Journal:
@@ -107,6 +106,23 @@ class Journal:
         if any(sentence not in mark.remaining and len(mark.remaining) < _REMARKS for mark in marks):
             self.note("remain", sentence)
 
+    def set_provisional(self, number: int, is_provisional: bool) -> None:
+        """Say whether files go back to a mark if the session is killed. Only saying that they do can fail.
+
+        This is a file's existence and not a record, since it must be possible to take it back on a full disk.
+        """
+        path = os.path.join(self.folder, f"{_PROVISIONAL}{number}")
+        if is_provisional:
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+        else:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+
+    @property
+    def provisional(self) -> set[int]:
+        names = set(os.listdir(self.folder))
+        return {number for number in self.marks if f"{_PROVISIONAL}{number}" in names}
+
     def show_life(self) -> None:
         """The file's time says until when its writer lived."""
         with contextlib.suppress(OSError):
@@ -150,8 +166,8 @@ class Journal:
 
     # The records
 
-    def _on_mark(self, number: int, is_provisional: bool) -> None:
-        self.marks.setdefault(number, Mark(is_provisional)).is_provisional = is_provisional
+    def _on_mark(self, number: int) -> None:
+        self.marks.setdefault(number, Mark())
 
     def _on_drop(self, number: int) -> None:
         self.marks.pop(number, None)
@@ -200,8 +216,8 @@ class Journal:
         else:
             self.present[path] = known, tuple(stamp)
 
-    def _on_whole_mark(self, number: int, is_provisional: bool, content: dict[str, Any]) -> None:
-        mark = self.marks[number] = Mark(is_provisional)
+    def _on_whole_mark(self, number: int, content: dict[str, Any]) -> None:
+        mark = self.marks[number] = Mark()
         mark.earlier = {path: _entry(entry) for path, entry in content["earlier"].items()}
         mark.left = {path: (reason, _entry(entry)) for path, (reason, entry) in content["left"].items()}
         mark.doubtful, mark.remaining = set(content["doubtful"]), content["remaining"]
@@ -228,9 +244,7 @@ class Journal:
         records += [["present", path, *known] for path, known in self.present.items()]
         for number, mark in self.marks.items():
             content = {"earlier": mark.earlier, "left": mark.left, "remaining": mark.remaining}
-            records.append(
-                ["whole_mark", number, mark.is_provisional, {**content, "doubtful": [*mark.doubtful]}]
-            )
+            records.append(["whole_mark", number, {**content, "doubtful": [*mark.doubtful]}])
         data, flags = "".join(_encode(each) + "\n" for each in records).encode(), getattr(os, "O_BINARY", 0)
         with open(
             os.open(self._path + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | flags, 0o600), "wb"

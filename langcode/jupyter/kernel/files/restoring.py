@@ -128,7 +128,7 @@ class Restore:
         sizes = Counter(map(unit_of, plan.steps))
         together = {path for path in plan.steps if sizes[unit_of(path)] > 1}
         # With a mark of the present, a database or a repository that went back only in part can come forward again.
-        present = self._journal.marks[_TEMPORARY_MARK] = Mark(is_provisional=False)
+        present = self._journal.marks[_TEMPORARY_MARK] = Mark()
         try:
             self._steps = dict(plan.steps)
             self._for_each(sorted(self._steps), lambda path: self._set_aside(path, path in together))

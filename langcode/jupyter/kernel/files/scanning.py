@@ -112,7 +112,7 @@ class ScanTracker(Tracker):
         super().after_kill()
         evidence = _Evidence()
         evidence.was_killed = evidence.has_silent_writers = True
-        if any(mark.is_provisional for mark in self.journal.marks.values()):
+        if self.journal.provisional:
             self._take_in(evidence)
 
     def note_open_files(self, inodes: list[Any]) -> None:

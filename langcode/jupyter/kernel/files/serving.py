@@ -37,10 +37,11 @@ def serve(
             _trackers[folder] = ScanTracker(folder, header)
             if not _trackers[folder].was_reopened:
                 abandoned.expire(places.home_of(folder))
+        arguments = dict(arguments)
+        if "marks" in arguments:
+            _trackers[folder].align(arguments.pop("marks"))
         if op != "close":
             return {"value": getattr(_trackers[folder], op)(**arguments)}
-        for number in arguments.get("dropped", ()):
-            _trackers[folder].drop(number)
         abandoned.undo_provisional(_trackers.pop(folder))
         return {"value": None}
     except (OSError, ValueError, KeyError) as error:

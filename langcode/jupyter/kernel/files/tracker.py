@@ -96,17 +96,27 @@ class Tracker:
     def mark(self, number: int, provisional: bool, strict: bool) -> None:
         """Unless `strict`, files that cannot be kept are no error, and a restore names them."""
         self.catch_up()
-        self.journal.record("mark", number, provisional)
+        self.journal.record("mark", number)
         try:
+            self.journal.set_provisional(number, provisional)
             self.after_marking(strict)
         except BaseException:
             self.drop(number)
             raise
 
+    def align(self, marks: list[list[Any]]) -> None:
+        """Take the host's word for which marks there are, and which are provisional. A request may have been lost."""
+        known = dict(map(tuple, marks))
+        for number in self.journal.marks.keys() - known.keys():
+            self.drop(number)
+        for number in self.journal.provisional:
+            self.journal.set_provisional(number, known[number])
+
     def remark(self, sentence: str) -> None:
         self.journal.remark(sentence)
 
     def drop(self, number: int) -> None:
+        self.journal.set_provisional(number, False)
         self.journal.note("drop", number)
         self.journal.tidy()
 
@@ -149,8 +159,9 @@ class Tracker:
         """
         self.before_restoring()
         mark = self.journal.marks[number]
-        was_provisional, restore = mark.is_provisional, Restore(self.journal, mark)
-        self.journal.note("mark", number, True)
+        was_provisional, restore = number in self.journal.provisional, Restore(self.journal, mark)
+        with contextlib.suppress(OSError):  # So that a restore that is killed is finished later.
+            self.journal.set_provisional(number, True)
         try:
             in_use: set[tuple[int, int]] = set()
             if plain is not None:
@@ -170,7 +181,8 @@ class Tracker:
             restore.left.update(dict.fromkeys(unclear & plan.skipped, "someone else may have changed it too"))
         finally:
             self.after_restoring(restore.touched)
-            self.journal.note("mark", number, was_provisional)
+            if not was_provisional:
+                self.journal.set_provisional(number, False)
             self.journal.tidy()
         return {
             "files_left": self._by_name(restore.left),

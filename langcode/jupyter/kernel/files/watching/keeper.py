@@ -188,6 +188,8 @@ class Keeper(threading.Thread):
                     self._watchers[folder] = Watcher(folder, request["header"])
                     _expire_once(places.home_of(folder))
                 watcher = self._watchers[folder]
+                if "marks" in arguments:
+                    watcher.align(arguments.pop("marks"))
                 own = getattr(self, f"_on_{op}", None)
                 value = own(watcher, **arguments) if own else getattr(watcher, op)(**arguments)
         except Exception as error:
