@@ -126,7 +126,11 @@ class Stress:
         do = "preview" if kills_host or fault == "supervisor" else chance.choice(["preview", "restore"])
         shared = chance.choice(model.FILES) if chance.random() < 0.3 else None
         opening = "db = sqlite3.connect('shop.db')" if chance.random() < 0.4 else "db = None"
-        self.host.ask("run", f"{model.PRELUDE}\nwith contextlib.suppress(Exception): db.close()\n{opening}")
+        setup = f"{model.PRELUDE}\nwith contextlib.suppress(Exception): db.close()\n{opening}"
+        if self.host.ask("run", setup).get(
+            "text", "error"
+        ):  # The last round's kill may have reached this cell.
+            self.host.ask("run", setup)
         if chance.random() < 0.3:
             self.host.ask("run", model.operations(chance, 3, f"kept-{number}"))
         cells = [
