@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import select
 import shutil
 import signal
@@ -42,6 +43,7 @@ class Supervisor:
         self._unclaimed_exits: dict[int, int] = {}  # A fork can end before the host has named it.
         self._folders: dict[int, list[str]] = {}
         self._keepers: list[Any] = []
+        self._descriptor_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._next_check = 0.0
         self._dying: dict[int, tuple[int | None, float]] = {}  # tag: the leader's exit code, a deadline
         self._wakeup, self._waker = os.pipe()
@@ -116,6 +118,7 @@ class Supervisor:
 
         def prepare() -> None:
             tags.apply(tag)
+            resource.setrlimit(resource.RLIMIT_NOFILE, self._descriptor_limits)
             if beside:
                 libc.call("setns", os.open(f"/proc/{beside}/ns/user", os.O_RDONLY), 0)
 
