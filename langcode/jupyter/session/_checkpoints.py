@@ -46,7 +46,7 @@ class Checkpoints:
         self.copies: Copies = parent.copies if parent else Copies()
         self.open: set[SavedState] = set()
         self._uncovered = UncoveredWrites(kernels, backend)
-        self._is_around_cells = False
+        self._is_around_cells = self._has_run_cells = False
 
     @contextlib.asynccontextmanager
     async def around_cells(self) -> AsyncIterator[None]:
@@ -54,7 +54,7 @@ class Checkpoints:
         with contextlib.suppress(CheckpointError):
             await self.copies.release_values(self._kernels)
         await self._uncovered.before_cells()
-        self._is_around_cells = True
+        self._is_around_cells = self._has_run_cells = True
         try:
             async with self._files.cells():
                 yield
@@ -98,9 +98,8 @@ class Checkpoints:
         async with contextlib.AsyncExitStack() as stack:
             if covers_files := self._files.is_tracked if files is None else files:
                 await stack.enter_async_context(self._files.turn())
-            async with (
-                self._files.flushing()
-            ):  # So the mark comes second, or an undo would take those bytes away.
+            # This flushes open files. So the mark comes second, or an undo would take those bytes away.
+            async with self._files.flushing():
                 variables = await self._take_variables(exact, force, covers_files, for_recovery)
             try:
                 if covers_files:
@@ -166,6 +165,8 @@ class Checkpoints:
                 report = await self._restore_fork(state.variables, mark, state.is_provisional, is_suspect)
         calls = self._kernels.functions.writes_made - state.tool_calls
         told = tuple(f"The cells called {name}(), which may write, and cannot be undone." for name in calls)
+        if self._has_run_cells and state not in self.open and not (mark and self._files.has_journal_of(mark)):
+            told += ("This checkpoint is another session's, and does not cover what this one's cells wrote.",)
         return report | state.irreversible | RestoreReport(remaining=told)
 
     async def _restore_fork(
@@ -176,13 +177,11 @@ class Checkpoints:
         except (CheckpointError, KernelError) as error:
             if mark is None or not is_provisional or self._kernels.is_closed:
                 raise
-            with anyio.CancelScope(
-                shield=True
-            ):  # What a trial did to files must go, even without the variables.
+            # What a trial did to files must go, even without the variables.
+            with anyio.CancelScope(shield=True):
                 report = (await self._files.restore(mark, OpenFiles())).report
-            raise CheckpointError(
-                f"{error} {'Files have gone back.' if report.complete else ''} {report}".strip()
-            ) from error
+            outcome = f"Files have gone back. {report}" if report.complete else str(report)
+            raise CheckpointError(f"{error} {outcome}".strip()) from error
         if mark is None:
             return RestoreReport()
         with anyio.CancelScope(shield=True):

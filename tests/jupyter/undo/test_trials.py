@@ -84,6 +84,19 @@ def test_a_checkpoint_that_does_not_cover_files_says_when_some_were_written(open
         assert not jupyter.restore(point).complete
 
 
+@pytest.mark.parametrize("is_tracked", [True, None])
+def test_another_sessions_checkpoint_covers_this_ones_files_only_if_they_take_turns(
+    open_session, folder, is_tracked
+):
+    first = open_session("exact", track_files=is_tracked)
+    with first.checkpoint(files=True) as point, first.fork() as branch:
+        run(branch, "open('new', 'w').close()")
+        is_complete = branch.restore(point).complete
+        assert (is_complete, run(branch, "import os; os.path.exists('new')")) == (
+            (True, "False") if is_tracked else (False, "True")
+        )
+
+
 def test_a_session_that_never_covers_files_has_no_filter(open_session):
     jupyter, count = (
         open_session("exact", track_files=None),

@@ -98,6 +98,10 @@ class SessionFiles:
     def takes_turns_with(self, session: object) -> bool:
         return self.is_tracked and any(user._session is session for user in self._shared.users)
 
+    def has_journal_of(self, mark: Mark) -> bool:
+        """Whether a mark covers this session's writes."""
+        return mark.journal is self._shared.journal
+
     @property
     def is_watched(self) -> bool:
         """Whether kernels have loaded the filter that pauses writes."""
@@ -275,7 +279,7 @@ class SessionFiles:
         """
         journal, files = mark.journal, open_files or OpenFiles()
         try:
-            if journal is self._shared.journal:
+            if self.has_journal_of(mark):
                 with contextlib.suppress(KernelError):  # A kernel that has died has nothing open.
                     await journal.before_restoring(self._session)
             plain = open_files and list(files.plain)

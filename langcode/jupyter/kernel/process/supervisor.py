@@ -118,9 +118,9 @@ class Supervisor:
 
         def prepare() -> None:
             tags.apply(tag)
-            resource.setrlimit(resource.RLIMIT_NOFILE, self._descriptor_limits)
             if beside:
                 libc.call("setns", os.open(f"/proc/{beside}/ns/user", os.O_RDONLY), 0)
+            resource.setrlimit(resource.RLIMIT_NOFILE, self._descriptor_limits)
 
         process = subprocess.Popen(
             argv,
@@ -150,6 +150,8 @@ class Supervisor:
         """Start a thread that watches a session's writes, and answers on the given link."""
         from ..files.watching.keeper import Keeper  # Most sessions never need it.
 
+        # Each session's journal takes several descriptors here. What is spawned gets the old limit back.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (self._descriptor_limits[1], self._descriptor_limits[1]))
         self._keepers = [*(each for each in self._keepers if each.is_alive()), Keeper(os.dup(descriptors[0]))]
         self._keepers[-1].start()
 
