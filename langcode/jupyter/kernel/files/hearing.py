@@ -112,9 +112,8 @@ def _tell_all(event: str, arguments: tuple[Any, ...]) -> None:
     _state.is_busy = True
     try:
         for listener in list(listeners.values()):
-            with contextlib.suppress(
-                OSError, ValueError, TypeError
-            ):  # The call itself will fail in the same way.
+            # The call itself will fail in the same way.
+            with contextlib.suppress(OSError, ValueError, TypeError):
                 _tell(listener, event, arguments)
     finally:
         del _state.is_busy

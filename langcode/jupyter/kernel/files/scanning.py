@@ -324,9 +324,8 @@ class ScanTracker(Tracker):
         if unit in self._databases or self._inode_at(unit) in evidence.open:
             return True
         old = self.journal.present.get(path)
-        if (
-            old is not None and old[0].links > 1 and old[0].inode in evidence.written_inodes
-        ):  # It is another name of such a file.
+        # It is another name of such a file.
+        if old is not None and old[0].links > 1 and old[0].inode in evidence.written_inodes:
             return True
         if evidence.has_silent_writers and unit in evidence.named:
             return True

@@ -180,9 +180,8 @@ class Store:
             os.close(descriptor)
 
     def _borrow(self, status: os.stat_result) -> int | None:
-        descriptor = (
-            None if os.name == "nt" else self.open_here.get(inode_of(status))
-        )  # Windows keeps its locks.
+        # Windows keeps its locks.
+        descriptor = None if os.name == "nt" else self.open_here.get(inode_of(status))
         with contextlib.suppress(OSError):  # It has been closed since, or is only for writing.
             if descriptor is not None and os.path.samestat(os.fstat(descriptor), status):
                 read_at(descriptor, 0, 1)

@@ -152,9 +152,8 @@ class Accounts:
             return
         journal = self.journal
         journal.store.before_writing(status)
-        if (
-            holding.is_mapped and path in journal.present
-        ):  # A write to a mapping need not change the file's times.
+        # A write to a mapping need not change the file's times.
+        if holding.is_mapped and path in journal.present:
             journal.note("present", path, None, None)
         entry = journal.before(path, status, by_copy=True)
         if entry is not None and entry.refusal and strict:
