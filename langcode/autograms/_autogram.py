@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, ca
 
 from langcode._concurrency import AsyncStream, Stream, callers
 from langcode.autograms._config import AutogramConfig
-from langcode.autograms._conversation import Conversation, Transaction
+from langcode.autograms._conversation import LiveConversation, Transaction
 from langcode.autograms.drawing._page import as_frame, draw
 from langcode.autograms.memory._json import load, save
 from langcode.autograms.program._nodes import SCOPES, Node, Scope, make_node, suggest
 from langcode.autograms.program._program import Program
 from langcode.autograms.runtime._calls import open_interjections
-from langcode.autograms.runtime._interpreter import Interpreter
-from langcode.autograms.runtime._state import State
+from langcode.autograms.runtime._interpreter import NodeRunner
+from langcode.autograms.runtime._state import ConversationState
 from langcode.errors import CheckpointError, LangcodeError, UsageError, UsageTypeError
 from langcode.models import Model, ModelLike, as_model
 
@@ -33,8 +33,8 @@ T = TypeVar("T")
 class MemoryObject:
     """Where a conversation has got to. `Autogram.reply` makes one, and updates it in place."""
 
-    def __init__(self, state: State) -> None:
-        self._conversation = Conversation(state)
+    def __init__(self, state: ConversationState) -> None:
+        self._conversation = LiveConversation(state)
 
     def __repr__(self) -> str:
         return f"<MemoryObject: {self._conversation.state.status}, last node {self.get_last_state()!r}>"
@@ -350,7 +350,7 @@ class Autogram:
         if scope is not None and scope not in SCOPES:
             raise UsageError(f"function_type is 'local', 'global' or 'function', not {function_type!r}.")
 
-        def apply(interpreter: Interpreter, _: MemoryObject) -> Any:
+        def apply(interpreter: NodeRunner, _: MemoryObject) -> Any:
             if memory is None and self._program.start and self._program.needs_top_level(name):
                 interpreter.prepare()
             return interpreter.call(name, args, kwargs or {}, cast(Scope | None, scope))
@@ -360,14 +360,14 @@ class Autogram:
     def _simulate(
         self, memory: MemoryObject, max_turns: int, rng: random.Random | None
     ) -> Transaction[tuple[str, str, bool]]:
-        def simulate(interpreter: Interpreter, _: MemoryObject) -> tuple[str, str, bool]:
+        def simulate(interpreter: NodeRunner, _: MemoryObject) -> tuple[str, str, bool]:
             interjections = open_interjections(interpreter.state)
             return interpreter.actions.simulate_user(interjections, max_turns, rng or random.Random())
 
         return self._begin(memory, simulate)
 
     def _begin(
-        self, given: MemoryObject | None, work: Callable[[Interpreter, MemoryObject], T]
+        self, given: MemoryObject | None, work: Callable[[NodeRunner, MemoryObject], T]
     ) -> Transaction[T]:
         if not isinstance(given, MemoryObject | None):
             raise UsageTypeError(
@@ -375,7 +375,7 @@ class Autogram:
                 "To load a saved one, use MemoryObject.from_json(text, autogram)."
             )
         self.update()
-        memory = given or MemoryObject(State(self._program))
+        memory = given or MemoryObject(ConversationState(self._program))
         memory._conversation.kernels = self._jupyter
         return Transaction(
             memory._conversation,

@@ -15,11 +15,11 @@ import anyio
 from langcode._concurrency import Emit, Job, Loop, call_user, callers, discard, is_async, wait
 from langcode._tracing import trace_run
 from langcode.autograms.memory._json import load, save
-from langcode.autograms.memory._undo import Snapshot
+from langcode.autograms.memory._undo import StateBeforeTurn
 from langcode.autograms.program._program import Program
 from langcode.autograms.runtime._actions import Environment
-from langcode.autograms.runtime._interpreter import Interpreter
-from langcode.autograms.runtime._state import State
+from langcode.autograms.runtime._interpreter import NodeRunner
+from langcode.autograms.runtime._state import ConversationState
 from langcode.errors import UsageError
 from langcode.models import Model
 
@@ -34,10 +34,10 @@ T = TypeVar("T")
 _UNWIND_SECONDS = 5
 
 
-class Conversation:
+class LiveConversation:
     """What a `MemoryObject` holds."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ConversationState) -> None:
         self.state = state
         self.kernels: Kernels | None = None
         """The `jupyter` argument of the autogram that is serving this conversation."""
@@ -103,16 +103,16 @@ class Transaction(Generic[T]):
 
     def __init__(
         self,
-        conversation: Conversation,
+        conversation: LiveConversation,
         program: Program,
         model: Callable[[], Model],
         names: dict[str, object],
-        work: Callable[[Interpreter], T],
+        work: Callable[[NodeRunner], T],
         is_new: bool,
     ) -> None:
         self._conversation, self._program, self._model = conversation, program, model
         self._names, self._work, self._is_new = names, work, is_new
-        self._interpreter: Interpreter | None = None
+        self._interpreter: NodeRunner | None = None
         self._job: Job[Any] | None = None
         self._is_cancelled = False
 
@@ -154,9 +154,9 @@ class Transaction(Generic[T]):
             if conversation.state.program is not self._program:
                 conversation.state = load(save(conversation.state), self._program)
             state = conversation.state
-            before = None if self._is_new else Snapshot(state)
+            before = None if self._is_new else StateBeforeTurn(state)
             environment = Environment(wait_for, self._model, conversation.kernel, emit)
-            state.interpreter = self._interpreter = interpreter = Interpreter(state, environment, self._names)
+            state.interpreter = self._interpreter = interpreter = NodeRunner(state, environment, self._names)
             try:
                 if self._is_cancelled:
                     interpreter.cancel()

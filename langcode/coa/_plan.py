@@ -138,7 +138,7 @@ class Planner:
         try:
             async with anyio.create_task_group() as tasks:
                 graph = Graph(self.runner, self.bounds, earlier, tasks, self.emit)
-                reader = _Reader(graph, self.parser, self.emit)
+                reader = _PlanReader(graph, self.parser, self.emit)
                 reply = await reader.read(write)
                 unreadable = await reader.finish(reply)
                 graph.close()
@@ -149,7 +149,7 @@ class Planner:
         raise failure  # As itself, and outside the handler, which would chain the group to it.
 
 
-class _Reader:
+class _PlanReader:
     """Hands a model's text to the graph, step by step."""
 
     def __init__(self, graph: Graph, parser: Parser, emit: Emit[CoAEvent]) -> None:

@@ -49,7 +49,7 @@ async def crawl(address: str, depth: int, extractor: Extractor | None, collected
 
 
 @dataclass
-class _Page:
+class _Download:
     content: bytes
     form: Format
     encoding: str | None
@@ -160,13 +160,13 @@ class _Crawl:
                     str(url), await extract(page.content, page.form, self._extractor, page.encoding)
                 )
 
-    async def _follow(self, url: httpx2.URL) -> tuple[httpx2.URL, _Page] | None:
+    async def _follow(self, url: httpx2.URL) -> tuple[httpx2.URL, _Download] | None:
         """The page at the end of the redirects, unless it is a download or is read under another address."""
         is_start, own = url is self._start, {_identity(url)}
         for _ in range(_REDIRECTS):
             if (answer := await self._fetch(url, is_start)) is None:
                 return None
-            if isinstance(answer, _Page):
+            if isinstance(answer, _Download):
                 return url, answer
             target = _plain(url.join(answer))
             if not self._within(target):
@@ -180,7 +180,7 @@ class _Crawl:
             url = target
         raise DocsError(f"It redirects more than {_REDIRECTS} times.")
 
-    async def _fetch(self, url: httpx2.URL, is_start: bool) -> _Page | str | None:
+    async def _fetch(self, url: httpx2.URL, is_start: bool) -> _Download | str | None:
         """The page, the address that it redirects to, or None for a linked file such as a CSV or a ZIP."""
         self._collected.count_bytes(0, 0)
         if self._robots is not None and not self._robots.allows(url.raw_path.decode()):
@@ -197,7 +197,7 @@ class _Crawl:
             async for chunk in response.aiter_bytes():
                 content += chunk
                 self._collected.count_bytes(len(chunk), len(content))
-        page = _Page(bytes(content), form, response.charset_encoding)
+        page = _Download(bytes(content), form, response.charset_encoding)
         if form == "html":
             refresh = parse_html(page.content, page.encoding).meta_refresh(str(url))
             if refresh is not None and refresh[0] <= 1 and _parse(refresh[1]) != url:
@@ -232,7 +232,7 @@ def _format_of(response: httpx2.Response) -> Format:
     return form or "text"
 
 
-def _links(url: httpx2.URL, page: _Page) -> set[str]:
+def _links(url: httpx2.URL, page: _Download) -> set[str]:
     document = parse_html(page.content, page.encoding)
     base, links = document.base_url(str(url)), set()
     anchors = document.select("a[href]:not([rel~=nofollow]):not([download])")

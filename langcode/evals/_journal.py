@@ -20,7 +20,7 @@ _VERSION = 1
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class TrialSummary:
     """The part of a trial that is kept in memory. `offset` is where its line starts in the file."""
 
     offset: int
@@ -35,13 +35,13 @@ class Entry:
     seconds: float
 
 
-class Journal:
+class ResultsFile:
     """Reads a results file, and appends trials to it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.settings: dict[str, Any] = {}
-        self.entries: dict[Key, Entry] = {}
+        self.entries: dict[Key, TrialSummary] = {}
         """The last line of each trial. A trial gets another line when it is run or scored again."""
         self._end = 0
 
@@ -103,7 +103,7 @@ class Journal:
         os.fsync(self._file.fileno())
 
     def _note(self, trial: Trial) -> None:
-        self.entries[trial.key] = Entry(
+        self.entries[trial.key] = TrialSummary(
             self._end,
             trial.position,
             trial.digest,

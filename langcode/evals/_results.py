@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 from langcode._extras import needs_extra
 from langcode._files import replacing
 from langcode.evals._chart import draw
-from langcode.evals._journal import Journal
+from langcode.evals._journal import ResultsFile
 from langcode.evals._summary import summarise, tables
 from langcode.evals._trial import VALUE_FIELDS, VALUE_SCORES
 
@@ -34,7 +34,7 @@ class Results:
     """
 
     def __init__(
-        self, journal: Journal, strategies: list[str] | None = None, ids: Sequence[str] = ()
+        self, journal: ResultsFile, strategies: list[str] | None = None, ids: Sequence[str] = ()
     ) -> None:
         self._journal = journal
         strategies = list(dict.fromkeys([*(strategies or []), *(key[2] for key in journal.entries)]))
@@ -57,7 +57,7 @@ class Results:
         Raises:
             DataError: If the file cannot be read, or holds something else.
         """
-        journal = Journal(Path(path))
+        journal = ResultsFile(Path(path))
         journal.read()
         return cls(journal)
 

@@ -26,7 +26,7 @@ from langcode.context import Docs
 from langcode.errors import DataError, UsageError, UsageTypeError
 from langcode.evals._dataset import Dataset, Question, answer_digests, read_dataset, scoring_digest
 from langcode.evals._evaluation import Evaluation, Scorer, TrialRequest
-from langcode.evals._journal import Journal
+from langcode.evals._journal import ResultsFile
 from langcode.evals._kernels import ExecutorFactory
 from langcode.evals._results import Results
 from langcode.evals._strategies import BUILT_IN, Strategy
@@ -147,7 +147,7 @@ async def aevaluate(
         "scorers": [*CODE_SCORES, *evaluation.scorers],
     }
 
-    journal = _temporary_journal() if out is None else Journal(Path(out))
+    journal = _temporary_journal() if out is None else ResultsFile(Path(out))
     with journal.appending(settings):
         digests = answer_digests(questions)
         _refuse_changed(digests, journal)
@@ -164,7 +164,12 @@ class _Runner:
     """Finds the trials that have to be run or scored again, and appends them to the results file."""
 
     def __init__(
-        self, evaluation: Evaluation, workers: Workers, journal: Journal, digests: dict[str, str], share: bool
+        self,
+        evaluation: Evaluation,
+        workers: Workers,
+        journal: ResultsFile,
+        digests: dict[str, str],
+        share: bool,
     ) -> None:
         self._evaluation, self._workers, self._journal = evaluation, workers, journal
         self._digests, self._share = digests, share
@@ -266,14 +271,14 @@ def _workers(
     return cluster(evaluation, concurrency, scheduler)
 
 
-def _temporary_journal() -> Journal:
+def _temporary_journal() -> ResultsFile:
     folder = tempfile.mkdtemp(prefix="langcode-eval-")
-    journal = Journal(Path(folder, "results.jsonl"))
+    journal = ResultsFile(Path(folder, "results.jsonl"))
     weakref.finalize(journal, shutil.rmtree, folder, ignore_errors=True)
     return journal
 
 
-def _refuse_changed(digests: dict[str, str], journal: Journal) -> None:
+def _refuse_changed(digests: dict[str, str], journal: ResultsFile) -> None:
     for (id, _, _), entry in journal.entries.items():
         if entry.error is None and digests.get(id, entry.digest) != entry.digest:
             raise DataError(

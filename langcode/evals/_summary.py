@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from langcode.evals._journal import Entry
+from langcode.evals._journal import TrialSummary
 from langcode.evals._trial import Key
 
 
@@ -49,9 +49,9 @@ class Summary:
     """Means for a trial. Tokens are unknown if any call's were."""
 
 
-def summarise(entries: Mapping[Key, Entry], scorers: Sequence[str]) -> list[Summary]:
+def summarise(entries: Mapping[Key, TrialSummary], scorers: Sequence[str]) -> list[Summary]:
     """Summarise each strategy. A trial that failed to run stays in every count, with scores of 0."""
-    by_strategy: defaultdict[str, dict[tuple[str, int], Entry]] = defaultdict(dict)
+    by_strategy: defaultdict[str, dict[tuple[str, int], TrialSummary]] = defaultdict(dict)
     for (question, trial, strategy), entry in entries.items():
         by_strategy[strategy][question, trial] = entry
     first = next(iter(by_strategy.values()), {})
@@ -79,7 +79,7 @@ def _mean(values: list[float]) -> float | None:
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     """A table of text, which prints itself with aligned columns."""
 
     header: list[str]
@@ -98,7 +98,7 @@ class Table:
         )
 
 
-def tables(summaries: Sequence[Summary], scorers: Sequence[str]) -> list[Table]:
+def tables(summaries: Sequence[Summary], scorers: Sequence[str]) -> list[TextTable]:
     """Make a table of scores and a table of costs."""
     if not summaries:
         return []
@@ -133,8 +133,8 @@ def tables(summaries: Sequence[Summary], scorers: Sequence[str]) -> list[Table]:
     ]
     columns = 6 if len(summaries) > 1 else 5
     return [
-        Table(header[:columns], [row[:columns] for row in scores], labels=2),
-        Table(
+        TextTable(header[:columns], [row[:columns] for row in scores], labels=2),
+        TextTable(
             ["strategy", "trials", "failed to run", "calls", "tokens in", "tokens out", "seconds"], costs, 1
         ),
     ]

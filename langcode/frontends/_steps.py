@@ -66,7 +66,7 @@ def _with_note(result: ExecutionResult, note: str) -> ExecutionResult:
 
 
 @dataclasses.dataclass
-class Step:
+class StepResult:
     """How a step of an agent that answers in code ended.
 
     Attributes:
@@ -108,23 +108,23 @@ class CodeSteps(Steps):
             await self.jupyter.withdraw(name)
         self._tools, self._is_ready = dict(tools), False
 
-    async def step(self, code: str) -> Step:
+    async def step(self, code: str) -> StepResult:
         if not self._is_ready:
             await self._prepare()
         self._answers = []
         result = await self.run(code)
         self._is_ready = result.status in ("ok", "error") and not result.state_lost
         if result.error:
-            return Step(result, result.text)
+            return StepResult(result, result.text)
         if self._answers:
-            return Step(result, result.text, self._answers[0], is_final=True)
+            return StepResult(result, result.text, self._answers[0], is_final=True)
         last = next((event for event in result.events if event.msg_type == "execute_result"), None)
         if last is None:
-            return Step(result, result.text)
+            return StepResult(result, result.text)
         value = shown = str(last.data.get("text/plain", ""))
         with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
             value = json.loads(last.metadata[VALUE_KEY])
-        return Step(result, result.text.rstrip().removesuffix(shown), value)
+        return StepResult(result, result.text.rstrip().removesuffix(shown), value)
 
     async def _prepare(self) -> None:
         for name, (function, description) in self._tools.items():

@@ -26,7 +26,7 @@ _LONGEST_PAUSE = 0.25
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CommandResult:
     """How a command ended. `is_cut` means that its output went past `OUTPUT_BYTES`."""
 
     code: int
@@ -58,7 +58,7 @@ class System:
 
     async def run(
         self, argv: Sequence[str], env: Mapping[str, str], seconds: float | None, *, joined: bool = False
-    ) -> Outcome:
+    ) -> CommandResult:
         """Run a command in the working folder. A timeout or a cancellation kills its process group."""
         common = {"key": uuid.uuid4().hex, "limit": OUTPUT_BYTES}
         try:
@@ -74,7 +74,7 @@ class System:
             with anyio.move_on_after(1, shield=True), contextlib.suppress(LangcodeError):
                 await self.ask("poll", kill=True, **common)
             raise
-        return Outcome(**ended, timed_out=timed_out)
+        return CommandResult(**ended, timed_out=timed_out)
 
     async def read(self, path: str) -> bytes:
         data = bytearray()

@@ -34,7 +34,7 @@ from langcode.jupyter.client._handle import Handle
 from langcode.jupyter.output._events import ExecutionEvent, ExecutionResult
 from langcode.jupyter.session._query import QUERY_SECONDS
 from langcode.jupyter.session._queue import lent
-from langcode.jupyter.session._saved import SavedState
+from langcode.jupyter.session._saved import CheckpointState
 from langcode.jupyter.session._session import Session
 
 OnEvent = Callable[[ExecutionEvent], Awaitable[object]]
@@ -52,7 +52,7 @@ print(mark[::-1] + answer + mark[::-1])
 """
 
 
-class _Turns:
+class _ExecutorLocks:
     """Keeps the callers of one executor apart, since it need not be safe for concurrent use."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class _Turns:
         """A cancelled sync call goes on in its thread, and the next one waits for it."""
 
 
-_turns: weakref.WeakValueDictionary[int, _Turns] = weakref.WeakValueDictionary()
+_turns: weakref.WeakValueDictionary[int, _ExecutorLocks] = weakref.WeakValueDictionary()
 
 
 class ExecutorAdapter:
@@ -79,7 +79,7 @@ class ExecutorAdapter:
         # Our own sessions have an async form, which spares a thread, and they queue their callers themselves.
         self._is_ours = type(executor) in (Jupyter, AsyncJupyter)
         self._target: Any = as_async(executor) if self._is_ours else executor  # type: ignore[arg-type]
-        self._turns = _turns.setdefault(id(executor), _Turns())
+        self._turns = _turns.setdefault(id(executor), _ExecutorLocks())
         self._lock = None if self._is_ours else self._turns.tasks
 
     def has(self, method: str) -> bool:
@@ -182,7 +182,7 @@ class ExecutorAdapter:
             lambda session: session.checkpoints.take(session.transcript, files=files, provisional=True)
         )
 
-    async def _provisional(self, take: Callable[[Session], Awaitable[SavedState]]) -> Checkpoint:
+    async def _provisional(self, take: Callable[[Session], Awaitable[CheckpointState]]) -> Checkpoint:
         async def work(session: Session) -> Checkpoint:
             return Checkpoint(session, await take(session), self._target._queue)
 

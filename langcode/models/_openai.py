@@ -25,7 +25,7 @@ from langcode._text import clip
 from langcode._tracing import Span, trace_model_call
 from langcode.errors import ModelError, UsageError, UsageTypeError
 from langcode.models._protocol import ModelReply, ModelRequest, OnText, ToolRefusedError, Usage
-from langcode.models._refusals import Refusal, image_ids, images_to_drop, redact, without_images
+from langcode.models._refusals import ServerRefusal, image_ids, images_to_drop, redact, without_images
 from langcode.models._thinking import ThinkingFilter
 from langcode.models._wire import ChatExchange, ErrorInAnswer, Json, ResponsesExchange
 
@@ -243,7 +243,7 @@ class OpenAIModel:
             try:
                 reply = await self._send_with_retries(client, request, on_text, without)
             except openai.APIStatusError as error:
-                refusal = Refusal.read(error.body or error.message, error.status_code)
+                refusal = ServerRefusal.read(error.body or error.message, error.status_code)
             else:
                 # Of the guesses, only the last is known to have been needed.
                 self._refused |= refused | last_change
@@ -288,7 +288,7 @@ class OpenAIModel:
             except (openai.APIStatusError, openai.APIConnectionError):
                 raise
             except (openai.APIError, ErrorInAnswer) as error:
-                refusal = Refusal.read(error.body or error)
+                refusal = ServerRefusal.read(error.body or error)
             if delivered or not refusal.is_temporary or retries >= client.max_retries:
                 raise self._explain(refusal)
             self._log_retry(refusal.status)
@@ -341,7 +341,7 @@ class OpenAIModel:
             raise ModelError(f"The server at {self._address} ended its stream before the reply was whole.")
         return reply
 
-    def _explain(self, refusal: Refusal, kind: type[ModelError] = ModelError) -> ModelError:
+    def _explain(self, refusal: ServerRefusal, kind: type[ModelError] = ModelError) -> ModelError:
         server = f"The server at {self._address}"
         if refusal.status == 401:
             cause = f"{server} refused the API key (401). Set OPENAI_API_KEY, or pass api_key"

@@ -32,7 +32,7 @@ _MOST_IMAGES_TRIED = 4
 
 
 @dataclass(frozen=True)
-class Refusal:
+class ServerRefusal:
     """An error as a server sent it."""
 
     status: int | None
@@ -41,13 +41,13 @@ class Refusal:
     message: str
 
     @staticmethod
-    def read(body: object, status: int | None = None) -> Refusal:
+    def read(body: object, status: int | None = None) -> ServerRefusal:
         """From the `error` object of an answer, or from whatever the server sent in its place."""
         fields = body if isinstance(body, dict) else {}
         codes = [str(fields[name]) for name in ("code", "type") if fields.get(name)]
         for code in codes:
             status = status or (int(code) if re.fullmatch(r"[45]\d\d", code) else _STATUSES.get(code))
-        return Refusal(
+        return ServerRefusal(
             status, " ".join(codes), str(fields.get("param") or ""), str(fields.get("message") or body)
         )
 

@@ -4,7 +4,7 @@ import pytest
 
 from langcode.errors import DataError
 from langcode.evals import Results
-from langcode.evals._journal import Journal
+from langcode.evals._journal import ResultsFile
 from langcode.evals._trial import AttemptRecord, Trial
 from tests.support.browser import browser, page  # noqa: F401
 
@@ -24,7 +24,7 @@ def path(tmp_path):
 @pytest.fixture
 def results_of(path):
     def results_of(trials):
-        journal = Journal(path)
+        journal = ResultsFile(path)
         with journal.appending(SETTINGS):
             for each in trials:
                 journal.append(each)
@@ -85,7 +85,7 @@ def test_the_report_opens_each_attempt_and_keeps_text_as_text(results_of, tmp_pa
 
 
 def test_on_a_phone_the_report_shows_every_badge_in_the_order_of_the_dataset(path, tmp_path, page):  # noqa: F811
-    journal = Journal(path)
+    journal = ResultsFile(path)
     scores = {"imports": 1, "executes": 1, "hidden_tests": 0}
     with journal.appending({"model": "tiny", "model_settings": {"max_tokens": 50}, "scorers": list(scores)}):
         for position in 1, 0:
@@ -101,7 +101,7 @@ def test_on_a_phone_the_report_shows_every_badge_in_the_order_of_the_dataset(pat
 
 
 def test_long_names_and_large_scores_leave_the_chart_readable(path):
-    journal = Journal(path)
+    journal = ResultsFile(path)
     with journal.appending({"model": "tiny", "scorers": ["executes", "length"]}):
         for n in range(4):
             each = trial(1, 1, f"a_strategy_of_thirty_letters_{n}")
@@ -130,7 +130,7 @@ def test_a_line_cut_short_by_a_kill_is_dropped(results_of, path):
 
 
 def test_two_runs_cannot_write_one_file(results_of, path):
-    with Journal(path).appending(SETTINGS), pytest.raises(DataError, match="Another evaluation"):
+    with ResultsFile(path).appending(SETTINGS), pytest.raises(DataError, match="Another evaluation"):
         results_of([])
 
 

@@ -17,7 +17,7 @@ from mcp.client.streamable_http import streamable_http_client
 from langcode.errors import DataError, UsageError
 from langcode.frontends.cli._listening import listen
 from langcode.frontends.mcp._http import HttpApp
-from langcode.frontends.mcp._kernels import Kernels, read_servers
+from langcode.frontends.mcp._kernels import KernelSource, read_servers
 from langcode.jupyter import JupyterServer, KernelPool
 from tests.frontends import shop
 from tests.frontends.serving import PIXEL, SHOW_PIXEL, needs_sandbox
@@ -263,7 +263,7 @@ def test_servers_to_expose_are_commands_or_urls(tmp_path):
 async def test_an_idle_kernel_is_closed_and_its_client_is_told():
     with KernelPool(size=0) as pool:
         minute = timedelta(minutes=1)
-        app = HttpApp(Kernels(pool, {}, minute, minute), {}, "t", 1, timedelta(milliseconds=100))
+        app = HttpApp(KernelSource(pool, {}, minute, minute), {}, "t", 1, timedelta(milliseconds=100))
         listener, url = listen("127.0.0.1", 0)
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
         async with anyio.create_task_group() as group:

@@ -39,7 +39,7 @@ def prepare(user_ns: dict[str, Any], source: str, forget: list[str]) -> str:
         user_ns.pop(name, None)
     vars(sys).pop("last_value", None)
     _losses.clear()
-    cell = _Cell(user_ns)
+    cell = _WatchedCell(user_ns)
     shell = user_ns["get_ipython"]() if "get_ipython" in user_ns else None
     if shell is not None:
         cell.watch_next(shell, source)
@@ -63,7 +63,7 @@ def nans(user_ns: dict[str, Any], names: list[str]) -> list[str]:
     return [name for name in floats if math.isnan(user_ns[name])]
 
 
-class _Cell(ast.NodeTransformer):
+class _WatchedCell(ast.NodeTransformer):
     def __init__(self, user_ns: dict[str, Any]) -> None:
         self._user_ns = user_ns
         self._undo = contextlib.ExitStack()

@@ -50,7 +50,7 @@ async def run_tests(
         seconds: The timeout of each test.
         hints: Awaited after the first test that errs, while `sys.last_value` in the kernel is its exception.
     """
-    run = _Run(suite, executor, seconds, hints)
+    run = _SuiteRun(suite, executor, seconds, hints)
     try:
         await run.run(main_function(solution_source))
         await run.finish()
@@ -61,7 +61,7 @@ async def run_tests(
     return TestReport(_verdict(run.results, run.hints), run.state_lost)
 
 
-class _Run:
+class _SuiteRun:
     def __init__(
         self,
         suite: Suite,

@@ -62,13 +62,13 @@ def compile_module(tree: ast.Module) -> list[Node]:
 
 
 @dataclass
-class _Loop:
+class _LoopJumps:
     again: Exit
     breaks: list[Exit] = field(default_factory=list)
 
 
 @dataclass
-class _Guard:
+class _FinallyBlock:
     """Code with a `finally`. `outcome` is 0, an exception, or the number of the jump that is under way."""
 
     outcome: str
@@ -85,7 +85,7 @@ class _Compiler:
         stored = (each for each in ast.walk(tree) if isinstance(each, ast.Name | ast.arg))
         self._code = ExpressionCompiler(self.graph, self._functions, bound_names(stored))
         self._locals: set[str] = set()
-        self._enclosing: list[_Loop | _Guard] = []
+        self._enclosing: list[_LoopJumps | _FinallyBlock] = []
         self._futures = ""
 
     def compile(self) -> list[Node]:
@@ -198,7 +198,7 @@ class _Compiler:
                 self._leave_loop(isinstance(statement, ast.Break))
             case ast.Return():
                 value = code.value(statement.value or ast.Constant(None))
-                guarded = any(isinstance(block, _Guard) for block in self._enclosing)
+                guarded = any(isinstance(block, _FinallyBlock) for block in self._enclosing)
                 self._return(code.source(code.hold(value) if guarded else value))
             case ast.Try() | ast.TryStar() | ast.With() | ast.Match() if self._is_plain(statement):
                 code.python(statement)
@@ -299,7 +299,7 @@ class _Compiler:
         graph = self.graph
 
         def body(again: Exit) -> list[Exit]:
-            self._enclosing.append(loop := _Loop(again))
+            self._enclosing.append(loop := _LoopJumps(again))
             self._body(statement.body)
             self._enclosing.pop()
             return loop.breaks
@@ -322,7 +322,7 @@ class _Compiler:
 
     def _leave_loop(self, is_break: bool) -> None:
         block = self._enclosing[-1]
-        if isinstance(block, _Guard):
+        if isinstance(block, _FinallyBlock):
             self._through_finally(block, lambda: self._leave_loop(is_break))
         elif is_break:
             block.breaks += self.graph.detach()
@@ -330,13 +330,13 @@ class _Compiler:
             self.graph.go_to(block.again.target)
 
     def _return(self, value: str) -> None:
-        guards = [block for block in self._enclosing if isinstance(block, _Guard)]
+        guards = [block for block in self._enclosing if isinstance(block, _FinallyBlock)]
         if guards:
             self._through_finally(guards[-1], lambda: self._return(value))
         else:
             self.graph.add(Node(action="transition", transitions=[f"return {value}"]))
 
-    def _through_finally(self, guard: _Guard, jump: Callable[[], None]) -> None:
+    def _through_finally(self, guard: _FinallyBlock, jump: Callable[[], None]) -> None:
         guard.jumps.append((self.graph.statement, jump))
         self._code.python(f"{guard.outcome} = {len(guard.jumps)}", shown_as=self.graph.statement)
         guard.exits += self.graph.detach()
@@ -345,7 +345,7 @@ class _Compiler:
         if not statement.finalbody:
             return self._handled(statement)
         graph, code = self.graph, self._code
-        guard, catch = _Guard(graph.temporary()), graph.fresh_name("try")
+        guard, catch = _FinallyBlock(graph.temporary()), graph.fresh_name("try")
         code.python(f"{guard.outcome} = 0", shown_as="try")
         self._enclosing.append(guard)
         with graph.inside(f"guard {guard.outcome}", on_error=catch):

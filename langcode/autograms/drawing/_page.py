@@ -14,7 +14,7 @@ from importlib.resources import files
 from langcode._text import clip
 from langcode.autograms.drawing._layout import Arrow, Box, arrange
 from langcode.autograms.program._nodes import CHATS, SCOPES, Node, suggest
-from langcode.autograms.program._program import Program, Step, Target, Wildcard
+from langcode.autograms.program._program import LinkedNode, Program, Target, Wildcard
 from langcode.errors import UsageError
 
 _MAX_NODES = 2_000
@@ -105,7 +105,7 @@ def draw(program: Program, title: str, category: str | None = None) -> str:
     return re.sub(r"\{\{(\w+)\}\}", lambda match: slots[match[1]], template)
 
 
-def _drawing(program: Program, steps: Sequence[Step]) -> tuple[list[_Shape], list[_Edge]]:
+def _drawing(program: Program, steps: Sequence[LinkedNode]) -> tuple[list[_Shape], list[_Edge]]:
     # The start goes first, since `dot` takes the order as a hint of which way is down.
     shapes = {
         step.key: _shape(step, step is program.start)
@@ -113,11 +113,11 @@ def _drawing(program: Program, steps: Sequence[Step]) -> tuple[list[_Shape], lis
     }
     ends: dict[tuple[str | None, str], _Shape] = {}
 
-    def shape_of(source: Step, target: Target, written: str) -> _Shape:
+    def shape_of(source: LinkedNode, target: Target, written: str) -> _Shape:
         """A target that is no drawn node gets a marker: `quit`, `return`, `$name`, or one filtered out."""
-        if isinstance(target, Step) and target.key in shapes:
+        if isinstance(target, LinkedNode) and target.key in shapes:
             return shapes[target.key]
-        name = target.key if isinstance(target, Step) else re.split(r"[\s(]", written)[0]
+        name = target.key if isinstance(target, LinkedNode) else re.split(r"[\s(]", written)[0]
         return ends.setdefault((source.owner, name), _Shape(name, "end", "", name, [("name", name)]))
 
     edges = []
@@ -135,7 +135,7 @@ def _drawing(program: Program, steps: Sequence[Step]) -> tuple[list[_Shape], lis
     return [*shapes.values(), *ends.values()], edges
 
 
-def _shape(step: Step, is_start: bool) -> _Shape:
+def _shape(step: LinkedNode, is_start: bool) -> _Shape:
     node = step.node
     kind = _kind(node)
     is_named = not node.name.startswith("_")

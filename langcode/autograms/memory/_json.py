@@ -11,7 +11,7 @@ from langcode.autograms.memory._values import MAX_DEPTH, Decoder, Encoder, Unsav
 from langcode.autograms.program._nodes import TEMPORARY
 from langcode.autograms.program._program import Program
 from langcode.autograms.runtime._interpreter import run_import
-from langcode.autograms.runtime._state import Frame, State, Turn
+from langcode.autograms.runtime._state import ConversationState, Frame, Turn
 from langcode.errors import AutogramError, DataError
 
 JSON_VERSION = 1
@@ -28,7 +28,7 @@ _PLAIN_FIELDS = (
 _NODES_NAMED = 3
 
 
-def save(state: State) -> str:
+def save(state: ConversationState) -> str:
     encoder = Encoder(state)
     frame = state.frames[0]
     try:
@@ -74,7 +74,7 @@ def _why_unsavable(variable: str, frame: Frame, error: Exception) -> str:
     )
 
 
-def load(text: str | bytes, program: Program) -> State:
+def load(text: str | bytes, program: Program) -> ConversationState:
     try:
         record = read_record(text, _KIND, JSON_VERSION)
         _check_unchanged(record["nodes"], record.get("flow", {}), program)
@@ -106,8 +106,8 @@ def _check_unchanged(digests: dict[str, str], flow: dict[str, str], program: Pro
         )
 
 
-def _restore(record: dict[str, Any], program: Program) -> State:
-    state = State(program, **{name: record[name] for name in _PLAIN_FIELDS})
+def _restore(record: dict[str, Any], program: Program) -> ConversationState:
+    state = ConversationState(program, **{name: record[name] for name in _PLAIN_FIELDS})
     state.visits = Counter(record["visits"])
     state.turns = [Turn(**turn) for turn in record["turns"]]
     for key in record["imports"]:

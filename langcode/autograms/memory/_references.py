@@ -17,7 +17,7 @@ import zoneinfo
 from typing import Any
 
 from langcode import errors
-from langcode.autograms.runtime._state import ForLoop, State, definition_of
+from langcode.autograms.runtime._state import ConversationState, ForLoop, definition_of
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 
@@ -54,7 +54,7 @@ _STANDARD: dict[str, Any] = {
 class References:
     """A path is a source (`""` for the standard values, `"<config>"`, or an import node) and names."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ConversationState) -> None:
         self._sources = {"": _STANDARD, "<config>": state.program.provided, **state.imported}
         self._paths: dict[int, tuple[str, ...]] = {}
         modules = []

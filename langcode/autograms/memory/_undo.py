@@ -17,15 +17,22 @@ from typing import Any
 
 from langcode.autograms.memory._references import ATOMS, References
 from langcode.autograms.memory._values import class_data, may_call
-from langcode.autograms.runtime._state import ForLoop, Frame, OuterScope, State, Turn, definition_of
+from langcode.autograms.runtime._state import (
+    ConversationState,
+    ForLoop,
+    Frame,
+    OuterScope,
+    Turn,
+    definition_of,
+)
 
 _UNSET = object()
 _UNCHANGING = ATOMS | {Turn, OuterScope}
 _CONTAINERS = (dict, list, set, deque, bytearray)
 
 
-class Snapshot:
-    def __init__(self, state: State) -> None:
+class StateBeforeTurn:
+    def __init__(self, state: ConversationState) -> None:
         self._references = References(state)
         self._contents: list[tuple[Any, list[Any]]] = []
         self._attributes: list[tuple[Any, str, Any]] = []

@@ -22,7 +22,13 @@ from typing import Any
 
 from langcode.autograms.memory._references import REBUILDERS, References
 from langcode.autograms.program._program import Program
-from langcode.autograms.runtime._state import FunctionValue, OuterScope, State, definition_of, mark_definition
+from langcode.autograms.runtime._state import (
+    ConversationState,
+    FunctionValue,
+    OuterScope,
+    definition_of,
+    mark_definition,
+)
 
 _SAFE_IN_JSON = 2**53
 MAX_DEPTH = 150
@@ -61,7 +67,7 @@ def _functions_in(program: Program) -> dict[str, CodeType]:
 
 
 class Encoder:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ConversationState) -> None:
         self._references = References(state)
         self._code_names = {code: name for name, code in _functions_in(state.program).items()}
         # Each value is kept too, or a short-lived one's id could be used again.
@@ -222,7 +228,7 @@ def class_data(cls: object) -> dict[str, Any]:
 
 
 class Decoder:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ConversationState) -> None:
         self._state = state
         self._references = References(state)
         self._code = _functions_in(state.program)

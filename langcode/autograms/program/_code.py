@@ -17,7 +17,7 @@ from langcode.autograms.program._syntax import (
     parameters_of,
     unindented,
 )
-from langcode.autograms.program._templates import Lookup, Source, TemplateError
+from langcode.autograms.program._templates import CodeTemplate, Lookup, TemplateError
 
 Shape = Literal["statements", "call", "expression"]
 
@@ -50,7 +50,7 @@ class Code:
     """Compiled once, or at each visit if it has `$` variables. `outline` is what can be known beforehand."""
 
     def __init__(self, text: str, shape: Shape, allow_injection: bool = False) -> None:
-        self._source = Source(unindented(text).strip())
+        self._source = CodeTemplate(unindented(text).strip())
         self._shape = shape
         if self._source.spliced and not allow_injection:
             spliced = self._source.spliced[0]

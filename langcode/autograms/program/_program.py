@@ -33,18 +33,18 @@ from langcode.autograms.program._nodes import (
     suggest,
 )
 from langcode.autograms.program._syntax import bound_names, parameters_of
-from langcode.autograms.program._templates import Prose, Source, TemplateError
+from langcode.autograms.program._templates import CodeTemplate, Prose, TemplateError
 from langcode.errors import AutogramError, UsageError
 
 
 @dataclass(eq=False, slots=True, repr=False)
-class Step:
+class LinkedNode:
     """A node in the form that runs: its text compiled, and its transitions pointing at other steps."""
 
     node: Node
     key: str
     index: int
-    text: Prose | Source | None = None
+    text: Prose | CodeTemplate | None = None
     code: Code | None = None
     variable: str | None = None
     condition: Code | None = None
@@ -52,7 +52,7 @@ class Step:
     handling: tuple[str, ...] = ()
     """The variables that may hold the exception being handled here, innermost first."""
     targets: list[Target] = field(default_factory=list)
-    on_error: Step | None = None
+    on_error: LinkedNode | None = None
     owner: str | None = None
     """The function that it is in."""
 
@@ -60,9 +60,9 @@ class Step:
         returned = (target.value for target in self.targets if isinstance(target, Return))
         return filter(None, (self.code, self.condition, *returned))
 
-    def successors(self) -> Iterator[Step]:
+    def successors(self) -> Iterator[LinkedNode]:
         for target in (*self.targets, self.on_error):
-            if isinstance(target, Step):
+            if isinstance(target, LinkedNode):
                 yield target
             elif isinstance(target, Wildcard):
                 yield from target.steps
@@ -72,7 +72,7 @@ class Step:
 class Wildcard:
     """`x.*`, or `x.n` if `in_turn`."""
 
-    steps: list[Step]
+    steps: list[LinkedNode]
     in_turn: bool
 
 
@@ -92,13 +92,13 @@ class Quit:
     pass
 
 
-Target = Step | Wildcard | Return | Named | Quit
+Target = LinkedNode | Wildcard | Return | Named | Quit
 
 
 @dataclass
 class Function:
     name: str
-    entry: Step
+    entry: LinkedNode
     binder: CodeType
     parameters: set[str]
     default_names: set[str]
@@ -109,21 +109,21 @@ class Function:
 
 
 class Program:
-    """Nodes are only ever added, so a `Step` stays valid for the conversations that hold it."""
+    """Nodes are only ever added, so a `LinkedNode` stays valid for the conversations that hold it."""
 
     def __init__(self, config: AutogramConfig) -> None:
         self.config = config
         self.origin = ""
         """What goes before a place in a message: the file's name, if there is one."""
-        self.steps: dict[str, Step] = {}
+        self.steps: dict[str, LinkedNode] = {}
         self.functions: dict[str, Function] = {}
         self.provided = _provided_names(config)
         allowed = vars(builtins) if config.python_built_ins is None else config.python_built_ins
         if unknown := [name for name in allowed if not hasattr(builtins, name)]:
             raise UsageError(f"python_built_ins has {unknown[0]!r}, which is not one of Python's built-ins.")
         self.namespace = {name: getattr(builtins, name) for name in allowed} | self.provided
-        self.start: Step | None = None
-        self.interjections: list[Step] = []
+        self.start: LinkedNode | None = None
+        self.interjections: list[LinkedNode] = []
         self.definitions: frozenset[str] = frozenset()
         """The top level's imports and classes, which even a local function sees."""
         self.lifetimes: dict[str, range] = {}
@@ -140,7 +140,7 @@ class Program:
         check_node(node)
         if earlier := self.steps.get(node.key):
             raise node.fault(f"the name is already taken ({earlier.node.place}).")
-        step = Step(node, node.key, len(self.steps), owner=owner_of(node))
+        step = LinkedNode(node, node.key, len(self.steps), owner=owner_of(node))
         step.handling = tuple(reversed(re.findall(r"/except (\w+)", node.block)))
         try:
             self._read_text(step)
@@ -158,13 +158,13 @@ class Program:
     def _code(self, text: str, shape: Shape) -> Code:
         return Code(text, shape, self.config.allow_code_injection)
 
-    def _read_text(self, step: Step) -> None:
+    def _read_text(self, step: LinkedNode) -> None:
         node = step.node
         if node.action in PYTHON_ACTIONS:
             step.code = self._code(node.instruction, "call" if node.action in SCOPES else "statements")
         else:
             step.variable, text = node.split_instruction()
-            step.text = Source(text) if node.action == "run_code" else Prose(text)
+            step.text = CodeTemplate(text) if node.action == "run_code" else Prose(text)
         if node.boolean_condition:
             step.condition = self._code(node.boolean_condition, "expression")
         if node.transition_question:
@@ -192,7 +192,7 @@ class Program:
         self._check_calls(steps)
         self._is_linked = True
 
-    def _link_step(self, step: Step) -> None:
+    def _link_step(self, step: LinkedNode) -> None:
         node = step.node
         step.targets = [self.resolve(node, target) for target in node.transitions]
         if node.on_error:
@@ -224,14 +224,14 @@ class Program:
             )
         return Wildcard(steps, in_turn=target.endswith(".n"))
 
-    def _find_owners(self, steps: list[Step]) -> None:
+    def _find_owners(self, steps: list[LinkedNode]) -> None:
         """A compiled node says which function it is in. For the others, the graph's shape does."""
         named = self.config.start_state
         if named is not None and named not in self.steps:
             raise AutogramError(
                 f"start_state is {named!r}, and there is no such node.{suggest(named, self.steps)}"
             )
-        owners: dict[Step, str] = {}
+        owners: dict[LinkedNode, str] = {}
         for function in self.functions.values():
             if not function.entry.node.def_type:
                 owners = dict.fromkeys(reachable(function.entry), function.name) | owners
@@ -247,7 +247,7 @@ class Program:
             step.owner = owner_of(step.node) or owners.get(step)
         self.start = start
 
-    def _survey_variables(self, steps: list[Step]) -> None:
+    def _survey_variables(self, steps: list[LinkedNode]) -> None:
         bound: defaultdict[str | None, set[str]] = defaultdict(set)
         mentioned: defaultdict[str | None, set[str]] = defaultdict(set)
         definitions: set[str] = set()
@@ -280,7 +280,7 @@ class Program:
             found += self.functions[each].mentions.difference(found)
         return any(self.functions[each].reads_top for each in found)
 
-    def _check_calls(self, steps: list[Step]) -> None:
+    def _check_calls(self, steps: list[LinkedNode]) -> None:
         pauses = functools.cache(self._first_chat)
         for step in steps:
             for code in step.codes():
@@ -298,12 +298,12 @@ class Program:
                             "generator expression. A list comprehension works."
                         )
 
-    def _first_chat(self, function: str) -> Step | None:
+    def _first_chat(self, function: str) -> LinkedNode | None:
         chats = reachable(self.functions[function].entry, self.functions)
         return next((step for step in chats if step.node.action in CHATS), None)
 
 
-def reachable(start: Step, functions: dict[str, Function] | None = None) -> list[Step]:
+def reachable(start: LinkedNode, functions: dict[str, Function] | None = None) -> list[LinkedNode]:
     """The steps that can follow `start`: by transitions, and by calls of `functions`."""
     found, seen = [start], {start}
     for step in found:
@@ -315,7 +315,7 @@ def reachable(start: Step, functions: dict[str, Function] | None = None) -> list
     return found
 
 
-def _function(name: str, entry: Step) -> Function:
+def _function(name: str, entry: LinkedNode) -> Function:
     definition = ast.parse(f"def {entry.node.name}: pass").body[0]
     assert isinstance(definition, ast.FunctionDef)
     parameters = parameters_of(definition.args)

@@ -29,7 +29,7 @@ class TemplateError(ValueError):
 
 
 @dataclass(frozen=True)
-class _Variable:
+class _Slot:
     name: str
 
     def render(self, lookup: Lookup) -> str:
@@ -46,7 +46,7 @@ class Prose:
     """Text with variables and optional parts."""
 
     def __init__(self, text: str = "", signs: re.Pattern[str] = _PROSE) -> None:
-        self._parts: list[str | _Variable | Prose] = []
+        self._parts: list[str | _Slot | Prose] = []
         nest = [self]
         end = 0
         for match in signs.finditer(text):
@@ -55,7 +55,7 @@ class Prose:
             end = match.end()
             escaped, name, sign = match.groups()
             if name:
-                parts.append(_Variable(name))
+                parts.append(_Slot(name))
             elif sign == "$":
                 raise TemplateError("a $ is followed by a space. Write \\$ for a dollar sign.")
             elif sign == "?{":
@@ -74,12 +74,12 @@ class Prose:
         for part in self._parts:
             if isinstance(part, str):
                 pieces.append(part)
-            elif isinstance(part, _Variable) or part._is_complete(lookup):
+            elif isinstance(part, _Slot) or part._is_complete(lookup):
                 pieces.append(part.render(lookup))
         return "".join(pieces)
 
     def _is_complete(self, lookup: Lookup) -> bool:
-        return all(lookup(part.name) is not None for part in self._parts if isinstance(part, _Variable))
+        return all(lookup(part.name) is not None for part in self._parts if isinstance(part, _Slot))
 
 
 @dataclass(frozen=True)
@@ -108,11 +108,11 @@ def _filled(marked: str, lookup: Lookup) -> str:
     return Prose(marked, _MARKED_PROSE).render(lookup)
 
 
-class Source:
+class CodeTemplate:
     """Python with variables: inserted as text inside string literals, and spliced as code outside them."""
 
     def __init__(self, text: str) -> None:
-        self._parts: list[str | _Variable | _Literal] = []
+        self._parts: list[str | _Slot | _Literal] = []
         pieces = _LITERAL_OR_COMMENT.split(text)
         for index, piece in enumerate(pieces):
             if index % 2 == 0:
@@ -120,14 +120,14 @@ class Source:
                 self._parts += _code_parts(piece or " " * (0 < index < len(pieces) - 1))
             else:
                 self._parts.append(piece if piece.startswith("#") else _literal_part(piece))
-        self.spliced = [part.name for part in self._parts if isinstance(part, _Variable)]
+        self.spliced = [part.name for part in self._parts if isinstance(part, _Slot)]
         self.is_fixed = all(isinstance(part, str) for part in self._parts)
 
     def render(self, lookup: Lookup) -> str:
         return "".join(
             part
             if isinstance(part, str)
-            else (_unfenced(part.render(lookup)) if isinstance(part, _Variable) else part.render(lookup))
+            else (_unfenced(part.render(lookup)) if isinstance(part, _Slot) else part.render(lookup))
             for part in self._parts
         )
 
@@ -142,9 +142,9 @@ def escape(code: str) -> str:
     return code.replace("$", "\\$")
 
 
-def _code_parts(code: str) -> Iterator[str | _Variable]:
+def _code_parts(code: str) -> Iterator[str | _Slot]:
     for index, piece in enumerate(_DOLLAR.split(code)):
-        yield piece if index % 2 == 0 else (_Variable(piece) if piece else "$")
+        yield piece if index % 2 == 0 else (_Slot(piece) if piece else "$")
 
 
 def _literal_part(literal: str) -> str | _Literal:

@@ -11,10 +11,10 @@ from langcode._concurrency import Emit, discard
 from langcode._durations import to_seconds
 from langcode._log import log
 from langcode.autograms.program._nodes import Node
-from langcode.autograms.program._program import Step
+from langcode.autograms.program._program import LinkedNode
 from langcode.autograms.program._templates import Prose
 from langcode.autograms.runtime import _messages
-from langcode.autograms.runtime._state import State, Turn
+from langcode.autograms.runtime._state import ConversationState, Turn
 from langcode.errors import ModelError, UsageError
 from langcode.models import Message, Model, ModelReply, ModelRequest, Usage
 
@@ -41,7 +41,9 @@ class Environment:
 class Actions:
     """Performs those actions for one turn, and counts its model calls."""
 
-    def __init__(self, state: State, environment: Environment, halt: Callable[[str], BaseException]) -> None:
+    def __init__(
+        self, state: ConversationState, environment: Environment, halt: Callable[[str], BaseException]
+    ) -> None:
         self._state = state
         self._config = state.program.config
         self._environment = environment
@@ -49,7 +51,7 @@ class Actions:
         self._model_calls = 0
         self.usage = Usage(0, 0)
 
-    def perform(self, step: Step) -> str:
+    def perform(self, step: LinkedNode) -> str:
         """Run a step's action, and give its output."""
         assert step.text is not None
         node, frame = step.node, self._state.frames[-1]
@@ -84,16 +86,16 @@ class Actions:
                 frame.user_prompt += f"\n{text}"
         return ""
 
-    def choose(self, step: Step) -> int:
+    def choose(self, step: LinkedNode) -> int:
         """The transition that the model picks. The first, if its answer names none."""
         question = cast(Prose, step.question).render(self._state.lookup)
         return self._classify(step.node, question, step.node.transition_choices) or 0
 
-    def interjection(self, steps: Sequence[Step]) -> Step | None:
+    def interjection(self, steps: Sequence[LinkedNode]) -> LinkedNode | None:
         """The interjection that the user's reply calls for."""
         if not steps:
             return None
-        config, chat = self._config, cast(Step, self._state.frames[-1].step)
+        config, chat = self._config, cast(LinkedNode, self._state.frames[-1].step)
         choices = [
             node.condition_interjection
             + (f" (For example: {node.example_interjection})" if node.example_interjection else "")
@@ -104,14 +106,14 @@ class Actions:
         return None if index is None or index == len(steps) else steps[index]
 
     def simulate_user(
-        self, interjections: Sequence[Step], max_turns: int, chance: random.Random
+        self, interjections: Sequence[LinkedNode], max_turns: int, chance: random.Random
     ) -> tuple[str, str, bool]:
         state, config = self._state, self._config
         if state.status != "waiting":
             raise UsageError(
                 "There is nothing for a user to answer: the conversation has not begun, or is over."
             )
-        node = cast(Step, state.frames[-1].step).node
+        node = cast(LinkedNode, state.frames[-1].step).node
         instruction, target = self._sample(node, [step.node for step in interjections], max_turns, chance)
         if instruction == config.end_signal:
             return instruction, target, True

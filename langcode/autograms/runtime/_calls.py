@@ -1,12 +1,12 @@
 """The call stack: what each of the three scopes sees and leaves behind, and jumps across frames."""
 
 from langcode.autograms.program._nodes import TEMPORARY, Scope
-from langcode.autograms.program._program import Return, Step, reachable
-from langcode.autograms.runtime._state import SEES_DEFINITIONS, Frame, State, Turn, Variables
+from langcode.autograms.program._program import LinkedNode, Return, reachable
+from langcode.autograms.runtime._state import SEES_DEFINITIONS, ConversationState, Frame, Turn, Variables
 from langcode.errors import UsageError
 
 
-def push(state: State, name: str, scope: Scope, arguments: Variables) -> None:
+def push(state: ConversationState, name: str, scope: Scope, arguments: Variables) -> None:
     config = state.program.config
     caller, entry = state.frames[-1], state.program.functions[name].entry
     if len(state.frames) > config.max_call_depth:
@@ -45,7 +45,7 @@ def push(state: State, name: str, scope: Scope, arguments: Variables) -> None:
     )
 
 
-def pop(state: State) -> None:
+def pop(state: ConversationState) -> None:
     frame, caller = state.frames.pop(), state.frames[-1]
     if frame.scope == "global_function":
         _take_temporaries(caller.variables)
@@ -61,17 +61,17 @@ def pop(state: State) -> None:
         caller.pending = state.last_user_reply or None
 
 
-def unwind_to(state: State, depth: int) -> None:
+def unwind_to(state: ConversationState, depth: int) -> None:
     while len(state.frames) > depth:
         pop(state)
 
 
-def open_interjections(state: State) -> list[Step]:
+def open_interjections(state: ConversationState) -> list[LinkedNode]:
     """Those of the top level, and of the functions that are under way."""
     return [step for step in state.program.interjections if _depth_for(state, step)]
 
 
-def _depth_for(state: State, step: Step) -> int:
+def _depth_for(state: ConversationState, step: LinkedNode) -> int:
     """How many frames remain after a jump to the step from anywhere. 0 if it has no frame to run in."""
     frames = state.frames
     if step.owner is not None:
@@ -82,7 +82,7 @@ def _depth_for(state: State, step: Step) -> int:
     return (len(frames) if len(frames) > 1 else 0) if returns else 1
 
 
-def divert(state: State, step: Step) -> None:
+def divert(state: ConversationState, step: LinkedNode) -> None:
     depth = _depth_for(state, step)
     if not depth or step.node.block.count("/") > bool(step.owner):
         raise UsageError(

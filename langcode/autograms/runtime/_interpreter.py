@@ -1,4 +1,4 @@
-"""The interpreter. It is plain blocking code, and all that it must remember between turns is in `State`."""
+"""The interpreter. It is plain blocking code, and all that it must remember between turns is in `ConversationState`."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from weakref import WeakValueDictionary
 
 from langcode.autograms.program._code import Code, Compiled
 from langcode.autograms.program._nodes import CHATS, RETURN, SCOPES, Scope, check_entry, check_exit, suggest
-from langcode.autograms.program._program import Named, Quit, Return, Step, Target, Wildcard
+from langcode.autograms.program._program import LinkedNode, Named, Quit, Return, Target, Wildcard
 from langcode.autograms.runtime._actions import Actions, Environment
 from langcode.autograms.runtime._calls import divert, open_interjections, pop, push, unwind_to
-from langcode.autograms.runtime._state import Frame, State, Variables, mark_definition
+from langcode.autograms.runtime._state import ConversationState, Frame, Variables, mark_definition
 from langcode.errors import AutogramError, LangcodeError, UsageError
 
 _UNSUITED = -10_000
@@ -30,10 +30,12 @@ class _EndOfPreparation(Halt):
     pass
 
 
-class Interpreter:
+class NodeRunner:
     """Runs the nodes of one turn of one conversation."""
 
-    def __init__(self, state: State, environment: Environment, names: Mapping[str, object]) -> None:
+    def __init__(
+        self, state: ConversationState, environment: Environment, names: Mapping[str, object]
+    ) -> None:
         self.state = state
         self.names = names
         self.caught: BaseException | None = None
@@ -71,7 +73,7 @@ class Interpreter:
             state.replies += 1
             state.last_user_reply, frame.pending = user_reply, user_reply or None
         if resumes:
-            self._store(frame, cast(Step, frame.step), state.output)
+            self._store(frame, cast(LinkedNode, frame.step), state.output)
         if set_state is not None:
             divert(state, self._program.steps[set_state])
         elif not resumes:
@@ -174,7 +176,7 @@ class Interpreter:
             divert(state, interjection)
             is_done = False
         frame = frames[-1]
-        step = cast(Step, frame.step)
+        step = cast(LinkedNode, frame.step)
         while True:
             if not is_done:
                 self._count += 1
@@ -188,7 +190,7 @@ class Interpreter:
                 elif action in SCOPES:
                     if self._enter(frame, step):
                         frame = frames[-1]
-                        step = cast(Step, frame.step)
+                        step = cast(LinkedNode, frame.step)
                         continue
                 elif action in CHATS:
                     return self._chat(step, floor)
@@ -200,9 +202,9 @@ class Interpreter:
                 else:
                     self._store(frame, step, self.actions.perform(step))
             target = step.targets[self.actions.choose(step) if len(step.targets) > 1 else 0]
-            if type(target) is not Step:
+            if type(target) is not LinkedNode:
                 target = self._resolve(frame, step, target)
-            if type(target) is Step:
+            if type(target) is LinkedNode:
                 frame.step = step = target
                 is_done = False
             elif isinstance(target, Quit):
@@ -216,11 +218,11 @@ class Interpreter:
                 if len(frames) == floor:
                     return output
                 frame = frames[-1]
-                step = cast(Step, frame.step)
+                step = cast(LinkedNode, frame.step)
                 self._store_call(frame, step, output)
                 is_done = True
 
-    def _chat(self, step: Step, floor: int) -> None:
+    def _chat(self, step: LinkedNode, floor: int) -> None:
         if self._is_preparing:
             raise _EndOfPreparation
         if floor:
@@ -238,7 +240,7 @@ class Interpreter:
         self.state.status, self.state.frames[0].step = "finished", None
         self.state.output = None
 
-    def _store(self, frame: Frame, step: Step, output: object) -> None:
+    def _store(self, frame: Frame, step: LinkedNode, output: object) -> None:
         self.state.output, self.state.last_state = output, step.key
         if step.variable is not None:
             frame.variables[step.variable] = output
@@ -247,7 +249,7 @@ class Interpreter:
         assert code is not None
         return code.fixed or code.compile(self.state.lookup)
 
-    def _evaluate(self, frame: Frame, step: Step, compiled: Compiled) -> Any:
+    def _evaluate(self, frame: Frame, step: LinkedNode, compiled: Compiled) -> Any:
         main = compiled.main
         for name in step.handling:
             if isinstance(error := frame.variables.get(name), BaseException):
@@ -260,7 +262,7 @@ class Interpreter:
                     return eval(main, frame.variables)
         return eval(main, frame.variables)
 
-    def _python(self, frame: Frame, step: Step) -> None:
+    def _python(self, frame: Frame, step: LinkedNode) -> None:
         state, variables = self.state, frame.variables
         compiled = self._compiled(step.code)
         try:
@@ -278,7 +280,7 @@ class Interpreter:
                 if name in variables:
                     state.top[name] = variables.pop(name)
 
-    def _define(self, frame: Frame, step: Step, compiled: Compiled) -> None:
+    def _define(self, frame: Frame, step: LinkedNode, compiled: Compiled) -> None:
         """Run an import or a definition, and note how a saved memory can get its result again."""
         variables = frame.variables
         if compiled.is_import and step.code and step.code.fixed:
@@ -291,7 +293,7 @@ class Interpreter:
         if compiled.defines and step.code and step.code.fixed:
             mark_definition(step, variables, compiled.defines, inputs)
 
-    def _enter(self, frame: Frame, step: Step) -> bool:
+    def _enter(self, frame: Frame, step: LinkedNode) -> bool:
         """Start a call, unless `required_revisit` skips it."""
         state = self.state
         if required := step.node.required_revisit:
@@ -305,7 +307,7 @@ class Interpreter:
         push(state, compiled.callee, cast(Scope, step.node.action), self._evaluate(frame, step, compiled))
         return True
 
-    def _store_call(self, frame: Frame, step: Step, output: object) -> None:
+    def _store_call(self, frame: Frame, step: LinkedNode, output: object) -> None:
         self._store(frame, step, output)
         compiled = self._compiled(step.code)
         if compiled.variable is not None:
@@ -326,7 +328,7 @@ class Interpreter:
                 return True
         return False
 
-    def _resolve(self, frame: Frame, step: Step, target: Target) -> Target:
+    def _resolve(self, frame: Frame, step: LinkedNode, target: Target) -> Target:
         if isinstance(target, Named):
             target = self._named(step, target.variable)
         if not isinstance(target, Wildcard):
@@ -342,7 +344,7 @@ class Interpreter:
                 return each
         return steps[-1]
 
-    def _score(self, step: Step) -> int:
+    def _score(self, step: LinkedNode) -> int:
         node, visits = step.node, self.state.visits
         lacks = bool(node.prerequisite_states) and not any(visits[key] for key in node.prerequisite_states)
         blocked = any(visits[key] for key in node.blocking_states)
@@ -351,7 +353,7 @@ class Interpreter:
         )
         return _UNSUITED * (lacks + blocked) + up - down
 
-    def _named(self, step: Step, variable: str) -> Target:
+    def _named(self, step: LinkedNode, variable: str) -> Target:
         named = self.state.lookup(variable)
         # The text may be a model's or a user's, so it chooses among nodes and is never run as Python.
         if not isinstance(named, str) or named[:1] == "$" or (named != "return" and RETURN.fullmatch(named)):
@@ -360,9 +362,9 @@ class Interpreter:
         try:
             target = self._program.resolve(step.node, named)
             for each in target.steps if isinstance(target, Wildcard) else [target]:
-                if isinstance(each, Step):
+                if isinstance(each, LinkedNode):
                     check_entry(step.node, each.node)
-                check_exit(step.node, each.node.block if isinstance(each, Step) else "")
+                check_exit(step.node, each.node.block if isinstance(each, LinkedNode) else "")
         except AutogramError as error:
             raise AutogramError(f"${variable}: {str(error).removeprefix(step.node.place + ': ')}") from None
         return target

@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any, Literal, Protocol
 
 from langcode.autograms.program._nodes import TEMPORARY, Scope
-from langcode.autograms.program._program import Program, Step
+from langcode.autograms.program._program import LinkedNode, Program
 from langcode.errors import AutogramError
 
 Variables = dict[str, Any]
@@ -55,7 +55,7 @@ class Frame:
     variables: Variables
     prompt: str
     user_prompt: str
-    step: Step | None = None
+    step: LinkedNode | None = None
     function: str | None = None
     scope: Scope = "global_function"
     first_visible_turn: int = 0
@@ -93,7 +93,7 @@ class ForLoop:
 class FunctionValue:
     """An autogram function as Python sees it, to keep in a variable or to pass as `key=`."""
 
-    def __init__(self, state: State, name: str) -> None:
+    def __init__(self, state: ConversationState, name: str) -> None:
         self._state = state
         self.__name__ = self.__qualname__ = name
 
@@ -107,7 +107,7 @@ class FunctionValue:
 class OuterScope(dict[str, Any]):
     """What a scope sees besides its own variables. `kind` is a `SEES_` constant or a function's name."""
 
-    def __init__(self, state: State, kind: str) -> None:
+    def __init__(self, state: ConversationState, kind: str) -> None:
         # CPython reads these two without asking `__missing__`.
         super().__init__(__import__=builtins.__import__, __build_class__=builtins.__build_class__)
         self.kind = kind
@@ -131,7 +131,7 @@ class OuterScope(dict[str, Any]):
 
 
 @dataclass(eq=False, repr=False)
-class State:
+class ConversationState:
     """Everything that must be remembered from one turn to the next."""
 
     program: Program
@@ -221,22 +221,22 @@ def definition_of(value: object) -> Definition | None:
     return definition if isinstance(definition, Definition) and definition.made is value else None
 
 
-def mark_definition(step: Step, scope: Variables, name: str, inputs: Variables) -> None:
+def mark_definition(step: LinkedNode, scope: Variables, name: str, inputs: Variables) -> None:
     with contextlib.suppress(AttributeError, TypeError):  # A decorator may return anything.
         scope[name].__autogram__ = Definition(scope[name], step.key, scope, inputs)
 
 
-def _optional(setting: str, name: str) -> Callable[[State], object]:
+def _optional(setting: str, name: str) -> Callable[[ConversationState], object]:
     """A name that the language provides only if a setting is on."""
 
-    def get(state: State) -> object:
+    def get(state: ConversationState) -> object:
         is_on = getattr(state.program.config, setting)
         return (state.running().names if is_on else state.program.namespace)[name]
 
     return get
 
 
-_LANGUAGE: dict[str, Callable[[State], object]] = {
+_LANGUAGE: dict[str, Callable[[ConversationState], object]] = {
     "_last_variable_output": lambda state: state.output,
     "_last_state": lambda state: state.last_state,
     "_last_user_reply": lambda state: state.last_user_reply,

@@ -54,8 +54,8 @@ class _Capture:
         self._is_outermost = "_captured" not in vars(widget)
         self._outputs = vars(widget).setdefault("_captured", list(widget.outputs))
         self._stack = contextlib.ExitStack()
-        self._stack.enter_context(contextlib.redirect_stdout(_Stream(self, "stdout")))
-        self._stack.enter_context(contextlib.redirect_stderr(_Stream(self, "stderr")))
+        self._stack.enter_context(contextlib.redirect_stdout(_CapturedStream(self, "stdout")))
+        self._stack.enter_context(contextlib.redirect_stderr(_CapturedStream(self, "stderr")))
         self._stack.callback(setattr, shell, "_showtraceback", shell._showtraceback)
         shell._showtraceback = lambda kind, message, lines: self.take(
             "error", {"ename": kind.__name__, "evalue": str(message), "traceback": lines}
@@ -82,7 +82,7 @@ class _Capture:
             self._widget.outputs = tuple(vars(self._widget).pop("_captured"))
 
 
-class _Stream(io.TextIOBase):
+class _CapturedStream(io.TextIOBase):
     def __init__(self, capture: _Capture, name: str) -> None:
         self._capture, self._name = capture, name
 

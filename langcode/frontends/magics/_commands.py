@@ -23,7 +23,7 @@ from langcode.agent import AgentEvent, ChatReply, CodeAgent, History, Run
 from langcode.errors import CellTimeoutError, LangcodeError, UsageError
 from langcode.frontends.cli._options import parse_duration
 from langcode.frontends.magics._live import relay
-from langcode.frontends.magics._question import Question
+from langcode.frontends.magics._question import NotebookQuestion
 from langcode.jupyter import ExecutionEvent, Jupyter
 from langcode.jupyter.output.display import TrustedBundle, inert
 
@@ -92,7 +92,7 @@ class Langcode(Magics):
             tests = self._value(arguments.tests) if arguments.tests else None
             _check_keys("agent_options", self.agent_options, CodeAgent)
             jupyter = self._prepare(arguments)
-            question = Question(self._screen, "Step" if arguments.chat else "Attempt")
+            question = NotebookQuestion(self._screen, "Step" if arguments.chat else "Attempt")
             options: dict[str, Any] = {"timeout": self._timeout(arguments), "history": self._history}
             if arguments.review:
                 options["review"] = question.review

@@ -15,7 +15,7 @@ from langcode.errors import UsageError
 from langcode.frontends.magics._live import AttemptsView
 
 
-class Question:
+class NotebookQuestion:
     """`screen` makes events safe to show. `noun` is what the headings call an attempt."""
 
     def __init__(self, screen: Callable[[Iterable[AgentEvent]], None], noun: str) -> None:

@@ -23,7 +23,7 @@ from starlette.types import Receive, Scope, Send
 from langcode._concurrency import Job, Loop, wait
 from langcode._durations import describe
 from langcode.errors import KernelError
-from langcode.frontends.mcp._kernels import Kernels
+from langcode.frontends.mcp._kernels import KernelSource
 from langcode.frontends.mcp._server import build_server
 from langcode.frontends.mcp._tools import KernelTools
 from langcode.tools import Tool
@@ -44,7 +44,12 @@ class HttpApp:
     """An ASGI app that serves MCP at /mcp. A client's kernel starts at its first call of a tool."""
 
     def __init__(
-        self, kernels: Kernels, exposed: Mapping[str, Tool], token: str, max_clients: int, idle: timedelta
+        self,
+        kernels: KernelSource,
+        exposed: Mapping[str, Tool],
+        token: str,
+        max_clients: int,
+        idle: timedelta,
     ) -> None:
         self._kernels, self._token = kernels, token
         self._max_clients, self._idle_seconds = max_clients, idle.total_seconds()

@@ -15,7 +15,7 @@ from langcode.tools.schemas import identifiers
 
 
 @dataclass(frozen=True)
-class Kernels:
+class KernelSource:
     """How each client's kernel is made. `servers` holds the keywords for `expose_mcp`, by name."""
 
     pool: KernelPool

@@ -13,7 +13,7 @@ from mcp.types import CallToolResult, TextContent, ToolAnnotations
 from langcode._durations import describe
 from langcode.errors import LangcodeError
 from langcode.frontends._code_tool import describe_run_code
-from langcode.frontends.mcp._kernels import Kernels
+from langcode.frontends.mcp._kernels import KernelSource
 from langcode.frontends.mcp._tools import KernelTools
 from langcode.tools import Tool
 
@@ -24,7 +24,7 @@ ToolsFor = Callable[[Context[Any, Any]], AbstractAsyncContextManager[KernelTools
 """Gives the tools of the client that made a request, for as long as the request lasts."""
 
 
-def build_server(tools_for: ToolsFor, kernels: Kernels, exposed: Mapping[str, Tool]) -> MCPServer[None]:
+def build_server(tools_for: ToolsFor, kernels: KernelSource, exposed: Mapping[str, Tool]) -> MCPServer[None]:
     """`exposed` is what cells can call, for the model to be told of."""
     server: MCPServer[None] = MCPServer(
         "langcode",

@@ -22,7 +22,7 @@ from langcode.errors import CheckpointError, LangcodeError, SessionClosedError, 
 from langcode.frontends.web._events import event_schema
 from langcode.frontends.web._guard import AddressGuard
 from langcode.frontends.web._limits import WebLimits
-from langcode.frontends.web._options import Settings
+from langcode.frontends.web._options import ServedSettings
 from langcode.frontends.web._routes import files, page, server, sessions, work
 from langcode.frontends.web._sessions.registry import Registry
 from langcode.jupyter import KernelPool
@@ -90,7 +90,9 @@ def create_app(
     # Bad options fail here, and not at the first session.
     CodeAgent(model, **agent_options)
     KernelPool(size=0, **kernel_options)
-    settings = Settings(model, allowed_models, to_seconds(timeout) or math.inf, agent_options, kernel_options)
+    settings = ServedSettings(
+        model, allowed_models, to_seconds(timeout) or math.inf, agent_options, kernel_options
+    )
     registry = Registry(settings, web_limits, None if state_dir is None else _made(_full(state_dir)))
 
     @contextlib.asynccontextmanager

@@ -44,7 +44,7 @@ class SessionOptions(BaseModel):
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServedSettings:
     """How a session's kernel and agent are made. The operator's are also the most that a client can have."""
 
     model: ModelLike | None
@@ -91,7 +91,7 @@ class Settings:
                 found[name] = f"{name} cannot be {value!r:.200} on this server, which allows {limit!r}."
         return found
 
-    def for_session(self, asked: SessionOptions) -> Settings:
+    def for_session(self, asked: SessionOptions) -> ServedSettings:
         """These settings with the options that they allow."""
         given = asked.model_dump(exclude_none=True, exclude=set(self.refusals(asked)))
         kernel, agent = dict(self.kernel_options), dict(self.agent_options)
@@ -107,7 +107,7 @@ class Settings:
             sandbox = kernel.get("sandbox") or Sandbox()
             kernel["sandbox"] = dataclasses.replace(sandbox, network=given.get("network", sandbox.network))
         model = self.allowed_models[given["model"]] if "model" in given else self.model
-        return Settings(model, self.allowed_models, min(seconds, self.cell_seconds), agent, kernel)
+        return ServedSettings(model, self.allowed_models, min(seconds, self.cell_seconds), agent, kernel)
 
 
 def _is_subset(hosts: bool | list[str], allowed: bool | list[str]) -> bool:

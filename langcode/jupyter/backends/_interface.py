@@ -27,7 +27,7 @@ class Loss:
     exit_code: int | None = None
 
 
-class Watcher(Protocol):
+class KernelListener(Protocol):
     def on_message(self, message: Message) -> None: ...
 
     def on_loss(self, loss: Loss) -> None: ...
@@ -52,7 +52,7 @@ class Kernel(ABC):
 
     loss: Loss | None = None
     """Set once the kernel, or its state, is gone."""
-    _watched: tuple[str, Watcher] | None = None
+    _watched: tuple[str, KernelListener] | None = None
 
     def __init__(self) -> None:
         self.session_id = uuid.uuid4().hex
@@ -66,7 +66,7 @@ class Kernel(ABC):
     ) -> Message:
         return wire.compose(self.session_id, kind, content, metadata, parent)
 
-    def watch(self, request: Message, watcher: Watcher) -> None:
+    def watch(self, request: Message, watcher: KernelListener) -> None:
         """Route the answers to one request. All other messages, such as other clients', are dropped."""
         self._watched = request["header"]["msg_id"], watcher
 

@@ -10,7 +10,7 @@ from typing import Any
 from langcode.errors import CheckpointError, KernelError, SessionClosedError
 from langcode.jupyter.changes._records import Change, Changes
 from langcode.jupyter.changes._variables import compare_variables, survey_variables
-from langcode.jupyter.checkpoints.files import Mark
+from langcode.jupyter.checkpoints.files import MarkHandle
 from langcode.jupyter.session._session import Session
 
 Call = Callable[[str, dict[str, Any]], Awaitable[Any]]
@@ -27,11 +27,11 @@ class Snapshot:
     refusal: str | None
     """Why the variables could not be looked at."""
     calls: Counter[str]
-    files: Mark | None
+    files: MarkHandle | None
 
 
 async def take_snapshot(
-    call: Call, code: str, session: Session | None = None, files: Mark | None = None
+    call: Call, code: str, session: Session | None = None, files: MarkHandle | None = None
 ) -> Snapshot:
     """`code` is what is about to run: large values that it cannot reach are compared only by a sample.
 

@@ -8,7 +8,7 @@ from typing import Self
 from langcode._concurrency import core
 from langcode.errors import CheckpointError, SessionClosedError
 from langcode.jupyter.session._queue import Queue
-from langcode.jupyter.session._saved import SavedState
+from langcode.jupyter.session._saved import CheckpointState
 from langcode.jupyter.session._session import Session
 
 
@@ -25,7 +25,7 @@ class Checkpoint:
     uncopied: Mapping[str, str]
     covers_files: bool
 
-    def __init__(self, session: Session, state: SavedState, queue: Queue | None = None) -> None:
+    def __init__(self, session: Session, state: CheckpointState, queue: Queue | None = None) -> None:
         """A provisional checkpoint has the `queue` in which its journal can be told that it has ended."""
         self.exact, self.uncopied = state.is_exact, state.uncopied
         self.covers_files = state.files is not None
@@ -58,7 +58,7 @@ class Checkpoint:
         return f"Checkpoint(exact={self.exact}, uncopied={self.uncopied}, covers_files={self.covers_files})"
 
 
-def _release(session: Session, state: SavedState) -> None:
+def _release(session: Session, state: CheckpointState) -> None:
     if not session.kernels.is_inherited:
         core.call_soon(lambda: core.spawn(session.checkpoints.release(state)))
 
@@ -69,7 +69,7 @@ async def take_checkpoint(session: Session, *, exact: bool, force: bool, files: 
     )
 
 
-def state_of(point: object) -> SavedState:
+def state_of(point: object) -> CheckpointState:
     if not isinstance(point, Checkpoint):
         raise CheckpointError(f"restore() takes what checkpoint() gave, not {type(point).__name__}.")
     if not point._release.alive or point._state not in point._session.checkpoints.open:

@@ -19,7 +19,7 @@ from langcode.jupyter.session._session import Session
 
 
 @dataclasses.dataclass
-class Outcome:
+class PreviewOutcome:
     """What came of a previewed cell."""
 
     result: ExecutionResult
@@ -31,7 +31,7 @@ class Outcome:
     refused: bool
 
 
-async def try_cell(session: Session, cell: Cell, *, files: bool, force: bool) -> Outcome:
+async def try_cell(session: Session, cell: Cell, *, files: bool, force: bool) -> PreviewOutcome:
     """Run a cell in the session's turn, and go back to the state before it, whatever happens."""
     with session.finishing_before_close(cell):
         before = await session.begin_trial(cell.code, files=files, force=force)
@@ -53,7 +53,7 @@ async def try_cell(session: Session, cell: Cell, *, files: bool, force: bool) ->
     elif lost := {name: why for name, why in after.uncopied.items() if name not in before.uncopied}:
         remarks.append(f"These could not be copied, so a commit would lack them: {list_reasons(lost)}.")
     changes = dataclasses.replace(changes, unknown=tuple(dict.fromkeys(filter(None, remarks))))
-    return Outcome(result, changes, report, after, session.version, session.guard.has_refused)
+    return PreviewOutcome(result, changes, report, after, session.version, session.guard.has_refused)
 
 
 async def _look_at_outcome(
@@ -76,7 +76,7 @@ async def _look_at_outcome(
         return changes, str(error)
 
 
-class _Preview:
+class _SharedPreview:
     result: ExecutionResult
     """The cell's output, and how it ended. A timeout is a result here."""
     changes: Changes
@@ -86,7 +86,7 @@ class _Preview:
     refused: bool
     """Whether the cell was refused a call or a connection that `force=True` would let through."""
 
-    def __init__(self, jupyter: Handle, outcome: Outcome) -> None:
+    def __init__(self, jupyter: Handle, outcome: PreviewOutcome) -> None:
         self.result, self.changes, self.report = outcome.result, outcome.changes, outcome.report
         self.refused = outcome.refused
         self._jupyter, self._after, self._version = jupyter, outcome.after, outcome.version
@@ -126,7 +126,7 @@ class _Preview:
         display(*[self.result] * bool(self.result.text), self.changes)
 
 
-class Preview(_Preview):
+class Preview(_SharedPreview):
     """What a cell would do. Leaving its `with` block discards it, unless it was committed."""
 
     def commit(self) -> RestoreReport:
@@ -141,7 +141,7 @@ class Preview(_Preview):
         return self._jupyter._run(self._commit)
 
 
-class AsyncPreview(_Preview):
+class AsyncPreview(_SharedPreview):
     """`Preview` for asyncio and trio. It works in `with` and in `async with`."""
 
     async def commit(self) -> RestoreReport:

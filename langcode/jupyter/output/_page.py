@@ -17,7 +17,7 @@ Data = Sequence[Chart | Table]
 
 
 @dataclass(eq=False, slots=True)
-class _Block:
+class _TextBlock:
     text: str
     size: int
     """What it counted for when it was added. An update may change its text."""
@@ -30,13 +30,13 @@ class Page:
 
     def clear(self) -> None:
         self._terminal = Terminal(self._commit)
-        self._head: list[_Block] = []
-        self._tail: deque[_Block] = deque()
+        self._head: list[_TextBlock] = []
+        self._tail: deque[_TextBlock] = deque()
         self._head_chars = self._tail_chars = self._omitted = self._image_bytes = 0
         self._at_line_start = True
-        self._updatable: deque[tuple[str, _Block]] = deque(maxlen=_UPDATABLE_DISPLAYS)
-        self._images: dict[_Block, ImageString] = {}
-        self._data: dict[_Block, Data] = {}
+        self._updatable: deque[tuple[str, _TextBlock]] = deque(maxlen=_UPDATABLE_DISPLAYS)
+        self._images: dict[_TextBlock, ImageString] = {}
+        self._data: dict[_TextBlock, Data] = {}
         self.truncated = False
 
     @property
@@ -60,7 +60,7 @@ class Page:
         if display_id is None and image is None and not data:
             self._commit(_as_lines(text))
             return
-        block = _Block("", 0)
+        block = _TextBlock("", 0)
         self._fill(block, text, image, data)
         block.size = max(1, len(block.text))
         self._add(block)
@@ -75,7 +75,7 @@ class Page:
         if not blocks:
             self.show(text, image, display_id, data)
 
-    def _fill(self, block: _Block, text: str, image: ImageString | None, data: Data) -> None:
+    def _fill(self, block: _TextBlock, text: str, image: ImageString | None, data: Data) -> None:
         if data or block in self._data:
             self._data[block] = data
             if len(self._data) > _DISPLAYS_WITH_DATA:
@@ -98,9 +98,9 @@ class Page:
     def _commit(self, text: str) -> None:
         if text:
             self._at_line_start = text.endswith("\n")
-            self._add(_Block(text, len(text)))
+            self._add(_TextBlock(text, len(text)))
 
-    def _add(self, block: _Block) -> None:
+    def _add(self, block: _TextBlock) -> None:
         """The head and the tail each hold more than the final cut needs, so that it can be made exactly."""
         limit = self._limits.text_chars
         if self._head_chars < limit:

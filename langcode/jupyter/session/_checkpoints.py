@@ -13,11 +13,11 @@ from langcode.errors import CheckpointError, KernelError
 from langcode.jupyter._report import RestoreReport
 from langcode.jupyter.backends._interface import Backend, Kernel, KernelState
 from langcode.jupyter.checkpoints.copied import Copies, Copy, OpenFiles
-from langcode.jupyter.checkpoints.files import FilesRestored, Mark, SessionFiles
+from langcode.jupyter.checkpoints.files import FilesRestored, MarkHandle, SessionFiles
 from langcode.jupyter.session._cell import GRACE_SECONDS
 from langcode.jupyter.session._kernels import Kernels
 from langcode.jupyter.session._query import evaluate_in
-from langcode.jupyter.session._saved import SavedState
+from langcode.jupyter.session._saved import CheckpointState
 from langcode.jupyter.session._transcript import Transcript
 from langcode.jupyter.session._uncovered import UncoveredWrites
 
@@ -28,7 +28,7 @@ _RESTORE_ATTEMPTS = 3
 _RUNS_CODE = "__import__('IPython').get_ipython().run_cell('None').raise_error()"
 
 
-class _NoAnswerError(CheckpointError):
+class _ForkUnansweredError(CheckpointError):
     """The kernel did not react when asked to fork, so it would not make a copy either."""
 
 
@@ -44,7 +44,7 @@ class Checkpoints:
     ) -> None:
         self._kernels, self._backend, self._files = kernels, backend, files
         self.copies: Copies = parent.copies if parent else Copies()
-        self.open: set[SavedState] = set()
+        self.open: set[CheckpointState] = set()
         self._uncovered = UncoveredWrites(kernels, backend)
         self._is_around_cells = self._has_run_cells = False
 
@@ -81,7 +81,7 @@ class Checkpoints:
         provisional: bool = False,
         all_files: bool = False,
         for_recovery: bool = False,
-    ) -> SavedState:
+    ) -> CheckpointState:
         """Raises `CheckpointError`.
 
         Args:
@@ -108,7 +108,9 @@ class Checkpoints:
                 await variables.close()
                 raise
             calls = Counter(self._kernels.functions.writes_made)
-            self.open.add(state := SavedState(self._backend, variables, mark, transcript, calls, provisional))
+            self.open.add(
+                state := CheckpointState(self._backend, variables, mark, transcript, calls, provisional)
+            )
         if mark is None and not for_recovery:
             self._uncovered.add(state)
         return state
@@ -118,15 +120,15 @@ class Checkpoints:
     ) -> KernelState | Copy:
         kernel, seconds = await self._kernels.ready(), _RECOVERY_FORK_SECONDS if for_recovery else None
         try:
-            async with self._kernels.changing_processes(_NoAnswerError, "The checkpoint", seconds):
+            async with self._kernels.changing_processes(_ForkUnansweredError, "The checkpoint", seconds):
                 fork = await kernel.checkpoint(force=force)
         except CheckpointError as refusal:
-            if exact or not kernel.is_python or isinstance(refusal, _NoAnswerError):
+            if exact or not kernel.is_python or isinstance(refusal, _ForkUnansweredError):
                 raise
             return await self.copies.take(self._kernels, hold=not for_recovery, files=files)
         return fork
 
-    async def release(self, state: SavedState) -> None:
+    async def release(self, state: CheckpointState) -> None:
         """This needs no turn."""
         if state in self.open:
             mark, state.files = state.files, None
@@ -148,7 +150,7 @@ class Checkpoints:
             await self.copies.release_values(self._kernels)
 
     async def restore(
-        self, state: SavedState, *, files: bool = True, is_suspect: bool = False
+        self, state: CheckpointState, *, files: bool = True, is_suspect: bool = False
     ) -> RestoreReport:
         """Go back. With `is_suspect`, the state may itself be what broke the last kernel, and is tried out first."""
         if state.backend is not self._backend:
@@ -170,7 +172,7 @@ class Checkpoints:
         return report | state.irreversible | RestoreReport(remaining=told)
 
     async def _restore_fork(
-        self, fork: KernelState, mark: Mark | None, is_provisional: bool, is_suspect: bool
+        self, fork: KernelState, mark: MarkHandle | None, is_provisional: bool, is_suspect: bool
     ) -> RestoreReport:
         try:
             await self._kernels.replace((lambda: _start_checked(fork)) if is_suspect else fork.start_kernel)
@@ -191,7 +193,7 @@ class Checkpoints:
                     await self._kernels.call("jupyter.kernel.files.reopening:reopen", {"paths": done.remade})
         return done.report
 
-    async def _restore_copy(self, copy: Copy, mark: Mark | None) -> RestoreReport:
+    async def _restore_copy(self, copy: Copy, mark: MarkHandle | None) -> RestoreReport:
         kept = RestoreReport()
         for attempts_left in reversed(range(_RESTORE_ATTEMPTS)):
             await self._kernels.ready()

@@ -11,11 +11,11 @@ from langcode._log import log
 from langcode.errors import CheckpointError, KernelError, LangcodeError
 from langcode.jupyter.session._checkpoints import Checkpoints
 from langcode.jupyter.session._kernels import Kernels
-from langcode.jupyter.session._saved import SavedState
+from langcode.jupyter.session._saved import CheckpointState
 from langcode.jupyter.session._transcript import Transcript
 
 
-class State(enum.Enum):
+class RecoveryState(enum.Enum):
     """What losing the kernel now would cost."""
 
     EMPTY = enum.auto()
@@ -35,10 +35,10 @@ class Recovery:
 
     def __init__(self, kernels: Kernels, checkpoints: Checkpoints, *, is_enabled: bool) -> None:
         self._kernels, self._checkpoints, self._is_enabled = kernels, checkpoints, is_enabled
-        self.state = State.EMPTY
+        self.state = RecoveryState.EMPTY
         self.has_deferred_loss = False
         """Whether a kernel was lost while that was `DEFERRED`, and the variables have not been replaced since."""
-        self._point: SavedState | None = None
+        self._point: CheckpointState | None = None
         self._is_due = is_enabled
         """Whether a checkpoint has yet to be tried for the present variables."""
         self._refusal: str | None = None
@@ -46,21 +46,21 @@ class Recovery:
 
     def on_change(self) -> None:
         """The variables may have changed."""
-        if self.state is not State.DEFERRED:
-            self.state = State.UNPROTECTED if self._point is None else State.BEHIND
+        if self.state is not RecoveryState.DEFERRED:
+            self.state = RecoveryState.UNPROTECTED if self._point is None else RecoveryState.BEHIND
             self._is_due = self._is_enabled
 
     def start_over(self, *, is_empty: bool) -> None:
         """The variables have been replaced on purpose, so a loss must not bring the old ones back."""
         self._set_point(None)
         self._is_due, self.has_deferred_loss = self._is_enabled, False
-        if self.state is not State.DEFERRED:
-            self.state = State.EMPTY if is_empty else State.UNPROTECTED
+        if self.state is not RecoveryState.DEFERRED:
+            self.state = RecoveryState.EMPTY if is_empty else RecoveryState.UNPROTECTED
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
         """During the block, a lost kernel is only replaced."""
-        before, self.state = self.state, State.DEFERRED
+        before, self.state = self.state, RecoveryState.DEFERRED
         try:
             yield
         finally:
@@ -68,7 +68,7 @@ class Recovery:
 
     async def protect(self, transcript: Transcript) -> None:
         """Take a checkpoint if one is due. After a failure the last good one is kept, as it is better than none."""
-        if not self._is_due or self.state is State.DEFERRED:
+        if not self._is_due or self.state is RecoveryState.DEFERRED:
             return
         try:
             point = await self._checkpoints.take(transcript, for_recovery=True)
@@ -79,39 +79,41 @@ class Recovery:
             self._refusal = str(error)
         else:
             self._set_point(point)
-            self.state, self._refusal = State.PROTECTED, None
+            self.state, self._refusal = RecoveryState.PROTECTED, None
         self._is_due = False
 
-    def _set_point(self, point: SavedState | None) -> None:
+    def _set_point(self, point: CheckpointState | None) -> None:
         if self._point is not None:
             core.spawn(self._checkpoints.release(self._point))
         self._point = point
 
-    async def after_loss(self, cause: str, *, in_cell: bool) -> SavedState | None:
+    async def after_loss(self, cause: str, *, in_cell: bool) -> CheckpointState | None:
         """Get back what can be got back, and leave a note. Returns the state that the session is in again, if any.
 
         Files go back only for a loss `in_cell`, since those of cells that ended well are never undone.
         """
         notes, point, refusal = self._kernels.notes, self._point, self._refusal
-        if self.state is State.DEFERRED:
+        if self.state is RecoveryState.DEFERRED:
             notes.add(f"{cause}.")
             self.has_deferred_loss = True
             return None
         if point is not None and not self._kernels.is_closed:
             try:
-                await self._go_back(point, cause, with_files=in_cell and self.state is State.PROTECTED)
+                await self._go_back(
+                    point, cause, with_files=in_cell and self.state is RecoveryState.PROTECTED
+                )
                 return point
             except LangcodeError as error:
                 refusal = str(error)
-        if self.state is not State.EMPTY:
+        if self.state is not RecoveryState.EMPTY:
             why = f" They could not be recovered. {refusal}" if refusal else ""
             notes.add(f"{cause}. The kernel's state is lost: all variables and imports are gone.{why}")
             notes.state_lost = True
         self.start_over(is_empty=True)
         return None
 
-    async def _go_back(self, point: SavedState, cause: str, *, with_files: bool) -> None:
-        notes, is_behind = self._kernels.notes, self.state is State.BEHIND
+    async def _go_back(self, point: CheckpointState, cause: str, *, with_files: bool) -> None:
+        notes, is_behind = self._kernels.notes, self.state is RecoveryState.BEHIND
         with self.deferred():
             report = await self._checkpoints.restore(point, files=with_files, is_suspect=True)
         log.info("Session %s recovered its variables.", self._kernels.session_id)

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from langcode.jupyter._report import RestoreReport
 from langcode.jupyter.backends._interface import Backend, KernelState
 from langcode.jupyter.checkpoints.copied import Copy
-from langcode.jupyter.checkpoints.files import Mark
+from langcode.jupyter.checkpoints.files import MarkHandle
 from langcode.jupyter.session._transcript import Transcript
 
 
 @dataclass(eq=False)
-class SavedState:
+class CheckpointState:
     """A checkpoint's content. Any session on the same `backend` can restore it.
 
     Attributes:
@@ -26,7 +26,7 @@ class SavedState:
 
     backend: Backend
     variables: KernelState | Copy
-    files: Mark | None
+    files: MarkHandle | None
     transcript: Transcript
     tool_calls: Counter[str]
     is_provisional: bool

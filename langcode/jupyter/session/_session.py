@@ -27,10 +27,10 @@ from langcode.jupyter.session._cell import GRACE_SECONDS, Cell, run_to_end
 from langcode.jupyter.session._checkpoints import Checkpoints
 from langcode.jupyter.session._kernels import Kernels, Settings
 from langcode.jupyter.session._query import evaluate_in, query_cell
-from langcode.jupyter.session._recovery import Recovery, State
-from langcode.jupyter.session._saved import SavedState
+from langcode.jupyter.session._recovery import Recovery, RecoveryState
+from langcode.jupyter.session._saved import CheckpointState
 from langcode.jupyter.session._transcript import Spool, Transcript
-from langcode.jupyter.session._trial import Guard
+from langcode.jupyter.session._trial import TrialGuard
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ class Session:
             kernels, backend, self.files, parent.checkpoints if parent else None
         )
         self.recovery = Recovery(kernels, self.checkpoints, is_enabled=settings.recover)
-        self.guard = Guard(kernels, self.files)
+        self.guard = TrialGuard(kernels, self.files)
         self.transcript: Transcript = Transcript(parent.transcript.spool if parent else Spool())
         self.version = 0
         self.side_cells: set[Cell] = set()
@@ -102,7 +102,7 @@ class Session:
             await self._get_ready()
             async with self._for_cell(cell):
                 await self.kernels.execute(cell)
-                if self.recovery.state is State.EMPTY:  # Even a first cell's loss is one to tell of.
+                if self.recovery.state is RecoveryState.EMPTY:  # Even a first cell's loss is one to tell of.
                     self.recovery.on_change()
                 cell.lost_its_kernel = await self.kernels.settle(cell)
             if not cell.lost_its_kernel:
@@ -140,7 +140,7 @@ class Session:
         try:
             return await work()
         finally:
-            if not self.kernels.notes.state_lost or self.recovery.state is not State.EMPTY:
+            if not self.kernels.notes.state_lost or self.recovery.state is not RecoveryState.EMPTY:
                 self._on_change()
 
     def _on_change(self) -> None:
@@ -154,7 +154,7 @@ class Session:
                 self.transcript = point.transcript
                 return
         self.version += 1
-        if before not in (State.EMPTY, State.DEFERRED):
+        if before not in (RecoveryState.EMPTY, RecoveryState.DEFERRED):
             self.transcript = self.transcript.with_note("The kernel's state was lost here.")
 
     # Replacing the variables
@@ -164,7 +164,7 @@ class Session:
             self._start_over(self.transcript.with_note("The kernel was restarted here."), is_empty=True)
             await self.kernels.restart()
 
-    async def restore(self, state: SavedState) -> RestoreReport:
+    async def restore(self, state: CheckpointState) -> RestoreReport:
         await self.guard.lower()
         try:
             with self.recovery.deferred():
@@ -201,7 +201,7 @@ class Session:
 
     # Trials and forks
 
-    async def begin_trial(self, code: str, *, files: bool, force: bool) -> SavedState:
+    async def begin_trial(self, code: str, *, files: bool, force: bool) -> CheckpointState:
         """A checkpoint for cells that are sure to be undone. Until it is restored or released, they are guarded."""
         forced = await self.guard.check(code, force=force)
         state = await self.checkpoints.take(self.transcript, files=files, provisional=True, all_files=True)
@@ -214,7 +214,7 @@ class Session:
             raise
         return state
 
-    async def branch(self, state: SavedState, seed: int | None, *, recover: bool) -> Session:
+    async def branch(self, state: CheckpointState, seed: int | None, *, recover: bool) -> Session:
         """A new session that starts from a checkpoint. This needs no turn of the present one."""
         self.kernels.check_open()
         branch = Session(self.backend, dataclasses.replace(self.settings, recover=recover), self)

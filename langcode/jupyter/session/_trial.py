@@ -9,12 +9,12 @@ from langcode.jupyter._report import RestoreReport
 from langcode.jupyter.backends._interface import Kernel
 from langcode.jupyter.checkpoints.files import SessionFiles
 from langcode.jupyter.session._kernels import Kernels
-from langcode.jupyter.session._saved import SavedState
+from langcode.jupyter.session._saved import CheckpointState
 
 _REFUSE = "jupyter.kernel.files.hearing:refuse_connections"
 
 
-class Guard:
+class TrialGuard:
     """Refuses calls of tools that may write, and connections to servers, from `raise_for` until `lower`.
 
     Attributes:
@@ -24,7 +24,7 @@ class Guard:
 
     def __init__(self, kernels: Kernels, files: SessionFiles) -> None:
         self._kernels, self._files = kernels, files
-        self.state: SavedState | None = None
+        self.state: CheckpointState | None = None
         self.has_refused = False
         self._refusing_kernel: Kernel | None = None
         """Where the supervisor cannot refuse connections, Python's own are refused in the kernel."""
@@ -50,7 +50,7 @@ class Guard:
             remaining=(f"What the cells sent through {names} cannot be taken back.",) if found else ()
         )
 
-    async def raise_for(self, state: SavedState) -> None:
+    async def raise_for(self, state: CheckpointState) -> None:
         functions = self._kernels.functions
         self.state, self.has_refused, functions.refuses_writes, functions.has_refused = (
             state,

@@ -9,7 +9,7 @@ from langcode.errors import KernelError
 from langcode.jupyter._report import RestoreReport
 from langcode.jupyter.backends._interface import Backend, Kernel
 from langcode.jupyter.session._kernels import Kernels
-from langcode.jupyter.session._saved import SavedState
+from langcode.jupyter.session._saved import CheckpointState
 
 _TARGET = "jupyter.kernel.files.uncovered"
 _ANSWER_SECONDS = 5
@@ -27,16 +27,16 @@ class UncoveredWrites:
 
     def __init__(self, kernels: Kernels, backend: Backend) -> None:
         self._kernels, self._backend = kernels, backend
-        self._names: dict[SavedState, str] = {}
+        self._names: dict[CheckpointState, str] = {}
         self._kernel: Kernel | None = None
         self._noted: set[str] = set()
         """The names for which that kernel is taking notes."""
         self._has_news = False
 
-    def add(self, state: SavedState) -> None:
+    def add(self, state: CheckpointState) -> None:
         self._names[state] = uuid.uuid4().hex
 
-    def remove(self, state: SavedState) -> None:
+    def remove(self, state: CheckpointState) -> None:
         self._names.pop(state, None)
 
     async def before_cells(self) -> None:

@@ -18,7 +18,7 @@ from langcode._files import replacing
 from langcode.errors import UsageError, UsageTypeError
 from langcode.jupyter.kernel.workspace.wire import CHUNK_BYTES, Refusal, explain
 from langcode.jupyter.workspace._records import FileInfo
-from langcode.jupyter.workspace._requests import Requests, Session, failing_to
+from langcode.jupyter.workspace._requests import KernelAccess, Requests, failing_to
 
 StrPath = str | os.PathLike[str]
 Content = bytes | bytearray | memoryview | str | os.PathLike[str] | IO[bytes]
@@ -35,7 +35,7 @@ def _text_of(path: StrPath) -> str:
     return text
 
 
-async def _requests(session: Session, path: str) -> Requests:
+async def _requests(session: KernelAccess, path: str) -> Requests:
     return Requests(session, "workspace.folder", root=(await session.ready()).folder, path=path)
 
 
@@ -63,7 +63,7 @@ def _next_chunk(source: IO[bytes]) -> bytes:
         raise Refusal(f"its source gives no bytes ({explain(error)})") from error
 
 
-async def write(session: Session, path: StrPath, data: Content) -> None:
+async def write(session: KernelAccess, path: StrPath, data: Content) -> None:
     path = _text_of(path)
     if path.endswith("/"):
         raise UsageError(f"{path!r} names a folder. Add the file's name.")
@@ -79,14 +79,14 @@ async def write(session: Session, path: StrPath, data: Content) -> None:
                 offset, chunk = offset + len(chunk), following
 
 
-async def read(session: Session, path: StrPath, max_bytes: int) -> bytes:
+async def read(session: KernelAccess, path: StrPath, max_bytes: int) -> bytes:
     path, content = _text_of(path), io.BytesIO()
     with failing_to(f"read {path!r}"):
         await _copy(session, path, content.write, max_bytes)
     return content.getvalue()
 
 
-async def download(session: Session, path: StrPath, destination: StrPath, max_bytes: int) -> Path:
+async def download(session: KernelAccess, path: StrPath, destination: StrPath, max_bytes: int) -> Path:
     path, target = _text_of(path), Path(_text_of(destination))
     if target.is_dir():
         raise UsageError(f"The destination {str(target)!r} is a folder. Add the file's name.")
@@ -95,7 +95,7 @@ async def download(session: Session, path: StrPath, destination: StrPath, max_by
     return target
 
 
-async def _copy(session: Session, path: str, keep: Callable[[bytes], object], max_bytes: int) -> None:
+async def _copy(session: KernelAccess, path: str, keep: Callable[[bytes], object], max_bytes: int) -> None:
     if not isinstance(max_bytes, int | float) or not max_bytes >= 0:
         raise UsageError(f"max_bytes is a number of bytes, not {max_bytes!r}.")
     requests = await _requests(session, path)
@@ -115,7 +115,7 @@ async def _copy(session: Session, path: str, keep: Callable[[bytes], object], ma
         raise Refusal("it changed while it was being read")
 
 
-async def survey(session: Session, folder: StrPath, hidden: bool) -> list[FileInfo]:
+async def survey(session: KernelAccess, folder: StrPath, hidden: bool) -> list[FileInfo]:
     folder = _text_of(folder)
     with failing_to(f"list {folder!r}"):
         rows = await (await _requests(session, folder)).ask("survey", hidden=hidden)
@@ -123,7 +123,7 @@ async def survey(session: Session, folder: StrPath, hidden: bool) -> list[FileIn
 
 
 async def changed(
-    session: Session, since: Collection[FileInfo], folder: StrPath, hidden: bool
+    session: KernelAccess, since: Collection[FileInfo], folder: StrPath, hidden: bool
 ) -> list[FileInfo]:
     if not isinstance(since, Collection) or not all(isinstance(file, FileInfo) for file in since):
         raise UsageTypeError("since takes what files.list() returned before the cell.")

@@ -17,7 +17,7 @@ from langcode.jupyter.workspace._routes import Route, route_to
 _CLEAN_UP_SECONDS = 3
 
 
-class Session(Protocol):
+class KernelAccess(Protocol):
     """What the workspace needs of a session. The caller has the session's turn."""
 
     async def ready(self) -> Kernel: ...
@@ -53,7 +53,7 @@ class Requests:
     `module` is a kernel-side module, named from `langcode.jupyter.kernel`, such as "workspace.folder".
     """
 
-    def __init__(self, session: Session, module: str, **common: Any) -> None:
+    def __init__(self, session: KernelAccess, module: str, **common: Any) -> None:
         self._session, self._module, self._common = session, f"jupyter.kernel.{module}", common
         self._route = Route()
 

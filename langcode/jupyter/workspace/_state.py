@@ -12,13 +12,13 @@ from langcode._concurrency import Loop, call_user
 from langcode.jupyter.backends._interface import Kernel
 from langcode.jupyter.workspace._calls import CellCalls, Exposed
 from langcode.jupyter.workspace._packing import as_data, reads_arrow
-from langcode.jupyter.workspace._requests import Requests, Session, failing_to
+from langcode.jupyter.workspace._requests import KernelAccess, Requests, failing_to
 
 if TYPE_CHECKING:
     from langcode.tools import Approver, Tool
     from langcode.tools.mcp import McpConnection
 
-called_by: contextvars.ContextVar[frozenset[Session]] = contextvars.ContextVar(
+called_by: contextvars.ContextVar[frozenset[KernelAccess]] = contextvars.ContextVar(
     "called_by", default=frozenset()
 )
 """The sessions whose event handlers or exposed functions are running in this context."""
@@ -62,15 +62,15 @@ class ExposedFunctions:
     def tools(self) -> dict[str, Tool]:
         return {name: function.tool for name, function in self._functions.items()}
 
-    async def expose(self, session: Session, function: Exposed) -> None:
+    async def expose(self, session: KernelAccess, function: Exposed) -> None:
         await self._replace(session, function.tool.name, {function.tool.name: function})
 
-    async def expose_server(self, session: Session, server: ExposedServer) -> None:
+    async def expose_server(self, session: KernelAccess, server: ExposedServer) -> None:
         await self._replace(session, server.connection.name, server.functions)
         self._servers[server.connection.name] = server
         server.sessions += 1
 
-    async def withdraw(self, session: Session, name: str) -> None:
+    async def withdraw(self, session: KernelAccess, name: str) -> None:
         """`name` is a function's, a server's, or that of one of a server's tools."""
         variable = name.partition(".")[0]
         group = {key: each for key, each in self._functions.items() if key.partition(".")[0] == variable}
@@ -79,7 +79,7 @@ class ExposedFunctions:
             await self._replace(session, variable, rest, keep_server=bool(rest))
 
     async def _replace(
-        self, session: Session, variable: str, new: dict[str, Exposed], *, keep_server: bool = False
+        self, session: KernelAccess, variable: str, new: dict[str, Exposed], *, keep_server: bool = False
     ) -> None:
         """Give one of the kernel's variables other functions, or none."""
         await self.before_cell(session)
@@ -99,12 +99,14 @@ class ExposedFunctions:
         is_wanted = catalog.is_large and _SEARCH not in functions
         return {_SEARCH: Exposed(catalog.search_tool, None, None)} if is_wanted else {}
 
-    async def before_cell(self, session: Session) -> None:
+    async def before_cell(self, session: KernelAccess) -> None:
         """Called in the session's turn."""
         if (self._functions or self._withdrawn) and self._defined_in is not await session.ready():
             await self._define(session, self._functions | self._search, self._withdrawn)
 
-    async def _define(self, session: Session, functions: dict[str, Exposed], withdrawn: set[str]) -> None:
+    async def _define(
+        self, session: KernelAccess, functions: dict[str, Exposed], withdrawn: set[str]
+    ) -> None:
         with failing_to(f"expose {next(iter(functions), 'functions')}"):
             await Requests(session, "workspace.proxies").ask(
                 "define",
@@ -114,7 +116,7 @@ class ExposedFunctions:
             )
         self._defined_in = await session.ready()
 
-    def answerer(self, session: Session) -> CellCalls | None:
+    def answerer(self, session: KernelAccess) -> CellCalls | None:
         """Who answers the cell's tagged input requests. This runs in the context of the cell's caller."""
         if not self._functions:
             return None

@@ -12,7 +12,7 @@ from langcode.jupyter.kernel.workspace import codec
 from langcode.jupyter.kernel.workspace.wire import CHUNK_BYTES, Refusal, check_size, chunks
 from langcode.jupyter.workspace._packing import Packed, as_data, as_pickle, reads_arrow
 from langcode.jupyter.workspace._records import Variable
-from langcode.jupyter.workspace._requests import Requests, Session, failing_to
+from langcode.jupyter.workspace._requests import KernelAccess, Requests, failing_to
 
 
 def _identifier(name: str) -> str:
@@ -23,7 +23,7 @@ def _identifier(name: str) -> str:
     return unicodedata.normalize("NFKC", name)  # As Python does with the names in a cell.
 
 
-async def put(session: Session, name: str, value: Any) -> None:
+async def put(session: KernelAccess, name: str, value: Any) -> None:
     """Set a variable: by pickle, or as plain data if the kernel cannot unpickle it."""
     name = _identifier(name)
     with failing_to(f"set {name!r}"):
@@ -38,7 +38,7 @@ async def put(session: Session, name: str, value: Any) -> None:
             await _send(session, name, packed)
 
 
-async def _send(session: Session, name: str, packed: Packed) -> None:
+async def _send(session: KernelAccess, name: str, packed: Packed) -> None:
     requests = Requests(session, "workspace.namespace")
     async with requests.transfer():
         offset = 0
@@ -47,7 +47,7 @@ async def _send(session: Session, name: str, packed: Packed) -> None:
             offset += len(chunk)
 
 
-async def take(session: Session, name: str) -> Any:
+async def take(session: KernelAccess, name: str) -> Any:
     """Get a variable's value, as data only."""
     name = _identifier(name)
     requests, message, more = Requests(session, "workspace.namespace"), bytearray(), True
@@ -64,7 +64,7 @@ async def take(session: Session, name: str) -> Any:
         return await call_user(codec.decode, message)
 
 
-async def describe(session: Session) -> dict[str, Variable]:
+async def describe(session: KernelAccess) -> dict[str, Variable]:
     """List the variables, each with its type and a summary."""
     with failing_to("list the variables"):
         rows = await Requests(session, "workspace.summaries").ask("describe")

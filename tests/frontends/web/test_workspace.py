@@ -4,7 +4,7 @@ import nbformat
 import pytest
 
 from langcode.frontends.web import WebLimits
-from langcode.frontends.web._options import SessionOptions, Settings
+from langcode.frontends.web._options import ServedSettings, SessionOptions
 from langcode.jupyter import Limits, Sandbox
 from langcode.models import ScriptedModel
 from tests.frontends.serving import Session, events_of, fenced, needs_sandbox, printed, served, types
@@ -142,7 +142,7 @@ def test_a_client_can_tighten_the_operators_sandbox_and_limits_but_never_loosen_
         "limits": Limits(memory_bytes=1 << 30, processes=50, text_chars=500),
         "recover": False,
     }
-    settings = Settings(None, {}, 60, {"timeout": 60_000}, kernel)
+    settings = ServedSettings(None, {}, 60, {"timeout": 60_000}, kernel)
     looser = [{"network": True}, {"network": ["c.example"]}, {"network": ["*.example"]}, {"sandbox": False}]
     for options in [*looser, {"memory_bytes": 2 << 30}, {"processes": 51}, {"recover": True}]:
         assert list(settings.refusals(SessionOptions(**options))) == list(options)
@@ -152,5 +152,5 @@ def test_a_client_can_tighten_the_operators_sandbox_and_limits_but_never_loosen_
     assert tighter.kernel_options["limits"] == Limits(
         memory_bytes=1 << 30, processes=20, disk_bytes=1 << 30, text_chars=500
     )
-    closed = Settings(None, {}, 60, {"timeout": 60_000}, {"sandbox": Sandbox()})
+    closed = ServedSettings(None, {}, 60, {"timeout": 60_000}, {"sandbox": Sandbox()})
     assert list(closed.refusals(SessionOptions(network=["a.example"]))) == ["network"]

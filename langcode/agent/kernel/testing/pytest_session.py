@@ -41,14 +41,14 @@ def collect(scope: Scope, is_wanted: IsWanted, exits: contextlib.ExitStack) -> d
     """
     if "pytest_plugins" not in scope:
         with contextlib.ExitStack() as first:
-            session = _Session(scope, is_wanted, first, with_plugins=False)
+            session = _PytestDriver(scope, is_wanted, first, with_plugins=False)
             if not session.needs_plugins():
                 exits.push(first.pop_all())
                 return session.tests()
-    return _Session(scope, is_wanted, exits, with_plugins=True).tests()
+    return _PytestDriver(scope, is_wanted, exits, with_plugins=True).tests()
 
 
-class _Session:
+class _PytestDriver:
     """Drives pytest through its hooks, and is the plug-in that hears what became of each test."""
 
     def __init__(

@@ -24,7 +24,7 @@ _OLDEST_PYTEST = (7,)
 _LAST_ERROR = ("last_exc", "last_type", "last_value", "last_traceback")
 
 
-class _Run:
+class _TestState:
     """What is kept between steps. Closing `exits` takes all of it out of the kernel."""
 
     def __init__(self, scope: Scope) -> None:
@@ -45,14 +45,14 @@ class _Run:
         self.scope.clear()
 
 
-_run: _Run | None = None
+_run: _TestState | None = None
 
 
 def start(user_ns: dict[str, Any], candidate: str | None, imports_pytest: bool) -> bool:
     """Begin a run. pytest is imported here, so that no test's timeout has to cover it."""
     global _run
     finish(user_ns)
-    _run = _Run(Scope(user_ns, candidate))
+    _run = _TestState(Scope(user_ns, candidate))
     return imports_pytest and _has_pytest()
 
 

@@ -17,7 +17,7 @@ from langcode.frontends.cli._listening import listen
 from langcode.frontends.cli._options import CwdOption, KernelFlags, parse_duration, with_kernel_flags
 
 if TYPE_CHECKING:
-    from langcode.frontends.mcp._kernels import Kernels
+    from langcode.frontends.mcp._kernels import KernelSource
 
 
 def register(app: typer.Typer) -> None:
@@ -85,7 +85,7 @@ def mcp(
     """
     import anyio
 
-    from langcode.frontends.mcp._kernels import Kernels, read_servers
+    from langcode.frontends.mcp._kernels import KernelSource, read_servers
     from langcode.jupyter import KernelPool
 
     with needs_extra("mcp", "langcode mcp"):
@@ -103,14 +103,14 @@ def mcp(
 
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, leave)
-        kernels = Kernels(pool, servers, timeout, wait, allow_force)
+        kernels = KernelSource(pool, servers, timeout, wait, allow_force)
         if http:
             anyio.run(_serve_http, kernels, host, port, max_clients, idle)
         else:
             anyio.run(_serve_stdio, kernels)
 
 
-async def _serve_stdio(kernels: Kernels) -> None:
+async def _serve_stdio(kernels: KernelSource) -> None:
     from langcode.frontends.mcp._server import build_server
     from langcode.frontends.mcp._tools import KernelTools
 
@@ -120,7 +120,7 @@ async def _serve_stdio(kernels: Kernels) -> None:
         await server.run_stdio_async()
 
 
-async def _serve_http(kernels: Kernels, host: str, port: int, max_clients: int, idle: timedelta) -> None:
+async def _serve_http(kernels: KernelSource, host: str, port: int, max_clients: int, idle: timedelta) -> None:
     import uvicorn
 
     from langcode.frontends.mcp._http import HttpApp

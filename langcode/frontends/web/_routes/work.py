@@ -38,7 +38,7 @@ _STREAM: dict[str, Any] = {
 }
 
 
-class Code(Body):
+class CodeRequest(Body):
     code: str
     timeout: float | None = Field(
         default=None, ge=1, le=1e12, description="Milliseconds, capped by the server."
@@ -48,18 +48,18 @@ class Code(Body):
         return from_seconds(min(session.settings.cell_seconds, (self.timeout or math.inf) / 1000))
 
 
-class Cell(Code):
+class CellRequest(CodeRequest):
     stdin: str | None = Field(default=None, description="Text for input() and sys.stdin.")
     changes: bool = Field(default=False, description="Say in cell_finished what the cell changed.")
 
 
-class Preview(Code):
+class PreviewRequest(CodeRequest):
     force: bool = Field(
         default=False, description="Let through what cannot be undone, such as a network connection."
     )
 
 
-class Question(Body):
+class QuestionRequest(Body):
     question: str
     mode: Literal["run", "chat"] = Field(
         default="run", description="run gives checked code, and chat gives prose."
@@ -114,7 +114,7 @@ def _begin_or_resume(
 
 @router.post("/cells", **_STREAM)
 async def run_cell(
-    request: Request, session: Session, cell: Cell, last_event_id: LastEventId = None
+    request: Request, session: Session, cell: CellRequest, last_event_id: LastEventId = None
 ) -> Response:
     """Run code, which goes on if the connection drops. With Last-Event-ID, resume and run nothing."""
     return _begin_or_resume(
@@ -127,7 +127,7 @@ async def run_cell(
 
 @router.post("/preview", **_STREAM)
 async def preview_cell(
-    request: Request, session: Session, cell: Preview, last_event_id: LastEventId = None
+    request: Request, session: Session, cell: PreviewRequest, last_event_id: LastEventId = None
 ) -> Response:
     """Run code, say what it changed, and undo that. Any later work discards the preview."""
     return _begin_or_resume(
@@ -152,7 +152,7 @@ async def discard_preview(session: Session) -> Response:
 
 @router.post("/questions", **_STREAM)
 async def ask_agent(
-    request: Request, session: Session, asked: Question, last_event_id: LastEventId = None
+    request: Request, session: Session, asked: QuestionRequest, last_event_id: LastEventId = None
 ) -> Response:
     """Put a question to the session's agent. With Last-Event-ID, resume and ask nothing."""
     if asked.tests is not None and asked.mode == "chat":

@@ -32,7 +32,7 @@ VERSION = 1
 
 
 @dataclass
-class Manifest:
+class SessionRecord:
     """What the server must know of a session to resume it.
 
     Attributes:
@@ -98,16 +98,16 @@ class SessionFolder:
         if self._lock is not None:
             self._lock.release()
 
-    def read_manifest(self) -> Manifest:
+    def read_manifest(self) -> SessionRecord:
         try:
             record = read_record(self._manifest.read_bytes(), "web_session", VERSION)
-            return Manifest(**{each.name: record[each.name] for each in fields(Manifest)})
+            return SessionRecord(**{each.name: record[each.name] for each in fields(SessionRecord)})
         except FileNotFoundError:
             raise HTTPException(404, "This session has just been closed.") from None
         except (KeyError, TypeError, ValueError) as error:
             raise DataError(f"The session.json of session {self.id} is damaged: {error!r}.") from error
 
-    def write_manifest(self, manifest: Manifest) -> None:
+    def write_manifest(self, manifest: SessionRecord) -> None:
         with replacing(self._manifest) as file:
             file.write(to_record("web_session", vars(manifest) | {"version": VERSION}).encode())
 

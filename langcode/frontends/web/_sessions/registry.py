@@ -16,8 +16,8 @@ from langcode._durations import to_seconds
 from langcode._log import log
 from langcode.frontends.web._events import Parked, SessionClosed
 from langcode.frontends.web._limits import WebLimits
-from langcode.frontends.web._options import SessionOptions, Settings
-from langcode.frontends.web._sessions.folder import Manifest, SessionFolder
+from langcode.frontends.web._options import ServedSettings, SessionOptions
+from langcode.frontends.web._sessions.folder import SessionFolder, SessionRecord
 from langcode.frontends.web._sessions.saving import load_session, save_session
 from langcode.frontends.web._sessions.session import ServedSession
 from langcode.jupyter import KernelPool
@@ -31,7 +31,7 @@ _UNKNOWN = "There is no such session. It may have been closed for being idle."
 class Registry:
     """Holds the running sessions, and nothing of a parked one. It works without an ASGI lifespan."""
 
-    def __init__(self, settings: Settings, limits: WebLimits, state_dir: Path | None) -> None:
+    def __init__(self, settings: ServedSettings, limits: WebLimits, state_dir: Path | None) -> None:
         self.settings, self.limits, self.state_dir = settings, limits, state_dir
         self.is_draining = False
         self._running: dict[str, tuple[ServedSession, contextlib.AsyncExitStack]] = {}
@@ -50,7 +50,7 @@ class Registry:
         """The session with this id, which is resumed if it is parked."""
         return await self._settled(session_id) or await self._transition(session_id, self._resume(session_id))
 
-    def manifest(self, session_id: str) -> Manifest | None:
+    def manifest(self, session_id: str) -> SessionRecord | None:
         """A session's manifest. This resumes nothing."""
         if session_id in self._running:
             return self._running[session_id][0].manifest
@@ -114,7 +114,9 @@ class Registry:
     async def _create(self, options: SessionOptions) -> ServedSession:
         folder = SessionFolder.create(self.state_dir)
         try:
-            return await self._start(folder, Manifest(options.model_dump(exclude_none=True)), resume=False)
+            return await self._start(
+                folder, SessionRecord(options.model_dump(exclude_none=True)), resume=False
+            )
         except BaseException:
             folder.remove()
             raise
@@ -127,7 +129,7 @@ class Registry:
             folder.unlock()
             raise
 
-    async def _start(self, folder: SessionFolder, manifest: Manifest, *, resume: bool) -> ServedSession:
+    async def _start(self, folder: SessionFolder, manifest: SessionRecord, *, resume: bool) -> ServedSession:
         self.refuse_draining()
         if self._kernels >= self.limits.sessions:
             raise HTTPException(

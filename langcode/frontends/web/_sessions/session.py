@@ -16,8 +16,8 @@ from langcode.agent import CodeAgent, History, RunFinished
 from langcode.errors import CellTimeoutError, CheckpointError, LangcodeError
 from langcode.frontends.web import _events as events
 from langcode.frontends.web._limits import WebLimits
-from langcode.frontends.web._options import Settings
-from langcode.frontends.web._sessions.folder import Manifest, SessionFolder
+from langcode.frontends.web._options import ServedSettings
+from langcode.frontends.web._sessions.folder import SessionFolder, SessionRecord
 from langcode.frontends.web._sessions.log import EventLog
 from langcode.jupyter import AsyncJupyter, AsyncPreview, Checkpoint, ExecutionResult, RestoreReport
 from langcode.jupyter.adapter import ExecutorAdapter
@@ -35,8 +35,8 @@ class ServedSession:
         self,
         jupyter: AsyncJupyter,
         folder: SessionFolder,
-        manifest: Manifest,
-        settings: Settings,
+        manifest: SessionRecord,
+        settings: ServedSettings,
         limits: WebLimits,
     ) -> None:
         self.id = folder.id

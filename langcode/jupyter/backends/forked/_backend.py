@@ -11,7 +11,7 @@ from langcode.jupyter._limits import SANDBOX_LIMITS
 from langcode.jupyter.backends._interface import FileView, Kernel
 from langcode.jupyter.backends.forked._host import host_templates
 from langcode.jupyter.backends.forked._kernel import ForkedKernel, NoForkError, Placement
-from langcode.jupyter.backends.forked._supervisor import Supervisor
+from langcode.jupyter.backends.forked._supervisor import SupervisorClient
 from langcode.jupyter.backends.forked._templates import Templates, TemplateSpec, UntestedVersionError
 from langcode.jupyter.backends.forked._watching import SupervisorWatching
 from langcode.jupyter.backends.local._backend import LocalBackend
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from langcode.jupyter.backends.sandbox._session import SessionSandbox
 
 
-async def host_processes() -> Supervisor:
+async def host_processes() -> SupervisorClient:
     """Return the supervisor of the host's own processes."""
     return (await host_templates()).supervisor
 

@@ -12,7 +12,7 @@ import sys
 
 from langcode.errors import KernelError
 from langcode.jupyter.backends.forked._link import HostLink
-from langcode.jupyter.backends.forked._supervisor import LAUNCHER, Supervisor
+from langcode.jupyter.backends.forked._supervisor import LAUNCHER, SupervisorClient
 from langcode.jupyter.backends.forked._templates import Templates
 from langcode.jupyter.backends.local._process import make_private_folder
 
@@ -33,7 +33,7 @@ class _Host:
             raise KernelError(f"The supervisor of local kernels could not run on {sys.executable}.")
         return templates
 
-    def _launch(self) -> Supervisor:
+    def _launch(self) -> SupervisorClient:
         if self._process is not None:
             self._process.kill()
             self._process.wait()
@@ -52,7 +52,7 @@ class _Host:
             )
         finally:
             link.close_far_end()
-        return Supervisor(self._folder, link)
+        return SupervisorClient(self._folder, link)
 
     def at_exit(self) -> None:
         if self._templates is not None and self._process is not None:

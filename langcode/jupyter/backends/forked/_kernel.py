@@ -13,7 +13,7 @@ from langcode.jupyter._limits import Limits
 from langcode.jupyter.backends._interface import Backend, Channel, Message
 from langcode.jupyter.backends.forked._link import HostLink
 from langcode.jupyter.backends.forked._pipes import Pipes
-from langcode.jupyter.backends.forked._supervisor import SupervisedProcess, Supervisor
+from langcode.jupyter.backends.forked._supervisor import SupervisedProcess, SupervisorClient
 from langcode.jupyter.backends.forked._templates import (
     ATTEMPTS,
     SPARE_DELAY_SECONDS,
@@ -36,7 +36,7 @@ class Placement:
     """Where and how a backend's kernels run. `sandbox` is what they are told of theirs."""
 
     backend: Backend
-    supervisor: Supervisor
+    supervisor: SupervisorClient
     cwd: str
     limits: Limits
     environment: dict[str, str]

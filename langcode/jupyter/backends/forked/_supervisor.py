@@ -27,7 +27,7 @@ _ANSWER_SECONDS = 10
 class SupervisedProcess:
     """A `Process` that a supervisor owns. It exists once it has been spawned, or forked and adopted."""
 
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: SupervisorClient) -> None:
         self.supervisor = supervisor
         self.tag = tags.new()
         self.ended: asyncio.Future[Ending] = core.loop.create_future()
@@ -103,7 +103,7 @@ class SupervisedProcess:
         self.ended.set_result(ending)
 
 
-class Supervisor:
+class SupervisorClient:
     """The host has one supervisor for all its plain kernels, and each sandbox has another.
 
     Attributes:

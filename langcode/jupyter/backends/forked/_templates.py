@@ -17,7 +17,7 @@ from typing import Any
 from langcode._concurrency import core
 from langcode.errors import KernelError
 from langcode.jupyter.backends.forked._link import HostLink
-from langcode.jupyter.backends.forked._supervisor import LAUNCHER, SupervisedProcess, Supervisor
+from langcode.jupyter.backends.forked._supervisor import LAUNCHER, SupervisedProcess, SupervisorClient
 from langcode.jupyter.kernel.forking.imports import EVERY_VARIABLE
 
 MAX_TEMPLATES = 4
@@ -89,7 +89,7 @@ class Forkable:
         self._answers = 0
         self._spare: tuple[SupervisedProcess, HostLink] | None = None
 
-    def new_kernel(self, supervisor: Supervisor) -> tuple[SupervisedProcess, HostLink]:
+    def new_kernel(self, supervisor: SupervisorClient) -> tuple[SupervisedProcess, HostLink]:
         """Return a fork that will become a kernel when it gets its settings on the link."""
         spare, self._spare = self._spare, None
         if spare is not None and spare[1].is_open:
@@ -98,7 +98,7 @@ class Forkable:
         self.order("kernel", process, link)
         return process, link
 
-    def prepare_spare(self, supervisor: Supervisor) -> None:
+    def prepare_spare(self, supervisor: SupervisorClient) -> None:
         """Fork the next kernel now. Most of a start goes on the fork, and on copying the pages that a cell writes."""
         if self.link.is_open:
             with contextlib.suppress(OSError):
@@ -143,7 +143,7 @@ class Template(Forkable):
         variables_read: The environment variables that its imports read.
     """
 
-    def __init__(self, supervisor: Supervisor, spec: TemplateSpec) -> None:
+    def __init__(self, supervisor: SupervisorClient, spec: TemplateSpec) -> None:
         super().__init__(HostLink(), supervisor.new_process())
         self.spec, self.users, self.can_fork, self.pid = spec, 0, False, 0
         self.variables_read: set[str] = set()
@@ -187,7 +187,7 @@ class Template(Forkable):
             await self.process.end()
             raise
 
-    def new_kernel(self, supervisor: Supervisor) -> tuple[SupervisedProcess, HostLink]:
+    def new_kernel(self, supervisor: SupervisorClient) -> tuple[SupervisedProcess, HostLink]:
         if self.can_fork:
             return super().new_kernel(supervisor)
         self.order("kernel", self.process, link := HostLink())
@@ -207,7 +207,7 @@ class Template(Forkable):
 class Templates:
     """The templates of one supervisor."""
 
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: SupervisorClient) -> None:
         self.supervisor = supervisor
         self._kept: dict[TemplateSpec, Template] = {}
         self._read_before: dict[TemplateSpec, set[str]] = {}

@@ -22,7 +22,7 @@ from websockets.asyncio.client import ClientConnection
 from langcode._concurrency import core
 from langcode._durations import describe
 from langcode.errors import RemoteError
-from langcode.jupyter.backends._interface import Channel, Kernel, Loss, Message, Watcher
+from langcode.jupyter.backends._interface import Channel, Kernel, KernelListener, Loss, Message
 from langcode.jupyter.backends.remote._api import Api, NotFoundError, UnreachableError
 from langcode.jupyter.backends.remote._socket import Socket
 from langcode.jupyter.kernel.workspace.wire import CALL_TAG
@@ -87,7 +87,7 @@ class RemoteKernel(Kernel):
 
     async def connect(self, patience: float | None) -> None:
         """Return once the kernel has answered, or has had `patience` seconds to: it may be busy for another."""
-        greeting = _Greeting()
+        greeting = _ConnectionProbe()
         self._checking = core.spawn(self._check_during_silence())
         self.watch(self.compose("kernel_info_request", {}), greeting)
         opening: asyncio.Future[Any] = core.spawn(self._socket.open())
@@ -106,7 +106,7 @@ class RemoteKernel(Kernel):
         if greeting.over.done() and (loss := greeting.over.result()):
             raise RemoteError(f"{loss.cause} before it was ready. The server's log should say why.")
 
-    def watch(self, request: Message, watcher: Watcher) -> None:
+    def watch(self, request: Message, watcher: KernelListener) -> None:
         super().watch(request, watcher)
         self._request = _Request(request)
         self._quiet_since, self._probe_after = core.loop.time(), _FIRST_PROBE_SECONDS
@@ -269,7 +269,7 @@ class RemoteKernel(Kernel):
 
     def _on_probe_answered(self, request: _Request) -> None:
         request.probes.clear()
-        if self._watched is not None and isinstance(greeting := self._watched[1], _Greeting):
+        if self._watched is not None and isinstance(greeting := self._watched[1], _ConnectionProbe):
             greeting.on_loss(None)
         elif request.has_reply:
             return
@@ -341,7 +341,7 @@ class RemoteKernel(Kernel):
             await asyncio.sleep(0.05)
 
 
-class _Greeting:
+class _ConnectionProbe:
     """Stands in for a cell while we connect. `over` gets None once the kernel has answered, or else its loss."""
 
     def __init__(self) -> None:

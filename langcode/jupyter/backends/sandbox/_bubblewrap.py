@@ -9,7 +9,7 @@ from pathlib import Path
 
 from langcode.errors import SandboxError
 from langcode.jupyter.backends.forked._supervisor import LAUNCHER
-from langcode.jupyter.backends.sandbox._interpreter import Interpreter, links_to
+from langcode.jupyter.backends.sandbox._interpreter import PythonInstallation, links_to
 
 Mount = tuple[str, ...]
 """bubblewrap's arguments for one path, which is the last of them."""
@@ -55,7 +55,7 @@ def pinned(paths: Sequence[str], writable: Sequence[str]) -> list[Mount]:
 
 
 def command(
-    interpreter: Interpreter, mounts: Sequence[Mount], given: Sequence[str], options: Sequence[str]
+    interpreter: PythonInstallation, mounts: Sequence[Mount], given: Sequence[str], options: Sequence[str]
 ) -> list[str]:
     """Return the start of a command that runs a program among the system's files and the interpreter's.
 

@@ -27,7 +27,7 @@ print(json.dumps([sys.executable, [sys.prefix, sys.base_prefix], user_site, sys.
 
 
 @dataclass
-class Interpreter:
+class PythonInstallation:
     """One installation of Python.
 
     Attributes:
@@ -56,10 +56,10 @@ class Interpreter:
         return self._read_times() != self._times
 
 
-_known: dict[str, Interpreter] = {}
+_known: dict[str, PythonInstallation] = {}
 
 
-async def find_interpreter(python: str) -> Interpreter:
+async def find_interpreter(python: str) -> PythonInstallation:
     """Ask an interpreter where its parts are. The answer is kept until its packages change."""
     if python in _known and not _known[python].has_changed:
         return _known[python]
@@ -77,7 +77,7 @@ async def find_interpreter(python: str) -> Interpreter:
     detours = [folder for path in spelled for folder in _detours(path)]
     if len(_known) >= _REMEMBERED:
         del _known[next(iter(_known))]
-    interpreter = _known[python] = Interpreter(plain, paths, import_path, detours)
+    interpreter = _known[python] = PythonInstallation(plain, paths, import_path, detours)
     return interpreter
 
 

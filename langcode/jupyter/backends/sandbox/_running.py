@@ -30,7 +30,7 @@ from langcode.jupyter._limits import Limits
 from langcode.jupyter._sandbox import Sandbox
 from langcode.jupyter.backends._interface import FileView
 from langcode.jupyter.backends.forked._link import HostLink
-from langcode.jupyter.backends.forked._supervisor import LAUNCHER, Supervisor
+from langcode.jupyter.backends.forked._supervisor import LAUNCHER, SupervisorClient
 from langcode.jupyter.backends.forked._templates import (
     ATTEMPTS,
     BootError,
@@ -43,7 +43,7 @@ from langcode.jupyter.backends.forked._templates import (
 from langcode.jupyter.backends.local._process import remove_folder
 from langcode.jupyter.backends.sandbox import _bubblewrap as bubblewrap
 from langcode.jupyter.backends.sandbox._hosts import AllowedHosts
-from langcode.jupyter.backends.sandbox._interpreter import Interpreter
+from langcode.jupyter.backends.sandbox._interpreter import PythonInstallation
 from langcode.jupyter.backends.sandbox._proxy import MAX_FORWARDED, Proxy
 from langcode.jupyter.backends.sandbox._resources import Resources, pool_sizes
 from langcode.jupyter.backends.sandbox._seccomp import compile_filter
@@ -73,7 +73,7 @@ class RunningSandbox:
         wheels: A folder of the host's that it can read.
     """
 
-    supervisor: Supervisor
+    supervisor: SupervisorClient
     templates: Templates
     file_view: FileView
 
@@ -82,7 +82,7 @@ class RunningSandbox:
         host: Templates,
         sandbox: Sandbox,
         limits: Limits,
-        interpreter: Interpreter,
+        interpreter: PythonInstallation,
         cwd: str,
         environment: dict[str, str],
         allowed: AllowedHosts | None = None,
@@ -305,7 +305,7 @@ class RunningSandbox:
             os.symlink(f"/proc/{os.getpid()}/fd/{shared}", self._shared)
         if self._resources.cgroups:
             self._process.remove_afterwards(self._resources.cgroups)
-        self.supervisor = Supervisor(self._shared, link)
+        self.supervisor = SupervisorClient(self._shared, link)
         self.templates = Templates(self.supervisor)
 
     async def close(self) -> None:

@@ -17,9 +17,9 @@ from langcode.jupyter._report import RestoreReport
 from langcode.jupyter.backends._interface import Kernel
 from langcode.jupyter.checkpoints.copied import _transfer
 from langcode.jupyter.checkpoints.copied._manifest import Manifest
-from langcode.jupyter.checkpoints.copied._store import Store
+from langcode.jupyter.checkpoints.copied._store import PieceStore
 from langcode.jupyter.kernel.workspace.wire import chunks
-from langcode.jupyter.workspace._requests import Requests, Session, failing_to
+from langcode.jupyter.workspace._requests import KernelAccess, Requests, failing_to
 
 
 @contextlib.contextmanager
@@ -53,13 +53,15 @@ class Copy:
         uncopied: The names whose values could not be copied, with the reasons.
     """
 
-    def __init__(self, store: Store, name: str, manifest: Manifest, digests: set[str], of: Session) -> None:
+    def __init__(
+        self, store: PieceStore, name: str, manifest: Manifest, digests: set[str], of: KernelAccess
+    ) -> None:
         self._store, self._manifest, self._digests = store, manifest, digests
         self._session = weakref.ref(of)
         self.name, self.uncopied = name, manifest.uncopied
         self.is_closed = False
 
-    async def let_go(self, session: Session) -> OpenFiles:
+    async def let_go(self, session: KernelAccess) -> OpenFiles:
         """The first step of a restore, which comes before the files go back.
 
         The kernel flushes its files, ends the processes that it has started since the copy, and closes the
@@ -81,7 +83,7 @@ class Copy:
             )
             return OpenFiles(tuple(map(str, answer["plain"])), tuple(map(str, answer["databases"])))
 
-    async def restore(self, session: Session, shared: Collection[str] = ()) -> RestoreReport:
+    async def restore(self, session: KernelAccess, shared: Collection[str] = ()) -> RestoreReport:
         """Make the variables of the session's kernel what they were, and remove all others.
 
         In the kernel that the copy was taken from, uncopied values stay in place. Exposed functions must be
@@ -120,12 +122,12 @@ class Copies:
     """The copies of one session and its forks. What they have in common is stored once."""
 
     def __init__(self) -> None:
-        self.store = Store()
+        self.store = PieceStore()
         self._latest: set[str] = set()
         """The pieces of the latest copy stay after it is closed, since the next one will need most of them."""
         self._holding: weakref.WeakKeyDictionary[Kernel, list[Copy]] = weakref.WeakKeyDictionary()
 
-    async def take(self, session: Session, *, hold: bool = True, files: bool = False) -> Copy:
+    async def take(self, session: KernelAccess, *, hold: bool = True, files: bool = False) -> Copy:
         """Copy the variables of the session's kernel.
 
         The kernel flushes its open files. So mark the files after this, or a restore would take away what
@@ -169,7 +171,7 @@ class Copies:
             with anyio.CancelScope(shield=True):
                 await call_user(self.store.release, [*used, *unneeded], kept)
 
-    async def release_values(self, session: Session) -> None:
+    async def release_values(self, session: KernelAccess) -> None:
         """Let the kernel drop what it holds for closed copies. Call it before a cell: it is mostly free."""
         holding = self._holding.get(await session.ready(), [])
         if closed := [copy for copy in holding if copy.is_closed]:

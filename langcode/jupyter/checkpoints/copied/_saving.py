@@ -22,7 +22,7 @@ from langcode.errors import DataError, UsageError, UsageTypeError
 from langcode.jupyter.checkpoints.copied import _transfer
 from langcode.jupyter.checkpoints.copied._manifest import Manifest
 from langcode.jupyter.kernel.workspace.wire import CHUNK_BYTES, Refusal
-from langcode.jupyter.workspace._requests import Requests, Session, failing_to
+from langcode.jupyter.workspace._requests import KernelAccess, Requests, failing_to
 
 _TYPE, _VERSION = "langcode.state", 2
 _HEADER = b"langcode state\n"
@@ -42,7 +42,7 @@ def _checked(path: str | os.PathLike[str]) -> str:
     return text
 
 
-async def save(session: Session, path: str | os.PathLike[str]) -> dict[str, str]:
+async def save(session: KernelAccess, path: str | os.PathLike[str]) -> dict[str, str]:
     """Write the kernel's variables to a file on the host. A failure leaves an earlier file whole.
 
     Returns:
@@ -78,7 +78,7 @@ async def save(session: Session, path: str | os.PathLike[str]) -> dict[str, str]
     return manifest.partial | manifest.uncopied
 
 
-async def load(session: Session, path: str | os.PathLike[str]) -> dict[str, str]:
+async def load(session: KernelAccess, path: str | os.PathLike[str]) -> dict[str, str]:
     """Set the variables that a file holds. The kernel's other variables stay.
 
     Returns:
@@ -106,7 +106,9 @@ async def load(session: Session, path: str | os.PathLike[str]) -> dict[str, str]
             raise DataError(f"Cannot load {path!r}: {refusal}.") from None
 
 
-async def _deliver(session: Session, requests: Requests, file: BinaryIO, size: int, checksum: int) -> None:
+async def _deliver(
+    session: KernelAccess, requests: Requests, file: BinaryIO, size: int, checksum: int
+) -> None:
     """The kernel uses none of the bytes before this has returned, and so before they have been checked."""
     source, start = await _transfer.offer(session, file), len(_HEADER)
 
@@ -130,7 +132,7 @@ async def _deliver(session: Session, requests: Requests, file: BinaryIO, size: i
     if not (source and await kernel_reads(0, 0)):
         await _transfer.send(requests, chunks())
         return
-    async with _transfer.Background() as background:
+    async with _transfer.DiskWorker() as background:
         background.start(_checksum, file, size, 0)
         for offset in range(0, size, _STEP_BYTES):
             if not await kernel_reads(offset, min(_STEP_BYTES, size - offset)):

@@ -19,7 +19,7 @@ CREATE TABLE pieces (digest TEXT PRIMARY KEY, content BLOB);
 """
 
 
-class Store:
+class PieceStore:
     """A temporary SQLite database, whose file the system removes however the host ends. Any thread may use it."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ from langcode.jupyter._report import RestoreReport
 from langcode.jupyter.checkpoints.copied._manifest import Manifest, reasons
 from langcode.jupyter.kernel.copying import host_file
 from langcode.jupyter.kernel.workspace.wire import Refusal
-from langcode.jupyter.workspace._requests import Requests, Session
+from langcode.jupyter.workspace._requests import KernelAccess, Requests
 
 MAX_COPY_BYTES = 64 << 30
 
@@ -34,7 +34,7 @@ class Batch:
     chunk: bytes
 
 
-class Background:
+class DiskWorker:
     """Runs one call at a time in a thread, so that the host's disk works while the kernel does."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class Background:
             raise outcome
         return outcome
 
-    async def __aenter__(self) -> Background:
+    async def __aenter__(self) -> DiskWorker:
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -68,7 +68,7 @@ class Background:
 
 
 async def take(
-    session: Session,
+    session: KernelAccess,
     keep: Callable[[Batch], object],
     *,
     known: list[str] | None = None,
@@ -79,7 +79,7 @@ async def take(
     """Copy the variables out, calling `keep` in a thread. The kernel may write to `file`, from its position on."""
     requests, root = Requests(session, "copying.taking"), (await session.ready()).folder
     target, offset = (await offer(session, file), file.tell()) if file else (None, 0)
-    async with requests.transfer(), Background() as background:
+    async with requests.transfer(), DiskWorker() as background:
         answer, chunk = await requests.fetch(
             "begin", root=root, known=known, copy=copy, files=files, file=target, offset=offset
         )
@@ -98,13 +98,13 @@ async def take(
             answer, chunk = await requests.fetch("proceed", file=target, offset=offset)
 
 
-async def offer(session: Session, file: BinaryIO) -> dict[str, Any] | None:
+async def offer(session: KernelAccess, file: BinaryIO) -> dict[str, Any] | None:
     """How the kernel can look for an open file, or None if it is on another machine."""
     return host_file.describe(file) if (await session.ready()).shared_folder else None
 
 
 async def put(
-    session: Session,
+    session: KernelAccess,
     manifest: Manifest,
     deliver: Callable[[Requests, list[int]], Awaitable[None]],
     purpose: Literal["restore", "fork", "load"],
@@ -141,7 +141,7 @@ async def put(
 
 async def send(requests: Requests, chunks: Iterator[bytes]) -> None:
     """Deliver bytes in chunks. The iterator is advanced in a thread."""
-    async with Background() as background:
+    async with DiskWorker() as background:
         background.start(next, chunks, None)
         while chunk := await background.result():
             background.start(next, chunks, None)

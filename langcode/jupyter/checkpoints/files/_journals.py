@@ -30,28 +30,28 @@ _ALIGNING = ("mark", "restore", "close")
 """These tell the tracker which marks there are, so that a lost request cannot leave one provisional for good."""
 
 
-class Session(_requests.Session, Protocol):
+class JournalKernels(_requests.KernelAccess, Protocol):
     """The kernels of the session that has the turn."""
 
     current: Kernel | None
     is_closed: bool
 
 
-def _live_kernel(session: Session) -> Kernel | None:
+def _live_kernel(session: JournalKernels) -> Kernel | None:
     """Files can go back without one, so none is started for that."""
     kernel = session.current
     return None if session.is_closed or kernel is None or kernel.loss is not None else kernel
 
 
 @dataclasses.dataclass(frozen=True)
-class Mark:
+class MarkHandle:
     """A moment in a journal. It lasts until it is dropped."""
 
-    journal: Journal
+    journal: JournalClient
     number: int
 
 
-class Journal(ABC):
+class JournalClient(ABC):
     """One for a session, and for the forks that take turns with it. It lives on the core loop.
 
     Attributes:
@@ -66,7 +66,7 @@ class Journal(ABC):
         self.failures: dict[int, str] = {}
         self._numbers = itertools.count()
 
-    async def ask(self, session: Session, op: str, **arguments: Any) -> Any:
+    async def ask(self, session: JournalKernels, op: str, **arguments: Any) -> Any:
         """Call a method of its tracker, which is never cancelled. Raises `CheckpointError`."""
         if op in _ALIGNING:
             arguments["marks"] = list(self.marks.items())
@@ -80,19 +80,19 @@ class Journal(ABC):
         return answer["value"]
 
     @abstractmethod
-    async def _send(self, session: Session, op: str, arguments: dict[str, Any]) -> dict[str, Any]: ...
+    async def _send(self, session: JournalKernels, op: str, arguments: dict[str, Any]) -> dict[str, Any]: ...
 
-    async def mark(self, session: Session, *, provisional: bool, strict: bool) -> Mark:
+    async def mark(self, session: JournalKernels, *, provisional: bool, strict: bool) -> MarkHandle:
         number = next(self._numbers)
         self.marks[number] = provisional
         try:
             await self.ask(session, "mark", number=number, provisional=provisional, strict=strict)
         except BaseException:
-            await self.drop(session, Mark(self, number))
+            await self.drop(session, MarkHandle(self, number))
             raise
-        return Mark(self, number)
+        return MarkHandle(self, number)
 
-    async def drop(self, session: Session, mark: Mark) -> None:
+    async def drop(self, session: JournalKernels, mark: MarkHandle) -> None:
         """This needs no turn of the session, unless `needs_turn`."""
         if self.marks.pop(mark.number, None) is not None:
             self.failures.pop(mark.number, None)
@@ -105,19 +105,19 @@ class Journal(ABC):
     """Whether it is reached through the session's kernel."""
 
     @abstractmethod
-    async def before_cells(self, session: Session) -> None: ...
+    async def before_cells(self, session: JournalKernels) -> None: ...
 
     @abstractmethod
-    async def after_cells(self, session: Session, kernel: Kernel | None) -> None:
+    async def after_cells(self, session: JournalKernels, kernel: Kernel | None) -> None:
         """`kernel` is the one that ran them, if it still answers."""
 
     @abstractmethod
-    async def before_restoring(self, session: Session) -> None: ...
+    async def before_restoring(self, session: JournalKernels) -> None: ...
 
-    async def pause(self, session: Session, is_paused: bool) -> None:  # noqa: B027
+    async def pause(self, session: JournalKernels, is_paused: bool) -> None:  # noqa: B027
         """While it is paused, what the kernel itself writes is not the cells' work."""
 
-    async def close(self, session: Session, dropped: list[Mark]) -> str | None:
+    async def close(self, session: JournalKernels, dropped: list[MarkHandle]) -> str | None:
         """Undo what is still provisional, and delete the journal. If only a kernel can, return an expression for it."""
         with contextlib.suppress(CheckpointError):
             await self.ask(session, "close")
@@ -125,7 +125,7 @@ class Journal(ABC):
         return None
 
 
-class WatchedJournal(Journal):
+class WatchedJournal(JournalClient):
     """The supervisor keeps it, and is told of each write."""
 
     def __init__(
@@ -136,10 +136,10 @@ class WatchedJournal(Journal):
         self._kernels: weakref.WeakSet[Kernel] = weakref.WeakSet()
         watching.on_note[self.folder] = tell
 
-    async def _send(self, session: Session, op: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    async def _send(self, session: JournalKernels, op: str, arguments: dict[str, Any]) -> dict[str, Any]:
         return await self._watching.ask(self.folder, self._header, op, arguments)
 
-    async def _add_kernel(self, session: Session) -> bool:
+    async def _add_kernel(self, session: JournalKernels) -> bool:
         """Have the present kernel's writes count as the cells'. Says whether that is new."""
         kernel = _live_kernel(session)
         if kernel is None or kernel in self._kernels:
@@ -153,29 +153,29 @@ class WatchedJournal(Journal):
         self._kernels.add(kernel)
         return True
 
-    async def mark(self, session: Session, *, provisional: bool, strict: bool) -> Mark:
+    async def mark(self, session: JournalKernels, *, provisional: bool, strict: bool) -> MarkHandle:
         await self._add_kernel(session)
         return await super().mark(session, provisional=provisional, strict=strict)
 
-    async def before_cells(self, session: Session) -> None:
+    async def before_cells(self, session: JournalKernels) -> None:
         if await self._add_kernel(session):
             await self.ask(session, "hold_open_files")
 
-    async def after_cells(self, session: Session, kernel: Kernel | None) -> None:
+    async def after_cells(self, session: JournalKernels, kernel: Kernel | None) -> None:
         self._watching.send(self.folder, self._header, "catch_up")
 
-    async def before_restoring(self, session: Session) -> None:
+    async def before_restoring(self, session: JournalKernels) -> None:
         await self._add_kernel(session)
 
-    async def pause(self, session: Session, is_paused: bool) -> None:
+    async def pause(self, session: JournalKernels, is_paused: bool) -> None:
         await self.ask(session, "pause", is_paused=is_paused)
 
-    async def close(self, session: Session, dropped: list[Mark]) -> str | None:
+    async def close(self, session: JournalKernels, dropped: list[MarkHandle]) -> str | None:
         del self._watching.on_note[self.folder]
         return await super().close(session, dropped)
 
 
-class ScannedJournal(Journal):
+class ScannedJournal(JournalClient):
     """The working folder is compared before and after cells: by the host, or else by the kernel."""
 
     def __init__(self, place: str, header: dict[str, Any], *, in_kernel: bool) -> None:
@@ -185,19 +185,19 @@ class ScannedJournal(Journal):
         self._one_at_a_time = asyncio.Lock()
         self._open: weakref.WeakKeyDictionary[Kernel, list[Any]] = weakref.WeakKeyDictionary()
 
-    async def _send(self, session: Session, op: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    async def _send(self, session: JournalKernels, op: str, arguments: dict[str, Any]) -> dict[str, Any]:
         request = {"folder": self.folder, "header": self._header, "op": op, "arguments": arguments}
         if self.needs_turn:
             return dict(await session.call(f"{_FILES}.serving:serve", request))
         async with self._one_at_a_time:
             return dict(await call_user(import_module(f"langcode.{_FILES}.serving").serve, None, **request))
 
-    async def before_cells(self, session: Session) -> None:
+    async def before_cells(self, session: JournalKernels) -> None:
         is_scanned = await self.ask(session, "before_cells")
         if self._has_witness:
             await session.call(f"{_FILES}.witness:begin", {"folder": self.folder, "is_scanned": is_scanned})
 
-    async def after_cells(self, session: Session, kernel: Kernel | None) -> None:
+    async def after_cells(self, session: JournalKernels, kernel: Kernel | None) -> None:
         said = None
         if kernel is not None:
             with contextlib.suppress(KernelError):
@@ -207,25 +207,25 @@ class ScannedJournal(Journal):
     def has_open_files(self, kernel: Kernel) -> bool:
         return bool(self._open.get(kernel))
 
-    async def _ask_kernel(self, session: Session) -> Any:
+    async def _ask_kernel(self, session: JournalKernels) -> Any:
         kernel = await session.ready()
         said = await session.call(f"{_FILES}.witness:end", {})
         self._open[kernel] = said["open"]
         return said
 
-    async def mark(self, session: Session, *, provisional: bool, strict: bool) -> Mark:
+    async def mark(self, session: JournalKernels, *, provisional: bool, strict: bool) -> MarkHandle:
         mark = await super().mark(session, provisional=provisional, strict=strict)
         with contextlib.suppress(KernelError, CheckpointError):
             await self.before_restoring(session)
         return mark
 
-    async def before_restoring(self, session: Session) -> None:
+    async def before_restoring(self, session: JournalKernels) -> None:
         if _live_kernel(session) is not None:
             await self._ask_kernel(session)
         inodes = [inode for kernel, each in self._open.items() if kernel.loss is None for inode in each]
         await self.ask(session, "note_open_files", inodes=inodes)
 
-    async def close(self, session: Session, dropped: list[Mark]) -> str | None:
+    async def close(self, session: JournalKernels, dropped: list[MarkHandle]) -> str | None:
         if not self.needs_turn:
             return await super().close(session, dropped)
         gone = {mark.number for mark in dropped}
@@ -236,8 +236,8 @@ class ScannedJournal(Journal):
 
 
 async def open_journal(
-    session: Session, backend: Backend, options: FileTracking, tell: Callable[[str], None]
-) -> Journal:
+    session: JournalKernels, backend: Backend, options: FileTracking, tell: Callable[[str], None]
+) -> JournalClient:
     """Choose the best way that this kernel allows. `tell` gets notes for the session's next result."""
     kernel = await session.ready()
     view = backend.file_view()

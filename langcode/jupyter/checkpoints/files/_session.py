@@ -22,10 +22,10 @@ from langcode.jupyter.backends._interface import Backend, Kernel
 from langcode.jupyter.changes._records import Change
 from langcode.jupyter.checkpoints.copied import OpenFiles
 from langcode.jupyter.checkpoints.files._journals import (
-    Journal,
-    Mark,
+    JournalClient,
+    JournalKernels,
+    MarkHandle,
     ScannedJournal,
-    Session,
     WatchedJournal,
     open_journal,
     recover_killed_sessions,
@@ -52,10 +52,10 @@ class _Shared:
     """What the sessions that take turns have in common."""
 
     def __init__(self) -> None:
-        self.journal: Journal | None = None
+        self.journal: JournalClient | None = None
         self.turn = asyncio.Lock()
         self.users: list[SessionFiles] = []
-        self.dropped: list[Mark] = []
+        self.dropped: list[MarkHandle] = []
         """Marks that wait for a session's turn to be dropped."""
 
 
@@ -68,7 +68,7 @@ class SessionFiles:
 
     def __init__(
         self,
-        session: Session,
+        session: JournalKernels,
         backend: Backend,
         options: FileTracking | None,
         parent: SessionFiles | None,
@@ -79,7 +79,7 @@ class SessionFiles:
         self._is_guest = parent is not None and self.is_tracked
         self._shared: _Shared = parent._shared if parent and self._is_guest else _Shared()
         self._shared.users.append(self)
-        self._own: Mark | None = None
+        self._own: MarkHandle | None = None
         """A fork's files, while they are not in place."""
         self._in_turn = self.are_cells_running = False
         self._kernel: Kernel | None = None
@@ -90,7 +90,7 @@ class SessionFiles:
         return self._options is not None
 
     @property
-    def _journal(self) -> Journal | None:
+    def _journal(self) -> JournalClient | None:
         """The journal, while it has marks."""
         journal = self._shared.journal
         return journal if journal is not None and journal.marks else None
@@ -98,7 +98,7 @@ class SessionFiles:
     def takes_turns_with(self, session: object) -> bool:
         return self.is_tracked and any(user._session is session for user in self._shared.users)
 
-    def has_journal_of(self, mark: Mark) -> bool:
+    def has_journal_of(self, mark: MarkHandle) -> bool:
         """Whether a mark covers this session's writes."""
         return mark.journal is self._shared.journal
 
@@ -145,7 +145,7 @@ class SessionFiles:
                         await self.restore(self._own, OpenFiles(), making_way=True)
             yield
 
-    async def _move_out(self, home: Mark) -> None:
+    async def _move_out(self, home: MarkHandle) -> None:
         with anyio.CancelScope(shield=True), contextlib.suppress(CheckpointError, KernelError):
             if self._shared.journal is None:
                 return
@@ -236,14 +236,14 @@ class SessionFiles:
 
     # Marks
 
-    async def mark(self, *, provisional: bool, strict: bool) -> Mark:
+    async def mark(self, *, provisional: bool, strict: bool) -> MarkHandle:
         """In a turn: the files as they are. With `strict`, raises `CheckpointError` unless all can be kept."""
         try:
             return await self._mark(provisional, strict)
         except KernelError:  # The kernel was lost just then, and the next one may live.
             return await self._mark(provisional, strict)
 
-    async def _mark(self, provisional: bool, strict: bool) -> Mark:
+    async def _mark(self, provisional: bool, strict: bool) -> MarkHandle:
         shared, options = self._shared, self._options or FileTracking()
         if shared.journal is None:
             shared.journal = await open_journal(
@@ -254,7 +254,7 @@ class SessionFiles:
     def _tell_whoever_runs(self, note: str) -> None:
         next((user for user in self._shared.users if user._in_turn), self)._tell(note)
 
-    async def drop(self, mark: Mark) -> None:
+    async def drop(self, mark: MarkHandle) -> None:
         """This needs no turn. If the journal is in a kernel, the mark goes at the start of the next one."""
         if mark.journal.needs_turn:
             self._shared.dropped.append(mark)
@@ -268,7 +268,7 @@ class SessionFiles:
             await mark.journal.drop(self._session, mark)
 
     async def restore(
-        self, mark: Mark, open_files: OpenFiles | None, *, making_way: bool = False
+        self, mark: MarkHandle, open_files: OpenFiles | None, *, making_way: bool = False
     ) -> FilesRestored:
         """In a turn: undo what cells did since the mark.
 
@@ -301,7 +301,7 @@ class SessionFiles:
                 RestoreReport(remaining=(f"Files were not put back. {error}",)), shared=files.databases
             )
 
-    async def changes(self, mark: Mark) -> tuple[list[Change], list[str]]:
+    async def changes(self, mark: MarkHandle) -> tuple[list[Change], list[str]]:
         """In a turn: what cells did since the mark, and why that may not be all. Raises `CheckpointError`."""
         found = await mark.journal.ask(self._session, "changes", number=mark.number)
         unknown = [*map(str, found["unknown"]), *filter(None, [mark.journal.failures.get(mark.number)])]
@@ -320,7 +320,7 @@ class SessionFiles:
         return await journal.close(self._session, shared.dropped)
 
 
-def _note_failure(journal: Journal, error: Exception) -> None:
+def _note_failure(journal: JournalClient, error: Exception) -> None:
     journal.failures.update(dict.fromkeys(journal.marks, f"What a cell wrote is not known. {error}"))
 
 

@@ -59,7 +59,7 @@ class Fingerprint:
             self.checksum = self._spent = 0
             self._classes: set[int] = set()
             self._instantiated: set[int] = set()
-            pickler = _Pickler(self, protocol=5)
+            pickler = _ChecksumPickler(self, protocol=5)
             pickler.reduce = self._reduce
             # Without a memo, it does not matter which equal strings are one object. Only a cycle needs one.
             pickler.fast = not remembers
@@ -223,7 +223,7 @@ class Fingerprint:
         return [zlib.crc32(part) for part in joined.buffers()[1:] if part is not None], values.isna()
 
 
-class _Pickler(pickle.Pickler):
+class _ChecksumPickler(pickle.Pickler):
     reduce: Any
 
     def reducer_override(self, value: Any) -> Any:

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Any
 
 from ..copying.variables import is_a, library_class, provided
-from ..databases.reaching import Walk
+from ..databases.reaching import ConnectionSearch
 from . import tables
 
 
@@ -31,7 +31,11 @@ def holders(namespace: dict[str, Any], changed: list[str], sampled: list[str]) -
     }
     if not shared:
         return []
-    return [name for name in sampled if not shared.isdisjoint(Walk(namespace[name], is_array_or_table).seen)]
+    return [
+        name
+        for name in sampled
+        if not shared.isdisjoint(ConnectionSearch(namespace[name], is_array_or_table).seen)
+    ]
 
 
 def share_memory(one: Any, other: Any) -> bool:

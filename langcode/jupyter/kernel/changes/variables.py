@@ -16,7 +16,7 @@ from ..copying.mentions import EVERYTHING, REFLECTIVE, words_in
 from ..copying.variables import is_a, library_class, user_variables
 from ..copying.watchdog import Overdue, watchdog
 from ..databases import duckdb, finding
-from ..databases.reaching import Walk, reach
+from ..databases.reaching import ConnectionSearch, reach
 from ..workspace.summaries import SHOWN_WHOLE, count, cut
 from . import databases, overlaps, tables
 from .fingerprints import Fingerprint
@@ -66,7 +66,7 @@ def survey(namespace: dict[str, Any], code: str) -> dict[str, Any]:
         for name, value in variables.items():
             entries[name] = {**(read_whole.get(id(value)) or _entry(value)), "reached": name in reached}
         handles = {
-            name: _handles(walks.get(name) or Walk(variables[name], _is_noted))
+            name: _handles(walks.get(name) or ConnectionSearch(variables[name], _is_noted))
             for name in named & variables.keys()
         }
         may_use_default = (
@@ -99,7 +99,7 @@ def compare(namespace: dict[str, Any], before: dict[str, Any]) -> dict[str, list
     deadline = time.monotonic() + MAX_SECONDS
     with watchdog.running():
         holders = (name for name, value in variables.items() if _may_hold_database(old.get(name), value))
-        handles = {name: _handles(Walk(variables[name], _is_noted)) for name in holders}
+        handles = {name: _handles(ConnectionSearch(variables[name], _is_noted)) for name in holders}
         noted = _note_databases(handles, with_default=before["default"] is not None)
         entries: dict[str, Entry] = {}
         read_whole: dict[int, Entry] = {}
@@ -144,7 +144,7 @@ def _is_noted(kind: type) -> bool:
     return finding.is_connection(kind) or overlaps.is_array_or_table(kind)
 
 
-def _handles(walk: Walk) -> list[Any]:
+def _handles(walk: ConnectionSearch) -> list[Any]:
     return [each for each in walk.found if finding.is_connection(type(each))]
 
 

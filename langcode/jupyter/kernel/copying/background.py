@@ -28,7 +28,7 @@ _HELPERS = re.compile(
 _TRACKERS = ("multiprocessing.resource_tracker", "joblib.externals.loky.backend.resource_tracker")
 
 
-class Background:
+class BackgroundWork:
     """What is running when this is made."""
 
     def __init__(self) -> None:

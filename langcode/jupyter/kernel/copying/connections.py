@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from ..databases import alchemy, duckdb, reconnecting, sqlite_rows
 from ..databases.database import Database, refusing
 from ..databases.finding import databases_of, held_by, is_connection
-from ..databases.reaching import Walk
+from ..databases.reaching import ConnectionSearch
 from ..databases.sqlite import SQLite, is_half_read
 from ..workspace.wire import Refusal
 from .variables import is_a, library_class, portable_path
@@ -172,7 +172,7 @@ def lacking(losses: list[str]) -> str:
 
 def handles_in(value: Any) -> list[Any]:
     """The connections, engines and sessions that a value holds at any depth."""
-    return Walk(value, is_connection).found
+    return ConnectionSearch(value, is_connection).found
 
 
 class HeldDatabase:

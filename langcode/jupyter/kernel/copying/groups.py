@@ -10,7 +10,7 @@ from collections import Counter
 from typing import Any
 
 from .mentions import REFLECTIVE, Mentions, names_in
-from .sharing import Group, Walk
+from .sharing import Group, SharingSearch
 from .variables import OUTPUT_NAME, get_shell, user_variables
 
 OUTPUT = "<output>"
@@ -109,7 +109,7 @@ class Groups:
         last = getattr(shell.last_execution_result, "result", None)
         return [*shell.history_manager.output_hist.values(), *latest, last]
 
-    def _walk(self) -> Walk:
+    def _walk(self) -> SharingSearch:
         shell, roots = self._shell, self._roots()
         known = [
             *shell.user_ns.values(),
@@ -118,7 +118,7 @@ class Groups:
             *held_by_last_error(),
         ]
         ignored = set(map(id, shell.user_ns_hidden.values())) - set(map(id, roots.values()))
-        walk = Walk(self.mentions, ignored, Counter(map(id, known)))
+        walk = SharingSearch(self.mentions, ignored, Counter(map(id, known)))
         for name in roots.keys() - set().union(*(group.ids for group in self._groups)):
             walk.add(name, roots[name])
         return walk

@@ -204,7 +204,7 @@ HELPERS = {
 }
 
 
-class _Stream(io.RawIOBase):
+class _PieceStream(io.RawIOBase):
     """Lets go of each piece once it is read, so that a large pickle and its value are not both in memory."""
 
     def __init__(self, pieces: deque[bytes]) -> None:
@@ -230,7 +230,7 @@ class _Unpickler(pickle.Unpickler):
 
 def reader_of(pieces: Iterable[bytes]) -> Any:
     """A file with these bytes. A deque is emptied as it is read."""
-    return io.BufferedReader(_Stream(pieces if isinstance(pieces, deque) else deque(pieces)))
+    return io.BufferedReader(_PieceStream(pieces if isinstance(pieces, deque) else deque(pieces)))
 
 
 def load(pieces: Iterable[bytes], buffers: list[Any], context: Context, *, as_cell: bool = False) -> Any:

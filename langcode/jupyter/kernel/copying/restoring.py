@@ -33,7 +33,7 @@ _READ_BYTES = 1 << 18
 """Few enough to stay in the processor's cache."""
 
 
-class _Restore:
+class _VariableRestore:
     def __init__(
         self, manifest: dict[str, Any], copy: str | None, purpose: str, is_attached: bool, shared: list[str]
     ) -> None:
@@ -267,7 +267,7 @@ def _listing(title: str, names: list[str]) -> list[str]:
     return [f"{title}: {', '.join(names[:_NAMED])}{more}."] if names else []
 
 
-_transfers: dict[str, _Restore] = {}
+_transfers: dict[str, _VariableRestore] = {}
 
 
 def begin(transfer: str, manifest: dict[str, Any], root: str | None, **options: Any) -> Any:
@@ -283,7 +283,7 @@ def begin(transfer: str, manifest: dict[str, Any], root: str | None, **options: 
             "Use a kernel with that version of Python"
         )
     kernel_watch().listen(root)
-    _transfers[transfer] = _Restore(manifest, **options)
+    _transfers[transfer] = _VariableRestore(manifest, **options)
     return proceed(transfer)
 
 

@@ -81,7 +81,7 @@ _IN_A_LIST = _counts([object()])[0]
 """The count of an object that only the list holds. It depends on the version of Python."""
 
 
-class Walk:
+class SharingSearch:
     """One search through some variables.
 
     It takes a whole level of objects at a time, and keeps no note of those with a single reference, so that

@@ -73,7 +73,7 @@ def begin(
     checkpoint has the content of open databases in files.
     """
     kernel_watch().listen(root)
-    _transfers[transfer] = _Copy(None if known is None else set(known), copy, files).run()
+    _transfers[transfer] = _OutgoingCopy(None if known is None else set(known), copy, files).run()
     return proceed(transfer, **target)
 
 
@@ -123,7 +123,7 @@ def release(copies: list[str]) -> None:
         kernel_watch().held.pop(copy, None)
 
 
-class _Copy:
+class _OutgoingCopy:
     def __init__(self, known: set[str] | None, name: str | None, files: bool) -> None:
         self._known, self._name, self._files = known, name, files
         self._watch, self._namespace = kernel_watch(), get_shell().user_ns

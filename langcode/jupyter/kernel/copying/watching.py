@@ -13,7 +13,7 @@ from typing import Any
 from ..files.descriptors import Descriptor, open_for_writing
 from ..workspace.wire import Refusal
 from . import open_files, rebuilding, settings
-from .background import Background, running_cell_code
+from .background import BackgroundWork, running_cell_code
 from .clients import Clients
 from .connections import HeldConnections
 from .groups import kernel_groups, reach
@@ -49,7 +49,7 @@ class Held:
         self.ids = {name: id(value) for name, value in user_variables(get_shell().user_ns).items()}
         self.descriptors = open_for_writing()
         self.unclosed: set[Descriptor] = set()
-        self.background = Background()
+        self.background = BackgroundWork()
         self.settings, self.patches, self.modules = settings.read(), watch.patches.read(), watch.own_modules()
         self._groups = list(groups)
 

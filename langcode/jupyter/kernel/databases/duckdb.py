@@ -21,7 +21,7 @@ _SETUP = """SELECT name, value FROM duckdb_settings() WHERE name NOT LIKE '%memo
     UNION ALL SELECT database_name, path FROM duckdb_databases() ORDER BY ALL"""
 
 
-class Catalog(NamedTuple):
+class AttachedDatabase(NamedTuple):
     """A database that is attached to an instance. Any `kind` but "duckdb" is an extension's."""
 
     path: str | None
@@ -86,12 +86,14 @@ def share_instance(first: Any, second: Any) -> bool:
     return last - next_one > next_one - start
 
 
-def catalogs(connection: Any) -> dict[str, Catalog]:
+def catalogs(connection: Any) -> dict[str, AttachedDatabase]:
     """The instance's databases by name, the first one first."""
     query = "SELECT database_name, path, type, readonly FROM duckdb_databases() WHERE NOT internal"
     with connection.cursor() as cursor:
         listed = run(cursor, f"{query} ORDER BY database_oid")
-    return {name: Catalog(_real(path, kind), kind, read_only) for name, path, kind, read_only in listed}
+    return {
+        name: AttachedDatabase(_real(path, kind), kind, read_only) for name, path, kind, read_only in listed
+    }
 
 
 def _real(path: str | None, kind: str) -> str | None:
@@ -270,7 +272,7 @@ def _put_back_catalogs(connections: list[Any], dumped: Any) -> None:
     if dumped["catalogs"] is None:  # An engine had not connected, and had no file.
         images = {name: ({}, b"") for name in list(catalogs(connection))[:1]}
     else:
-        _attach(connections, {name: Catalog(*each) for name, each in dumped["catalogs"].items()})
+        _attach(connections, {name: AttachedDatabase(*each) for name, each in dumped["catalogs"].items()})
     have = outlines(connection)
     with contextlib.ExitStack() as stack:
         writers = []
@@ -284,7 +286,7 @@ def _put_back_catalogs(connections: list[Any], dumped: Any) -> None:
             run(writer, "COMMIT")
 
 
-def _attach(connections: list[Any], wanted: dict[str, Catalog]) -> None:
+def _attach(connections: list[Any], wanted: dict[str, AttachedDatabase]) -> None:
     """Attach and detach databases until the instance has those that are wanted."""
     connection = connections[0]
     present = catalogs(connection)

@@ -8,7 +8,7 @@ from ..copying.variables import is_a, library_class, user_variables
 from . import alchemy, duckdb
 from .database import Database
 from .duckdb import DuckDB
-from .reaching import Walk
+from .reaching import ConnectionSearch
 from .sqlite import SQLite
 from .sqlite_rows import schemas
 
@@ -24,12 +24,15 @@ def is_connection(kind: type) -> bool:
 
 def held_by(value: Any) -> list[Database]:
     """The open databases that a value holds, at any depth."""
-    return databases_of({"": Walk(value, is_connection).found}).get("", [])
+    return databases_of({"": ConnectionSearch(value, is_connection).found}).get("", [])
 
 
 def in_namespace(namespace: dict[str, Any]) -> dict[str, list[Database]]:
     """By variable, for those that hold any. Variables that share a database get the same object."""
-    handles = {name: Walk(value, is_connection).found for name, value in user_variables(namespace).items()}
+    handles = {
+        name: ConnectionSearch(value, is_connection).found
+        for name, value in user_variables(namespace).items()
+    }
     if (default := duckdb.default_connection()) is not None:
         handles[DEFAULT] = [*handles.get(DEFAULT, ()), default]
     return databases_of(handles)

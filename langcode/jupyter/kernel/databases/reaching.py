@@ -27,7 +27,7 @@ _RUN_STRINGS = {"get_ipython", "vars"}
 """Magics are calls of `get_ipython()`, with their code in a string."""
 
 
-class Walk:
+class ConnectionSearch:
     """Searches values for objects of some classes. It runs none of the values' code.
 
     It takes a whole level of objects at a time, so that millions of them go at the speed of built-in functions.
@@ -136,19 +136,19 @@ def _distinct_types(values: list[Any]) -> Any:
 
 def reach(
     namespace: dict[str, Any], source: str, is_wanted: Callable[[type], bool]
-) -> tuple[dict[str, Walk], set[str]]:
+) -> tuple[dict[str, ConnectionSearch], set[str]]:
     """A walk of each variable that a cell reads, or that is read by a cell's function or class that it reaches.
 
     The words in all that code come with them, its attributes and strings included.
     """
     pending = _statements(source)
-    walks: dict[str, Walk] = {}
+    walks: dict[str, ConnectionSearch] = {}
     words: set[str] = set()
     while pending:
         code = pending.pop()
         words |= names_in(code)
         for name in _variables_read(code, namespace) - walks.keys():
-            walks[name] = Walk(namespace[name], is_wanted)
+            walks[name] = ConnectionSearch(namespace[name], is_wanted)
             pending += walks[name].code
     return walks, words
 

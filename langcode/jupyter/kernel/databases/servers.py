@@ -9,7 +9,7 @@ from typing import Any
 from ..copying.variables import is_a, library_class, package_of
 from . import alchemy, duckdb
 from .finding import DEFAULT, is_connection
-from .reaching import Walk, reach
+from .reaching import ConnectionSearch, reach
 
 _CLIENTS = (
     ("redis", "Redis"),
@@ -42,7 +42,7 @@ def named(namespace: dict[str, Any], code: str) -> list[str]:
     return sorted(names)
 
 
-def _candidates(walk: Walk, words: set[str]) -> list[Any]:
+def _candidates(walk: ConnectionSearch, words: set[str]) -> list[Any]:
     """Of a module, only the members that the code names count, as in `settings.engine`."""
     members = (object.__getattribute__(module, "__dict__") for module in walk.modules)
     values = [each[word] for each in members for word in words & each.keys()]

@@ -42,7 +42,7 @@ def describe_figure(figure: Any) -> list[dict[str, Any]]:
         title = next(filter(None, titles), getattr(figure, "get_suptitle", str)())
         kind, series = "other", list[Series]()
         with contextlib.suppress(Exception):  # An unusual artist costs the data, and not the picture.
-            kind, series = _Reader(axes).read()
+            kind, series = _AxesReader(axes).read()
         labels = {"title": title, "x_label": axes.get_xlabel(), "y_label": axes.get_ylabel()}
         charts.append(
             {"kind": kind, "series": series[:MAX_SERIES], **{k: plain(v) for k, v in labels.items()}}
@@ -78,7 +78,7 @@ def _value_reader(axis: Any, *, rounding: bool) -> Callable[[Any], Any]:
     return plain
 
 
-class _Reader:
+class _AxesReader:
     def __init__(self, axes: Any) -> None:
         self._axes = axes
         self._x, self._y = (_value_reader(axis, rounding=False) for axis in (axes.xaxis, axes.yaxis))

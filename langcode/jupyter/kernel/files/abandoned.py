@@ -54,7 +54,7 @@ def _newest_first(place: str) -> list[str]:
 def _recover(folder: str) -> None:
     if not os.path.exists(os.path.join(folder, FILE)):
         return
-    with contextlib.closing(places.Lock(folder)) as lock:
+    with contextlib.closing(places.JournalLock(folder)) as lock:
         if not lock.take():
             lock.share()  # If its supervisor is undoing it just now, no cell may start before that has ended.
             return
@@ -127,7 +127,7 @@ def _old_entries(folder: str) -> list[str]:
 
 
 def _expire_journal(folder: str) -> None:
-    with contextlib.closing(places.Lock(folder)) as lock:
+    with contextlib.closing(places.JournalLock(folder)) as lock:
         if not lock.take():
             return
         if os.path.exists(os.path.join(folder, FILE)):

@@ -9,7 +9,7 @@ import stat
 from typing import NamedTuple
 
 from .journal import Journal, Mark
-from .planning import Plan
+from .planning import RestorePlan
 from .store import Entry, Source, read_at
 
 MAX_CHANGES = 10_000
@@ -37,7 +37,7 @@ class _Version(NamedTuple):
         return f"{count:,} {unit}{'' if count == 1 else 's'}"
 
 
-def describe(journal: Journal, mark: Mark, plan: Plan) -> list[list[str]]:
+def describe(journal: Journal, mark: Mark, plan: RestorePlan) -> list[list[str]]:
     """For each path that differs from the mark: its name, the kind of change, a summary and a diff."""
     name, rows = journal.tree.name, []
     paths = sorted((plan.steps.keys() | plan.left.keys()) & mark.earlier.keys(), key=name)

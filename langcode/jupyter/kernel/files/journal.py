@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import descriptors
-from .store import Entry, Store
+from .store import Entry, VersionStore
 from .tree import Stamp, Tree, stamp_of
 
 TYPE, VERSION = "langcode.journal", 1
@@ -61,7 +61,7 @@ class Journal:
         self._descriptor, self._records, self._size = -1, 0, 0
         self.header = {"type": TYPE, "version": VERSION, **header} if header else self._read()
         self.tree = Tree(self.header["root"], self.header["mounts"])
-        self.store = Store(os.path.join(folder, "contents"), self.tree, self.header["max_bytes"])
+        self.store = VersionStore(os.path.join(folder, "contents"), self.tree, self.header["max_bytes"])
         if header:
             self._rewrite()
         else:

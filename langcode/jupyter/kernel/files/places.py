@@ -81,7 +81,7 @@ def is_expired(path: str) -> bool:
     return time.time() - os.lstat(path).st_mtime > KEPT_DAYS * 86_400
 
 
-class Lock:
+class JournalLock:
     """Shows that a journal is in use, for as long as this process lives."""
 
     def __init__(self, journal: str) -> None:

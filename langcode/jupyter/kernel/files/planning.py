@@ -45,7 +45,7 @@ def is_database(journal: Journal, path: str, status: os.stat_result) -> bool:
     return start == SQLITE_HEADER or start[8:12] == b"DUCK"
 
 
-class Plan:
+class RestorePlan:
     """The difference between the present and a mark. Making one changes no file.
 
     Attributes:

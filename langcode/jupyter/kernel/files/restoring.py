@@ -19,14 +19,14 @@ from collections.abc import Callable, Collection, Iterator
 from . import places
 from .excluding import BUILT_CACHES
 from .journal import Journal, Mark
-from .planning import OUTSIDE, SQLITE_HEADER, UNKNOWN, Plan, unit_of
+from .planning import OUTSIDE, SQLITE_HEADER, UNKNOWN, RestorePlan, unit_of
 from .store import Entry, attributes_of, copy_content, copy_to_new, open_file, read_at
 from .tree import is_folder, is_within, reason_for, stamp_of
 
 _TEMPORARY_MARK = -1
 
 
-class Restore:
+class FileRestore:
     """One restore.
 
     Attributes:
@@ -68,7 +68,7 @@ class Restore:
                     found = True
         return found
 
-    def move_folders_back(self, plan: Plan) -> bool:
+    def move_folders_back(self, plan: RestorePlan) -> bool:
         """Rename a folder that the cells renamed, since a shell or a kernel may be in it. Says whether one was."""
         earlier = self._mark.earlier
         homes = {
@@ -121,7 +121,7 @@ class Restore:
 
     # The plan
 
-    def carry_out(self, plan: Plan) -> None:
+    def carry_out(self, plan: RestorePlan) -> None:
         self.left, self._doubtful, self._in_use = self.left | plan.left, plan.doubtful, plan.in_use
         removed = (self._mark.earlier[path] for path, status in plan.steps.items() if status is None)
         self._removed = {entry.inode: entry for entry in removed if entry}

@@ -23,7 +23,7 @@ from .planning import OUTSIDE, UNKNOWN, is_database, unit_of
 from .store import Entry, inode_of
 from .tracker import Tracker
 from .tree import is_folder, is_within, reason_for, stamp_of
-from .walking import Walk
+from .walking import FolderListing
 from .witness import HEARD
 
 _FINE_SECONDS, _COARSE_SECONDS = 0.02, 2.02
@@ -50,7 +50,9 @@ class ScanTracker(Tracker):
 
     is_never_sure = True
 
-    def __init__(self, folder: str, header: dict[str, Any] | None, lock: places.Lock | None = None) -> None:
+    def __init__(
+        self, folder: str, header: dict[str, Any] | None, lock: places.JournalLock | None = None
+    ) -> None:
         super().__init__(folder, header, lock)
         self._is_in_kernel = self.journal.header["in_kernel"]
         self._recent: dict[str, float] = dict.fromkeys(self.journal.present, time.monotonic())
@@ -231,7 +233,7 @@ class ScanTracker(Tracker):
         self.exclusions.forget_folders()
         header, present, started = self.journal.header, self.journal.present, time.monotonic()
         try:
-            walk = Walk(self.tree, self.exclusions, header["max_files"])
+            walk = FolderListing(self.tree, self.exclusions, header["max_files"])
             if evidence is None and not self.journal.marks and walk.bytes > header["max_bytes"]:
                 raise OSError(errno.EFBIG, f"its files hold more than {header['max_bytes']:,} bytes")
         except OSError as error:
@@ -255,7 +257,7 @@ class ScanTracker(Tracker):
         if changed:
             self.journal.tidy()
 
-    def _notice_exclusions(self, walk: Walk) -> None:
+    def _notice_exclusions(self, walk: FolderListing) -> None:
         for path, kind in self._excluded.items():
             if kind != CACHE and path not in walk.excluded and path not in walk.stamps:
                 self.remark(self.exclusions.describe_loss(kind, path))

@@ -49,7 +49,7 @@ class Entry(NamedTuple):
     """Why its content could not be kept."""
 
 
-class Store:
+class VersionStore:
     """A folder of contents.
 
     Attributes:

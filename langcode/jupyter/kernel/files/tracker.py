@@ -10,8 +10,8 @@ from typing import Any
 from . import describing, places
 from .excluding import Exclusions
 from .journal import FILE, Journal, Mark
-from .planning import OUTSIDE, UNKNOWN, Plan
-from .restoring import Restore
+from .planning import OUTSIDE, UNKNOWN, RestorePlan
+from .restoring import FileRestore
 from .store import inode_of
 from .tree import is_folder, stamp_of
 
@@ -30,12 +30,14 @@ class Tracker:
     is_never_sure = False
     """Whether any change may be someone else's, so that even an open database is kept before it is put back."""
 
-    def __init__(self, folder: str, header: dict[str, Any] | None, lock: places.Lock | None = None) -> None:
+    def __init__(
+        self, folder: str, header: dict[str, Any] | None, lock: places.JournalLock | None = None
+    ) -> None:
         self.was_reopened = os.path.exists(os.path.join(folder, FILE))
         if not self.was_reopened:
             places.prepare(places.home_of(folder))
             os.makedirs(folder, mode=0o700, exist_ok=True)
-        self.lock = lock or places.Lock(folder)
+        self.lock = lock or places.JournalLock(folder)
         if lock is None:
             self.lock.share()
         try:
@@ -82,7 +84,7 @@ class Tracker:
         """Whether the cells may have written it since a mark, but not through the connections that they had."""
         return True
 
-    def look_for_other_writers(self, plan: Plan) -> None:
+    def look_for_other_writers(self, plan: RestorePlan) -> None:
         """Add to the plan's doubts."""
 
     def before_restoring(self) -> None:
@@ -124,7 +126,7 @@ class Tracker:
         """The `rows` of `describing.describe`, and sentences about what is `unknown`."""
         self.catch_up()
         mark = self.journal.marks[number]
-        plan = Plan(self.journal, mark, self.exclusions)
+        plan = RestorePlan(self.journal, mark, self.exclusions)
         rows, unknown = describing.describe(self.journal, mark, plan), list(mark.remaining)
         if len(rows) == describing.MAX_CHANGES:
             unknown.append(f"Only the first {len(rows):,} changed files are listed.")
@@ -159,7 +161,7 @@ class Tracker:
         """
         self.before_restoring()
         mark = self.journal.marks[number]
-        was_provisional, restore = number in self.journal.provisional, Restore(self.journal, mark)
+        was_provisional, restore = number in self.journal.provisional, FileRestore(self.journal, mark)
         with contextlib.suppress(OSError):  # So that a restore that is killed is finished later.
             self.journal.set_provisional(number, True)
         try:
@@ -198,8 +200,8 @@ class Tracker:
 
     def _plan(
         self, mark: Mark, in_use: set[tuple[int, int]], databases: Collection[str], making_way: bool
-    ) -> Plan:
-        plan = Plan(self.journal, mark, self.exclusions)
+    ) -> RestorePlan:
+        plan = RestorePlan(self.journal, mark, self.exclusions)
         plan.settle(in_use, databases, spares_new=making_way)
         self.look_for_other_writers(plan)
         return plan

@@ -15,7 +15,7 @@ _MAX_PATHS = 10_000
 _NAMED = 100
 
 
-class _Notes:
+class _WritesSince:
     """What has happened since one checkpoint."""
 
     def __init__(self, exclusions: Exclusions) -> None:
@@ -58,11 +58,11 @@ def _tree(root: str | None) -> Tree:
 def begin(namespace: object, names: list[str], root: str | None, ours: list[str], is_new: bool) -> None:
     """Take notes for these checkpoints and no others. A kernel that `is_new` may have its parent's notes."""
     for name, notes in list(hearing.listeners.items()):
-        if isinstance(notes, _Notes) and (is_new or name not in names):
+        if isinstance(notes, _WritesSince) and (is_new or name not in names):
             del hearing.listeners[name]
     exclusions = Exclusions(_tree(root), (), True, [places.home(), *map(os.path.realpath, ours)])
     for name in set(names) - hearing.listeners.keys():
-        notes = hearing.listeners[name] = _Notes(exclusions)
+        notes = hearing.listeners[name] = _WritesSince(exclusions)
         for path in hearing.writable_paths():
             notes.watch(path)
     hearing.install()
@@ -72,7 +72,7 @@ def collect(namespace: object, root: str | None) -> dict[str, Any]:
     """For each checkpoint, the `paths` that have been written since, and `sentences` about the rest."""
     name, found = _tree(root).name, {}
     for key, notes in hearing.listeners.items():
-        if isinstance(notes, _Notes):
+        if isinstance(notes, _WritesSince):
             paths = [name(path) for path, stamp in notes.before.items() if _stamp(path) != stamp]
             found[key] = {"paths": paths[:_NAMED], "sentences": list(notes.sentences)[:_NAMED]}
     return found

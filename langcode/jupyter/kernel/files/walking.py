@@ -13,7 +13,7 @@ from .tree import Tree, is_folder
 MAX_DEPTH = 100
 
 
-class Walk:
+class FolderListing:
     """One listing. Making it raises `OSError` if the folder is past a limit.
 
     Attributes:

@@ -15,7 +15,7 @@ from typing import Any
 from . import descriptors, hearing, places
 from .excluding import CACHE, Exclusions
 from .journal import FILE, full_stamp
-from .store import Store
+from .store import VersionStore
 from .tree import Tree, is_within
 
 HEARD = "heard.jsonl"
@@ -38,7 +38,7 @@ class _Witness:
         self.cells: list[str] = []
         self.is_cut_short = False
         """Whether a line could not be written, as on a full disk."""
-        self._store = Store(self._contents, self._tree, self._max_bytes)
+        self._store = VersionStore(self._contents, self._tree, self._max_bytes)
         self._tree.forget_folders()
         self._exclusions.forget_folders()
 

@@ -34,7 +34,7 @@ def main(profile_folder: str, module_folder: str, *preload: str) -> None:
 
 
 def _build_interpreter(profile_folder: str, module_folder: str, preload: Sequence[str]) -> Any:
-    """Return the `Interpreter`, or a message for the host that says why there is none."""
+    """Return the `ForkableKernel`, or a message for the host that says why there is none."""
     try:
         ipykernel, ipython = import_module("ipykernel"), import_module("IPython")
     except ModuleNotFoundError as error:
@@ -42,10 +42,10 @@ def _build_interpreter(profile_folder: str, module_folder: str, preload: Sequenc
     if not _is_tested(ipykernel.version_info, ipython.version_info):
         return {"untested": f"ipykernel {ipykernel.__version__} with IPython {ipython.__version__}"}
 
-    from ..shell.ipython import Interpreter
+    from ..shell.ipython import ForkableKernel
 
     os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
-    interpreter = Interpreter(profile_folder)
+    interpreter = ForkableKernel(profile_folder)
     if module_folder:
         interpreter.enter_folder(module_folder)
     for name in preload:

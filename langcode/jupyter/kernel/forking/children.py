@@ -8,13 +8,13 @@ import subprocess
 import sys
 
 from ..process import tags
-from .hazards import Hazard
+from .hazards import FoundHazard
 
 _searched: set[int] = set()
 """Ended children whose owner a search of the whole heap has already failed to find."""
 
 
-def find_hazards(harmless: set[int]) -> list[Hazard]:
+def find_hazards(harmless: set[int]) -> list[FoundHazard]:
     """Let the owners of ended children collect their exit codes, and return a hazard for each child that is left."""
     children = _list(harmless)
     ended = {pid for pid, has_ended in children.items() if has_ended}
@@ -26,7 +26,7 @@ def find_hazards(harmless: set[int]) -> list[Hazard]:
     found = []
     for pid, has_ended in children.items():
         state = "has ended, and nothing has waited for it" if has_ended else "is running"
-        found.append(Hazard("process", f"the child process {_name(pid)!r} (pid {pid}) {state}"))
+        found.append(FoundHazard("process", f"the child process {_name(pid)!r} (pid {pid}) {state}"))
     return found
 
 

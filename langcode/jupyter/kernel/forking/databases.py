@@ -25,7 +25,7 @@ _searched: set[int] = set()
 """Threads that were still there after a search of the whole heap for connections."""
 
 
-class DuckDB:
+class DuckDBWorkers:
     """Call `pause` before a fork, and `resume` in the original and in each new kernel."""
 
     def __init__(self) -> None:

@@ -47,7 +47,7 @@ def replace(descriptor: int, fresh: int) -> None:
     os.close(fresh)
 
 
-class OpenFile(NamedTuple):
+class OpenDescriptor(NamedTuple):
     """A descriptor as it was before a fork."""
 
     descriptor: int
@@ -72,7 +72,7 @@ class OpenFile(NamedTuple):
         return self.flags & os.O_ACCMODE != os.O_RDONLY
 
 
-def survey(descriptors: set[int]) -> list[OpenFile]:
+def survey(descriptors: set[int]) -> list[OpenDescriptor]:
     """Describe what the descriptors refer to, apart from devices that any number of processes can share."""
     files = []
     for descriptor in sorted(descriptors):
@@ -86,16 +86,16 @@ def survey(descriptors: set[int]) -> list[OpenFile]:
                 offset = os.lseek(descriptor, 0, os.SEEK_CUR)
                 with open(f"/proc/self/fdinfo/{descriptor}", "rb") as info:
                     locked = b"lock:" in info.read()
-            files.append(OpenFile(descriptor, target, mode, inode, flags, offset, locked))
+            files.append(OpenDescriptor(descriptor, target, mode, inode, flags, offset, locked))
         except OSError:
             if is_open(descriptor):  # Otherwise another thread has just closed it.
                 raise
     return files
 
 
-def inner_pipes(files: list[OpenFile]) -> list[list[OpenFile]]:
+def inner_pipes(files: list[OpenDescriptor]) -> list[list[OpenDescriptor]]:
     """Pipes with both ends in this process, such as those that libraries use to wake their own threads."""
-    ends: dict[str, list[OpenFile]] = {}
+    ends: dict[str, list[OpenDescriptor]] = {}
     for file in files:
         if file.target.startswith("pipe:"):
             ends.setdefault(file.target, []).append(file)
@@ -111,7 +111,7 @@ def flush_python_files() -> None:
                 candidate.flush()
 
 
-def make_private(files: list[OpenFile]) -> None:
+def make_private(files: list[OpenDescriptor]) -> None:
     """In a fork: reopen each file at its saved offset, renew inner pipes, and cut every other connection."""
     files = [file for file in files if file.is_current]
     pipes = inner_pipes(files)

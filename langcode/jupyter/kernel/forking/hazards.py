@@ -9,44 +9,46 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from . import descriptors
-from .descriptors import OpenFile
+from .descriptors import OpenDescriptor
 from .memory import Memory
 
 
-class Hazard(NamedTuple):
+class FoundHazard(NamedTuple):
     """The kernel's side of `langcode.errors.Hazard`."""
 
     kind: str
     description: str
 
 
-def in_files(files: list[OpenFile], logs: set[int]) -> Iterator[Hazard]:
+def in_files(files: list[OpenDescriptor], logs: set[int]) -> Iterator[FoundHazard]:
     """Yield the hazards among open files. `logs` are the descriptors that several processes can append to."""
     pipes = descriptors.inner_pipes(files)
     for file in files:
         if file.is_on_disk:
             if file.is_writable and file.descriptor not in logs:
-                yield Hazard("file", f"the file {file.target} is open for writing")
+                yield FoundHazard("file", f"the file {file.target} is open for writing")
             elif file.locked:
-                yield Hazard("file", f"the file {file.target} is locked")
+                yield FoundHazard("file", f"the file {file.target} is locked")
         elif stat.S_ISSOCK(file.mode):
-            yield Hazard("connection", f"{_describe_socket(file.descriptor)} is open")
+            yield FoundHazard("connection", f"{_describe_socket(file.descriptor)} is open")
         elif not stat.S_ISFIFO(file.mode):
-            yield Hazard("device", f"{file.target} is open" + (" (CUDA)" if "nvidia" in file.target else ""))
+            yield FoundHazard(
+                "device", f"{file.target} is open" + (" (CUDA)" if "nvidia" in file.target else "")
+            )
         elif not any(file in pipe for pipe in pipes):
-            yield Hazard("connection", f"{file.target} is open")
+            yield FoundHazard("connection", f"{file.target} is open")
         elif not file.is_writable:
             poller = select.poll()
             poller.register(file.descriptor, select.POLLIN)
             if poller.poll(0):
-                yield Hazard("connection", f"{file.target} holds unread data")
+                yield FoundHazard("connection", f"{file.target} holds unread data")
 
 
-def in_memory(memory: Memory) -> Iterator[Hazard]:
+def in_memory(memory: Memory) -> Iterator[FoundHazard]:
     """Yield the mappings that the original and a fork would both write."""
     for mapping in memory.shared:
         if not mapping.is_semaphore:
-            yield Hazard("file", f"{mapping.path or 'shared memory'} is mapped for writing")
+            yield FoundHazard("file", f"{mapping.path or 'shared memory'} is mapped for writing")
 
 
 def _describe_socket(descriptor: int) -> str:

@@ -29,7 +29,7 @@ from ..process.supervisor import Supervisor
 from ..sandbox import packages
 from ..sandbox.explaining import explain
 from ..sandbox.forked import become_first_process
-from ..shell.ipython import Interpreter
+from ..shell.ipython import ForkableKernel
 from ..shell.sockets import Sockets
 from . import descriptors
 from .imports import Imports
@@ -42,7 +42,7 @@ _SPARE_SECONDS = 0.001
 class Lifecycle:
     """Starts as a template."""
 
-    def __init__(self, interpreter: Interpreter, link: Link) -> None:
+    def __init__(self, interpreter: ForkableKernel, link: Link) -> None:
         self._interpreter = interpreter
         self._link = link
         self._imports: Imports | None = Imports()

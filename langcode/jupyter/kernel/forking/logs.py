@@ -15,14 +15,14 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from .descriptors import OpenFile
+from .descriptors import OpenDescriptor
 
 _known: weakref.WeakSet[Any] = weakref.WeakSet()
 _not_logs: set[tuple[int, int]] = set()
 """The descriptor and inode of files that a search of the whole heap has already failed to find."""
 
 
-def flush(files: list[OpenFile], namespace: dict[str, Any]) -> set[int]:
+def flush(files: list[OpenDescriptor], namespace: dict[str, Any]) -> set[int]:
     """Flush the logs among these files, so that no fork writes their text again, and return their descriptors."""
     appended = {
         file.descriptor: (file.descriptor, file.inode)

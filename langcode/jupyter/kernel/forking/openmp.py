@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 
-from .hazards import Hazard
+from .hazards import FoundHazard
 from .memory import Memory
 
 _OMP_PAUSE_HARD = 2
@@ -22,7 +22,7 @@ class OpenMP:
 
     def __init__(self, memory: Memory) -> None:
         self._old: list[tuple[ctypes.CDLL, int, int]] = []
-        self.hazards: list[Hazard] = []
+        self.hazards: list[FoundHazard] = []
         for path in memory.libraries_named("libgomp"):
             try:
                 library = ctypes.CDLL(path)
@@ -31,7 +31,7 @@ class OpenMP:
                 else:
                     self._old.append((library, _thread_storage(library), _thread_storage_size(path)))
             except (OSError, AttributeError, ValueError):
-                self.hazards.append(Hazard("thread", f"the OpenMP threads of {path} cannot be paused"))
+                self.hazards.append(FoundHazard("thread", f"the OpenMP threads of {path} cannot be paused"))
 
     def revive(self) -> None:
         """In a fork: make each old libgomp start new workers."""

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from . import children, descriptors, finalizers, hazards, logs, threads
-from .databases import DuckDB
-from .hazards import Hazard
+from .databases import DuckDBWorkers
+from .hazards import FoundHazard
 from .memory import Memory
 from .openmp import OpenMP
 from .pools import Pools, stop_helpers
@@ -30,11 +30,11 @@ class ForkState:
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._duckdb = DuckDB()
+        self._duckdb = DuckDBWorkers()
         self._openmp: OpenMP | None = None
-        self.files: list[descriptors.OpenFile] = []
+        self.files: list[descriptors.OpenDescriptor] = []
 
-    def prepare(self, is_ours: Callable[[int], bool], *, force: bool = False) -> list[Hazard]:
+    def prepare(self, is_ours: Callable[[int], bool], *, force: bool = False) -> list[FoundHazard]:
         """Return what makes a fork unsafe. If nothing does, or with `force`, the process is ready for one.
 
         `is_ours` knows the descriptors that a new kernel replaces anyway. The checks that cost least come
@@ -69,7 +69,7 @@ class ForkState:
             self._random_state = random.getstate()
         return list(dict.fromkeys(found))
 
-    def _find_threads(self, ignored: set[int], *, wait: bool) -> list[Hazard]:
+    def _find_threads(self, ignored: set[int], *, wait: bool) -> list[FoundHazard]:
         return threads.find_hazards(
             self._memory, lambda: self._pools.note_idle_executors() | ignored, wait=wait
         )

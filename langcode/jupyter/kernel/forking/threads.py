@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from .hazards import Hazard
+from .hazards import FoundHazard
 from .memory import Memory
 
 _SAFE_LIBRARIES = re.compile(r"openblas|libarrow|libmkl|libiomp|libomp|libgomp")
@@ -45,7 +45,7 @@ def of_library(name: str, memory: Memory) -> set[int]:
     }
 
 
-def find_hazards(memory: Memory, revivable: Callable[[], set[int]], *, wait: bool) -> list[Hazard]:
+def find_hazards(memory: Memory, revivable: Callable[[], set[int]], *, wait: bool) -> list[FoundHazard]:
     """Return a hazard for each thread that a fork would miss.
 
     `revivable` gives the ids of threads that are known to be replaceable. With `wait`, threads get a moment to
@@ -62,7 +62,7 @@ def find_hazards(memory: Memory, revivable: Callable[[], set[int]], *, wait: boo
         time.sleep(0.002)
     _refused.clear()
     _refused.update(found)
-    return sorted(Hazard("thread", description) for description in found.values())
+    return sorted(FoundHazard("thread", description) for description in found.values())
 
 
 def _judge(memory: Memory, revivable: set[int]) -> tuple[dict[int, str], set[int]]:

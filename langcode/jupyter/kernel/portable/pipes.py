@@ -67,7 +67,7 @@ else:
         libc.setvbuf(stdout, None, 2, ctypes.c_size_t(0))  # 2 is _IONBF.
 
 
-class Decoder(codecs.getincrementaldecoder("utf-8")):  # type: ignore[misc]
+class PipeDecoder(codecs.getincrementaldecoder("utf-8")):  # type: ignore[misc]
     """Turns a pipe's bytes into text whose lines end as those of `print` do."""
 
     def __init__(self) -> None:

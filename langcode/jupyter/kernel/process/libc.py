@@ -9,13 +9,13 @@ from typing import Any
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
 
-class _Program(ctypes.Structure):
+class _FilterProgram(ctypes.Structure):
     _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
 
 
-def filter_program(instructions: bytes) -> _Program:
+def filter_program(instructions: bytes) -> _FilterProgram:
     """A seccomp filter as Linux takes it. Each instruction has eight bytes."""
-    return _Program(len(instructions) // 8, instructions)
+    return _FilterProgram(len(instructions) // 8, instructions)
 
 
 def call(name: str, *arguments: Any) -> int:

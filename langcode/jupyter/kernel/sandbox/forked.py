@@ -6,13 +6,13 @@ import os
 import signal
 
 from ..forking import descriptors
-from ..forking.descriptors import OpenFile
+from ..forking.descriptors import OpenDescriptor
 from ..process.link import Link
 from . import namespaces, supervisor
 
 
 def become_first_process(
-    link: Link, ours: set[int], files: list[OpenFile]
+    link: Link, ours: set[int], files: list[OpenDescriptor]
 ) -> tuple[supervisor.SandboxSupervisor, Link]:
     """Return the sandbox's supervisor and the link for orders to fork kernels. On a failure, tell the host and exit.
 

@@ -20,12 +20,12 @@ from IPython.core.autocall import ZMQExitAutocall
 from ..drawing.displays import Displays
 from ..portable import pipes
 from . import tracebacks
-from .history import History
+from .history import HistoryLimit
 
 _NO_KEYBOARD = "{} has nothing to read: there is no keyboard here. {}"
 
 
-class _Exit(ZMQExitAutocall):
+class _ExitFunction(ZMQExitAutocall):
     def __call__(self, code: object = None) -> NoReturn:
         raise SystemExit(code)
 
@@ -36,12 +36,12 @@ class Additions:
     def __init__(self, shell: Any) -> None:
         self.folder = os.getcwd()
         self._shell = shell
-        self._history = History(shell)
+        self._history = HistoryLimit(shell)
         self._streams = sys.stdout, sys.stderr
         self._stdin_given = False
         tracebacks.install(shell)
         Displays(shell)
-        shell.exiter = _Exit(shell)  # type: ignore[no-untyped-call]
+        shell.exiter = _ExitFunction(shell)  # type: ignore[no-untyped-call]
         # IPython's own `open` refuses `open(0)`, which scripts use to read their input.
         shell.push({"exit": shell.exiter, "quit": shell.exiter, "open": builtins.open}, interactive=False)
         shell.system = self._system
@@ -134,7 +134,7 @@ class Additions:
 def _copy_output(process: subprocess.Popen[bytes]) -> None:
     """Copy output until the process ends. What it left in the background may keep the pipe open."""
     assert process.stdout is not None
-    pipe, decoder = process.stdout.fileno(), pipes.Decoder()
+    pipe, decoder = process.stdout.fileno(), pipes.PipeDecoder()
     running = True
     while running:
         running = process.poll() is None

@@ -16,7 +16,7 @@ _DEFINING_SOURCES = 1000
 _DEFINITION = re.compile(r"\b(?:def|class|lambda)\b")
 
 
-class History:
+class HistoryLimit:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._trimmed = 0

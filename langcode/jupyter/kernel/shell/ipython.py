@@ -35,7 +35,7 @@ _ENCODER = json.JSONEncoder(default=json_default)
 _RAISE_INTERRUPT = compile("raise KeyboardInterrupt", __file__, "exec")
 
 
-class _Session(Session):
+class _PipePublisher(Session):
     """Sends what is published to the host's pipe, and to the iopub socket if anyone has subscribed."""
 
     pipe: OutputPipe
@@ -89,7 +89,7 @@ class HeadlessShell(ZMQInteractiveShell):
             return await super().run_code(code_obj, result, async_=async_)  # type: ignore[no-untyped-call]
 
 
-class Interpreter:
+class ForkableKernel:
     """All that a checkpoint keeps. It answers Jupyter requests on whichever sockets it was last given."""
 
     def __init__(self, profile_folder: str) -> None:
@@ -100,7 +100,7 @@ class Interpreter:
         self._original_streams = sys.stdout, sys.stderr
         sys.stdout = sys.__stdout__ = TextStream(self.pipe, "stdout")  # type: ignore[misc,assignment]
         sys.stderr = sys.__stderr__ = TextStream(self.pipe, "stderr")  # type: ignore[misc,assignment]
-        self._session = _Session(check_pid=False)
+        self._session = _PipePublisher(check_pid=False)
         self._session.pipe = self.pipe
         self.kernel = self._build_kernel(profile_folder)
         self.shell = self.kernel.shell

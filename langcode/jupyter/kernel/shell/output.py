@@ -81,7 +81,7 @@ class OutputPipe:
                 os.set_blocking(self.descriptor, True)
 
 
-class _ByteStream(io.BufferedIOBase):
+class _PipeByteStream(io.BufferedIOBase):
     def __init__(self, pipe: OutputPipe, name: str) -> None:
         self._pipe, self._name = pipe, name
         self.name = f"<{name}>"
@@ -111,7 +111,7 @@ class TextStream(io.TextIOBase):
 
     def __init__(self, pipe: OutputPipe, name: str) -> None:
         self._pipe, self._name = pipe, name
-        self.buffer = _ByteStream(pipe, name)
+        self.buffer = _PipeByteStream(pipe, name)
         self.name = self.buffer.name
 
     def write(self, text: str) -> int:

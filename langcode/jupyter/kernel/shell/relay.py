@@ -53,7 +53,7 @@ class Relay:
         self._pace = _Pace()
         self._questions: dict[str, dict[str, Any]] = {}
         self._pipes = {
-            _capture(descriptor): (name, pipes.Decoder()) for name, descriptor in _DESCRIPTORS.items()
+            _capture(descriptor): (name, pipes.PipeDecoder()) for name, descriptor in _DESCRIPTORS.items()
         }
         self._wakeup, self._waker = pipes.open_pipe()
 
@@ -85,7 +85,7 @@ class Relay:
         """Patch `sys.stdout` or `sys.stderr` in place, since log handlers and ipykernel hold the object."""
         stream = getattr(sys, name)
         stream.write, stream.flush = functools.partial(self._write, name), self._flush
-        stream.buffer = _ByteStream(name)
+        stream.buffer = _RelayByteStream(name)
         stream.fileno, stream.detach = stream.buffer.fileno, lambda: stream.buffer
         stream.close = stream.reconfigure = lambda **_: None
         setattr(sys, f"__{name}__", stream)
@@ -98,7 +98,7 @@ class Relay:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
         if self._is_forked:
-            _ByteStream(name).write(text.encode("utf-8", "backslashreplace"))
+            _RelayByteStream(name).write(text.encode("utf-8", "backslashreplace"))
             return len(text)
         for start in range(0, len(text), _CHUNK_CHARS):
             self._pace.wait()
@@ -236,7 +236,7 @@ class _Pace:
                 self._news.clear()
 
 
-class _ByteStream(io.BufferedIOBase):
+class _RelayByteStream(io.BufferedIOBase):
     def __init__(self, name: str) -> None:
         self.name, self._descriptor = f"<{name}>", _DESCRIPTORS[name]
 

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from .wire import Refusal
 
 
-class Writer(Protocol):
+class NodeWriter(Protocol):
     """What this module uses of `codec.Writer`."""
 
     arrow: bool
@@ -25,7 +25,7 @@ class Writer(Protocol):
     def zone(self, zone: Any, moment: Any = None) -> Any: ...
 
 
-class Reader(Protocol):
+class NodeReader(Protocol):
     """What this module uses of `codec.Reader`."""
 
     def buffer(self, size: int) -> memoryview: ...
@@ -49,7 +49,7 @@ np, pd, pa = _Library("numpy"), _Library("pandas"), _Library("pyarrow")
 _MASKED = {"b": "BooleanArray", "i": "IntegerArray", "u": "IntegerArray", "f": "FloatingArray"}
 
 
-def write(out: Writer, value: Any) -> list[Any] | None:
+def write(out: NodeWriter, value: Any) -> list[Any] | None:
     """The node for a NumPy or pandas value, or None for any other."""
     if type(value).__module__ in ("builtins", "datetime", "decimal"):
         return None
@@ -64,7 +64,7 @@ def write(out: Writer, value: Any) -> list[Any] | None:
     return _write_pandas(out, value) if "pandas" in sys.modules else None
 
 
-def _write_pandas(out: Writer, value: Any) -> list[Any] | None:
+def _write_pandas(out: NodeWriter, value: Any) -> list[Any] | None:
     if isinstance(value, pd.DataFrame):
         columns = [_write_column(out, column) for _, column in value.items()]
         axes = _write_index(out, value.index), _write_index(out, value.columns)
@@ -89,7 +89,7 @@ def _write_pandas(out: Writer, value: Any) -> list[Any] | None:
     return None
 
 
-def read(source: Reader, tag: str, fields: list[Any]) -> Any:
+def read(source: NodeReader, tag: str, fields: list[Any]) -> Any:
     """The value of a node that `write` made. Raises `ValueError` for an unknown tag."""
     first = fields[0]
     if tag == "ndarray":
@@ -132,7 +132,7 @@ def read(source: Reader, tag: str, fields: list[Any]) -> Any:
     raise ValueError(f"unknown tag {tag!r}")
 
 
-def _attrs(source: Reader, fields: list[Any]) -> dict[Any, Any]:
+def _attrs(source: NodeReader, fields: list[Any]) -> dict[Any, Any]:
     return {**source.value(fields[-1])}
 
 
@@ -146,7 +146,7 @@ def _in_zone(utc: Any, zone: Any) -> Any:
     return utc if zone is None else utc.tz_localize("UTC").tz_convert(zone)
 
 
-def _write_ndarray(out: Writer, array: Any) -> list[Any]:
+def _write_ndarray(out: NodeWriter, array: Any) -> list[Any]:
     if array.dtype.kind in "OT":
         return [array.dtype.kind, array.shape, out.items(array.ravel().tolist())]
     if array.dtype.hasobject:
@@ -155,7 +155,7 @@ def _write_ndarray(out: Writer, array: Any) -> list[Any]:
     return [layout, array.shape, out.buffer(np.ascontiguousarray(array).reshape(-1).view("u1"))]
 
 
-def _read_ndarray(source: Reader, node: list[Any]) -> Any:
+def _read_ndarray(source: NodeReader, node: list[Any]) -> Any:
     layout, shape, data = node
     if layout in ("O", "T"):
         items = source.items(data)
@@ -166,7 +166,7 @@ def _read_ndarray(source: Reader, node: list[Any]) -> Any:
     return flat.reshape(shape)
 
 
-def _write_index(out: Writer, index: Any) -> list[Any]:
+def _write_index(out: NodeWriter, index: Any) -> list[Any]:
     names = out.items(index.names)
     if isinstance(index, pd.RangeIndex):
         return ["range", names, [int(index.start), int(index.stop), int(index.step)]]
@@ -179,7 +179,7 @@ def _write_index(out: Writer, index: Any) -> list[Any]:
     return ["labels", names, _write_column(out, index), frequency]
 
 
-def _read_index(source: Reader, node: list[Any]) -> Any:
+def _read_index(source: NodeReader, node: list[Any]) -> Any:
     tag, names, data = node[0], source.items(node[1]), node[2]
     if tag == "range":
         return pd.RangeIndex(*data, name=names[0])
@@ -195,12 +195,12 @@ def _read_index(source: Reader, node: list[Any]) -> Any:
     return index
 
 
-def _read_labels(source: Reader, node: list[Any]) -> Any:
+def _read_labels(source: NodeReader, node: list[Any]) -> Any:
     column = _read_column(source, node)
     return pd.Index(column, dtype=column.dtype, tupleize_cols=False)
 
 
-def _write_column(out: Writer, column: Any) -> list[Any]:
+def _write_column(out: NodeWriter, column: Any) -> list[Any]:
     """The values of a Series or an Index."""
     dtype, array = column.dtype, column.array
     if isinstance(dtype, np.dtype):
@@ -233,7 +233,7 @@ def _write_column(out: Writer, column: Any) -> list[Any]:
     raise Refusal(f"a column of dtype {dtype} is not data. Convert it with astype()")
 
 
-def _read_column(source: Reader, node: list[Any]) -> Any:
+def _read_column(source: NodeReader, node: list[Any]) -> Any:
     tag, first = node[:2]
     if tag == "arrow":
         return pd.arrays.ArrowExtensionArray(_read_arrow(source, first))
@@ -265,7 +265,7 @@ def _read_column(source: Reader, node: list[Any]) -> Any:
     return values
 
 
-def _write_arrow(out: Writer, column: Any) -> list[Any]:
+def _write_arrow(out: NodeWriter, column: Any) -> list[Any]:
     whole = column.__arrow_array__()
     array = pa.concat_arrays(
         whole.chunks or [pa.array([], whole.type)]
@@ -276,7 +276,7 @@ def _write_arrow(out: Writer, column: Any) -> list[Any]:
     return [schema, len(array), [None if part is None else out.buffer(part) for part in array.buffers()]]
 
 
-def _read_arrow(source: Reader, node: list[Any]) -> Any:
+def _read_arrow(source: NodeReader, node: list[Any]) -> Any:
     schema, length, data = bytes(source.buffer(node[0])), node[1], node[2]
     if b"ARROW:extension" in schema:  # Reading one runs its class's code, which in old versions unpickles.
         raise ValueError("an Arrow extension type is not data; convert it with astype()")

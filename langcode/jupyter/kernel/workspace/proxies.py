@@ -17,10 +17,10 @@ from typing import Any
 
 from . import codec, unpacking
 from .proxies_awaiting import AwaitedCalls
-from .proxies_channel import Channel, Channels
+from .proxies_channel import CallChannels, Channel
 from .wire import Refusal, Verbatim, chunks
 
-_channels: Channels | None = None
+_channels: CallChannels | None = None
 _defined: dict[str, tuple[list[str], Any]] = {}
 """By variable name: the ids of the host's functions, and their proxy or the module that holds their proxies."""
 
@@ -30,7 +30,7 @@ def define(functions: dict[str, dict[str, Any]], withdrawn: list[str], arrow: bo
     global _channels
     shell = sys.modules["IPython"].get_ipython()
     if _channels is None:
-        _channels = Channels(shell)
+        _channels = CallChannels(shell)
         shell.events.register("pre_run_cell", lambda _: _put_back(shell))
         shell.ast_transformers.append(AwaitedCalls(_defined))
     for variable in _defined.keys() & withdrawn:
@@ -62,7 +62,7 @@ def _module(name: str, proxies: dict[str, Any]) -> types.ModuleType:
     return module
 
 
-def _proxy(channels: Channels, name: str, function: dict[str, Any], arrow: bool) -> Callable[..., Any]:
+def _proxy(channels: CallChannels, name: str, function: dict[str, Any], arrow: bool) -> Callable[..., Any]:
     def send(args: Any, kwargs: Any) -> Any:
         return _call(channels.current, name, _encode(name, (args, kwargs), arrow))
 

@@ -125,7 +125,7 @@ class Channel:
         return None
 
 
-class Channels:
+class CallChannels:
     """Opens a channel for each cell or query of the shell. `current` is the latest."""
 
     def __init__(self, shell: Any) -> None:

@@ -62,7 +62,7 @@ class Accounts:
         just_opened: The files that `on_gap` is yet to look at.
     """
 
-    def __init__(self, journal: Journal, written: Callable[[], dict[str, holders.Holding]]) -> None:
+    def __init__(self, journal: Journal, written: Callable[[], dict[str, holders.FileHolders]]) -> None:
         """`written` gives the files that the cells have open for writing."""
         self.journal, self.tree, self._written = journal, journal.tree, written
         self.events = events.Events(self.tree)
@@ -145,7 +145,7 @@ class Accounts:
         if database != path and database in self._accounts and database in self._shared_after:
             self.open(database, self.tree.status(database), by_copy=True).is_lent = False
 
-    def hold(self, path: str, holding: holders.Holding, strict: bool) -> None:
+    def hold(self, path: str, holding: holders.FileHolders, strict: bool) -> None:
         """Keep a file that is open for writing already."""
         status = self.tree.status(path) if self.tree.is_writable(path) else None
         if status is None or not stat.S_ISREG(status.st_mode):

@@ -69,7 +69,7 @@ _PATH_BYTES, _MAX_LINKS = 4096, 40
 _NEW_ONLY = os.O_CREAT | os.O_EXCL
 
 
-class Reader:
+class PausedCallReader:
     """Reads the arguments of paused calls, for one thread of the supervisor."""
 
     def __init__(self) -> None:

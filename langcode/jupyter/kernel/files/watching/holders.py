@@ -21,7 +21,7 @@ def processes_of(wanted: Collection[int]) -> list[int]:
     return [pid for pid in tags.all_pids() if tags.of(pid) in wanted]
 
 
-class Holding:
+class FileHolders:
     """How some processes hold one file.
 
     Attributes:
@@ -45,9 +45,9 @@ class Holding:
         return False
 
 
-def written_by(pids: list[int]) -> dict[str, Holding]:
+def written_by(pids: list[int]) -> dict[str, FileHolders]:
     """The paths that these processes can write without another call."""
-    found: defaultdict[str, Holding] = defaultdict(Holding)
+    found: defaultdict[str, FileHolders] = defaultdict(FileHolders)
     for pid in pids:
         with contextlib.suppress(OSError):
             for link in _writable_descriptors(pid):

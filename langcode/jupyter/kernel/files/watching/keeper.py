@@ -41,7 +41,7 @@ class Keeper(threading.Thread):
     def __init__(self, descriptor: int) -> None:
         super().__init__(daemon=True)
         self._link = Link(descriptor)
-        self._reader = calls.Reader()
+        self._reader = calls.PausedCallReader()
         self._poller = select.poll()
         self._poller.register(descriptor, select.POLLIN)
         self._listeners: set[int] = set()

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Collection
 from typing import Any
 
-from ..planning import Plan
+from ..planning import RestorePlan
 from ..store import inode_of
 from ..tracker import Tracker
 from . import holders
@@ -41,7 +41,7 @@ class Watcher(Tracker):
         if self.tree.mounts is not None:  # The sandbox may be a new one.
             self.tree.set_sandbox_root(os.open(f"/proc/{pid}/root", os.O_PATH))
 
-    def _written(self) -> dict[str, holders.Holding]:
+    def _written(self) -> dict[str, holders.FileHolders]:
         return holders.written_by(holders.processes_of(self.tags))
 
     def forget_folders(self) -> None:
@@ -88,7 +88,7 @@ class Watcher(Tracker):
     def may_be_reopened(self, database: str, number: int) -> bool:
         return self.accounts.was_reopened(database, number)
 
-    def look_for_other_writers(self, plan: Plan) -> None:
+    def look_for_other_writers(self, plan: RestorePlan) -> None:
         for path, status in plan.steps.items():
             with contextlib.suppress(OSError):
                 if (
