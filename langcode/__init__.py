@@ -33,4 +33,4 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """`%load_ext langcode`."""
-    import_module("langcode.frontends.magics").register(shell)
+    import_module("langcode.frontends._notebook").register(shell)

@@ -1,5 +1,5 @@
 """`python -m langcode`."""
 
-from langcode.frontends.cli import main
+from langcode.frontends._cli import main
 
 main()

@@ -1,8 +1,12 @@
-"""Packages meet through public names only, and no modules import each other in a circle."""
+"""The rules of docs/architecture.md on what is public, who may import what, and how things are named."""
 
 import ast
+import collections
 import functools
 import graphlib
+import re
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -12,9 +16,11 @@ MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in sorted((ROOT / "langcode").rglob("*.py"))
 }
-PACKAGES = sorted({path.parent.name for path in (ROOT / "langcode").glob("[a-z]*/__init__.py")})
-# A record may import the code that draws it, when a notebook asks for that.
-DISPLAY_HOOKS = ("_ipython_display_", "_repr_html_", "_repr_mimebundle_")
+PACKAGES = sorted(path.parent.name for path in (ROOT / "langcode").glob("*/__init__.py"))
+PUBLIC = re.findall(r"^::: (\S+)$", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE)
+SHARED = ("langcode._support.", "langcode._kernel.")
+"""Every package may use these."""
+SHARED_BELOW_FRONT_ENDS = ("langcode.jupyter._adapter.", "langcode.tools._mcp.")
 
 
 @functools.cache
@@ -27,26 +33,32 @@ def modules_of(package):
 
 
 def is_private(name):
-    return name.startswith("_") and not name.endswith("_")
+    return name.startswith("_") and not name.endswith("__")
 
 
-def imports(node, module):
+def imports(tree, module):
     """Each imported name in full, also from inside functions and `TYPE_CHECKING` blocks."""
-    if isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
-    elif isinstance(node, ast.ImportFrom):
-        home = MODULES[module].relative_to(ROOT).parts[: -node.level] if node.level else ()
-        yield from (".".join(filter(None, [*home, node.module, alias.name])) for alias in node.names)
-    elif getattr(node, "name", None) not in DISPLAY_HOOKS:
-        for child in ast.iter_child_nodes(node):
-            yield from imports(child, module)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            home = MODULES[module].relative_to(ROOT).parts[: -node.level] if node.level else ()
+            yield from (".".join(filter(None, [*home, node.module, alias.name])) for alias in node.names)
+
+
+def is_public(name):
+    home, _, last = name.rpartition(".")
+    if name in PUBLIC or home == "langcode.errors":
+        return True
+    return home in PUBLIC and last in getattr(import_module(home), "__all__", [last])
 
 
 def private_imports(tree, module):
+    package = ".".join(module.split(".")[:2])
+    allowed = (f"{package}.", *SHARED, *(() if package == "langcode.frontends" else SHARED_BELOW_FRONT_ENDS))
     for name in imports(tree, module):
-        top, package, *inside = [*name.split("."), ""]
-        if top == "langcode" and package in PACKAGES and module not in modules_of(package):
-            yield from [f"{module} imports {name}"] * any(map(is_private, inside))
+        if name.startswith("langcode.") and not f"{name}.".startswith(allowed) and not is_public(name):
+            yield f"{module} imports {name}"
 
 
 def defined_names(trees):
@@ -70,35 +82,77 @@ def private_attributes(tree):
             yield node.attr
 
 
+def repeated(names):
+    return sorted(name for name, count in collections.Counter(names).items() if count > 1)
+
+
+def test_a_module_is_public_unless_its_path_has_an_underscore():
+    plain = {module for module in MODULES if not any(map(is_private, module.split(".")))}
+    assert plain - {"langcode", "langcode.__main__", "langcode.frontends"} == set(PUBLIC)
+
+
 @pytest.mark.parametrize("package", PACKAGES)
-def test_no_import_reaches_into_another_package(package):
+def test_a_package_uses_only_the_public_api_of_others(package):
     assert [fault for module in modules_of(package) for fault in private_imports(parse(module), module)] == []
 
 
-@pytest.mark.parametrize("package", PACKAGES)
+# The private attributes that kernel-side code uses are those of IPython and other libraries.
+@pytest.mark.parametrize("package", [package for package in PACKAGES if package != "_kernel"])
 def test_no_attribute_of_another_package_is_used_if_private(package):
-    own = set(defined_names(map(parse, modules_of(package))))
-    foreign = all_defined_names() - own
-    # Kernel-side code cannot import other packages, and the private names that it uses are IPython's.
-    hosted = [module for module in modules_of(package) if ".kernel." not in module]
-    used = [(module, name) for module in hosted for name in private_attributes(parse(module))]
+    foreign = all_defined_names() - set(defined_names(map(parse, modules_of(package))))
+    used = [(module, name) for module in modules_of(package) for name in private_attributes(parse(module))]
     assert [f"{module} uses .{name}" for module, name in used if name in foreign] == []
 
 
-@pytest.mark.parametrize("package", PACKAGES)
-def test_no_modules_import_each_other(package):
-    """Circles between packages are ruled out by import-linter's layers."""
+def test_kernel_side_code_needs_only_the_standard_library_and_ipykernel():
+    brought = {"ipykernel", "IPython", "jupyter_client", "traitlets", "zmq", "comm", "cloudpickle"}
+    imported = {
+        (module, name.partition(".")[0])
+        for module in modules_of("_kernel")
+        for node in parse(module).body
+        if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0)
+        for name in imports(node, module)
+    }
+    assert {each for each in imported if each[1] not in {*sys.stdlib_module_names, *brought}} == set()
 
+
+def test_no_modules_import_each_other():
     def home(name):
         return name if name in MODULES else name.rpartition(".")[0]
 
-    graph = {module: set(map(home, imports(parse(module), module))) for module in modules_of(package)}
+    graph = {module: set(map(home, imports(parse(module), module))) for module in MODULES}
     graphlib.TopologicalSorter(graph).prepare()
 
 
-def test_the_faults_are_noticed():
-    tree = ast.parse("def f(jupyter):\n    from langcode.jupyter._limits import Limits\n    jupyter._queue")
-    assert list(private_imports(tree, "langcode.agent")) == [
-        "langcode.agent imports langcode.jupyter._limits.Limits"
+def test_no_two_packages_have_one_name():
+    folders = [path.parent for path in MODULES.values() if path.name == "__init__.py"]
+    assert repeated(folder.name.lstrip("_") for folder in folders) == []
+
+
+def test_no_two_classes_have_one_name():
+    classes = [node for module in MODULES for node in parse(module).body if isinstance(node, ast.ClassDef)]
+    # `langcode.frontends.smolagents.Executor` is public, and has the name that smolagents gives to its role.
+    assert repeated(node.name.lstrip("_") for node in classes) == ["Executor"]
+
+
+def test_the_files_that_docstrings_name_exist():
+    paths = [f"/{path.relative_to(ROOT).as_posix()}" for path in MODULES.values()]
+    named = [
+        (source.name, name)
+        for source in [*MODULES.values(), ROOT / "docs" / "architecture.md"]
+        for name in re.findall(r"`(\w+/[\w/]*(?:/|\.py))`", source.read_text("utf-8"))
     ]
+    assert [each for each in named if not any(f"/{each[1]}" in path for path in paths)] == []
+
+
+def test_the_faults_are_noticed():
+    tree = ast.parse(
+        "def f(jupyter):\n"
+        "    from langcode.jupyter._limits import Limits\n"
+        "    from langcode.jupyter._adapter import release\n"
+        "    from langcode.jupyter import Jupyter\n"
+        "    jupyter._queue"
+    )
+    assert len(list(private_imports(tree, "langcode.agent"))) == 1
+    assert len(list(private_imports(tree, "langcode.frontends"))) == 2
     assert list(private_attributes(tree)) == ["_queue"]

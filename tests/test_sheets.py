@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from langcode._sheets import read_sheet
+from langcode._support.sheets import read_sheet
 from langcode.errors import DataError
 
 ROWS = [

@@ -1,7 +1,9 @@
 """The retry agent: generate, check, repair."""
 
-from langcode._concurrency import AsyncStream, Stream
+from langcode._support.streams import AsyncStream, Stream
 from langcode.agent._agent import CodeAgent
+from langcode.agent._checks.grading import agrade, grade
+from langcode.agent._checks.kinds import CheckLike
 from langcode.agent._conversation import Approve, Review
 from langcode.agent._events import (
     AgentEvent,
@@ -13,10 +15,9 @@ from langcode.agent._events import (
     SolutionWritten,
 )
 from langcode.agent._history import History
+from langcode.agent._prompts.prompts import Brief, Prompts
 from langcode.agent._records import Attempt, ChatReply, Run, Solution, StopReason, TestResult, Verdict
-from langcode.agent.checks._kinds import CheckLike
-from langcode.agent.checks.grading import agrade, grade
-from langcode.agent.prompting._prompts import Brief, Prompts
+from langcode.agent._rendering.headline import headline, rollback_label
 
 __all__ = [
     "AgentEvent",
@@ -44,4 +45,6 @@ __all__ = [
     "Verdict",
     "agrade",
     "grade",
+    "headline",
+    "rollback_label",
 ]

@@ -12,26 +12,26 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, cast
 import anyio
 from typing_extensions import TypeVar
 
-from langcode._arguments import check_count
-from langcode._concurrency import AsyncStream, Emit, Stream, call_user, callers, discard, wait
-from langcode._durations import Duration, to_seconds
-from langcode._tracing import trace_run
+from langcode._support.arguments import Duration, check_count, to_seconds
+from langcode._support.loops import call_user, callers, wait
+from langcode._support.streams import AsyncStream, Emit, Stream, discard
+from langcode._support.tracing import trace_run
 from langcode.agent._chat import ChatFlow
+from langcode.agent._checks.grading import DEFAULT_TIMEOUT
+from langcode.agent._checks.kinds import CheckLike, as_checks, suite_check
+from langcode.agent._checks.value import Returns
 from langcode.agent._conversation import Approve, Conversation, Review
 from langcode.agent._events import AgentEvent, RunFinished
 from langcode.agent._flow import Flow
 from langcode.agent._history import History
+from langcode.agent._prompts.prompts import Prompts
 from langcode.agent._records import ChatReply, Run
 from langcode.agent._run import RunFlow
 from langcode.agent._tools import AgentTools
 from langcode.agent._turns import Turns, together
-from langcode.agent.checks._kinds import CheckLike, as_checks, suite_check
-from langcode.agent.checks._value import Returns
-from langcode.agent.checks.grading import DEFAULT_TIMEOUT
-from langcode.agent.prompting._prompts import Prompts
 from langcode.errors import ModelError, SessionClosedError, UsageError, UsageTypeError
 from langcode.jupyter import Executor, Jupyter
-from langcode.jupyter.adapter import ExecutorAdapter
+from langcode.jupyter._adapter import ExecutorAdapter
 from langcode.models import Message, ModelLike, as_model
 from langcode.tools import Tool
 

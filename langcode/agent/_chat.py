@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
+from langcode.agent._checks.numbers import unsupported
+from langcode.agent._checks.value import as_text
 from langcode.agent._events import AttemptStarted
 from langcode.agent._flow import Flow, finished, is_same
 from langcode.agent._history import recent
+from langcode.agent._prompts.blocks import without_code
+from langcode.agent._prompts.prompts import Brief
+from langcode.agent._prompts.replies import BadReply, NoCode, Uncomputed, quotes_example, solution_or_problem
 from langcode.agent._records import Attempt, ChatReply, Solution, StopReason, has_value
 from langcode.agent._source import names
-from langcode.agent.checks._numbers import unsupported
-from langcode.agent.checks._value import as_text
-from langcode.agent.prompting._blocks import without_code
-from langcode.agent.prompting._prompts import Brief
-from langcode.agent.prompting._replies import (
-    BadReply,
-    NoCode,
-    Uncomputed,
-    quotes_example,
-    solution_or_problem,
-)
-from langcode.jupyter.adapter import ExecutorAdapter
+from langcode.jupyter._adapter import ExecutorAdapter
 from langcode.models import Message, ModelReply
 
 

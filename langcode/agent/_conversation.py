@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from langcode.agent._checks.kinds import Check
 from langcode.agent._history import History
+from langcode.agent._prompts.prompts import Prompts
 from langcode.agent._records import Attempt, Solution
 from langcode.agent._tools import AgentTools
-from langcode.agent.checks._kinds import Check
-from langcode.agent.prompting._prompts import Prompts
 from langcode.models import Model
 
 if TYPE_CHECKING:

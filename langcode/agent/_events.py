@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from langcode._event_model import EventModel
+from langcode._support.event_model import EventModel
 from langcode.agent._records import Solution, StopReason, Verdict
 from langcode.jupyter import Changes, ExecutionEvent
 from langcode.models import Usage

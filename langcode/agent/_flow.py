@@ -10,25 +10,27 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from langcode._concurrency import Emit, call_user, discard
-from langcode._text import clip
-from langcode._tracing import trace_attempt
+from langcode._kernel.inspecting.secrets import mask
+from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.loops import call_user
+from langcode._support.streams import Emit, discard
+from langcode._support.text import clip
+from langcode._support.tracing import trace_attempt
+from langcode.agent._checks.attempt import run_checks
+from langcode.agent._checks.context import CheckContext, KernelCallFailed
+from langcode.agent._checks.kinds import Check
+from langcode.agent._checks.value import Returns, as_text
 from langcode.agent._conversation import Conversation
 from langcode.agent._events import AgentEvent, AttemptFinished, CheckFinished, ModelText, SolutionWritten
 from langcode.agent._history import for_request, recent
+from langcode.agent._prompts.prompts import Brief
+from langcode.agent._prompts.replies import BadReply
+from langcode.agent._prompts.workspace import Survey, survey
 from langcode.agent._records import DOUBTS, Attempt, Solution, StopReason, Verdict, has_value
 from langcode.agent._rollback import Rollback, data_left_changed, rolled_back
 from langcode.agent._source import fingerprint, names, typed_tables
-from langcode.agent.checks._attempt import run_checks
-from langcode.agent.checks._context import CheckContext, KernelCallFailed
-from langcode.agent.checks._kinds import Check
-from langcode.agent.checks._value import Returns, as_text
-from langcode.agent.kernel.secrets import mask
-from langcode.agent.prompting._prompts import Brief
-from langcode.agent.prompting._replies import BadReply
-from langcode.agent.prompting._workspace import Survey, survey
 from langcode.jupyter import RestoreReport
-from langcode.jupyter.adapter import ExecutorAdapter
+from langcode.jupyter._adapter import ExecutorAdapter
 from langcode.models import ForcedTool, Message, ModelReply, ModelRequest, Usage
 from langcode.tools import Catalog
 
@@ -213,7 +215,7 @@ class Flow(ABC):
         # A review is a trial that the caller asked for, so like a preview it covers files in any session.
         async with rolled_back(attempt, held, files=None if talk.review is None else True) as rollback:
             with contextlib.suppress(KernelCallFailed):
-                await context.call("session:mark", cell_id=self._mark(attempt))
+                await context.call(Call(kernel_side.inspecting.survey.mark, cell_id=self._mark(attempt)))
             if seed is not None:
                 await held.reseed(seed)
             before = await held.snapshot(rollback.point, code=source)

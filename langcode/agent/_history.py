@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
-from langcode._stored import read_record
+from langcode._support.formats import read_record
 from langcode.errors import DataError
 from langcode.models import Message
 

@@ -9,8 +9,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from langcode.agent._rendering.export import write_notebook, write_script
 from langcode.agent._source import split_imports
-from langcode.agent.rendering._export import write_notebook, write_script
 from langcode.errors import UsageError
 from langcode.jupyter import Changes, ExecutionResult, ImageString, RestoreReport
 from langcode.models import Usage
@@ -227,7 +227,7 @@ class Run:
         return "\n\n".join(filter(None, about)), [*self._earlier, self.solution.source]
 
     def _ipython_display_(self) -> None:
-        from langcode.agent.rendering._display import show_run
+        from langcode.agent._rendering.display import show_run
 
         show_run(self)
 
@@ -267,6 +267,6 @@ class ChatReply:
         ]
 
     def _ipython_display_(self) -> None:
-        from langcode.agent.rendering._display import show_reply
+        from langcode.agent._rendering.display import show_reply
 
         show_reply(self)

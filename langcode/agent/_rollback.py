@@ -12,7 +12,7 @@ import anyio
 from langcode.agent._records import Attempt
 from langcode.errors import CheckpointError, SessionClosedError
 from langcode.jupyter import Changes, RestoreReport
-from langcode.jupyter.adapter import ExecutorAdapter, release
+from langcode.jupyter._adapter import ExecutorAdapter, release
 
 
 @dataclass

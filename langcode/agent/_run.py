@@ -9,20 +9,20 @@ from typing import Any
 
 import anyio
 
-from langcode._concurrency import Emit, discard
+from langcode._support.streams import Emit, discard
+from langcode.agent._checks.kinds import Check, search_check, suite_check
+from langcode.agent._checks.value import Returns
 from langcode.agent._conversation import Conversation
 from langcode.agent._events import AgentEvent, AttemptStarted, CheckFinished, SolutionWritten
 from langcode.agent._flow import Flow, Rejected, finished
+from langcode.agent._prompts.prompts import Brief
+from langcode.agent._prompts.replies import SOLUTION_TOOL, BadReply, read_solution, solution_or_problem
 from langcode.agent._records import MODEL_TESTS, Attempt, Run, Solution, StopReason, Verdict, progress
 from langcode.agent._rollback import Rollback, leaves_same_start, prepare_rollback
 from langcode.agent._source import without_rivals
 from langcode.agent._turns import together
-from langcode.agent.checks._kinds import Check, search_check, suite_check
-from langcode.agent.checks._value import Returns
-from langcode.agent.prompting._prompts import Brief
-from langcode.agent.prompting._replies import SOLUTION_TOOL, BadReply, read_solution, solution_or_problem
 from langcode.errors import CheckpointError, UsageError
-from langcode.jupyter.adapter import ExecutorAdapter, release
+from langcode.jupyter._adapter import ExecutorAdapter, release
 from langcode.models import Message, ToolRefusedError
 from langcode.tools import Catalog
 

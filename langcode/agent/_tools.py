@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from langcode.errors import UsageError
-from langcode.jupyter.adapter import ExecutorAdapter
+from langcode.jupyter._adapter import ExecutorAdapter
 from langcode.tools import Catalog, Tool, as_tool
 
 _of_agents: weakref.WeakSet[Tool] = weakref.WeakSet()

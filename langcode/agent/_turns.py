@@ -10,8 +10,8 @@ from concurrent.futures import Future, InvalidStateError
 from contextvars import ContextVar
 
 import anyio
+from aiologic import Lock
 
-from langcode._concurrency import Lock
 from langcode.errors import UsageError
 
 Work = Callable[[], Awaitable[object]]
@@ -48,7 +48,7 @@ class Turns:
         """Wait for the earlier runs, and keep later ones waiting until the block ends."""
         if self._current in _inside.get():
             raise UsageError("An agent was called from inside its own run, and would wait for itself.")
-        async with self._queue.held():
+        async with self._queue:
             self._current = object()
             token = _inside.set((*_inside.get(), self._current))
             try:

@@ -1,17 +1,17 @@
 """Conversational agents as graphs, written as Python, node by node, or in a spreadsheet."""
 
 from langcode.autograms._autogram import Autogram, MemoryObject
-from langcode.autograms._config import AutogramConfig
-from langcode.autograms._reading import read_autogram
-from langcode.autograms._visualize import visualize_autogram
-from langcode.autograms.compiler._keywords import (
+from langcode.autograms._compiler.keywords import (
     debug_checkpoint,
     exec_node,
     function,
     global_function,
     local_function,
 )
-from langcode.autograms.program._nodes import Node
+from langcode.autograms._config import AutogramConfig
+from langcode.autograms._program.nodes import Node
+from langcode.autograms._reading import read_autogram
+from langcode.autograms._visualize import visualize_autogram
 
 __all__ = [
     "Autogram",

@@ -10,16 +10,17 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
-from langcode._concurrency import AsyncStream, Stream, callers
+from langcode._support.loops import callers
+from langcode._support.streams import AsyncStream, Stream
 from langcode.autograms._config import AutogramConfig
 from langcode.autograms._conversation import LiveConversation, Transaction
-from langcode.autograms.drawing._page import as_frame, draw
-from langcode.autograms.memory._json import load, save
-from langcode.autograms.program._nodes import SCOPES, Node, Scope, make_node, suggest
-from langcode.autograms.program._program import Program
-from langcode.autograms.runtime._calls import open_interjections
-from langcode.autograms.runtime._interpreter import NodeRunner
-from langcode.autograms.runtime._state import ConversationState
+from langcode.autograms._memory.json import load, save
+from langcode.autograms._picture.page import as_frame, draw
+from langcode.autograms._program.nodes import SCOPES, Node, Scope, make_node, suggest
+from langcode.autograms._program.program import Program
+from langcode.autograms._runtime.calls import open_interjections
+from langcode.autograms._runtime.interpreter import NodeRunner
+from langcode.autograms._runtime.state import ConversationState
 from langcode.errors import CheckpointError, LangcodeError, UsageError, UsageTypeError
 from langcode.models import Model, ModelLike, as_model
 

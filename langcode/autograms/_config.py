@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from langcode._arguments import check_count
-from langcode._durations import Duration, from_seconds, to_seconds
+from langcode._support.arguments import Duration, check_count, from_seconds, to_seconds
 from langcode.errors import UsageError, UsageTypeError
 
 

@@ -12,20 +12,21 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import anyio
 
-from langcode._concurrency import Emit, Job, Loop, call_user, callers, discard, is_async, wait
-from langcode._tracing import trace_run
-from langcode.autograms.memory._json import load, save
-from langcode.autograms.memory._undo import StateBeforeTurn
-from langcode.autograms.program._program import Program
-from langcode.autograms.runtime._actions import Environment
-from langcode.autograms.runtime._interpreter import NodeRunner
-from langcode.autograms.runtime._state import ConversationState
+from langcode._support.loops import Job, Loop, call_user, callers, is_async, wait
+from langcode._support.streams import Emit, discard
+from langcode._support.tracing import trace_run
+from langcode.autograms._memory.json import load, save
+from langcode.autograms._memory.undo import StateBeforeTurn
+from langcode.autograms._program.program import Program
+from langcode.autograms._runtime.actions import Environment
+from langcode.autograms._runtime.interpreter import NodeRunner
+from langcode.autograms._runtime.state import ConversationState
 from langcode.errors import UsageError
 from langcode.models import Model
 
 if TYPE_CHECKING:
     from langcode.jupyter import Executor
-    from langcode.jupyter.adapter import ExecutorAdapter
+    from langcode.jupyter._adapter import ExecutorAdapter
 
     Kernels = Executor | Callable[[], Executor | Awaitable[Executor]]
 
@@ -58,7 +59,7 @@ class LiveConversation:
     async def kernel(self) -> ExecutorAdapter:
         """The shared kernel, or else this conversation's own, which is opened at first use."""
         from langcode.jupyter import Jupyter
-        from langcode.jupyter.adapter import ExecutorAdapter
+        from langcode.jupyter._adapter import ExecutorAdapter
 
         source: Any = Jupyter.local if self.kernels is None else self.kernels
         if not callable(source) or (hasattr(source, "run_cell") and not isinstance(source, type)):
@@ -78,7 +79,7 @@ class LiveConversation:
 
 def _close(executor: object, loop: Loop) -> None:
     """An async executor is closed in the background, on the loop that opened it if that still runs."""
-    from langcode.jupyter.adapter import release
+    from langcode.jupyter._adapter import release
 
     close = getattr(executor, "close", None)
     if close is not None and not is_async(close):

@@ -9,12 +9,12 @@ import runpy
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from langcode._sheets import read_text
+from langcode._support.sheets import read_text
 from langcode.autograms._autogram import Autogram
+from langcode.autograms._compiler.sheet import read_nodes
+from langcode.autograms._compiler.statements import compile_module, parse
 from langcode.autograms._config import AutogramConfig
-from langcode.autograms.compiler._sheet import read_nodes
-from langcode.autograms.compiler._statements import compile_module, parse
-from langcode.autograms.program._syntax import called_name, unindented
+from langcode.autograms._program.syntax import called_name, unindented
 from langcode.errors import AutogramError, DataError, UsageTypeError
 from langcode.models import ModelLike
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from langcode.autograms._autogram import Autogram
-from langcode.autograms.drawing._page import as_frame, draw
+from langcode.autograms._picture.page import as_frame, draw
 
 
 class _PagePath(type(Path())):  # type: ignore[misc]

@@ -7,10 +7,10 @@ import math
 from collections.abc import Iterable
 from functools import partial
 
-from langcode._arguments import check_count
-from langcode._concurrency import AsyncStream, Emit, Stream, callers, discard
-from langcode._durations import Duration, to_seconds
-from langcode._tracing import trace_attempt, trace_run
+from langcode._support.arguments import Duration, check_count, to_seconds
+from langcode._support.loops import callers
+from langcode._support.streams import AsyncStream, Emit, Stream, discard
+from langcode._support.tracing import trace_attempt, trace_run
 from langcode.coa._graph import Bounds
 from langcode.coa._parser import Parser, parse_plan
 from langcode.coa._plan import Plan, Planner

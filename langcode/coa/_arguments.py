@@ -11,7 +11,7 @@ from itertools import chain, repeat
 from numbers import Number
 from typing import Any
 
-from langcode._text import clip
+from langcode._support.text import clip
 from langcode.coa._fields import field, fields_of
 from langcode.coa._placeholders import NUMBERED, as_literal, as_text, fill, mentions
 from langcode.errors import PlanError

@@ -9,7 +9,7 @@ from html import escape
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from langcode._text import clip
+from langcode._support.text import clip
 from langcode.coa._placeholders import as_arguments, as_literal
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from typing import Any, Literal
 import anyio
 from anyio.abc import TaskGroup
 
-from langcode._concurrency import Emit
-from langcode._text import clip
+from langcode._support.streams import Emit
+from langcode._support.text import clip
 from langcode.coa._arguments import Arguments, read_arguments
 from langcode.coa._parser import Step
 from langcode.coa._records import Call, CoAEvent

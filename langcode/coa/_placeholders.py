@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
-from langcode._text import clip
+from langcode._support.text import clip
 from langcode.coa._fields import field
 
 RESULT_CHARS = 20_000

@@ -10,9 +10,10 @@ from typing import Any
 
 import anyio
 
-from langcode._concurrency import Emit, call_user
-from langcode._log import log
-from langcode._text import clip
+from langcode._support.log import log
+from langcode._support.loops import call_user
+from langcode._support.streams import Emit
+from langcode._support.text import clip
 from langcode.coa._arguments import show_arguments
 from langcode.coa._graph import Bounds, Graph
 from langcode.coa._parser import Parser, Scanner, Step, parse_plan

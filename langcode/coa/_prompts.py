@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from string import Formatter
 
-from langcode._text import clip
+from langcode._support.text import clip
 from langcode.coa._placeholders import MENTION_CHARS, RESULT_CHARS, as_arguments, as_literal
 from langcode.coa._records import Call
 from langcode.errors import UsageError, UsageTypeError

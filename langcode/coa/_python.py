@@ -11,7 +11,7 @@ from langcode.tools import Tool, as_tool
 
 if TYPE_CHECKING:
     from langcode.jupyter import Executor
-    from langcode.jupyter.adapter import ExecutorAdapter
+    from langcode.jupyter._adapter import ExecutorAdapter
 
 
 class KernelCode:
@@ -21,7 +21,7 @@ class KernelCode:
     """
 
     def __init__(self, jupyter: Executor) -> None:
-        from langcode.jupyter.adapter import ExecutorAdapter
+        from langcode.jupyter._adapter import ExecutorAdapter
 
         self._jupyter = ExecutorAdapter(jupyter)
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic_core import to_jsonable_python
 
-from langcode._events import Event, now
+from langcode._support.events import Event, now
 from langcode.coa._placeholders import as_text
 from langcode.models import Usage
 

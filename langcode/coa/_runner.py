@@ -14,9 +14,9 @@ from typing import Any
 import anyio
 import anyio.lowlevel
 
-from langcode._concurrency import Emit
-from langcode._durations import describe
-from langcode._text import clip
+from langcode._support.arguments import describe
+from langcode._support.streams import Emit
+from langcode._support.text import clip
 from langcode.coa._arguments import Arguments
 from langcode.coa._placeholders import as_text
 from langcode.coa._python import KernelCode

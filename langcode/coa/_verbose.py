@@ -1,6 +1,6 @@
 """The steps of a run, printed."""
 
-from langcode._text import printable
+from langcode._support.text import printable
 from langcode.coa._placeholders import as_arguments, as_literal
 from langcode.coa._records import Call, CoAEvent
 

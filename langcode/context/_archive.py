@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from langcode._files import replacing
-from langcode._stored import check_version
+from langcode._support.files import replacing
+from langcode._support.formats import check_version
 from langcode.context._passages import Passage
 from langcode.context._ranking import EmbeddingIndex, KeywordIndex
 from langcode.errors import DataError, DocsError

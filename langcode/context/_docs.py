@@ -12,11 +12,10 @@ from typing import Any, Self
 
 import anyio
 
-from langcode._arguments import check_count
-from langcode._concurrency import call_user, callers
-from langcode._durations import Duration, describe, to_seconds
-from langcode._log import log
-from langcode._progress import progress_bar
+from langcode._support.arguments import Duration, check_count, describe, to_seconds
+from langcode._support.log import log
+from langcode._support.loops import call_user, callers
+from langcode._support.progress import progress_bar
 from langcode.context._archive import is_archive
 from langcode.context._collected import Collected
 from langcode.context._extract import Extractor

@@ -6,9 +6,9 @@ import io
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Literal
 
-from langcode._concurrency import call_user
-from langcode._extras import needs_extra
-from langcode._text import clip
+from langcode._support.extras import needs_extra
+from langcode._support.loops import call_user
+from langcode._support.text import clip
 from langcode.errors import DocsError
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from langcode._arguments import check_count
-from langcode._concurrency import call_user
-from langcode._extras import needs_extra
+from langcode._support.arguments import check_count
+from langcode._support.extras import needs_extra
+from langcode._support.loops import call_user
 from langcode.context._archive import is_archive, read_pages
 from langcode.context._collected import Collected
 from langcode.context._extract import FORMATS, Extractor, extract

@@ -12,8 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self
 
-from langcode._concurrency import call_user
-from langcode._extras import needs_extra
+from langcode._support.extras import needs_extra
+from langcode._support.loops import call_user
 from langcode.errors import DocsError
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from langcode._concurrency import call_user, wait
+from langcode._support.loops import call_user, wait
 from langcode.context._archive import read_indexes, write_archive
 from langcode.context._passages import Passage, split_page
 from langcode.context._ranking import Embed, EmbeddingIndex, KeywordIndex

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import cycle
 from typing import TYPE_CHECKING
 
-from langcode._extras import needs_extra
+from langcode._support.extras import needs_extra
 from langcode.evals._summary import Summary
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import anyio
 import distributed
 from distributed.comm.core import CommClosedError
 
-from langcode._concurrency import call_user, callers
+from langcode._support.loops import call_user, callers
 from langcode.errors import LangcodeError
 from langcode.evals._evaluation import Evaluation, TrialRequest, describe_failure
 from langcode.evals._kernels import executor_factory

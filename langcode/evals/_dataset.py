@@ -17,7 +17,7 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter
 
-from langcode._sheets import MAX_BYTES, column_key, read_sheet, read_text
+from langcode._support.sheets import MAX_BYTES, column_key, read_sheet, read_text
 from langcode.errors import DataError, UsageTypeError
 from langcode.evals import _humaneval
 from langcode.evals._values import as_data, type_of

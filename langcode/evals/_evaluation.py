@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from langcode._concurrency import call_user
-from langcode._durations import from_seconds
-from langcode._text import clip
+from langcode._support.arguments import from_seconds
+from langcode._support.loops import call_user
+from langcode._support.text import clip
 from langcode.agent import Attempt, ChatReply, Run, Solution, agrade
 from langcode.context import Docs
 from langcode.errors import ModelError, UsageTypeError
@@ -20,7 +20,7 @@ from langcode.evals._sharing import SharedModel
 from langcode.evals._strategies import Strategy, Task
 from langcode.evals._trial import CODE_SCORES, VALUE_SCORES, AttemptRecord, ReplyRecord, Trial
 from langcode.evals._values import as_data, matches, type_of
-from langcode.jupyter.adapter import ExecutorAdapter
+from langcode.jupyter._adapter import ExecutorAdapter
 from langcode.models import Model, Usage
 
 Scorer = Callable[..., Any]

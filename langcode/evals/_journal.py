@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from langcode._extras import needs_extra
-from langcode._stored import check_version
+from langcode._support.extras import needs_extra
+from langcode._support.formats import check_version
 from langcode.errors import DataError
 from langcode.evals._trial import Key, Trial
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import anyio
 
-from langcode._concurrency import call_user
+from langcode._support.loops import call_user
 from langcode.errors import DataError
 from langcode.evals._dataset import Question
 from langcode.jupyter import KernelPool
-from langcode.jupyter.adapter import ExecutorAdapter, release
+from langcode.jupyter._adapter import ExecutorAdapter, release
 
 ExecutorFactory = Callable[[], Any]
 """Sync or async. It returns a new `Executor`, which is closed after use, or a context manager that gives one."""

@@ -12,8 +12,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from langcode._extras import needs_extra
-from langcode._files import replacing
+from langcode._support.extras import needs_extra
+from langcode._support.files import replacing
 from langcode.evals._chart import draw
 from langcode.evals._journal import ResultsFile
 from langcode.evals._summary import summarise, tables

@@ -17,11 +17,10 @@ from typing import Any, Literal, TypeVar
 
 import anyio
 
-from langcode._arguments import check_count
-from langcode._concurrency import callers
-from langcode._durations import Duration, describe, from_seconds, to_seconds
-from langcode._extras import needs_extra
-from langcode._progress import progress_bar
+from langcode._support.arguments import Duration, check_count, describe, from_seconds, to_seconds
+from langcode._support.extras import needs_extra
+from langcode._support.loops import callers
+from langcode._support.progress import progress_bar
 from langcode.context import Docs
 from langcode.errors import DataError, UsageError, UsageTypeError
 from langcode.evals._dataset import Dataset, Question, answer_digests, read_dataset, scoring_digest

@@ -4,9 +4,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from langcode._text import clip
+from langcode._support.text import CODE_CHARS, OUTPUT_CHARS, clip, fence
 from langcode.agent import Attempt, Brief, ChatReply, CodeAgent, Prompts, Run, Solution
-from langcode.agent.prompting.text import CODE_CHARS, OUTPUT_CHARS, fence
 from langcode.context import Docs
 from langcode.models import Message, Model
 

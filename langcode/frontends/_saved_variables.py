@@ -7,8 +7,8 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from langcode._files import replacing
-from langcode.jupyter.checkpoints.copied import left_out_of
+from langcode._support.files import replacing
+from langcode.jupyter._checkpoints.copied import left_out_of
 
 
 def only_in_file(path: Path, missing: Iterable[str]) -> list[str]:

@@ -8,14 +8,14 @@ import json
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from langcode._durations import Duration, to_seconds
+from langcode._kernel.frameworks.steps import VALUE_KEY
+from langcode._support.arguments import Duration, to_seconds
+from langcode._support.kernel_calls import Call, kernel_side
 from langcode.errors import CheckpointError, UsageTypeError
 from langcode.frontends._code_tool import DEFAULT_TIMEOUT
 from langcode.frontends._undo import checkpoint_for_undo, describe_restore
-from langcode.frontends.kernel.steps import VALUE_KEY
 from langcode.jupyter import AsyncJupyter, Checkpoint, ExecutionResult, Jupyter
-from langcode.jupyter.adapter import ExecutorAdapter, release
-from langcode.jupyter.client import as_async
+from langcode.jupyter._adapter import ExecutorAdapter, release
 
 QUERY_SECONDS = 60
 
@@ -28,7 +28,7 @@ class Steps:
             raise UsageTypeError(
                 f"This takes an open session, such as Jupyter.local() or one from pool.acquire(), not {jupyter!r:.80}."
             )
-        self.jupyter, self.adapter = as_async(jupyter), ExecutorAdapter(jupyter)
+        self.jupyter, self.adapter = jupyter.as_async(), ExecutorAdapter(jupyter)
         self.seconds = to_seconds(timeout or jupyter.timeout or DEFAULT_TIMEOUT)
         self._rollback = rollback
 
@@ -132,7 +132,7 @@ class CodeSteps(Steps):
             await self.jupyter.expose(call, name, read_only=name in self._read_only)
         names = list(self._tools)
         await self.adapter.call(
-            "frontends.kernel.steps:prepare", QUERY_SECONDS, tools=names, final=self._final
+            Call(kernel_side.frameworks.steps.prepare, tools=names, final=self._final), QUERY_SECONDS
         )
 
     def _for_cells(self, name: str, function: Callable[..., Any], description: str) -> Callable[..., Any]:

@@ -1,8 +1,7 @@
-"""Commands and files on a session's machine. `kernel/system.py` is the other side."""
+"""Commands and files on a session's machine. `_kernel/frameworks/system.py` is the other side."""
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import errno
 import math
@@ -10,15 +9,18 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import anyio
 
-from langcode._concurrency import Job, callers, wait
+from langcode._kernel.frameworks.system import CHUNK_BYTES
+from langcode._support.kernel_calls import Call, KernelCallError, kernel_side
+from langcode._support.loops import Job, callers, wait
 from langcode.errors import LangcodeError
 from langcode.frontends._steps import QUERY_SECONDS
-from langcode.frontends.kernel.system import CHUNK_BYTES
-from langcode.jupyter.adapter import ExecutorAdapter
+from langcode.jupyter._adapter import ExecutorAdapter
+
+T = TypeVar("T")
 
 OUTPUT_BYTES = 8 << 20
 FILE_BYTES = 256 << 20
@@ -42,44 +44,40 @@ class System:
     def __init__(self, adapter: ExecutorAdapter) -> None:
         self._adapter = adapter
 
-    async def ask(self, operation: str, **arguments: Any) -> Any:
-        """A request is never interrupted, so that a cancelled caller leaves nothing half done."""
-
-        async def request() -> Any:
-            target = "frontends.kernel.system:serve"
-            return await self._adapter.call(target, QUERY_SECONDS, operation=operation, **arguments)
-
-        answer = await wait(Job(callers, request).future)
-        if "errno" in answer:
-            raise OSError(
-                getattr(errno, answer["errno"], errno.EIO), answer["message"], arguments.get("path")
-            )
-        return answer["value"]
+    async def call(self, call: Call[T], path: str | None = None) -> T:
+        """A call is never interrupted, so that a cancelled caller leaves nothing half done."""
+        try:
+            result: T = await wait(Job(callers, lambda: self._adapter.call(call, QUERY_SECONDS)).future)
+        except KernelCallError as error:
+            if error.errno is None:
+                raise
+            raise OSError(error.errno, error.reason, path) from None
+        return result
 
     async def run(
         self, argv: Sequence[str], env: Mapping[str, str], seconds: float | None, *, joined: bool = False
     ) -> CommandResult:
         """Run a command in the working folder. A timeout or a cancellation kills its process group."""
-        common = {"key": uuid.uuid4().hex, "limit": OUTPUT_BYTES}
+        key, system = uuid.uuid4().hex, kernel_side.frameworks.system
         try:
-            ended = await self.ask("start", argv=list(argv), env=dict(env), joined=joined, **common)
+            ended = await self.call(Call(system.start, key, list(argv), dict(env), joined, OUTPUT_BYTES))
             started, timed_out = time.monotonic(), False
             while ended is None:
                 # The session is free meanwhile, and a long command is asked about less often.
                 await anyio.sleep(min((time.monotonic() - started) / 10, _LONGEST_PAUSE))
-                ended = await self.ask("poll", **common)
+                ended = await self.call(Call(system.poll, key, OUTPUT_BYTES))
                 if ended is None and time.monotonic() - started >= (seconds or math.inf):
-                    ended, timed_out = await self.ask("poll", kill=True, **common), True
+                    ended, timed_out = await self.call(Call(system.poll, key, OUTPUT_BYTES, kill=True)), True
         except anyio.get_cancelled_exc_class():
             with anyio.move_on_after(1, shield=True), contextlib.suppress(LangcodeError):
-                await self.ask("poll", kill=True, **common)
+                await self.call(Call(system.poll, key, OUTPUT_BYTES, kill=True))
             raise
         return CommandResult(**ended, timed_out=timed_out)
 
     async def read(self, path: str) -> bytes:
         data = bytearray()
         while len(data) <= FILE_BYTES:
-            chunk = base64.b64decode(await self.ask("read", path=path, offset=len(data)))
+            _, chunk = await self.call(Call(kernel_side.frameworks.system.read, path, len(data)), path)
             data += chunk
             if len(chunk) < CHUNK_BYTES:
                 return bytes(data)
@@ -87,5 +85,7 @@ class System:
 
     async def write(self, path: str, data: bytes) -> None:
         for start in range(0, len(data) or 1, CHUNK_BYTES):
-            text = base64.b64encode(data[start : start + CHUNK_BYTES]).decode()
-            await self.ask("write", path=path, text=text, append=start > 0)
+            chunk = data[start : start + CHUNK_BYTES]
+            await self.call(
+                Call(kernel_side.frameworks.system.write, path, chunk=chunk, append=start > 0), path
+            )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from langcode.errors import CheckpointError
 from langcode.jupyter import Checkpoint, RestoreReport
-from langcode.jupyter.adapter import ExecutorAdapter
+from langcode.jupyter._adapter import ExecutorAdapter
 
 
 async def checkpoint_for_undo(adapter: ExecutorAdapter, *, provisional: bool = False) -> Checkpoint:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import errno
 from typing import Annotated, Any
 
-from langcode._concurrency import callers
-from langcode._durations import Duration
-from langcode._extras import needs_extra
+from langcode._support.arguments import Duration
+from langcode._support.extras import needs_extra
+from langcode._support.loops import callers
 from langcode.frontends._code_tool import CODE_DESCRIPTION, NAME, describe_run_code, for_model
 from langcode.frontends._steps import Steps
 from langcode.frontends._system import System

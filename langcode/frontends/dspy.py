@@ -8,13 +8,12 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from langcode._concurrency import callers
-from langcode._durations import Duration
-from langcode._extras import needs_extra
+from langcode._support.arguments import Duration
+from langcode._support.extras import needs_extra
+from langcode._support.loops import callers
 from langcode.errors import LangcodeError, SessionClosedError
 from langcode.frontends._steps import CodeSteps
 from langcode.jupyter import AsyncJupyter, Jupyter, KernelPool
-from langcode.jupyter.client import as_sync
 
 with needs_extra("dspy", "langcode.frontends.dspy"):
     from dspy.primitives.code_interpreter import CodeExecutionError, CodeInterpreterError, FinalOutput
@@ -87,7 +86,7 @@ class Interpreter:
             source = self._source
             with _as_interpreter_error():
                 opening = (
-                    source.acquire() if isinstance(source, KernelPool) else as_sync(source).fork(exact=False)
+                    source.acquire() if isinstance(source, KernelPool) else source.as_sync().fork(exact=False)
                 )
                 jupyter = self._resources.enter_context(opening)
             self._steps = CodeSteps(

@@ -6,12 +6,11 @@ import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from langcode._concurrency import callers
-from langcode._durations import Duration
+from langcode._support.arguments import Duration
+from langcode._support.loops import callers
 from langcode.errors import CellTimeoutError, UsageError, UsageTypeError
 from langcode.frontends._code_tool import CODE_DESCRIPTION, DEFAULT_TIMEOUT, DESCRIPTION, NAME, for_model
 from langcode.jupyter import AsyncJupyter, ExecutionResult, Jupyter
-from langcode.jupyter.client import as_async
 
 if TYPE_CHECKING:
     from openai.types.chat import ChatCompletion
@@ -90,7 +89,7 @@ async def arun_calls(
     jupyter: Jupyter | AsyncJupyter, response: Response | ChatCompletion, timeout: Duration | None = None
 ) -> list[Any]:
     """`run_calls`, for asyncio and trio."""
-    session = as_async(jupyter)
+    session = jupyter.as_async()
     if timeout is None and session.timeout is None:
         timeout = DEFAULT_TIMEOUT
     api, calls = _calls_in(response)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-from langcode._durations import Duration
-from langcode._extras import needs_extra
+from langcode._support.arguments import Duration
+from langcode._support.extras import needs_extra
+from langcode._support.kernel_calls import Call, kernel_side
 from langcode.errors import SessionClosedError
 from langcode.frontends._code_tool import NAME, describe_run_code, for_model
 from langcode.frontends._steps import Steps
 from langcode.frontends._system import OUTPUT_BYTES, System
 from langcode.jupyter import AsyncJupyter, Jupyter
-from langcode.jupyter.adapter import ExecutorAdapter
+from langcode.jupyter._adapter import ExecutorAdapter
+
+T = TypeVar("T")
 
 with needs_extra("pydantic-ai", "langcode.frontends.pydantic_ai"):
     from pydantic_ai import BinaryContent, FunctionToolset, RunContext, Tool, workspaces
@@ -81,7 +84,7 @@ class WorkspaceBackend:
 
     async def working_dir(self) -> str:
         """Return the session's working folder."""
-        return str(await self._ask("home"))
+        return str(await self._call(Call(kernel_side.frameworks.system.home)))
 
     async def run(
         self,
@@ -122,32 +125,35 @@ class WorkspaceBackend:
 
     async def stat(self, path: str) -> FileEntry:
         """Describe a file or a folder."""
-        return FileEntry(**await self._ask("describe", path=path))
+        return FileEntry(**await self._call(Call(kernel_side.frameworks.system.describe, path), path))
 
     async def list_dir(self, path: str) -> Sequence[FileEntry]:
         """Describe what is directly in a folder."""
-        return [FileEntry(**entry) for entry in await self._ask("list_folder", path=path)]
+        return [
+            FileEntry(**entry)
+            for entry in await self._call(Call(kernel_side.frameworks.system.list_folder, path), path)
+        ]
 
     async def make_dir(self, path: str) -> None:
         """Make a folder, with its parents."""
-        await self._ask("make_folder", path=path)
+        await self._call(Call(kernel_side.frameworks.system.make_folder, path), path)
 
     async def remove(self, path: str) -> None:
         """Remove a file, a link, or a folder with its content."""
-        if not await self._ask("remove", path=path):
+        if not await self._call(Call(kernel_side.frameworks.system.remove, path), path):
             raise ValueError(f"{path} is the working folder or holds it, and cannot be removed.")
 
     async def exists(self, path: str) -> bool:
         """Return whether there is a file or a folder at the path."""
-        return bool(await self._ask("exists", path=path))
+        return bool(await self._call(Call(kernel_side.frameworks.system.exists, path), path))
 
     async def realpath(self, path: str) -> str:
         """Return the path with its links resolved."""
-        return str(await self._ask("realpath", path=path))
+        return str(await self._call(Call(kernel_side.frameworks.system.realpath, path), path))
 
-    async def _ask(self, operation: str, **arguments: Any) -> Any:
+    async def _call(self, call: Call[T], path: str | None = None) -> T:
         with self._attached():
-            return await self._system.ask(operation, **arguments)
+            return await self._system.call(call, path)
 
     @contextlib.contextmanager
     def _attached(self) -> Iterator[None]:

@@ -7,12 +7,12 @@ import io
 from collections.abc import Callable
 from typing import Any
 
-from langcode._concurrency import callers
-from langcode._durations import Duration
-from langcode._extras import needs_extra
+from langcode._kernel.frameworks.steps import IMAGE_KEY
+from langcode._support.arguments import Duration
+from langcode._support.extras import needs_extra
+from langcode._support.loops import callers
 from langcode.frontends._code_tool import for_model
 from langcode.frontends._steps import CodeSteps
-from langcode.frontends.kernel.steps import IMAGE_KEY
 from langcode.jupyter import AsyncJupyter, ImageString, Jupyter
 
 with needs_extra("smolagents", "langcode.frontends.smolagents"):

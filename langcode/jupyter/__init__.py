@@ -1,37 +1,40 @@
 """The executor: cells in Jupyter kernels."""
 
-from langcode._durations import Duration
+from langcode._support.arguments import Duration
 from langcode.errors import CellTimeoutError, CheckpointError, Hazard
+from langcode.jupyter._changes import Change, Changes
+from langcode.jupyter._checkpoints.journaled import FileTracking
+from langcode.jupyter._client.cell_stream import AsyncCellStream, CellStream, EventHandler
+from langcode.jupyter._client.checkpoint import Checkpoint
+from langcode.jupyter._client.files import AsyncFiles, Files
+from langcode.jupyter._client.pool import KernelPool, Lease
+from langcode.jupyter._client.preview import AsyncPreview, Preview
+from langcode.jupyter._client.sessions import AsyncJupyter, Jupyter
 from langcode.jupyter._executor import (
     Checkpointing,
+    Comparing,
     Evaluating,
     Executor,
     Holding,
+    Queueing,
     Stopping,
     Streaming,
     Workspace,
 )
 from langcode.jupyter._limits import Limits
-from langcode.jupyter._report import RestoreReport
-from langcode.jupyter._sandbox import Sandbox
-from langcode.jupyter._server import JupyterServer
-from langcode.jupyter.changes._records import Change, Changes
-from langcode.jupyter.checkpoints.files import FileTracking
-from langcode.jupyter.client import AsyncJupyter, Jupyter
-from langcode.jupyter.client._cell_stream import AsyncCellStream, CellStream, EventHandler
-from langcode.jupyter.client._checkpoint import Checkpoint
-from langcode.jupyter.client._files import AsyncFiles, Files
-from langcode.jupyter.client._pool import KernelPool, Lease
-from langcode.jupyter.client._preview import AsyncPreview, Preview
-from langcode.jupyter.output._charts import Chart, Series, Table
-from langcode.jupyter.output._events import (
+from langcode.jupyter._output.charts import Chart, Series, Table
+from langcode.jupyter._output.events import (
     CellException,
     ExecutionEvent,
     ExecutionResult,
     ImageString,
     Status,
 )
-from langcode.jupyter.workspace import FileInfo, Variable
+from langcode.jupyter._report import RestoreReport
+from langcode.jupyter._sandbox import Sandbox
+from langcode.jupyter._server import JupyterServer
+from langcode.jupyter._snapshot import Snapshot
+from langcode.jupyter._workspace import FileInfo, Variable
 
 __all__ = [
     "AsyncCellStream",
@@ -47,6 +50,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "Checkpointing",
+    "Comparing",
     "Duration",
     "Evaluating",
     "EventHandler",
@@ -65,9 +69,11 @@ __all__ = [
     "Lease",
     "Limits",
     "Preview",
+    "Queueing",
     "RestoreReport",
     "Sandbox",
     "Series",
+    "Snapshot",
     "Status",
     "Stopping",
     "Streaming",

@@ -4,10 +4,12 @@ Each method may be sync or async. Agents use the other protocols where they find
 """
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, runtime_checkable
 
-from langcode.jupyter.output._events import ExecutionResult
-from langcode.jupyter.workspace._records import Variable
+from langcode.jupyter._changes import Changes
+from langcode.jupyter._output.events import ExecutionResult
+from langcode.jupyter._workspace.records import Variable
 
 
 @runtime_checkable
@@ -63,6 +65,8 @@ class Checkpointing(Protocol):
     def checkpoint(self) -> Any:
         """Return any object that stands for the present state. Its `close()`, if it has one, is called after.
 
+        It is also given `exact`, `files` and `provisional`, as `Jupyter.checkpoint` is, if it has those parameters.
+
         Raises:
             CheckpointError: If the state cannot be kept just now. The agent goes on without a rollback.
         """
@@ -95,6 +99,42 @@ class Holding(Protocol):
 
     def hold(self) -> Any:
         """Return a context manager, sync or async, that gives an executor for this caller's use alone."""
+        ...
+
+
+class Comparing(Protocol):
+    """An executor that lists what cells changed. Without this, agents compare its variables, and not its files."""
+
+    def take_snapshot(self, code: str, point: Any) -> Any:
+        """Return any object that notes the state before `code` runs. `point` is a checkpoint of it, or None."""
+        ...
+
+    def changes_since(self, snapshot: Any) -> Changes | Awaitable[Changes]:
+        """Return what has changed since `take_snapshot` returned this object."""
+        ...
+
+
+class Queueing(Protocol):
+    """An executor that puts concurrent calls in order by itself, so that agents need no lock or thread for it.
+
+    Its async form takes a `Duration` as a timeout, and stops a cell whose caller is cancelled. `as_async` counts
+    only if the executor's own class defines it: a subclass or a wrapper may have a `run_cell` that it would skip.
+    """
+
+    def as_async(self) -> Any:
+        """Return the same executor with async methods."""
+        ...
+
+    def as_sync(self) -> Any:
+        """Return the same executor with blocking methods."""
+        ...
+
+    def check_usable(self) -> None:
+        """Raise if a call from here could never have its turn."""
+        ...
+
+    def lend(self) -> AbstractContextManager[object]:
+        """On a held executor: within the block, calls through the original object join the hold."""
         ...
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from langcode._arguments import check_count
+from langcode._support.arguments import check_count
 from langcode.errors import UsageError
 
 _SMALLEST = {"text_chars": 100, "output_bytes": 4096, "code_bytes": 1}

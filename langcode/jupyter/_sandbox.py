@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from langcode.errors import UsageError, UsageTypeError
-from langcode.jupyter.backends.sandbox._hosts import parse_rule
+from langcode.jupyter._backends.sandbox.hosts import parse_rule
 
 Paths = Sequence[str | os.PathLike[str]]
 

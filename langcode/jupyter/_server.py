@@ -17,13 +17,12 @@ from typing import Any, Self
 
 import anyio
 
-from langcode._arguments import check_count
-from langcode._concurrency import core
-from langcode._durations import Duration, describe, to_seconds
-from langcode._extras import needs_extra
+from langcode._support.arguments import Duration, check_count, describe, to_seconds
+from langcode._support.extras import needs_extra
+from langcode._support.loops import core
 from langcode.errors import RemoteError, UsageError
-from langcode.jupyter.backends.local._environment import kernel_environment
-from langcode.jupyter.backends.local._process import Ending, Process
+from langcode.jupyter._backends.local.environment import kernel_environment
+from langcode.jupyter._backends.local.process import Ending, Process
 
 _POLL_SECONDS = 0.02
 _EXIT_SECONDS = 6
@@ -118,7 +117,7 @@ class JupyterServer:
         return f"<JupyterServer at {self.url}>"
 
     async def _start(self, root: str, port: int, environment: dict[str, str], seconds: float | None) -> None:
-        from langcode.jupyter.backends.local._systems import host_processes
+        from langcode.jupyter._backends.local.systems import host_processes
 
         try:
             with anyio.move_on_after(seconds):
@@ -170,7 +169,7 @@ class JupyterServer:
 
 def _config(root: str, port: int, token: str, folder: Path) -> dict[str, Any]:
     """The server's settings. They go in a file, where neither `ps` nor a kernel's environment shows the token."""
-    from langcode.jupyter.backends.local._channels import has_ipc
+    from langcode.jupyter._backends.local.channels import has_ipc
 
     fits_ipc = has_ipc() and len(os.fsencode(folder)) <= _LONGEST_IPC_FOLDER
     return {

@@ -18,11 +18,11 @@ from urllib.parse import parse_qsl, urlsplit
 import anyio
 import anyio.to_thread
 
-from langcode._concurrency import Job, callers, waker
-from langcode._durations import to_seconds
-from langcode._log import log
-from langcode._text import clip
-from langcode._tracing import Span, trace_model_call
+from langcode._support.arguments import to_seconds
+from langcode._support.log import log
+from langcode._support.loops import Job, callers, waker
+from langcode._support.text import clip
+from langcode._support.tracing import Span, trace_model_call
 from langcode.errors import ModelError, UsageError, UsageTypeError
 from langcode.models._protocol import ModelReply, ModelRequest, OnText, ToolRefusedError, Usage
 from langcode.models._refusals import ServerRefusal, image_ids, images_to_drop, redact, without_images

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, Protocol, TypedDict, runtime_checkable
 
-from langcode._text import clip
+from langcode._support.text import clip
 from langcode.errors import ModelError
 
 Finish = Literal["stop", "length", "refusal", "error"]

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from langcode._concurrency import call_user
+from langcode._support.loops import call_user
 from langcode.errors import ModelError, UsageTypeError
 from langcode.models._openai import OpenAIModel
 from langcode.models._protocol import Model, ModelReply, ModelRequest, OnText

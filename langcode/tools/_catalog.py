@@ -8,8 +8,8 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from langcode._arguments import check_count
-from langcode._text import clip
+from langcode._support.arguments import check_count
+from langcode._support.text import clip
 from langcode.tools._tool import Tool
 
 _SHOWN_WHOLE = 30

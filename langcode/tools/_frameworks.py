@@ -11,9 +11,10 @@ from typing import Any
 
 import anyio
 
-from langcode._concurrency import call_user, callers, is_async
+from langcode._support.loops import call_user, callers, is_async
+from langcode._support.text import identifiers
 from langcode.errors import ToolError
-from langcode.tools.schemas import SchemaFunction, identifiers, parameter_notes
+from langcode.tools._schemas import SchemaFunction, parameter_notes
 
 
 def function_of(tool: Any, *, is_approved: bool) -> Any:

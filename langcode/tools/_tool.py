@@ -15,15 +15,16 @@ from dataclasses import dataclass
 from inspect import Parameter
 from typing import Annotated, Any
 
+from aiologic import Lock
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import SchemaError
 
-from langcode._concurrency import Lock, call_user
-from langcode._tracing import trace_tool_call
+from langcode._support.loops import call_user
+from langcode._support.tracing import trace_tool_call
 from langcode.errors import ToolError
 from langcode.tools._frameworks import function_of
+from langcode.tools._schemas import SchemaFunction
 from langcode.tools._signatures import docstring_of, shown, signature_of
-from langcode.tools.schemas import SchemaFunction
 
 _FAULTS_SHOWN = 5
 
@@ -140,7 +141,7 @@ class Tool:
     async def _ask(self, approve: Approver, bound: inspect.BoundArguments) -> None:
         whole = inspect.BoundArguments(self.signature, bound.arguments.copy())
         whole.apply_defaults()
-        async with _turns.setdefault(id(approve), Lock()).held():
+        async with _turns.setdefault(id(approve), Lock()):
             if not await call_user(approve, ToolCall(self.name, whole.arguments)):
                 raise PermissionError(f"This call of {self.name}() was not approved, and did not run.")
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from langcode._support.text import fence
+from langcode.agent._prompts.replies import BadReply, read_solution
 from langcode.agent._records import Solution
-from langcode.agent.prompting._replies import BadReply, read_solution
-from langcode.agent.prompting.text import fence
 from langcode.models import ModelReply, ModelRequest, ScriptedModel
 from tests.agent.conftest import py
 

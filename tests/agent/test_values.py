@@ -11,7 +11,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from langcode.agent import CodeAgent
-from langcode.agent.checks._numbers import unsupported
+from langcode.agent._checks.numbers import unsupported
 from langcode.errors import UsageError
 from langcode.models import ScriptedModel
 from tests.agent.conftest import py, told

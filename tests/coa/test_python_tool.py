@@ -1,7 +1,6 @@
 import pytest
 
 from langcode.coa import python_tool
-from langcode.jupyter.client import as_async
 from tests.coa.kit import TOOLS, agent_for, run
 
 
@@ -53,7 +52,7 @@ def test_any_object_with_run_cell(jupyter, is_async):
 
     class Async:
         async def run_cell(self, code, timeout=None):
-            return await as_async(jupyter).run_cell(code, timeout)
+            return await jupyter.as_async().run_cell(code, timeout)
 
     tools = [*TOOLS, python_tool(Async() if is_async else Sync())]
     plan = """[FUNC echo("'") = y1] [FUNC python("[y1, n]", n=2) = y2] [FUNC python("range") = y3]"""

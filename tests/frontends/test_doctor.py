@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from langcode.jupyter import doctor
+from langcode.frontends._cli import examining as doctor
 from tests.support.processes import make_environment
 
 

@@ -9,7 +9,6 @@ from pydantic_ai.workspaces.conformance import WorkspaceBackendSuite
 from langcode.frontends.deepagents import SandboxBackend
 from langcode.frontends.pydantic_ai import WorkspaceBackend
 from langcode.jupyter import Jupyter, Sandbox
-from langcode.jupyter.client import as_async
 from tests.frontends.serving import needs_sandbox
 
 pytestmark = [needs_sandbox, pytest.mark.slow]
@@ -47,7 +46,7 @@ class TestWorkspace(WorkspaceBackendSuite):
 
     @pytest.fixture
     def destroy_environment(self, sessions):
-        return lambda backend: as_async(sessions[backend.ref.id]).aclose()
+        return lambda backend: sessions[backend.ref.id].as_async().aclose()
 
 
 # In deepagents 0.7, `BaseSandbox.glob` gives the absolute paths of files and `write` overwrites, as its protocol

@@ -3,7 +3,6 @@ import pytest
 
 from langcode.errors import CellTimeoutError, KernelError, SessionClosedError
 from langcode.jupyter import AsyncJupyter, Jupyter
-from langcode.jupyter.client import as_async
 
 pytestmark = pytest.mark.anyio
 
@@ -63,7 +62,7 @@ async def test_a_session_outlives_the_task_that_opened_it():
 
 async def test_a_hold_goes_ahead_of_other_callers():
     with Jupyter.local() as blocking:
-        async with as_async(blocking).hold() as held:
+        async with blocking.as_async().hold() as held:
             await held.run_cell("order = []")
             outsider = blocking.stream_cell("order + ['outsider']")
             blocking.stop_execution()

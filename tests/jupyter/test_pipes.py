@@ -6,9 +6,9 @@ import os
 import anyio
 import pytest
 
-from langcode._concurrency import core
-from langcode.jupyter.backends.forked import _pipes
-from langcode.jupyter.kernel.shell.output import OutputPipe
+from langcode._kernel.shell.output import OutputPipe
+from langcode._support.loops import core
+from langcode.jupyter._backends.forked import pipes as _pipes
 
 
 def message(kind, **content):

@@ -14,7 +14,7 @@ import pytest
 
 from langcode.errors import SandboxError
 from langcode.jupyter import Jupyter, Sandbox
-from langcode.jupyter.backends.sandbox import _running
+from langcode.jupyter._backends.sandbox import running as _running
 from tests.support.processes import KERNEL_ENV, make_environment, run_host
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
@@ -204,7 +204,7 @@ def test_a_sandbox_is_launched_where_its_namespaces_cannot_be_entered():
         with Jupyter.local(sandbox=Sandbox()) as jupyter:
             print(jupyter.run_cell("!cat /proc/1/cmdline").text)
     """)
-    assert "sandbox.supervisor" in output
+    assert "confinement.supervisor" in output
 
 
 def test_an_interpreter_whose_path_has_two_dots(tmp_path):

@@ -13,10 +13,10 @@ import pytest
 import zmq
 from jupyter_client import BlockingKernelClient
 
-from langcode._concurrency import core
+from langcode._support.loops import core
 from langcode.errors import CellTimeoutError, CheckpointError, KernelError, UsageError
 from langcode.jupyter import AsyncJupyter, Jupyter, Limits, Sandbox
-from langcode.jupyter.backends.forked._templates import MAX_TEMPLATES
+from langcode.jupyter._backends.forked.templates import MAX_TEMPLATES
 from tests.support.processes import KERNEL_ENV, eventually, is_running, make_environment, pid_of
 
 

@@ -148,7 +148,7 @@ def describe_magics():
 
 
 def describe_surface():
-    from langcode.frontends.cli import _build_app
+    from langcode.frontends._cli import _build_app
 
     commands = describe_command("$ langcode", typer.main.get_command(_build_app()))
     return describe_python() | commands | describe_routes() | anyio.run(describe_mcp) | describe_magics()

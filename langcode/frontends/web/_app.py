@@ -16,7 +16,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from langcode._durations import Duration, to_seconds
+from langcode._support.arguments import Duration, to_seconds
 from langcode.agent import CodeAgent
 from langcode.errors import CheckpointError, LangcodeError, SessionClosedError, UsageError, WorkspaceError
 from langcode.frontends.web._events import event_schema

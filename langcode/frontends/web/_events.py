@@ -9,8 +9,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_validator
 
-from langcode._event_model import EventModel
-from langcode._events import JSON_VERSION
+from langcode._support.event_model import EventModel
+from langcode._support.events import JSON_VERSION
 from langcode.agent import AgentEvent
 from langcode.jupyter import CellException, Changes, ExecutionEvent, ExecutionResult, RestoreReport, Status
 

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from datetime import timedelta
 
-from langcode._arguments import check_count
-from langcode._durations import Duration, to_seconds
+from langcode._support.arguments import Duration, check_count, to_seconds
 
 
 @dataclass(frozen=True)

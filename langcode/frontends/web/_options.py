@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from langcode._durations import from_seconds, to_seconds
+from langcode._support.arguments import from_seconds, to_seconds
 from langcode.agent import CodeAgent
 from langcode.jupyter import Limits, Sandbox
 from langcode.models import ModelLike

@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from langcode.errors import EvaluationError
-from langcode.jupyter.adapter import ExecutorAdapter
+from langcode.jupyter._adapter import ExecutorAdapter
 from langcode.jupyter.conformance._capabilities import needs
 
 _SLEEPER = '"{sys.executable}" -S -c "import time; time.sleep(600)"'

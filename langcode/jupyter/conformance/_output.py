@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from langcode.jupyter.adapter import ExecutorAdapter
+from langcode.jupyter._adapter import ExecutorAdapter
+from langcode.jupyter._output.events import ExecutionEvent, ExecutionResult
 from langcode.jupyter.conformance._capabilities import needs
-from langcode.jupyter.output._events import ExecutionEvent, ExecutionResult
 
 _DISPLAY = "from IPython.display import *\n"
 

@@ -2,10 +2,10 @@
 
 import anyio
 
-from langcode._concurrency import call_user
-from langcode.jupyter.adapter import ExecutorAdapter, release
+from langcode._support.loops import call_user
+from langcode.jupyter._adapter import ExecutorAdapter, release
+from langcode.jupyter._output.events import ExecutionEvent, ExecutionResult
 from langcode.jupyter.conformance._capabilities import needs
-from langcode.jupyter.output._events import ExecutionEvent, ExecutionResult
 
 
 class ProtocolCases:

@@ -5,8 +5,8 @@ from typing import ClassVar
 
 import pytest
 
+from langcode.jupyter._adapter import ExecutorAdapter
 from langcode.jupyter._executor import Executor
-from langcode.jupyter.adapter import ExecutorAdapter
 from langcode.jupyter.conformance._capabilities import CAPABILITIES, METHODS
 from langcode.jupyter.conformance._cells import CellCases
 from langcode.jupyter.conformance._output import OutputCases

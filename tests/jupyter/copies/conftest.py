@@ -2,9 +2,9 @@ import contextlib
 
 import pytest
 
-from langcode._concurrency import core
+from langcode._support.loops import core
 from langcode.jupyter import Jupyter
-from langcode.jupyter.checkpoints.copied import Copies
+from langcode.jupyter._checkpoints.copied import Copies
 from tests.jupyter.workspace.conftest import anywhere, run, server, shared  # noqa: F401
 from tests.support.processes import KERNEL_ENV
 

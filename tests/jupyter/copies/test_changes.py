@@ -1,15 +1,13 @@
 """What a cell did to the variables, seen through nothing more than `exec` and `eval`."""
 
 import asyncio
-import functools
 import json
 import subprocess
 import sys
 
 import pytest
 
-from langcode.jupyter._inject import call
-from langcode.jupyter.changes._variables import compare_variables, survey_variables
+from langcode.jupyter._snapshot import compare_variables, survey_variables
 from tests.jupyter.copies.conftest import with_kernels
 from tests.jupyter.workspace.conftest import run
 
@@ -321,8 +319,8 @@ for line in sys.stdin:
 
         async def check():
             await evaluate("exec('rows = [1]')")
-            survey = await survey_variables(functools.partial(call, evaluate))
+            survey = await survey_variables(lambda call: call.run(evaluate))
             await evaluate("rows.clear()")
-            return await compare_variables(functools.partial(call, evaluate), survey)
+            return await compare_variables(lambda call: call.run(evaluate), survey)
 
         assert list(map(str, asyncio.run(check())[0])) == ["rows: 1 → 0 items"]

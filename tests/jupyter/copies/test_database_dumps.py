@@ -13,8 +13,8 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy import orm
 
-from langcode.jupyter.kernel.databases import finding, reconnecting
-from langcode.jupyter.kernel.workspace.wire import Refusal
+from langcode._kernel.databases import finding, reconnecting
+from langcode._kernel.transfer.wire import Refusal
 
 SQLITE = """
 create table t(a integer primary key autoincrement, b text unique, c as (a * 2));
@@ -371,7 +371,7 @@ def test_duckdb_is_reconnected_with_its_settings(closing, path):
 def test_the_default_connection_is_found_only_once_it_is_used():
     script = """
 import duckdb, psutil
-from langcode.jupyter.kernel.databases import finding, reconnecting
+from langcode._kernel.databases import finding, reconnecting
 threads = psutil.Process().num_threads()
 assert finding.in_namespace({}) == finding.in_namespace({}) == {}
 assert psutil.Process().num_threads() <= threads

@@ -4,7 +4,7 @@ import pytest
 
 from langcode.errors import CheckpointError
 from langcode.jupyter import Jupyter
-from langcode.jupyter.session._cell import Cell
+from langcode.jupyter._session.cell import Cell
 from tests.jupyter.copies.conftest import with_kernels
 from tests.jupyter.remote.conftest import api
 from tests.jupyter.workspace.conftest import run

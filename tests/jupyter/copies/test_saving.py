@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from langcode._files import replacing
+from langcode._support.files import replacing
 from langcode.errors import DataError, UsageError, WorkspaceError
 from tests.jupyter.workspace.conftest import run
 

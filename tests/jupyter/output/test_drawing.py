@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from langcode.jupyter import ExecutionResult, Jupyter, JupyterServer, Limits, Table
-from langcode.jupyter.output._fold import Fold
+from langcode.jupyter._output.fold import Fold
 
 INLINE, AGG = "module://matplotlib_inline.backend_inline", "Agg"
 PLOT = "fig = plt.figure(figsize=(2, 2)); plt.plot([1, 2], [3, 5], label='net'); plt.title('Trend')\n"

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from langcode._support.terminal import only_styles
 from langcode.jupyter import Limits
-from langcode.jupyter.output._fold import Fold
-from langcode.jupyter.output.terminal import only_styles
+from langcode.jupyter._output.fold import Fold
 
 CODES = [
     "\n",

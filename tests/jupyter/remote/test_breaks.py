@@ -7,7 +7,7 @@ import pytest
 
 from langcode.errors import CellTimeoutError
 from langcode.jupyter import Jupyter, Limits
-from langcode.jupyter.backends.remote import _kernel
+from langcode.jupyter._backends.remote import kernel as _kernel
 from tests.jupyter.remote.conftest import api, exists, id_of, waiting_for
 from tests.support.processes import eventually
 

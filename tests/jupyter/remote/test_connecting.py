@@ -10,7 +10,7 @@ import trustme
 
 from langcode.errors import CheckpointError, KernelError, RemoteError, UsageError
 from langcode.jupyter import AsyncJupyter, Jupyter, KernelPool
-from langcode.jupyter.backends.remote._address import parse_address
+from langcode.jupyter._backends.remote.address import parse_address
 from tests.jupyter.remote.conftest import api, exists, id_of, serving
 from tests.jupyter.remote.proxy import Proxy
 from tests.support.processes import eventually, run_host

@@ -7,7 +7,7 @@ import pytest
 
 from langcode.errors import SandboxError, UsageError
 from langcode.jupyter import Jupyter, Limits, Sandbox
-from langcode.jupyter.backends.sandbox import _resources
+from langcode.jupyter._backends.sandbox import resources as _resources
 from tests.support.processes import KERNEL_ENV
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")

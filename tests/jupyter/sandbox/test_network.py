@@ -9,8 +9,8 @@ import trustme
 
 from langcode.errors import UsageError
 from langcode.jupyter import Jupyter, Sandbox
-from langcode.jupyter.backends.sandbox import _proxy
-from langcode.jupyter.backends.sandbox._hosts import AllowedHosts, parse_address
+from langcode.jupyter._backends.sandbox import proxy as _proxy
+from langcode.jupyter._backends.sandbox.hosts import AllowedHosts, parse_address
 from tests.jupyter.sandbox.servers import serving
 from tests.support.processes import KERNEL_ENV
 

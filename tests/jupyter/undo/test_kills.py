@@ -13,9 +13,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from langcode._kernel.files import abandoned, places
+from langcode._kernel.files.journal import Journal
 from langcode.jupyter import Jupyter
-from langcode.jupyter.kernel.files import abandoned, places
-from langcode.jupyter.kernel.files.journal import Journal
 from tests.jupyter.undo.support import listing, meanwhile, needs_posix, run
 from tests.support.processes import eventually, is_running
 

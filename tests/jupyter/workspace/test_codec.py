@@ -20,8 +20,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from langcode.jupyter.kernel.workspace import codec
-from langcode.jupyter.kernel.workspace.wire import CHUNK_BYTES, Refusal, chunks
+from langcode._kernel.transfer import codec
+from langcode._kernel.transfer.wire import CHUNK_BYTES, Refusal, chunks
 
 PARIS = ZoneInfo("Europe/Paris")
 

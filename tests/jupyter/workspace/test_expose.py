@@ -14,12 +14,11 @@ import pandas as pd
 import pytest
 from pydantic import BaseModel, Field, SecretStr
 
-from langcode._concurrency import core
+from langcode._support.loops import core
 from langcode.errors import CellTimeoutError, ToolError
 from langcode.jupyter import AsyncJupyter, Jupyter
-from langcode.jupyter.backends.local._channels import Channels
-from langcode.jupyter.client import as_async
-from langcode.jupyter.workspace import _calls
+from langcode.jupyter._backends.local.channels import Channels
+from langcode.jupyter._workspace import calls as _calls
 from langcode.tools import as_tool
 from tests.jupyter.workspace.conftest import run
 
@@ -51,7 +50,7 @@ def test_cells_call_sync_and_async_functions(anywhere):
 async def test_queries_can_call_them_as_an_agents_tests_do(anywhere):
     anywhere.expose(double)
     run(anywhere, "def solution(n): return double(n) + 1")
-    assert await as_async(anywhere).evaluate("solution(3)") == 7
+    assert await anywhere.as_async().evaluate("solution(3)") == 7
 
 
 def test_signature_and_docstring(anywhere):
@@ -428,7 +427,7 @@ async def test_the_blocking_facade_inside_a_running_loop(tmp_path):
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_a_loop_that_is_blocked_or_has_ended(jupyter, monkeypatch, backend):
     async def main():
-        await as_async(jupyter).expose(double)
+        await jupyter.as_async().expose(double)
         with monkeypatch.context() as patch:
             patch.setattr(_calls, "PATIENCE_SECONDS", 0.1)
             assert "has been blocked" in failure(jupyter, "double(1)")

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from langcode._kernel.transfer.wire import CHUNK_BYTES
 from langcode.errors import UsageError, WorkspaceError
 from langcode.jupyter import Jupyter, Sandbox
-from langcode.jupyter.kernel.workspace.wire import CHUNK_BYTES
 from tests.jupyter.workspace.conftest import run
 
 
@@ -227,7 +227,7 @@ def test_the_host_follows_no_link_out_of_a_sandbox(bubblewrap, tmp_path):
             import os, sys
             def swap(route, chunk):
                 os.unlink(route["path"]); os.symlink({str(secret)!r}, route["path"])
-            next(module for name, module in sys.modules.items() if name.endswith("workspace.requests"))._send = swap
+            next(module for name, module in sys.modules.items() if name.endswith(".answering"))._send = swap
             """,
         )
         jupyter.files.write("a", "public")

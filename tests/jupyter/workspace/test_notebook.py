@@ -2,7 +2,7 @@ import nbformat
 import pytest
 
 from langcode.errors import CellTimeoutError
-from langcode.jupyter.session import _transcript
+from langcode.jupyter._session import transcript as _transcript
 
 
 def written(jupyter, folder):

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from langcode._kernel.transfer import wire
 from langcode.errors import KernelError, UsageError, WorkspaceError
 from langcode.jupyter import Jupyter
-from langcode.jupyter.kernel.workspace import wire
 from tests.jupyter.workspace.conftest import run
 from tests.jupyter.workspace.test_codec import every_dtype
 

@@ -7,10 +7,10 @@ import tempfile
 from fastapi import APIRouter, HTTPException, Request
 from pydantic import BaseModel, Field
 
-from langcode._durations import to_seconds
+from langcode._support.arguments import to_seconds
 from langcode.frontends.web._options import SessionOptions
 from langcode.frontends.web._routes.access import Body, Problem, guarded_router, registry
-from langcode.jupyter.output.display import markdown_html
+from langcode.jupyter.display import markdown_html
 
 router = guarded_router()
 probe_router = APIRouter(generate_unique_id_function=lambda route: route.name)

@@ -10,7 +10,7 @@ from pydantic import Field
 from sse_starlette.sse import EventSourceResponse, SendTimeoutError
 from starlette.types import Receive, Scope, Send
 
-from langcode._durations import Duration, from_seconds, to_seconds
+from langcode._support.arguments import Duration, from_seconds, to_seconds
 from langcode.errors import UsageError
 from langcode.frontends.web._routes.access import (
     Body,

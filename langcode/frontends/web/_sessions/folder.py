@@ -23,9 +23,9 @@ from typing import Any, Self
 import filelock
 from starlette.exceptions import HTTPException
 
-from langcode._events import to_record
-from langcode._files import replacing
-from langcode._stored import read_record
+from langcode._support.events import to_record
+from langcode._support.files import replacing
+from langcode._support.formats import read_record
 from langcode.errors import DataError
 
 VERSION = 1

@@ -17,7 +17,7 @@ from typing import Any
 
 from starlette.concurrency import iterate_in_threadpool
 
-from langcode._log import log
+from langcode._support.log import log
 from langcode.frontends.web._events import BEGINNINGS, ENDINGS, Event, Gap
 from langcode.frontends.web._limits import WebLimits
 

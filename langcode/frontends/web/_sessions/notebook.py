@@ -11,7 +11,7 @@ from typing import Any
 from langcode.agent import Solution
 from langcode.frontends.web._events import BEGINNINGS, ENDINGS, report_of
 from langcode.jupyter import ExecutionEvent
-from langcode.jupyter.output.notebook import Outputs
+from langcode.jupyter.display import Outputs
 
 Record = dict[str, Any]
 Step = list[Record]

@@ -12,8 +12,8 @@ from typing import Any, Literal, TypeVar
 
 from starlette.exceptions import HTTPException
 
-from langcode._durations import to_seconds
-from langcode._log import log
+from langcode._support.arguments import to_seconds
+from langcode._support.log import log
 from langcode.frontends.web._events import Parked, SessionClosed
 from langcode.frontends.web._limits import WebLimits
 from langcode.frontends.web._options import ServedSettings, SessionOptions

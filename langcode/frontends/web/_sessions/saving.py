@@ -8,8 +8,8 @@ import shutil
 import time
 from pathlib import Path
 
-from langcode._files import replacing
-from langcode._log import log
+from langcode._support.files import replacing
+from langcode._support.log import log
 from langcode.agent import History
 from langcode.errors import DataError, LangcodeError, ResourceError
 from langcode.frontends._saved_variables import keep_copy, only_in_file

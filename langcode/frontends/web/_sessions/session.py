@@ -10,8 +10,8 @@ from typing import IO, Literal
 
 from starlette.exceptions import HTTPException
 
-from langcode._durations import Duration
-from langcode._log import log
+from langcode._support.arguments import Duration
+from langcode._support.log import log
 from langcode.agent import CodeAgent, History, RunFinished
 from langcode.errors import CellTimeoutError, CheckpointError, LangcodeError
 from langcode.frontends.web import _events as events
@@ -20,7 +20,7 @@ from langcode.frontends.web._options import ServedSettings
 from langcode.frontends.web._sessions.folder import SessionFolder, SessionRecord
 from langcode.frontends.web._sessions.log import EventLog
 from langcode.jupyter import AsyncJupyter, AsyncPreview, Checkpoint, ExecutionResult, RestoreReport
-from langcode.jupyter.adapter import ExecutorAdapter
+from langcode.jupyter._adapter import ExecutorAdapter
 
 _NAMED_UPLOADS = 10
 

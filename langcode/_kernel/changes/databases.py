@@ -1,0 +1,89 @@
+"""Noting what SQLite and DuckDB databases hold, and saying by table how that differs from what it was."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+from ..databases.database import Database
+from ..transfer.summaries import count, cut
+from ..transfer.wire import Refusal
+
+_PHRASES_SHOWN = 8
+_REMEMBERED = 16
+
+Note = dict[str, Any]
+"""JSON data: a database's `version`, and its `items` or else the `gap` that says why they were not read. Each item
+is its label's list of a checksum of its definition, its number of rows, and their digest."""
+
+EMPTY: Note = {"version": None, "items": {}}
+
+_items_by_version: dict[str, dict[str, list[Any]]] = {}
+
+
+def note(database: Database) -> Note:
+    """Reads the rows only if the database is small, and has changed since they were last read."""
+    try:
+        if database.is_large():  # DuckDB's version is worked out from the rows.
+            version = database.version() if database.kind == "sqlite" else None
+            return {"version": version, "gap": "its database is too large to compare by table"}
+        version = database.version()
+        items = _items_by_version.get(version or "")
+        if items is None:
+            items = {
+                label: [zlib.crc32(ascii(item.definition).encode()), item.rows, item.digest]
+                for label, item in database.contents().items()
+            }
+    except Refusal as refusal:
+        return {"version": None, "gap": str(refusal)}
+    if version is not None:
+        if len(_items_by_version) >= _REMEMBERED:
+            _items_by_version.clear()
+        _items_by_version[version] = items
+    return {"version": version, "items": items}
+
+
+def describe(notes: list[Note]) -> str:
+    """Such as "table `t` of 3 rows"."""
+    items = [pair for each in notes for pair in each.get("items", {}).items()]
+    return _listed([f"{label} of {count(item[1], 'row')}" for label, item in items if item[1] is not None])
+
+
+def difference(before: list[Note], after: list[Note]) -> tuple[str, bool, str]:
+    """Of one variable's databases: a summary or "", whether many rows were lost, and why it is unsure or ""."""
+    phrases: list[str] = []
+    loses_data, gap = False, ""
+    for old, new in zip(before, after):
+        if "items" in old and "items" in new:
+            phrases += _phrases(old["items"], new["items"])
+            for label, (_, rows, _) in old["items"].items():
+                left = new["items"].get(label, [0, 0])[1] or 0
+                loses_data |= bool(rows) and left < rows * 2 / 3
+        elif old["version"] is None or old["version"] != new["version"]:
+            gap = old.get("gap") or new["gap"]
+    return _listed(phrases), loses_data, gap
+
+
+def _phrases(old: dict[str, list[Any]], new: dict[str, list[Any]]) -> list[str]:
+    phrases = []
+    for label in {**old, **new}:
+        shown = cut(label, 100)
+        if label not in new:
+            phrases.append(f"{shown} removed")
+        elif label not in old:
+            rows = new[label][1]
+            phrases.append(f"{shown} added" if rows is None else f"{shown} added ({count(rows, 'row')})")
+        elif old[label][1] != new[label][1] and None not in (old[label][1], new[label][1]):
+            phrases.append(f"{shown}: {old[label][1]:,} → {count(new[label][1], 'row')}")
+        elif old[label][0] != new[label][0]:
+            phrases.append(f"{shown} changed" if old[label][1] is None else f"{shown}: definition changed")
+        elif old[label] != new[label]:
+            phrases.append(f"{shown}: values changed")
+    # SQLite's own tables change along with the user's, which say it better.
+    return [phrase for phrase in phrases if "`sqlite_" not in phrase] or phrases
+
+
+def _listed(phrases: list[str]) -> str:
+    if len(phrases) > _PHRASES_SHOWN:
+        return f"{', '.join(phrases[:_PHRASES_SHOWN])} and {len(phrases) - _PHRASES_SHOWN:,} more"
+    return ", ".join(phrases)

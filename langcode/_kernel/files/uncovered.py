@@ -1,0 +1,78 @@
+"""In the kernel: noticing what cells write after a checkpoint that does not cover files."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from . import hearing, places
+from .excluding import CACHE, Exclusions
+from .journal import full_stamp
+from .tree import Tree
+
+_MAX_PATHS = 10_000
+_NAMED = 100
+
+
+class _WritesSince:
+    """What has happened since one checkpoint."""
+
+    def __init__(self, exclusions: Exclusions) -> None:
+        self._exclusions = exclusions
+        self.before: dict[str, object] = {}
+        self.sentences: dict[str, None] = {}
+
+    def on_write(self, paths: list[str], event: str) -> None:
+        for path in [*paths, f"{paths[0]}-wal"] if event == "sqlite3.connect" else paths:
+            self.watch(path)
+
+    def on_cell(self, code: str) -> None:
+        if hearing.has_silent_writers():  # They write without an event, but the cell mostly names the file.
+            for path in hearing.paths_in(code, os.getcwd()):
+                self.watch(path)
+
+    def watch(self, path: str) -> None:
+        is_new = path not in self.before and len(self.before) < _MAX_PATHS
+        if is_new and (self._exclusions.find(path) or "?")[0] != CACHE:
+            self.before[path] = _stamp(path)
+
+    def on_program(self, command: str) -> None:
+        self.sentences["The cells ran a program, and this checkpoint does not cover what it wrote."] = None
+
+    def on_connection(self, address: str) -> None:
+        self.sentences[hearing.describe_connection(address)] = None
+
+
+def _stamp(path: str) -> object:
+    try:
+        return full_stamp(os.lstat(path))
+    except OSError:
+        return None
+
+
+def _tree(root: str | None) -> Tree:
+    return Tree(os.path.realpath(root or sys.modules["IPython"].get_ipython().starting_dir))
+
+
+def begin(names: list[str], root: str | None, ours: list[str], is_new: bool) -> None:
+    """Take notes for these checkpoints and no others. A kernel that `is_new` may have its parent's notes."""
+    for name, notes in list(hearing.listeners.items()):
+        if isinstance(notes, _WritesSince) and (is_new or name not in names):
+            del hearing.listeners[name]
+    exclusions = Exclusions(_tree(root), (), True, [places.home(), *map(os.path.realpath, ours)])
+    for name in set(names) - hearing.listeners.keys():
+        notes = hearing.listeners[name] = _WritesSince(exclusions)
+        for path in hearing.writable_paths():
+            notes.watch(path)
+    hearing.install()
+
+
+def collect(root: str | None) -> dict[str, Any]:
+    """For each checkpoint, the `paths` that have been written since, and `sentences` about the rest."""
+    name, found = _tree(root).name, {}
+    for key, notes in hearing.listeners.items():
+        if isinstance(notes, _WritesSince):
+            paths = [name(path) for path, stamp in notes.before.items() if _stamp(path) != stamp]
+            found[key] = {"paths": paths[:_NAMED], "sentences": list(notes.sentences)[:_NAMED]}
+    return found

@@ -1,0 +1,102 @@
+"""Reading the value that the caller asked for out of the kernel, as data in the shape of its JSON Schema."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import enum
+from collections.abc import Iterator, Mapping, MappingView
+from typing import Any
+
+from ..transfer import codec
+
+MAX_BYTES = 64 << 20
+_SCALARS = {"number", "integer", "string", "boolean"}
+
+
+def read(namespace: dict[str, Any], names: Any, schema: dict[str, Any], arrow: bool) -> dict[str, str]:
+    """Give the encoded `value` of a variable, or of a list of them as a dict, or else a `problem`."""
+    missing = [name for name in (names if isinstance(names, list) else [names]) if name not in namespace]
+    if missing:
+        return {"problem": f"the code did not set `{missing[0]}`"}
+    value = {name: namespace[name] for name in names} if isinstance(names, list) else namespace[names]
+    try:
+        message = b"".join(codec.encode(_plain(value, schema, schema.get("$defs", {})), arrow=arrow))
+    except Exception as error:
+        return {"problem": str(error)[:500]}
+    if len(message) > MAX_BYTES:
+        return {"problem": f"it is larger than the limit of {MAX_BYTES >> 20} MiB"}
+    return {"value": base64.b64encode(message).decode()}
+
+
+def _choices(schema: Any, definitions: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The schemas that a value may fit, with references followed and unions taken apart."""
+    if not isinstance(schema, dict):
+        return
+    if "$ref" in schema:
+        yield from _choices(definitions[schema["$ref"].rpartition("/")[2]], definitions)
+    elif "anyOf" in schema or "oneOf" in schema:
+        for choice in schema.get("anyOf") or schema["oneOf"]:
+            yield from _choices(choice, definitions)
+    else:
+        yield schema
+
+
+def _plain(value: Any, schema: Any, definitions: dict[str, Any]) -> Any:
+    """Turn NumPy's, pandas' and Polars' objects, and the cell's own records, into what the schema has there."""
+    if type(value) in (int, float, str, bool, type(None)):
+        return value
+    choices = {str(each.get("type", "any")): each for each in _choices(schema, definitions)}
+    if "class" in choices:
+        wants_frame = choices["class"]["title"] == "DataFrame" and type(value).__name__ == "Series"
+        return value.to_frame() if wants_frame else value
+    value = _unwrapped(value, set(choices))
+    if isinstance(value, Mapping):
+        record = choices.get("object", {})
+        fields, others = record.get("properties", {}), record.get("additionalProperties")
+        pairs = ((_plain(key, None, definitions), item) for key, item in value.items())
+        return {key: _plain(item, fields.get(key, others), definitions) for key, item in pairs}
+    if isinstance(value, (list, tuple, set, frozenset, MappingView)):
+        array = choices.get("array", {})
+        leading = dict(enumerate(array.get("prefixItems", ())))
+        kind: Any = type(value) if type(value) in (tuple, set, frozenset) else list
+        items: Any = value
+        return kind(
+            _plain(item, leading.get(at, array.get("items")), definitions) for at, item in enumerate(items)
+        )
+    return value
+
+
+def _unwrapped(value: Any, wanted: set[str]) -> Any:
+    library, kind = type(value).__module__.partition(".")[0], type(value).__name__
+    if isinstance(value, enum.Enum):
+        return value.value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if hasattr(type(value), "model_dump"):
+        return value.model_dump()
+    if hasattr(type(value), "_asdict") and "object" in wanted:
+        return value._asdict()
+    if library not in ("numpy", "pandas", "polars"):
+        return value
+    if kind in ("NAType", "NaTType"):
+        return None
+    if kind == "datetime64":
+        return value.astype("datetime64[us]").item()
+    if getattr(value, "shape", None) == ():
+        return value.item()
+    if wanted <= {"any"} or not hasattr(value, "shape"):
+        return value
+    if wanted - {"null"} <= _SCALARS:
+        is_single = set(value.shape) == {1}
+        return (
+            _unwrapped((value if library == "numpy" else value.to_numpy()).item(), wanted)
+            if is_single
+            else value
+        )
+    if kind == "DataFrame":
+        rows = value.to_dicts() if library == "polars" else value.to_dict("records")
+        return rows if "array" in wanted else rows[0] if len(rows) == 1 else value
+    if "array" not in wanted and hasattr(value, "to_dict"):
+        return value.to_dict()
+    return value.to_list() if library == "polars" else value.tolist()

@@ -1,0 +1,111 @@
+"""How a test went, as the fields of the host's `TestResult`."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import linecache
+import os
+import sys
+import traceback
+from types import FrameType
+from typing import Any
+
+from ..inspecting import asserts
+from .scope import Scope
+
+Outcome = dict[str, Any]
+
+_VALUE_CHARS = 300
+_MESSAGE_CHARS = 4000
+
+
+def passed() -> Outcome:
+    return {"status": "passed"}
+
+
+def left_out(reason: str) -> Outcome:
+    """The outcome of a test that its author did not mean to run here."""
+    return {"status": "passed", "message": f"Not run: {reason}", "ran": False}
+
+
+def refused(reason: str) -> Outcome:
+    """The outcome of a test that should run, but cannot."""
+    return {"status": "error", "message": reason, "ran": False}
+
+
+def of_error(error: BaseException, scope: Scope) -> Outcome:
+    """The outcome of a test that raised. An interrupt from outside is raised again."""
+    if isinstance(error, KeyboardInterrupt) and not _is_raised_by_code(error, scope):
+        raise error
+    sys.last_value = error  # For the hints.
+    kind = type(error).__name__
+    said = _shorten("".join(traceback.format_exception_only(type(error), error)).strip(), _MESSAGE_CHARS)
+    steps = list(traceback.walk_tb(error.__traceback__))
+    in_solution = [(frame, line) for frame, line in steps if frame.f_globals is scope.user_ns]
+    if in_solution:
+        places = [
+            f"In {frame.f_code.co_name}: {linecache.getline(frame.f_code.co_filename, line).strip()}"
+            for frame, line in in_solution[-3:]
+        ]
+        return {"status": "error", "message": "\n".join([*dict.fromkeys(places), said])}
+    if kind in ("SkipTest", "Skipped"):
+        return left_out(str(error) or "it was skipped.")
+    if isinstance(error, ModuleNotFoundError) and error.name == "pytest":
+        return refused("The tests import pytest, which is not installed in the kernel.")
+    if isinstance(error, AssertionError) and steps[-1][0].f_globals is scope:
+        return _of_assert(error, *steps[-1]) or {"status": "failed", "message": said}
+    # The assert functions of unittest and NumPy explain themselves, as do pytest.fail and pytest.raises.
+    return {
+        "status": "failed" if isinstance(error, AssertionError) or kind == "Failed" else "error",
+        "message": said,
+    }
+
+
+def _is_raised_by_code(error: BaseException, scope: Scope) -> bool:
+    """Whether a `raise` statement of the solution or the tests made this exception."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or isinstance(error.__context__, KeyboardInterrupt):
+        return False
+    is_theirs = last.tb_frame.f_globals is scope or last.tb_frame.f_globals is scope.user_ns
+    return is_theirs and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+
+
+def _of_assert(error: BaseException, frame: FrameType, line: int) -> Outcome | None:
+    # The host sends each assert on a line of its own.
+    source = linecache.getline(frame.f_code.co_filename, line).strip()
+    if not source.startswith("assert "):
+        return None
+    test = ast.parse(source).body[0].test  # type: ignore[attr-defined]
+    variables = dict(frame.f_locals)
+    values = asserts.kept_values(variables, are_global=False)
+    outcome, lines = {"status": "failed"}, [f"assert {ast.unparse(test)}"]
+    if asserts.ACTUAL in values and asserts.EXPECTED in values:
+        actual, expected = _repr(values.pop(asserts.ACTUAL)), _repr(values.pop(asserts.EXPECTED))
+        outcome.update(actual=_shorten(actual), expected=_shorten(expected))
+        lines.append(f"got {outcome['actual']}, expected {outcome['expected']}")
+        if actual != expected and outcome["actual"] == outcome["expected"]:
+            start = len(os.path.commonprefix([actual, expected])) - 20  # noqa: RUF071
+            lines.append(f"They differ at ...{actual[start:][:80]}... and ...{expected[start:][:80]}...")
+    names = [node.id for node in ast.walk(test) if isinstance(node, ast.Name)]
+    variables = {**frame.f_globals, **variables}
+    values.update((name, variables[name]) for name in names if name in variables)
+    for label, value in values.items():
+        if not callable(value) and not isinstance(value, type(sys)):
+            shown = _shorten(_repr(value))
+            lines += [f"{label} is {shown}"] if shown != label else []
+    lines += [str(error)] if error.args else []
+    return {**outcome, "message": _shorten("\n".join(lines), _MESSAGE_CHARS)}
+
+
+def _repr(value: object) -> str:
+    try:
+        return repr(value)
+    except Exception:
+        return object.__repr__(value)
+
+
+def _shorten(text: str, limit: int = _VALUE_CHARS) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"

@@ -1,0 +1,99 @@
+"""The namespace that tests run in. It sees the kernel's names as they change, and adds none to them."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import builtins
+import inspect
+import linecache
+from types import ModuleType
+from typing import Any
+
+from ..inspecting import asserts
+
+MODULE_NAME = "__tests__"
+YIELDS = "a test that yields is never run"
+
+
+class Scope(dict):  # type: ignore[type-arg]  # Older kernels cannot subscript dict.
+    """The tests' globals. Its keys are only what the tests define, so a solution's own tests are not collected."""
+
+    def __init__(self, namespace: dict[str, Any], candidate: str | None) -> None:
+        super().__init__(
+            __name__=MODULE_NAME, __builtins__=_Builtins(namespace), __candidate__=self._candidate
+        )
+        self.user_ns = namespace
+        self._candidate_name = candidate
+        self._flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        self._count = 0
+
+    def __missing__(self, name: str) -> Any:
+        return self.user_ns[name]
+
+    def run(self, source: str) -> None:
+        """Run statements, whose asserts keep their values."""
+        self._count += 1
+        filename = f"<test {self._count}>"
+        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+        tree = ast.fix_missing_locations(_KeepValues().visit(ast.parse(source)))
+        code = compile(tree, filename, "exec", self._flags, dont_inherit=True, optimize=0)
+        self._flags |= code.co_flags & __future__.annotations.compiler_flag
+        self.forget_values()
+        complete(eval(code, self))
+
+    def forget_values(self) -> None:
+        """Drop the values that a failed assert at the top level kept."""
+        asserts.tidy(self)
+        asserts.tidy({})  # It holds on to what it last removed.
+
+    def as_module(self) -> ModuleType:
+        """A module whose attributes are this scope's names, for pytest and `sys.modules`."""
+        scope = self
+
+        class TestModule(ModuleType):
+            __dict__ = property(lambda _: scope)
+
+            def __getattr__(self, name: str) -> Any:
+                if name not in scope:
+                    raise AttributeError(name)
+                return scope[name]
+
+            def __setattr__(self, name: str, value: Any) -> None:
+                scope[name] = value
+
+            def __delattr__(self, name: str) -> None:
+                del scope[name]
+
+        return TestModule(MODULE_NAME)
+
+    def _candidate(self) -> Any:
+        if self._candidate_name not in self.user_ns:
+            raise NameError("the solution defines no function for check(candidate) to test")
+        return self.user_ns[self._candidate_name or ""]
+
+
+class _Builtins(dict):  # type: ignore[type-arg]
+    """Class bodies, and the strings that `skipif` evaluates, ignore `__missing__` but do look here."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        super().__init__(vars(builtins))
+        self._user_ns = namespace
+
+    def __getitem__(self, name: str) -> Any:
+        return self._user_ns[name] if name in self._user_ns else vars(builtins)[name]
+
+
+class _KeepValues(ast.NodeTransformer):
+    def visit_Assert(self, node: ast.Assert) -> Any:
+        return asserts.keeping_values(node)
+
+
+def complete(returned: object) -> None:
+    """Finish a test whose call has only made a coroutine, and refuse one that has made a generator."""
+    if inspect.isgenerator(returned) or inspect.isasyncgen(returned):
+        raise TypeError(YIELDS)
+    if inspect.iscoroutine(returned):
+        import asyncio
+
+        asyncio.run(returned)

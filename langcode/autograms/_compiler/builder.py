@@ -1,0 +1,130 @@
+"""Nodes in the order that they are written, each joined to the next."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from langcode._support.text import clip
+from langcode.autograms._program.nodes import TEMPORARY, Node
+
+_SHOWN_CHARS = 200
+_STORES_TEMPORARY = re.compile(rf"^{TEMPORARY.pattern} ?=(?!=) ?")
+_METHOD_OF_TEMPORARY = re.compile(rf"{TEMPORARY.pattern}\.\w+")
+
+
+@dataclass
+class Exit:
+    """A transition, which may still be waiting to learn what follows it."""
+
+    target: str = "next"
+    written: bool = False
+    """Whether it leaves a node that the author wrote with `exec_node`."""
+
+
+class GraphBuilder:
+    """Collects nodes, and fills in each `next` transition once the node after it is known."""
+
+    def __init__(self) -> None:
+        self.line = 0
+        self.function = ""
+        self.statement = ""
+        """The first line of the statement that is being compiled."""
+        self.shown_as: dict[str, str] = {}
+        """What the author wrote for each temporary, or for a whole node that calls `temporary.method`."""
+        self.open: list[Exit] = []
+        """The transitions that lead to whatever comes next."""
+        self._drafts: list[tuple[Node, list[Exit]]] = []
+        self._counts: Counter[str] = Counter()
+        self._block = ""
+        self._on_error = ""
+
+    def number(self, kind: str) -> int:
+        self._counts[kind] += 1
+        return self._counts[kind]
+
+    def temporary(self, meaning: str = "") -> str:
+        """Name a new variable of the compiler's, which holds the value of the code `meaning`."""
+        name = f"__{self.number('temporary')}"
+        if meaning:
+            self.shown_as[name] = self.as_written(meaning)
+        return name
+
+    def as_written(self, code: str) -> str:
+        """Compiled code with the author's expressions back in place of the temporaries."""
+        if (method := _METHOD_OF_TEMPORARY.search(code)) and method[0] in self.shown_as:
+            return self.shown_as[method[0]]
+        code = TEMPORARY.sub(lambda it: self.shown_as.get(it[0], it[0]), _STORES_TEMPORARY.sub("", code))
+        return clip(self.statement if TEMPORARY.search(code) else code, _SHOWN_CHARS)
+
+    def fresh_name(self, kind: str) -> str:
+        stem = f"_{self.function}_{kind}" if self.function else f"_{kind}"
+        return f"{stem}{self.number(stem)}"
+
+    def add(self, node: Node, *, written: bool = False) -> Node:
+        code = node.instruction or node.boolean_condition or "".join(node.transitions[:1])
+        node = dataclasses.replace(
+            node,
+            shown_as=node.shown_as or (self.as_written(code) if TEMPORARY.search(code) else ""),
+            name=node.name or self.fresh_name("node"),
+            block=self._block,
+            on_error=node.on_error or self._on_error,
+            lineno=self.line,
+        )
+        self.go_to(node.key)
+        exits = [Exit(target, written) for target in node.transitions or ["next"]]
+        self.open = [exit for exit in exits if exit.target == "next"]
+        self._drafts.append((node, exits))
+        return node
+
+    def go_to(self, target: str) -> None:
+        for exit in self.detach():
+            exit.target = target
+
+    def detach(self) -> list[Exit]:
+        """Take the open transitions, to join them to something later."""
+        exits, self.open = self.open, []
+        return exits
+
+    def bookmark(self) -> Exit:
+        """Return an exit whose target will be the next node added, for a loop to come back to."""
+        self.open.append(Exit())
+        return self.open[-1]
+
+    def wildcard(self, kind: str) -> str:
+        stem = self.fresh_name(kind)
+        self.go_to(f"{stem}.*")
+        return stem
+
+    def arm(self, name: str, condition: str = "", shown_as: str = "") -> None:
+        """Start a target of a wildcard. Open transitions must have been detached."""
+        if not shown_as and TEMPORARY.search(condition):
+            shown_as = f"{'while' if '_while' in name else 'if'} {self.as_written(condition)}"
+        self.add(Node(name=name, action="transition", boolean_condition=condition, shown_as=shown_as))
+
+    def fork(self, condition: str, shown_as: str = "") -> list[Exit]:
+        """Go on where `condition` is true, and return the way on where it is false."""
+        stem = self.wildcard("if")
+        self.arm(f"{stem}.a", condition, shown_as)
+        true = self.detach()
+        self.arm(f"{stem}.b")
+        false, self.open = self.open, true
+        return false
+
+    @contextmanager
+    def inside(self, block: str = "", on_error: str = "") -> Iterator[None]:
+        outer = self._block, self._on_error
+        self._block += block and f"/{block}"
+        self._on_error = on_error or self._on_error
+        yield
+        self._block, self._on_error = outer
+
+    def nodes(self) -> list[Node]:
+        return [
+            dataclasses.replace(node, transitions=tuple(exit.target for exit in exits))
+            for node, exits in self._drafts
+        ]

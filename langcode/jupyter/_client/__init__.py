@@ -1,0 +1,1 @@
+"""What users hold: sessions, pools, cell streams and checkpoints. The logic is in `session/`."""

@@ -1,0 +1,196 @@
+"""Fresh kernels, kept ready."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections import deque
+from typing import Any, Self
+
+import anyio
+
+from langcode._support.arguments import check_count
+from langcode._support.loops import core
+from langcode.errors import LangcodeError, SessionClosedError, UsageError
+from langcode.jupyter._client.sessions import AsyncJupyter, Jupyter
+
+_REFILL_SECONDS = 0.02
+"""A pause before replacing a kernel that was taken, so that the fork does not slow its first cell."""
+
+
+class _Pooled(AsyncJupyter):
+    _private_cwd = True
+
+
+class KernelPool:
+    """Keeps `size` kernels ready. Each is used once, and by default has a private temporary folder.
+
+    The pool is a context manager, sync or async. Entering it waits until the first kernels are ready.
+
+    Args:
+        size: How many kernels to keep ready.
+        max_active: Past this many kernels in use, `acquire` waits.
+        options: Those of `Jupyter.local`, or, with `url=`, those of `Jupyter.remote`.
+
+    Raises:
+        UsageError: If an option cannot be right.
+    """
+
+    def __init__(self, size: int = 4, max_active: int | None = None, **options: Any) -> None:
+        check_count("size", size, 0)
+        if max_active is not None:
+            check_count("max_active", max_active)
+        if options.get("kernel_id") is not None:
+            raise UsageError("A pool starts a fresh kernel each time, so it cannot take kernel_id.")
+        self._size, self._options = size, options
+        self._slots = asyncio.Semaphore(max_active or 2**62)
+        self._spares: deque[tuple[AsyncJupyter, asyncio.Future[None]]] = deque()
+        self._active: set[AsyncJupyter] = set()
+        self._is_closed = False
+        self._pid = os.getpid()
+        self._describe()  # Bad options fail here.
+        core.call_soon(self._refill)
+
+    def acquire(self) -> Lease:
+        """Return a context manager that takes a fresh session, and closes it when its block ends.
+
+        `with` gives a `Jupyter`, and `async with` an `AsyncJupyter`. Either raises `SessionClosedError` if the
+        pool is closed, and `KernelError` if no kernel can be started.
+        """
+        if os.getpid() != self._pid:
+            raise SessionClosedError("This pool belongs to the process that this one was forked from.")
+        return Lease(self)
+
+    def close(self) -> None:
+        """Close every kernel, also those in use."""
+        if os.getpid() == self._pid:
+            core.run(self._close)
+
+    async def aclose(self) -> None:
+        """`close`, for asyncio and trio."""
+        if os.getpid() == self._pid:
+            await core.finish(self._close)
+
+    def __enter__(self) -> Self:
+        core.run(self._fill)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await core.arun(self._fill)
+        except BaseException:
+            core.start_task(self._close)
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def _describe(self) -> AsyncJupyter:
+        return (_Pooled.remote if "url" in self._options else _Pooled.local)(**self._options)
+
+    def _add_spare(self) -> None:
+        jupyter = self._describe()
+        started = core.spawn(jupyter._start())
+        started.add_done_callback(lambda task: task.exception())  # It is raised to whoever takes this one.
+        self._spares.append((jupyter, started))
+
+    def _refill(self) -> None:
+        with contextlib.suppress(LangcodeError):  # The next `acquire` meets it again, and raises it.
+            while len(self._spares) < self._size and not self._is_closed:
+                self._add_spare()
+
+    async def _fill(self) -> None:
+        try:
+            for _, started in list(self._spares):
+                await asyncio.shield(started)
+        except BaseException:
+            await self._close()
+            raise
+
+    async def _take(self) -> AsyncJupyter:
+        await self._slots.acquire()
+        jupyter = None
+        try:
+            if self._is_closed:
+                raise SessionClosedError("This pool is closed.")
+            if not self._spares:
+                self._add_spare()
+            jupyter, started = self._spares.popleft()
+            self._active.add(jupyter)
+            core.loop.call_later(_REFILL_SECONDS if self._spares else 0, self._refill)
+            await asyncio.shield(started)
+        except BaseException:
+            await self._give_back(jupyter)
+            raise
+        return jupyter
+
+    async def _give_back(self, jupyter: AsyncJupyter | None) -> None:
+        if jupyter is not None:
+            await jupyter.aclose()
+            self._active.discard(jupyter)
+        self._slots.release()
+
+    async def _close(self) -> None:
+        self._is_closed = True
+        everyone = [*self._active, *(jupyter for jupyter, _ in self._spares)]
+        self._spares.clear()
+        self._slots.release()  # Each waiter then fails, and wakes the next.
+        with anyio.CancelScope(shield=True):
+            await asyncio.gather(*(jupyter.aclose() for jupyter in everyone))
+
+
+class Lease:
+    """One use of a pooled kernel, as `KernelPool.acquire` returns it."""
+
+    def __init__(self, pool: KernelPool) -> None:
+        self._pool = pool
+        self._taken: AsyncJupyter | None = None
+        self._has_ended = False
+
+    async def _begin(self) -> AsyncJupyter:
+        if self._taken is not None or self._has_ended:
+            raise UsageError("Call acquire() again for each kernel.")
+        self._taken = jupyter = await self._pool._take()
+        if self._has_ended:
+            await self._end()
+        return jupyter
+
+    async def _end(self) -> None:
+        jupyter, self._taken, self._has_ended = self._taken, None, True
+        if jupyter is not None:
+            await self._pool._give_back(jupyter)
+
+    def _abandon(self) -> None:
+        """The caller was cancelled, perhaps just as its kernel was handed over."""
+        core.start_task(self._end)
+
+    def __enter__(self) -> Jupyter:
+        try:
+            jupyter = core.run(self._begin)
+        except BaseException:
+            self._abandon()
+            raise
+        return Jupyter._sharing(jupyter)
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            core.run(self._end)
+        except BaseException:  # Ctrl-C.
+            self._abandon()
+            raise
+
+    async def __aenter__(self) -> AsyncJupyter:
+        try:
+            jupyter = await core.arun(self._begin)
+        except BaseException:
+            self._abandon()
+            raise
+        return AsyncJupyter._sharing(jupyter)
+
+    async def __aexit__(self, *_: object) -> None:
+        await core.finish(self._end)

@@ -1,0 +1,44 @@
+"""All that a checkpoint keeps of a session."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from langcode.jupyter._backends.interface import Backend, KernelState
+from langcode.jupyter._checkpoints.copied import Copy
+from langcode.jupyter._checkpoints.journaled import MarkHandle
+from langcode.jupyter._report import RestoreReport
+from langcode.jupyter._session.transcript import Transcript
+
+
+@dataclass(eq=False)
+class CheckpointState:
+    """A checkpoint's content. Any session on the same `backend` can restore it.
+
+    Attributes:
+        variables: A fork of the kernel's process, or a copy of its variables.
+        files: Its place in a journal, if it covers files.
+        tool_calls: How often cells had called each function that may write.
+        is_provisional: Whether it is for cells whose writes are undone if the host is killed.
+        irreversible: What cells are known to have done since, that no restore of it takes back.
+        was_refused: For a trial that has ended, whether its cells were refused a call or a connection.
+    """
+
+    backend: Backend
+    variables: KernelState | Copy
+    files: MarkHandle | None
+    transcript: Transcript
+    tool_calls: Counter[str]
+    is_provisional: bool
+    irreversible: RestoreReport = field(default_factory=RestoreReport)
+    was_refused: bool = False
+
+    @property
+    def is_exact(self) -> bool:
+        return not isinstance(self.variables, Copy)
+
+    @property
+    def uncopied(self) -> dict[str, str]:
+        """The variables that it does not hold, with the reasons."""
+        return dict(self.variables.uncopied) if isinstance(self.variables, Copy) else {}

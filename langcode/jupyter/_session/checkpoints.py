@@ -1,0 +1,235 @@
+"""Taking checkpoints and going back to them. Only this file knows whether one is a fork or a copy."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import AsyncIterator
+
+import anyio
+
+from langcode._support.kernel_calls import Call, kernel_side
+from langcode.errors import CheckpointError, KernelError
+from langcode.jupyter._backends.interface import Backend, Kernel, KernelState
+from langcode.jupyter._checkpoints.copied import Copies, Copy, OpenFiles
+from langcode.jupyter._checkpoints.journaled import FilesRestored, MarkHandle, SessionFiles
+from langcode.jupyter._report import RestoreReport
+from langcode.jupyter._session.cell import GRACE_SECONDS
+from langcode.jupyter._session.checkpoint_state import CheckpointState
+from langcode.jupyter._session.kernels import Kernels
+from langcode.jupyter._session.query import evaluate_in
+from langcode.jupyter._session.transcript import Transcript
+from langcode.jupyter._session.uncovered import UncoveredWrites
+
+_RECOVERY_FORK_SECONDS = 5
+"""The next cell waits for this, and a kernel that a background task is blocking never answers."""
+_RESTORE_ATTEMPTS = 3
+"""For a copy, when the kernel dies in the middle."""
+_RUNS_CODE = "__import__('IPython').get_ipython().run_cell('None').raise_error()"
+
+
+class _ForkUnansweredError(CheckpointError):
+    """The kernel did not react when asked to fork, so it would not make a copy either."""
+
+
+class Checkpoints:
+    """Those of one session. Its forks share the store of copies.
+
+    Attributes:
+        open: The states that have not been released.
+    """
+
+    def __init__(
+        self, kernels: Kernels, backend: Backend, files: SessionFiles, parent: Checkpoints | None
+    ) -> None:
+        self._kernels, self._backend, self._files = kernels, backend, files
+        self.copies: Copies = parent.copies if parent else Copies()
+        self.open: set[CheckpointState] = set()
+        self._uncovered = UncoveredWrites(kernels, backend)
+        self._is_around_cells = self._has_run_cells = False
+
+    @contextlib.asynccontextmanager
+    async def around_cells(self) -> AsyncIterator[None]:
+        """In a turn at the files, around code whose doings a restore is to undo or to name."""
+        with contextlib.suppress(CheckpointError):
+            await self.copies.release_values(self._kernels)
+        await self._uncovered.before_cells()
+        self._is_around_cells = self._has_run_cells = True
+        try:
+            async with self._files.cells():
+                yield
+        finally:
+            self._is_around_cells = False
+
+    @contextlib.asynccontextmanager
+    async def changing_kernel(self, *, cells_follow: bool = False) -> AsyncIterator[None]:
+        """Around the move to another kernel. With `cells_follow`, code that was about to run will run there."""
+        await self._files.end_cells()
+        await self._uncovered.collect()
+        yield
+        if cells_follow and self._is_around_cells:
+            await self._uncovered.before_cells()
+            await self._files.begin_cells()
+
+    async def take(
+        self,
+        transcript: Transcript,
+        *,
+        exact: bool = False,
+        force: bool = False,
+        files: bool | None = None,
+        provisional: bool = False,
+        all_files: bool = False,
+        for_recovery: bool = False,
+    ) -> CheckpointState:
+        """Raises `CheckpointError`.
+
+        Args:
+            transcript: The session's, as it is now.
+            exact: As for `Jupyter.checkpoint`.
+            force: As for `Jupyter.checkpoint`.
+            files: Default: whether they are tracked.
+            provisional: Until it is released, a kill of the host puts the files back to it.
+            all_files: Fail if some files cannot be kept, as an exact checkpoint does.
+            for_recovery: It is only for after a crash.
+        """
+        await self._kernels.ready()
+        mark = None
+        async with contextlib.AsyncExitStack() as stack:
+            if covers_files := self._files.is_tracked if files is None else files:
+                await stack.enter_async_context(self._files.turn())
+            # This flushes open files. So the mark comes second, or an undo would take those bytes away.
+            async with self._files.flushing():
+                variables = await self._take_variables(exact, force, covers_files, for_recovery)
+            try:
+                if covers_files:
+                    mark = await self._files.mark(provisional=provisional, strict=exact or all_files)
+            except BaseException:
+                await variables.close()
+                raise
+            calls = Counter(self._kernels.functions.writes_made)
+            self.open.add(
+                state := CheckpointState(self._backend, variables, mark, transcript, calls, provisional)
+            )
+        if mark is None and not for_recovery:
+            self._uncovered.add(state)
+        return state
+
+    async def _take_variables(
+        self, exact: bool, force: bool, files: bool, for_recovery: bool
+    ) -> KernelState | Copy:
+        kernel, seconds = await self._kernels.ready(), _RECOVERY_FORK_SECONDS if for_recovery else None
+        try:
+            async with self._kernels.changing_processes(_ForkUnansweredError, "The checkpoint", seconds):
+                fork = await kernel.checkpoint(force=force)
+        except CheckpointError as refusal:
+            if exact or not kernel.is_python or isinstance(refusal, _ForkUnansweredError):
+                raise
+            return await self.copies.take(self._kernels, hold=not for_recovery, files=files)
+        return fork
+
+    async def release(self, state: CheckpointState) -> None:
+        """This needs no turn."""
+        if state in self.open:
+            mark, state.files = state.files, None
+            self._uncovered.remove(state)
+            if mark is not None:
+                await self._files.drop(mark)
+            await state.variables.close()
+            self.open.discard(state)
+
+    async def release_all(self) -> None:
+        await asyncio.gather(*map(self.release, list(self.open)))
+
+    async def leave_attached_kernel(self) -> None:
+        """It lives on, and would keep what it holds for copies, such as open connections."""
+        for state in list(self.open):
+            if isinstance(state.variables, Copy):
+                await state.variables.close()
+        with anyio.move_on_after(GRACE_SECONDS), contextlib.suppress(CheckpointError, KernelError):
+            await self.copies.release_values(self._kernels)
+
+    async def restore(
+        self, state: CheckpointState, *, files: bool = True, is_suspect: bool = False
+    ) -> RestoreReport:
+        """Go back. With `is_suspect`, the state may itself be what broke the last kernel, and is tried out first."""
+        if state.backend is not self._backend:
+            raise CheckpointError(
+                "This checkpoint is of another session, and not of one related to it by fork()."
+            )
+        mark = state.files if files else None
+        await self._uncovered.collect()
+        async with self._files.turn() if files else contextlib.nullcontext():
+            if isinstance(state.variables, Copy):
+                with anyio.CancelScope(shield=True):  # Half a restore would be neither state.
+                    report = await self._restore_copy(state.variables, mark)
+            else:
+                report = await self._restore_fork(state.variables, mark, state.is_provisional, is_suspect)
+        calls = self._kernels.functions.writes_made - state.tool_calls
+        told = tuple(f"The cells called {name}(), which may write, and cannot be undone." for name in calls)
+        if self._has_run_cells and state not in self.open and not (mark and self._files.has_journal_of(mark)):
+            told += ("This checkpoint is another session's, and does not cover what this one's cells wrote.",)
+        return report | state.irreversible | RestoreReport(remaining=told)
+
+    async def _restore_fork(
+        self, fork: KernelState, mark: MarkHandle | None, is_provisional: bool, is_suspect: bool
+    ) -> RestoreReport:
+        try:
+            await self._kernels.replace((lambda: _start_checked(fork)) if is_suspect else fork.start_kernel)
+        except (CheckpointError, KernelError) as error:
+            if mark is None or not is_provisional or self._kernels.is_closed:
+                raise
+            # What a trial did to files must go, even without the variables.
+            with anyio.CancelScope(shield=True):
+                report = (await self._files.restore(mark, OpenFiles())).report
+            outcome = f"Files have gone back. {report}" if report.complete else str(report)
+            raise CheckpointError(f"{error} {outcome}".strip()) from error
+        if mark is None:
+            return RestoreReport()
+        with anyio.CancelScope(shield=True):
+            done = await self._files.restore(mark, None)
+            if done.remade:
+                with contextlib.suppress(KernelError):  # A kernel that has died has nothing open.
+                    await self._kernels.call(Call(kernel_side.files.reopening.reopen, [*done.remade]))
+        return done.report
+
+    async def _restore_copy(self, copy: Copy, mark: MarkHandle | None) -> RestoreReport:
+        kept = RestoreReport()
+        for attempts_left in reversed(range(_RESTORE_ATTEMPTS)):
+            await self._kernels.ready()
+            losses = self._kernels.losses
+            try:
+                await self._kernels.functions.before_cell(self._kernels)
+                async with self._files.flushing() if mark else contextlib.nullcontext():
+                    open_files = await copy.let_go(self._kernels)
+                done = (
+                    FilesRestored(RestoreReport())
+                    if mark is None
+                    else await self._files.restore(mark, open_files)
+                )
+                kept |= RestoreReport(kept=done.report.kept)
+                async with self._files.cells() if mark and open_files.databases else contextlib.nullcontext():
+                    report = await copy.restore(self._kernels, done.shared)
+                await self._kernels.ready()
+                if self._kernels.losses == losses:
+                    return kept | done.report | report
+            except CheckpointError:
+                await self._kernels.ready()
+                if self._kernels.losses == losses or not attempts_left:
+                    raise
+        raise CheckpointError(
+            f"The kernel died while the variables were put back, {_RESTORE_ATTEMPTS} times."
+        )
+
+
+async def _start_checked(state: KernelState) -> Kernel:
+    kernel = await state.start_kernel()
+    try:
+        await evaluate_in(kernel, _RUNS_CODE, seconds=GRACE_SECONDS)
+    except BaseException as error:
+        await kernel.close()
+        if isinstance(error, KernelError):
+            raise CheckpointError("The saved state does not run code either.") from error
+        raise
+    return kernel

@@ -1,0 +1,212 @@
+"""The kernel that a session has at present: starting it, replacing it, and running one request on it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import anyio
+
+from langcode._support.arguments import describe
+from langcode._support.kernel_calls import Call, Route
+from langcode._support.log import log
+from langcode.errors import KernelError, SessionClosedError
+from langcode.jupyter._backends.interface import Backend, Kernel
+from langcode.jupyter._checkpoints.journaled import FileTracking
+from langcode.jupyter._limits import Limits
+from langcode.jupyter._session.cell import Cell, run_to_end
+from langcode.jupyter._session.notes import Notes
+from langcode.jupyter._session.query import QUERY_SECONDS, call_in, query_cell, read_answer
+from langcode.jupyter._workspace.state import ExposedFunctions
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A session's options. Durations are in seconds."""
+
+    timeout: float | None
+    startup_seconds: float
+    limits: Limits
+    recover: bool = False
+    tracking: FileTracking | None = None
+    attempts_cover_files: bool = True
+
+
+class Kernels:
+    """One kernel after another, for one session.
+
+    Attributes:
+        current: The kernel, if there is one. `ready` gives one that is alive.
+        functions: Those that cells can call, which each kernel is told of.
+        notes: For the session's next result.
+        losses: How many kernels have died or been given up.
+        is_busy: Whether a request is running.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        settings: Settings,
+        on_loss: Callable[[str, bool], Awaitable[None]],
+        *,
+        is_fork: bool,
+    ) -> None:
+        """`on_loss` gets the cause of a kernel's loss and whether it was idle, and may start another."""
+        self.session_id = uuid.uuid4().hex
+        self.current: Kernel | None = None
+        self.functions = ExposedFunctions()
+        self.notes = Notes()
+        self.losses = 0
+        self.is_busy = self.is_closed = False
+        self._backend, self._settings, self._on_loss, self._is_fork = backend, settings, on_loss, is_fork
+        self._pid = os.getpid()
+        self._cell_id: str | None = None
+        """Of the last cell that was sent to a kernel."""
+        self._changing = asyncio.Lock()
+        self._change: anyio.CancelScope | None = None
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork of the one that opened the session."""
+        return os.getpid() != self._pid
+
+    def check_open(self) -> None:
+        if self.is_inherited:
+            raise SessionClosedError(
+                "This session belongs to the process that this one was forked from. Open a new one."
+            )
+        if self.is_closed:
+            raise SessionClosedError("This session is closed. Open a new one with Jupyter.local().")
+
+    # Starting and ending
+
+    async def ready(self) -> Kernel:
+        """The kernel, after replacing one that has died."""
+        self.check_open()
+        if self.current is not None and self.current.loss is not None:
+            await self._give_up(f"{self.current.loss.cause} before this cell", was_idle=True)
+        return self.current or await self.replace(
+            self._backend.start_own if self._is_fork else self._backend.start
+        )
+
+    async def _give_up(self, cause: str, *, was_idle: bool = False) -> None:
+        """Leave a dead or stuck kernel."""
+        kernel, self.current, self.losses = self.current, None, self.losses + 1
+        log.warning("Session %s lost its kernel, at cell %s. %s.", self.session_id, self._cell_id, cause)
+        with anyio.CancelScope(shield=True):
+            if kernel is not None:
+                await kernel.close()
+            await self._on_loss(cause, was_idle)
+
+    @contextlib.asynccontextmanager
+    async def changing_processes(
+        self, error: type[Exception], what: str, seconds: float | None = None
+    ) -> AsyncIterator[None]:
+        """Bounded in time, and cut short by `closing`, which then waits for it."""
+        limit = seconds or self._settings.startup_seconds
+        async with self._changing:
+            self.check_open()
+            with anyio.move_on_after(limit) as self._change:
+                yield
+        self.check_open()
+        if self._change.cancelled_caught:
+            named = describe(limit) if seconds else f"startup_timeout ({describe(limit)})"
+            raise error(f"{what} took longer than {named}.")
+
+    async def replace(self, start: Callable[[], Awaitable[Kernel]]) -> Kernel:
+        """If `start` fails, the kernel that there was stays."""
+        async with self.changing_processes(KernelError, "Starting the kernel"):
+            kernel = await start()
+            try:
+                if kernel.setup is not None:
+                    await call_in(kernel, kernel.setup, seconds=None)
+            except BaseException:
+                await kernel.close()
+                raise
+            old, self.current = self.current, kernel
+            if old is not None:
+                await old.close()
+        log.info("Session %s started a kernel.", self.session_id)
+        return kernel
+
+    async def restart(self) -> None:
+        kernel, self.current = self.current, None
+        if kernel is not None and not self._is_fork:
+            await self.replace(lambda: self._backend.restart(kernel))
+            return
+        if kernel is not None:
+            await kernel.close(gently=True)
+        await self.ready()
+
+    @contextlib.asynccontextmanager
+    async def closing(self) -> AsyncIterator[None]:
+        """No process is being started during the block. Set `is_closed` first."""
+        if self._change is not None:
+            self._change.cancel()
+        async with self._changing:
+            yield
+
+    # Requests
+
+    async def call(self, call: Call[T], route: Route | None = None, *, seconds: float = QUERY_SECONDS) -> T:
+        """Call a kernel-side function."""
+
+        async def evaluate(source: str) -> Any:
+            cell = query_cell(source, seconds=seconds)
+            cell.buffers = route.buffers if route else []
+            return await self.query(cell)
+
+        return await call.run(evaluate, route)
+
+    async def query(self, cell: Cell) -> Any:
+        """The value of a query, as JSON data. If the caller is cancelled, it is interrupted."""
+        if not (await self.ready()).is_python:
+            raise KernelError("This needs a Python kernel.")
+        try:
+            await run_to_end(cell, self.execute(cell))
+        finally:
+            if cell.is_stuck or cell.loss:
+                await self.settle(cell)
+        self.check_open()
+        return read_answer(cell, state_lost=self.notes.state_lost)
+
+    async def execute(self, cell: Cell) -> None:
+        for _ in range(2):
+            await self.ready()
+            if not cell.is_query:
+                await self.functions.before_cell(self)
+                self._cell_id = cell.id
+            kernel = await self.ready()
+            self.is_busy = True
+            try:
+                await cell.run(kernel, self.functions.answerer(self))
+            finally:
+                self.is_busy = False
+            if cell.loss is None or cell.was_heard or not kernel.loses_nothing or self.is_closed:
+                break  # Otherwise the kernel was dead already, and the cell has not run.
+
+    async def settle(self, cell: Cell) -> bool:
+        """Deal with a cell that did not end by itself. Says whether its kernel had to be given up."""
+        trouble, kernel = cell.trouble, self.current
+        if trouble is None:
+            return False
+        if self.is_closed or kernel is None:
+            cell.stopping, cell.loss, self.notes.state_lost = "stopped", None, True
+            self.notes.add("The cell was stopped because its session was closed.")
+            return True
+        if kernel.loss is not None or (cell.is_stuck and kernel.is_ours):
+            await self._give_up(f"{trouble}, so its kernel was killed" if cell.is_stuck else trouble)
+            return True
+        if cell.is_stuck:
+            trouble += (
+                ". It may still run: this session did not start the kernel, and restarts it only if asked"
+            )
+        self.notes.add(f"{trouble}." if cell.is_stuck or cell.loss else f"{trouble}. Variables are kept.")
+        return False

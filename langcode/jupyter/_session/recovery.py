@@ -1,0 +1,130 @@
+"""What a session does when it loses its kernel, and the checkpoint that it keeps for that."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Iterator
+
+from langcode._support.log import log
+from langcode._support.loops import core
+from langcode.errors import CheckpointError, KernelError, LangcodeError
+from langcode.jupyter._session.checkpoint_state import CheckpointState
+from langcode.jupyter._session.checkpoints import Checkpoints
+from langcode.jupyter._session.kernels import Kernels
+from langcode.jupyter._session.transcript import Transcript
+
+
+class RecoveryState(enum.Enum):
+    """What losing the kernel now would cost."""
+
+    EMPTY = enum.auto()
+    """Nothing: the kernel has no variables."""
+    UNPROTECTED = enum.auto()
+    """All the variables: there is no checkpoint."""
+    PROTECTED = enum.auto()
+    """Only the running cell: the checkpoint is of the state before it."""
+    BEHIND = enum.auto()
+    """The changes since the checkpoint, which is older than the variables."""
+    DEFERRED = enum.auto()
+    """Nothing: whoever has the turn will restore a checkpoint or close the session anyway."""
+
+
+class Recovery:
+    """Without `is_enabled` it takes no checkpoints, and only tells of losses."""
+
+    def __init__(self, kernels: Kernels, checkpoints: Checkpoints, *, is_enabled: bool) -> None:
+        self._kernels, self._checkpoints, self._is_enabled = kernels, checkpoints, is_enabled
+        self.state = RecoveryState.EMPTY
+        self.has_deferred_loss = False
+        """Whether a kernel was lost while that was `DEFERRED`, and the variables have not been replaced since."""
+        self._point: CheckpointState | None = None
+        self._is_due = is_enabled
+        """Whether a checkpoint has yet to be tried for the present variables."""
+        self._refusal: str | None = None
+        """Why the last try failed."""
+
+    def on_change(self) -> None:
+        """The variables may have changed."""
+        if self.state is not RecoveryState.DEFERRED:
+            self.state = RecoveryState.UNPROTECTED if self._point is None else RecoveryState.BEHIND
+            self._is_due = self._is_enabled
+
+    def start_over(self, *, is_empty: bool) -> None:
+        """The variables have been replaced on purpose, so a loss must not bring the old ones back."""
+        self._set_point(None)
+        self._is_due, self.has_deferred_loss = self._is_enabled, False
+        if self.state is not RecoveryState.DEFERRED:
+            self.state = RecoveryState.EMPTY if is_empty else RecoveryState.UNPROTECTED
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """During the block, a lost kernel is only replaced."""
+        before, self.state = self.state, RecoveryState.DEFERRED
+        try:
+            yield
+        finally:
+            self.state = before
+
+    async def protect(self, transcript: Transcript) -> None:
+        """Take a checkpoint if one is due. After a failure the last good one is kept, as it is better than none."""
+        if not self._is_due or self.state is RecoveryState.DEFERRED:
+            return
+        try:
+            point = await self._checkpoints.take(transcript, for_recovery=True)
+        except (CheckpointError, KernelError) as error:
+            self._kernels.check_open()
+            if self._refusal is None:
+                self._kernels.notes.add(f"A crash cannot be undone for now. {error}")
+            self._refusal = str(error)
+        else:
+            self._set_point(point)
+            self.state, self._refusal = RecoveryState.PROTECTED, None
+        self._is_due = False
+
+    def _set_point(self, point: CheckpointState | None) -> None:
+        if self._point is not None:
+            core.spawn(self._checkpoints.release(self._point))
+        self._point = point
+
+    async def after_loss(self, cause: str, *, in_cell: bool) -> CheckpointState | None:
+        """Get back what can be got back, and leave a note. Returns the state that the session is in again, if any.
+
+        Files go back only for a loss `in_cell`, since those of cells that ended well are never undone.
+        """
+        notes, point, refusal = self._kernels.notes, self._point, self._refusal
+        if self.state is RecoveryState.DEFERRED:
+            notes.add(f"{cause}.")
+            self.has_deferred_loss = True
+            return None
+        if point is not None and not self._kernels.is_closed:
+            try:
+                await self._go_back(
+                    point, cause, with_files=in_cell and self.state is RecoveryState.PROTECTED
+                )
+                return point
+            except LangcodeError as error:
+                refusal = str(error)
+        if self.state is not RecoveryState.EMPTY:
+            why = f" They could not be recovered. {refusal}" if refusal else ""
+            notes.add(f"{cause}. The kernel's state is lost: all variables and imports are gone.{why}")
+            notes.state_lost = True
+        self.start_over(is_empty=True)
+        return None
+
+    async def _go_back(self, point: CheckpointState, cause: str, *, with_files: bool) -> None:
+        notes, is_behind = self._kernels.notes, self.state is RecoveryState.BEHIND
+        with self.deferred():
+            report = await self._checkpoints.restore(point, files=with_files, is_suspect=True)
+        log.info("Session %s recovered its variables.", self._kernels.session_id)
+        notes.state_lost, self.has_deferred_loss = notes.state_lost or is_behind, False
+        when = "the latest changes to them" if is_behind else "this cell"
+        if point.files is None or not with_files:
+            notes.add(f"{cause}. Variables are as they were before {when}; files are not rolled back.")
+        elif report.complete:
+            notes.add(f"{cause}. Variables and files are as they were before {when}.")
+        else:
+            notes.add(f"{cause}. The session went back to before {when}, but not in full.")
+        notes.add_report(report)
+        # What could not be undone must not be named again at the next crash.
+        self._is_due = is_behind or not report.complete

@@ -1,0 +1,288 @@
+"""A session: one kernel after another, and the state that carries over between them. It lives on the core loop.
+
+Apart from `close`, its async methods are called one at a time, by whoever has the turn (see `queue.py`).
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any, TypeVar
+
+import anyio
+
+from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.log import log
+from langcode._support.loops import core
+from langcode._support.tracing import trace_cell
+from langcode.errors import CheckpointError, KernelError
+from langcode.jupyter._backends.interface import Backend
+from langcode.jupyter._checkpoints import copied
+from langcode.jupyter._checkpoints.journaled import SessionFiles
+from langcode.jupyter._output.events import ExecutionResult
+from langcode.jupyter._report import RestoreReport
+from langcode.jupyter._session.cell import GRACE_SECONDS, Cell, run_to_end
+from langcode.jupyter._session.checkpoint_state import CheckpointState
+from langcode.jupyter._session.checkpoints import Checkpoints
+from langcode.jupyter._session.kernels import Kernels, Settings
+from langcode.jupyter._session.query import call_in, query_cell
+from langcode.jupyter._session.recovery import Recovery, RecoveryState
+from langcode.jupyter._session.transcript import Spool, Transcript
+from langcode.jupyter._session.trial import TrialGuard
+
+T = TypeVar("T")
+
+_UNDO_SECONDS = 30
+_ABOUT_SUDO = (
+    "sudo does not work in a kernel whose writes are watched for an undo. Restart the kernel, "
+    "and run it before any preview, attempt or checkpoint that covers files."
+)
+
+
+class Session:
+    """A fork has a `parent`, with which it shares its backend and its stores.
+
+    Attributes:
+        version: Goes up with everything that may change the variables.
+        side_cells: Those of `evaluate`, `preview` and `map`. They are in no queue, and `stop_execution` stops them.
+    """
+
+    def __init__(self, backend: Backend, settings: Settings, parent: Session | None = None) -> None:
+        self.backend, self.settings = backend, settings
+        self.kernels = kernels = Kernels(backend, settings, self._on_loss, is_fork=parent is not None)
+        self.files: SessionFiles = SessionFiles(
+            kernels, backend, settings.tracking, parent.files if parent else None, kernels.notes.add_lasting
+        )
+        self.checkpoints: Checkpoints = Checkpoints(
+            kernels, backend, self.files, parent.checkpoints if parent else None
+        )
+        self.recovery = Recovery(kernels, self.checkpoints, is_enabled=settings.recover)
+        self.guard = TrialGuard(kernels, self.files)
+        self.transcript: Transcript = Transcript(parent.transcript.spool if parent else Spool())
+        self.version = 0
+        self.side_cells: set[Cell] = set()
+        self._unfinished: set[asyncio.Future[None]] = set()
+        self._closing: asyncio.Future[None] | None = None
+        backend.sessions += 1
+
+    async def start(self) -> None:
+        await self.files.recover_killed_sessions()
+        if not (await self.kernels.ready()).is_ours:  # It has someone's variables.
+            self.recovery.on_change()
+
+    # Running
+
+    async def run(self, cell: Cell) -> None:
+        """Put the result in the cell's mailbox, then get ready for the next one."""
+        cell.mailbox.finish(result := await self._run(cell))
+        self._add_to_transcript(cell, result)
+        if not self.kernels.is_closed:
+            with contextlib.suppress(KernelError):  # The next cell tries again, and raises.
+                await self._get_ready()
+
+    async def run_now(self, cell: Cell) -> ExecutionResult:
+        """Run a cell for a caller that has the turn. If that caller is cancelled, the cell is stopped."""
+        with self._stoppable(cell):
+            result = await run_to_end(cell, self._run(cell))
+        self._add_to_transcript(cell, result)
+        return result
+
+    def _add_to_transcript(self, cell: Cell, result: ExecutionResult) -> None:
+        if not self.kernels.is_closed and cell.was_heard and not cell.lost_its_kernel:
+            self.transcript = self.transcript.with_cell(cell.code, result.events)
+
+    async def _get_ready(self) -> None:
+        await self.kernels.ready()
+        await self.recovery.protect(self.transcript)
+
+    async def _run(self, cell: Cell) -> ExecutionResult:
+        with trace_cell(self.kernels.session_id, cell.id) as span:
+            await self._get_ready()
+            async with self._for_cell(cell):
+                await self.kernels.execute(cell)
+                if self.recovery.state is RecoveryState.EMPTY:  # Even a first cell's loss is one to tell of.
+                    self.recovery.on_change()
+                cell.lost_its_kernel = await self.kernels.settle(cell)
+            if not cell.lost_its_kernel:
+                self._on_change()
+            if "sudo" in cell.code and self.files.is_watched and cell.fold.has_shown("no new privileges"):
+                self.kernels.notes.add(_ABOUT_SUDO)
+            result = self.kernels.notes.conclude(cell)
+            span.cell_ended(cell.code, result)
+        log.debug("Session %s ended cell %s with status %s.", self.kernels.session_id, cell.id, result.status)
+        return result
+
+    @contextlib.asynccontextmanager
+    async def _for_cell(self, cell: Cell) -> AsyncIterator[None]:
+        if self.guard.state is not None and self.guard.state not in self.checkpoints.open:
+            await self.guard.lower()
+        async with self.files.turn(cell.waiting()), self.checkpoints.around_cells():
+            yield
+
+    @contextlib.contextmanager
+    def _stoppable(self, cell: Cell) -> Iterator[None]:
+        self.side_cells.add(cell)
+        try:
+            yield
+        finally:
+            self.side_cells.discard(cell)
+
+    async def evaluate(self, source: str, seconds: float | None) -> Any:
+        """The value of a caller's expression, which may do whatever a cell may."""
+        with self._stoppable(cell := query_cell(source, seconds=seconds)):
+            async with self._for_cell(cell):
+                return await self.change(lambda: self.kernels.query(cell))
+
+    async def change(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Do something other than a cell that may change the variables."""
+        try:
+            return await work()
+        finally:
+            if not self.kernels.notes.state_lost or self.recovery.state is not RecoveryState.EMPTY:
+                self._on_change()
+
+    def _on_change(self) -> None:
+        self.version += 1
+        self.recovery.on_change()
+
+    async def _on_loss(self, cause: str, was_idle: bool) -> None:
+        in_cell, before = self.files.are_cells_running and not was_idle, self.recovery.state
+        async with self.checkpoints.changing_kernel(cells_follow=was_idle):
+            if (point := await self.recovery.after_loss(cause, in_cell=in_cell)) is not None:
+                self.transcript = point.transcript
+                return
+        self.version += 1
+        if before not in (RecoveryState.EMPTY, RecoveryState.DEFERRED):
+            self.transcript = self.transcript.with_note("The kernel's state was lost here.")
+
+    # Replacing the variables
+
+    async def restart(self) -> None:
+        async with self.checkpoints.changing_kernel():
+            self._start_over(self.transcript.with_note("The kernel was restarted here."), is_empty=True)
+            await self.kernels.restart()
+
+    async def restore(self, state: CheckpointState) -> RestoreReport:
+        await self.guard.lower()
+        try:
+            with self.recovery.deferred():
+                report = await self.checkpoints.restore(state)
+        except (CheckpointError, KernelError):
+            if self.recovery.has_deferred_loss:
+                await self._on_loss("The kernel was lost, and the checkpoint could not be restored", False)
+            raise
+        self._start_over(state.transcript)
+        log.info("Session %s restored a checkpoint.", self.kernels.session_id)
+        with contextlib.suppress(KernelError):
+            await self.recovery.protect(self.transcript)
+        return report
+
+    async def save(self, path: str | os.PathLike[str]) -> dict[str, str]:
+        async with self.files.for_host():
+            return await copied.save(self.kernels, path)
+
+    async def load(self, path: str | os.PathLike[str]) -> dict[str, str]:
+        await self.kernels.functions.before_cell(self.kernels)
+        async with self.files.turn():
+            missing = await copied.load(self.kernels, path)
+        self._start_over(self.transcript.with_note("A saved state was loaded here."))
+        return missing
+
+    def _start_over(self, transcript: Transcript, *, is_empty: bool = False) -> None:
+        self.version += 1
+        self.transcript = transcript
+        self.recovery.start_over(is_empty=is_empty)
+        self.kernels.notes.forget_losses()
+
+    async def to_notebook(self) -> dict[str, Any]:
+        return self.transcript.to_notebook(dict(self.backend.kernelspec))
+
+    # Trials and forks
+
+    async def begin_trial(self, code: str, *, files: bool, force: bool) -> CheckpointState:
+        """A checkpoint for cells that are sure to be undone. Until it is restored or released, they are guarded."""
+        forced = await self.guard.check(code, force=force)
+        state = await self.checkpoints.take(self.transcript, files=files, provisional=True, all_files=True)
+        state.irreversible |= forced
+        try:
+            if not force:
+                await self.guard.raise_for(state)
+        except BaseException:
+            core.spawn(self.checkpoints.release(state))
+            raise
+        return state
+
+    async def branch(self, state: CheckpointState, seed: int | None, *, recover: bool) -> Session:
+        """A new session that starts from a checkpoint. This needs no turn of the present one."""
+        self.kernels.check_open()
+        branch = Session(self.backend, dataclasses.replace(self.settings, recover=recover), self)
+        branch.kernels.functions = self.kernels.functions.copy()
+        try:
+            report = await branch.checkpoints.restore(state)
+            branch._start_over(state.transcript)
+            branch.kernels.notes.add_report(RestoreReport(report.missing))
+            if seed is not None:
+                await branch.kernels.call(Call(kernel_side.shell.seeding.reseed, seed))
+        except BaseException:
+            await branch.close()
+            raise
+        return branch
+
+    async def fork(self, *, exact: bool, force: bool, seed: int | None) -> Session:
+        state = await self.checkpoints.take(self.transcript, exact=exact, force=force)
+        try:
+            return await self.branch(state, seed, recover=self.settings.recover)
+        finally:
+            core.spawn(self.checkpoints.release(state))
+
+    # The end
+
+    @contextlib.contextmanager
+    def finishing_before_close(self, cell: Cell) -> Iterator[None]:
+        """For work that has to undo `cell`. `close` stops the cell, and gives the block a moment to end."""
+        self._unfinished.add(ended := core.loop.create_future())
+        try:
+            with self._stoppable(cell):
+                yield
+        finally:
+            self._unfinished.discard(ended)
+            ended.set_result(None)
+
+    async def close(self) -> None:
+        if self._closing is None:
+            for cell in list(self.side_cells):
+                cell.stop()
+            if self._unfinished:
+                with anyio.CancelScope(shield=True):
+                    await asyncio.wait(self._unfinished, timeout=_UNDO_SECONDS)
+            kernel = self.kernels.current
+            if kernel is not None and not kernel.is_ours and kernel.loss is None and not self.kernels.is_busy:
+                with anyio.CancelScope(shield=True):
+                    await self.checkpoints.leave_attached_kernel()
+        if self._closing is None:
+            self.kernels.is_closed, self._closing = True, core.spawn(self._close())
+        with anyio.CancelScope(shield=True):
+            await asyncio.shield(self._closing)
+
+    async def _close(self) -> None:
+        async with self.kernels.closing():
+            kernel, is_idle = self.kernels.current, not self.kernels.is_busy
+            is_in_kernel = self.files.needs_kernel
+            if is_in_kernel and (removal := await self.files.close()) and kernel is not None and is_idle:
+                with contextlib.suppress(KernelError):
+                    await call_in(kernel, removal, seconds=GRACE_SECONDS)
+            if kernel is not None:
+                await kernel.close(gently=is_idle)
+            if not is_in_kernel:  # With the kernel gone, nothing writes while what is provisional is undone.
+                await self.files.close()
+            await self.checkpoints.release_all()
+            await self.kernels.functions.close()
+            log.info("Session %s closed.", self.kernels.session_id)
+            self.backend.sessions -= 1
+            if not self.backend.sessions:
+                self.transcript.spool.close()
+                await self.checkpoints.copies.close()
+                await self.backend.close()

@@ -1,0 +1,71 @@
+"""What is refused while cells run that are sure to be undone, as in a preview or a dry run."""
+
+from __future__ import annotations
+
+import contextlib
+
+from langcode._support.kernel_calls import Call, kernel_side
+from langcode.errors import CheckpointError, Hazard, KernelError
+from langcode.jupyter._backends.interface import Kernel
+from langcode.jupyter._checkpoints.journaled import SessionFiles
+from langcode.jupyter._report import RestoreReport
+from langcode.jupyter._session.checkpoint_state import CheckpointState
+from langcode.jupyter._session.kernels import Kernels
+
+
+class TrialGuard:
+    """Refuses calls of tools that may write, and connections to servers, from `raise_for` until `lower`.
+
+    Attributes:
+        state: The checkpoint of the trial that is under way, if one is.
+    """
+
+    def __init__(self, kernels: Kernels, files: SessionFiles) -> None:
+        self._kernels, self._files = kernels, files
+        self.state: CheckpointState | None = None
+        self._refusing_kernel: Kernel | None = None
+        """Where the supervisor cannot refuse connections, Python's own are refused in the kernel."""
+
+    async def check(self, code: str, *, force: bool) -> RestoreReport:
+        """Refuse code that names a connection to a server. With `force`, return what a restore must then say."""
+        if not (await self._kernels.ready()).is_python:
+            return RestoreReport()
+        try:
+            found = await self._kernels.call(Call(kernel_side.databases.servers.named, code))
+        except KernelError as error:
+            self._kernels.check_open()
+            raise CheckpointError(f"The code has not run, since it could not be checked. {error}") from error
+        names = ", ".join(f"`{name}`" for name in found)
+        if found and not force:
+            raise CheckpointError(
+                f"The code has not run. It can reach a connection to a server ({names}), and what it sends there "
+                "cannot be taken back. To run it anyway, force it: force=True, or --force on the command line.",
+                hazards=[Hazard("connection", f"`{name}` holds a connection to a server") for name in found],
+            )
+        return RestoreReport(
+            remaining=(f"What the cells sent through {names} cannot be taken back.",) if found else ()
+        )
+
+    async def raise_for(self, state: CheckpointState) -> None:
+        functions = self._kernels.functions
+        self.state, functions.refuses_writes, functions.has_refused = state, True, False
+        if state.files is not None and self._files.is_watched:
+            await self._files.refuse_connections(True)
+        else:
+            self._refusing_kernel = await self._kernels.ready()
+            await self._kernels.call(Call(kernel_side.files.hearing.refuse_connections, True))
+
+    async def lower(self) -> None:
+        """In the session's turn."""
+        if (state := self.state) is None:
+            return
+        functions, kernel = self._kernels.functions, self._refusing_kernel
+        self.state, self._refusing_kernel, functions.refuses_writes = None, None, False
+        state.was_refused = functions.has_refused
+        with contextlib.suppress(CheckpointError, KernelError):
+            if kernel is None:
+                state.was_refused |= await self._files.refuse_connections(False)
+            elif kernel is self._kernels.current and kernel.loss is None:
+                state.was_refused |= bool(
+                    await self._kernels.call(Call(kernel_side.files.hearing.refuse_connections, False))
+                )

@@ -1,0 +1,143 @@
+"""Files in a kernel's working folder. The kernel does all that touches them, with its own rights.
+
+So whatever links a cell has made, the host opens only the paths that its own caller names.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Callable, Collection
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import IO, Any
+
+from langcode._kernel.transfer.wire import CHUNK_BYTES, Refusal, explain
+from langcode._support.files import replacing
+from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.loops import call_user
+from langcode.errors import UsageError, UsageTypeError
+from langcode.jupyter._workspace.records import FileInfo
+from langcode.jupyter._workspace.transfer import KernelAccess, failing_to, transferring
+
+StrPath = str | os.PathLike[str]
+Content = bytes | bytearray | memoryview | str | os.PathLike[str] | IO[bytes]
+
+_LAST_TIMESTAMP = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
+
+
+def _text_of(path: StrPath) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageTypeError(f"A path is a string or a Path, not {type(path).__name__}.")
+    text = path.as_posix() if isinstance(path, Path) else os.fsdecode(path)
+    if not text or "\0" in text:
+        raise UsageError(f"{text!r} is not a path.")
+    return text
+
+
+def _opened(data: Content) -> contextlib.AbstractContextManager[IO[bytes]]:
+    if isinstance(data, os.PathLike):
+        return open(data, "rb")
+    if isinstance(data, str):
+        try:
+            return io.BytesIO(data.encode())
+        except UnicodeEncodeError as error:
+            raise UsageError(f"The text cannot be written as UTF-8: {error}.") from None
+    if isinstance(data, bytes | bytearray | memoryview):
+        return io.BytesIO(data)
+    if hasattr(data, "read") and not isinstance(data, io.TextIOBase):
+        return contextlib.nullcontext(data)
+    raise UsageTypeError(
+        f"A file's content is bytes, text, a Path or a file opened in binary mode, not {type(data).__name__}."
+    )
+
+
+def _next_chunk(source: IO[bytes]) -> bytes:
+    try:
+        return bytes(memoryview(source.read(CHUNK_BYTES)))
+    except (ValueError, TypeError) as error:  # It is closed, or gives text.
+        raise Refusal(f"its source gives no bytes ({explain(error)})") from error
+
+
+async def write(session: KernelAccess, path: StrPath, data: Content) -> None:
+    path = _text_of(path)
+    if path.endswith("/"):
+        raise UsageError(f"{path!r} names a folder. Add the file's name.")
+    folder, root = kernel_side.transfer.folder, (await session.ready()).folder
+    with failing_to(f"write {path!r}"), await call_user(_opened, data) as source:
+        async with transferring(session, lambda name: Call(folder.abandon, root, path, name)) as transfer:
+            offset, chunk = 0, await call_user(_next_chunk, source)
+            while True:
+                following = await call_user(_next_chunk, source)
+                await transfer.call(
+                    Call(folder.write, root, path, transfer.id, offset, more=bool(following), chunk=chunk)
+                )
+                if not following:
+                    return
+                offset, chunk = offset + len(chunk), following
+
+
+async def read(session: KernelAccess, path: StrPath, max_bytes: int) -> bytes:
+    path, content = _text_of(path), io.BytesIO()
+    with failing_to(f"read {path!r}"):
+        await _copy(session, path, content.write, max_bytes)
+    return content.getvalue()
+
+
+async def download(session: KernelAccess, path: StrPath, destination: StrPath, max_bytes: int) -> Path:
+    path, target = _text_of(path), Path(_text_of(destination))
+    if target.is_dir():
+        raise UsageError(f"The destination {str(target)!r} is a folder. Add the file's name.")
+    with failing_to(f"download {path!r}"), replacing(target) as file:
+        await _copy(session, path, file.write, max_bytes)
+    return target
+
+
+async def _copy(session: KernelAccess, path: str, keep: Callable[[bytes], object], max_bytes: int) -> None:
+    if not isinstance(max_bytes, int | float) or not max_bytes >= 0:
+        raise UsageError(f"max_bytes is a number of bytes, not {max_bytes!r}.")
+    folder, root = kernel_side.transfer.folder, (await session.ready()).folder
+    async with transferring(session) as transfer:
+        version, chunk = await transfer.call(Call(folder.read, root, path, offset=0))
+        size, offset, current = version[0], 0, version
+        if size < 0:
+            raise ValueError("A size cannot be negative.")
+        if size > max_bytes:
+            raise Refusal(f"it has {size:,} bytes, over max_bytes ({max_bytes:,})")
+        while current == version and len(chunk) >= min(size - offset, CHUNK_BYTES):
+            await call_user(keep, chunk[: size - offset])
+            offset += len(chunk)
+            if offset >= size:
+                return
+            current, chunk = await transfer.call(Call(folder.read, root, path, offset=offset))
+        raise Refusal("it changed while it was being read")
+
+
+async def survey(session: KernelAccess, folder: StrPath, hidden: bool) -> list[FileInfo]:
+    folder = _text_of(folder)
+    with failing_to(f"list {folder!r}"):
+        root = (await session.ready()).folder
+        rows = await session.call(Call(kernel_side.transfer.folder.survey, root, folder, hidden))
+        return await call_user(_listing, rows)
+
+
+async def changed(
+    session: KernelAccess, since: Collection[FileInfo], folder: StrPath, hidden: bool
+) -> list[FileInfo]:
+    if not isinstance(since, Collection) or not all(isinstance(file, FileInfo) for file in since):
+        raise UsageTypeError("since takes what files.list() returned before the cell.")
+    before = set(since)
+    return [file for file in await survey(session, folder, hidden) if file not in before]
+
+
+def _listing(rows: Any) -> list[FileInfo]:
+    files = []
+    for path, size, seconds, stamp in sorted(rows):
+        # Callers join these paths to folders of their own.
+        parts = set(str.split(path.replace("\\", "/") if os.name == "nt" else path, "/"))
+        if parts & {"", ".", ".."} or "\0" in path or os.path.splitdrive(path)[0] or size < 0:
+            raise ValueError(f"{path!r} is not a file in the working folder.")
+        modified = datetime.fromtimestamp(min(max(seconds, 0), _LAST_TIMESTAMP), UTC)
+        files.append(FileInfo(path, int(size), modified, str(stamp)))
+    return files

@@ -1,0 +1,102 @@
+"""Packing values for a kernel. `_kernel/transfer/unpacking.py` opens them."""
+
+import contextlib
+import dataclasses
+import enum
+import functools
+import importlib.util
+import pickle
+import sys
+import types
+from typing import Any
+
+from langcode._kernel.transfer import codec
+from langcode._kernel.transfer.unpacking import RECORD_KEY
+from langcode._kernel.transfer.wire import Refusal, check_size, explain
+
+_PROTOCOL = 5
+"""The newest that Python 3.9 reads."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    form: str
+    parts: list[Any]
+
+
+@functools.cache
+def reads_arrow() -> bool:
+    return importlib.util.find_spec("pyarrow") is not None
+
+
+def as_pickle(value: Any) -> Packed:
+    import cloudpickle
+
+    parts: list[Any] = []
+    form = "pickle"
+
+    def keep(part: bytes | pickle.PickleBuffer) -> None:
+        """Large buffers come as they are, so an array is not copied."""
+        parts.append(part.raw() if isinstance(part, pickle.PickleBuffer) else part)
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, item: Any) -> Any:
+            nonlocal form
+            if isinstance(item, types.CodeType):
+                form = sys.implementation.cache_tag
+            return super().reducer_override(item)
+
+    try:
+        Pickler(types.SimpleNamespace(write=keep), _PROTOCOL).dump(value)
+    except Exception as error:
+        raise Refusal(f"it does not pickle ({explain(error)})") from error
+    check_size(sum(map(len, parts)))
+    return Packed(form, parts)
+
+
+def as_data(value: Any) -> Packed:
+    """For a kernel that cannot load the pickle: it lacks a class, or its pandas is of another version."""
+    try:
+        return Packed("data", codec.encode(value))
+    except Refusal as refusal:
+        try:
+            return Packed("records", codec.encode(_with_records(value)))
+        except RecursionError:
+            raise refusal from None
+
+
+def as_pickle_or_data(value: Any) -> Packed:
+    try:
+        return as_pickle(value)
+    except Refusal as refusal:
+        with contextlib.suppress(Refusal):  # A model's private attributes, such as a client, need not go.
+            return as_data(value)
+        raise refusal from None
+
+
+def _with_records(value: Any) -> Any:
+    """A copy in which each pydantic model and dataclass is a dict of its fields, marked with its class's name."""
+    kind = type(value)
+    if isinstance(value, enum.Enum):
+        return _with_records(value.value)
+    if isinstance(value, dict):
+        return {_with_records(key): _with_records(item) for key, item in value.items()}
+    for collection in (list, tuple, set, frozenset):
+        if isinstance(value, collection):
+            items = list(map(_with_records, value))
+            return (
+                items
+                if any(isinstance(item, dict) for item in items) and collection is not tuple
+                else collection(items)
+            )
+    if getattr(kind, "__pydantic_root_model__", False):
+        return _with_records(value.root)
+    if hasattr(kind, "model_computed_fields"):
+        names = [name for name, field in kind.model_fields.items() if not field.exclude]
+        fields = {name: getattr(value, name) for name in (*names, *kind.model_computed_fields)}
+        fields |= value.model_extra or {}
+    elif dataclasses.is_dataclass(kind):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
+    else:  # Addresses go as text, and so do secrets, whose text is a row of stars.
+        return str(value) if kind.__module__.startswith(("pydantic", "ipaddress")) else value
+    return {RECORD_KEY: kind.__name__, **_with_records(fields)}

@@ -1,0 +1,180 @@
+"""What a session keeps on the host for its workspace: the functions that it has exposed."""
+
+from __future__ import annotations
+
+import contextvars
+import importlib
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.loops import Loop, call_user
+from langcode.jupyter._backends.interface import Kernel
+from langcode.jupyter._workspace.calls import CellCalls, Exposed
+from langcode.jupyter._workspace.packing import as_data, reads_arrow
+from langcode.jupyter._workspace.transfer import KernelAccess, failing_to
+
+if TYPE_CHECKING:
+    from langcode.tools import Approver, Tool
+    from langcode.tools._mcp import McpConnection
+
+called_by: contextvars.ContextVar[frozenset[KernelAccess]] = contextvars.ContextVar(
+    "called_by", default=frozenset()
+)
+"""The sessions whose event handlers or exposed functions are running in this context."""
+
+_SEARCH = "search_tools"
+
+
+class ExposedServer:
+    """An MCP server's tools. Its connection is closed when the last session that offers them lets go."""
+
+    def __init__(self, connection: McpConnection, functions: dict[str, Exposed]) -> None:
+        self.connection, self.functions = connection, functions
+        self.sessions = 0
+
+    async def release(self) -> None:
+        self.sessions -= 1
+        if not self.sessions:
+            await self.connection.aclose()
+
+
+class ExposedFunctions:
+    """A session's exposed functions. They are defined again in each kernel that the session moves to."""
+
+    def __init__(self) -> None:
+        self._functions: dict[str, Exposed] = {}
+        """By what a cell calls them, such as "price" or "shop.stock". It is replaced, never changed."""
+        self._search: dict[str, Exposed] = {}
+        """Holds `search_tools` while there are too many functions to show a model."""
+        self._servers: dict[str, ExposedServer] = {}
+        self._withdrawn: set[str] = set()
+        self._defined_in: Kernel | None = None
+        self.calls_made: Counter[str] = Counter()
+        """How often cells have called each function. A call that was refused does not count."""
+        self.writes_made: Counter[str] = Counter()
+        """The same, of the functions that are not read-only."""
+        self.has_refused = False
+        self.refuses_writes = False
+        """While this is set, a call of a function that is not read-only is refused before `approve` sees it."""
+
+    @property
+    def tools(self) -> dict[str, Tool]:
+        return {name: function.tool for name, function in self._functions.items()}
+
+    async def expose(self, session: KernelAccess, function: Exposed) -> None:
+        await self._replace(session, function.tool.name, {function.tool.name: function})
+
+    async def expose_server(self, session: KernelAccess, server: ExposedServer) -> None:
+        await self._replace(session, server.connection.name, server.functions)
+        self._servers[server.connection.name] = server
+        server.sessions += 1
+
+    async def withdraw(self, session: KernelAccess, name: str) -> None:
+        """`name` is a function's, a server's, or that of one of a server's tools."""
+        variable = name.partition(".")[0]
+        group = {key: each for key, each in self._functions.items() if key.partition(".")[0] == variable}
+        rest = {key: each for key, each in group.items() if name not in (key, variable)}
+        if rest != group:
+            await self._replace(session, variable, rest, keep_server=bool(rest))
+
+    async def _replace(
+        self, session: KernelAccess, variable: str, new: dict[str, Exposed], *, keep_server: bool = False
+    ) -> None:
+        """Give one of the kernel's variables other functions, or none."""
+        await self.before_cell(session)
+        kept = {name: each for name, each in self._functions.items() if name.partition(".")[0] != variable}
+        search = self._search_for(kept | new)
+        gone = (set() if new else {variable}) | (self._search.keys() - search.keys() - new.keys())
+        await self._define(session, new | search, gone)
+        self._functions, self._search = kept | new, search
+        self._withdrawn = (self._withdrawn - {variable} - search.keys()) | gone
+        if not keep_server and variable in self._servers:
+            await self._servers.pop(variable).release()
+
+    def _search_for(self, functions: dict[str, Exposed]) -> dict[str, Exposed]:
+        from langcode.tools import Catalog
+
+        catalog = Catalog({name: function.tool for name, function in functions.items()})
+        is_wanted = catalog.is_large and _SEARCH not in functions
+        return {_SEARCH: Exposed(catalog.search_tool, None, None)} if is_wanted else {}
+
+    async def before_cell(self, session: KernelAccess) -> None:
+        """Called in the session's turn."""
+        if (self._functions or self._withdrawn) and self._defined_in is not await session.ready():
+            await self._define(session, self._functions | self._search, self._withdrawn)
+
+    async def _define(
+        self, session: KernelAccess, functions: dict[str, Exposed], withdrawn: set[str]
+    ) -> None:
+        with failing_to(f"expose {next(iter(functions), 'functions')}"):
+            await session.call(
+                Call(
+                    kernel_side.transfer.proxies.define,
+                    functions={name: function.description for name, function in functions.items()},
+                    withdrawn=sorted(withdrawn),
+                    arrow=reads_arrow(),
+                )
+            )
+        self._defined_in = await session.ready()
+
+    def answerer(self, session: KernelAccess) -> CellCalls | None:
+        """Who answers the cell's tagged input requests. This runs in the context of the cell's caller."""
+        if not self._functions:
+            return None
+        context = contextvars.copy_context()
+        context.run(called_by.set, called_by.get() | {session})
+        functions = self._functions | self._search if self._search else self._functions
+        return CellCalls(functions, context, self._count, self._refuses)
+
+    def _refuses(self, function: Exposed) -> bool:
+        is_refused = self.refuses_writes and not function.tool.read_only
+        self.has_refused |= is_refused
+        return is_refused
+
+    def _count(self, name: str, function: Exposed) -> None:
+        if name not in self._search:
+            self.calls_made[name] += 1
+        if not function.tool.read_only:
+            self.writes_made[name] += 1
+
+    def copy(self) -> ExposedFunctions:
+        """For a fork. One that is made during a trial is part of it, and refuses writes too."""
+        state = ExposedFunctions()
+        state._functions, state._search, state._withdrawn = self._functions, self._search, self._withdrawn
+        state.calls_made, state.writes_made = self.calls_made.copy(), self.writes_made.copy()
+        state._servers = dict(self._servers)
+        for server in self._servers.values():
+            server.sessions += 1
+        return state
+
+    async def close(self) -> None:
+        """Let go of the MCP servers."""
+        while self._servers:
+            await self._servers.popitem()[1].release()
+
+
+async def expose_mcp(
+    in_turn: Callable[[Callable[[Any], Awaitable[None]]], Awaitable[None]],
+    server: object,
+    name: str | None,
+    loop: Loop | None,
+    approve: Approver | None,
+    environ: Mapping[str, str] | None,
+    headers: Mapping[str, str] | None,
+) -> dict[str, Tool]:
+    """Connect to a server, without holding up the session, and then expose its tools in the session's turn."""
+    module = await call_user(importlib.import_module, "langcode.tools._mcp")  # The SDK is slow to import.
+    connection: McpConnection = module.McpConnection(server, loop, environ, headers)
+    exposed = ExposedServer(connection, {})
+    try:
+        tools = await connection.list_tools(name, approve)
+        for key, tool in tools.items():
+            exposed.functions[key] = Exposed(tool, None, loop)
+            exposed.functions[key].pack = as_data  # A pickle would have the kernel import the SDK.
+        await in_turn(lambda session: session.functions.expose_server(session, exposed))
+    finally:
+        if not exposed.sessions:
+            await connection.aclose()
+    return tools

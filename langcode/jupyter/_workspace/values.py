@@ -1,0 +1,91 @@
+"""Variables: `set`, `get` and `variables`. These run on the core loop, and do their heavy work in threads."""
+
+from __future__ import annotations
+
+import keyword
+import unicodedata
+from typing import Any
+
+from langcode._kernel.transfer import codec
+from langcode._kernel.transfer.wire import CHUNK_BYTES, Refusal, check_size, chunks
+from langcode._support.kernel_calls import Call, KernelCallError, kernel_side
+from langcode._support.loops import call_user
+from langcode.errors import UsageError
+from langcode.jupyter._workspace.packing import Packed, as_data, as_pickle, reads_arrow
+from langcode.jupyter._workspace.records import Variable
+from langcode.jupyter._workspace.transfer import KernelAccess, failing_to, transferring
+
+
+def _identifier(name: str) -> str:
+    if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
+        raise UsageError(
+            f"{name!r:.80} is not a variable's name. For an expression, assign it to a name in a cell first."
+        )
+    return unicodedata.normalize("NFKC", name)  # As Python does with the names in a cell.
+
+
+async def put(session: KernelAccess, name: str, value: Any) -> None:
+    """Set a variable: by pickle, or as plain data if the kernel cannot unpickle it."""
+    name = _identifier(name)
+    with failing_to(f"set {name!r}"):
+        packed = await call_user(as_pickle, value)
+        try:
+            await _send(session, name, packed)
+        except KernelCallError as error:
+            try:
+                packed = await call_user(as_data, value)
+            except Refusal:
+                raise error from None
+            await _send(session, name, packed)
+
+
+def _abandon(transfer: str) -> Call[None]:
+    return Call(kernel_side.transfer.namespace.abandon, transfer)
+
+
+async def _send(session: KernelAccess, name: str, packed: Packed) -> None:
+    async with transferring(session, _abandon) as transfer:
+        offset = 0
+        for chunk, more in chunks(packed.parts):
+            await transfer.call(
+                Call(
+                    kernel_side.transfer.namespace.put,
+                    transfer.id,
+                    name,
+                    packed.form,
+                    offset,
+                    more,
+                    chunk=chunk,
+                )
+            )
+            offset += len(chunk)
+
+
+async def take(session: KernelAccess, name: str) -> Any:
+    """Get a variable's value, as data only."""
+    name = _identifier(name)
+    message, more = bytearray(), True
+    with failing_to(f"get {name!r}"):
+        async with transferring(session, _abandon) as transfer:
+            while more:
+                more, chunk = await transfer.call(
+                    Call(
+                        kernel_side.transfer.namespace.take,
+                        transfer.id,
+                        name=name,
+                        arrow=reads_arrow(),
+                        offset=len(message),
+                    )
+                )
+                if more and len(chunk) != CHUNK_BYTES:
+                    raise ValueError("Short chunks could go on for ever.")
+                message += chunk
+                check_size(len(message))
+        return await call_user(codec.decode, message)
+
+
+async def describe(session: KernelAccess) -> dict[str, Variable]:
+    """List the variables, each with its type and a summary."""
+    with failing_to("list the variables"):
+        rows = await session.call(Call(kernel_side.transfer.summaries.describe))
+        return {str(name): Variable(str(name), str(kind), str(summary)) for name, kind, summary in rows}

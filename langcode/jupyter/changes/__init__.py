@@ -1,1 +1,0 @@
-"""What cells changed: variables, files, and calls of exposed functions."""

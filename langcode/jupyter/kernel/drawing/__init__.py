@@ -1,4 +1,0 @@
-"""Getting whatever a cell draws to the caller, with its data. `output/_charts.py` reads what is sent.
-
-Nothing here imports a library. Each is adjusted when a cell imports it.
-"""

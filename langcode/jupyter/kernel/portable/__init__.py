@@ -1,1 +1,0 @@
-"""The kernel's side of running on Windows and macOS."""
