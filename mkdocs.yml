@@ -2,6 +2,7 @@ site_name: langcode
 theme:
   font: false
   features: [content.code.copy, navigation.sections]
+extra_css: [site.css]
 markdown_extensions:
   - tables
   - pymdownx.highlight
@@ -26,11 +27,10 @@ plugins:
             signature_crossrefs: true
 nav:
   - index.md
-  - Start: [tutorial.md, glossary.md, troubleshooting.md]
-  - The executor:
-      [executor.md, outputs.md, time-travel.md, saving.md, previews.md, undoing-files.md, workspace.md, tools.md, remote.md, systems.md, security.md]
-  - Agents:
-      [models.md, agent.md, testing.md, context.md, evaluation.md, coa.md, autograms.md, autograms-reference.md]
-  - Ways in: [cli.md, notebooks.md, web.md, web-api.md, web-deploying.md, mcp.md, frameworks.md, recipes.md, tracing.md]
-  - Your own parts: [extending.md, own-executor.md]
-  - Reference: [api.md, performance.md, architecture.md, contributing.md]
+  - Guides:
+      [embedding.md, recipes.md, frameworks.md, notebooks.md, streaming.md, untrusted-code.md, undo.md, answers.md]
+  - The executor: [executor.md, workspace.md, systems.md, security.md]
+  - Undoing: [checkpoints.md, saving.md, undoing-files.md]
+  - Agents: [agent.md, models.md, context.md, evaluation.md, coa.md, autograms.md, own-executor.md]
+  - Commands: [cli.md, web.md]
+  - More: [troubleshooting.md, api.md, performance.md, architecture.md, contributing.md]

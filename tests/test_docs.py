@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from langcode import Jupyter
 from tests.support.openai_server import OpenAIServer
 
 ROOT = Path(__file__).parents[1]
@@ -40,6 +41,19 @@ def test_examples_run(page, tmp_path):
         assert promised in done.stdout.splitlines()
 
 
+def test_the_notebook_guides_cells_run(tmp_path):
+    """A session plays the notebook, and answers yes to `--review`."""
+    cells = re.findall(r"(?ms)^```ipython\n(.*?)^```$", (ROOT / "docs/notebooks.md").read_text())
+    with OpenAIServer("```python\nsales.to_csv('sales.csv')\n```") as server:
+        environ = {"OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": "none"}
+        with Jupyter.local(cwd=tmp_path, environ=environ) as notebook:
+            for cell in cells:
+                result = notebook.run_cell(cell, stdin="yes\n")
+                assert not result.error, result.text
+            assert notebook.get("total") == 240
+    assert (tmp_path / "sales.csv").exists()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text())
@@ -56,3 +70,8 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_sites_navigation_lists_every_page():
+    listed = re.findall(r"[\w-]+\.md", (ROOT / "mkdocs.yml").read_text())
+    assert sorted(listed) == [page.name for page in PAGES[1:]]
