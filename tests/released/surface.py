@@ -1,43 +1,24 @@
-"""Everything that a program written against langcode can depend on, as JSON.
+"""Every public name, parameter, flag, route and MCP tool that langcode has now. Run it to print them as JSON.
 
-At a release, store it: `python -m tests.released.surface > tests/released/VERSION.json`.
+`manual.py` narrows these down to what a release promises.
 """
 
 import dataclasses
 import enum
 import inspect
 import json
+import re
 import sys
 from importlib import import_module
+from pathlib import Path
 
 import anyio
 import typer
 
-MODULES = [
-    "langcode",
-    "langcode.agent",
-    "langcode.autograms",
-    "langcode.coa",
-    "langcode.context",
-    "langcode.errors",
-    "langcode.evals",
-    "langcode.frontends.openai",
-    "langcode.frontends.web",
-    "langcode.jupyter",
-    "langcode.models",
-    "langcode.tools",
-]
-GIVEN_NOT_MADE = {
-    "Checkpoint",
-    "CellStream",
-    "AsyncCellStream",
-    "Files",
-    "AsyncFiles",
-    "Lease",
-    "Preview",
-    "AsyncPreview",
-}
-"""Classes whose constructors only langcode calls."""
+from langcode.errors import MissingExtraError
+
+ROOT = Path(__file__).parents[2]
+MODULES = ["langcode", *re.findall(r"(?m)^::: (\S+)$", (ROOT / "docs/api.md").read_text("utf-8"))]
 PROTOCOLS = {"__enter__", "__aenter__", "__await__", "__iter__", "__aiter__", "__call__", "__len__"}
 
 
@@ -61,10 +42,11 @@ def describe_class(path, cls):
     found = {path: {}}
     if issubclass(cls, BaseException):
         found[path] = {"bases": [base.__name__ for base in cls.__mro__[1:]]}
-    elif cls.__name__ not in GIVEN_NOT_MADE and (hasattr(cls, "model_fields") or "__init__" in vars(cls)):
+    elif hasattr(cls, "model_fields") or "__init__" in vars(cls):
         found[path] = describe_function(cls)
     if dataclasses.is_dataclass(cls):
         found |= {f"{path}.{each.name}": {} for each in dataclasses.fields(cls) if each.name[0] != "_"}
+    found |= {f"{path}.{name}": {} for name in getattr(cls, "model_fields", ())}
     names = {name for owner in ours for name in vars(owner) if name[0] != "_" or name in PROTOCOLS}
     for name in names:
         member = getattr(cls, name, None)
@@ -75,7 +57,12 @@ def describe_class(path, cls):
 
 def describe_python():
     found = {}
-    for module in map(import_module, MODULES):
+    for module_name in MODULES:
+        try:
+            module = import_module(module_name)
+        except MissingExtraError:  # As for the frameworks' adapters in `make test-lowest`.
+            found[module_name] = {"not_installed": True}
+            continue
         defined = [name for name, value in vars(module).items() if inspect.getmodule(value) is module]
         for name in getattr(module, "__all__", [name for name in defined if name[0] != "_"]):
             path, value = f"{module.__name__}.{name}", getattr(module, name)
@@ -110,11 +97,13 @@ def describe_routes():
     found = {}
     for route, methods in description["paths"].items():
         for method, operation in methods.items():
-            path = f"{method.upper()} {route}"
+            # A client never sees the names of a path's parameters.
+            path = f"{method.upper()} {re.sub('{.*?}', '{}', route)}"
             body = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
             name = body.get("schema", {}).get("$ref", "").rpartition("/")[2]
             found |= describe_fields(path, description["components"]["schemas"].get(name, {}))
-            found |= {f"{path} {each['name']}": {} for each in operation.get("parameters", ())}
+            parameters = operation.get("parameters", ())
+            found |= {f"{path} {each['name']}": {} for each in parameters if each["in"] != "path"}
     return found
 
 
@@ -154,8 +143,11 @@ def describe_surface():
     return describe_python() | commands | describe_routes() | anyio.run(describe_mcp) | describe_magics()
 
 
+def as_json(surface):
+    """One entry on each line, so that a diff is easy to read."""
+    entries = (f"{json.dumps(path)}: {json.dumps(entry)}" for path, entry in sorted(surface.items()))
+    return "{\n" + ",\n".join(entries) + "\n}"
+
+
 if __name__ == "__main__":
-    entries = (
-        f"{json.dumps(path)}: {json.dumps(entry)}" for path, entry in sorted(describe_surface().items())
-    )
-    print("{\n" + ",\n".join(entries) + "\n}")
+    print(as_json(describe_surface()))

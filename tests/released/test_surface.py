@@ -1,4 +1,4 @@
-"""Every name, argument, flag, route and MCP tool of each release is still there, and is called in the same way."""
+"""Whatever each release's manual shows is still there, and is called in the same way."""
 
 import json
 import subprocess
@@ -7,8 +7,16 @@ from pathlib import Path
 
 import pytest
 
+from tests.released.manual import Manual
+
 FOLDER = Path(__file__).parent
+CHANGELOG = (FOLDER.parents[1] / "CHANGELOG.md").read_text("utf-8")
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+
+
+def is_announced(name, default):
+    """A default may change if the changelog gives the upgrade step."""
+    return f"`{name}` now defaults to `{default}`" in CHANGELOG
 
 
 def broken_parameters(released, current):
@@ -18,7 +26,7 @@ def broken_parameters(released, current):
             yield f"lost the parameter {name}"
         elif kind in BY_POSITION and now[name][:2] != (place, kind):
             yield f"moved the parameter {name}"
-        elif default is not None and now[name][2] != default:
+        elif default not in (None, now[name][2]) and not is_announced(name, now[name][2]):
             yield f"changed the default of {name}"
     known = {name for name, _, _ in released}
     for name, kind, default in current:
@@ -56,7 +64,10 @@ def current():
 
 @pytest.mark.parametrize("release", sorted(FOLDER.glob("*.json")), ids=lambda path: path.stem)
 def test_programs_written_against_a_release_keep_working(release, current):
-    assert list(breaks(json.loads(release.read_text()), current)) == []
+    absent = tuple(f"{module}." for module, entry in current.items() if entry.get("not_installed"))
+    released = json.loads(release.read_text())
+    released = {path: entry for path, entry in released.items() if not path.startswith(absent)}
+    assert list(breaks(released, current)) == []
 
 
 def test_each_kind_of_break_is_noticed():
@@ -76,3 +87,18 @@ def test_each_kind_of_break_is_noticed():
         "g is gone",
         "$ run -x is new and required",
     ]
+
+
+def test_a_release_promises_only_what_its_manual_shows():
+    constructor = {"async": False, "parameters": []}
+    shown = {
+        "$ langcode run --json": {},
+        "DELETE /sessions/{}/checkpoints/{}": {},
+        "mcp run_code code": {"required": True},
+        "langcode.jupyter.Limits": constructor,
+        "langcode.jupyter.Jupyter.run_cell": {},
+    }
+    hidden = {"$ langcode run --json-lines": {}, "langcode.agent.ModelText.model_config": {}}
+    manual = Manual("Pass `--json` or `Limits()`, or send `DELETE /checkpoints/{n}`. You get an `Attempt`.")
+    promised = manual.promises(shown | hidden | {"langcode.agent.Attempt": constructor})
+    assert promised == shown | {"langcode.agent.Attempt": {}}
