@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import math
 import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TypeVar
 
 import anyio
@@ -16,15 +18,15 @@ import anyio
 from langcode._kernel.frameworks.system import CHUNK_BYTES
 from langcode._support.kernel_calls import Call, KernelCallError, kernel_side
 from langcode._support.loops import Job, callers, wait
-from langcode.errors import LangcodeError
-from langcode.frontends._steps import QUERY_SECONDS
-from langcode.jupyter._adapter import ExecutorAdapter
+from langcode.errors import LangcodeError, UsageTypeError
+from langcode.jupyter import AsyncJupyter, Jupyter
 
 T = TypeVar("T")
 
 OUTPUT_BYTES = 8 << 20
 FILE_BYTES = 256 << 20
 _LONGEST_PAUSE = 0.25
+_CALL_TIMEOUT = timedelta(minutes=1)
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,17 @@ class CommandResult:
 class System:
     """A fault of a path raises the `OSError` that it raised in the kernel."""
 
-    def __init__(self, adapter: ExecutorAdapter) -> None:
-        self._adapter = adapter
+    def __init__(self, jupyter: Jupyter | AsyncJupyter) -> None:
+        if not isinstance(jupyter, Jupyter | AsyncJupyter):
+            raise UsageTypeError(
+                f"jupyter must be an open session, such as Jupyter.local(), not {jupyter!r:.80}."
+            )
+        self._evaluate = functools.partial(jupyter.as_async().evaluate, timeout=_CALL_TIMEOUT)
 
     async def call(self, call: Call[T], path: str | None = None) -> T:
         """A call is never interrupted, so that a cancelled caller leaves nothing half done."""
         try:
-            result: T = await wait(Job(callers, lambda: self._adapter.call(call, QUERY_SECONDS)).future)
+            result: T = await wait(Job(callers, lambda: call.run(self._evaluate)).future)
         except KernelCallError as error:
             if error.errno is None:
                 raise

@@ -46,7 +46,7 @@ class SandboxBackend(BaseSandbox):
         self, jupyter: Jupyter | AsyncJupyter, *, rollback: bool = False, timeout: Duration | None = None
     ) -> None:
         self._steps = Steps(jupyter, rollback, timeout)
-        self._system = System(self._steps.adapter)
+        self._system = System(self._steps.jupyter)
 
     @property
     def id(self) -> str:

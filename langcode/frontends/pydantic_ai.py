@@ -14,7 +14,6 @@ from langcode.frontends._code_tool import NAME, describe_run_code, for_model
 from langcode.frontends._steps import Steps
 from langcode.frontends._system import OUTPUT_BYTES, System
 from langcode.jupyter import AsyncJupyter, Jupyter
-from langcode.jupyter._adapter import ExecutorAdapter
 
 T = TypeVar("T")
 
@@ -74,7 +73,7 @@ class WorkspaceBackend:
     """
 
     def __init__(self, jupyter: Jupyter | AsyncJupyter, ref: WorkspaceRef | None = None) -> None:
-        self._system = System(ExecutorAdapter(jupyter))
+        self._system = System(jupyter)
         self._own_ref, self._ref = _ref_of(jupyter), ref
 
     @property
