@@ -8,7 +8,7 @@ import pytest
 
 from langcode._kernel.shell.output import OutputPipe
 from langcode._support.loops import core
-from langcode.jupyter._backends.forked import pipes as _pipes
+from langcode.jupyter._backends.forked import output_pipes as _pipes
 
 
 def message(kind, **content):

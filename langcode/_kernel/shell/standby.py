@@ -1,4 +1,4 @@
-"""Starts a stock ipykernel that is kept ready for a session. `jupyter/_backends/portable/ready.py` starts it."""
+"""Starts a stock ipykernel that is kept ready for a session. `jupyter/_backends/portable/standby.py` starts it."""
 
 from __future__ import annotations
 

@@ -11,8 +11,8 @@ import pytest
 
 from langcode.errors import CheckpointError, KernelError, SandboxError
 from langcode.jupyter import Jupyter, Sandbox
-from langcode.jupyter._backends.portable import ready as _ready
-from langcode.jupyter._backends.portable.process import host_processes
+from langcode.jupyter._backends.portable import standby as _ready
+from langcode.jupyter._backends.portable.supervising import host_processes
 from tests.support.processes import START_DESCENDANTS, eventually, is_running, make_environment, run_host
 
 pytestmark = pytest.mark.usefixtures("without_linux")
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("without_linux")
 BUSY_HOST = f"""
 import json, os, sys
 from langcode.jupyter import Jupyter
-from langcode.jupyter._backends.portable.process import host_processes
+from langcode.jupyter._backends.portable.supervising import host_processes
 jupyter = Jupyter.local()
 pids = [int(pid) for pid in jupyter.run_cell({START_DESCENDANTS!r}).stdout.split()]
 stream = jupyter.stream_cell("import time; print('begun'); time.sleep(0.1); sum(range(10**13))")

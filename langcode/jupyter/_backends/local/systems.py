@@ -24,10 +24,10 @@ def local_backend(**arguments: Any) -> Backend:
     """Return this system's backend. The arguments are those of `resolve_options`."""
     options = resolve_options(**arguments)
     if sys.platform == "linux" and _has_linux_calls():
-        from langcode.jupyter._backends.forked.backend import LinuxBackend
+        from langcode.jupyter._backends.forked.linux import LinuxBackend
 
         return LinuxBackend(options)
-    from langcode.jupyter._backends.portable.backend import PortableBackend
+    from langcode.jupyter._backends.portable.standby import PortableBackend
 
     return PortableBackend(options)
 
@@ -35,9 +35,9 @@ def local_backend(**arguments: Any) -> Backend:
 async def host_processes() -> Processes:
     """Return this system's source of processes."""
     if sys.platform == "linux" and _has_linux_calls():
-        from langcode.jupyter._backends.forked import backend as _backend
+        from langcode.jupyter._backends.forked import linux as _backend
 
         return await _backend.host_processes()
-    from langcode.jupyter._backends.portable import process as _process
+    from langcode.jupyter._backends.portable import supervising as _process
 
     return _process.host_processes()

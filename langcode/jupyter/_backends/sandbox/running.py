@@ -30,6 +30,7 @@ from langcode._kernel.files.tree import PRIVATE
 from langcode._support.log import log
 from langcode.errors import SandboxError
 from langcode.jupyter._backends.forked.link import HostLink
+from langcode.jupyter._backends.forked.seccomp import compile_filter
 from langcode.jupyter._backends.forked.supervisor import LAUNCHER, SupervisorClient
 from langcode.jupyter._backends.forked.templates import (
     ATTEMPTS,
@@ -47,7 +48,6 @@ from langcode.jupyter._backends.sandbox.hosts import AllowedHosts
 from langcode.jupyter._backends.sandbox.interpreter import PythonInstallation
 from langcode.jupyter._backends.sandbox.proxy import MAX_FORWARDED, Proxy
 from langcode.jupyter._backends.sandbox.resources import Resources, pool_sizes
-from langcode.jupyter._backends.sandbox.seccomp import compile_filter
 from langcode.jupyter._limits import Limits
 from langcode.jupyter._sandbox import Sandbox
 

@@ -10,7 +10,7 @@ from langcode._support.loops import core
 from langcode._support.shortage import naming_shortage
 from langcode.errors import CheckpointError, Hazard, KernelError
 from langcode.jupyter._backends.forked.link import HostLink
-from langcode.jupyter._backends.forked.pipes import Pipes
+from langcode.jupyter._backends.forked.output_pipes import Pipes
 from langcode.jupyter._backends.forked.supervisor import SupervisedProcess, SupervisorClient
 from langcode.jupyter._backends.forked.templates import (
     ATTEMPTS,
@@ -20,7 +20,7 @@ from langcode.jupyter._backends.forked.templates import (
     TemplateSpec,
 )
 from langcode.jupyter._backends.interface import Backend, Channel, Message
-from langcode.jupyter._backends.local.kernel import ProcessKernel
+from langcode.jupyter._backends.local.process_kernels import ProcessKernel
 from langcode.jupyter._limits import Limits
 
 _HAZARDS_NAMED = 6

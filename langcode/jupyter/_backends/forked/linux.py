@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING
 import anyio
 
 from langcode.errors import UsageError
+from langcode.jupyter._backends.forked.forks import ForkedKernel, NoForkError, Placement
 from langcode.jupyter._backends.forked.host import host_templates
-from langcode.jupyter._backends.forked.kernel import ForkedKernel, NoForkError, Placement
 from langcode.jupyter._backends.forked.supervisor import SupervisorClient
 from langcode.jupyter._backends.forked.templates import Templates, TemplateSpec, UntestedVersionError
-from langcode.jupyter._backends.forked.watching import SupervisorWatching
+from langcode.jupyter._backends.forked.watched_writes import SupervisorWatching
 from langcode.jupyter._backends.interface import FileView, Kernel
-from langcode.jupyter._backends.local.backend import LocalBackend
 from langcode.jupyter._backends.local.options import LocalOptions
+from langcode.jupyter._backends.local.process_kernels import LocalBackend
 from langcode.jupyter._limits import SANDBOX_LIMITS
 
 if TYPE_CHECKING:
-    from langcode.jupyter._backends.sandbox.session import SessionSandbox
+    from langcode.jupyter._backends.sandbox.session_sandbox import SessionSandbox
 
 
 async def host_processes() -> SupervisorClient:
@@ -35,7 +35,9 @@ class LinuxBackend(LocalBackend):
         self.confinement = None
         self._sandbox_view: FileView | None = None
         if options.sandbox is not None:
-            from langcode.jupyter._backends.sandbox import session as _session  # It is slow to import.
+            from langcode.jupyter._backends.sandbox import (
+                session_sandbox as _session,  # It is slow to import.
+            )
 
             self.confinement = _session.SessionSandbox(options.sandbox, options)
         for name in SANDBOX_LIMITS:

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from langcode._support.log import log
 from langcode._support.loops import call_user, core
 from langcode.errors import KernelError
+from langcode.jupyter._backends.forked.forks import ForkedKernel
 from langcode.jupyter._backends.forked.host import host_templates
-from langcode.jupyter._backends.forked.kernel import ForkedKernel
 from langcode.jupyter._backends.forked.link import HostLink
 from langcode.jupyter._backends.interface import Kernel
 
