@@ -1,10 +1,10 @@
 """Every error that langcode raises.
 
 LangcodeError
-├── UsageError (ValueError)         an argument that cannot be right
+├── UsageError (ValueError)         an invalid argument
 │   └── UsageTypeError (TypeError)  ... because of its type
 ├── MissingExtraError (ImportError) an optional dependency is not installed
-├── KernelError                     no kernel can be had, or it cannot do what was asked
+├── KernelError                     a kernel cannot be started, or cannot do what was asked
 │   ├── EvaluationError             an expression raised an exception in the kernel
 │   ├── NoAnswerError               an expression timed out, or its kernel died
 │   ├── ResourceError (OSError)     the host is out of descriptors, disk or memory
@@ -36,7 +36,7 @@ class LangcodeError(Exception):
 
 
 class UsageError(LangcodeError, ValueError):
-    """An argument, or an order of calls, that cannot be right."""
+    """An argument is invalid, or calls were made in the wrong order."""
 
 
 class UsageTypeError(UsageError, TypeError):
@@ -48,7 +48,7 @@ class MissingExtraError(LangcodeError, ImportError):
 
 
 class KernelError(LangcodeError):
-    """No kernel can be had, or it cannot do what was asked."""
+    """A kernel cannot be started or reached, or cannot do what was asked."""
 
 
 class EvaluationError(KernelError):
@@ -108,7 +108,7 @@ class CellTimeoutError(LangcodeError, TimeoutError):
 
 @dataclass(frozen=True)
 class Hazard:
-    """Something in a kernel that a fork would break, or would share with the original.
+    """Something that makes it unsafe to fork a kernel for an exact checkpoint, such as a running thread.
 
     Attributes:
         kind: What sort of thing it is.
@@ -120,7 +120,7 @@ class Hazard:
 
 
 class CheckpointError(LangcodeError):
-    """A checkpoint would be unsafe, is unsupported here, or is gone. `hazards` lists what made it unsafe."""
+    """A checkpoint cannot be taken or restored. If it would have been unsafe, `hazards` lists the causes."""
 
     def __init__(self, *args: object, hazards: Sequence[Hazard] = ()) -> None:
         super().__init__(*args)

@@ -33,7 +33,7 @@ def modules_of(package):
 
 
 def is_private(name):
-    return name.startswith("_") and not name.endswith("__")
+    return name.startswith("_") and not name.endswith("_")
 
 
 def imports(tree, module):
@@ -109,6 +109,7 @@ def test_kernel_side_code_needs_only_the_standard_library_and_ipykernel():
     imported = {
         (module, name.partition(".")[0])
         for module in modules_of("_kernel")
+        if not module.startswith("langcode._kernel.testing.")  # It uses pytest if the kernel has that.
         for node in parse(module).body
         if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0)
         for name in imports(node, module)

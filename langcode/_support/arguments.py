@@ -1,6 +1,7 @@
-"""Checks of the arguments that many public calls share."""
+"""Checks of the kinds of argument that many public calls take: counts, and durations (milliseconds or a timedelta)."""
 
 import math
+import os
 import sys
 import warnings
 from datetime import timedelta
@@ -24,7 +25,7 @@ def check_count(name: str, value: object, least: int = 1, most: int | None = Non
 
 Duration = float | timedelta
 
-_PACKAGE = str(Path(__file__).parent / "_")[:-1]
+_PACKAGE = os.path.join(Path(__file__).parents[1], "")
 
 
 def to_seconds(duration: Duration | None, name: str = "timeout") -> float | None:
@@ -49,12 +50,12 @@ def to_seconds(duration: Duration | None, name: str = "timeout") -> float | None
 
 
 def from_seconds(seconds: float) -> Duration:
-    """The inverse of `to_seconds`, for handing a checked duration on without a second warning."""
+    """Turn seconds back into a duration. It is a timedelta, so that `to_seconds` does not warn about it again."""
     return math.inf if math.isinf(seconds) else timedelta(seconds=seconds)
 
 
 def describe(seconds: float) -> str:
-    """A duration as a message shows it."""
+    """Return a duration in words for a message, such as "500 ms" or "30 s"."""
     return f"{seconds * 1000:g} ms" if seconds < 1 else f"{seconds:g} s"
 
 

@@ -1,4 +1,7 @@
-"""Events that pydantic validates and gives a schema. It is slow to import, so the executor does without."""
+"""The base of the events that need pydantic's validation and schemas.
+
+It is apart from `events.py` because pydantic is slow to import, and running cells does not need it.
+"""
 
 from datetime import datetime
 from typing import Literal
@@ -18,7 +21,7 @@ class EventModel(Event, BaseModel):
 
     @field_serializer("time")
     def _time_as_text(self, time: datetime) -> str:
-        """So that `json.dumps` takes what `model_dump` gives."""
+        """Make `model_dump` give the time as text, so that its result can go to `json.dumps`."""
         return time.isoformat()
 
     def __eq__(self, other: object) -> bool:

@@ -20,9 +20,9 @@ _DRAFT = re.compile(r"\.langcode-(?P<pid>\d{1,9})-[0-9a-f]{32}\.part")
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Give a new file, which takes the place of `path` if the block ends without an error.
+    """Yield a temporary file (a draft) beside `path`. It replaces `path` if the block ends without an error.
 
-    Drafts that killed writers have left in the same folder are removed first.
+    Drafts that killed processes have left in the same folder are removed first.
     """
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -37,7 +37,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 @contextmanager
 def _new_draft(folder: Path) -> Iterator[Path]:
-    """An empty file that is locked, to show that its writer is alive. The system drops the lock at any kill."""
+    """Create an empty draft and lock it. The lock shows that its writer is alive: the system drops it at any kill."""
     with ExitStack() as stack:
         while True:
             draft = folder / f".langcode-{os.getpid()}-{uuid.uuid4().hex}.part"
@@ -46,9 +46,9 @@ def _new_draft(folder: Path) -> Iterator[Path]:
             if sys.platform == "win32":
                 lock.close()  # An open file cannot be renamed there.
             else:
-                with suppress(OSError):  # Where nobody can lock it, nobody removes it either.
+                with suppress(OSError):  # On a file system without locks, drafts are never removed.
                     fcntl.flock(lock, fcntl.LOCK_EX)
-            if draft.exists():  # Until it was locked, another writer could take it for abandoned.
+            if draft.exists():  # Before the lock, another process may have removed the draft as abandoned.
                 break
         yield draft
 
@@ -61,7 +61,10 @@ def _remove_abandoned_drafts(folder: Path) -> None:
 
 
 def _remove_if_abandoned(draft: Path, writer: int) -> None:
-    """Raises `OSError` if the draft is locked. A process id alone says nothing of a writer in another container."""
+    """Remove a draft whose writer has died, or raise `OSError` if it is locked.
+
+    The lock is used where there is one, since a process id means nothing if the writer is in another container.
+    """
     if sys.platform == "win32":
         if not psutil.pid_exists(writer):
             draft.unlink()

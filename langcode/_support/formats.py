@@ -7,7 +7,9 @@ from langcode.errors import DataError
 
 
 def read_record(text: str | bytes, kind: str, version: int) -> dict[str, Any]:
-    """Refuse another type, and a version later than this one. The caller words any other error."""
+    """Parse a record. Raises `DataError` if it has another type or a later version. Other errors are the caller's
+    to explain.
+    """
     record: dict[str, Any] = json.loads(text.lstrip("\ufeff") if isinstance(text, str) else text)
     if record["type"] != kind:
         raise DataError(f"This JSON has the type {record['type']!r}, not {kind!r}.")

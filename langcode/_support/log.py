@@ -1,4 +1,4 @@
-"""The library's logger. It is told of starts, deaths, restores and retries: never code, output or secrets."""
+"""The library's logger. It records starts, deaths, restores and retries, and never code, output or secrets."""
 
 import logging
 

@@ -1,7 +1,9 @@
 """Running an async function on an event loop, from any thread or from another loop.
 
-The library has two loop threads. `core` owns every kernel and never runs a user's code, so nothing can stall
-its readers and clocks. `callers` runs async code, which may include a user's, for callers without a loop.
+The library has two threads with event loops:
+
+- `core` reads from every kernel and runs the timeouts. It never runs a user's code, which could block it.
+- `callers` runs async code for blocking calls such as `CodeAgent.run`. That code may include a user's functions.
 """
 
 from __future__ import annotations
@@ -30,7 +32,7 @@ T = TypeVar("T")
 
 _UNWIND_SECONDS = 5
 WAIT_SECONDS = 0.1 if sys.platform == "win32" else 3600
-"""How long a thread blocks at a time. On Windows, Ctrl-C does not interrupt a wait for a lock."""
+"""The longest that a thread blocks at a time. It is short on Windows, where Ctrl-C cannot interrupt such a wait."""
 
 
 class Job(Generic[T]):
@@ -72,12 +74,12 @@ class Job(Generic[T]):
                     self.future.set_result(await function())
                     return
             self.future.set_exception(concurrent.futures.CancelledError())
-        except BaseException as error:  # Even SystemExit is for whoever waits, and not for this loop.
+        except BaseException as error:  # Even SystemExit goes to the caller, and must not end this loop.
             self.future.set_exception(error)
 
 
 class Loop:
-    """An asyncio loop or a run of trio, as other threads reach it."""
+    """A handle through which other threads can run code in an asyncio or trio event loop."""
 
     def __init__(self, native: Any, thread_id: int | None) -> None:
         self._native, self._thread_id = native, thread_id
@@ -102,7 +104,8 @@ class Loop:
     def call_soon(self, function: Callable[..., object], *args: Any) -> None:
         """Call a plain function on the loop, from any thread. Raises `RuntimeError` if the loop has ended."""
         native, context = self._started(), contextvars.copy_context()
-        if sniffio := sys.modules.get("sniffio"):  # The caller's context may name another kind of loop.
+        # The caller's context may say "trio" although this loop is asyncio's, or the reverse.
+        if sniffio := sys.modules.get("sniffio"):
             context.run(sniffio.current_async_library_cvar.set, None)
         if isinstance(native, asyncio.AbstractEventLoop):
             native.call_soon_threadsafe(function, *args, context=context)
@@ -117,11 +120,12 @@ class Loop:
         if isinstance(self._native, asyncio.AbstractEventLoop):
             self.spawn(function())
         else:
-            with contextlib.suppress(RuntimeError):  # The run is ending, and an error here would crash it.
+            # Trio is shutting down, and an error here would crash it.
+            with contextlib.suppress(RuntimeError):
                 sys.modules["trio"].lowlevel.spawn_system_task(function, context=contextvars.copy_context())
 
     def spawn(self, work: Awaitable[T]) -> asyncio.Future[T]:
-        """From an asyncio loop's own thread: start a task that is kept alive until it ends."""
+        """Start a task, and keep a reference to it until it ends. Call this in the thread of an asyncio loop."""
         task = asyncio.ensure_future(work, loop=self._started())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -152,9 +156,9 @@ class Loop:
                 job.cancel()
 
     async def finish(self, function: Callable[[], Awaitable[T]]) -> T:
-        """As `arun`, for a clean-up, which runs to its end whatever happens to the caller.
+        """Like `arun`, but the function runs to its end even if the caller is cancelled. Use it for cleaning up.
 
-        A shield alone would not do, since asyncio's own cancellation passes through it.
+        An anyio shield is not enough, since asyncio's own `Task.cancel` passes through it.
         """
         job = Job(self, function)
         with anyio.CancelScope(shield=True):
@@ -181,7 +185,9 @@ class LoopThread(Loop):
             os.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
-        """The epoll set is shared with the parent, so no clean-up in this process may touch it."""
+        """Start afresh in a forked child. The old loop is kept from the garbage collector, since its epoll set is
+        the parent's too.
+        """
         if self._native is not None:
             self._selector.close()
             self._inherited += [self._native, self._tasks]
@@ -250,8 +256,8 @@ async def call_user(function: Callable[..., T | Awaitable[T]], /, *args: Any, **
     if inspect.iscoroutinefunction(function):
         value = call()
     else:
-        # A limiter of its own: callers bound their concurrency, and nested calls must not wait for a slot.
+        # Avoid anyio's shared limit on threads: with nested calls, waiting for a free slot could deadlock.
         limiter = anyio.CapacityLimiter(1)
-        # Boxed, since trio refuses a coroutine from a thread.
+        # The value is put in a tuple, since trio refuses a coroutine as a thread's result.
         (value,) = await anyio.to_thread.run_sync(lambda: (call(),), abandon_on_cancel=True, limiter=limiter)
     return cast(T, await value if inspect.isawaitable(value) else value)

@@ -7,11 +7,13 @@ from contextlib import contextmanager
 
 @contextmanager
 def progress_bar(label: str, shown: bool | None) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function of the number done and the total. `None` shows the bar in a terminal or notebook."""
+    """Yield a function `advance(done, total)` that moves the bar. With `shown=None`, it shows only in a terminal or
+    notebook.
+    """
     # The plain bar, which notebooks show too: tqdm's and rich's notebook forms need ipywidgets.
     from tqdm import tqdm
 
-    delay = 0 if shown else 1  # Unless it was asked for, quick work leaves no bar behind.
+    delay = 0 if shown else 1  # By default, work that takes under a second shows no bar.
     if shown is None:
         shown = type(sys.stderr).__module__.startswith("ipykernel") or sys.stderr.isatty()
     bar = None

@@ -1,4 +1,4 @@
-"""Running out of file descriptors, disk or memory on the host."""
+"""A clear error for when the host runs out of file descriptors, disk space or memory."""
 
 import contextlib
 import errno

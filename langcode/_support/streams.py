@@ -1,4 +1,8 @@
-"""One async function that emits events and returns a result, offered as a sync or an async stream."""
+"""Streams of an agent's events.
+
+An agent's work is one async function that takes an `emit` callback and returns a result. `Stream` and `AsyncStream`
+run such a function and let the caller iterate over what it emits.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ R = TypeVar("R")
 Emit = Callable[[E], Awaitable[None]]
 
 _BACKLOG = 1024
-"""Events that may wait for a slow consumer before `emit` blocks."""
+"""How many events may wait for a slow reader before `emit` blocks."""
 
 
 async def discard(event: object) -> None:
@@ -40,7 +44,7 @@ class _Pipe(Generic[E, R]):
                 self._error = error
 
     async def take(self) -> list[E]:
-        """The next event, or nothing at the end, where the work's own exception is raised."""
+        """Return a list of the next event. At the end, return an empty list, or raise the work's exception."""
         with contextlib.suppress(anyio.EndOfStream, anyio.ClosedResourceError):
             return [await self._receiver.receive()]
         self._receiver.close()
@@ -135,7 +139,7 @@ class AsyncStream(Generic[E, R]):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        # The block's own exception is kept from the task group, which would wrap it in an ExceptionGroup.
+        # The block's exception is not passed to the task group, which would wrap it in an ExceptionGroup.
         self._group.cancel_scope.cancel()
         try:
             await self._group.__aexit__(None, None, None)

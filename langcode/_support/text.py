@@ -1,4 +1,4 @@
-"""Making text from a model, a kernel or a tool fit where it is going."""
+"""Preparing text from a model, a kernel or a tool for a terminal, a message or a Python name."""
 
 import keyword
 import re

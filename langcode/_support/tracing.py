@@ -99,7 +99,7 @@ def _operation(operation: str, subject: str, attributes: dict[str, Any], kind: s
 
 def _span(name: str, attributes: dict[str, Any], kind: str = "INTERNAL") -> Tracing:
     trace: Any = sys.modules.get("opentelemetry.trace")
-    if not hasattr(trace, "get_tracer_provider"):  # It may also be half imported, by another thread.
+    if not hasattr(trace, "get_tracer_provider"):  # Not imported, or still being imported by another thread.
         return _OFF
     if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider | trace.NoOpTracerProvider):
         return _OFF

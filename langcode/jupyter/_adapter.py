@@ -1,6 +1,7 @@
-"""One async interface over any `Executor`. It is the only way that the agents reach a kernel.
+"""`ExecutorAdapter`: one async interface over any `Executor`. The agents reach a kernel only through it.
 
-It finds the optional methods that an executor has, and stands in for those that it can.
+It uses the optional methods that an executor has (see `_executor.py`), and emulates the others where it can. For
+example, without `evaluate` it runs a cell that prints the value.
 """
 
 from __future__ import annotations
@@ -50,19 +51,22 @@ print(mark[::-1] + answer + mark[::-1])
 
 
 class _ExecutorLocks:
-    """Keeps the callers of one executor apart, since it need not be safe for concurrent use."""
+    """Makes the adapters of one executor take turns, since an executor need not be safe for concurrent use."""
 
     def __init__(self) -> None:
         self.tasks = Lock()
         self.threads = threading.Lock()
-        """A cancelled sync call goes on in its thread, and the next one waits for it."""
+        """Held during a sync call. If its caller is cancelled, the call goes on in its thread, and the next must
+        wait.
+        """
 
 
 _locks: weakref.WeakValueDictionary[int, _ExecutorLocks] = weakref.WeakValueDictionary()
 
 
 class ExecutorAdapter:
-    """Wraps a sync or async executor. Durations are seconds here, and None or infinity means no limit.
+    """Wraps a sync or async executor. Timeouts are in seconds here. Infinity is no limit, and None the executor's
+    default.
 
     Raises `UsageTypeError` if the object has no `run_cell`.
     """
@@ -115,16 +119,20 @@ class ExecutorAdapter:
             name = type(self.executor).__name__
             raise UsageTypeError(f"{name}.run_cell must return an ExecutionResult, not {result!r:.80}.")
         if on_event is not None and not streams:
-            printed = ExecutionEvent("stream", "console", "output", result.text, "stdout", time=now())
-            for event in result.events or [printed] * bool(result.text):
+            for event in result.events:
                 await on_event(event)
+            if result.text and not result.events:
+                await on_event(
+                    ExecutionEvent("stream", "console", "output", result.text, "stdout", time=now())
+                )
         return result
 
     async def evaluate(self, expression: str, seconds: float | None = None) -> Any:
         """The value of an expression, as JSON data. Raises `EvaluationError` or `NoAnswerError`."""
         if self.has("evaluate"):
             return await self.invoke("evaluate", expression, timeout=self._timeout(seconds))
-        mark = uuid.uuid4().hex  # It is printed reversed, so that an echo of the code is not taken for it.
+        # The marker is printed reversed, so that an executor's echo of the code is not mistaken for it.
+        mark = uuid.uuid4().hex
         scope = f"{{'namespace': b.globals(), 'expression': {expression!r}, 'mark': {mark!r}}}"
         result = await self.run_cell(
             f"(lambda b: b.exec({_PRINT_VALUE!r}, {scope}))(__import__('builtins'))", seconds
@@ -146,9 +154,10 @@ class ExecutorAdapter:
 
     @contextlib.asynccontextmanager
     async def hold(self, seconds: float | None = None) -> AsyncIterator[ExecutorAdapter]:
-        """Give an adapter whose calls go ahead, while everyone else's wait for the block to end.
+        """Reserve the executor for the block. Calls through the adapter that this yields go ahead, and all others
+        wait.
 
-        `seconds` becomes the default timeout of the session that `for_function` gives.
+        `seconds` becomes the default timeout of the session that `for_function` returns.
         """
         async with self._turn(), contextlib.AsyncExitStack() as stack:
             if self.has("hold"):
@@ -160,11 +169,11 @@ class ExecutorAdapter:
                 yield held
 
     async def checkpoint(self, *, files: bool | None = None, provisional: bool = False) -> Any:
-        """Keep the present state, by a copy if need be. Raises `CheckpointError` if the executor cannot.
+        """Take a checkpoint, which need not be exact. Raises `CheckpointError` if the executor cannot.
 
         Args:
-            files: Whether to cover files. Default: yes, unless the session was given `track_files=False`.
-            provisional: Until `release` is awaited for the checkpoint, a kill of the host undoes the cells' writes.
+            files: Whether to cover files. Default: the executor's `attempts_cover_files`, or else yes.
+            provisional: If the host is killed before the checkpoint is released, undo the cells' writes.
         """
         for method in ("checkpoint", "restore"):
             if not self.has(method):
@@ -203,12 +212,12 @@ class ExecutorAdapter:
         await release(self._target)
 
     async def call_while_held(self, function: Callable[..., Any], /, *args: Any) -> Any:
-        """Call a user's function from inside a hold. It may use the session through any handle on it."""
+        """Call a user's function during a hold. It can use the executor without waiting for that hold to end."""
         with self._target.lend() if self.has("lend") else contextlib.nullcontext():
             return await call_user(function, *args)
 
     def for_function(self, function: Callable[..., Any]) -> Any:
-        """The executor for a user's check or scorer: its methods are async if the function is, else sync."""
+        """Return the executor to give to a user's check or scorer: with async methods if that function is async."""
         if self._queues_callers:
             return self._target if is_async(function) else self._target.as_sync()
         if is_async(function) == is_async(self._target.run_cell):
@@ -224,7 +233,7 @@ class ExecutorAdapter:
         return None if math.isinf(seconds) else seconds * 1000
 
     def _accepted(self, method: str, **options: Any) -> dict[str, Any]:
-        """The options that the executor's method has a parameter for."""
+        """Return those of the options that the executor's method has a parameter for."""
         parameters = inspect.signature(getattr(self._target, method)).parameters
         return {name: value for name, value in options.items() if name in parameters}
 
@@ -279,7 +288,9 @@ async def release(resource: Any) -> None:
 
 
 class _Converted:
-    """A sync executor whose methods can be awaited, or, given its loop, an async one whose methods block."""
+    """Makes a sync executor's methods awaitable. Given a `loop`, it makes an async executor's methods blocking
+    instead.
+    """
 
     def __init__(self, executor: Any, loop: Loop | None) -> None:
         self._executor, self._loop = executor, loop

@@ -1,6 +1,7 @@
-"""What an agent needs of the thing that runs its code. Only `Executor` is required.
+"""The protocols of an executor, the object that runs an agent's code. Only `Executor` is required.
 
-Each method may be sync or async. Agents use the other protocols where they find them.
+Each method may be sync or async. An agent uses an optional protocol if the executor has its methods, and treats
+langcode's own sessions no differently.
 """
 
 from collections.abc import Awaitable, Callable, Mapping
@@ -82,7 +83,7 @@ class Checkpointing(Protocol):
 
 
 class Evaluating(Protocol):
-    """An executor that can answer the agent's own questions without a cell in its history."""
+    """An executor that can evaluate an expression without running a cell. Agents use that to look at the kernel."""
 
     def evaluate(self, expression: str, timeout: float | None = None) -> Any:
         """Return the value of a Python expression, which is JSON data, in the cells' namespace.
@@ -95,7 +96,7 @@ class Evaluating(Protocol):
 
 
 class Holding(Protocol):
-    """An executor that several callers share."""
+    """An executor that several callers share, and that one of them can reserve for a series of calls."""
 
     def hold(self) -> Any:
         """Return a context manager, sync or async, that gives an executor for this caller's use alone."""

@@ -1,4 +1,4 @@
-"""What is said after going back to a checkpoint."""
+"""`RestoreReport`: what a restore could not undo."""
 
 from __future__ import annotations
 
@@ -10,14 +10,17 @@ _NAMED = 8
 
 @dataclass(frozen=True)
 class RestoreReport:
-    """How a restore went. `str` puts it in words, and is empty if all went back and nothing was set aside.
+    """What a restore could not undo. Test `complete` to learn whether it undid everything.
+
+    `str(report)` gives the same in words. It is empty if everything went back and no file was set aside.
 
     Attributes:
-        missing: Variables that could not be copied and are gone, each with the reason.
-        uncopied: Variables that could not be copied and that the undone cells may have changed, with the reasons.
-        files_left: Paths that the cells changed, or may have, and that did not go back, each with the reason.
-        kept: For each path whose author was not known, where the version that is no longer in place is kept.
-        remaining: A sentence for each other thing that the cells did and that stays, such as a call of a tool.
+        missing: Variables that could not be copied and no longer exist, each with the reason.
+        uncopied: Variables that could not be copied and still exist, but that the undone cells may have changed.
+        files_left: Files that the cells changed, or may have changed, and that were not put back, with the reasons.
+        kept: Files that someone other than the cells may have written. Each maps to the path where the version that
+            is no longer in place has been saved.
+        remaining: A sentence for each other effect of the cells that stays, such as a call of a tool that writes.
     """
 
     missing: Mapping[str, str] = field(default_factory=dict)

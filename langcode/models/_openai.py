@@ -55,7 +55,7 @@ class OpenAIModel:
             `timeout`, `max_retries`, `extra_headers` and `extra_query`.
 
     Raises:
-        UsageError: The URL, the API or a setting cannot be right.
+        UsageError: If the URL, the API or a setting is invalid.
     """
 
     def __init__(
@@ -79,7 +79,8 @@ class OpenAIModel:
         self.api = api if api != "auto" else "responses" if self._on_openai else "chat"
         self._api_key = api_key
         self._thinking = ThinkingFilter(thinks_first)
-        # The features and the images that requests go without. OpenAI's newer models all refuse max_tokens.
+        # What to leave out of requests, because the server has refused it: names of features, and ids of images.
+        # OpenAI's newer models all refuse max_tokens.
         self._refused = {"max_tokens"} if self._on_openai else set()
 
         settings = {key: value for key, value in settings.items() if value is not None}
@@ -115,10 +116,10 @@ class OpenAIModel:
         return self._on_openai
 
     def check_key(self) -> None:
-        """Find out, without a request, whether a key is needed and missing, or cannot be one.
+        """Check the API key without making a request.
 
         Raises:
-            ModelError: It is. The message says what to set.
+            ModelError: If a key is needed and missing, or has characters that no key has.
         """
         key = self._key()
         if not key and self._on_openai:
@@ -183,45 +184,29 @@ class OpenAIModel:
     async def _generate(self, request: ModelRequest, on_text: OnText | None) -> ModelReply:
         self.check_key()
         tls = await anyio.to_thread.run_sync(_load_sdk, abandon_on_cancel=True)
-        import httpx2
         import openai
 
         # A client for each request leaves nothing to close, and a model that pickles and survives a fork.
         client = openai.AsyncOpenAI(
             api_key=self._key() or "none",
             base_url=self.base_url.partition("?")[0],
-            http_client=openai.DefaultAsyncHttpxClient(verify=tls, event_hooks=self._retry_hooks()),
+            http_client=openai.DefaultAsyncHttpxClient(verify=tls),
+            on_retry=lambda event: self._log_retry(event.status_code),
             **self._connection,
         )
         try:
             return await self._negotiate(client, request, on_text)
-        except (openai.APITimeoutError, httpx2.TimeoutException):
+        except openai.APITimeoutError:
             failure = f"The server at {self._address} did not answer in time. "
             failure += "OpenAIModel(timeout=...) sets how long to wait."
-        except (
-            openai.OpenAIError,
-            httpx2.RequestError,
-        ) as error:  # Older SDKs do not wrap those of a stream.
+        except openai.OpenAIError as error:
             failure = f"The connection to the model server at {self._address} failed: "
             failure += f"{error.__cause__ or error}. Check that it is running, and that the URL is right."
         finally:
             with anyio.CancelScope(shield=True):
                 await client.close()
-        raise ModelError(self._redact(failure))  # Never chained: the SDK's error may quote the key.
-
-    def _retry_hooks(self) -> dict[str, list[Callable[[Any], Awaitable[None]]]]:
-        """Log the SDK's own retries. Its `on_retry` would do, but is newer than the oldest SDK we allow."""
-        statuses: list[int] = []
-
-        async def before(request: Any) -> None:
-            if request.headers.get("x-stainless-retry-count", "0") != "0":
-                self._log_retry(statuses[-1] if statuses else None)
-            statuses.clear()
-
-        async def after(response: Any) -> None:
-            statuses.append(response.status_code)
-
-        return {"request": [before], "response": [after]}
+        # Raised outside the `except`, since the SDK's error may quote the key.
+        raise ModelError(self._redact(failure))
 
     def _log_retry(self, status: int | None) -> None:
         log.info("Asking the model %r again, after %s.", self.name, status or "a failed connection")
@@ -229,7 +214,7 @@ class OpenAIModel:
     async def _negotiate(
         self, client: openai.AsyncOpenAI, request: ModelRequest, on_text: OnText | None
     ) -> ModelReply:
-        """Send the request, and send it again without whatever the server refuses and langcode can spare."""
+        """Send the request. If the server refuses an optional part of it, such as an image, send it again without."""
         import openai
 
         refused = set(self._refused)
@@ -245,7 +230,7 @@ class OpenAIModel:
             except openai.APIStatusError as error:
                 refusal = ServerRefusal.read(error.body or error.message, error.status_code)
             else:
-                # Of the guesses, only the last is known to have been needed.
+                # Earlier guesses did not help, so remember only the last change and what the server named.
                 self._refused |= refused | last_change
                 return reply
             used = {
@@ -269,7 +254,9 @@ class OpenAIModel:
     async def _send_with_retries(
         self, client: openai.AsyncOpenAI, request: ModelRequest, on_text: OnText | None, without: set[str]
     ) -> ModelReply:
-        """The SDK retries on an HTTP status. This does so for an error that comes after the status 200."""
+        """Retry a temporary error that comes inside a response with status 200. The SDK retries only on other
+        statuses.
+        """
         import openai
 
         send = functools.partial(self._send, client, request, without)
@@ -315,7 +302,7 @@ class OpenAIModel:
                 await on_text(text)
 
         try:
-            # Some servers report usage only for a whole answer, so a stream needs a listener.
+            # Stream only if someone is listening, since some servers report no usage in a stream.
             if on_text is None or "stream" in without:
                 await take(exchange.take_whole, await client.post(exchange.path, body=body, cast_to=object))
             else:
@@ -362,7 +349,7 @@ class OpenAIModel:
         return ModelError(f"The server at {self._address} sent no model's reply, but: {self._redact(answer)}")
 
     def _redact(self, said: object) -> str:
-        """One short line, without the key or any other secret of the connection."""
+        """Return what the server said as one short line, with the key and the connection's other secrets hidden."""
         extras = {**self._connection.get("default_headers", {}), **self._connection.get("default_query", {})}
         secrets = [
             str(value).rpartition(" ")[2] for name, value in extras.items() if _SECRET_NAME.search(name)
@@ -372,9 +359,9 @@ class OpenAIModel:
 
 
 def _was_cut(request: ModelRequest, usage: Usage) -> bool:
-    """Whether the server counted clearly fewer tokens than the request has words, which no tokenizer does.
+    """Whether the server seems to have dropped part of the request, because it counted far fewer tokens than words.
 
-    A count below any model's context size is a server's placeholder, and says nothing.
+    A count under 500 is ignored: no model's context is so small, and some servers send a placeholder.
     """
     if not isinstance(usage.input_tokens, int) or usage.input_tokens < _SMALLEST_CONTEXT:
         return False

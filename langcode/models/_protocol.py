@@ -60,13 +60,13 @@ class ModelRequest:
 
 @dataclass(frozen=True)
 class Usage:
-    """Tokens used, where `None` is unknown. Two usages add with `+`.
+    """Counts of tokens, where `None` means unknown. Two usages can be added with `+`.
 
     Attributes:
-        input_tokens: Tokens in the request. A sum with an unknown part is unknown.
-        output_tokens: Tokens in the reply, thinking included. Likewise.
-        cached_tokens: The input tokens that came from the server's cache. A sum counts those reported.
-        reasoning_tokens: The output tokens that were spent on thinking. Likewise.
+        input_tokens: Tokens in the request. In a sum, it is unknown if either part is.
+        output_tokens: Tokens in the reply, thinking included. In a sum, it is unknown if either part is.
+        cached_tokens: The input tokens that came from the server's cache. A sum skips an unknown part.
+        reasoning_tokens: The output tokens that were spent on thinking. A sum skips an unknown part.
     """
 
     input_tokens: int | None = None

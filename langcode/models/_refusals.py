@@ -1,4 +1,4 @@
-"""Reading a server's errors, and changing a request so that the server may take it."""
+"""Reading a model server's errors, to find which part of a request it refused."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _STATUSES = {
 }
 _TOO_LONG = re.compile(r"context[ _](length|window|size)|too many tokens|(prompt|input) is too long", re.I)
 
-# What langcode adds to a request and can do without, by how a server's error names it.
+# The optional features of a request, each with the words by which a server's error would name it.
 _FEATURES = {
     "stream_options": re.compile(r"stream_options|include_usage", re.I),
     "images": re.compile(r"image|vision|multi-?modal", re.I),
@@ -42,7 +42,7 @@ class ServerRefusal:
 
     @staticmethod
     def read(body: object, status: int | None = None) -> ServerRefusal:
-        """From the `error` object of an answer, or from whatever the server sent in its place."""
+        """Read the `error` object of a response, or whatever the server sent instead."""
         fields = body if isinstance(body, dict) else {}
         codes = [str(fields[name]) for name in ("code", "type") if fields.get(name)]
         for code in codes:
@@ -60,18 +60,18 @@ class ServerRefusal:
         return self.status != 429 and self._names(_TOO_LONG)
 
     def _names(self, pattern: re.Pattern[str]) -> bool:
-        """Many compatible servers send no code and no param, so the message counts too."""
+        """Whether the error matches the pattern. The message is searched too, since many servers send no code."""
         return pattern.search(f"{self.code} {self.param} {self.message}") is not None
 
     def settings_named(self, settings: Iterable[str]) -> list[str]:
-        """Those of the user's settings that the server blames."""
+        """Return the names of the user's settings that the error mentions."""
         if self.status not in (400, 422):
             return []
         said = re.sub("max_(output|completion)_tokens", r"\g<0> max_tokens", self.param or self.message)
         return [name for name in settings if re.search(rf"\b{re.escape(name)}\b", said)]
 
     def suspect(self, features: set[str], settings: Iterable[str]) -> str | None:
-        """The one of a request's `features` that the server might take it without."""
+        """Return the one of the request's `features` that most likely caused this error, or None if none did."""
         if self.status in (401, 429) or self.is_too_long:
             return None
         if "max_tokens" in features and (

@@ -1,4 +1,4 @@
-"""A name, a `Model` or a plain function, as a `Model`."""
+"""The models that wrap a script or a user's own code, and `as_model`, which picks the right one."""
 
 import dataclasses
 import functools
@@ -32,7 +32,7 @@ class _FunctionModel:
 
 
 class _FilteredModel:
-    """A user's own `Model`, with its thinking taken out. Its other attributes show through."""
+    """Wraps a user's own `Model`, to take the thinking out of its replies. Its other attributes are passed through."""
 
     def __init__(self, model: Model) -> None:
         self._model = model

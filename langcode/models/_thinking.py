@@ -31,9 +31,9 @@ class ThinkingFilter:
     """Takes the thinking out of one model's replies.
 
     Attributes:
-        thinks_first: Whether replies begin in thought with no opening tag, because the chat template put that
-            tag in the prompt. Streamed text is then held until the closing tag. One such reply sets this,
-            and its own stream ends at the tag.
+        thinks_first: Whether replies start with thinking that has no opening tag, because the model's chat template
+            put that tag in the prompt. Streamed text is then held back until the closing tag. This is set
+            automatically at the first such reply, whose thinking has been streamed by then.
     """
 
     def __init__(self, thinks_first: bool = False) -> None:
@@ -57,7 +57,9 @@ class ThinkingFilter:
         return self.clean(reply)
 
     def clean(self, reply: ModelReply) -> ModelReply:
-        """Move a finished reply's thinking from `text` to `thinking`. One that ends in thought was cut off."""
+        """Move a finished reply's thinking from `text` to `thinking`. If the thinking never ends, the reply was cut
+        off.
+        """
         splitter = _Splitter(self.thinks_first and not reply.thinking)
         splitter.feed(reply.text)
         splitter.close(reply)
@@ -71,9 +73,10 @@ class ThinkingFilter:
 
 
 class _Splitter:
-    """Sorts one reply's text into `answer` and `thinking`, however it is cut into pieces.
+    """Sorts one reply's text into `answer` and `thinking`. The result is the same however the stream is cut into
+    pieces.
 
-    A tag in a fenced block or in quotes is only text: code may well be about such tags.
+    A tag inside a code block or quotes is ordinary text, since the model may be writing code about such tags.
     """
 
     def __init__(self, thinks_first: bool) -> None:
@@ -84,7 +87,9 @@ class _Splitter:
         self._released = 0
         self._unread = ""
         self._closing_tag: str | None = None
-        self._mention: int | None = None  # Where in `thinking` a tag in the middle of a line is.
+        # An opening tag in the middle of a line may only be mentioned, and never closed. This is its index in
+        # `thinking`.
+        self._mention: int | None = None
         self._saw_opening_tag = self._has_words = self._released_thinking = False
         self._line = _Line()
 
@@ -112,7 +117,8 @@ class _Splitter:
         return self._release()
 
     def _release(self) -> str:
-        if self._released_thinking:  # The listener would take the answer for more of the same text.
+        # Thinking was streamed by mistake, and the answer would seem to continue it.
+        if self._released_thinking:
             return ""
         start, self._released = self._released, len(self.answer)
         return "".join(self.answer[start:])
@@ -139,7 +145,7 @@ class _Splitter:
             self._line.add(text)
 
     def _take_tag(self, tag: str, following: str) -> bool:
-        """Open or close a thought, if that is what the tag does here."""
+        """If the tag opens or closes thinking here, act on it and return True. Return False if it is ordinary text."""
         if self._closing_tag:
             if tag != self._closing_tag:
                 return False
@@ -170,7 +176,7 @@ class _Splitter:
 
 
 class _Line:
-    """Follows Markdown text, to say what surrounds the end of its last line."""
+    """Reads Markdown as it arrives, to tell whether the present position is inside a code block or quotes."""
 
     def __init__(self) -> None:
         self._fence = self._triple_quote = ""

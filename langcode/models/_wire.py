@@ -1,4 +1,4 @@
-"""OpenAI's two APIs as JSON: the body of a request, and the reply that its answer adds up to. No I/O."""
+"""The JSON of OpenAI's two APIs, chat completions and Responses: building a request, and reading the reply."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from langcode.models._protocol import Finish, Message, ModelReply, ModelRequest,
 
 Json = dict[str, Any]
 
-# Servers have their own words for why a reply ended. One that is not known here is not taken as whole.
+# The words that servers use for why a reply ended. A reply with any other word is treated as an error.
 _FINISHES: dict[Finish, str] = {
     "stop": "stop tool_calls function_call tool_use eos eos_token stop_sequence end end_turn complete completed",
     "length": "length model_length max_tokens max_output_tokens model_context_window_exceeded",
@@ -19,7 +19,7 @@ _FINISHES: dict[Finish, str] = {
 
 
 class ErrorInAnswer(Exception):
-    """An answer with the status 200 holds an error, which is `body`."""
+    """A response with status 200 holds an error instead of a reply. `body` is that error."""
 
     def __init__(self, body: object) -> None:
         self.body = body or "It gave no reason."
@@ -122,7 +122,7 @@ class ResponsesExchange:
     def body(self, request: ModelRequest, settings: Json) -> Json:
         body: Json = {"input": [self._message(message) for message in request.messages]}
         if request.tool is not None:
-            # Unset, the server is strict wherever the schema allows it.
+            # With `strict` as None, the server enforces the schema wherever it can.
             body["tools"] = [{"type": "function", "strict": None, **dataclasses.asdict(request.tool)}]
             body["tool_choice"] = {"type": "function", "name": request.tool.name}
         # Users know these settings by their chat names, and need not know which API is in use.

@@ -65,7 +65,9 @@ class Catalog:
             return [names[number] for (number,) in ranked]
 
     def describe(self, task: str = "") -> str:
-        """Return text for a prompt: every tool's stub, or, of many, the best for `task` and how to find others."""
+        """Return the tools' stubs, for a prompt. Of over 30 tools, give the best for `task`, and how to search for
+        others.
+        """
         if not self.is_large:
             return self._stubs(self._tools)
         groups = Counter(name.rpartition(".")[0] for name in self._tools if "." in name)
@@ -89,5 +91,5 @@ class Catalog:
 
 
 def _words(text: str) -> str:
-    """Splits snake_case and camelCase too."""
+    """Return the text as separate words, also where it is in snake_case or camelCase."""
     return " ".join(_WORD.findall(text))

@@ -18,7 +18,9 @@ from langcode.tools._schemas import SchemaFunction, parameter_notes
 
 
 def function_of(tool: Any, *, is_approved: bool) -> Any:
-    """A function with the tool's name, description and parameters. Anything else is returned as it is."""
+    """Turn a framework's tool into a function with its name, description and parameters. Return anything else as it
+    is.
+    """
     if _is_a(tool, "langchain_core.tools.base", "BaseTool"):
         return _from_langchain(tool)
     if _is_a(tool, "smolagents.tools", "Tool"):
@@ -40,7 +42,8 @@ def _from_langchain(tool: Any) -> SchemaFunction:
         schema = {"properties": tool.args, "required": ["tool_input"]}
 
     async def run(arguments: dict[str, Any]) -> Any:
-        if getattr(tool, "coroutine", True) is None:  # `ainvoke` would use asyncio's few threads.
+        # For a sync tool, `ainvoke` would queue in asyncio's small thread pool.
+        if getattr(tool, "coroutine", True) is None:
             return await call_user(tool.invoke, arguments)
         if anyio.get_cancelled_exc_class() is not asyncio.CancelledError:  # LangChain cannot run under trio.
             return await callers.arun(tool.ainvoke, arguments)
@@ -50,7 +53,7 @@ def _from_langchain(tool: Any) -> SchemaFunction:
 
 
 def _from_smolagents(tool: Any) -> Callable[..., Any]:
-    """Its inputs may be any objects, so they are not held to a JSON Schema."""
+    """A smolagents tool may take any Python objects, so its arguments are not checked against a JSON Schema."""
     declared = inspect.signature(tool.forward)
     parameters = [each for each in declared.parameters.values() if each.name in tool.inputs]
     if len(parameters) < len(tool.inputs):  # It wraps another tool, and takes whatever it is given.

@@ -154,7 +154,9 @@ class McpConnection:
         return Tool(function, approve=approve, read_only=read_only)
 
     async def _call(self, tool: str, arguments: dict[str, Any]) -> types.CallToolResult:
-        """Errors go to a cell, so they name no address and quote no log: those can hold credentials."""
+        """Call a tool. Its errors go to a cell, so they leave out the server's URL and log, which may hold
+        credentials.
+        """
         try:
             client = await self._connected()
         except Exception as error:
@@ -196,7 +198,9 @@ class McpConnection:
                 await wait(job.future)
 
     async def _keep_open(self, opened: Future[Any]) -> None:
-        """The SDK's client must be entered and left in one task."""
+        """Connect, give the client to `opened`, and wait until cancelled. The SDK's client must open and close in
+        one task.
+        """
         with tempfile.TemporaryFile("w+", errors="replace") as errors:
             try:
                 async with self._open(errors) as client:
@@ -218,7 +222,7 @@ class McpConnection:
             if isinstance(transport, mcp.StdioServerParameters):
                 transport = mcp.stdio_client(transport, errors)  # type: ignore[arg-type]
             elif isinstance(transport, str):
-                # The cell's timeout bounds a call.
+                # Reads have no time limit here, since the cell's timeout ends a slow call.
                 http = httpx2.AsyncClient(headers=self._headers, timeout=httpx2.Timeout(30, read=None))
                 transport = streamable_http_client(
                     transport, http_client=await stack.enter_async_context(http)
@@ -238,7 +242,7 @@ def _value(result: types.CallToolResult, is_wrapped: bool) -> Any:
         raise McpToolError(said or "The tool failed, and did not say why.")
     if (structured := result.structured_content) is None:
         parts = list(map(_part, result.content))
-    else:  # The text only repeats it.
+    else:  # The text blocks only repeat the structured content.
         others = (_part(block) for block in result.content if not isinstance(block, types.TextContent))
         parts = [structured.get("result") if is_wrapped else structured, *others]
     return parts[0] if len(parts) == 1 else parts or None

@@ -26,7 +26,7 @@ _TYPES: dict[str, Any] = {
     "object": dict,
 }
 _MAX_DEPTH = 8
-"""A schema can refer to itself."""
+"""How deep to follow a schema, which may refer to itself."""
 _SAID_BY_THE_SIGNATURE = {"type", "title", "description", "default", "enum"}
 _SCHEMA_CHARS = 4_000
 
@@ -46,7 +46,7 @@ class SchemaFunction:
         properties, required = schema.get("properties") or {}, schema.get("required") or []
         properties = dict.fromkeys(required, True) | properties
         self._names = identifiers(properties)
-        """By the schema's name: the parameter's."""
+        """The Python parameter for each property of the schema."""
         self._originals = {parameter: name for name, parameter in self._names.items()}
         self._optional = {self._names[name] for name in properties if name not in required}
         parameters = [
@@ -78,7 +78,7 @@ class SchemaFunction:
             raise ToolError(f"The arguments of {self.__name__}() must be JSON data: {error}.") from None
 
     def faults(self, bound: inspect.BoundArguments) -> list[str]:
-        """What the schema refuses in these arguments, beyond their types."""
+        """Validate the arguments against the schema, and return a line for each fault."""
         from jsonschema import Draft202012Validator, validators
         from referencing import Registry
 
@@ -100,7 +100,7 @@ class SchemaFunction:
         return given
 
     def _refuses_null(self, name: str) -> bool:
-        """For such a parameter, None stands for leaving it out."""
+        """Whether the schema does not allow null for this parameter. None then means that the argument is left out."""
         kind = _annotation(self._schema["properties"][self._originals[name]], self._schema)
         return kind is Any or kind != kind | None
 
@@ -120,7 +120,7 @@ def _note(schema: Any) -> str:
 
 
 def _compact(schema: Any) -> str:
-    """pydantic gives everything a title, which only repeats its name."""
+    """Return a schema as short JSON. Titles are dropped, since pydantic's only repeat the names."""
 
     def untitled(pairs: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in pairs.items() if key != "title" or not isinstance(value, str)}
@@ -140,7 +140,9 @@ def _parameter(name: str, schema: Any, root: Schema, *, is_required: bool) -> Pa
 
 
 def _annotation(schema: Any, root: Schema, depth: int = 0) -> Any:
-    """The nearest Python type. It may allow more than the schema does, and never less."""
+    """Return the Python type that is closest to the schema. It may allow more values than the schema, but never
+    fewer.
+    """
     if not isinstance(schema, Mapping) or depth > _MAX_DEPTH:
         return Any
     if "$ref" in schema:
@@ -163,7 +165,7 @@ def _annotation(schema: Any, root: Schema, depth: int = 0) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    """For NumPy's and pandas' numbers and arrays."""
+    """Turn a NumPy or pandas value into plain numbers or lists."""
     if not hasattr(value, "tolist"):
         raise TypeError(f"a {type(value).__name__} is not")
     return value.tolist()

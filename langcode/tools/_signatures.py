@@ -14,11 +14,13 @@ from typing import Annotated, Any
 from pydantic import Field
 from pydantic.fields import FieldInfo
 
+from langcode._kernel.transfer.wire import Verbatim
+
 _MODULE_PREFIX = re.compile(r"""('[^']*'|"[^"]*")|\b(?:[A-Za-z_]\w*\.|<locals>\.)+(?=[A-Za-z_])""")
 
 
 def docstring_of(function: Any) -> str:
-    """A callable object may describe itself on its class or on its `__call__`."""
+    """Return a function's docstring. For a callable object, it may be on the class or on `__call__`."""
     return (
         inspect.getdoc(function) or (inspect.ismethod(function.__call__) and function.__call__.__doc__) or ""
     )
@@ -27,7 +29,11 @@ def docstring_of(function: Any) -> str:
 def signature_of(
     function: Callable[..., Any], inner: Any, hidden: set[str]
 ) -> tuple[inspect.Signature, dict[str, FieldInfo]]:
-    """The signature with its annotations resolved, and each `= Field(...)`, which is taken out of it."""
+    """Return the signature with its annotations resolved, and the pydantic `Field` of each parameter that has one.
+
+    `inner` is the function inside a partial, and `hidden` names the parameters to leave out. In the signature, a
+    default such as `Field(1)` is replaced by its value.
+    """
     try:
         signature = inspect.signature(function)
     except ValueError:  # Some builtins publish none.
@@ -46,7 +52,7 @@ def signature_of(
             annotation = Annotated[kind, Field(description=field.description), *field.metadata]
             default = Parameter.empty if field.is_required() else field.get_default(call_default_factory=True)
         parameters.append(parameter.replace(annotation=annotation, default=default))
-    # `a=Field(1), b=Field()` leaves a required parameter after a default, which only a keyword can be.
+    # `a=Field(1), b=Field()` gives a required parameter after one with a default, so it must become keyword-only.
     for index, (before, parameter) in enumerate(pairwise(parameters), 1):
         if (
             before.default is not Parameter.empty
@@ -64,16 +70,12 @@ def _by_keyword(parameter: Parameter) -> Parameter:
 
 
 def _resolve(annotation: Any, names: dict[str, Any]) -> Any:
-    """One annotation at a time, so that a name imported only for type checking costs the others nothing."""
+    """Resolve one annotation, or drop it if it uses an unknown name, such as one imported only for type checking."""
     holder = SimpleNamespace(__annotations__={"it": annotation})
     try:
         return typing.get_type_hints(holder, names, include_extras=True)["it"]
     except (NameError, AttributeError, SyntaxError, TypeError):
         return Parameter.empty
-
-
-class _Verbatim(str):
-    __repr__ = str.__str__
 
 
 def shown(annotation: Any) -> Any:
@@ -83,4 +85,4 @@ def shown(annotation: Any) -> Any:
     if typing.get_origin(annotation) is Annotated:
         annotation = typing.get_args(annotation)[0]
     text = inspect.formatannotation(None if annotation is type(None) else annotation)
-    return _Verbatim(_MODULE_PREFIX.sub(lambda match: match[1] or "", text))
+    return Verbatim(_MODULE_PREFIX.sub(lambda match: match[1] or "", text))

@@ -46,7 +46,7 @@ Approver = Callable[[ToolCall], object]
 """A sync or async function that sees a call before it runs. A false answer refuses the call."""
 
 _turns: weakref.WeakValueDictionary[int, Lock] = weakref.WeakValueDictionary()
-"""An approver sees one call at a time, since it may ask a person or keep a budget."""
+"""A lock for each approver, by its id. It is asked about one call at a time, since it may ask a person."""
 
 
 class Tool:
@@ -85,7 +85,7 @@ class Tool:
                 'Give it one with as_tool(function, name="...").'
             )
         self.description = inspect.cleandoc(docstring_of(inner) if description is None else description)
-        # What a partial has fixed, such as a key, is not for a model to see or to change.
+        # A model must not see or change the arguments that a partial has fixed, such as a key.
         self._fixed = set(function.keywords if isinstance(function, functools.partial) else ())
         self.signature, self._fields = signature_of(function, inner, self._fixed)
         self._adapters = {name: self._adapter(each) for name, each in self.signature.parameters.items()}
@@ -196,7 +196,7 @@ class Tool:
         return f"{self.name}{self.signature.replace(parameters=parameters, return_annotation=returns)}"
 
     def _note(self, parameter: Parameter) -> str:
-        """What a type's name does not tell: a model's fields, an enum's values, a `Field`'s bounds."""
+        """Return a line with the parameter's JSON Schema, if that adds to its type: an enum's values, for example."""
         try:
             whole = self._adapters[parameter.name].json_schema()
         except PydanticUserError:  # An arbitrary class has no schema.

@@ -1,1 +1,5 @@
-"""What users hold: sessions, pools, cell streams and checkpoints. The logic is in `session/`."""
+"""The objects that users hold: sessions, cell streams, checkpoints, previews and pools.
+
+They run in the caller's thread or task, check arguments, and hand the work to `_session/` on the core loop. Start
+with `sessions.py`, which has `Jupyter` and `AsyncJupyter`.
+"""

@@ -1,4 +1,4 @@
-"""A running cell as its consumer sees it."""
+"""The iterators that `stream_cell` returns. `run_cell` uses them too, and reads them to the end."""
 
 from __future__ import annotations
 
@@ -24,9 +24,11 @@ EventHandler = Callable[[ExecutionEvent], object]
 
 
 class _Consumer:
+    """What the two streams share. Creating one submits the cell."""
+
     def __init__(self, queue: Queue, cell: Cell, handler: EventHandler | None, owner: object) -> None:
         self._queue, self._cell, self._handler = queue, cell, handler
-        self._owner = owner  # A session that nothing refers to is closed.
+        self._owner = owner  # Keeps the session open while the stream is in use.
         self._is_closed = False
         core.call_soon(queue.submit, cell)
         self._stop = weakref.finalize(self, _stop, queue, cell)
@@ -139,7 +141,7 @@ class AsyncCellStream(_Consumer):
         raise StopAsyncIteration
 
     async def _wait(self) -> ExecutionEvent | Outcome:
-        await anyio.lowlevel.checkpoint()  # A flood must not starve the caller's other tasks.
+        await anyio.lowlevel.checkpoint()  # Let the caller's other tasks run, even if events never pause.
         while True:
             arrived = anyio.Event()
             if (item := self._take(waker(arrived))) is not None:

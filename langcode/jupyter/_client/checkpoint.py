@@ -1,4 +1,4 @@
-"""A user's handle on a saved state."""
+"""`Checkpoint`: the object that a user holds for a `CheckpointState`."""
 
 import contextlib
 import weakref
@@ -26,7 +26,9 @@ class Checkpoint:
     covers_files: bool
 
     def __init__(self, session: Session, state: CheckpointState, queue: Queue | None = None) -> None:
-        """A provisional checkpoint has the `queue` in which its journal can be told that it has ended."""
+        """Only a provisional checkpoint has a `queue`. It needs a turn there to tell a remote journal that it has
+        closed.
+        """
         self.exact, self.uncopied = state.is_exact, state.uncopied
         self.covers_files = state.files is not None
         self._session, self._state, self._queue = session, state, queue
@@ -43,7 +45,7 @@ class Checkpoint:
         self._release()
 
     async def aclose(self) -> None:
-        """`close`, which returns once what the checkpoint held has been freed."""
+        """Close the checkpoint, and wait until what it held has been freed."""
         if self._release.detach() and not self._session.kernels.is_inherited:
             await core.finish(self._free)
 

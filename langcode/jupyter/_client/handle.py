@@ -1,4 +1,4 @@
-"""What `Jupyter` and `AsyncJupyter` share: how a session is opened, and the calls that never wait."""
+"""What `Jupyter` and `AsyncJupyter` share: opening a session, and the members that are neither blocking nor async."""
 
 from __future__ import annotations
 
@@ -38,7 +38,9 @@ _DEFAULT_LIMITS = Limits()
 
 
 class Owner:
-    """Every handle on a session, and every stream, refers to this. When none is left, the session closes."""
+    """Closes a session when it is no longer used. Each handle and each stream holds a reference to the session's
+    owner.
+    """
 
     def __init__(self, session: Session) -> None:
         weakref.finalize(self, _close_soon, session).atexit = False
@@ -50,12 +52,14 @@ def _close_soon(session: Session) -> None:
 
 
 class Handle:
-    """A reference to a session, with a place in its queue."""
+    """The base of `Jupyter` and `AsyncJupyter`. Several handles may share a session: `hold` returns another, for
+    example.
+    """
 
     event_handler: EventHandler | None
     """Called with each event of each cell, in the thread or task that runs the cell."""
     _seconds: float | None = None
-    """A hold's own default timeout."""
+    """The default timeout of a handle that `hold(timeout)` returned."""
     _queue: Queue
     _session: Session
     _owner: Owner
@@ -113,7 +117,7 @@ class Handle:
 
         Raises:
             KernelError: If the kernel cannot be started.
-            UsageError: If an argument cannot be right.
+            UsageError: If an argument is invalid.
         """
         settings = _settings(timeout, startup_timeout, limits, recover, track_files)
         from langcode.jupyter._backends.local.systems import local_backend
@@ -193,14 +197,16 @@ class Handle:
 
     @classmethod
     def _sharing(cls, other: Handle) -> Self:
-        """Another handle on the same session, with the same place in its queue."""
+        """Return a handle of this class on the same session. If `other` is a hold, the new handle is in that hold
+        too.
+        """
         handle = cls._on(other._queue, other.event_handler, other._owner)
         handle._seconds = other._seconds
         return handle
 
     @property
     def id(self) -> str:
-        """Names this session in the log. A fork has another."""
+        """The session's id, as it appears in the log. A fork has its own."""
         return self._session.kernels.session_id
 
     @property
@@ -268,7 +274,9 @@ class Handle:
 
     @contextlib.contextmanager
     def _requesting_hold(self, timeout: Duration | None) -> Iterator[Future[Self]]:
-        """The future gets the held handle when its turn comes. The hold ends with the block."""
+        """Ask to hold the session. The future gets the held handle when its turn comes, and the hold ends with the
+        block.
+        """
         self._queue.check_usable()
         seconds, granted = to_seconds(timeout) or self._seconds, Future[Any]()
 
@@ -313,7 +321,7 @@ class Handle:
         return await self._arun(lambda session: work(session.kernels))
 
     async def _start(self) -> None:
-        """On the core loop. A session whose first kernel fails leaves nothing behind."""
+        """Start the first kernel, on the core loop. If that fails, close the session."""
         try:
             await self._queue.in_turn(Session.start)
         except BaseException:

@@ -29,7 +29,7 @@ async def map_cells(
     seed: int | None,
     progress: bool | None,
 ) -> list[ExecutionResult]:
-    """Runs in the caller's loop, where the progress bar is drawn. See `Jupyter.map`."""
+    """Do the work of `Jupyter.map`. It runs in the caller's loop, which draws the progress bar."""
     if isinstance(sources, str) or not isinstance(sources, Iterable):
         raise UsageTypeError(f"map takes a list of cells, not {sources!r:.60}.")
     workers = (os.cpu_count() or 1) if max_active is None else check_count("max_active", max_active)

@@ -1,4 +1,4 @@
-"""Previews: a cell is run and undone, and its outcome is kept as a checkpoint that the caller may take."""
+"""Previews. A cell is run and then undone, and the state that it left is kept as a checkpoint for `commit`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class PreviewOutcome:
     changes: Changes
     report: RestoreReport
     after: Checkpoint | str
-    """The state that the cell left, or why there is none."""
+    """A checkpoint of the state that the cell left, or a sentence that says why there is none."""
     version: int
     refused: bool
 
@@ -59,7 +59,7 @@ async def try_cell(session: Session, cell: Cell, *, files: bool, force: bool) ->
 async def _look_at_outcome(
     session: Session, cell: Cell, snapshot: Snapshot
 ) -> tuple[Changes, Checkpoint | str]:
-    """What the cell changed, and the state that it left or why there is none."""
+    """Return what the cell changed, and a checkpoint of the state that it left (or the reason why there is none)."""
     if cell.lost_its_kernel:
         snapshot = dataclasses.replace(snapshot, refusal="The kernel was lost.")
     elif cell.is_stuck:
@@ -67,7 +67,7 @@ async def _look_at_outcome(
     changes = await changes_since(snapshot, session.kernels.call, session)
     if cell.loss is not None or cell.lost_its_kernel:
         return changes, "The cell's kernel was lost, so it left no state."
-    await session.guard.lower()
+    await session.guard.stop()
     try:
         return changes, await take_checkpoint(
             session, exact=False, force=False, files=snapshot.files is not None
@@ -92,7 +92,7 @@ class _SharedPreview:
         self._jupyter, self._after, self._version = jupyter, outcome.after, outcome.version
 
     def discard(self) -> None:
-        """Free the kept outcome. The cell has been undone already. This never blocks."""
+        """Give up the chance to commit, and free the state that was kept for it. This never blocks."""
         self._close("This preview has been discarded.")
 
     def _close(self, reason: str) -> None:
@@ -123,7 +123,9 @@ class _SharedPreview:
     def _ipython_display_(self) -> None:
         from IPython.display import display
 
-        display(*[self.result] * bool(self.result.text), self.changes)
+        if self.result.text:
+            display(self.result)
+        display(self.changes)
 
 
 class Preview(_SharedPreview):

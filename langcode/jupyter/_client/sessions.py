@@ -326,7 +326,8 @@ class Jupyter(Handle):
         Raises:
             ToolError: If the function cannot serve as a tool.
         """
-        # Not in the caller's loop, if it has one: this class blocks that loop for as long as a cell runs.
+        # An async function must not run in the caller's event loop, since this class blocks that loop during a
+        # cell.
         exposed = Exposed(function, name, None, approve, read_only)
         self._run(lambda session: session.kernels.functions.expose(session.kernels, exposed))
 
@@ -586,7 +587,7 @@ class AsyncJupyter(Handle):
         if self._session.kernels.current is None:
             try:
                 await core.arun(self._start)
-            except BaseException:  # A cancellation may have come just as the kernel was ready.
+            except BaseException:  # The kernel may have started just as the caller was cancelled.
                 core.start_task(self._session.close)
                 raise
         return self

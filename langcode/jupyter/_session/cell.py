@@ -24,19 +24,32 @@ from langcode.jupyter._session.mailbox import Mailbox
 T = TypeVar("T")
 
 GRACE_SECONDS = 2.0
-"""How long a cell has to obey an interrupt."""
+"""How long a cell has to end after an interrupt. After that, it counts as stuck."""
 _REPEAT_SECONDS = 0.5
-"""An interrupt can be lost, or be used up by a subprocess."""
+"""How often an interrupt is sent again. The first may be lost, or may only stop a subprocess of the cell."""
 _IDLE_SECONDS = 3.0
-"""How much silence after the reply shows that a kernel's iopub socket has dropped the end of a cell."""
+"""After the reply, this much time without a message means that the kernel has dropped the rest of the output."""
 _END_OF_INPUT = "\x04"
 
 Answerer = Callable[[str], Awaitable[str] | None]
-"""Given the prompt of an input request, gives the answer if the request is its own."""
+"""Answers a cell's calls of exposed functions, which arrive as input requests. Returns None for any other prompt."""
 
 
 class Cell:
-    """Created in the caller's thread. From then on it lives on the core loop, and only `mailbox` is shared."""
+    """One execute request, with its progress.
+
+    A cell is created in the caller's thread. After that, only the core loop touches it, apart from its `mailbox`.
+
+    Attributes:
+        mailbox: Where the caller finds the events and the result.
+        fold: Turns the kernel's messages into those events and that result.
+        reply: The content of the kernel's `execute_reply`, once it has arrived.
+        loss: Set if the kernel died or the connection broke before the cell ended.
+        stopping: Why the cell is being interrupted, if it is.
+        is_stuck: Whether the cell kept running after it was interrupted.
+        was_heard: Whether the kernel sent any message about the cell.
+        lost_its_kernel: Whether the session dropped its kernel because of this cell.
+    """
 
     def __init__(
         self,
@@ -48,7 +61,7 @@ class Cell:
         streamed: bool = False,
         expression: str | None = None,
     ) -> None:
-        """With an `expression`, the cell is a silent query, and its outcome is in `reply`."""
+        """With an `expression`, the cell is a query: it has no output, and the expression's value comes in `reply`."""
         _check_text("code", code, limits)
         if stdin is not None:
             _check_text("stdin", stdin, limits)
@@ -57,7 +70,7 @@ class Cell:
         self.fold = Fold(self.id, limits, self.mailbox.put)
         self.reply: dict[str, Any] | None = None
         self.buffers: list[bytes] = []
-        """Go with a query. Those that the kernel sends back take their place."""
+        """Binary buffers to send with a query. They are replaced by any that the kernel sends back."""
         self.loss: Loss | None = None
         self.stopping: Literal["stopped", "timeout"] | None = None
         self.is_query = expression is not None
@@ -72,7 +85,7 @@ class Cell:
 
     @property
     def _has_ended(self) -> bool:
-        # The reply and the output travel apart, and either may come first.
+        # The reply and the output come on different channels, and either may be first.
         return self.loss is not None or (self.reply is not None and self._is_idle)
 
     def stop(self, reason: Literal["stopped", "timeout"] = "stopped") -> None:
@@ -83,7 +96,7 @@ class Cell:
                 self._waiting.cancel()
 
     def waiting(self) -> anyio.CancelScope:
-        """A scope for a wait that comes before the cell is sent. Stopping the cell cancels it."""
+        """Return a scope for waiting before the cell is sent, as for a lock. Stopping the cell cancels the wait."""
         self._waiting = anyio.CancelScope()
         if self.stopping:
             self._waiting.cancel()
@@ -119,7 +132,7 @@ class Cell:
             "store_history": not self.is_query,
             "user_expressions": {"result": self._expression} if self.is_query else {},
             "allow_stdin": self._stdin is not None or self._answerer is not None,
-            "stop_on_error": False,  # Or the kernel would abort the next cell too.
+            "stop_on_error": False,  # Otherwise an error would cancel the next cell too.
         }
         return kernel.compose("execute_request", content, {"langcode": {"stdin": self._stdin}})
 
@@ -190,7 +203,7 @@ class Cell:
         if self._answerer is not None and (answer := self._answerer(prompt)) is not None:
             self._answers = [core.spawn(send_when_ready(answer)), *(a for a in self._answers if not a.done())]
             return
-        if self._input_lines is None:  # Only kernels without langcode's additions ask for lines.
+        if self._input_lines is None:  # Our own kernels get all of `stdin` with the request, and never ask.
             self._input_lines = deque((self._stdin or "").splitlines())
         self.fold.feed("stream", {"name": "stdout", "text": prompt})
         send(self._input_lines.popleft() if self._input_lines else _END_OF_INPUT)
@@ -224,7 +237,7 @@ class Cell:
 
 
 async def run_to_end(cell: Cell, running: Awaitable[T]) -> T:
-    """Await the work that runs a cell. If the caller is cancelled, the cell is stopped and the work still ends."""
+    """Await `running`, which runs `cell`. If the caller is cancelled, stop the cell and still wait for its end."""
     task = core.spawn(running)
     try:
         return await asyncio.shield(task)

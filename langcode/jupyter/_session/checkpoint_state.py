@@ -14,14 +14,16 @@ from langcode.jupyter._session.transcript import Transcript
 
 @dataclass(eq=False)
 class CheckpointState:
-    """A checkpoint's content. Any session on the same `backend` can restore it.
+    """What a checkpoint holds. The session that took it can restore it, and so can that session's forks.
 
     Attributes:
-        variables: A fork of the kernel's process, or a copy of its variables.
-        files: Its place in a journal, if it covers files.
-        tool_calls: How often cells had called each function that may write.
-        is_provisional: Whether it is for cells whose writes are undone if the host is killed.
-        irreversible: What cells are known to have done since, that no restore of it takes back.
+        backend: That of the session that took it.
+        variables: A paused fork of the kernel's process, or a copy of its variables.
+        files: Its mark in the journal, if it covers files.
+        transcript: The cells that had run.
+        tool_calls: How often cells had called each exposed function that may write.
+        is_provisional: Whether later writes are undone if the host is killed while the checkpoint is open.
+        irreversible: What cells have done since that no restore can undo. It is added to each restore's report.
         was_refused: For a trial that has ended, whether its cells were refused a call or a connection.
     """
 
@@ -40,5 +42,5 @@ class CheckpointState:
 
     @property
     def uncopied(self) -> dict[str, str]:
-        """The variables that it does not hold, with the reasons."""
+        """The variables that could not be copied, with the reasons."""
         return dict(self.variables.uncopied) if isinstance(self.variables, Copy) else {}

@@ -23,21 +23,22 @@ from langcode.jupyter._session.transcript import Transcript
 from langcode.jupyter._session.uncovered import UncoveredWrites
 
 _RECOVERY_FORK_SECONDS = 5
-"""The next cell waits for this, and a kernel that a background task is blocking never answers."""
+"""The time limit for a recovery checkpoint. The next cell waits for it, and a blocked kernel would never answer."""
 _RESTORE_ATTEMPTS = 3
-"""For a copy, when the kernel dies in the middle."""
+"""How often to try restoring a copy, if the kernel dies during the restore."""
 _RUNS_CODE = "__import__('IPython').get_ipython().run_cell('None').raise_error()"
 
 
 class _ForkUnansweredError(CheckpointError):
-    """The kernel did not react when asked to fork, so it would not make a copy either."""
+    """The kernel did not answer the request to fork. It would not answer a request for a copy either."""
 
 
 class Checkpoints:
-    """Those of one session. Its forks share the store of copies.
+    """Takes, restores and releases the checkpoints of one session.
 
     Attributes:
-        open: The states that have not been released.
+        copies: The store of copied variables, which the session's forks share.
+        open: The checkpoints that have not been released.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class Checkpoints:
 
     @contextlib.asynccontextmanager
     async def around_cells(self) -> AsyncIterator[None]:
-        """In a turn at the files, around code whose doings a restore is to undo or to name."""
+        """Wrap the running of user code, so that its writes are recorded. The caller must hold `files.turn()`."""
         with contextlib.suppress(CheckpointError):
             await self.copies.release_values(self._kernels)
         await self._uncovered.before_cells()
@@ -64,7 +65,10 @@ class Checkpoints:
 
     @contextlib.asynccontextmanager
     async def changing_kernel(self, *, cells_follow: bool = False) -> AsyncIterator[None]:
-        """Around the move to another kernel. With `cells_follow`, code that was about to run will run there."""
+        """Wrap the replacement of the kernel, so that what the old one knows of written files is collected first.
+
+        With `cells_follow`, a cell was about to run, so recording starts again in the new kernel.
+        """
         await self._files.end_cells()
         await self._uncovered.collect()
         yield
@@ -83,23 +87,27 @@ class Checkpoints:
         all_files: bool = False,
         for_recovery: bool = False,
     ) -> CheckpointState:
-        """Raises `CheckpointError`.
+        """Take a checkpoint: a fork of the kernel where that is safe, and otherwise a copy of the variables.
 
         Args:
-            transcript: The session's, as it is now.
-            exact: As for `Jupyter.checkpoint`.
-            force: As for `Jupyter.checkpoint`.
-            files: Default: whether they are tracked.
-            provisional: Until it is released, a kill of the host puts the files back to it.
-            all_files: Fail if some files cannot be kept, as an exact checkpoint does.
-            for_recovery: It is only for after a crash.
+            transcript: The session's transcript.
+            exact: Raise if a fork is not possible, instead of making a copy.
+            force: Fork even if threads or open files make that unsafe.
+            files: Whether to cover files. Default: whether the session has `track_files`.
+            provisional: If the host is killed before the checkpoint is released, put the files back to it.
+            all_files: Raise if some files cannot be covered. `exact` implies this.
+            for_recovery: The checkpoint will be restored only after a crash.
+
+        Raises:
+            CheckpointError: If no checkpoint can be taken.
         """
         await self._kernels.ready()
         mark = None
         async with contextlib.AsyncExitStack() as stack:
             if covers_files := self._files.is_tracked if files is None else files:
                 await stack.enter_async_context(self._files.turn())
-            # This flushes open files. So the mark comes second, or an undo would take those bytes away.
+            # Taking the variables flushes open files. The mark must come after that, or a restore would remove the
+            # flushed bytes.
             async with self._files.flushing():
                 variables = await self._take_variables(exact, force, covers_files, for_recovery)
             try:
@@ -130,7 +138,7 @@ class Checkpoints:
         return fork
 
     async def release(self, state: CheckpointState) -> None:
-        """This needs no turn."""
+        """Free what a checkpoint holds. The caller need not have the session's turn."""
         if state in self.open:
             mark, state.files = state.files, None
             self._uncovered.remove(state)
@@ -143,7 +151,9 @@ class Checkpoints:
         await asyncio.gather(*map(self.release, list(self.open)))
 
     async def leave_attached_kernel(self) -> None:
-        """It lives on, and would keep what it holds for copies, such as open connections."""
+        """Before detaching from someone else's kernel, make it drop what it holds for our copies, such as
+        connections.
+        """
         for state in list(self.open):
             if isinstance(state.variables, Copy):
                 await state.variables.close()
@@ -153,7 +163,13 @@ class Checkpoints:
     async def restore(
         self, state: CheckpointState, *, files: bool = True, is_suspect: bool = False
     ) -> RestoreReport:
-        """Go back. With `is_suspect`, the state may itself be what broke the last kernel, and is tried out first."""
+        """Restore a checkpoint, and report what could not be undone.
+
+        Args:
+            state: The checkpoint.
+            files: False leaves the files as they are.
+            is_suspect: The checkpoint may hold whatever killed the last kernel, so check that it can run a cell.
+        """
         if state.backend is not self._backend:
             raise CheckpointError(
                 "This checkpoint is of another session, and not of one related to it by fork()."
@@ -162,7 +178,7 @@ class Checkpoints:
         await self._uncovered.collect()
         async with self._files.turn() if files else contextlib.nullcontext():
             if isinstance(state.variables, Copy):
-                with anyio.CancelScope(shield=True):  # Half a restore would be neither state.
+                with anyio.CancelScope(shield=True):  # Never stop halfway through a restore.
                     report = await self._restore_copy(state.variables, mark)
             else:
                 report = await self._restore_fork(state.variables, mark, state.is_provisional, is_suspect)
@@ -180,7 +196,7 @@ class Checkpoints:
         except (CheckpointError, KernelError) as error:
             if mark is None or not is_provisional or self._kernels.is_closed:
                 raise
-            # What a trial did to files must go, even without the variables.
+            # The variables cannot be restored, but the files that a preview or attempt wrote must still go back.
             with anyio.CancelScope(shield=True):
                 report = (await self._files.restore(mark, OpenFiles())).report
             outcome = f"Files have gone back. {report}" if report.complete else str(report)
@@ -230,6 +246,8 @@ async def _start_checked(state: KernelState) -> Kernel:
     except BaseException as error:
         await kernel.close()
         if isinstance(error, KernelError):
-            raise CheckpointError("The saved state does not run code either.") from error
+            raise CheckpointError(
+                "A kernel that was started from the checkpoint cannot run code either."
+            ) from error
         raise
     return kernel

@@ -1,4 +1,6 @@
-"""`install`, as a cell. `_kernel/transfer/packages.py` is what it runs."""
+"""`Jupyter.install`, which runs as a cell so that its output streams. The cell calls
+`_kernel/transfer/packages.py`.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +29,10 @@ _ARCHIVES = (".whl", ".zip", ".gz", ".bz2", ".xz", ".tar", ".tgz")
 
 
 class Installation(Cell):
-    """The transcript shows it as `%pip install`. That magic itself needs pip, and hides a failure."""
+    """A cell that installs packages.
+
+    Exported notebooks show it as `%pip install`. We do not run that magic, since it needs pip and hides failures.
+    """
 
     def __init__(
         self, session: Session, packages: Sequence[str | os.PathLike[str]], timeout: Duration | None
@@ -60,7 +65,9 @@ class Installation(Cell):
                 timer.cancel()
 
     async def _fetch(self, root: str) -> None:
-        """Only names go to the installer that has a network. A URL could carry a sandbox's data out."""
+        """Download wheels for a sandbox, outside it. Only package names are passed on: a URL could leak the
+        sandbox's data.
+        """
         texts = [package for package in self._packages if package not in self._host_paths]
         names = [text for text in texts if _NAMED.fullmatch(text) and not text.endswith(_ARCHIVES)]
         folder, left, status = await self._backend.confinement.fetch(

@@ -1,4 +1,4 @@
-"""The kernel that a session has at present: starting it, replacing it, and running one request on it."""
+"""A session's current kernel: starting it, replacing it when it dies, and sending it one request at a time."""
 
 from __future__ import annotations
 
@@ -40,13 +40,13 @@ class Settings:
 
 
 class Kernels:
-    """One kernel after another, for one session.
+    """The kernels of one session, which has one at a time.
 
     Attributes:
-        current: The kernel, if there is one. `ready` gives one that is alive.
-        functions: Those that cells can call, which each kernel is told of.
-        notes: For the session's next result.
-        losses: How many kernels have died or been given up.
+        current: The kernel, if there is one. It may have died: `ready` returns one that is alive.
+        functions: The host's functions that cells can call. Each new kernel is told of them.
+        notes: What to tell the user in the next result.
+        losses: How many kernels have died or been killed.
         is_busy: Whether a request is running.
     """
 
@@ -58,7 +58,7 @@ class Kernels:
         *,
         is_fork: bool,
     ) -> None:
-        """`on_loss` gets the cause of a kernel's loss and whether it was idle, and may start another."""
+        """`on_loss(cause, was_idle)` is awaited after a kernel is lost, and may start another."""
         self.session_id = uuid.uuid4().hex
         self.current: Kernel | None = None
         self.functions = ExposedFunctions()
@@ -68,7 +68,7 @@ class Kernels:
         self._backend, self._settings, self._on_loss, self._is_fork = backend, settings, on_loss, is_fork
         self._pid = os.getpid()
         self._cell_id: str | None = None
-        """Of the last cell that was sent to a kernel."""
+        """The id of the last cell that was sent to a kernel, for the log."""
         self._changing = asyncio.Lock()
         self._change: anyio.CancelScope | None = None
 
@@ -88,7 +88,7 @@ class Kernels:
     # Starting and ending
 
     async def ready(self) -> Kernel:
-        """The kernel, after replacing one that has died."""
+        """Return a live kernel. If there is none, or it has died, start one."""
         self.check_open()
         if self.current is not None and self.current.loss is not None:
             await self._give_up(f"{self.current.loss.cause} before this cell", was_idle=True)
@@ -97,7 +97,7 @@ class Kernels:
         )
 
     async def _give_up(self, cause: str, *, was_idle: bool = False) -> None:
-        """Leave a dead or stuck kernel."""
+        """Close a dead or stuck kernel, and let the session recover."""
         kernel, self.current, self.losses = self.current, None, self.losses + 1
         log.warning("Session %s lost its kernel, at cell %s. %s.", self.session_id, self._cell_id, cause)
         with anyio.CancelScope(shield=True):
@@ -109,7 +109,10 @@ class Kernels:
     async def changing_processes(
         self, error: type[Exception], what: str, seconds: float | None = None
     ) -> AsyncIterator[None]:
-        """Bounded in time, and cut short by `closing`, which then waits for it."""
+        """Wrap the start or fork of a kernel. Raises `error` if `what` takes too long.
+
+        Closing the session cancels the block and waits for it, so that no process is left behind.
+        """
         limit = seconds or self._settings.startup_seconds
         async with self._changing:
             self.check_open()
@@ -121,7 +124,9 @@ class Kernels:
             raise error(f"{what} took longer than {named}.")
 
     async def replace(self, start: Callable[[], Awaitable[Kernel]]) -> Kernel:
-        """If `start` fails, the kernel that there was stays."""
+        """Make the kernel that `start` returns the current one, and close the old one. If `start` fails, the old
+        one stays.
+        """
         async with self.changing_processes(KernelError, "Starting the kernel"):
             kernel = await start()
             try:
@@ -147,7 +152,7 @@ class Kernels:
 
     @contextlib.asynccontextmanager
     async def closing(self) -> AsyncIterator[None]:
-        """No process is being started during the block. Set `is_closed` first."""
+        """Cancel any start or fork of a kernel, and allow no other during the block. Set `is_closed` first."""
         if self._change is not None:
             self._change.cancel()
         async with self._changing:
@@ -166,7 +171,7 @@ class Kernels:
         return await call.run(evaluate, route)
 
     async def query(self, cell: Cell) -> Any:
-        """The value of a query, as JSON data. If the caller is cancelled, it is interrupted."""
+        """Run a query and return its value, as JSON data. If the caller is cancelled, the query is interrupted."""
         if not (await self.ready()).is_python:
             raise KernelError("This needs a Python kernel.")
         try:
@@ -190,10 +195,15 @@ class Kernels:
             finally:
                 self.is_busy = False
             if cell.loss is None or cell.was_heard or not kernel.loses_nothing or self.is_closed:
-                break  # Otherwise the kernel was dead already, and the cell has not run.
+                # Go round again only if the kernel had died before the cell reached it, so that the cell never ran.
+                break
 
     async def settle(self, cell: Cell) -> bool:
-        """Deal with a cell that did not end by itself. Says whether its kernel had to be given up."""
+        """After a cell that timed out, was stopped or crashed, add a note and drop the kernel if it is dead or
+        stuck.
+
+        Returns whether the kernel was lost.
+        """
         trouble, kernel = cell.trouble, self.current
         if trouble is None:
             return False

@@ -10,8 +10,10 @@ Outcome = ExecutionResult | BaseException
 
 
 class Mailbox:
+    """Where the core loop leaves a cell's events and outcome, for a reader in any thread or event loop."""
+
     def __init__(self, budget: int | None) -> None:
-        """Without a `budget`, nobody wants the events."""
+        """`budget` is how many bytes of events may wait. With None, events are not kept, and only the outcome is."""
         self._lock = threading.Lock()
         self._events = None if budget is None else EventBuffer(budget)
         self._wakers: list[Callable[[], None]] = []
@@ -42,7 +44,7 @@ class Mailbox:
             wake()
 
     def take(self, wake: Callable[[], None]) -> ExecutionEvent | Outcome | None:
-        """The next event, or else the outcome. If there is neither, `wake` is called when there may be."""
+        """Return the next event, or the outcome after the last. If there is nothing yet, call `wake` when there is."""
         with self._lock:
             events = self._events
             item = (events.pop() if events is not None else None) or self.outcome

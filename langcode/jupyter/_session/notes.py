@@ -8,7 +8,12 @@ _MOST = 20
 
 
 class Notes:
-    """Attributes are as on `ExecutionResult`."""
+    """What happened between or around cells, such as the loss of a kernel, to be told in the next result.
+
+    Attributes:
+        missing: Variables that a restore could not bring back, with the reasons.
+        state_lost: Whether the kernel has lost its variables since the last result.
+    """
 
     def __init__(self) -> None:
         self._texts: list[str] = []
@@ -21,7 +26,7 @@ class Notes:
             self._texts.append(text)
 
     def add_lasting(self, text: str) -> None:
-        """For a note that is not about the variables, and so holds even if they are replaced first."""
+        """Add a note that `forget_losses` keeps, because it is not about the variables."""
         if text and text not in self._lasting and len(self._lasting) < _MOST:
             self._lasting.append(text)
 
@@ -30,11 +35,13 @@ class Notes:
         self.add(str(report))
 
     def forget_losses(self) -> None:
-        """The variables have been replaced, so what was to be said of the old ones no longer holds."""
+        """Drop the notes about lost variables. They no longer hold once a restore or restart has replaced the
+        variables.
+        """
         self._texts, self.missing, self.state_lost = [], {}, False
 
     def conclude(self, cell: Cell) -> ExecutionResult:
-        """The result of a cell that has ended, with the notes, which are then used up."""
+        """Return the result of a cell that has ended, with the notes added to it. Each note is told only once."""
         result = cell.conclude(self._lasting + self._texts, state_lost=self.state_lost)
         result.missing, self._lasting = self.missing, []
         self.forget_losses()

@@ -16,7 +16,8 @@ QUERY_SECONDS = 120.0
 
 _LIMITS = Limits(output_bytes=1 << 20, code_bytes=sys.maxsize)
 
-# A user expression is the one thing that a silent request answers with, and it comes back as its repr.
+# A silent request can return data only as a "user expression", of which the kernel sends the repr. This subclass of
+# str is its own repr, so JSON text arrives unchanged.
 _VERBATIM = "(lambda b: b.type('Answer', (b.str,), {'__repr__': b.str.__str__}))(__import__('builtins'))"
 
 
@@ -39,7 +40,7 @@ async def call_in(kernel: Kernel, call: Call[T], *, seconds: float | None) -> T:
 
 
 def read_answer(cell: Cell, *, state_lost: bool = False) -> Any:
-    """The value of a query that has ended."""
+    """Return the value of a query that has ended, or raise `EvaluationError` or `NoAnswerError`."""
     if cell.trouble is not None or cell.reply is None:
         raise NoAnswerError(f"{cell.trouble}.", cell.stopping == "timeout", state_lost)
     answer = (cell.reply.get("user_expressions") or {}).get("result") or cell.reply

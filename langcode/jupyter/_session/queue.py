@@ -1,4 +1,7 @@
-"""Whose turn it is on a session. Calls queue in order, and a stop does not queue."""
+"""The queue of a session's callers. A session does one thing at a time, and the caller being served "has the turn".
+
+Calls are served in order. A request to stop a cell does not wait in the queue.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +23,14 @@ from langcode.jupyter._workspace.state import called_by
 T = TypeVar("T")
 
 lent: contextvars.ContextVar[Queue | None] = contextvars.ContextVar("lent", default=None)
-"""A hold whose owner is waiting for this context's code, so that this code's calls go ahead inside it."""
+"""The hold that this context's calls should join, even if they are made through another handle. See `Jupyter.lend`."""
 
 
 class Queue:
+    """Gives callers their turns on a session, in order."""
+
     def __init__(self, session: Session, outer: Queue | None = None) -> None:
-        """A queue with an `outer` one is a hold: it has that queue's turn until it is released."""
+        """A queue with an `outer` queue is a hold: it keeps the outer queue's turn until it is released."""
         self.session = session
         self._outer = outer
         self._inner: Queue | None = None
@@ -34,7 +39,9 @@ class Queue:
         self._running: Cell | None = None
 
     def check_usable(self) -> None:
-        """In the caller's own thread or task, before it joins the queue."""
+        """Raise if the session is closed, or if the call would deadlock. Call this in the caller's own thread or
+        task.
+        """
         self.session.kernels.check_open()
         if any(map(self._waits_for, called_by.get())):
             raise UsageError(
@@ -47,7 +54,9 @@ class Queue:
 
     @property
     def _current(self) -> Queue:
-        """A hold that has been released is just its outer queue."""
+        """The queue that a call should join: a lent hold, this queue, or the outer one if this hold has been
+        released.
+        """
         hold = lent.get()
         if hold is not None and hold._is_open_inside(self):
             return hold
@@ -73,7 +82,7 @@ class Queue:
             finally:
                 queue._inner = None
                 with anyio.CancelScope(shield=True):
-                    async with inner._lock:  # What it began ends first.
+                    async with inner._lock:  # Let the hold's running call end first.
                         pass
 
     def submit(self, cell: Cell) -> None:
@@ -102,7 +111,7 @@ class Queue:
             cell.mailbox.finish(cell.conclude(["The cell was stopped before it began."], state_lost=False))
 
     def stop_current(self) -> None:
-        """The running cell, or the one that has just been submitted and is about to run."""
+        """Stop the running cell. If there is none, stop the cell that has been submitted and is about to run."""
         for cell in list(self.session.side_cells):
             cell.stop()
         queue = self

@@ -1,4 +1,4 @@
-"""What a session does when it loses its kernel, and the checkpoint that it keeps for that."""
+"""What a session does when its kernel dies. With `recover=True`, it keeps a checkpoint from before each cell."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from langcode.jupyter._session.transcript import Transcript
 
 
 class RecoveryState(enum.Enum):
-    """What losing the kernel now would cost."""
+    """What the user would lose if the kernel died now."""
 
     EMPTY = enum.auto()
     """Nothing: the kernel has no variables."""
@@ -25,33 +25,35 @@ class RecoveryState(enum.Enum):
     PROTECTED = enum.auto()
     """Only the running cell: the checkpoint is of the state before it."""
     BEHIND = enum.auto()
-    """The changes since the checkpoint, which is older than the variables."""
+    """The latest changes: there is a checkpoint, but the variables have changed since it was taken."""
     DEFERRED = enum.auto()
-    """Nothing: whoever has the turn will restore a checkpoint or close the session anyway."""
+    """Nothing: the current caller, such as a preview, is about to restore a checkpoint or close the session anyway."""
 
 
 class Recovery:
-    """Without `is_enabled` it takes no checkpoints, and only tells of losses."""
+    """Keeps the recovery checkpoint, and restores it after a crash. Without `is_enabled`, it only reports the loss."""
 
     def __init__(self, kernels: Kernels, checkpoints: Checkpoints, *, is_enabled: bool) -> None:
         self._kernels, self._checkpoints, self._is_enabled = kernels, checkpoints, is_enabled
         self.state = RecoveryState.EMPTY
         self.has_deferred_loss = False
-        """Whether a kernel was lost while that was `DEFERRED`, and the variables have not been replaced since."""
+        """Whether a kernel died during `deferred()`, and no restore has followed yet."""
         self._point: CheckpointState | None = None
         self._is_due = is_enabled
-        """Whether a checkpoint has yet to be tried for the present variables."""
+        """Whether `protect` still has to try a checkpoint of the present variables."""
         self._refusal: str | None = None
-        """Why the last try failed."""
+        """Why the last checkpoint could not be taken."""
 
     def on_change(self) -> None:
-        """The variables may have changed."""
+        """Note that the variables may have changed."""
         if self.state is not RecoveryState.DEFERRED:
             self.state = RecoveryState.UNPROTECTED if self._point is None else RecoveryState.BEHIND
             self._is_due = self._is_enabled
 
     def start_over(self, *, is_empty: bool) -> None:
-        """The variables have been replaced on purpose, so a loss must not bring the old ones back."""
+        """Drop the checkpoint after a restart, restore or load, so that a crash cannot bring the old variables
+        back.
+        """
         self._set_point(None)
         self._is_due, self.has_deferred_loss = self._is_enabled, False
         if self.state is not RecoveryState.DEFERRED:
@@ -59,7 +61,7 @@ class Recovery:
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        """During the block, a lost kernel is only replaced."""
+        """If the kernel dies during the block, start an empty one and restore nothing. The caller will do that."""
         before, self.state = self.state, RecoveryState.DEFERRED
         try:
             yield
@@ -67,7 +69,7 @@ class Recovery:
             self.state = before
 
     async def protect(self, transcript: Transcript) -> None:
-        """Take a checkpoint if one is due. After a failure the last good one is kept, as it is better than none."""
+        """Take a checkpoint if one is due. If that fails, keep the previous checkpoint, which is better than none."""
         if not self._is_due or self.state is RecoveryState.DEFERRED:
             return
         try:
@@ -88,9 +90,14 @@ class Recovery:
         self._point = point
 
     async def after_loss(self, cause: str, *, in_cell: bool) -> CheckpointState | None:
-        """Get back what can be got back, and leave a note. Returns the state that the session is in again, if any.
+        """Restore the recovery checkpoint if there is one, and leave a note for the next result.
 
-        Files go back only for a loss `in_cell`, since those of cells that ended well are never undone.
+        Args:
+            cause: Why the kernel was lost.
+            in_cell: Whether a cell was running. Only then do files go back: a finished cell's writes must stay.
+
+        Returns:
+            The checkpoint that was restored, or None if none was.
         """
         notes, point, refusal = self._kernels.notes, self._point, self._refusal
         if self.state is RecoveryState.DEFERRED:
@@ -126,5 +133,5 @@ class Recovery:
         else:
             notes.add(f"{cause}. The session went back to before {when}, but not in full.")
         notes.add_report(report)
-        # What could not be undone must not be named again at the next crash.
+        # After an incomplete restore, take a new checkpoint, or the next crash would report the same leftovers.
         self._is_due = is_behind or not report.complete

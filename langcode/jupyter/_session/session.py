@@ -1,6 +1,6 @@
-"""A session: one kernel after another, and the state that carries over between them. It lives on the core loop.
+"""A session: the state that lasts while its kernels are replaced, and the operations that `Jupyter` offers.
 
-Apart from `close`, its async methods are called one at a time, by whoever has the turn (see `queue.py`).
+Apart from `close`, its async methods are called one at a time, by the caller that has the turn (see `queue.py`).
 """
 
 from __future__ import annotations
@@ -43,11 +43,14 @@ _ABOUT_SUDO = (
 
 
 class Session:
-    """A fork has a `parent`, with which it shares its backend and its stores.
+    """Ties together a session's kernel, checkpoints, files and recovery.
+
+    A session made by `fork` has a `parent`, with which it shares the backend and the stores of copies and cells.
 
     Attributes:
-        version: Goes up with everything that may change the variables.
-        side_cells: Those of `evaluate`, `preview` and `map`. They are in no queue, and `stop_execution` stops them.
+        version: Goes up whenever the variables may have changed. A preview can be committed only if it has not.
+        side_cells: The running cells of `evaluate`, `preview` and `map`. The queue does not know them, so they are
+            listed here for `stop_execution`.
     """
 
     def __init__(self, backend: Backend, settings: Settings, parent: Session | None = None) -> None:
@@ -70,13 +73,13 @@ class Session:
 
     async def start(self) -> None:
         await self.files.recover_killed_sessions()
-        if not (await self.kernels.ready()).is_ours:  # It has someone's variables.
+        if not (await self.kernels.ready()).is_ours:  # We attached to a kernel that may have variables.
             self.recovery.on_change()
 
     # Running
 
     async def run(self, cell: Cell) -> None:
-        """Put the result in the cell's mailbox, then get ready for the next one."""
+        """Run a cell from the queue, and put the result in its mailbox. Then prepare for the next cell."""
         cell.mailbox.finish(result := await self._run(cell))
         self._add_to_transcript(cell, result)
         if not self.kernels.is_closed:
@@ -103,7 +106,8 @@ class Session:
             await self._get_ready()
             async with self._for_cell(cell):
                 await self.kernels.execute(cell)
-                if self.recovery.state is RecoveryState.EMPTY:  # Even a first cell's loss is one to tell of.
+                # If the very first cell crashes, its loss is reported too.
+                if self.recovery.state is RecoveryState.EMPTY:
                     self.recovery.on_change()
                 cell.lost_its_kernel = await self.kernels.settle(cell)
             if not cell.lost_its_kernel:
@@ -118,7 +122,7 @@ class Session:
     @contextlib.asynccontextmanager
     async def _for_cell(self, cell: Cell) -> AsyncIterator[None]:
         if self.guard.state is not None and self.guard.state not in self.checkpoints.open:
-            await self.guard.lower()
+            await self.guard.stop()
         async with self.files.turn(cell.waiting()), self.checkpoints.around_cells():
             yield
 
@@ -131,13 +135,15 @@ class Session:
             self.side_cells.discard(cell)
 
     async def evaluate(self, source: str, seconds: float | None) -> Any:
-        """The value of a caller's expression, which may do whatever a cell may."""
+        """Return the value of a user's expression. It is treated as a cell, since it may change variables and
+        files.
+        """
         with self._stoppable(cell := query_cell(source, seconds=seconds)):
             async with self._for_cell(cell):
                 return await self.change(lambda: self.kernels.query(cell))
 
     async def change(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Do something other than a cell that may change the variables."""
+        """Do work that is not a cell but may change the variables, such as `set`."""
         try:
             return await work()
         finally:
@@ -166,7 +172,7 @@ class Session:
             await self.kernels.restart()
 
     async def restore(self, state: CheckpointState) -> RestoreReport:
-        await self.guard.lower()
+        await self.guard.stop()
         try:
             with self.recovery.deferred():
                 report = await self.checkpoints.restore(state)
@@ -203,20 +209,22 @@ class Session:
     # Trials and forks
 
     async def begin_trial(self, code: str, *, files: bool, force: bool) -> CheckpointState:
-        """A checkpoint for cells that are sure to be undone. Until it is restored or released, they are guarded."""
+        """Take a checkpoint before cells that will be undone, and refuse what cannot be until it is restored or
+        released.
+        """
         forced = await self.guard.check(code, force=force)
         state = await self.checkpoints.take(self.transcript, files=files, provisional=True, all_files=True)
         state.irreversible |= forced
         try:
             if not force:
-                await self.guard.raise_for(state)
+                await self.guard.start(state)
         except BaseException:
             core.spawn(self.checkpoints.release(state))
             raise
         return state
 
     async def branch(self, state: CheckpointState, seed: int | None, *, recover: bool) -> Session:
-        """A new session that starts from a checkpoint. This needs no turn of the present one."""
+        """Return a new session that starts from a checkpoint. The caller need not have this session's turn."""
         self.kernels.check_open()
         branch = Session(self.backend, dataclasses.replace(self.settings, recover=recover), self)
         branch.kernels.functions = self.kernels.functions.copy()
@@ -242,7 +250,9 @@ class Session:
 
     @contextlib.contextmanager
     def finishing_before_close(self, cell: Cell) -> Iterator[None]:
-        """For work that has to undo `cell`. `close` stops the cell, and gives the block a moment to end."""
+        """Wrap work that must undo `cell`, such as a preview. `close` stops the cell, and waits for the block to
+        end.
+        """
         self._unfinished.add(ended := core.loop.create_future())
         try:
             with self._stoppable(cell):
@@ -276,7 +286,7 @@ class Session:
                     await call_in(kernel, removal, seconds=GRACE_SECONDS)
             if kernel is not None:
                 await kernel.close(gently=is_idle)
-            if not is_in_kernel:  # With the kernel gone, nothing writes while what is provisional is undone.
+            if not is_in_kernel:  # Provisional writes are undone now, when the kernel can write no more.
                 await self.files.close()
             await self.checkpoints.release_all()
             await self.kernels.functions.close()

@@ -1,4 +1,4 @@
-"""The cells that made a session's state, spooled to disk for `to_notebook`."""
+"""A record of the cells that led to a session's state, with their output, for `to_notebook`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from langcode.jupyter._output.events import ExecutionEvent
 from langcode.jupyter._output.notebook import Outputs
 
 MAX_BYTES = 256 << 20
-"""For a session with its forks. Later cells are counted, not kept."""
+"""The limit for a session and its forks together. Past it, cells are only counted."""
 MAX_CELL_BYTES = 16 << 20
 _IN_MEMORY_BYTES = 64 << 10
 
@@ -39,7 +39,8 @@ class Spool:
         if self._file_bytes >= MAX_BYTES:
             raise OSError("The transcript is full.")
         if self._file is None:
-            # Unbuffered, so that neither a failed write nor a fork of the host has bytes left to write later.
+            # Unbuffered, so that no bytes are left to be written later, after a failed write or in a fork of the
+            # host.
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             self.close = weakref.finalize(self, self._file.close)
         self._file.seek(self._file_bytes)
@@ -57,12 +58,15 @@ class Spool:
 
 @dataclass(frozen=True)
 class Transcript:
-    """A place in the spool. It is a value, so checkpoints and forks simply keep the one that they had."""
+    """A list of cells, stored in the spool as a chain from the last cell back to the first.
+
+    It is immutable, and adding a cell gives a new transcript. So a checkpoint just keeps the one from its time.
+    """
 
     spool: Spool
     last: Place | None = None
     left_out: int = 0
-    """How many records since the last one could not be kept."""
+    """How many cells after `last` were left out for lack of room."""
 
     def with_cell(self, code: str, events: list[ExecutionEvent]) -> Transcript:
         kept = EventBuffer(MAX_CELL_BYTES)

@@ -1,4 +1,6 @@
-"""What is refused while cells run that are sure to be undone, as in a preview or a dry run."""
+"""Refusing what no restore could undo, during a trial: a preview or a dry run, whose cells will certainly be
+undone.
+"""
 
 from __future__ import annotations
 
@@ -14,20 +16,23 @@ from langcode.jupyter._session.kernels import Kernels
 
 
 class TrialGuard:
-    """Refuses calls of tools that may write, and connections to servers, from `raise_for` until `lower`.
+    """Between `start` and `stop`, refuses new connections and calls of exposed functions that may write.
 
     Attributes:
-        state: The checkpoint of the trial that is under way, if one is.
+        state: The checkpoint of the trial that is under way, if there is one.
     """
 
     def __init__(self, kernels: Kernels, files: SessionFiles) -> None:
         self._kernels, self._files = kernels, files
         self.state: CheckpointState | None = None
         self._refusing_kernel: Kernel | None = None
-        """Where the supervisor cannot refuse connections, Python's own are refused in the kernel."""
+        """The kernel that was told to refuse connections itself, because no supervisor watches its system calls."""
 
     async def check(self, code: str, *, force: bool) -> RestoreReport:
-        """Refuse code that names a connection to a server. With `force`, return what a restore must then say."""
+        """Raise `CheckpointError` if the code can reach an open connection to a server.
+
+        With `force`, return a report instead, which says that what it sends cannot be taken back.
+        """
         if not (await self._kernels.ready()).is_python:
             return RestoreReport()
         try:
@@ -46,7 +51,7 @@ class TrialGuard:
             remaining=(f"What the cells sent through {names} cannot be taken back.",) if found else ()
         )
 
-    async def raise_for(self, state: CheckpointState) -> None:
+    async def start(self, state: CheckpointState) -> None:
         functions = self._kernels.functions
         self.state, functions.refuses_writes, functions.has_refused = state, True, False
         if state.files is not None and self._files.is_watched:
@@ -55,8 +60,8 @@ class TrialGuard:
             self._refusing_kernel = await self._kernels.ready()
             await self._kernels.call(Call(kernel_side.files.hearing.refuse_connections, True))
 
-    async def lower(self) -> None:
-        """In the session's turn."""
+    async def stop(self) -> None:
+        """Stop refusing, and note on the checkpoint whether anything was refused. The caller must have the turn."""
         if (state := self.state) is None:
             return
         functions, kernel = self._kernels.functions, self._refusing_kernel

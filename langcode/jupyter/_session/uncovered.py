@@ -1,4 +1,4 @@
-"""Checkpoints that do not cover files: finding out whether cells wrote any since, so that a restore can say so."""
+"""Finding the files that cells wrote after a checkpoint that does not cover files, so that a restore can name them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from langcode.jupyter._session.checkpoint_state import CheckpointState
 from langcode.jupyter._session.kernels import Kernels
 
 _ANSWER_SECONDS = 5
-"""A restore is also the way out of a kernel that a background thread is blocking."""
+"""A short limit, since users also restore to escape from a kernel that a background thread is blocking."""
 _NOT_COVERED = "this checkpoint does not cover files"
 _NOT_KNOWN = RestoreReport(
     remaining=(
@@ -23,14 +23,17 @@ _NOT_KNOWN = RestoreReport(
 
 
 class UncoveredWrites:
-    """The kernel takes notes only once a cell runs after such a checkpoint. What it found goes on the state."""
+    """Has the kernel list the files written since each such checkpoint, and adds them to its `irreversible` report.
+
+    The kernel starts a list only when a cell first runs after the checkpoint. Each list has a random name.
+    """
 
     def __init__(self, kernels: Kernels, backend: Backend) -> None:
         self._kernels, self._backend = kernels, backend
         self._names: dict[CheckpointState, str] = {}
         self._kernel: Kernel | None = None
         self._noted: set[str] = set()
-        """The names for which that kernel is taking notes."""
+        """The names of the lists that this kernel is keeping."""
         self._has_news = False
 
     def add(self, state: CheckpointState) -> None:
@@ -46,7 +49,7 @@ class UncoveredWrites:
         if kernel is not self._kernel or names != self._noted:
             view = self._backend.file_view()
             ours, is_new = view.ours if view else [], kernel is not self._kernel
-            with contextlib.suppress(KernelError):  # `collect` then finds no notes, and says so.
+            with contextlib.suppress(KernelError):  # `collect` will then report the writes as unknown.
                 await self._kernels.call(
                     Call(kernel_side.files.uncovered.begin, [*names], kernel.folder, ours, is_new)
                 )
@@ -54,7 +57,7 @@ class UncoveredWrites:
         self._has_news = bool(names)
 
     async def collect(self) -> None:
-        """Call this before the kernel is replaced, and before a restore reports."""
+        """Fetch the kernel's lists. Call this before the kernel is replaced, and before a restore makes its report."""
         states = {state: name for state, name in self._names.items() if name in self._noted}
         has_news, self._has_news, found = self._has_news, False, {}
         if not has_news or not states:
