@@ -14,8 +14,7 @@ from langcode.models._protocol import (
     ToolRefusedError,
     Usage,
 )
-from langcode.models._resolve import ModelLike, as_model
-from langcode.models._scripted import ScriptedModel
+from langcode.models._resolve import ModelLike, ScriptedModel, as_model
 
 __all__ = [
     "ForcedTool",

@@ -2,18 +2,47 @@
 
 import dataclasses
 import functools
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from langcode._support.loops import call_user
 from langcode.errors import ModelError, UsageTypeError
 from langcode.models._openai import OpenAIModel
 from langcode.models._protocol import Model, ModelReply, ModelRequest, OnText
-from langcode.models._scripted import ScriptedModel
 from langcode.models._thinking import ThinkingFilter
 
 ModelFunction = Callable[[list[Any]], str | Awaitable[str]]
 ModelLike = Model | ModelFunction | str
+
+
+class ScriptedModel:
+    """A model that gives fixed answers, for tests.
+
+    Args:
+        answers: What to give, in order. An exception is raised.
+
+    Attributes:
+        requests: What the model has been asked so far.
+    """
+
+    def __init__(self, answers: Iterable[str | ModelReply | Exception]) -> None:
+        self._answers = deque([answers] if isinstance(answers, str) else answers)
+        self.requests: list[ModelRequest] = []
+
+    async def generate(self, request: ModelRequest, on_text: OnText | None = None) -> ModelReply:
+        """Return the next answer, streamed line by line. Raises `ModelError` when none is left."""
+        self.requests.append(ModelRequest([message.copy() for message in request.messages], request.tool))
+        if not self._answers:
+            raise ModelError(f"The ScriptedModel has no answer left for request {len(self.requests)}.")
+        answer = self._answers.popleft()
+        if isinstance(answer, Exception):
+            raise answer
+        reply = ThinkingFilter().clean(ModelReply(answer) if isinstance(answer, str) else answer)
+        if on_text is not None:
+            for line in reply.text.splitlines(keepends=True):
+                await on_text(line)
+        return reply
 
 
 class _FunctionModel:

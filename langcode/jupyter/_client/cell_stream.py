@@ -15,8 +15,7 @@ import anyio.lowlevel
 from langcode._support.loops import WAIT_SECONDS, core, waker
 from langcode.errors import CellTimeoutError, UsageError
 from langcode.jupyter._output.events import ExecutionEvent, ExecutionResult
-from langcode.jupyter._session.cell import Cell
-from langcode.jupyter._session.mailbox import Outcome
+from langcode.jupyter._session.cell import Cell, Outcome
 from langcode.jupyter._session.queue import Queue
 from langcode.jupyter._workspace.state import called_by
 

@@ -1,0 +1,50 @@
+"""The host's calls of kernel-side functions."""
+
+import errno
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from langcode._support.kernel_calls import Call, KernelCallError, kernel_side
+from langcode.errors import KernelError
+from langcode.jupyter import AsyncJupyter
+
+pytestmark = pytest.mark.anyio
+
+MISTAKES = """
+from langcode._support.kernel_calls import Call, kernel_side
+
+Call(kernel_side.shell.seeding.reseed, seed=1)
+Call(kernel_side.shell.seeding.renamed, seed=1)
+Call(kernel_side.shell.seeding.reseed, renamed=1)
+Call(kernel_side.shell.seeding.reseed, seed="1")
+"""
+
+
+async def test_a_function_gets_the_namespace_and_its_error_comes_back(tmp_path):
+    async with AsyncJupyter.local(cwd=tmp_path) as jupyter:
+        await jupyter.run_cell("total = 7")
+        rows = await Call(kernel_side.transfer.summaries.describe).run(jupyter.evaluate)
+        assert [row[:2] for row in rows] == [["total", "int"]]
+        with pytest.raises(KernelCallError) as caught:
+            await Call(kernel_side.shell.stock.set_up, folder=str(tmp_path / "missing")).run(jupyter.evaluate)
+        assert (caught.value.name, caught.value.errno) == ("FileNotFoundError", errno.ENOENT)
+
+
+@pytest.mark.parametrize("answer", [None, 7, {}, {"error": "no"}, {"error": {"name": 1}}])
+async def test_an_answer_of_the_wrong_shape_is_refused(answer):
+    async def evaluate(expression):
+        return answer
+
+    with pytest.raises(KernelError, match="malformed"):
+        await Call(kernel_side.shell.seeding.reseed, 1).run(evaluate)
+
+
+@pytest.mark.slow
+def test_mypy_sees_a_renamed_function_or_argument(tmp_path):
+    (path := tmp_path / "mistakes.py").write_text(MISTAKES)
+    command = [sys.executable, "-m", "mypy", path]
+    found = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert {line.split(":")[1] for line in found.stdout.splitlines() if ": error:" in line} == {"5", "6", "7"}
