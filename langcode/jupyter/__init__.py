@@ -3,6 +3,7 @@
 from langcode._support.arguments import Duration
 from langcode.errors import CellTimeoutError, CheckpointError, Hazard
 from langcode.jupyter._changes import Change, Changes
+from langcode.jupyter._checkpoints.copied import left_out_of
 from langcode.jupyter._checkpoints.journaled import FileTracking
 from langcode.jupyter._client.cell_stream import AsyncCellStream, CellStream, EventHandler
 from langcode.jupyter._client.checkpoint import Checkpoint
@@ -80,4 +81,5 @@ __all__ = [
     "Table",
     "Variable",
     "Workspace",
+    "left_out_of",
 ]
