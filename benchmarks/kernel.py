@@ -224,14 +224,9 @@ def plot(rows, path):
     figure = Figure(figsize=(9, 1 + 0.33 * len(rows)), layout="constrained")
     axes = figure.subplots()
     names = [row.name for row in rows]
-    axes.barh(names, [row.ratio for row in rows], color="#3b6ea5", height=0.6, label="measured")
-    axes.scatter(
-        [row.target for row in rows], names, marker="|", s=260, lw=2.5, color="#f0a030", label="target"
-    )
+    axes.barh(names, [row.ratio for row in rows], color="#3b6ea5", height=0.6)
     for row in rows:
-        axes.annotate(
-            f"{row.ratio:,.1f}x", (max(row.ratio, row.target), row.name), (6, -3), textcoords="offset points"
-        )
+        axes.annotate(f"{row.ratio:,.1f}x", (row.ratio, row.name), (6, -3), textcoords="offset points")
     axes.set(
         xscale="log",
         xlim=(0.4, 3 * max(row.ratio for row in rows)),
@@ -240,7 +235,6 @@ def plot(rows, path):
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper right", frameon=False)
     figure.savefig(path, dpi=110)
 
 

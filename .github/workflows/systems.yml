@@ -29,7 +29,7 @@ jobs:
           sudo apt-get update -qq
           sudo apt-get install -y -qq bubblewrap
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-      - run: python -m pip install --editable ".[data,server]" hypothesis pytest-timeout
+      - run: python -m pip install --editable ".[data,server,testing]" hypothesis pytest-timeout
       - run: python -m langcode doctor
       - run: python -m pytest tests/jupyter/conformance tests/jupyter/systems
 
