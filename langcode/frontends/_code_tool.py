@@ -1,9 +1,14 @@
-"""The `run_code` tool as a model meets it, whichever protocol carries it."""
+"""The `run_code` tool that the MCP server and the adapters offer to a model.
+
+This has the tool's name and description, how its cells are run and undone, and what the model is told of each.
+"""
 
 from collections.abc import Mapping
 from datetime import timedelta
 
-from langcode.jupyter import ExecutionResult, ImageString
+from langcode._support.arguments import Duration
+from langcode.errors import CellTimeoutError, CheckpointError
+from langcode.jupyter import AsyncJupyter, Checkpoint, ExecutionResult, ImageString, RestoreReport
 from langcode.tools import Catalog, Tool
 
 NAME = "run_code"
@@ -16,18 +21,27 @@ DEFAULT_TIMEOUT = timedelta(minutes=1)
 
 MAX_IMAGES = 8
 MAX_IMAGE_CHARS = 5_000_000
-"""Of base64. A provider refuses a whole request for one image that is too large."""
+"""The size of one image in base64. Model providers refuse the whole request if an image is too large."""
 
 
 def describe_run_code(exposed: Mapping[str, Tool]) -> str:
-    """The tool's description, with the functions that cells can call."""
+    """Return the tool's description, followed by the signatures of the functions that cells can call."""
     if not exposed:
         return DESCRIPTION
     return f"{DESCRIPTION}\n\nThe code can call these functions, with no import:\n\n{Catalog(exposed).describe()}"
 
 
+async def run_to_result(jupyter: AsyncJupyter, code: str, timeout: Duration | None) -> ExecutionResult:
+    """Run a cell. A timeout is returned as a result, since the model should hear of it like any other failure."""
+    try:
+        return await jupyter.run_cell(code, timeout)
+    except CellTimeoutError as error:
+        result: ExecutionResult = error.result
+        return result
+
+
 def for_model(result: ExecutionResult) -> tuple[str, list[ImageString]]:
-    """Text that is never empty, and the images that a request can carry."""
+    """Return a cell's output as text that is never empty, and as many of its images as a request can carry."""
     images = [image for image in result.images if len(image.content) <= MAX_IMAGE_CHARS][-MAX_IMAGES:]
     text = result.text if result.text.strip() else "[The cell ran, and had no output.]"
     if left_out := len(result.images) - len(images):
@@ -36,3 +50,26 @@ def for_model(result: ExecutionResult) -> tuple[str, list[ImageString]]:
             f"are sent, of up to {MAX_IMAGE_CHARS // 1_000_000} MB each in base64.]"
         )
     return text, images
+
+
+async def checkpoint_for_undo(jupyter: AsyncJupyter, *, provisional: bool = False) -> Checkpoint:
+    """Take the best checkpoint that the session allows.
+
+    It is a copy of the variables if the kernel cannot be forked. It covers files, unless the session has
+    `track_files=False` or its files cannot be tracked. `provisional` is as for `Jupyter.checkpoint`.
+    """
+    try:
+        return await jupyter.checkpoint(
+            exact=False, files=jupyter.attempts_cover_files, provisional=provisional
+        )
+    except CheckpointError:
+        return await jupyter.checkpoint(exact=False, files=False)
+
+
+def describe_restore(point: Checkpoint, report: RestoreReport) -> str:
+    """Tell the model, in a sentence or two, what a restore put back and what it did not."""
+    if not report.complete:
+        rest = "All else went back." if point.covers_files else "Other variables went back, and no files did."
+        return f"{report} {rest}"
+    what = "Variables and files are" if point.covers_files else "Variables, but not files, are"
+    return f"{what} as they were. {report}".strip()

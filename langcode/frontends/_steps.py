@@ -1,4 +1,8 @@
-"""What the adapters of all frameworks share: a step of the framework's agent, as a cell that may be undone."""
+"""Runs the code that another framework's agent writes. Each *step* of that agent is one cell.
+
+`Steps` serves agents that call a `run_code` tool (pydantic-ai, deepagents). `CodeSteps` serves agents whose every reply
+is code, and which call their tools from that code (smolagents, DSPy). `_kernel/frameworks/steps.py` is its other half.
+"""
 
 from __future__ import annotations
 
@@ -9,49 +13,64 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from langcode._kernel.frameworks.steps import VALUE_KEY
-from langcode._support.arguments import Duration, to_seconds
+from langcode._support.arguments import Duration, from_seconds, to_seconds
 from langcode._support.kernel_calls import Call, kernel_side
 from langcode.errors import CheckpointError, UsageTypeError
-from langcode.frontends._code_tool import DEFAULT_TIMEOUT
-from langcode.frontends._undo import checkpoint_for_undo, describe_restore
+from langcode.frontends._code_tool import (
+    DEFAULT_TIMEOUT,
+    checkpoint_for_undo,
+    describe_restore,
+    run_to_result,
+)
 from langcode.jupyter import AsyncJupyter, Checkpoint, ExecutionResult, Jupyter
-from langcode.jupyter._adapter import ExecutorAdapter, release
+from langcode.jupyter._adapter import ExecutorAdapter
 
 QUERY_SECONDS = 60
+"""The limit for a call of one of langcode's own functions in the kernel."""
 
 
 class Steps:
-    """Runs an agent's steps on a session. With `rollback`, a step that fails is undone."""
+    """Runs an agent's steps on a session. With `rollback`, a step that fails is undone.
+
+    Attributes:
+        jupyter: The session, in its async form.
+        seconds: The timeout of a step.
+    """
 
     def __init__(self, jupyter: Jupyter | AsyncJupyter, rollback: bool, timeout: Duration | None) -> None:
         if not isinstance(jupyter, Jupyter | AsyncJupyter):
             raise UsageTypeError(
-                f"This takes an open session, such as Jupyter.local() or one from pool.acquire(), not {jupyter!r:.80}."
+                f"Pass an open session, such as Jupyter.local() or one from pool.acquire(), not {jupyter!r:.80}."
             )
         self.jupyter, self.adapter = jupyter.as_async(), ExecutorAdapter(jupyter)
         self.seconds = to_seconds(timeout or jupyter.timeout or DEFAULT_TIMEOUT)
         self._rollback = rollback
 
     async def run(self, code: str) -> ExecutionResult:
-        """A timeout is a result. After a failure, its text says whether the step was undone."""
+        """Run one step. A timeout is returned as a result.
+
+        With `rollback`, the text of a failed result ends with a note that says whether the step was undone.
+        """
+        timeout = self.seconds and from_seconds(self.seconds)
         if not self._rollback:
-            return await self.adapter.run_cell(code, self.seconds)
-        async with self.adapter.hold() as held:
+            return await run_to_result(self.jupyter, code, timeout)
+        async with self.jupyter.hold() as held:
             try:
                 point = await checkpoint_for_undo(held, provisional=True)
             except CheckpointError as error:
-                result = await held.run_cell(code, self.seconds)
-                return (
-                    _with_note(result, f"This step was not rolled back. {error}") if result.error else result
-                )
+                result = await run_to_result(held, code, timeout)
+                if result.error:
+                    return _with_note(result, f"This step was not rolled back. {error}")
+                return result
             try:
-                result = await held.run_cell(code, self.seconds)
+                result = await run_to_result(held, code, timeout)
                 return await _undo(held, point, result) if result.error else result
             finally:
-                await release(point)
+                await point.aclose()
 
 
-async def _undo(held: ExecutorAdapter, point: Checkpoint, result: ExecutionResult) -> ExecutionResult:
+async def _undo(held: AsyncJupyter, point: Checkpoint, result: ExecutionResult) -> ExecutionResult:
+    """Restore the checkpoint, and return the failed step's result with a note on how that went."""
     try:
         report = await held.restore(point)
     except CheckpointError as error:
@@ -67,12 +86,13 @@ def _with_note(result: ExecutionResult, note: str) -> ExecutionResult:
 
 @dataclasses.dataclass
 class StepResult:
-    """How a step of an agent that answers in code ended.
+    """The outcome of `CodeSteps.step`.
 
     Attributes:
         result: The cell's result.
-        output: Its text, without the value of the last expression.
-        value: The final answer, or else that value: as data if it is plain, and otherwise as its text.
+        output: The cell's text, without the value of its last expression.
+        value: The final answer if there is one, and otherwise the value of the last expression. That value is
+            given as its printed text if it is large or cannot be JSON.
         is_final: Whether the code gave a final answer.
     """
 
@@ -83,9 +103,14 @@ class StepResult:
 
 
 class CodeSteps(Steps):
-    """For agents whose code calls their tools, and ends the run by calling the tool named `final`.
+    """Runs the steps of an agent whose code calls its tools as functions.
 
-    `read_only` names the framework's other tools that leave nothing to undo.
+    Args:
+        jupyter: The session to run them on.
+        rollback: Whether to undo a step that fails.
+        timeout: For each step. Default: the session's, or else a minute.
+        final: The tool that the code calls to give its final answer, such as "final_answer".
+        read_only: Other tools that change nothing, so that a step which called them can still be fully undone.
     """
 
     def __init__(
@@ -103,16 +128,18 @@ class CodeSteps(Steps):
         self._is_ready = False
 
     async def set_tools(self, tools: Mapping[str, tuple[Callable[..., Any], str]]) -> None:
-        """Replace the tools. Each comes with its description, and checks its own arguments."""
+        """Replace the tools. Each is a function and its description. The function checks its own arguments."""
         for name in self._tools.keys() - tools.keys():
             await self.jupyter.withdraw(name)
         self._tools, self._is_ready = dict(tools), False
 
     async def step(self, code: str) -> StepResult:
+        """Run one step, and find its final answer or the value of its last expression."""
         if not self._is_ready:
             await self._prepare()
         self._answers = []
         result = await self.run(code)
+        # After any other ending, the kernel may be a new one, which needs to be prepared again.
         self._is_ready = result.status in ("ok", "error") and not result.state_lost
         if result.error:
             return StepResult(result, result.text)
@@ -127,18 +154,22 @@ class CodeSteps(Steps):
         return StepResult(result, result.text.rstrip().removesuffix(shown), value)
 
     async def _prepare(self) -> None:
+        """Expose the tools, and have the kernel end a cell when it calls the final one."""
         for name, (function, description) in self._tools.items():
             call = self._for_cells(name, function, description)
             await self.jupyter.expose(call, name, read_only=name in self._read_only)
-        names = list(self._tools)
-        await self.adapter.call(
-            Call(kernel_side.frameworks.steps.prepare, tools=names, final=self._final), QUERY_SECONDS
-        )
+        prepare = Call(kernel_side.frameworks.steps.prepare, tools=list(self._tools), final=self._final)
+        await prepare.run(lambda expression: self.jupyter.evaluate(expression, from_seconds(QUERY_SECONDS)))
 
     def _for_cells(self, name: str, function: Callable[..., Any], description: str) -> Callable[..., Any]:
+        """Wrap a tool for `expose`. The final tool's value is kept here, and is not sent back to the kernel."""
+
         def call(*args: Any, **kwargs: Any) -> Any:
             value = function(*args, **kwargs)
-            return self._answers.append(value) if name == self._final else value
+            if name != self._final:
+                return value
+            self._answers.append(value)
+            return None
 
         call.__doc__ = description
         return call

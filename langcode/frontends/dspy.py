@@ -1,4 +1,4 @@
-"""A session as the `CodeInterpreter` of DSPy's modules, such as `dspy.RLM`."""
+"""Run the code of DSPy's modules, such as `dspy.RLM`, in a langcode kernel."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ _SYNTAX_ERRORS = ("SyntaxError", "IndentationError", "TabError")
 
 
 class Interpreter:
-    """One interpreter's life on a kernel of its own. DSPy's modules take `Interpreter.factory(...)`.
+    """A DSPy `CodeInterpreter` with a kernel of its own. Give DSPy's modules `Interpreter.factory(...)`.
 
     Args:
-        source: A session, which is forked, so that the interpreter starts with its variables and exposed
-            functions and never changes them. Or a pool, from which it takes a kernel.
+        source: Where the kernel comes from: a session or a pool. A session is forked, so the interpreter starts
+            with the session's variables and exposed functions, and never changes the session's own.
         tools: Functions that the code can call, by name. They run on the host.
-        output_fields: What `SUBMIT` takes, each as a dict with a "name". Default: one value, "output".
+        output_fields: The parameters of `SUBMIT`, each as a dict with a "name". Default: one, called "output".
         rollback: Undo a step that fails, and tell the model so.
         timeout: For each step. Default: the session's, or else a minute.
         callbacks: DSPy's callbacks for this interpreter.
@@ -53,13 +53,11 @@ class Interpreter:
         timeout: Duration | None = None,
         callbacks: list[Any] | None = None,
     ) -> None:
-        self.tools, self.output_fields, self.callbacks = (
-            dict(tools or {}),
-            output_fields,
-            list(callbacks or ()),
-        )
+        self.tools = dict(tools or {})
+        self.output_fields = output_fields
+        self.callbacks = list(callbacks or ())
         self._source, self._rollback, self._timeout = source, rollback, timeout
-        self._sent: dict[str, Callable[..., Any]] | None = None
+        self._exposed_tools: dict[str, Callable[..., Any]] | None = None
         self._resources = contextlib.ExitStack()
         self._steps: CodeSteps | None = None
         self._has_ended = False
@@ -72,14 +70,14 @@ class Interpreter:
         rollback: bool = False,
         timeout: Duration | None = None,
     ) -> Callable[[], Interpreter]:
-        """Return what `interpreter_factory=` takes. The arguments are those of `Interpreter`."""
+        """Return a function to pass as a module's `interpreter_factory`. The arguments are those of `Interpreter`."""
         make = functools.partial(cls, source, rollback=rollback, timeout=timeout)
         vars(make)["execution_instructions"] = _INSTRUCTIONS
         return make
 
     @with_callbacks  # type: ignore[untyped-decorator]
     def start(self) -> None:
-        """Get the kernel, unless that is done. Raises `CodeInterpreterError` if none can be had."""
+        """Start the kernel, if it has not been started. Raises `CodeInterpreterError` if that fails."""
         if self._has_ended:
             raise CodeInterpreterError("This interpreter has been shut down.")
         if self._steps is None:
@@ -98,12 +96,12 @@ class Interpreter:
         """Run code, after giving the kernel a copy of each of `variables`.
 
         Returns:
-            A `FinalOutput` if the code called `SUBMIT`. Otherwise what it printed and the value of its last
-            expression: one of them, a list of both, or None.
+            A `FinalOutput` if the code called `SUBMIT`. Otherwise the printed text or the value of the last
+            expression. If there are both, a list of the two, and if there is neither, None.
 
         Raises:
             SyntaxError: If the code is not Python.
-            CodeExecutionError: If it failed or timed out, and the interpreter can go on.
+            CodeExecutionError: If the code failed or timed out. The interpreter can still be used.
             CodeInterpreterError: If the kernel's state is lost. The interpreter is then shut down.
         """
         if self._steps is None:
@@ -127,13 +125,13 @@ class Interpreter:
 
     @with_callbacks  # type: ignore[untyped-decorator]
     def invoke_tool(self, tool_name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """Call one of `tools`, as the code does."""
+        """Call one of `tools` on the host. The code's calls of tools come through here, so callbacks see them."""
         value = self.tools[tool_name](*args, **kwargs)
         return callers.run(lambda: value) if inspect.isawaitable(value) else value
 
     @with_callbacks  # type: ignore[untyped-decorator]
     def shutdown(self) -> None:
-        """Close the interpreter's kernel. Its source stays open."""
+        """Close the interpreter's kernel. The session or the pool that it came from stays open."""
         self._has_ended, self._steps = True, None
         with contextlib.suppress(SessionClosedError):
             self._resources.close()
@@ -146,9 +144,11 @@ class Interpreter:
 
     async def _step(self, steps: CodeSteps, code: str, variables: dict[str, Any]) -> Any:
         if taken := variables.keys() & {"SUBMIT", *self.tools}:
-            raise CodeInterpreterError(f"{min(taken)} is a tool's name, and cannot be a variable's.")
-        if self._sent != self.tools:  # DSPy changes the dict in place.
-            self._sent = dict(self.tools)
+            raise CodeInterpreterError(
+                f"The variable {min(taken)!r} has the name of a tool. Rename one of them."
+            )
+        if self._exposed_tools != self.tools:  # DSPy changes `tools` in place, so compare it with a copy.
+            self._exposed_tools = dict(self.tools)
             calls = {
                 name: (self._caller(name), inspect.getdoc(tool) or "") for name, tool in self.tools.items()
             }
@@ -161,6 +161,7 @@ class Interpreter:
         return lambda *args, **kwargs: self.invoke_tool(name, list(args), kwargs)
 
     def _submit(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """`SUBMIT`: match its arguments to the output fields, as for a function with those parameters."""
         names = [field["name"] for field in self.output_fields or [{"name": "output"}]]
         parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
         try:

@@ -1,4 +1,4 @@
-"""A kernel as a tool in your own OpenAI tool-calling loop, for Responses or chat completions."""
+"""Offer a session as a tool in your own OpenAI tool-calling loop, with the Responses API or chat completions."""
 
 from __future__ import annotations
 
@@ -8,8 +8,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from langcode._support.arguments import Duration
 from langcode._support.loops import callers
-from langcode.errors import CellTimeoutError, UsageError, UsageTypeError
-from langcode.frontends._code_tool import CODE_DESCRIPTION, DEFAULT_TIMEOUT, DESCRIPTION, NAME, for_model
+from langcode.errors import UsageError, UsageTypeError
+from langcode.frontends._code_tool import (
+    CODE_DESCRIPTION,
+    DEFAULT_TIMEOUT,
+    DESCRIPTION,
+    NAME,
+    for_model,
+    run_to_result,
+)
 from langcode.jupyter import AsyncJupyter, ExecutionResult, Jupyter
 
 if TYPE_CHECKING:
@@ -22,7 +29,7 @@ _Api = Literal["responses", "chat"]
 
 
 def tool_definition(api: _Api = "responses") -> Any:
-    """Return the `run_code` tool, for a request's `tools`. `api` is "responses" or "chat"."""
+    """Return the definition of the `run_code` tool, to put in a request's `tools`. `api` is "responses" or "chat"."""
     function = {
         "name": NAME,
         "description": DESCRIPTION,
@@ -34,7 +41,9 @@ def tool_definition(api: _Api = "responses") -> Any:
             "additionalProperties": False,
         },
     }
-    return {"type": "function", **({"function": function} if _is_chat(api) else function)}
+    if _is_chat(api):
+        return {"type": "function", "function": function}
+    return {"type": "function", **function}
 
 
 def tool_messages(results: Mapping[str, ExecutionResult], api: _Api = "responses") -> list[Any]:
@@ -45,7 +54,7 @@ def tool_messages(results: Mapping[str, ExecutionResult], api: _Api = "responses
         api: "responses" or "chat".
 
     Returns:
-        One message for each call. Chat completions take no image from a tool, so there the images follow
+        One message for each call. In chat completions a tool's message cannot hold images, so any images follow
         in one user message.
     """
     if not isinstance(results, Mapping):
@@ -57,7 +66,8 @@ def tool_messages(results: Mapping[str, ExecutionResult], api: _Api = "responses
         text, images = for_model(result)
         if is_chat:
             messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
-            pictures += [{"type": "text", "text": f"The images from tool call {call_id}:"}] if images else []
+            if images:
+                pictures.append({"type": "text", "text": f"The images from tool call {call_id}:"})
             pictures += [{"type": "image_url", "image_url": {"url": image.data_url}} for image in images]
         else:
             parts = [{"type": "input_image", "image_url": each.data_url, "detail": "auto"} for each in images]
@@ -72,15 +82,16 @@ def run_calls(
     """Run a response's `run_code` calls in order. Calls of other tools are left alone.
 
     Args:
-        jupyter: The session to run them in.
+        jupyter: The session to run the calls in.
         response: What `responses.create` or `chat.completions.create` returned.
         timeout: For each cell. Default: the session's, or else a minute.
 
     Returns:
-        Their `tool_messages`. A timeout, or arguments that cannot be read, go back to the model in them.
+        The messages to add to the conversation, as from `tool_messages`. If a cell times out, or a call's
+        arguments cannot be read, its message tells the model so.
 
     Raises:
-        UsageTypeError: If `response` is neither of those.
+        UsageTypeError: If `response` is neither a `Response` nor a `ChatCompletion`.
     """
     return callers.run(arun_calls, jupyter, response, timeout)
 
@@ -88,7 +99,7 @@ def run_calls(
 async def arun_calls(
     jupyter: Jupyter | AsyncJupyter, response: Response | ChatCompletion, timeout: Duration | None = None
 ) -> list[Any]:
-    """`run_calls`, for asyncio and trio."""
+    """The async form of `run_calls`, for asyncio and trio."""
     session = jupyter.as_async()
     if timeout is None and session.timeout is None:
         timeout = DEFAULT_TIMEOUT
@@ -97,6 +108,7 @@ async def arun_calls(
 
 
 def _calls_in(response: Any) -> tuple[_Api, list[tuple[str, str]]]:
+    """Return the API that a response came from, and the id and the arguments of each `run_code` call in it."""
     if hasattr(response, "output"):
         calls = [item for item in response.output if item.type == "function_call" and item.name == NAME]
         return "responses", [(call.call_id, call.arguments) for call in calls]
@@ -118,11 +130,7 @@ async def _run(jupyter: AsyncJupyter, arguments: str, timeout: Duration | None) 
         return ExecutionResult(
             [], True, 'Nothing ran. The arguments must be JSON like {"code": "1 + 1"}.', []
         )
-    try:
-        return await jupyter.run_cell(code, timeout)
-    except CellTimeoutError as error:
-        result: ExecutionResult = error.result
-        return result
+    return await run_to_result(jupyter, code, timeout)
 
 
 def _is_chat(api: _Api) -> bool:

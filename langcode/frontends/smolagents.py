@@ -1,4 +1,4 @@
-"""A session as the executor of a smolagents `CodeAgent`."""
+"""Run the code of a smolagents `CodeAgent` in a langcode session."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ __all__ = ["Executor"]
 
 
 class Executor(PythonExecutor):  # type: ignore[misc]
-    """Pass this as `executor=`. The agent's code runs in the kernel, and its tools stay on the host.
+    """A smolagents executor, to pass as `executor=`. The agent's code runs in the kernel, and its tools on the host.
 
     Args:
         jupyter: An open session, which stays yours to close.
@@ -38,7 +38,7 @@ class Executor(PythonExecutor):  # type: ignore[misc]
         self._steps = CodeSteps(jupyter, rollback, timeout, "final_answer")
         self._images: list[ImageString] = []
         self.state = {"_print_outputs": ""}
-        """Where smolagents looks for what a failed step printed."""
+        """After a step fails, smolagents reads what the step printed from here."""
 
     def send_tools(self, tools: dict[str, Any]) -> None:
         """Let the code call these tools and managed agents, in place of those sent before."""
@@ -46,7 +46,7 @@ class Executor(PythonExecutor):  # type: ignore[misc]
         callers.run(self._steps.set_tools, calls)
 
     def send_variables(self, variables: dict[str, Any]) -> None:
-        """Give the kernel a copy of each variable. Raises `WorkspaceError` for one that cannot travel."""
+        """Give the kernel a copy of each variable. Raises `WorkspaceError` if a value cannot be copied."""
         for name, value in variables.items():
             callers.run(self._steps.jupyter.set, name, _for_kernel(value))
 
@@ -62,7 +62,7 @@ class Executor(PythonExecutor):  # type: ignore[misc]
         return CodeOutput(output=step.value, logs=step.output, is_final_answer=step.is_final)
 
     def show_images(self, step: Any) -> None:
-        """For a model with vision: pass this in `step_callbacks`, and it sees the plots of each step."""
+        """Show the model each step's plots. Pass this method in `step_callbacks`, if the model can see images."""
         images, self._images = self._images, []
         if images:
             shown = [Image.open(io.BytesIO(each.to_bytes()), formats=["PNG", "JPEG"]) for each in images]
@@ -74,13 +74,14 @@ def _call(tool: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _for_kernel(value: Any) -> Any:
-    """The kernel need not have smolagents."""
+    """Unwrap smolagents' own types for images and text, since the kernel may not have smolagents installed."""
     if isinstance(value, AgentImage):
         return value.to_raw()
     return "".join(value.to_raw()) if isinstance(value, AgentText) else value
 
 
 def _with_images(value: Any) -> Any:
+    """Rebuild the Pillow images in a tool's arguments, which the kernel sent as pixels."""
     if type(value) in (list, tuple):
         return type(value)(map(_with_images, value))
     if type(value) is not dict:
@@ -88,6 +89,6 @@ def _with_images(value: Any) -> Any:
     if IMAGE_KEY not in value:
         return {key: _with_images(item) for key, item in value.items()}
     mode, (width, height), pixels = value[IMAGE_KEY]
-    if width * height > len(pixels):  # Pillow would set the memory aside before it noticed.
+    if width * height > len(pixels):  # Pillow would allocate the claimed size before checking it.
         raise ValueError("The image has fewer pixels than its size says.")
     return Image.frombytes(mode, (width, height), pixels)

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from langcode.errors import DataError
-from langcode.frontends._cli.commands.autogram import _read_config
+from langcode.frontends._cli.autogram import _read_config
 from tests.support.openai_server import OpenAIServer
 
 SHOP = """

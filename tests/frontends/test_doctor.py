@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from langcode.frontends._cli import examining as doctor
+from langcode.frontends._cli import doctor
 from tests.support.processes import make_environment
 
 

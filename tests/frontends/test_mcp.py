@@ -15,9 +15,9 @@ from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
 from langcode.errors import DataError, UsageError
-from langcode.frontends._cli.listening import listen
+from langcode.frontends._cli.servers import listen
 from langcode.frontends._mcp.http import HttpApp
-from langcode.frontends._mcp.kernels import KernelSource, read_servers
+from langcode.frontends._mcp.server import KernelSource, read_servers
 from langcode.jupyter import JupyterServer, KernelPool
 from tests.frontends import shop
 from tests.frontends.serving import PIXEL, SHOW_PIXEL, needs_sandbox

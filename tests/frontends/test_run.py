@@ -10,7 +10,7 @@ import pytest
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
-from langcode.frontends._cli.options import KernelFlags, parse_size
+from langcode.frontends._cli.flags import KernelFlags, parse_size
 from langcode.jupyter import ExecutionEvent, ExecutionResult, Limits, Sandbox
 from tests.jupyter.systems.without_linux import sitecustomize
 

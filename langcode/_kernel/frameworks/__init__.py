@@ -1,1 +1,5 @@
-"""The front ends' code that runs inside a kernel. `_support/kernel_calls.py` loads it."""
+"""The kernel's side of the adapters for other agent frameworks, which are in `langcode.frontends`.
+
+`steps.py` serves smolagents and DSPy, whose agents call their tools from code. `system.py` runs shell commands, and
+reads and writes files, for pydantic-ai and deepagents.
+"""

@@ -1,4 +1,8 @@
-"""For agents that answer in code: a final answer ends the cell, and pictures can be given to tools."""
+"""Makes a kernel behave as smolagents and DSPy expect. `frontends/_steps.py` is the host's side.
+
+Calling the final-answer tool ends the cell at once, images can be passed to tools, and the value of a cell's last
+expression reaches the host as data.
+"""
 
 from __future__ import annotations
 
@@ -14,22 +18,23 @@ from ..transfer import codec
 from ..transfer.wire import Refusal
 
 IMAGE_KEY = "\0image"
-"""Marks a dict that stands for a picture. Its value is the mode, the size and the pixels."""
+"""An image is sent to the host as `{IMAGE_KEY: [mode, size, pixels]}`."""
 VALUE_KEY = "langcode_value"
+"""The key, in a result's metadata, of the last expression's value as JSON."""
 _VALUE_CHARS = 100_000
 _VALUE_ITEMS = 10_000
 
 
 class FinalAnswer(BaseException):
-    """Ends the cell, past any `except Exception`."""
+    """Raised to end the cell. It is a `BaseException`, so that the cell's `except Exception` does not catch it."""
 
 
 def prepare(namespace: dict[str, Any], tools: list[str], final: str) -> None:
-    """Wrap the proxies of these exposed functions."""
+    """Install the hooks, and wrap the exposed functions named in `tools`. Calling `final` ends a cell."""
     shell = sys.modules["IPython"].get_ipython()
     if _after_cell not in shell.events.callbacks["post_run_cell"]:
         shell.events.register("post_run_cell", _after_cell)
-        shell.set_custom_exc((FinalAnswer,), lambda *_, **__: [])
+        shell.set_custom_exc((FinalAnswer,), lambda *_, **__: [])  # Show no traceback for it.
         hook = shell.displayhook
         hook.compute_format_data = functools.partial(_with_value, hook.compute_format_data)
     for name in tools:
@@ -37,7 +42,7 @@ def prepare(namespace: dict[str, Any], tools: list[str], final: str) -> None:
 
 
 def _with_value(format_data: Callable[[Any], Any], value: Any) -> Any:
-    """The value of a cell's last expression travels with its display, if it is small and survives JSON."""
+    """Format a cell's last value, and add it to the metadata as JSON if it is small and JSON keeps it unchanged."""
     data, metadata = format_data(value)
     with contextlib.suppress(Exception):
         if type(value) not in (list, dict) or len(value) <= _VALUE_ITEMS:
@@ -48,6 +53,7 @@ def _with_value(format_data: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _after_cell(result: Any) -> None:
+    """Make a cell that gave a final answer count as a success."""
     if result is not None and isinstance(result.error_in_exec, FinalAnswer):
         result.error_in_exec = None
 
@@ -60,7 +66,11 @@ def _call(send: Callable[..., Any], args: Any, kwargs: Any, is_final: bool) -> A
 
 
 def _portable(value: Any, is_final: bool) -> Any:
-    """A final answer that is not data goes as its text, since the run must be able to end."""
+    """Convert a tool's argument into something that can be sent to the host.
+
+    Figures and images become their pixels. A final answer that cannot be sent becomes its `str`, because the agent
+    could otherwise never finish.
+    """
     if type(value) in (list, tuple):
         return type(value)(_portable(item, is_final) for item in value)
     if type(value) is dict:
@@ -82,4 +92,5 @@ def _portable(value: Any, is_final: bool) -> Any:
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:
+    """`isinstance`, for a class whose module we do not want to import."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))

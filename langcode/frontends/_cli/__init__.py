@@ -1,53 +1,105 @@
-"""The `langcode` command."""
+"""The `langcode` command.
+
+Each command is a typer function in a module of its own, except that `servers.py` has the three that run a server.
+A command's docstring and its options' `help` are what `--help` prints. `flags.py` has the options that commands
+share, and `printing.py` shows a cell's output. `scripts.py` does the work of `langcode run`.
+
+Start-up time matters here, so a command imports the rest of langcode only when it runs.
+"""
 
 import sys
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from langcode.errors import CellTimeoutError, LangcodeError
-from langcode.frontends._cli import commands
 
 if TYPE_CHECKING:
     import typer
 
 __all__ = ["main"]
 
+_COMMANDS = ("run", "ask", "eval", "mcp", "serve", "server", "doctor", "autogram")
 
-def _build_app() -> "typer.Typer":
-    import pkgutil
 
+def main() -> None:
+    """Run the command that `sys.argv` names, and exit with its code."""
+    try:
+        _run_command(sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (LangcodeError, OSError) as error:
+        print(f"langcode: {error}", file=sys.stderr)
+        sys.exit(124 if isinstance(error, CellTimeoutError) else 2)
+
+
+def _run_command(arguments: list[str]) -> None:
+    # `run` without flags does without typer. Importing typer, and the pydantic that it loads, takes about as
+    # long as starting a kernel.
+    match arguments:
+        case ["run", "-c" | "--code", code]:
+            from langcode.frontends._cli.scripts import run_source
+
+            run_source(code=code)
+        case ["run", file] if file == "-" or not file.startswith("-"):
+            from langcode.frontends._cli.scripts import run_source
+
+            run_source(file)
+        case [name, *_] if name in _COMMANDS:
+            _build_app((name,))(prog_name="langcode")
+        case _:
+            _build_app()(prog_name="langcode")
+
+
+def _build_app(names: tuple[str, ...] = _COMMANDS) -> "typer.Typer":
+    """Make a typer app with the named commands. A command starts sooner if the others are not imported."""
     import typer
 
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
     @app.callback()
     def root() -> None:
-        """Run code in Jupyter kernels, and have a model write it.
+        """Run Python in Jupyter kernels, or have a model write and run it for you.
 
-        Exit codes: 0 success, 1 the code or the agent failed, 2 usage or set-up, 3 a dry run was not
-        fully undone, 124 timeout, 130 Ctrl-C.
+        To begin, try: langcode run -c "print(6 * 7)"
+
+        Exit codes:
+          0    Success
+          1    The code raised an exception, or the agent found no solution
+          2    A wrong flag, or something is not set up
+          3    A dry run could not be fully undone
+          124  A cell timed out
+          130  Stopped with Ctrl-C
         """
 
-    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
-    # A command starts sooner without the others.
-    for name in [name for name in sys.argv[1:2] if name in names] or names:
-        import_module(f"{commands.__name__}.{name}").register(app)
+    if "run" in names:
+        from langcode.frontends._cli.run import run
+
+        app.command()(run)
+    if "ask" in names:
+        from langcode.frontends._cli.ask import ask
+
+        app.command()(ask)
+    if "eval" in names:
+        from langcode.frontends._cli.evaluate import evaluate
+
+        app.command("eval")(evaluate)
+    if "mcp" in names:
+        from langcode.frontends._cli.servers import mcp
+
+        app.command()(mcp)
+    if "serve" in names:
+        from langcode.frontends._cli.servers import serve
+
+        app.command()(serve)
+    if "server" in names:
+        from langcode.frontends._cli.servers import server
+
+        app.command()(server)
+    if "doctor" in names:
+        from langcode.frontends._cli.doctor import doctor
+
+        app.command()(doctor)
+    if "autogram" in names:
+        from langcode.frontends._cli.autogram import commands
+
+        app.add_typer(commands, name="autogram")
     return app
-
-
-def main() -> None:
-    """Run the command that `sys.argv` names, and exit with its code."""
-    try:
-        # typer, with the pydantic that it loads, takes about as long to import as a kernel takes to start.
-        match sys.argv[1:]:
-            case ["run", "-c" | "--code", code]:
-                import_module(f"{__name__}._running").run_source(code=code)
-            case ["run", file] if file == "-" or not file.startswith("-"):
-                import_module(f"{__name__}._running").run_source(file)
-            case _:
-                _build_app()(prog_name="langcode")
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except (LangcodeError, OSError) as error:
-        print(f"langcode: {error}", file=sys.stderr)
-        sys.exit(124 if isinstance(error, CellTimeoutError) else 2)

@@ -1,4 +1,4 @@
-"""Streamable HTTP: a token, and a kernel for each client."""
+"""Serves MCP over streamable HTTP. It checks each request's token, and keeps a session for each client."""
 
 from __future__ import annotations
 
@@ -23,16 +23,25 @@ from starlette.types import Receive, Scope, Send
 from langcode._support.arguments import describe
 from langcode._support.loops import Job, Loop, wait
 from langcode.errors import KernelError
-from langcode.frontends._mcp.kernels import KernelSource
-from langcode.frontends._mcp.server import build_server
+from langcode.frontends._mcp.server import KernelSource, build_server
 from langcode.frontends._mcp.tools import KernelTools
 from langcode.tools import Tool
 
 _IDLE_CHECKS = 10
-_REMEMBERED = 1000
+"""How often a client is checked for being idle, within one idle period."""
+_MAX_EXPIRED = 1000
 
 
 class _Client:
+    """One client's tools, and what is needed to tell when they have gone unused.
+
+    Attributes:
+        tools: Ready once the client's kernel has started.
+        requests: How many of its calls are in progress.
+        used_at: When it was last active, by `time.monotonic`.
+        job: The task that keeps its session open. Cancelling the task closes the session.
+    """
+
     def __init__(self) -> None:
         self.tools: Future[KernelTools] = Future()
         self.requests = 0
@@ -41,7 +50,7 @@ class _Client:
 
 
 class HttpApp:
-    """An ASGI app that serves MCP at /mcp. A client's kernel starts at its first call of a tool."""
+    """An ASGI app that serves MCP at /mcp. A client's kernel starts when the client first calls a tool."""
 
     def __init__(
         self,
@@ -55,7 +64,8 @@ class HttpApp:
         self._max_clients, self._idle_seconds = max_clients, idle.total_seconds()
         self._clients: dict[str, _Client] = {}
         self._expired: dict[str, None] = {}
-        # A page on another site cannot send the token, so the Host header needs no check of its own.
+        """The clients whose kernels were closed for being idle, and who have not been told yet. Oldest first."""
+        # DNS rebinding is harmless here, because a page on another site does not know the token.
         security = TransportSecuritySettings(enable_dns_rebinding_protection=False)
         server = build_server(self._tools_for, kernels, exposed)
         self._app = server.streamable_http_app(transport_security=security)
@@ -63,31 +73,36 @@ class HttpApp:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        request = HTTPConnection(scope)
-        await (self._refusal(request) or self._serve)(scope, receive, send)
-        return None
+        if refusal := self._refusal(HTTPConnection(scope)):
+            return await refusal(scope, receive, send)
+        return await self._serve(scope, receive, send)
 
     def _refusal(self, request: HTTPConnection) -> JSONResponse | None:
+        """Return an error response if the token is wrong, or if there is no way to tell which client this is."""
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not secrets.compare_digest(token.encode(), self._token.encode()):
             return _error(401, "Send the server's token in the header `Authorization: Bearer TOKEN`.")
         version = request.headers.get("mcp-protocol-version", HANDSHAKE_PROTOCOL_VERSIONS[-1])
         if version not in HANDSHAKE_PROTOCOL_VERSIONS and not request.query_params.get("client"):
-            # Such a client then falls back to a version with sessions, if it knows one.
+            # On this error, a client that also knows an earlier version with sessions falls back to that version.
             return _error(
-                400, f"MCP {version} has no sessions. To name your kernel, add ?client=NAME to the URL."
+                400,
+                f"MCP {version} has no sessions, so the server cannot tell which kernel is yours. "
+                "Add ?client=NAME to the URL.",
             )
         return None
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._app(scope, receive, send)
-        if scope["method"] == "DELETE":  # The session has ended. A named kernel outlives it.
+        # DELETE ends an MCP session, and its kernel with it. A kernel that was named with ?client= stays.
+        if scope["method"] == "DELETE":
             client = self._clients.pop(f"session {HTTPConnection(scope).headers.get('mcp-session-id')}", None)
             if client is not None and client.job is not None:
                 client.job.cancel()
 
     @contextlib.asynccontextmanager
     async def _tools_for(self, context: Context[Any, Any]) -> AsyncIterator[KernelTools]:
+        """Find the tools of the client that made this request, and start its kernel if it has none."""
         request: Any = context.request_context.request
         name = request.query_params.get("client")
         key = f"name {name}" if name else f"session {request.headers['mcp-session-id']}"
@@ -103,7 +118,7 @@ class HttpApp:
                     f"All {self._max_clients} kernels of this server are in use. Try again later."
                 )
             self._clients[key] = new = _Client()
-            new.job = Job(Loop.current(), functools.partial(self._keep, key, new))
+            new.job = Job(Loop.current(), functools.partial(self._keep_session, key, new))
         client = self._clients[key]
         client.requests += 1
         try:
@@ -112,8 +127,8 @@ class HttpApp:
             client.requests -= 1
             client.used_at = time.monotonic()
 
-    async def _keep(self, key: str, client: _Client) -> None:
-        """Hold a client's kernel until it has been idle for too long, or this is cancelled."""
+    async def _keep_session(self, key: str, client: _Client) -> None:
+        """Open a client's session, and keep it open until it has been idle for too long or this task is cancelled."""
         try:
             async with self._kernels.open() as jupyter:
                 tools = KernelTools(jupyter, self._kernels.timeout, self._kernels.wait)
@@ -123,7 +138,7 @@ class HttpApp:
                     await anyio.sleep(self._idle_seconds / _IDLE_CHECKS)
                     if client.requests or tools.cells.running:
                         client.used_at = time.monotonic()
-                self._expired = dict.fromkeys([*self._expired, key][-_REMEMBERED:])
+                self._expired = dict.fromkeys([*self._expired, key][-_MAX_EXPIRED:])
                 del self._clients[key]
         except Exception as error:
             if not client.tools.done():

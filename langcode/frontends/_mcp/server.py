@@ -1,68 +1,144 @@
-"""The MCP server, whichever transport carries it."""
+"""Builds the MCP server, and opens the session that each of its clients gets. Both transports use this."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager
+import json
+import shlex
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from datetime import timedelta
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
-from mcp.server.mcpserver import Context, MCPServer
-from mcp.server.mcpserver.exceptions import ToolError
+from mcp.server.mcpserver import Context, MCPServer, exceptions
 from mcp.types import CallToolResult, TextContent, ToolAnnotations
 
 from langcode._support.arguments import describe
-from langcode.errors import LangcodeError
+from langcode._support.text import identifiers
+from langcode.errors import DataError, LangcodeError, ToolError, UsageError
 from langcode.frontends._code_tool import describe_run_code
-from langcode.frontends._mcp.kernels import KernelSource
 from langcode.frontends._mcp.tools import KernelTools
+from langcode.jupyter import AsyncJupyter, KernelPool
 from langcode.tools import Tool
 
-_READING = ("wait", "variables", "list_files", "read_file")
-_TOOLS = [name for name, member in vars(KernelTools).items() if inspect.iscoroutinefunction(member)]
+_READ_ONLY = ("wait", "variables", "list_files", "read_file")
+_TOOLS = [
+    name
+    for name, member in vars(KernelTools).items()
+    if inspect.iscoroutinefunction(member) and not name.startswith("_")
+]
 
 ToolsFor = Callable[[Context[Any, Any]], AbstractAsyncContextManager[KernelTools]]
-"""Gives the tools of the client that made a request, for as long as the request lasts."""
+"""Finds the `KernelTools` of the client that made a request. The block lasts as long as the request."""
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    """Opens a session for each client, and holds the settings that all clients share.
+
+    Attributes:
+        pool: Where the sessions come from.
+        servers: Other MCP servers whose tools cells can call. For each name, the keywords for `expose_mcp`.
+        timeout: The longest that a cell may run.
+        wait: How long a call waits for its cell before it answers that the cell is still running.
+        allows_force: Whether clients get the tool `force_preview`.
+    """
+
+    pool: KernelPool
+    servers: dict[str, dict[str, Any]]
+    timeout: timedelta
+    wait: timedelta
+    allows_force: bool = False
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[AsyncJupyter]:
+        async with self.pool.acquire() as jupyter:
+            for name, options in self.servers.items():
+                try:
+                    await jupyter.expose_mcp(name=name, **options)
+                except ToolError as error:
+                    raise ToolError(f"{name}: {error}") from error
+            yield jupyter
+
+
+def read_servers(flags: Sequence[str], config: Path | None) -> dict[str, dict[str, Any]]:
+    """Read the values of `--expose` and the file of `--expose-config`, and return `KernelSource.servers`."""
+    servers: dict[str, dict[str, Any]] = {}
+    if config is not None:
+        try:
+            whole = json.loads(config.read_bytes())
+            for name, entry in (whole.get("mcpServers") or whole["servers"]).items():
+                if entry.get("disabled"):
+                    continue
+                if "url" in entry:
+                    servers[name] = {"server": entry["url"], "headers": entry.get("headers")}
+                else:
+                    servers[name] = {
+                        "server": [entry["command"], *entry.get("args", ())],
+                        "environ": entry.get("env"),
+                    }
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise DataError(
+                f'{config} must be JSON like {{"mcpServers": {{"shop": {{"command": ...}}}}}}. ({error!r})'
+            ) from error
+    for flag in flags:
+        name, _, target = flag.partition("=")
+        try:
+            command = shlex.split(target)
+        except ValueError:
+            command = []
+        if not command or not name.replace("-", "_").isidentifier():
+            raise UsageError("--expose takes NAME=COMMAND or NAME=URL, such as shop='python shop.py'.")
+        servers[name] = {"server": target if target.lower().startswith(("http://", "https://")) else command}
+    names = identifiers(servers)
+    return {names[name]: options for name, options in servers.items()}
 
 
 def build_server(tools_for: ToolsFor, kernels: KernelSource, exposed: Mapping[str, Tool]) -> MCPServer[None]:
-    """`exposed` is what cells can call, for the model to be told of."""
+    """Make the server. `exposed` has the functions that cells can call, which `run_code`'s description lists."""
     server: MCPServer[None] = MCPServer(
         "langcode",
         version=version("langcode"),
         instructions=(
-            f"A Python kernel that keeps its state. A cell may run for {describe(kernels.timeout.total_seconds())}. "
-            "Try a risky step with preview, or call checkpoint first: restore then undoes what cells did."
+            "These tools run Python in a Jupyter kernel, whose variables last from one call to the next. "
+            f"A cell may run for up to {describe(kernels.timeout.total_seconds())}. "
+            "Before a risky step, try it with preview, or call checkpoint so that restore can undo it later."
         ),
         log_level="WARNING",
     )
     for name in _TOOLS:
-        # It is a tool of its own, and no argument, since clients let users approve each tool once for all.
+        # Forcing is a separate tool, and not an argument of `preview`. Clients let a user approve a tool for good,
+        # and approving `preview` must not also approve what cannot be undone.
         if name == "force_preview" and not kernels.allows_force:
             continue
         server.add_tool(
-            _routed(name, tools_for),
+            _tool_function(name, tools_for),
             name=name,
             description=inspect.getdoc(getattr(KernelTools, name)) or describe_run_code(exposed),
-            annotations=ToolAnnotations(read_only_hint=name in _READING),
+            annotations=ToolAnnotations(read_only_hint=name in _READ_ONLY),
             structured_output=False,
         )
     return server
 
 
-def _routed(name: str, tools_for: ToolsFor) -> Callable[..., Awaitable[CallToolResult]]:
-    """A function with a method's parameters, which calls that method for the right client."""
+def _tool_function(name: str, tools_for: ToolsFor) -> Callable[..., Awaitable[CallToolResult]]:
+    """Return the function that the SDK calls for a tool. It calls the method `name` of the client's `KernelTools`.
+
+    The SDK builds the tool's schema from the function's signature, so the function is given that of the method.
+    """
     _, *own = inspect.signature(getattr(KernelTools, name)).parameters.values()
     parameters = {each.name: each.replace(kind=each.KEYWORD_ONLY) for each in own}
     takes_context = "context" in parameters
 
     async def call(context: Context[Any, Any], **arguments: Any) -> CallToolResult:
+        if takes_context:
+            arguments["context"] = context
         try:
             async with tools_for(context) as tools:
-                answer = await getattr(tools, name)(
-                    **arguments, **{"context": context} if takes_context else {}
-                )
-        except LangcodeError as error:  # The SDK hides the text of any exception but its own.
-            raise ToolError(_encodable(str(error))) from None
+                answer = await getattr(tools, name)(**arguments)
+        except LangcodeError as error:  # The SDK shows the model an error's text only for its own ToolError.
+            raise exceptions.ToolError(_encodable(str(error))) from None
         if not isinstance(answer, CallToolResult):
             answer = CallToolResult(content=[TextContent(text=answer) if isinstance(answer, str) else answer])
         for part in answer.content:
@@ -78,5 +154,8 @@ def _routed(name: str, tools_for: ToolsFor) -> Callable[..., Awaitable[CallToolR
 
 
 def _encodable(text: str) -> str:
-    """A lone surrogate, as in the name of a file that is not UTF-8, would end the SDK's writer."""
+    """Escape lone surrogates, which occur in the name of a file that is not UTF-8.
+
+    The SDK cannot encode them, and would stop answering.
+    """
     return text.encode(errors="backslashreplace").decode()

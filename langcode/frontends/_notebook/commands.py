@@ -21,7 +21,7 @@ from IPython.display import clear_output
 
 from langcode.agent import AgentEvent, ChatReply, CodeAgent, History, Run
 from langcode.errors import CellTimeoutError, LangcodeError, UsageError
-from langcode.frontends._cli.options import parse_duration
+from langcode.frontends._cli.flags import parse_duration
 from langcode.frontends._notebook.live import relay
 from langcode.frontends._notebook.question import NotebookQuestion
 from langcode.jupyter import ExecutionEvent, Jupyter

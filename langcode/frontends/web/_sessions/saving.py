@@ -12,7 +12,7 @@ from langcode._support.files import replacing
 from langcode._support.log import log
 from langcode.agent import History
 from langcode.errors import DataError, LangcodeError, ResourceError
-from langcode.frontends._saved_variables import keep_copy, only_in_file
+from langcode.frontends._saved_state import failed_to_load, keep_copy
 from langcode.frontends.web._events import Failed, Resumed
 from langcode.frontends.web._sessions.session import ServedSession
 
@@ -71,7 +71,7 @@ async def load_session(session: ServedSession, refusals: list[str]) -> None:
             problems.append(f"The variables could not be loaded, and are kept as {kept.name}: {error}")
         else:
             missing |= not_loaded
-            if names := only_in_file(folder.variables, not_loaded):
+            if names := failed_to_load(folder.variables, not_loaded):
                 kept = await asyncio.to_thread(keep_copy, folder.variables)
                 problems.append(f"The earlier state, which has {', '.join(names)}, is kept as {kept.name}.")
     if session.log.is_in_work:

@@ -1,4 +1,8 @@
-"""Cells that may run for longer than the request that started them."""
+"""Lets a cell go on after the MCP call that started it has answered.
+
+Many clients give up on a call after a minute. So each cell runs in a task of its own, and if it is slow, its call
+answers that it is still running. The model then gets the result with the `wait` tool, or ends the cell with `stop`.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,16 @@ _TAIL_CHARS = 2000
 
 
 class RunningCell:
-    """A cell whose result the client has not had yet. `work` runs it, and may replace `stop`."""
+    """A cell whose result has not been sent to the client yet. Creating one starts `work`, which runs the cell.
+
+    Attributes:
+        number: What the model calls the cell.
+        started: When it was submitted, by `time.monotonic`.
+        tail: The end of what it has printed so far.
+        has_outlasted_its_call: Whether the client has been told that the cell is still running.
+        job: The task that runs `work`.
+        stop: Stops the cell. By default it cancels the task. `work` may set a way that keeps the output.
+    """
 
     def __init__(self, number: int, work: Callable[[RunningCell], Awaitable[CallToolResult]]) -> None:
         self.number, self.started = number, time.monotonic()
@@ -35,12 +48,12 @@ class RunningCell:
         self.job = Job(Loop.current(), lambda: work(self))
         self.stop: Callable[[], None] = self.job.cancel
 
-    def add(self, printed: str) -> None:
+    def add_output(self, printed: str) -> None:
         self.tail = (self.tail + printed[-_TAIL_CHARS:])[-_TAIL_CHARS:]
 
 
-class Cells:
-    """One client's cells. A call waits `seconds` for its cell, and then answers that it still runs."""
+class ClientCells:
+    """One client's cells. A call waits up to `seconds` for its cell, and then answers that it is still running."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -52,7 +65,7 @@ class Cells:
         return [cell for cell in self._cells.values() if not cell.job.future.done()]
 
     def refuse_if_busy(self) -> None:
-        """For a tool that would wait behind a long cell until the client gave up."""
+        """Raise if a slow cell is running. Other tools would otherwise wait behind it until the client gave up."""
         for cell in self.running:
             if cell.has_outlasted_its_call:
                 raise UsageError(f"Cell {cell.number} is still running. Call wait or stop first.")
@@ -60,9 +73,10 @@ class Cells:
     async def start(
         self, work: Callable[[RunningCell], Awaitable[CallToolResult]], context: Context[Any, Any]
     ) -> CallToolResult:
-        """Cancelling this call stops the cell."""
+        """Start a cell, and wait for it as `wait` does. Cancelling this call stops the cell."""
         if len(self.running) >= MAX_CELLS:
             raise UsageError(f"{MAX_CELLS} cells are running or waiting. Call wait or stop first.")
+        # Results that the model never asks for must not pile up.
         for ended in [cell for cell in self._cells.values() if cell.job.future.done()][:-MAX_CELLS]:
             del self._cells[ended.number]
         number = next(self._numbers)
@@ -75,20 +89,22 @@ class Cells:
             raise
 
     async def wait(self, number: int | None, context: Context[Any, Any]) -> CallToolResult:
+        """Return a cell's result, or a note that it is still running. With no number, wait for the oldest."""
         chosen = min(self._cells, default=None) if number is None else number
         if chosen is None or chosen not in self._cells:
             known = ", ".join(map(str, self._cells)) or "none"
-            raise UsageError(f"There is no such cell to wait for. Those without a result yet: {known}.")
+            raise UsageError(f"There is no such cell to wait for. Cells that you can wait for: {known}.")
         return await self._result_of(self._cells[chosen], context)
 
     async def stop(self, context: Context[Any, Any]) -> CallToolResult:
+        """Stop all cells, and return their output so far."""
         running = self.stop_all()
         results = [await self._result_of(cell, context) for cell in running]
         content = [part for result in results for part in result.content]
         return CallToolResult(content=content or [TextContent(text="No cell is running.")])
 
     def stop_all(self) -> list[RunningCell]:
-        """The last first, so that none that waits gets to begin."""
+        """Stop all cells, and return them. The newest is stopped first, so that no queued cell gets to start."""
         running = self.running
         for cell in reversed(running):
             cell.stop()
@@ -98,7 +114,7 @@ class Cells:
         with anyio.move_on_after(self._seconds):
             async with anyio.create_task_group() as group:
                 group.start_soon(_report_progress, cell, context)
-                with contextlib.suppress(Exception):  # It is raised below, outside an ExceptionGroup.
+                with contextlib.suppress(Exception):  # `result()` raises it below, without an ExceptionGroup.
                     await wait(cell.job.future)
                 group.cancel_scope.cancel()
         if cell.job.future.done():
@@ -115,24 +131,28 @@ class Cells:
             f"[Cell {cell.number} {state}, after {time.monotonic() - cell.started:.0f} s. "
             f"Call wait(cell={cell.number}) for its result, or stop.]"
         )
-        return CallToolResult(
-            content=[TextContent(text=text + (printed and f"\nIts latest output:\n{printed}"))]
-        )
+        if printed:
+            text += f"\nIts latest output:\n{printed}"
+        return CallToolResult(content=[TextContent(text=text)])
 
 
 def as_tool_result(result: ExecutionResult, remark: str = "") -> CallToolResult:
+    """Turn a cell's result into a tool's answer, with `remark` added to its text."""
     text, images = for_model(result)
     pictures = [ImageContent(data=image.content, mime_type=image.mime_type) for image in images]
     return CallToolResult(content=[TextContent(text=text + remark), *pictures], is_error=result.error)
 
 
 async def _report_progress(cell: RunningCell, context: Context[Any, Any]) -> None:
-    """The seconds so far, with the last line printed. It goes on in silence too, to keep clients waiting."""
-    told_at, told = 0.0, ""
+    """Send progress notifications with the seconds so far and the cell's last printed line, until cancelled.
+
+    They are sent even when the cell prints nothing, so that the client does not time out.
+    """
+    sent_at, sent_line = 0.0, ""
     while True:
         await anyio.sleep(_PROGRESS_SECONDS)
         seconds = time.monotonic() - cell.started
         line = without_codes(cell.tail).rstrip().rpartition("\n")[2]
-        if line != told or seconds - told_at >= _HEARTBEAT_SECONDS:
-            told_at, told = seconds, line
+        if line != sent_line or seconds - sent_at >= _HEARTBEAT_SECONDS:
+            sent_at, sent_line = seconds, line
             await context.report_progress(round(seconds, 2), message=line or None)

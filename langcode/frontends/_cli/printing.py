@@ -1,4 +1,4 @@
-"""A cell's events on the terminal."""
+"""Prints a cell's output in the terminal, and saves its images as files."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ DEFAULT_IMAGES = Path("langcode-images")
 
 
 class EventPrinter:
-    """Prints each event as it comes, as text or as a line of JSON. With text, images are saved in a folder."""
+    """Call it with each event of a cell to print that event, as text or as a line of JSON.
+
+    A terminal cannot show images, so in text mode each image is saved in the folder `images`.
+    """
 
     def __init__(self, json_lines: bool = False, images: Path = DEFAULT_IMAGES) -> None:
         self._json_lines = json_lines
@@ -47,32 +50,34 @@ class EventPrinter:
         self._at_line_start = text.endswith("\n")
 
     def _save(self, image: ImageString) -> Path:
-        """Never over an earlier run's image."""
+        """Save the image under the first free name, so that an earlier run's images are kept."""
         self._images.mkdir(parents=True, exist_ok=True)
         suffix = image.content_format.removeprefix("base64")
         paths = (self._images / f"image-{number}{suffix}" for number in self._numbers)
         return image.save(next(path for path in paths if not path.exists()))
 
 
-def tracking_beside(images: Path) -> FileTracking:
-    """Leaves out what the command itself writes while a cell runs: images, and output sent to a file.
+def tracking_without_own_files(images: Path) -> FileTracking:
+    """Return file tracking that ignores the files which this command writes while a cell runs.
 
-    Where files are found by a scan, as on macOS or a server, these could be taken for the cell's work.
+    Those are the saved images, and any file that the command's output is redirected to. On macOS or a Jupyter
+    server, a cell's writes are found by scanning the folder, so an undo would otherwise remove these files too.
     """
     from langcode.jupyter import FileTracking
 
-    own = [(images, "")]
+    own = [(images, "")]  # Each is a path, and a pattern for names inside it. No pattern means all of it.
     if images != DEFAULT_IMAGES:  # A folder that the user chose may hold the cell's files too.
         images.mkdir(parents=True, exist_ok=True)
         own = [(images, "image-[0-9]*")]
-    if any(stat.S_ISREG(os.fstat(descriptor).st_mode) for descriptor in (1, 2)):
+    is_redirected = any(stat.S_ISREG(os.fstat(descriptor).st_mode) for descriptor in (1, 2))
+    if is_redirected:
         import psutil
 
-        with contextlib.suppress(psutil.AccessDenied):  # It was opened by another user, as under sudo.
+        with contextlib.suppress(psutil.AccessDenied):  # Another user opened the file, as under sudo.
             own += [(Path(file.path), "") for file in psutil.Process().open_files()]
     patterns = []
     for path, pattern in own:
-        with contextlib.suppress(ValueError):  # It is outside the folder.
+        with contextlib.suppress(ValueError):  # The path is outside the working folder.
             inside = path.resolve().relative_to(Path.cwd().resolve()).as_posix()
             patterns.append(f"./{PurePosixPath(glob.escape(inside), pattern)}")
     return FileTracking(exclude=patterns)

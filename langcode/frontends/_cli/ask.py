@@ -1,24 +1,25 @@
-"""`langcode ask`: a question, answered with code that is checked and repaired."""
+"""`langcode ask`, which runs a `CodeAgent` on one question and shows its attempts in the terminal."""
 
 import sys
 import threading
+from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from langcode._support.text import printable
 from langcode.errors import UsageError
-from langcode.frontends._cli.options import (
+from langcode.frontends._cli.flags import (
     JsonOption,
     KernelFlags,
+    MaxTokensOption,
+    ModelOption,
     StateOption,
-    TimeoutOption,
+    timeout_option,
     with_kernel_flags,
 )
-from langcode.frontends._cli.output import DEFAULT_IMAGES, EventPrinter, tracking_beside
-from langcode.frontends._cli.sources import read_script
-from langcode.frontends._cli.state import StateFile
+from langcode.frontends._cli.printing import DEFAULT_IMAGES, EventPrinter, tracking_without_own_files
 
 if TYPE_CHECKING:
     from langcode.agent import AgentEvent, Attempt, Verdict
@@ -26,64 +27,76 @@ if TYPE_CHECKING:
 _CATCH_UP_SECONDS = 5
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(ask)
-
-
 @with_kernel_flags
 def ask(
     question: Annotated[
-        str, typer.Argument(help="What the code should do. A - reads it from standard input.")
+        str, typer.Argument(help="What you want the code to do. Give - to read it from standard input.")
     ],
-    model: Annotated[str | None, typer.Option(help="The model's name. Default: LANGCODE_MODEL.")] = None,
-    max_tokens: Annotated[
-        int | None, typer.Option(min=1, help="Limit for each of the model's replies.")
-    ] = None,
-    max_attempts: Annotated[int, typer.Option(min=1, help="How often the model may try.")] = 3,
+    model: ModelOption = None,
+    max_tokens: MaxTokensOption = None,
+    max_attempts: Annotated[int, typer.Option(min=1, help="How many attempts the model gets.")] = 3,
     tests: Annotated[
-        Path | None, typer.Option(exists=True, dir_okay=False, help="A Python file of tests to pass.")
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="A Python file of tests that the code must pass."),
     ] = None,
     docs: Annotated[
         list[str] | None,
-        typer.Option(metavar="SOURCE", help="A site, file, folder or module to answer from. Repeatable."),
+        typer.Option(
+            metavar="SOURCE",
+            help="Documentation for the model to read: a URL, a file, a folder or a module's name. Repeatable.",
+        ),
     ] = None,
     file: Annotated[
         list[Path] | None,
         typer.Option(
-            exists=True, dir_okay=False, help="With --sandbox or --url: copy this to the kernel. Repeatable."
+            exists=True,
+            dir_okay=False,
+            help="With --sandbox or --url: copy this file into the kernel's working folder. Repeatable.",
         ),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option(dir_okay=False, help="Save the solution as a .py or .ipynb file.")
+        Path | None, typer.Option(dir_okay=False, help="Save the model's code to this .py or .ipynb file.")
     ] = None,
-    images: Annotated[Path, typer.Option(file_okay=False, help="The folder for plots.")] = DEFAULT_IMAGES,
+    images: Annotated[
+        Path, typer.Option(file_okay=False, help="The folder to save plots and other images in.")
+    ] = DEFAULT_IMAGES,
     state: StateOption = None,
     review: Annotated[
-        bool, typer.Option("--review", help="Show what the solution changed, and ask whether to keep that.")
+        bool,
+        typer.Option(
+            "--review",
+            help="List the variables and files that the code changed, and undo the changes unless you answer y.",
+        ),
     ] = False,
-    timeout: TimeoutOption = None,
+    timeout: Annotated[timedelta | None, timeout_option("60s")] = None,
     json_lines: JsonOption = False,
     *,
     flags: KernelFlags,
 ) -> None:
-    """Have a model write code for QUESTION, run it, and repair it until it works.
+    """Have a model write code that answers a question, run the code, and repair it until it works.
 
-    The code runs with your permissions, in this folder, unless you pass --sandbox or --url.
+    The code runs in the current folder with your permissions, unless you pass --sandbox or --url.
+
+    Set OPENAI_API_KEY first. To use another OpenAI-compatible server, set OPENAI_BASE_URL.
     """
     from langcode.agent import CodeAgent, headline
-    from langcode.agent._checks.grading import DEFAULT_TIMEOUT
+    from langcode.frontends._cli.scripts import read_script
+    from langcode.frontends._saved_state import StateFile
     from langcode.models import OpenAIModel
 
     if output is not None and output.suffix.lower() not in (".py", ".ipynb"):
         raise UsageError(f"--output must end in .py or .ipynb, not {output.name!r}.")
     if file and not (flags.sandbox or flags.url):
-        raise UsageError("--file is for --sandbox and --url. Here, name the file's path in the question.")
+        raise UsageError(
+            "--file is for --sandbox and --url. Without them the code can open the file itself, "
+            "so give its path in the question."
+        )
     if review and question == "-":
         raise UsageError(
             "--review reads your answer from standard input, so the question cannot come from there."
         )
     writer = OpenAIModel(model, max_tokens=max_tokens)
-    writer.check_key()  # So that a missing one is reported before any docs are crawled.
+    writer.check_key()  # Report a missing API key now, and not after a slow crawl of the docs.
     question = sys.stdin.read() if question == "-" else question
     test_source = None if tests is None else read_script(str(tests))
     context = None
@@ -92,8 +105,10 @@ def ask(
 
         context = Docs.load(*docs)
 
-    tracking = {"track_files": tracking_beside(images)} if review or flags.track_files is not False else {}
-    show, state_file = _Narrator(json_lines, images), StateFile(state)
+    covers_files = review or flags.track_files is not False
+    tracking = {"track_files": tracking_without_own_files(images)} if covers_files else {}
+    show, state_file = _AttemptPrinter(json_lines, images), StateFile(state)
+    agent_options: dict[str, Any] = {} if timeout is None else {"timeout": timeout}
     with state_file.locked(), flags.open(**tracking) as jupyter:
         state_file.load(jupyter.load)
         for path in file or ():
@@ -103,8 +118,8 @@ def ask(
             jupyter,
             docs=context,
             max_attempts=max_attempts,
-            timeout=timeout or DEFAULT_TIMEOUT,
             review=show.review if review else None,
+            **agent_options,
         )
         with agent.stream(question, test_source) as stream:
             for event in stream:
@@ -115,36 +130,44 @@ def ask(
     if not json_lines:
         show.say(headline(run.stop_reason, len(run.attempts), run.usage), bold=True)
     if output is not None and run.solution is not None:
-        (run.to_script if output.suffix.lower() == ".py" else run.to_notebook)(output)
+        write = run.to_script if output.suffix.lower() == ".py" else run.to_notebook
+        write(output)
     raise typer.Exit(0 if run.success else 1)
 
 
-class _Narrator:
-    """The code's own output goes where it would go in a script. The story around it goes to stderr."""
+class _AttemptPrinter:
+    """Call it with each event of an agent to print that event.
+
+    What the code prints goes to stdout or stderr, as it would from a script. Everything else, such as the model's
+    text and the headings, goes to stderr, so that stdout can be piped.
+    """
 
     def __init__(self, json_lines: bool, images: Path) -> None:
         self._json_lines = json_lines
         self._print_output = EventPrinter(json_lines, images)
-        self._has_spoken = False
-        self._in_line = False
-        self._told: list[Verdict] = []
-        self._progress = threading.Condition()
+        self._has_streamed_text = False
+        self._is_mid_line = False
+        self._printed_verdicts: list[Verdict] = []
+        self._verdict_printed = threading.Condition()
 
     def __call__(self, event: "AgentEvent") -> None:
         self._show(event)
         if event.type == "check_finished":
-            with self._progress:
-                self._told.append(event.verdict)
-                self._progress.notify()
+            with self._verdict_printed:
+                self._printed_verdicts.append(event.verdict)
+                self._verdict_printed.notify()
 
     def review(self, attempt: "Attempt") -> bool:
-        """Called in another thread, which may be ahead of what has been printed."""
-        with self._progress:
-            self._progress.wait_for(lambda: self._told[-1:] == attempt.verdicts[-1:], _CATCH_UP_SECONDS)
+        """Show what the attempt changed, and ask the user whether to keep the changes."""
+        # The agent calls this in another thread. Wait until the attempt's last event has been printed.
+        with self._verdict_printed:
+            self._verdict_printed.wait_for(
+                lambda: self._printed_verdicts[-1:] == attempt.verdicts[-1:], _CATCH_UP_SECONDS
+            )
         self.say("── Changes ──", bold=True)
         self.say(str(attempt.changes))
         typer.echo("Keep these changes? [y/N] ", err=True, nl=False)
-        # Unbuffered: after Ctrl-C, Python could not exit while this thread held the lock of `sys.stdin`.
+        # Reading `sys.stdin` would hold its lock, and Python could then not exit after Ctrl-C.
         with open(0, "rb", buffering=0, closefd=False) as keyboard:
             answer = keyboard.readline()
             if not keyboard.isatty():
@@ -161,17 +184,19 @@ class _Narrator:
             case _ if self._json_lines:
                 print(event.to_json(), flush=True)
             case agent.AttemptStarted():
-                self._has_spoken = False
+                self._has_streamed_text = False
                 self.say(f"── Attempt {event.attempt} ──", bold=True)
             case agent.ModelText() if event.text:
-                self._has_spoken, self._in_line = True, not event.text.endswith("\n")
+                self._has_streamed_text, self._is_mid_line = True, not event.text.endswith("\n")
                 typer.secho(printable(event.text), err=True, nl=False, dim=True)
             case agent.SolutionWritten():
-                if not self._has_spoken:  # A tool call has no text to stream.
+                if (
+                    not self._has_streamed_text
+                ):  # The model gave its code in a tool call, so nothing was streamed.
                     self.say(f"{event.solution.prefix}\n\n{event.solution.source}".strip(), dim=True)
                 self.say("── Running ──", bold=True)
             case agent.CheckFinished():
-                self._tell(event.verdict)
+                self._print_verdict(event.verdict)
             case agent.AttemptFinished(rolled_back=True):
                 self.say("The kernel was rolled back.\n")
             case agent.AttemptFinished(rollback_error=str(reason)):
@@ -180,17 +205,20 @@ class _Narrator:
                 for warning in event.warnings:
                     self.say(f"Warning: {warning}", fg="yellow")
 
-    def _tell(self, verdict: "Verdict") -> None:
+    def _print_verdict(self, verdict: "Verdict") -> None:
         if verdict.passed:
             if verdict.tests:
                 self.say(f"{len(verdict.tests)} of {len(verdict.tests)} tests passed.", fg="green")
             return
-        # A cell's traceback has been printed with its output. A timeout or a crash is in the last line.
+        # For a failed cell, the traceback has been printed already. The feedback's last line names the
+        # exception, the timeout or the crash.
         lines = verdict.feedback.splitlines()
         self.say(f"Failed: {lines[-1] if verdict.check == 'execution' else verdict.feedback}", fg="red")
         if verdict.hints:
             self.say(verdict.hints, fg="yellow")
 
     def say(self, text: str, *, fg: str | None = None, bold: bool = False, dim: bool = False) -> None:
-        start, self._in_line = "\n" if self._in_line else "", False
+        """Print text to stderr, on a line of its own."""
+        start = "\n" if self._is_mid_line else ""
+        self._is_mid_line = False
         typer.secho(start + printable(text), err=True, fg=fg, bold=bold, dim=dim)

@@ -1,1 +1,0 @@
-"""One module a command. Each has `register(app)`, and imports what it runs only when it runs."""

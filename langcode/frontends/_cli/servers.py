@@ -1,0 +1,313 @@
+"""The three commands that run a server: `langcode mcp`, `langcode serve` and `langcode server`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import signal
+import socket
+import sys
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+from urllib.parse import urlsplit
+
+import typer
+
+from langcode._support.extras import needs_extra
+from langcode.errors import UsageError
+from langcode.frontends._cli.flags import (
+    CwdOption,
+    KernelFlags,
+    ModelOption,
+    duration_option,
+    timeout_option,
+    with_kernel_flags,
+)
+
+if TYPE_CHECKING:
+    from langcode.frontends._mcp.server import KernelSource
+
+_HOST_HELP = "The address to listen on. Use 0.0.0.0 to accept connections from other machines."
+_PORT_HELP = "The port to listen on. Use 0 for any free port."
+_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+"""For each address that means "listen everywhere", an address that a client can connect to."""
+
+
+@with_kernel_flags
+def mcp(
+    timeout: Annotated[timedelta, timeout_option("10m")] = timedelta(minutes=10),
+    wait: Annotated[
+        timedelta,
+        duration_option(
+            "If a cell takes longer than this, tell the model that it is still running, and let it go on. "
+            "Keep this below the client's own timeout.",
+            show_default="50s",
+        ),
+    ] = timedelta(seconds=50),
+    recover: Annotated[
+        bool,
+        typer.Option(help="If a cell crashes the kernel, bring back the variables from before that cell."),
+    ] = True,
+    allow_force: Annotated[
+        bool,
+        typer.Option(
+            "--allow-force",
+            help="Add the tool force_preview: a preview that may do things that cannot be undone, such as "
+            "connect to the network.",
+        ),
+    ] = False,
+    expose: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=SERVER",
+            help="Let cells call another MCP server's tools as NAME.tool(). SERVER is a command or a URL, "
+            "as in shop='python shop.py'. Repeatable.",
+        ),
+    ] = None,
+    expose_config: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True,
+            dir_okay=False,
+            help='Like --expose, for each server under "mcpServers" in this JSON file.',
+        ),
+    ] = None,
+    http: Annotated[
+        bool,
+        typer.Option(
+            "--http",
+            help="Serve over HTTP instead of standard input and output. Each client gets its own kernel.",
+            rich_help_panel="HTTP",
+        ),
+    ] = False,
+    host: Annotated[str, typer.Option(help=_HOST_HELP, rich_help_panel="HTTP")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help=_PORT_HELP, rich_help_panel="HTTP")] = 8766,
+    max_clients: Annotated[
+        int, typer.Option(min=1, help="How many clients may have a kernel at once.", rich_help_panel="HTTP")
+    ] = 32,
+    idle: Annotated[
+        timedelta,
+        duration_option(
+            "Close a client's kernel when it has been unused for this long.",
+            show_default="30m",
+            rich_help_panel="HTTP",
+        ),
+    ] = timedelta(minutes=30),
+    cwd: CwdOption = None,
+    *,
+    flags: KernelFlags,
+) -> None:
+    """Run an MCP server, whose tools let a model run Python in a kernel.
+
+    Add this command to the configuration of your Model Context Protocol client. The model's code runs with
+    your permissions, unless you pass --sandbox or --url.
+
+    With --http, clients must send the token in the environment variable LANGCODE_TOKEN. If that is not set, a
+    new token is printed.
+    """
+    import anyio
+
+    from langcode.jupyter import KernelPool
+
+    with needs_extra("mcp", "langcode mcp"):
+        from langcode.frontends._mcp.server import KernelSource, read_servers
+
+    servers = read_servers(expose or (), expose_config)
+    with KernelPool(size=0, recover=recover, **flags.options(cwd)) as pool:
+
+        def leave(number: int, frame: object) -> None:
+            """Close the kernels and exit at once.
+
+            A normal exit would hang until the next line of input: the MCP SDK reads stdin in a thread that cannot
+            be cancelled.
+            """
+            try:
+                pool.close()
+            finally:
+                os._exit(128 + number)
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, leave)
+        kernels = KernelSource(pool, servers, timeout, wait, allow_force)
+        if http:
+            anyio.run(_serve_http, kernels, host, port, max_clients, idle)
+        else:
+            anyio.run(_serve_stdio, kernels)
+
+
+async def _serve_stdio(kernels: KernelSource) -> None:
+    from langcode.frontends._mcp.server import build_server
+    from langcode.frontends._mcp.tools import KernelTools
+
+    async with kernels.open() as jupyter:
+        tools = KernelTools(jupyter, kernels.timeout, kernels.wait)
+        server = build_server(lambda _: contextlib.nullcontext(tools), kernels, jupyter.exposed)
+        await server.run_stdio_async()
+
+
+async def _serve_http(kernels: KernelSource, host: str, port: int, max_clients: int, idle: timedelta) -> None:
+    import uvicorn
+
+    from langcode.frontends._mcp.http import HttpApp
+
+    # Starting a kernel now reports a wrong flag at once, and makes the first client's kernel start sooner.
+    async with kernels.open() as jupyter:
+        exposed = jupyter.exposed
+    token = os.environ.get("LANGCODE_TOKEN") or secrets.token_urlsafe(24)
+    listener, address = listen(host, port)
+    with listener:
+        print(f"{address}mcp", flush=True)
+        if token != os.environ.get("LANGCODE_TOKEN"):
+            print(f"Authorization: Bearer {token}", flush=True)
+        app = HttpApp(kernels, exposed, token, max_clients, idle)
+        config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=2)
+        await uvicorn.Server(config).serve([listener])
+
+
+@with_kernel_flags
+def serve(
+    host: Annotated[str, typer.Option(help=_HOST_HELP)] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help=_PORT_HELP)] = 8765,
+    model: ModelOption = None,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="Accept requests for this host name too, such as data.example.com. Repeatable.",
+        ),
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ORIGIN",
+            help="Let the pages of another site, such as https://example.com, call the API. Repeatable.",
+        ),
+    ] = None,
+    max_sessions: Annotated[
+        int | None,
+        typer.Option(min=1, help="How many sessions may have a kernel at once.", show_default="64"),
+    ] = None,
+    idle: Annotated[
+        timedelta | None,
+        duration_option(
+            "Close a session that has been unused for this long. With --state-dir, it is saved first.",
+            show_default="1h",
+        ),
+    ] = None,
+    state_dir: Annotated[
+        Path | None,
+        typer.Option(
+            file_okay=False,
+            help="Save sessions in this folder when they are idle and at shutdown, so that they can be resumed. "
+            "Several servers may share the folder.",
+        ),
+    ] = None,
+    grace: Annotated[
+        timedelta | None,
+        duration_option("After SIGTERM, give running cells this long to finish.", show_default="20s"),
+    ] = None,
+    allow_model: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Let a session choose this model instead of --model. Repeatable."),
+    ] = None,
+    timeout: Annotated[timedelta | None, timeout_option("10m")] = None,
+    cwd: CwdOption = None,
+    *,
+    flags: KernelFlags,
+) -> None:
+    """Run the web app: a page and an HTTP API for running code and asking the agent.
+
+    Clients must send the token in the environment variable LANGCODE_TOKEN. If that is not set, a new token is
+    printed as part of the address. Anyone who has the token can run code with your permissions, unless you
+    pass --sandbox or --url.
+    """
+    from langcode.frontends.web import WebLimits, create_app
+    from langcode.jupyter import KernelPool
+
+    with needs_extra("web", "langcode serve"):
+        from langcode.frontends.web._server import DrainingServer
+
+    options = flags.options(cwd)
+    # `create_app` has a `token` of its own, and takes the Jupyter server's as `jupyter_token`.
+    keywords = {name: value for name, value in options.items() if name != "token"}
+    if timeout is not None:
+        keywords["timeout"] = timeout
+    given_token = os.environ.get("LANGCODE_TOKEN")
+    token = given_token or secrets.token_urlsafe(24)
+    limits = WebLimits(
+        sessions=max_sessions or WebLimits.sessions,
+        idle=idle or WebLimits.idle,
+        grace=grace or WebLimits.grace,
+    )
+    listener, address = listen(host, port)
+    with listener:
+        app = create_app(
+            token,
+            model=model,
+            allowed_hosts=[urlsplit(address).netloc, *(allow_host or ())],
+            allowed_origins=allow_origin or (),
+            web_limits=limits,
+            state_dir=state_dir,
+            allowed_models=allow_model or (),
+            jupyter_token=options.get("token"),
+            **keywords,
+        )
+        # Starting a kernel now reports a wrong flag at once, and makes the first session start sooner.
+        with KernelPool(size=1, **options):
+            pass
+        print(address if given_token else f"{address}#token={token}", flush=True)
+        typer.echo("Open that address in a browser. Ctrl-C stops the server.", err=True)
+        DrainingServer(app).run([listener])
+
+
+def server(
+    cwd: Annotated[
+        Path | None, typer.Option(help="The folder that the kernels work in. Default: the current folder.")
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="The port to listen on. Default: any free port.")
+    ] = None,
+    json_lines: Annotated[bool, typer.Option("--json", help="Print the URL and token as JSON.")] = False,
+) -> None:
+    """Run a Jupyter server that other commands can use with --url.
+
+    It accepts connections from this machine only, prints its URL and token, and runs until Ctrl-C. For
+    langcode's web page, use 'langcode serve'.
+    """
+    from langcode.jupyter import JupyterServer
+
+    signal.signal(
+        signal.SIGTERM, lambda *_: sys.exit(0)
+    )  # Exit cleanly, so that kernels flush their open files.
+    with JupyterServer.launch(cwd=cwd, port=port) as running:
+        if json_lines:
+            print(json.dumps({"url": running.url, "token": running.token}), flush=True)
+        else:
+            print(
+                f"A Jupyter server is running at {running.url}. Ctrl-C stops it and its kernels. To use it:\n\n"
+                f"    {'set' if sys.platform == 'win32' else 'export'} JUPYTER_TOKEN={running.token}\n"
+                f'    langcode run --url {running.url} -c "print(6 * 7)"',
+                flush=True,
+            )
+        running.wait()
+
+
+def listen(host: str, port: int) -> tuple[socket.socket, str]:
+    """Open a listening socket. Return it with the URL at which a client on this machine can reach it."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        bound = socket.create_server(address, family=family)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another --host or --port."
+        ) from error
+    name = _LOOPBACK_FOR.get(host, host)
+    if ":" in name:
+        name = f"[{name}]"
+    url = f"http://{name}:{bound.getsockname()[1]}/"
+    # Nagle's algorithm delays events by 40 ms. asyncio turns it off only for a socket whose protocol is set to TCP,
+    # and `create_server` leaves the protocol at 0.
+    return socket.socket(family, kind, protocol, bound.detach()), url
