@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Collection, Mapping
+from datetime import timedelta
 from typing import Any
 
 from langcode._kernel.frameworks.steps import VALUE_KEY
@@ -23,10 +24,8 @@ from langcode.frontends._code_tool import (
     run_to_result,
 )
 from langcode.jupyter import AsyncJupyter, Checkpoint, ExecutionResult, Jupyter
-from langcode.jupyter._adapter import ExecutorAdapter
 
-QUERY_SECONDS = 60
-"""The limit for a call of one of langcode's own functions in the kernel."""
+_PREPARE_TIMEOUT = timedelta(minutes=1)
 
 
 class Steps:
@@ -42,7 +41,7 @@ class Steps:
             raise UsageTypeError(
                 f"Pass an open session, such as Jupyter.local() or one from pool.acquire(), not {jupyter!r:.80}."
             )
-        self.jupyter, self.adapter = jupyter.as_async(), ExecutorAdapter(jupyter)
+        self.jupyter = jupyter.as_async()
         self.seconds = to_seconds(timeout or jupyter.timeout or DEFAULT_TIMEOUT)
         self._rollback = rollback
 
@@ -159,7 +158,7 @@ class CodeSteps(Steps):
             call = self._for_cells(name, function, description)
             await self.jupyter.expose(call, name, read_only=name in self._read_only)
         prepare = Call(kernel_side.frameworks.steps.prepare, tools=list(self._tools), final=self._final)
-        await prepare.run(lambda expression: self.jupyter.evaluate(expression, from_seconds(QUERY_SECONDS)))
+        await prepare.run(lambda expression: self.jupyter.evaluate(expression, _PREPARE_TIMEOUT))
 
     def _for_cells(self, name: str, function: Callable[..., Any], description: str) -> Callable[..., Any]:
         """Wrap a tool for `expose`. The final tool's value is kept here, and is not sent back to the kernel."""
