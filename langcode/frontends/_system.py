@@ -1,4 +1,4 @@
-"""Commands and files on a session's machine. `_kernel/frameworks/system.py` is the other side."""
+"""Commands and files on a session's machine. `_kernel/frameworks/commands.py` is the other side."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import TypeVar
 
 import anyio
 
-from langcode._kernel.frameworks.system import CHUNK_BYTES
+from langcode._kernel.transfer.wire import CHUNK_BYTES
 from langcode._support.kernel_calls import Call, KernelCallError, kernel_side
 from langcode._support.loops import Job, callers, wait
 from langcode.errors import LangcodeError, UsageTypeError
@@ -64,26 +64,29 @@ class System:
         self, argv: Sequence[str], env: Mapping[str, str], seconds: float | None, *, joined: bool = False
     ) -> CommandResult:
         """Run a command in the working folder. A timeout or a cancellation kills its process group."""
-        key, system = uuid.uuid4().hex, kernel_side.frameworks.system
+        key, commands = uuid.uuid4().hex, kernel_side.frameworks.system
         try:
-            ended = await self.call(Call(system.start, key, list(argv), dict(env), joined, OUTPUT_BYTES))
+            ended = await self.call(Call(commands.start, key, list(argv), dict(env), joined, OUTPUT_BYTES))
             started, timed_out = time.monotonic(), False
             while ended is None:
                 # The session is free meanwhile, and a long command is asked about less often.
                 await anyio.sleep(min((time.monotonic() - started) / 10, _LONGEST_PAUSE))
-                ended = await self.call(Call(system.poll, key, OUTPUT_BYTES))
+                ended = await self.call(Call(commands.poll, key, OUTPUT_BYTES))
                 if ended is None and time.monotonic() - started >= (seconds or math.inf):
-                    ended, timed_out = await self.call(Call(system.poll, key, OUTPUT_BYTES, kill=True)), True
+                    ended, timed_out = (
+                        await self.call(Call(commands.poll, key, OUTPUT_BYTES, kill=True)),
+                        True,
+                    )
         except anyio.get_cancelled_exc_class():
             with anyio.move_on_after(1, shield=True), contextlib.suppress(LangcodeError):
-                await self.call(Call(system.poll, key, OUTPUT_BYTES, kill=True))
+                await self.call(Call(commands.poll, key, OUTPUT_BYTES, kill=True))
             raise
         return CommandResult(**ended, timed_out=timed_out)
 
     async def read(self, path: str) -> bytes:
         data = bytearray()
         while len(data) <= FILE_BYTES:
-            _, chunk = await self.call(Call(kernel_side.frameworks.system.read, path, len(data)), path)
+            _, chunk = await self.call(Call(kernel_side.transfer.folder.read, path, len(data)), path)
             data += chunk
             if len(chunk) < CHUNK_BYTES:
                 return bytes(data)
@@ -92,6 +95,4 @@ class System:
     async def write(self, path: str, data: bytes) -> None:
         for start in range(0, len(data) or 1, CHUNK_BYTES):
             chunk = data[start : start + CHUNK_BYTES]
-            await self.call(
-                Call(kernel_side.frameworks.system.write, path, chunk=chunk, append=start > 0), path
-            )
+            await self.call(Call(kernel_side.transfer.folder.write, path, start, chunk=chunk), path)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import posixpath
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from langcode._support.arguments import Duration
 from langcode._support.extras import needs_extra
@@ -14,6 +15,9 @@ from langcode.frontends._code_tool import NAME, describe_run_code, for_model
 from langcode.frontends._steps import Steps
 from langcode.frontends._system import OUTPUT_BYTES, System
 from langcode.jupyter import AsyncJupyter, Jupyter
+
+if TYPE_CHECKING:
+    from langcode._kernel.transfer.folder import Description
 
 T = TypeVar("T")
 
@@ -83,7 +87,7 @@ class WorkspaceBackend:
 
     async def working_dir(self) -> str:
         """Return the session's working folder."""
-        return str(await self._call(Call(kernel_side.frameworks.system.home)))
+        return str(await self._call(Call(kernel_side.transfer.folder.home)))
 
     async def run(
         self,
@@ -124,31 +128,31 @@ class WorkspaceBackend:
 
     async def stat(self, path: str) -> FileEntry:
         """Describe a file or a folder."""
-        return FileEntry(**await self._call(Call(kernel_side.frameworks.system.describe, path), path))
+        return _to_entry(await self._call(Call(kernel_side.transfer.folder.describe, path), path))
 
     async def list_dir(self, path: str) -> Sequence[FileEntry]:
         """Describe what is directly in a folder."""
         return [
-            FileEntry(**entry)
-            for entry in await self._call(Call(kernel_side.frameworks.system.list_folder, path), path)
+            _to_entry(entry)
+            for entry in await self._call(Call(kernel_side.transfer.folder.list_folder, path), path)
         ]
 
     async def make_dir(self, path: str) -> None:
         """Make a folder, with its parents."""
-        await self._call(Call(kernel_side.frameworks.system.make_folder, path), path)
+        await self._call(Call(kernel_side.transfer.folder.make_folder, path), path)
 
     async def remove(self, path: str) -> None:
         """Remove a file, a link, or a folder with its content."""
-        if not await self._call(Call(kernel_side.frameworks.system.remove, path), path):
+        if not await self._call(Call(kernel_side.transfer.folder.remove, path), path):
             raise ValueError(f"{path} is the working folder or holds it, and cannot be removed.")
 
     async def exists(self, path: str) -> bool:
         """Return whether there is a file or a folder at the path."""
-        return bool(await self._call(Call(kernel_side.frameworks.system.exists, path), path))
+        return bool(await self._call(Call(kernel_side.transfer.folder.exists, path), path))
 
     async def realpath(self, path: str) -> str:
         """Return the path with its links resolved."""
-        return str(await self._call(Call(kernel_side.frameworks.system.realpath, path), path))
+        return str(await self._call(Call(kernel_side.transfer.folder.realpath, path), path))
 
     async def _call(self, call: Call[T], path: str | None = None) -> T:
         with self._attached():
@@ -163,6 +167,11 @@ class WorkspaceBackend:
             yield
         except SessionClosedError as error:
             raise workspaces.WorkspaceUnavailableError(str(error)) from error
+
+
+def _to_entry(description: Description) -> FileEntry:
+    path, is_folder, size, _, _ = description
+    return FileEntry(name=posixpath.basename(path), path=path, is_dir=is_folder, size=size)
 
 
 def _ref_of(jupyter: Jupyter | AsyncJupyter) -> WorkspaceRef:

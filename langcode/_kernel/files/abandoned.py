@@ -7,12 +7,10 @@ import os
 import shutil
 
 from . import places
-from .journal import FILE, Journal
+from .journal import Journal
 from .scanning import ScanTracker
 from .tracker import Tracker
 from .tree import reason_for
-
-_NAMED = 8
 
 
 def recover(root: str, home: str | None = None) -> list[str]:
@@ -27,7 +25,7 @@ def recover(root: str, home: str | None = None) -> list[str]:
         try:
             _recover(folder)
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            if os.path.exists(os.path.join(folder, FILE)):
+            if os.path.exists(places.journal_file(folder)):
                 notices.append(
                     f"The journal of a killed session, in {folder}, cannot be used: {reason_for(error)}."
                 )
@@ -52,7 +50,7 @@ def _newest_first(place: str) -> list[str]:
 
 
 def _recover(folder: str) -> None:
-    if not os.path.exists(os.path.join(folder, FILE)):
+    if not os.path.exists(places.journal_file(folder)):
         return
     with contextlib.closing(places.JournalLock(folder)) as lock:
         if not lock.take():
@@ -66,40 +64,7 @@ def _recover(folder: str) -> None:
         except BaseException:
             tracker.release()
             raise
-        undo_provisional(tracker)
-
-
-def undo_provisional(tracker: Tracker) -> None:
-    """Go back to the oldest provisional mark, leave a notice for the next session, and delete the journal."""
-    journal = tracker.journal
-    try:
-        numbers = journal.provisional
-        if numbers and (notice := _undo(tracker, min(numbers))):
-            with open(f"{journal.folder}.txt", "w", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(notice)
-    except BaseException:
-        tracker.release()
-        raise
-    tracker.close()
-
-
-def _undo(tracker: Tracker, number: int) -> str:
-    mark, tree = tracker.journal.marks[number], tracker.tree
-    for path in [path for path in mark.earlier if tree.is_private(path)]:
-        del mark.earlier[path]  # It went with its sandbox.
-    outcome = tracker.restore(number, offer=True)
-    parts = {
-        "These files are back as they were": outcome["undone"],
-        "These were left as they are": [f"{name} ({why})" for name, why in outcome["files_left"].items()],
-        "Other versions are kept": [f"{name} ({place})" for name, place in outcome["kept"].items()],
-    }
-    told = [f"{title}: {_listing(names)}." for title, names in parts.items() if names]
-    start = "An earlier session here ended in the middle of a preview, a dry run or an attempt."
-    return " ".join([start, *told]) if told else ""
-
-
-def _listing(names: list[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (", and more" if len(names) > _NAMED else "")
+        tracker.close()
 
 
 def expire(home: str) -> None:
@@ -130,7 +95,7 @@ def _expire_journal(folder: str) -> None:
     with contextlib.closing(places.JournalLock(folder)) as lock:
         if not lock.take():
             return
-        if os.path.exists(os.path.join(folder, FILE)):
+        if os.path.exists(places.journal_file(folder)):
             with contextlib.closing(Journal(folder)) as journal:
                 if os.path.isdir(journal.tree.root) and journal.provisional:
                     return

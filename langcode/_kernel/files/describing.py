@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .journal import Journal, Mark
 from .planning import RestorePlan
-from .store import Entry, Source, read_at
+from .versions import Entry, Source, read_at
 
 MAX_CHANGES = 10_000
 _DIFFS = 50

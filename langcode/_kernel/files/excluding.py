@@ -56,6 +56,10 @@ class Exclusions:
             return above
         return None if kind is None else (kind, path)
 
+    def is_cache(self, path: str) -> bool:
+        found = self.find(path)
+        return found is not None and found[0] == CACHE
+
     def kind_of(self, path: str, name: str) -> str | None:
         """As `find`, for something in a folder that is not left out."""
         if path in self._ours:

@@ -13,6 +13,7 @@ import os
 import re
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import PurePath
 from types import CodeType, FunctionType
 from typing import Any, Protocol
@@ -108,15 +109,22 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
         _tell_all(event, arguments)
 
 
-def _tell_all(event: str, arguments: tuple[Any, ...]) -> None:
-    _state.is_busy = True
+@contextlib.contextmanager
+def not_reported() -> Iterator[None]:
+    """Hide this thread's audit events from the listeners, for a block whose writes are not a cell's."""
+    _state.is_hidden = True
     try:
+        yield
+    finally:
+        del _state.is_hidden
+
+
+def _tell_all(event: str, arguments: tuple[Any, ...]) -> None:
+    with not_reported():
         for listener in list(listeners.values()):
             # The call itself will fail in the same way.
             with contextlib.suppress(OSError, ValueError, TypeError):
                 _tell(listener, event, arguments)
-    finally:
-        del _state.is_busy
 
 
 def _is_for_the_host() -> bool:
@@ -125,9 +133,7 @@ def _is_for_the_host() -> bool:
     for _ in range(6):  # It may be doing so through `os.makedirs` or `tempfile`.
         module = frame.f_globals.get("__name__", "") if frame is not None else "__main__"
         if module.startswith("_langcode"):
-            return any(
-                part in module for part in (".files.", ".copying.", ".workspace.folder", ".databases.")
-            )
+            return any(part in module for part in (".files.", ".copying.", ".databases."))
         if module not in ("os", "shutil", "tempfile", "pathlib", "contextlib"):
             return False
         frame = frame.f_back

@@ -12,14 +12,16 @@ import json
 import os
 import stat
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
-from . import descriptors
-from .store import Entry, VersionStore
-from .tree import Stamp, Tree, stamp_of
+from . import descriptors, places
+from .tree import Stamp, Tree, full_stamp, stamp_of
+from .versions import Entry, VersionStore
 
 TYPE, VERSION = "langcode.journal", 1
-FILE = "journal.jsonl"
+
+RecordKind = Literal["mark", "drop", "change", "changed", "back", "doubt", "leave", "remain", "present"]
+"""These words are stored in journals. For each, `Journal` has an `_on_` method that applies the record."""
 
 _PROVISIONAL = "provisional-"
 _SPARE_RECORDS = 10_000
@@ -54,7 +56,7 @@ class Journal:
 
     def __init__(self, folder: str, header: dict[str, Any] | None = None) -> None:
         """Open the journal in a folder, or with a `header` begin one. Raises `ValueError` for another format."""
-        self.folder, self._path = folder, os.path.join(folder, FILE)
+        self.folder, self._path = folder, places.journal_file(folder)
         self.marks: dict[int, Mark] = {}
         self.stamps: dict[str, Stamp] = {}
         self.present: dict[str, tuple[Entry, tuple[int, ...]]] = {}
@@ -83,7 +85,7 @@ class Journal:
                 self._records, self._size = self._records + 1, self._size + len(line)
         return header
 
-    def record(self, kind: str, *arguments: Any) -> None:
+    def record(self, kind: RecordKind, *arguments: Any) -> None:
         """Write a record and apply it. Raises `OSError`, and changes nothing, if it cannot be written."""
         line = (_encode([kind, *arguments]) + "\n").encode()
         if (written := os.write(self._descriptor, line)) != len(line):
@@ -92,7 +94,7 @@ class Journal:
         self._records, self._size = self._records + 1, self._size + written
         getattr(self, f"_on_{kind}")(*arguments)
 
-    def note(self, kind: str, *arguments: Any) -> None:
+    def note(self, kind: RecordKind, *arguments: Any) -> None:
         """As `record`, for what is so even if the disk is too full to say it."""
         try:
             self.record(kind, *arguments)
@@ -147,6 +149,10 @@ class Journal:
 
     def has(self, path: str) -> bool:
         return any(path in mark.earlier for mark in self.marks.values())
+
+    def changed_paths(self) -> set[str]:
+        """Return the paths for which any mark has an earlier version."""
+        return {path for mark in self.marks.values() for path in mark.earlier}
 
     def other_names(self, path: str, status: os.stat_result | None) -> list[str]:
         """The changed paths that are hard links to the same file, and that nobody else has touched since."""
@@ -272,13 +278,6 @@ class Journal:
         """Let go of the file, which stays."""
         self._close_file()
         self.tree.set_sandbox_root(None)
-
-
-def full_stamp(status: os.stat_result) -> tuple[int, ...]:
-    """A stamp with the time of change, which no program can set back."""
-    if stat.S_ISDIR(status.st_mode):
-        return status.st_mode, 0, 0, 0, 0
-    return status.st_mode, status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
 
 
 def _entry(fields: Any) -> Entry | None:

@@ -54,6 +54,11 @@ def journals_of(folder: str, root: str) -> str:
     return os.path.join(folder, "journals", hashlib.sha256(os.fsencode(root)).hexdigest()[:24])
 
 
+def journal_file(journal: str) -> str:
+    """Return the file of records in a journal's folder."""
+    return os.path.join(journal, "journal.jsonl")
+
+
 def home_of(journal: str) -> str:
     return os.path.dirname(os.path.dirname(os.path.dirname(journal)))
 
@@ -71,7 +76,7 @@ def new_kept_folder(journal: str) -> str:
 def remove_journal(journal: str) -> None:
     """The file goes first, so that a kill cannot leave a journal without its contents."""
     with contextlib.suppress(OSError):
-        os.unlink(os.path.join(journal, "journal.jsonl"))
+        os.unlink(journal_file(journal))
     shutil.rmtree(journal, ignore_errors=True)
     with contextlib.suppress(OSError):
         os.rmdir(os.path.dirname(journal))

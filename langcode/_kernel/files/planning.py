@@ -10,10 +10,10 @@ import sys
 from collections import Counter
 from collections.abc import Collection
 
-from .excluding import BUILT_CACHES, CACHE, Exclusions
+from .excluding import BUILT_CACHES, Exclusions
 from .journal import Journal, Mark
-from .store import Entry, inode_of, read_at
 from .tree import is_folder, reason_for, stamp_of
+from .versions import Entry, inode_of, read_at
 
 OUTSIDE = "someone else has changed it too"
 UNKNOWN = "it is not known whether a cell changed it"
@@ -107,9 +107,7 @@ class RestorePlan:
         # A folder such as ~/.config, that a library made on the way to its cache.
         names = set(self._tree.names_in(path))
         inner = [os.path.join(path, name) for name in names]
-        are_caches = all(
-            each not in self.steps and (self._exclusions.find(each) or "?")[0] == CACHE for each in inner
-        )
+        are_caches = all(each not in self.steps and self._exclusions.is_cache(each) for each in inner)
         return are_caches and not names <= BUILT_CACHES
 
     def settle(

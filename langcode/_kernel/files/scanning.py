@@ -17,19 +17,19 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from . import descriptors, hearing, places
-from .excluding import CACHE, ENVIRONMENT
-from .journal import full_stamp
+from .excluding import CACHE, ENVIRONMENT, Exclusions
 from .planning import OUTSIDE, UNKNOWN, is_database, unit_of
-from .store import Entry, inode_of
 from .tracker import Tracker
-from .tree import is_folder, is_within, reason_for, stamp_of
-from .walking import FolderListing
+from .tree import Tree, full_stamp, is_folder, is_within, reason_for, stamp_of
+from .versions import Entry, inode_of
 from .witness import HEARD
 
 _FINE_SECONDS, _COARSE_SECONDS = 0.02, 2.02
 """How long a file system's clock may stand still, if its times have fractions of a second and if they have none."""
 _LAST_WRITE_SECONDS = 2.0
 """After a kill: a change this soon after Python announced a write is taken for that write."""
+
+_MAX_DEPTH = 100
 
 Full = tuple[int, ...]
 
@@ -212,9 +212,7 @@ class ScanTracker(Tracker):
     def _notice_outside(self, evidence: _Evidence | None) -> None:
         """Look at the paths that no scan covers, and that the journal has from `witness.py`."""
         journal = self.journal
-        for path in {
-            path for mark in journal.marks.values() for path in mark.earlier
-        } - journal.present.keys():
+        for path in journal.changed_paths() - journal.present.keys():
             with contextlib.suppress(OSError):
                 status = self.tree.status(path)
                 if journal.stamps.get(path, ()) == stamp_of(status):
@@ -364,3 +362,66 @@ class ScanTracker(Tracker):
 
 def _step_of(modified: int) -> float:
     return _FINE_SECONDS if modified % 10**9 else _COARSE_SECONDS
+
+
+class FolderListing:
+    """One listing. Making it raises `OSError` if the folder is past a limit.
+
+    Attributes:
+        stamps: By path, as `full_stamp` gives them.
+        excluded: The outermost paths that are left out, each with its kind.
+        hidden: How the paths start that were not looked at, and so have not thereby been deleted.
+        bytes: The size of the files.
+    """
+
+    def __init__(self, tree: Tree, exclusions: Exclusions, max_files: int) -> None:
+        self._tree, self._exclusions, self._max_files = tree, exclusions, max_files
+        self.stamps: dict[str, tuple[int, ...]] = {}
+        self.excluded: dict[str, str] = {}
+        self.hidden: list[str] = []
+        if (status := tree.status(tree.root)) is not None:
+            self.stamps[tree.root] = full_stamp(status)
+            if is_folder(status):
+                self._visit(tree.root, 0)
+        self.bytes = sum(stamp[1] for stamp in self.stamps.values())
+
+    def _visit(self, folder: str, depth: int) -> None:
+        prefix = os.path.join(folder, "")
+        if (marked := self._exclusions.for_content_of(folder)) is not None:
+            self.excluded[folder] = marked[0]
+            self.hidden.append(prefix)
+            return
+        try:
+            names = self._tree.names_in(folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        except PermissionError:
+            self.hidden.append(prefix)
+            return
+        if len(self.stamps) + len(names) > self._max_files + 1:
+            raise OSError(errno.EFBIG, f"it holds more than {self._max_files:,} files")
+        if depth > _MAX_DEPTH:
+            raise OSError(errno.EFBIG, f"its folders are nested more than {_MAX_DEPTH} deep")
+        # This loop is nearly all of a scan's time, so an ordinary file takes the shortest way through it.
+        stamps, kind_of, reach, folders = self.stamps, self._exclusions.kind_of, self._tree.reach, []
+        start = os.path.join(os.path.dirname(reach(prefix + names[0])), "") if names else ""
+        for name in names:
+            path = prefix + name
+            if kind := kind_of(path, name):
+                self.excluded[path] = kind
+                continue
+            try:
+                it = os.lstat(start + name)
+            except FileNotFoundError:
+                continue
+            except PermissionError:
+                self.hidden.append(prefix)
+                return
+            if stat.S_ISREG(it.st_mode):
+                stamps[path] = it.st_mode, it.st_size, it.st_mtime_ns, it.st_ino, it.st_ctime_ns
+                continue
+            stamps[path] = full_stamp(it)
+            if is_folder(it):
+                folders.append(path)
+        for path in folders:
+            self._visit(path, depth + 1)

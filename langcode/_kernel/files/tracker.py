@@ -5,19 +5,40 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypedDict
 
 from . import describing, places
 from .excluding import Exclusions
-from .journal import FILE, Journal, Mark
+from .journal import Journal, Mark
 from .planning import OUTSIDE, UNKNOWN, RestorePlan
-from .restoring import FileRestore
-from .store import inode_of
 from .tree import is_folder, stamp_of
+from .undoing import FileRestore
+from .versions import inode_of
 
 _REPORTED_PATHS = 1_000
+_PATHS_IN_NOTICE = 8
 _LAST_WRITE_SECONDS = 0.5
 """How long after the journal's last sign of life a cell may still have written."""
+
+
+class RestoreOutcome(TypedDict):
+    """What `Tracker.restore` did.
+
+    Attributes:
+        files_left: As in `RestoreReport`.
+        kept: As in `RestoreReport`.
+        remaining: As in `RestoreReport`.
+        undone: The names of the paths that went back.
+        remade: The paths that were created anew, so that a process that has one open must open it again.
+        shared: Those of the kernel's open databases that another program may have written.
+    """
+
+    files_left: dict[str, str]
+    kept: dict[str, str]
+    remaining: list[str]
+    undone: list[str]
+    remade: list[str]
+    shared: list[str]
 
 
 class Tracker:
@@ -33,7 +54,8 @@ class Tracker:
     def __init__(
         self, folder: str, header: dict[str, Any] | None, lock: places.JournalLock | None = None
     ) -> None:
-        self.was_reopened = os.path.exists(os.path.join(folder, FILE))
+        self.was_reopened = os.path.exists(places.journal_file(folder))
+        self.is_released = False
         if not self.was_reopened:
             places.prepare(places.home_of(folder))
             os.makedirs(folder, mode=0o700, exist_ok=True)
@@ -58,9 +80,7 @@ class Tracker:
         """Decide about the paths that cells were writing when the journal's last writer was killed."""
         journal = self.journal
         end = journal.last_sign_of_life + _LAST_WRITE_SECONDS
-        for path in {
-            path for mark in journal.marks.values() for path in mark.earlier
-        } - journal.stamps.keys():
+        for path in journal.changed_paths() - journal.stamps.keys():
             with contextlib.suppress(OSError):
                 status = self.tree.status(path)
                 if status is not None and not is_folder(status) and status.st_ctime > end:
@@ -93,7 +113,20 @@ class Tracker:
     def after_restoring(self, touched: Collection[str]) -> None:
         """The restore's own writes are nobody's work."""
 
-    # For the host
+    def after_unlocking(self, folders: Collection[str]) -> None:
+        """Record what cells did inside these folders, which could not be read until a restore unlocked them."""
+
+    # The host's requests
+
+    def answer(self, method: str, request: dict[str, Any]) -> Any:
+        """Call the method that the host has named, with the request's `args` and `kwargs`.
+
+        This is the receiving end of `JournalClient.ask`, where mypy checks the method and its arguments. The request
+        may also have the host's list of `marks`.
+        """
+        if "marks" in request:
+            self._match_marks(request["marks"])
+        return getattr(self, method)(*request.get("args", ()), **request.get("kwargs", {}))
 
     def mark(self, number: int, provisional: bool, strict: bool) -> None:
         """Unless `strict`, files that cannot be kept are no error, and a restore names them."""
@@ -106,7 +139,7 @@ class Tracker:
             self.drop(number)
             raise
 
-    def align(self, marks: list[list[Any]]) -> None:
+    def _match_marks(self, marks: list[list[Any]]) -> None:
         """Take the host's word for which marks there are, and which are provisional. A request may have been lost."""
         known = dict(map(tuple, marks))
         for number in self.journal.marks.keys() - known.keys():
@@ -122,7 +155,7 @@ class Tracker:
         self.journal.note("drop", number)
         self.journal.tidy()
 
-    def changes(self, number: int) -> dict[str, Any]:
+    def changes(self, number: int) -> tuple[list[list[str]], list[str]]:
         """The `rows` of `describing.describe`, and sentences about what is `unknown`."""
         self.catch_up()
         mark = self.journal.marks[number]
@@ -134,9 +167,10 @@ class Tracker:
             (OUTSIDE, "Someone else has changed these too"),
             (UNKNOWN, "A cell may have changed these"),
         ):
-            if names := [self.tree.name(path) for path in plan.left if mark.left.get(path, "?")[0] == reason]:
+            paths = [path for path in plan.left if path in mark.left and mark.left[path][0] == reason]
+            if names := [self.tree.name(path) for path in paths]:
                 unknown.append(f"{title}: {', '.join(sorted(names)[:10])}.")
-        return {"rows": rows, "unknown": unknown}
+        return rows, unknown
 
     def restore(
         self,
@@ -145,7 +179,7 @@ class Tracker:
         databases: Collection[str] = (),
         making_way: bool = False,
         offer: bool = False,
-    ) -> dict[str, Any]:
+    ) -> RestoreOutcome:
         """Undo what cells did since a mark.
 
         Args:
@@ -195,9 +229,6 @@ class Tracker:
             "undone": sorted(map(self.tree.name, restore.touched - restore.left.keys()))[:_REPORTED_PATHS],
         }
 
-    def after_unlocking(self, folders: Collection[str]) -> None:
-        """What cells did in these folders before they locked them can be seen now."""
-
     def _plan(
         self, mark: Mark, in_use: set[tuple[int, int]], databases: Collection[str], making_way: bool
     ) -> RestorePlan:
@@ -214,10 +245,41 @@ class Tracker:
 
     def release(self) -> None:
         """Let go of the journal, which stays on disk."""
+        self.is_released = True
         self.journal.close()
         self.lock.close()
 
     def close(self) -> None:
-        """Delete the journal."""
-        self.release()
+        """Go back to the oldest provisional mark, if there is one, and delete the journal.
+
+        What was undone is written in a notice for the next session in this working folder. If the undo raises an
+        exception, the journal stays on disk for that session to try again.
+        """
+        try:
+            numbers = self.journal.provisional
+            if numbers and (notice := self._undo_unfinished_work(min(numbers))):
+                path = f"{self.journal.folder}.txt"
+                with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
+                    file.write(notice)
+        finally:
+            self.release()
         places.remove_journal(self.journal.folder)
+
+    def _undo_unfinished_work(self, number: int) -> str:
+        """Restore a provisional mark, and return a notice for the user. It is empty if no file had changed."""
+        mark = self.journal.marks[number]
+        for path in [path for path in mark.earlier if self.tree.is_private(path)]:
+            del mark.earlier[path]  # The path vanished with its sandbox.
+        outcome = self.restore(number, offer=True)
+        parts = {
+            "These files are back as they were": outcome["undone"],
+            "These were left as they are": [f"{name} ({why})" for name, why in outcome["files_left"].items()],
+            "Other versions are kept": [f"{name} ({place})" for name, place in outcome["kept"].items()],
+        }
+        sentences = [f"{title}: {_listing(names)}." for title, names in parts.items() if names]
+        start = "An earlier session here ended in the middle of a preview, a dry run or an attempt."
+        return " ".join([start, *sentences]) if sentences else ""
+
+
+def _listing(names: list[str]) -> str:
+    return ", ".join(names[:_PATHS_IN_NOTICE]) + (", and more" if len(names) > _PATHS_IN_NOTICE else "")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import sys
 from typing import Any, Optional
 
 PRIVATE = "private"
@@ -148,6 +149,11 @@ def _open_folder(folder: str, top: int | None) -> int:
     return descriptor
 
 
+def working_folder(root: str | None) -> str:
+    """Return the real path of a kernel's working folder. The host passes None if it does not know the folder."""
+    return os.path.realpath(root or sys.modules["IPython"].get_ipython().starting_dir)
+
+
 def is_within(path: str, folder: str) -> bool:
     """Whether the path is the folder, or below it."""
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
@@ -169,6 +175,13 @@ def stamp_of(status: os.stat_result | None) -> Stamp:
     if stat.S_ISDIR(status.st_mode):
         return status.st_mode, 0, 0, 0
     return status.st_mode, status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def full_stamp(status: os.stat_result) -> tuple[int, ...]:
+    """A stamp with the time of change, which no program can set back."""
+    if stat.S_ISDIR(status.st_mode):
+        return status.st_mode, 0, 0, 0, 0
+    return status.st_mode, status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
 
 
 def reason_for(error: Any) -> str:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import os
-import sys
 from typing import Any
 
 from . import hearing, places
-from .excluding import CACHE, Exclusions
-from .journal import full_stamp
-from .tree import Tree
+from .excluding import Exclusions
+from .tree import Tree, full_stamp, working_folder
 
 _MAX_PATHS = 10_000
 _NAMED = 100
@@ -34,7 +32,7 @@ class _WritesSince:
 
     def watch(self, path: str) -> None:
         is_new = path not in self.before and len(self.before) < _MAX_PATHS
-        if is_new and (self._exclusions.find(path) or "?")[0] != CACHE:
+        if is_new and not self._exclusions.is_cache(path):
             self.before[path] = _stamp(path)
 
     def on_program(self, command: str) -> None:
@@ -51,16 +49,14 @@ def _stamp(path: str) -> object:
         return None
 
 
-def _tree(root: str | None) -> Tree:
-    return Tree(os.path.realpath(root or sys.modules["IPython"].get_ipython().starting_dir))
-
-
 def begin(names: list[str], root: str | None, ours: list[str], is_new: bool) -> None:
     """Take notes for these checkpoints and no others. A kernel that `is_new` may have its parent's notes."""
     for name, notes in list(hearing.listeners.items()):
         if isinstance(notes, _WritesSince) and (is_new or name not in names):
             del hearing.listeners[name]
-    exclusions = Exclusions(_tree(root), (), True, [places.home(), *map(os.path.realpath, ours)])
+    exclusions = Exclusions(
+        Tree(working_folder(root)), (), True, [places.home(), *map(os.path.realpath, ours)]
+    )
     for name in set(names) - hearing.listeners.keys():
         notes = hearing.listeners[name] = _WritesSince(exclusions)
         for path in hearing.writable_paths():
@@ -70,7 +66,7 @@ def begin(names: list[str], root: str | None, ours: list[str], is_new: bool) -> 
 
 def collect(root: str | None) -> dict[str, Any]:
     """For each checkpoint, the `paths` that have been written since, and `sentences` about the rest."""
-    name, found = _tree(root).name, {}
+    name, found = Tree(working_folder(root)).name, {}
     for key, notes in hearing.listeners.items():
         if isinstance(notes, _WritesSince):
             paths = [name(path) for path, stamp in notes.before.items() if _stamp(path) != stamp]

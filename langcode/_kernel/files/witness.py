@@ -14,9 +14,8 @@ from typing import Any
 
 from . import descriptors, hearing, places
 from .excluding import CACHE, Exclusions
-from .journal import FILE, full_stamp
-from .store import VersionStore
-from .tree import Tree, is_within
+from .tree import Tree, full_stamp, is_within
+from .versions import VersionStore
 
 HEARD = "heard.jsonl"
 _BINARY = getattr(os, "O_BINARY", 0)
@@ -24,7 +23,7 @@ _BINARY = getattr(os, "O_BINARY", 0)
 
 class _Witness:
     def __init__(self, folder: str) -> None:
-        with open(os.path.join(folder, FILE), "rb") as file:
+        with open(places.journal_file(folder), "rb") as file:
             header = json.loads(file.readline())
         self._path, self._tree = os.path.join(folder, HEARD), Tree(header["root"])
         ours = [places.home_of(folder), *header["ours"]]

@@ -10,15 +10,22 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import json
+import os
+import queue
+import signal
 import sys
+import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from . import codec, unpacking
-from .proxies_awaiting import AwaitedCalls
-from .proxies_channel import CallChannels, Channel
-from .wire import Refusal, Verbatim, chunks
+from .wire import CALL_TAG, MAX_CALLS, Refusal, Verbatim, chunks
+
+_POLL_MILLISECONDS = 10
+_TAKE_AWAITABLES = {"gather", "create_task", "ensure_future", "wait_for", "as_completed", "shield"}
 
 _channels: CallChannels | None = None
 _defined: dict[str, tuple[list[str], Any]] = {}
@@ -166,3 +173,203 @@ def _rebuild(lineage: list[list[str]], message: str, args: list[Any]) -> BaseExc
             error.args = tuple(args)
             return error
     return RuntimeError(f"{lineage[0][1]}: {message}")
+
+
+class Channel:
+    """The stdin socket, shared by the threads of one cell or query."""
+
+    def __init__(self, kernel: Any, request: dict[str, Any], source: str | None) -> None:
+        self.request_id, self.source = request["header"]["msg_id"], source
+        self._kernel, self._header, self._ident = kernel, request["header"], kernel._parent_ident["shell"]
+        self._is_open = "langcode" in request["metadata"] and bool(request["content"].get("allow_stdin"))
+        self._pid = os.getpid()
+        self._socket_use = threading.Condition()
+        self._is_watched = False
+        self._answers: dict[str, str | None] = {}
+        """By ticket, for each request that a thread waits for."""
+        self._slots: queue.LifoQueue[int] = queue.LifoQueue()
+        self._slots.queue.extend(range(MAX_CALLS))
+
+    @functools.cached_property
+    def threads(self) -> ThreadPoolExecutor:
+        """For calls that are awaited. asyncio's own pool has too few threads on a small machine."""
+        return ThreadPoolExecutor(MAX_CALLS, "exposed-call")
+
+    def close(self) -> None:
+        self._is_open = False
+        if "threads" in vars(self):  # A thread that was left would stand in the way of a checkpoint.
+            self.threads.shutdown()
+
+    def check(self, name: str) -> None:
+        if not self._is_open or os.getpid() != self._pid:
+            raise RuntimeError(
+                f"{name}() runs on the host, and can be called only while a cell of the session that "
+                "exposed it is running, and not from a child process."
+            )
+
+    @contextlib.contextmanager
+    def slot(self, name: str) -> Iterator[Callable[..., dict[str, Any]]]:
+        """Wait for a free slot, and give a function that sends the host a request and returns its answer."""
+        self.check(name)
+        number = self._slots.get()
+        try:
+            yield lambda **fields: self._ask(name, {"slot": number, **fields})
+        finally:
+            self._slots.put(number)
+
+    def _ask(self, name: str, fields: dict[str, Any]) -> dict[str, Any]:
+        # A remote kernel repeats each slot's last request after a broken connection, and tells them by this.
+        ticket = f"{fields['slot']:02x}{os.urandom(7).hex()}"
+        content = {"prompt": f"{CALL_TAG}{ticket} {json.dumps(fields)}", "password": False}
+        is_sent, text = False, None
+        try:
+            self._answers[ticket] = None
+            while text is None:
+                is_sent = is_sent or self._send(name, content)
+                text = self._receive(name, ticket)
+            return dict(json.loads(text))
+        finally:
+            self._answers.pop(ticket, None)
+
+    def _send(self, name: str, content: dict[str, Any]) -> bool:
+        """Return False if the host has not connected to this socket yet. Its cell came by another one."""
+        import zmq
+
+        socket = self._kernel.stdin_socket
+        with self._socket_use, _uninterrupted():
+            self.check(name)
+            socket.set(zmq.ROUTER_MANDATORY, 1)  # Otherwise ZeroMQ drops the request without a word.
+            try:
+                self._kernel.session.send(socket, "input_request", content, self._header, ident=self._ident)
+            except zmq.ZMQError as error:
+                if error.errno != zmq.EHOSTUNREACH:
+                    raise
+                return False
+            finally:
+                socket.set(zmq.ROUTER_MANDATORY, 0)
+        return True
+
+    def _receive(self, name: str, ticket: str) -> str | None:
+        """Return the answer, or wait a moment. One thread watches the socket's descriptor for all of them."""
+        import zmq
+
+        socket = self._kernel.stdin_socket
+        with self._socket_use:
+            self.check(name)
+            while socket.poll(0):
+                with _uninterrupted():
+                    _, reply = self._kernel.session.recv(socket)
+                answered, _, text = (reply["content"]["value"] if reply else "").partition(" ")
+                if answered in self._answers:  # Any other is for a call that was interrupted.
+                    self._answers[answered] = text
+                    self._socket_use.notify_all()
+                elif answered == "\x04":
+                    raise RuntimeError("The session that is running this cell has exposed no functions.")
+            if self._answers[ticket] is not None:
+                self._socket_use.notify_all()  # Another thread must watch now.
+                return self._answers[ticket]
+            if self._is_watched:
+                self._socket_use.wait(0.1)
+                return None
+            self._is_watched, descriptor = True, socket.getsockopt(zmq.FD)
+        try:
+            # Briefly, since another thread's use of the socket can take the descriptor's signal away.
+            zmq.zmq_poll([(descriptor, zmq.POLLIN)], _POLL_MILLISECONDS)
+        finally:
+            self._is_watched = False
+        return None
+
+
+class CallChannels:
+    """Opens a channel for each cell or query of the shell. `current` is the latest."""
+
+    def __init__(self, shell: Any) -> None:
+        self._kernel = shell.kernel
+        self.current = Channel(self._kernel, self._kernel.get_parent("shell"), None)
+        self.current.close()
+        shell.events.register("pre_run_cell", lambda info: self._open(info.raw_cell))
+        shell.events.register("post_run_cell", lambda result: self._close(result and result.info.raw_cell))
+        shell.user_expressions = functools.partial(self._evaluate, shell.user_expressions)
+
+    def _evaluate(self, evaluate: Callable[[Any], Any], expressions: Any) -> Any:
+        """An agent's tests run in queries, for which IPython has no event."""
+        self._open(None)
+        try:
+            return evaluate(expressions)
+        finally:
+            self._close(None)
+
+    def _open(self, source: str | None) -> None:
+        request = self._kernel.get_parent("shell")
+        if request["header"]["msg_id"] != self.current.request_id:  # A magic can run a cell within the cell.
+            self.current.close()
+            self.current = Channel(self._kernel, request, source)
+
+    def _close(self, source: str | None) -> None:
+        if source in (None, self.current.source):
+            self.current.close()
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """An interrupt between the frames of a message would garble the next one too, so it waits."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    arrived: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: arrived.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            signal.raise_signal(signal.SIGINT)
+
+
+class AwaitedCalls(ast.NodeTransformer):
+    """One of IPython's `ast_transformers`. `exposed` holds the variables that are proxies, or modules of them."""
+
+    def __init__(self, exposed: Container[str]) -> None:
+        self._exposed = exposed
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        nodes = list(ast.walk(node))
+        if not any(isinstance(each, ast.Await) for each in nodes):
+            return node
+        awaited = [part for each in nodes for place in _awaited(each) for part in _elements(place)]
+        variables = {each.id for each in awaited if isinstance(each, ast.Name)}
+        for each in nodes:  # As in `calls = [price(item) for item in items]`, which is then gathered.
+            if isinstance(each, ast.Assign) and getattr(each.targets[0], "id", None) in variables:
+                awaited += _elements(each.value)
+        for call in awaited:
+            if isinstance(call, ast.Call) and self._is_proxy(call.func):
+                # The name may hold something else by the time that this runs.
+                arguments = [call.func, ast.Constant("aio"), call.func]
+                call.func = ast.copy_location(ast.Call(ast.Name("getattr", ast.Load()), arguments, []), call)
+        return node
+
+    def _is_proxy(self, function: ast.expr) -> bool:
+        root = function.value if isinstance(function, ast.Attribute) else function
+        return isinstance(root, ast.Name) and root.id in self._exposed
+
+
+def _awaited(node: ast.AST) -> list[ast.expr]:
+    if isinstance(node, ast.Await):
+        return [node.value]
+    if isinstance(node, ast.Call):
+        name = getattr(node.func, "attr", None) or getattr(node.func, "id", None)
+        if name in _TAKE_AWAITABLES:
+            return node.args if name == "gather" else node.args[:1]
+    return []
+
+
+def _elements(node: ast.expr) -> Iterator[ast.expr]:
+    """The expression itself, or those that make up the collection that it writes out."""
+    if isinstance(node, ast.Starred):
+        yield from _elements(node.value)
+    elif isinstance(node, (ast.ListComp, ast.GeneratorExp)):
+        yield node.elt
+    elif isinstance(node, (ast.List, ast.Tuple)):
+        yield from node.elts
+    else:
+        yield node

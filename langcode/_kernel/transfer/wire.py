@@ -8,6 +8,8 @@ from typing import Any
 CHUNK_BYTES = 4 << 20
 """In base64, this stays under the 10 MiB at which a stock Jupyter server drops the connection."""
 MAX_VALUE_BYTES = 2 << 30
+MAX_CALLS = 32
+"""How many calls of exposed functions one cell can have running at once. Further calls wait in the kernel."""
 CALL_TAG = "langcode-call:"
 """Starts the prompt of an input request that is really a call of an exposed function."""
 

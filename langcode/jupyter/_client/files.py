@@ -11,9 +11,9 @@ from typing import TypeVar
 from langcode.jupyter._client.handle import Handle
 from langcode.jupyter._session.kernels import Kernels
 from langcode.jupyter._session.session import Session
-from langcode.jupyter._workspace import folder as _folder
-from langcode.jupyter._workspace.folder import Content, StrPath
+from langcode.jupyter._workspace import working_folder
 from langcode.jupyter._workspace.records import FileInfo
+from langcode.jupyter._workspace.working_folder import Content, StrPath
 
 T = TypeVar("T")
 
@@ -43,25 +43,25 @@ class Files:
 
         `path` is from the working folder, and missing folders are made. A restore does not undo this.
         """
-        self._run(lambda kernels: _folder.write(kernels, path, data))
+        self._run(lambda kernels: working_folder.write(kernels, path, data))
 
     def read(self, path: StrPath, *, max_bytes: int = _IN_MEMORY_BYTES) -> bytes:
         """Return a file's content, unless it is longer than `max_bytes`."""
-        return self._run(lambda kernels: _folder.read(kernels, path, max_bytes))
+        return self._run(lambda kernels: working_folder.read(kernels, path, max_bytes))
 
     def download(self, path: StrPath, destination: StrPath, *, max_bytes: int = _ON_DISK_BYTES) -> Path:
         """Copy a file to the host's disk, a chunk at a time, and return the `destination`."""
-        return self._run(lambda kernels: _folder.download(kernels, path, destination, max_bytes))
+        return self._run(lambda kernels: working_folder.download(kernels, path, destination, max_bytes))
 
     def list(self, folder: StrPath = ".", *, hidden: bool = False) -> builtins.list[FileInfo]:
         """The files in a folder and below it. `hidden` adds dot files and `__pycache__`."""
-        return self._run(lambda kernels: _folder.survey(kernels, folder, hidden))
+        return self._run(lambda kernels: working_folder.list_files(kernels, folder, hidden))
 
     def changed(
         self, since: Collection[FileInfo], folder: StrPath = ".", *, hidden: bool = False
     ) -> builtins.list[FileInfo]:
         """The files that were made or changed after `list` returned `since`."""
-        return self._run(lambda kernels: _folder.changed(kernels, since, folder, hidden))
+        return self._run(lambda kernels: working_folder.changed(kernels, since, folder, hidden))
 
 
 class AsyncFiles:
@@ -75,22 +75,24 @@ class AsyncFiles:
 
     async def write(self, path: StrPath, data: Content) -> None:
         """Write a file: whole, or not at all."""
-        await self._arun(lambda kernels: _folder.write(kernels, path, data))
+        await self._arun(lambda kernels: working_folder.write(kernels, path, data))
 
     async def read(self, path: StrPath, *, max_bytes: int = _IN_MEMORY_BYTES) -> bytes:
         """Return a file's content."""
-        return await self._arun(lambda kernels: _folder.read(kernels, path, max_bytes))
+        return await self._arun(lambda kernels: working_folder.read(kernels, path, max_bytes))
 
     async def download(self, path: StrPath, destination: StrPath, *, max_bytes: int = _ON_DISK_BYTES) -> Path:
         """Copy a file to the host's disk, and return the `destination`."""
-        return await self._arun(lambda kernels: _folder.download(kernels, path, destination, max_bytes))
+        return await self._arun(
+            lambda kernels: working_folder.download(kernels, path, destination, max_bytes)
+        )
 
     async def list(self, folder: StrPath = ".", *, hidden: bool = False) -> builtins.list[FileInfo]:
         """Return the files in a folder and below it."""
-        return await self._arun(lambda kernels: _folder.survey(kernels, folder, hidden))
+        return await self._arun(lambda kernels: working_folder.list_files(kernels, folder, hidden))
 
     async def changed(
         self, since: Collection[FileInfo], folder: StrPath = ".", *, hidden: bool = False
     ) -> builtins.list[FileInfo]:
         """Return the files that were made or changed after `list` returned `since`."""
-        return await self._arun(lambda kernels: _folder.changed(kernels, since, folder, hidden))
+        return await self._arun(lambda kernels: working_folder.changed(kernels, since, folder, hidden))

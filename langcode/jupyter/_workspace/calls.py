@@ -18,8 +18,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import anyio
 
 from langcode._kernel.transfer import codec
-from langcode._kernel.transfer.proxies_channel import MAX_CALLS
-from langcode._kernel.transfer.wire import CALL_TAG, Refusal, check_size, chunks
+from langcode._kernel.transfer.wire import CALL_TAG, MAX_CALLS, Refusal, check_size, chunks
 from langcode._support.loops import Job, Loop, call_user, callers, is_async, wait
 from langcode.errors import ToolError
 from langcode.jupyter._workspace.packing import Packed, as_data, as_pickle_or_data

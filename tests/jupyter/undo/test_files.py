@@ -5,9 +5,11 @@ import random
 import threading
 from pathlib import Path
 
+import anyio
 import pytest
 
-from langcode.errors import CheckpointError, UsageError
+from langcode.errors import CheckpointError, UsageError, WorkspaceError
+from langcode.frontends._system import System
 from langcode.jupyter import FileTracking, Jupyter, Limits, Sandbox
 from tests.jupyter.undo.support import listing, needs_posix, run
 from tests.support.processes import KERNEL_ENV
@@ -381,3 +383,43 @@ def test_bad_options():
         Jupyter.local(track_files="yes")
     with pytest.raises(UsageError, match="exclude takes patterns"):
         FileTracking(exclude=[1])
+
+
+def test_a_checkpoint_without_files_does_not_take_an_upload_for_a_cells_write(open_session):
+    jupyter = open_session("exact", track_files=False)
+    with jupyter.checkpoint() as point:
+        run(jupyter, "x = 1")
+        jupyter.files.write("deep/uploaded.txt", "from the host")
+        report = jupyter.restore(point)
+        assert report.complete, report
+        run(jupyter, "open('written.txt', 'w').close()")
+        assert list(jupyter.restore(point).files_left) == ["written.txt"]
+
+
+@needs_posix
+def test_a_frameworks_write_goes_back_as_a_cells_does(both_ways, folder):
+    system, before = System(both_ways), listing(folder)
+    with both_ways.checkpoint(exact=False) as point:
+        anyio.run(system.write, str(folder / "keep.txt"), b"overwritten")
+        report = both_ways.restore(point)
+        assert (report.complete, listing(folder)) == (True, before), report
+
+
+def test_a_frameworks_command_goes_back_where_writes_are_watched(jupyter, folder):
+    before = listing(folder)
+    with jupyter.checkpoint() as point:
+        command = ["sh", "-c", "sleep 0.2; rm keep.txt; mkdir new"]
+        assert anyio.run(System(jupyter).run, command, {}, 60).code == 0
+        report = jupyter.restore(point)
+    assert (report.complete, listing(folder)) == (True, before), report
+
+
+@needs_posix
+def test_only_an_upload_replaces_the_file_and_only_a_framework_leaves_the_folder(jupyter, folder):
+    system, path = System(jupyter), folder / "keep.txt"
+    os.link(path, folder.parent / "outside.txt")
+    anyio.run(system.write, str(path), b"in place")
+    jupyter.files.write("keep.txt", b"replaced")
+    assert anyio.run(system.read, str(folder.parent / "outside.txt")) == b"in place"
+    with pytest.raises(WorkspaceError, match="outside the working folder"):
+        jupyter.files.read("../outside.txt")

@@ -1,5 +1,6 @@
 import datetime as dt
 import io
+import os
 import random
 import tracemalloc
 from pathlib import Path
@@ -194,24 +195,27 @@ def test_transfers_leave_nothing_that_stops_a_checkpoint(jupyter):
         assert paths(branch.files.list()) == ["a"]
 
 
-@pytest.mark.parametrize("row", ["'../a', 1", "'/etc/a', 1", "'a//b', 1", "'a', -1", "'a', 'big'", "7, 1"])
-def test_a_false_listing_is_refused(jupyter, row):
-    tamper(jupyter, "survey", f"lambda **_: [[{row}, 0, '']]")
+@pytest.mark.parametrize(
+    ("path", "size"), [("../a", 1), ("/etc/a", 1), ("a//b", 1), ("a", -1), ("a", "big"), (7, 1)]
+)
+def test_a_false_listing_is_refused(jupyter, path, size):
+    tamper(jupyter, "list_files", f"lambda *_: [[{path!r}, False, {size!r}, 0, '']]")
     with pytest.raises(WorkspaceError, match="malformed"):
         jupyter.files.list()
 
 
 def test_a_false_size_is_not_believed(jupyter):
-    tamper(jupyter, "read", "lambda **_: ([1 << 30, ''], b'x')")
+    tamper(jupyter, "read", "lambda *_: (['a', False, 1 << 30, 0, ''], b'x')")
     with pytest.raises(WorkspaceError, match="changed while it was being read"):
         jupyter.files.read("a")
-    tamper(jupyter, "read", "lambda **_: ([-1, ''], b'x' * 100)")
+    tamper(jupyter, "read", "lambda *_: (['a', False, -1, 0, ''], b'x' * 100)")
     with pytest.raises(WorkspaceError, match="malformed"):
         jupyter.files.read("a", max_bytes=10)
 
 
 def test_a_file_that_changes_between_chunks_is_refused(jupyter):
-    tamper(jupyter, "read", f"lambda offset, **_: ([{2 * CHUNK_BYTES}, str(offset)], bytes({CHUNK_BYTES}))")
+    description = f"['a', False, {2 * CHUNK_BYTES}, 0, str(offset)]"
+    tamper(jupyter, "read", f"lambda path, offset: ({description}, bytes({CHUNK_BYTES}))")
     with pytest.raises(WorkspaceError, match="changed while it was being read"):
         jupyter.files.read("a")
 
@@ -227,6 +231,7 @@ def test_the_host_follows_no_link_out_of_a_sandbox(bubblewrap, tmp_path):
             import os, sys
             def swap(route, chunk):
                 os.unlink(route["path"]); os.symlink({str(secret)!r}, route["path"])
+                return ""
             next(module for name, module in sys.modules.items() if name.endswith(".answering"))._send = swap
             """,
         )
@@ -242,3 +247,12 @@ def test_too_many_files(jupyter, tmp_path):
     tamper(jupyter, "MAX_FILES", 2)
     with pytest.raises(WorkspaceError, match="more than 2 files"):
         jupyter.files.list()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows does not replace a read-only file.")
+def test_a_read_only_file_is_replaced_whatever_the_size(anywhere):
+    run(anywhere, "open('locked', 'w').close(); os.chmod('locked', 0o440)")
+    anywhere.files.write("locked", bytes(CHUNK_BYTES + 1))
+    assert run(anywhere, "print(oct(os.stat('locked').st_mode), os.path.getsize('locked'))") == (
+        f"0o100440 {CHUNK_BYTES + 1}"
+    )

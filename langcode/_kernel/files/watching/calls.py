@@ -69,6 +69,11 @@ _PATH_BYTES, _MAX_LINKS = 4096, 40
 _NEW_ONLY = os.O_CREAT | os.O_EXCL
 
 
+def opens_new_only(flags: int) -> bool:
+    """Whether an `open` with these flags fails if anything is at the path already, even a link."""
+    return flags & _NEW_ONLY == _NEW_ONLY
+
+
 class PausedCallReader:
     """Reads the arguments of paused calls, for one thread of the supervisor."""
 
@@ -106,7 +111,7 @@ class PausedCallReader:
     def paths(self, pid: int, form: Form, flags: int, arguments: tuple[int, ...]) -> list[str | None]:
         """The real path of each, as the process sees it. None if it is no file, or its folder is missing."""
         if form.action == OPEN:
-            follows = not flags & os.O_NOFOLLOW and flags & _NEW_ONLY != _NEW_ONLY
+            follows = not flags & os.O_NOFOLLOW and not opens_new_only(flags)
         elif form.action == LINK:
             follows = bool(flags & _AT_SYMLINK_FOLLOW)
         else:

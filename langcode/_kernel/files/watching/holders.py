@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from ...process import tags
-from ..store import open_file
+from ..versions import open_file
 
 _F_SETSIG = 10
 

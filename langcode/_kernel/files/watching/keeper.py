@@ -22,8 +22,8 @@ from ...process.link import Link
 from .. import abandoned, hearing, places
 from ..tree import reason_for
 from . import calls, holders
-from .accounts import Refused
-from .watcher import Watcher
+from .attribution import Refused
+from .watcher import WatchTracker
 
 _RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
 _CALL, _ANSWER = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
@@ -36,7 +36,7 @@ _NOT_SERVERS = ("/run/nscd/", "/run/systemd/", "/run/dbus/", "/var/lib/sss/", "/
 
 
 class Keeper(threading.Thread):
-    """A request's "op" names a method of a `Watcher`, or one of the `_on_` methods here."""
+    """A request's "op" names a method of a `WatchTracker`, or one of the `_on_` methods here."""
 
     def __init__(self, descriptor: int) -> None:
         super().__init__(daemon=True)
@@ -46,11 +46,8 @@ class Keeper(threading.Thread):
         self._poller.register(descriptor, select.POLLIN)
         self._listeners: set[int] = set()
         self._names: dict[int, str] = {}
-        self._watchers: dict[str, Watcher] = {}
-        self._by_tag: dict[int | None, Watcher] = {}
-        self._refusing: dict[Watcher, bool] = {}
-        """Those that refuse connections, and whether they have."""
-        self._paused: set[Watcher] = set()
+        self._trackers: dict[str, WatchTracker] = {}
+        self._by_tag: dict[int | None, WatchTracker] = {}
         self._own_sockets: set[str] = set()
 
     def hang_up(self) -> None:
@@ -82,9 +79,9 @@ class Keeper(threading.Thread):
                     os.close(descriptor)
 
     def _wait_after_gap(self) -> list[tuple[int, int]]:
-        for watcher in self._watchers.values():
-            if watcher.accounts.just_opened:
-                watcher.accounts.on_gap()
+        for tracker in self._trackers.values():
+            if tracker.accounts.just_opened:
+                tracker.accounts.on_gap()
         return self._poller.poll(_QUIET_MILLISECONDS)
 
     def _rest(self) -> None:
@@ -94,17 +91,17 @@ class Keeper(threading.Thread):
             poller, milliseconds = select.poll(), None
             for descriptor in (self._link.fileno(), *self._listeners):
                 poller.register(descriptor, select.POLLIN)
-            for watcher in self._watchers.values():
-                watcher.accounts.on_quiet()
-                if watcher.accounts.events.descriptor is not None:
-                    poller.register(watcher.accounts.events.descriptor, select.POLLIN)
-                    milliseconds = milliseconds or (None if watcher.journal.marks else _IDLE_MILLISECONDS)
-                if watcher.accounts.is_busy:
+            for tracker in self._trackers.values():
+                tracker.accounts.on_quiet()
+                if tracker.accounts.events.descriptor is not None:
+                    poller.register(tracker.accounts.events.descriptor, select.POLLIN)
+                    milliseconds = milliseconds or (None if tracker.journal.marks else _IDLE_MILLISECONDS)
+                if tracker.accounts.is_busy:
                     milliseconds = _HEARTBEAT_MILLISECONDS
             if not poller.poll(milliseconds):
-                for watcher in self._watchers.values():
-                    if not watcher.journal.marks:
-                        watcher.accounts.events.close()
+                for tracker in self._trackers.values():
+                    if not tracker.journal.marks:
+                        tracker.accounts.events.close()
             if self._poller.poll(_QUIET_MILLISECONDS):
                 return
 
@@ -115,18 +112,18 @@ class Keeper(threading.Thread):
             number, pid, _, call, _, _, *arguments = _CALL.unpack(fcntl.ioctl(listener, _RECEIVE, _NO_CALL))
         except OSError:  # Its process has been killed, or interrupted.
             return
-        watcher, error = self._by_tag.get(tags.of(pid)), 0
-        if watcher is not None and (watcher.journal.marks or self._names[call] == "bind"):
+        tracker, error = self._by_tag.get(tags.of(pid)), 0
+        if tracker is not None and (tracker.journal.marks or self._names[call] == "bind"):
             try:
-                error = self._judge(watcher, pid, self._names[call], tuple(arguments))
+                error = self._judge(tracker, pid, self._names[call], tuple(arguments))
             except Refused as refusal:
                 error = errno.ENOSPC
                 self._link.send(
-                    {"note": f"A write was refused, since {refusal}.", "folder": watcher.journal.folder}
+                    {"note": f"A write was refused, since {refusal}.", "folder": tracker.journal.folder}
                 )
             except Exception as failure:
                 if getattr(failure, "errno", None) not in (errno.ESRCH, errno.EFAULT, errno.ENOENT):
-                    watcher.journal.remark(
+                    tracker.journal.remark(
                         f"A write by process {pid} could not be looked at: {reason_for(failure)}."
                     )
         try:
@@ -134,27 +131,27 @@ class Keeper(threading.Thread):
         except OSError:  # Its process has been killed.
             return
 
-    def _judge(self, watcher: Watcher, pid: int, name: str, arguments: tuple[int, ...]) -> int:
+    def _judge(self, tracker: WatchTracker, pid: int, name: str, arguments: tuple[int, ...]) -> int:
         """Return the error that the call is to fail with, or 0."""
         form, reader = calls.FORMS[name], self._reader
-        if watcher in self._paused and os.getsid(pid) == pid:  # The kernel's main thread.
+        if tracker.is_paused and os.getsid(pid) == pid:  # The kernel's main thread.
             return 0
         if not form.paths:
-            return self._judge_socket(watcher, pid, form.action, *reader.address(pid, arguments))
-        reader.is_in_sandbox = watcher.tree.mounts is not None
+            return self._judge_socket(tracker, pid, form.action, *reader.address(pid, arguments))
+        reader.is_in_sandbox = tracker.tree.mounts is not None
         flags = reader.flags(pid, name, form, arguments)
-        if watcher.writes.on_call(form.action, reader.paths(pid, form, flags, arguments), flags):
+        if tracker.writes.on_call(form.action, reader.paths(pid, form, flags, arguments), flags):
             reader.forget_folders()
-            watcher.forget_folders()
+            tracker.forget_folders()
         return 0
 
-    def _judge_socket(self, watcher: Watcher, pid: int, action: str, host: str, port: int | None) -> int:
+    def _judge_socket(self, tracker: WatchTracker, pid: int, action: str, host: str, port: int | None) -> int:
         path = self._reader.socket_path(pid, host, action == calls.CONNECT) if host and port is None else None
         if action == calls.BIND:
             if path is not None:
                 self._own_sockets.add(path)
-                if watcher.journal.marks:
-                    watcher.writes.on_call(calls.CREATE, [path], 0)
+                if tracker.journal.marks:
+                    tracker.writes.on_call(calls.CREATE, [path], 0)
             return 0
         if port is None:
             is_harmless = (
@@ -162,15 +159,15 @@ class Keeper(threading.Thread):
             )
             if is_harmless or not os.path.exists(f"/proc/{pid}/root{path}"):
                 return 0
-        elif port in (0, 53) or not watcher.journal.header["has_network"]:
+        elif port in (0, 53) or not tracker.journal.header["has_network"]:
             return 0
         address = str(path) if port is None else f"{host}:{port}"
-        if watcher not in self._refusing:
-            watcher.journal.remark(hearing.describe_connection(address))
+        if not tracker.refuses_connections:
+            tracker.journal.remark(hearing.describe_connection(address))
             return 0
-        self._refusing[watcher] = True
+        tracker.has_refused_connection = True
         note = f"A connection to {address} was refused. {hearing.REFUSED_CONNECTION}."
-        self._link.send({"note": note, "folder": watcher.journal.folder})
+        self._link.send({"note": note, "folder": tracker.journal.folder})
         return errno.EPERM
 
     # The host's requests
@@ -184,14 +181,7 @@ class Keeper(threading.Thread):
             elif op == "listen":
                 self._listen(request["descriptors"], **arguments)
             else:
-                if folder not in self._watchers:
-                    self._watchers[folder] = Watcher(folder, request["header"])
-                    _expire_once(places.home_of(folder))
-                watcher = self._watchers[folder]
-                if "marks" in arguments:
-                    watcher.align(arguments.pop("marks"))
-                own = getattr(self, f"_on_{op}", None)
-                value = own(watcher, **arguments) if own else getattr(watcher, op)(**arguments)
+                value = self._ask_tracker(folder, request["header"], op, arguments)
         except Exception as error:
             return {
                 "id": request["id"],
@@ -200,6 +190,22 @@ class Keeper(threading.Thread):
         finally:
             self._reader.forget_folders()
         return {"id": request["id"], "value": value}
+
+    def _ask_tracker(self, folder: str, header: dict[str, Any], method: str, request: dict[str, Any]) -> Any:
+        """Pass a request to the tracker of the journal in `folder`, which is opened at its first request."""
+        if folder not in self._trackers:
+            self._trackers[folder] = WatchTracker(folder, header)
+            _expire_once(places.home_of(folder))
+        tracker = self._trackers[folder]
+        try:
+            return tracker.answer(method, request)
+        finally:
+            if tracker.is_released:
+                del self._trackers[folder]
+                # Closing inotify takes many milliseconds, which the host need not wait for.
+                threading.Thread(target=tracker.accounts.events.close, daemon=True).start()
+            # The request may have added a kernel, or closed the tracker.
+            self._by_tag = {tag: each for each in self._trackers.values() for tag in each.tags}
 
     def _probe(self, tag: int) -> int | None:
         """The id of a kernel's process, or None if its children cannot be told by their tag or its memory be read."""
@@ -227,45 +233,21 @@ class Keeper(threading.Thread):
         self._listeners.add(listener)
         self._poller.register(listener, select.POLLIN)
 
-    def _on_add_kernel(self, watcher: Watcher, tag: int, pid: int, is_new: bool) -> None:
-        watcher.add_kernel(tag, pid, is_new)
-        self._by_tag = {tag: each for each in self._watchers.values() for tag in each.tags}
-
-    def _on_refuse_connections(self, watcher: Watcher, refuses: bool) -> bool:
-        """Returns whether one has been refused since the last call."""
-        has_refused = self._refusing.pop(watcher, False)
-        if refuses:
-            self._refusing[watcher] = False
-        return has_refused
-
-    def _on_pause(self, watcher: Watcher, is_paused: bool) -> None:
-        """While it is paused, what the kernel itself writes is for the host, as in `files.write`."""
-        (self._paused.add if is_paused else self._paused.discard)(watcher)
-
-    def _on_close(self, watcher: Watcher) -> None:
-        del self._watchers[watcher.journal.folder]
-        self._by_tag = {tag: each for tag, each in self._by_tag.items() if each is not watcher}
-        self._refusing.pop(watcher, None)
-        try:
-            abandoned.undo_provisional(watcher)
-        finally:
-            threading.Thread(target=watcher.accounts.events.close, daemon=True).start()
-
     # The end
 
     def _end(self) -> None:
         """A journal that is still open belongs to a host that has been killed."""
-        watched, deadline = {tag for each in self._watchers.values() for tag in each.tags}, time.monotonic()
-        for watcher in self._watchers.values():
-            watcher.lock.take()  # So that a session that starts here now waits.
+        watched, deadline = {tag for each in self._trackers.values() for tag in each.tags}, time.monotonic()
+        for tracker in self._trackers.values():
+            tracker.lock.take()  # So that a session that starts here now waits.
         while watched and tags.kill(watched) and time.monotonic() < deadline + _DYING_SECONDS:
             time.sleep(0.002)
         for descriptor in self._listeners:
             os.close(descriptor)
-        for watcher in self._watchers.values():
+        for tracker in self._trackers.values():
             with contextlib.suppress(Exception):  # The journal then stays, for the next start.
-                abandoned.undo_provisional(watcher)
-            watcher.accounts.events.close()
+                tracker.close()
+            tracker.accounts.events.close()
         self._link.close()
 
 

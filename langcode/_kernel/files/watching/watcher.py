@@ -9,14 +9,14 @@ from collections.abc import Collection
 from typing import Any
 
 from ..planning import RestorePlan
-from ..store import inode_of
 from ..tracker import Tracker
+from ..versions import inode_of
 from . import holders
-from .accounts import Accounts
+from .attribution import Accounts
 from .writes import Writes
 
 
-class Watcher(Tracker):
+class WatchTracker(Tracker):
     """`keeper.py` gives it the paused calls, through `writes`.
 
     Attributes:
@@ -26,6 +26,7 @@ class Watcher(Tracker):
     def __init__(self, folder: str, header: dict[str, Any]) -> None:
         super().__init__(folder, header)
         self.tags: set[int] = set()
+        self.is_paused = self.refuses_connections = self.has_refused_connection = False
         self.accounts = Accounts(self.journal, self._written)
         self.writes = Writes(self.accounts, self.exclusions)
         self._unwatched: dict[int, bytes] = {}
@@ -40,6 +41,16 @@ class Watcher(Tracker):
             self._unwatched.update({each: b"" for each in holders.processes_of([tag]) if each != pid})
         if self.tree.mounts is not None:  # The sandbox may be a new one.
             self.tree.set_sandbox_root(os.open(f"/proc/{pid}/root", os.O_PATH))
+
+    def pause(self, is_paused: bool) -> None:
+        """Stop or resume recording the writes of the kernel's main thread, which does `files.write` for the host."""
+        self.is_paused = is_paused
+
+    def refuse_connections(self, refuses: bool) -> bool:
+        """Start or stop refusing the cells' connections. Returns whether any was refused since the last call."""
+        has_refused = self.has_refused_connection
+        self.refuses_connections, self.has_refused_connection = refuses, False
+        return has_refused
 
     def _written(self) -> dict[str, holders.FileHolders]:
         return holders.written_by(holders.processes_of(self.tags))
@@ -100,7 +111,7 @@ class Watcher(Tracker):
                     plan.in_use.add(path)
 
     def after_unlocking(self, folders: Collection[str]) -> None:
-        changed = {path for mark in self.journal.marks.values() for path in mark.earlier}
+        changed = self.journal.changed_paths()
         self.accounts.stamp(list(changed.difference(self.journal.stamps, self.accounts.paths)))
 
     def after_restoring(self, touched: Collection[str]) -> None:

@@ -7,12 +7,10 @@ import stat
 
 from .. import places
 from ..excluding import CACHE, ENVIRONMENT, Exclusions
-from ..store import inode_of
 from ..tree import is_folder, is_within, reason_for
+from ..versions import inode_of
 from . import calls
-from .accounts import Accounts, Refused
-
-_NEW_ONLY = os.O_CREAT | os.O_EXCL
+from .attribution import Accounts, Refused
 
 
 class Writes:
@@ -61,7 +59,7 @@ class Writes:
             return (status is None) == (action == calls.CREATE)
         if status is None:
             return bool(flags & os.O_CREAT)
-        is_for_writing = flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC) and flags & _NEW_ONLY != _NEW_ONLY
+        is_for_writing = flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC) and not calls.opens_new_only(flags)
         return bool(is_for_writing) and stat.S_ISREG(status.st_mode)
 
     def _is_left_out(self, path: str, action: str, status: os.stat_result | None) -> bool:

@@ -7,25 +7,79 @@ import contextlib
 import dataclasses
 import itertools
 import os
+import re
+import sys
 import time
 import uuid
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Protocol, TypeAlias, TypeVar, cast
 
 import anyio
 
 from langcode._kernel.files import places
+from langcode._support.arguments import check_count
 from langcode._support.kernel_calls import Call, kernel_side
 from langcode._support.loops import call_user
-from langcode.errors import CheckpointError, KernelError
+from langcode.errors import CheckpointError, KernelError, UsageTypeError
 from langcode.jupyter._backends.interface import Backend, Kernel, Watching
-from langcode.jupyter._checkpoints.journaled.options import FileTracking
 from langcode.jupyter._workspace.transfer import KernelAccess
 
-_ALIGNING = ("mark", "restore", "close")
-"""These tell the tracker which marks there are, so that a lost request cannot leave one provisional for good."""
+if TYPE_CHECKING:
+    from langcode._kernel.files.scanning import ScanTracker
+    from langcode._kernel.files.tracker import RestoreOutcome, Tracker
+
+    if sys.platform == "linux":
+        from langcode._kernel.files.watching.watcher import WatchTracker
+    else:
+        WatchTracker: TypeAlias = Any
+else:
+    # The trackers may run in another process, so the host does not import them. Here `Tracker.mark` is only a name.
+    Tracker = ScanTracker = WatchTracker = kernel_side
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Tracker_co = TypeVar("Tracker_co", bound="Tracker", covariant=True)
+
+
+def _name_of(method: object) -> str:
+    """Return "mark" for `Tracker.mark`."""
+    return str(method).rpartition(".")[2]
+
+
+_SENT_WITH_MARKS = {_name_of(Tracker.mark), _name_of(Tracker.restore), _name_of(Tracker.close)}
+"""These requests carry the host's list of marks, so that a lost `drop` cannot leave a mark provisional for ever."""
+
+
+@dataclasses.dataclass(frozen=True)
+class FileTracking:
+    """Pass this as `track_files` to choose what is tracked. `track_files=True` means `FileTracking()`.
+
+    Attributes:
+        exclude: What to leave out, besides the defaults. A pattern such as `*.log` matches a name anywhere.
+            One with a `/`, such as `data/raw`, matches a path from the working folder. `**/NAME` leaves
+            out the content of every subfolder that holds a file called NAME.
+        default_excludes: Leave out caches, Python environments and `node_modules`.
+        max_files: Where the working folder has to be scanned, how many files and folders it may hold.
+        max_bytes: How much the copies of earlier versions may take. Past it, a write that needs one is refused.
+            A scan copies the whole folder.
+    """
+
+    exclude: Sequence[str] = ()
+    default_excludes: bool = True
+    max_files: int = 100_000
+    max_bytes: int = 8 << 30
+
+    def __post_init__(self) -> None:
+        patterns = [self.exclude] if isinstance(self.exclude, str) else self.exclude
+        if not isinstance(patterns, Sequence) or not all(isinstance(each, str) for each in patterns):
+            raise UsageTypeError(
+                f"FileTracking.exclude takes patterns such as '*.log', not {self.exclude!r}."
+            )
+        object.__setattr__(self, "exclude", tuple(re.sub(r"^\.(?=/)|/$", "", each) for each in patterns))
+        check_count("FileTracking.max_files", self.max_files)
+        check_count("FileTracking.max_bytes", self.max_bytes)
 
 
 class JournalKernels(KernelAccess, Protocol):
@@ -45,17 +99,20 @@ def _live_kernel(session: JournalKernels) -> Kernel | None:
 class MarkHandle:
     """A moment in a journal. It lasts until it is dropped."""
 
-    journal: JournalClient
+    journal: JournalClient[Tracker]
     number: int
 
 
-class JournalClient(ABC):
+class JournalClient(ABC, Generic[Tracker_co]):
     """One for a session, and for the forks that take turns with it. It lives on the core loop.
 
     Attributes:
         marks: By number, those that have not been dropped, and whether each is provisional.
         failures: For a mark, a sentence that says why the journal has missed what a cell wrote since.
     """
+
+    needs_turn = False
+    """Whether the tracker runs in the session's kernel, so that a request must wait for the session's turn."""
 
     def __init__(self, place: str, header: dict[str, Any]) -> None:
         """`place` is the folder that holds the working folder's journals, with a separator at its end."""
@@ -64,27 +121,41 @@ class JournalClient(ABC):
         self.failures: dict[int, str] = {}
         self._numbers = itertools.count()
 
-    async def ask(self, session: JournalKernels, op: str, **arguments: Any) -> Any:
-        """Call a method of its tracker, which is never cancelled. Raises `CheckpointError`."""
-        if op in _ALIGNING:
-            arguments["marks"] = list(self.marks.items())
+    async def ask(
+        self,
+        session: JournalKernels,
+        method: Callable[Concatenate[Tracker_co, P], T],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """Call a method of the journal's tracker, as in `ask(session, Tracker.drop, number)`.
+
+        mypy checks the method's name, arguments and result, which travel as JSON. The call cannot be cancelled.
+        Raises `CheckpointError` if it fails.
+        """
+        name = _name_of(method)
+        request: dict[str, Any] = {"args": args, "kwargs": kwargs}
+        if name in _SENT_WITH_MARKS:
+            request["marks"] = list(self.marks.items())
         try:
             with anyio.CancelScope(shield=True):
-                answer = await self._send(session, op, arguments)
+                answer = await self._send(session, name, request)
         except (KernelError, OSError) as error:
             answer = {"error": str(error)}
         if "error" in answer:
             raise CheckpointError(f"Files cannot be covered: {str(answer['error']).rstrip('.')}.")
-        return answer["value"]
+        return cast(T, answer["value"])
 
     @abstractmethod
-    async def _send(self, session: JournalKernels, op: str, arguments: dict[str, Any]) -> dict[str, Any]: ...
+    async def _send(self, session: JournalKernels, method: str, request: dict[str, Any]) -> dict[str, Any]:
+        """Deliver a request to `Tracker.answer`, wherever the tracker runs. The result has a `value` or an `error`."""
 
     async def mark(self, session: JournalKernels, *, provisional: bool, strict: bool) -> MarkHandle:
         number = next(self._numbers)
         self.marks[number] = provisional
         try:
-            await self.ask(session, "mark", number=number, provisional=provisional, strict=strict)
+            await self.ask(session, Tracker.mark, number, provisional=provisional, strict=strict)
         except BaseException:
             await self.drop(session, MarkHandle(self, number))
             raise
@@ -96,11 +167,23 @@ class JournalClient(ABC):
             self.failures.pop(mark.number, None)
             for _ in range(2):  # The kernel that has the journal may die just then.
                 with contextlib.suppress(CheckpointError):
-                    await self.ask(session, "drop", number=mark.number)
+                    await self.ask(session, Tracker.drop, mark.number)
                     break
 
-    needs_turn = False
-    """Whether it is reached through the session's kernel."""
+    async def restore(
+        self,
+        session: JournalKernels,
+        mark: MarkHandle,
+        plain: list[str] | None,
+        databases: Sequence[str],
+        making_way: bool,
+    ) -> RestoreOutcome:
+        """Undo what cells did since a mark. `Tracker.restore` describes the arguments."""
+        return await self.ask(session, Tracker.restore, mark.number, plain, databases, making_way)
+
+    async def changes(self, session: JournalKernels, mark: MarkHandle) -> tuple[list[list[str]], list[str]]:
+        """List what cells did since a mark, as `Tracker.changes` does."""
+        return await self.ask(session, Tracker.changes, mark.number)
 
     @abstractmethod
     async def before_cells(self, session: JournalKernels) -> None: ...
@@ -112,18 +195,18 @@ class JournalClient(ABC):
     @abstractmethod
     async def before_restoring(self, session: JournalKernels) -> None: ...
 
-    async def pause(self, session: JournalKernels, is_paused: bool) -> None:  # noqa: B027
+    async def pause(self, session: JournalKernels, is_paused: bool) -> None:
         """While it is paused, what the kernel itself writes is not the cells' work."""
 
     async def close(self, session: JournalKernels, dropped: list[MarkHandle]) -> Call[object] | None:
         """Undo what is still provisional, and delete the journal. If only a kernel can, return the call for it."""
         with contextlib.suppress(CheckpointError):
-            await self.ask(session, "close")
+            await self.ask(session, Tracker.close)
         self.marks.clear()
         return None
 
 
-class WatchedJournal(JournalClient):
+class WatchedJournal(JournalClient["WatchTracker"]):
     """The supervisor keeps it, and is told of each write."""
 
     def __init__(
@@ -134,8 +217,8 @@ class WatchedJournal(JournalClient):
         self._kernels: weakref.WeakSet[Kernel] = weakref.WeakSet()
         watching.on_note[self.folder] = tell
 
-    async def _send(self, session: JournalKernels, op: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        return await self._watching.ask(self.folder, self._header, op, arguments)
+    async def _send(self, session: JournalKernels, method: str, request: dict[str, Any]) -> dict[str, Any]:
+        return await self._watching.ask(self.folder, self._header, method, request)
 
     async def _add_kernel(self, session: JournalKernels) -> bool:
         """Have the present kernel's writes count as the cells'. Says whether that is new."""
@@ -144,10 +227,10 @@ class WatchedJournal(JournalClient):
             return False
         if (process := await self._watching.watch(kernel)) is None:
             await self.ask(
-                session, "remark", sentence="A kernel could not be watched, so its writes are not known."
+                session, Tracker.remark, "A kernel could not be watched, so its writes are not known."
             )
             return False
-        await self.ask(session, "add_kernel", **process)
+        await self.ask(session, WatchTracker.add_kernel, process["tag"], process["pid"], process["is_new"])
         self._kernels.add(kernel)
         return True
 
@@ -157,23 +240,27 @@ class WatchedJournal(JournalClient):
 
     async def before_cells(self, session: JournalKernels) -> None:
         if await self._add_kernel(session):
-            await self.ask(session, "hold_open_files")
+            await self.ask(session, WatchTracker.hold_open_files)
 
     async def after_cells(self, session: JournalKernels, kernel: Kernel | None) -> None:
-        self._watching.send(self.folder, self._header, "catch_up")
+        self._watching.send(self.folder, self._header, _name_of(Tracker.catch_up))
 
     async def before_restoring(self, session: JournalKernels) -> None:
         await self._add_kernel(session)
 
     async def pause(self, session: JournalKernels, is_paused: bool) -> None:
-        await self.ask(session, "pause", is_paused=is_paused)
+        await self.ask(session, WatchTracker.pause, is_paused)
+
+    async def refuse_connections(self, session: JournalKernels, refuses: bool) -> bool:
+        """Start or stop refusing the cells' connections. Returns whether any was refused since the last call."""
+        return await self.ask(session, WatchTracker.refuse_connections, refuses)
 
     async def close(self, session: JournalKernels, dropped: list[MarkHandle]) -> Call[object] | None:
         del self._watching.on_note[self.folder]
         return await super().close(session, dropped)
 
 
-class ScannedJournal(JournalClient):
+class ScannedJournal(JournalClient["ScanTracker"]):
     """The working folder is compared before and after cells: by the host, or else by the kernel."""
 
     def __init__(self, place: str, header: dict[str, Any], *, in_kernel: bool) -> None:
@@ -183,20 +270,23 @@ class ScannedJournal(JournalClient):
         self._one_at_a_time = asyncio.Lock()
         self._open: weakref.WeakKeyDictionary[Kernel, list[Any]] = weakref.WeakKeyDictionary()
 
-    async def _send(self, session: JournalKernels, op: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    async def _send(self, session: JournalKernels, method: str, request: dict[str, Any]) -> dict[str, Any]:
         if self.needs_turn:
-            return dict(
-                await session.call(
-                    Call(kernel_side.files.serving.serve, self.folder, self._header, op, arguments)
-                )
-            )
-        from langcode._kernel.files.serving import serve
+            return dict(await session.call(self._call_in_kernel(method, request)))
+        from langcode._kernel.files.serving import answer
 
         async with self._one_at_a_time:
-            return await call_user(serve, self.folder, self._header, op, arguments)
+            return await call_user(answer, self.folder, self._header, method, request)
+
+    def _call_in_kernel(self, method: str, request: dict[str, Any]) -> Call[dict[str, Any]]:
+        return Call(kernel_side.files.serving.answer, self.folder, self._header, method, request)
+
+    async def claim_changes(self, session: JournalKernels) -> None:
+        """Make every change that the next `after_cells` finds count as the cells' work."""
+        await self.ask(session, ScanTracker.claim_changes)
 
     async def before_cells(self, session: JournalKernels) -> None:
-        is_scanned = await self.ask(session, "before_cells")
+        is_scanned = await self.ask(session, ScanTracker.before_cells)
         if self._has_witness:
             await session.call(Call(kernel_side.files.witness.begin, self.folder, is_scanned))
 
@@ -205,7 +295,7 @@ class ScannedJournal(JournalClient):
         if kernel is not None:
             with contextlib.suppress(KernelError):
                 said = await self._ask_kernel(session)
-        await self.ask(session, "after_cells", kernel=said if self._has_witness else None)
+        await self.ask(session, ScanTracker.after_cells, said if self._has_witness else None)
 
     def has_open_files(self, kernel: Kernel) -> bool:
         return bool(self._open.get(kernel))
@@ -226,20 +316,20 @@ class ScannedJournal(JournalClient):
         if _live_kernel(session) is not None:
             await self._ask_kernel(session)
         inodes = [inode for kernel, each in self._open.items() if kernel.loss is None for inode in each]
-        await self.ask(session, "note_open_files", inodes=inodes)
+        await self.ask(session, ScanTracker.note_open_files, inodes)
 
     async def close(self, session: JournalKernels, dropped: list[MarkHandle]) -> Call[object] | None:
         if not self.needs_turn:
             return await super().close(session, dropped)
         gone = {mark.number for mark in dropped}
-        arguments = {"marks": [each for each in self.marks.items() if each[0] not in gone]}
+        request = {"marks": [each for each in self.marks.items() if each[0] not in gone]}
         self.marks.clear()
-        return Call(kernel_side.files.serving.serve, self.folder, self._header, "close", arguments)
+        return self._call_in_kernel(_name_of(Tracker.close), request)
 
 
 async def open_journal(
     session: JournalKernels, backend: Backend, options: FileTracking, tell: Callable[[str], None]
-) -> JournalClient:
+) -> JournalClient[Tracker]:
     """Choose the best way that this kernel allows. `tell` gets notes for the session's next result."""
     kernel = await session.ready()
     view = backend.file_view()

@@ -11,7 +11,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import anyio
 
@@ -22,6 +22,7 @@ from langcode.jupyter._backends.interface import Backend, Kernel
 from langcode.jupyter._changes import Change
 from langcode.jupyter._checkpoints.copied import OpenFiles
 from langcode.jupyter._checkpoints.journaled.journals import (
+    FileTracking,
     JournalClient,
     JournalKernels,
     MarkHandle,
@@ -30,7 +31,6 @@ from langcode.jupyter._checkpoints.journaled.journals import (
     open_journal,
     recover_killed_sessions,
 )
-from langcode.jupyter._checkpoints.journaled.options import FileTracking
 from langcode.jupyter._report import RestoreReport
 
 
@@ -53,7 +53,7 @@ class _Shared:
     """What the sessions that take turns have in common."""
 
     def __init__(self) -> None:
-        self.journal: JournalClient | None = None
+        self.journal: JournalClient[Any] | None = None
         self.turn = asyncio.Lock()
         self.users: list[SessionFiles] = []
         self.dropped: list[MarkHandle] = []
@@ -91,7 +91,7 @@ class SessionFiles:
         return self._options is not None
 
     @property
-    def _journal(self) -> JournalClient | None:
+    def _journal(self) -> JournalClient[Any] | None:
         """The journal, while it has marks."""
         journal = self._shared.journal
         return journal if journal is not None and journal.marks else None
@@ -224,7 +224,7 @@ class SessionFiles:
             if self._is_guest:
                 await stack.enter_async_context(self.cells())
                 if isinstance(self._journal, ScannedJournal):
-                    await self._journal.ask(self._session, "claim_changes")
+                    await self._journal.claim_changes(self._session)
             elif (journal := self._journal) is not None:
                 await journal.pause(self._session, True)
                 stack.push_async_callback(journal.pause, self._session, False)
@@ -233,7 +233,9 @@ class SessionFiles:
     async def refuse_connections(self, refuses: bool) -> bool:
         """For a session that `is_watched`. Returns whether one has been refused since the last call."""
         journal = self._shared.journal
-        return bool(journal and await journal.ask(self._session, "refuse_connections", refuses=refuses))
+        return isinstance(journal, WatchedJournal) and await journal.refuse_connections(
+            self._session, refuses
+        )
 
     # Marks
 
@@ -283,16 +285,9 @@ class SessionFiles:
             if self.has_journal_of(mark):
                 with contextlib.suppress(KernelError):  # A kernel that has died has nothing open.
                     await journal.before_restoring(self._session)
-            plain = open_files and list(files.plain)
-            done = await journal.ask(
-                self._session,
-                "restore",
-                number=mark.number,
-                plain=plain,
-                databases=files.databases,
-                making_way=making_way,
-            )
-            remaining = (*map(str, done["remaining"]), *filter(None, [journal.failures.get(mark.number)]))
+            plain = None if open_files is None else list(files.plain)
+            done = await journal.restore(self._session, mark, plain, files.databases, making_way)
+            remaining = tuple(_with_failure(done["remaining"], mark))
             report = RestoreReport(
                 files_left=_texts(done["files_left"]), kept=_texts(done["kept"]), remaining=remaining
             )
@@ -304,9 +299,9 @@ class SessionFiles:
 
     async def changes(self, mark: MarkHandle) -> tuple[list[Change], list[str]]:
         """In a turn: what cells did since the mark, and why that may not be all. Raises `CheckpointError`."""
-        found = await mark.journal.ask(self._session, "changes", number=mark.number)
-        unknown = [*map(str, found["unknown"]), *filter(None, [mark.journal.failures.get(mark.number)])]
-        return [Change(*row) for row in found["rows"]], unknown
+        rows, unknown = await mark.journal.changes(self._session, mark)
+        changes = [Change(name, cast(Any, kind), summary, diff) for name, kind, summary, diff in rows]
+        return changes, _with_failure(unknown, mark)
 
     async def close(self) -> Call[object] | None:
         """Returns an expression that deletes a journal in a kernel, for the last user's kernel to evaluate."""
@@ -321,8 +316,16 @@ class SessionFiles:
         return await journal.close(self._session, shared.dropped)
 
 
-def _note_failure(journal: JournalClient, error: Exception) -> None:
+def _note_failure(journal: JournalClient[Any], error: Exception) -> None:
     journal.failures.update(dict.fromkeys(journal.marks, f"What a cell wrote is not known. {error}"))
+
+
+def _with_failure(sentences: list[str], mark: MarkHandle) -> list[str]:
+    """Add to the tracker's sentences the host's own, if the journal has missed a cell since the mark."""
+    found = [str(sentence) for sentence in sentences]
+    if mark.number in mark.journal.failures:
+        found.append(mark.journal.failures[mark.number])
+    return found
 
 
 def _texts(data: Any) -> dict[str, str]:

@@ -20,8 +20,8 @@ from . import places
 from .excluding import BUILT_CACHES
 from .journal import Journal, Mark
 from .planning import OUTSIDE, SQLITE_HEADER, UNKNOWN, RestorePlan, unit_of
-from .store import Entry, attributes_of, copy_content, copy_to_new, open_file, read_at
 from .tree import is_folder, is_within, reason_for, stamp_of
+from .versions import Entry, attributes_of, copy_content, copy_to_new, open_file, read_at
 
 _TEMPORARY_MARK = -1
 

@@ -13,11 +13,11 @@ import os
 import stat
 from collections.abc import Callable, Collection
 
-from ..journal import Journal, full_stamp
+from ..journal import Journal
 from ..planning import OUTSIDE
-from ..store import Entry
-from ..tree import reason_for, stamp_of
-from . import events, holders
+from ..tree import full_stamp, reason_for, stamp_of
+from ..versions import Entry
+from . import holders, inotify
 
 MAX_PATHS = 1_000_000
 """That cells may change under one checkpoint."""
@@ -65,7 +65,7 @@ class Accounts:
     def __init__(self, journal: Journal, written: Callable[[], dict[str, holders.FileHolders]]) -> None:
         """`written` gives the files that the cells have open for writing."""
         self.journal, self.tree, self._written = journal, journal.tree, written
-        self.events = events.Events(self.tree)
+        self.events = inotify.FolderEvents(self.tree)
         self.just_opened: list[str] = []
         self._accounts: dict[str, Account] = {}
         self._unstamped: set[str] = set()
@@ -183,12 +183,12 @@ class Accounts:
             account = self._accounts.get(path)
             if account is None:
                 self._on_stray_event(path, what)
-            elif what & events.CLOSED:
+            elif what & inotify.CLOSED:
                 self._on_close(path, account)
-            elif not what & events.MODIFIED:
+            elif not what & inotify.MODIFIED:
                 if account.moves:
                     account.moves -= 1
-                elif not what & events.IS_FOLDER:
+                elif not what & inotify.IS_FOLDER:
                     self._on_stray_event(path, what)
             elif account.is_lent:
                 self._give_up(path)
@@ -222,17 +222,17 @@ class Accounts:
         self.journal.note("doubt", path)
 
     def _on_stray_event(self, path: str, what: int) -> None:
-        if what == events.OVERFLOWED:
-            for each in {each for mark in self.journal.marks.values() for each in mark.earlier}:
+        if what == inotify.OVERFLOWED:
+            for each in self.journal.changed_paths():
                 self._note_sharing(each)
             for uncounted in self._accounts.values():
                 uncounted.is_held = True
-        elif what & events.CLOSED:
+        elif what & inotify.CLOSED:
             if self.journal.has(path):  # Someone else's close may have been taken for the cells'.
                 self._note_sharing(path)
-        elif not what & events.IS_FOLDER:
+        elif not what & inotify.IS_FOLDER:
             if path.endswith("-journal") and (account := self._accounts.get(path[:-8])) is not None:
-                account.is_lent = not what & events.DELETED
+                account.is_lent = not what & inotify.DELETED
                 self._note_sharing(path[:-8])
             self._give_up(path)
 

@@ -64,14 +64,16 @@ async def write(session: KernelAccess, path: StrPath, data: Content) -> None:
     path = _text_of(path)
     if path.endswith("/"):
         raise UsageError(f"{path!r} names a folder. Add the file's name.")
-    folder, root = kernel_side.transfer.folder, (await session.ready()).folder
+    in_kernel, root = kernel_side.transfer.folder, (await session.ready()).folder
     with failing_to(f"write {path!r}"), await call_user(_opened, data) as source:
-        async with transferring(session, lambda name: Call(folder.abandon, root, path, name)) as transfer:
+        async with transferring(
+            session, lambda name: Call(in_kernel.abandon_upload, root, path, name)
+        ) as transfer:
             offset, chunk = 0, await call_user(_next_chunk, source)
             while True:
                 following = await call_user(_next_chunk, source)
                 await transfer.call(
-                    Call(folder.write, root, path, transfer.id, offset, more=bool(following), chunk=chunk)
+                    Call(in_kernel.upload, root, path, transfer.id, offset, more=bool(following), chunk=chunk)
                 )
                 if not following:
                     return
@@ -97,12 +99,12 @@ async def download(session: KernelAccess, path: StrPath, destination: StrPath, m
 async def _copy(session: KernelAccess, path: str, keep: Callable[[bytes], object], max_bytes: int) -> None:
     if not isinstance(max_bytes, int | float) or not max_bytes >= 0:
         raise UsageError(f"max_bytes is a number of bytes, not {max_bytes!r}.")
-    folder, root = kernel_side.transfer.folder, (await session.ready()).folder
+    in_kernel, root = kernel_side.transfer.folder, (await session.ready()).folder
     async with transferring(session) as transfer:
-        version, chunk = await transfer.call(Call(folder.read, root, path, offset=0))
-        size, offset, current = version[0], 0, version
-        if size < 0:
-            raise ValueError("A size cannot be negative.")
+        version, chunk = await transfer.call(Call(in_kernel.download, root, path, offset=0))
+        size, offset, current = version[2], 0, version
+        if size is None or size < 0:
+            raise ValueError(f"{size!r} is not a file's size.")
         if size > max_bytes:
             raise Refusal(f"it has {size:,} bytes, over max_bytes ({max_bytes:,})")
         while current == version and len(chunk) >= min(size - offset, CHUNK_BYTES):
@@ -110,15 +112,15 @@ async def _copy(session: KernelAccess, path: str, keep: Callable[[bytes], object
             offset += len(chunk)
             if offset >= size:
                 return
-            current, chunk = await transfer.call(Call(folder.read, root, path, offset=offset))
+            current, chunk = await transfer.call(Call(in_kernel.download, root, path, offset=offset))
         raise Refusal("it changed while it was being read")
 
 
-async def survey(session: KernelAccess, folder: StrPath, hidden: bool) -> list[FileInfo]:
+async def list_files(session: KernelAccess, folder: StrPath, hidden: bool) -> list[FileInfo]:
     folder = _text_of(folder)
     with failing_to(f"list {folder!r}"):
         root = (await session.ready()).folder
-        rows = await session.call(Call(kernel_side.transfer.folder.survey, root, folder, hidden))
+        rows = await session.call(Call(kernel_side.transfer.folder.list_files, root, folder, hidden))
         return await call_user(_listing, rows)
 
 
@@ -128,12 +130,12 @@ async def changed(
     if not isinstance(since, Collection) or not all(isinstance(file, FileInfo) for file in since):
         raise UsageTypeError("since takes what files.list() returned before the cell.")
     before = set(since)
-    return [file for file in await survey(session, folder, hidden) if file not in before]
+    return [file for file in await list_files(session, folder, hidden) if file not in before]
 
 
 def _listing(rows: Any) -> list[FileInfo]:
     files = []
-    for path, size, seconds, stamp in sorted(rows):
+    for path, _, size, seconds, stamp in sorted(rows):
         # Callers join these paths to folders of their own.
         parts = set(str.split(path.replace("\\", "/") if os.name == "nt" else path, "/"))
         if parts & {"", ".", ".."} or "\0" in path or os.path.splitdrive(path)[0] or size < 0:

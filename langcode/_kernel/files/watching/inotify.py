@@ -22,7 +22,7 @@ _READ_BYTES = 1 << 14
 _LONGEST_EVENT = _HEAD.size + 256
 
 
-class Events:
+class FolderEvents:
     """A user may have only so many of these, and of watches. A folder that cannot be watched has no events."""
 
     def __init__(self, tree: Tree) -> None:
