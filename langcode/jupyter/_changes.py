@@ -1,4 +1,4 @@
-"""What cells changed, in a form that a person, a model and a program can each read."""
+"""The public description of what cells changed, as data and as a report in text or HTML."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ _COLOURS = {"+": "#2da44e", "~": "#bf8700", "-": "#e5534b"}
 
 @dataclass(frozen=True)
 class Change:
-    """One variable or file that is not as it was.
+    """One variable or file that was added, changed or removed.
 
     Attributes:
-        name: The variable's name, or the file's path from the working folder.
-        kind: What happened to it.
+        name: The variable's name, or the file's path relative to the working folder.
+        kind: What happened to the variable or file.
         summary: One short line, such as "1,200 → 1,143 rows, column `net` added".
         diff: For a text file, the changed lines as a unified diff.
         loses_data: Whether a table lost a large part of its rows or values.
@@ -37,13 +37,13 @@ class Change:
 
 @dataclass(frozen=True)
 class Changes:
-    """All that some cells changed. It is true if anything changed, and `str` gives a report.
+    """Everything that some cells changed. `bool` says whether any change was seen, and `str` gives a report.
 
     Attributes:
         variables: The variables that were added, changed or removed.
-        files: The same for the working folder.
+        files: The files that were added, changed or removed.
         calls: The exposed functions that were called and are not read-only. Such calls cannot be undone.
-        unknown: A sentence for each thing that was not looked at, such as a value that cannot be compared.
+        unknown: A sentence for each thing that may have changed unseen, such as a value that cannot be compared.
     """
 
     variables: tuple[Change, ...] = ()
@@ -55,10 +55,11 @@ class Changes:
         return bool(self.variables or self.files or self.calls)
 
     def _lines(self) -> list[tuple[str, str]]:
-        """The report's lines, each with the sign that gives it a colour, if any."""
+        """Return the report's lines, each after the sign ("+", "~" or "-") that decides its colour, if it has one."""
         lines = []
         for title, changes in (("Variables", self.variables), ("Files", self.files)):
-            lines += [("", title)] * bool(changes)
+            if changes:
+                lines.append(("", title))
             for change in changes[:_LISTED]:
                 lines.append(
                     (_SIGNS[change.kind], f"  {_SIGNS[change.kind]} {' '.join(str(change).splitlines())}")

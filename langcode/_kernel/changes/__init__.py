@@ -1,1 +1,14 @@
-"""Telling what cells did to the variables. `jupyter/_snapshot.py` is the host's side. It needs no IPython."""
+"""Finds out what cells did to the variables, for previews and for an agent's attempts.
+
+`jupyter/_snapshot.py` is the host's side. This package needs no IPython, so it also works in other executors.
+
+1. Before the code runs, `variables.survey` records a checksum (`fingerprints.py`) and a short description of each
+   variable. It measures tables (`tables.py`), and lists the tables of databases (`database_contents.py`).
+2. Afterwards, `variables.compare` reads the variables again, and describes each difference in a phrase such as
+   "1,200 → 1,143 rows".
+
+Checkpoints also need to know what changed, but `_kernel/copying/` cannot use these checksums. A checkpoint must
+miss no change, and must not read values that no cell could reach. A list of changes may sample a large value, but
+must say what changed, and must cover values that cannot be pickled. What the two share is in
+`_kernel/reachability.py`.
+"""

@@ -1,26 +1,48 @@
-"""A short checksum of a value's content, to tell later whether it has changed.
+"""Computes a short checksum of a value's content, to tell later whether the value has changed.
 
-Unlike a copy, it need not be reversible. So it covers values that cannot be pickled, runs no method that a cell
-defined, and can make do with a sample. It always says what it has not covered.
+The value is fed through a pickler, but the output only updates the checksum and never has to be loaded. So,
+unlike `copying/pickling.py`, this can cover values that cannot be pickled, avoid every method that a cell
+defined, and read only a sample of a large value. A fingerprint always says what it has not covered.
+
+`Fingerprint` handles tables, arrays, functions and classes. `StateReader` gets the state out of any other object.
 """
 
 from __future__ import annotations
 
+import contextlib
+import copyreg
+import functools
+import gc
+import io
+import mmap
 import pickle
+import re
 import sys
+import threading
 import types
+import weakref
 import zlib
+from collections.abc import Callable
 from typing import Any
 
-from ..copying.mentions import names_in
-from ..copying.variables import is_a, is_importable, library_class
-from ..copying.watchdog import Overdue
+from ..copying.variables import (
+    CACHED_FUNCTION,
+    HEAP_TYPE,
+    INFRASTRUCTURE_PACKAGES,
+    is_a,
+    is_importable,
+    library_class,
+    package_of,
+)
+from ..databases import alchemy, duckdb, sqlite
+from ..reachability import names_in
+from ..time_limits import Overdue
 from . import tables
-from .states import Opaque, States
 
 _QUICK_BYTES = 1 << 18
-"""Of pickled objects. A sample of a table or an array counts as such, and each call from the pickler as 100."""
+"""A fingerprint that is not exact stops after this many bytes of pickle. Each non-plain object counts 100 more."""
 _QUICK_VALUES = 200_000
+"""A table or an array with more values than this is sampled, unless the fingerprint is exact."""
 _BLOCK_VALUES = 1 << 20
 _CLASS_CACHES = {
     "__dict__",
@@ -30,53 +52,63 @@ _CLASS_CACHES = {
     "__annotations__",
     "_value2member_map_",
 }
+"""Attributes of a class that Python may fill in by itself, and that would look like changes."""
+_VIEWS: tuple[type, ...] = (
+    types.CellType,
+    types.MappingProxyType,
+    type({}.keys()),
+    type({}.values()),
+    type({}.items()),
+)
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
-class _Enough(BaseException):
-    """A quick fingerprint has seen as much as it may."""
+class _SampleComplete(BaseException):
+    """Stops the pickler when a fingerprint that is not exact has read `_QUICK_BYTES`."""
 
 
 class Fingerprint:
     """The checksum of one value.
 
     Attributes:
-        checksum: Equal for equal content.
+        checksum: It is equal for equal content.
         columns: For a table, a checksum of each column.
-        aspects: For a table, a checksum of each other part, such as its "index".
-        mentions: The names that the value's functions mention.
-        is_sample: Whether only a part of a large value was read.
-        gap: Why an equal checksum would not prove that the value is the same, apart from sampling. Or "".
+        aspects: For a table, a checksum of each part that is not a column, such as its "index".
+        mentions: The names that the functions in the value mention.
+        is_sample: Whether only part of a large value was read.
+        why_unsure: Why the value might have changed although its checksum is equal, apart from sampling. Or "".
     """
 
     def __init__(self, value: Any, *, exact: bool) -> None:
-        """Unless `exact`, it takes a few milliseconds at most, and covers only a part of a large value."""
-        self._exact, self._states = exact, States(exact)
+        """Read a value. Unless `exact` is set, this takes a few milliseconds at most, and samples a large value."""
+        self._exact, self._states = exact, StateReader(exact)
         self.mentions: set[str] = set()
         self.columns: dict[str, int] = {}
         self.aspects: dict[str, int] = {}
-        self.is_sample, self.gap = False, ""
-        for remembers in (False, True):
+        self.is_sample, self.why_unsure = False, ""
+        for uses_memo in (False, True):
             self.checksum = self._spent = 0
             self._classes: set[int] = set()
             self._instantiated: set[int] = set()
             pickler = _ChecksumPickler(self, protocol=5)
             pickler.reduce = self._reduce
-            # Without a memo, it does not matter which equal strings are one object. Only a cycle needs one.
-            pickler.fast = not remembers
+            # Try first without the pickler's memo, so that the checksum does not depend on whether equal strings
+            # are one object. Only a value with a cycle needs the memo.
+            pickler.fast = not uses_memo
             try:
                 pickler.dump(self._whole_table(value) if tables.is_table(value) else value)
                 return
-            except _Enough:
+            except _SampleComplete:
                 self.is_sample = True
                 return
             except (KeyboardInterrupt, Overdue):
                 raise
-            except BaseException as error:  # A cycle, a very long chain, or a library's panic.
+            except BaseException as error:  # A cycle, very deep nesting, or a panic in a Rust library.
                 is_deep = isinstance(error, RecursionError)
-        self.checksum, self.gap = 0, "it is nested too deeply" if is_deep else "reading it failed"
+        self.checksum, self.why_unsure = 0, "it is nested too deeply" if is_deep else "reading it failed"
 
     def write(self, data: Any) -> None:
-        """Take the pickler's output."""
+        """Add the pickler's output to the checksum."""
         view = pickle.PickleBuffer(data).raw()
         self.checksum = zlib.crc32(view if self._exact else view[:_QUICK_BYTES], self.checksum)
         self._spend(len(view))
@@ -84,17 +116,17 @@ class Fingerprint:
     def _spend(self, amount: int) -> None:
         self._spent += amount
         if self._spent > _QUICK_BYTES and not self._exact:
-            raise _Enough
+            raise _SampleComplete
 
     def _reduce(self, value: Any) -> Any:
-        """What to pickle in the place of anything but a plain value."""
+        """Have the pickler write an object's class name and content as a list, in the place of the object."""
         if value is list:
             return NotImplemented
         self._spend(100)
         try:
             content = self._content(value)
-        except Opaque as opaque:
-            self.gap, content = self.gap or str(opaque), None
+        except HiddenState as hidden:
+            self.why_unsure, content = self.why_unsure or str(hidden), None
         return list, (), None, iter([type(value).__name__, content])
 
     def _content(self, value: Any) -> Any:
@@ -127,19 +159,18 @@ class Fingerprint:
             name: each for name, each in vars(value).items() if name not in _CLASS_CACHES
         }
 
-    def _of(self, part: Any) -> int:
-        """The checksum of a part that is read whole."""
+    def _checksum_of(self, part: Any) -> int:
+        """Return the exact checksum of one part of the value."""
         inner = Fingerprint(part, exact=True)
-        self.gap = self.gap or inner.gap
+        self.why_unsure = self.why_unsure or inner.why_unsure
         self.mentions |= inner.mentions
         return inner.checksum
 
     def _array(self, array: Any) -> Any:
         numpy = sys.modules["numpy"]
         extras = dict(getattr(array, "__dict__", {}))
-        if is_a(
-            array, library_class("numpy.ma", "MaskedArray")
-        ):  # It fills in the rest when it is first used.
+        # A masked array sets its other attributes on first use, which would look like a change.
+        if is_a(array, library_class("numpy.ma", "MaskedArray")):
             extras = {"mask": array.mask, "fill": array.fill_value, "hard": array.hardmask}
         extras.pop("_mmap", None)
         layout, flat = (array.shape, str(array.dtype), array.flags.writeable, extras), numpy.asarray(array)
@@ -157,19 +188,21 @@ class Fingerprint:
         return shape, self.columns, self.aspects
 
     def _table(self, table: Any) -> tuple[Any, dict[str, int], dict[str, int]]:
-        """The shape, and the checksums of the columns and of the other aspects."""
+        """Return a table's shape, the checksums of its columns, and the checksums of its other aspects."""
         shape, aspects = table.shape, {}
         width = shape[1] if len(shape) > 1 else 1
         for name, part in tables.metadata(table).items():
             inner = Fingerprint(part, exact=self._exact)
-            aspects[name], self.gap = inner.checksum, self.gap or inner.gap
+            aspects[name], self.why_unsure = inner.checksum, self.why_unsure or inner.why_unsure
             self.is_sample |= inner.is_sample
         if not self._exact and len(table) > tables.SAMPLE_ROWS and shape[0] * width > _QUICK_VALUES:
             table, self.is_sample = tables.sample(table), True
         columns = {name: self._column(column) for name, column in tables.columns_of(table).items()}
         if width > tables.MAX_COLUMNS and self._exact:
             every = table.get_columns() if tables.is_polars(table) else [each for _, each in table.items()]
-            aspects["values"] = self._of([self._column(each) for each in every[tables.MAX_COLUMNS :]])
+            aspects["values"] = self._checksum_of(
+                [self._column(each) for each in every[tables.MAX_COLUMNS :]]
+            )
         elif width > tables.MAX_COLUMNS:
             self.is_sample = True
         if not tables.is_polars(table):
@@ -186,7 +219,7 @@ class Fingerprint:
             labels = index.start, index.step
         else:
             labels = [self._column(index.get_level_values(level)) for level in range(index.nlevels)]
-        return self._of([labels, list(index.names), repr(getattr(index, "freq", None))])
+        return self._checksum_of([labels, list(index.names), repr(getattr(index, "freq", None))])
 
     def _column(self, column: Any) -> int:
         return zlib.crc32(str(column.dtype).encode(errors="replace"), self._values(column))
@@ -194,7 +227,7 @@ class Fingerprint:
     def _values(self, column: Any) -> int:
         if tables.is_polars(column):
             if str(column.dtype) == "Object":
-                return self._of(column.to_list())
+                return self._checksum_of(column.to_list())
             return int(column.to_frame("values").with_row_index().hash_rows().sum()) & 0xFFFFFFFF
         values = column.array
         content: Any = None
@@ -202,7 +235,8 @@ class Fingerprint:
             content = values.codes, self._column(values.categories), values.ordered
         elif hasattr(values, "asi8"):
             content = values.asi8
-        elif hasattr(values, "_mask"):  # As floats, which `to_numpy` gives, large integers would be rounded.
+        elif hasattr(values, "_mask"):
+            # A nullable column. Plain `to_numpy` would give floats, which round large integers.
             content = values.isna(), values.to_numpy(column.dtype.numpy_dtype, na_value=0)
         elif getattr(column.dtype, "storage", "").startswith("pyarrow"):
             content = self._arrow(values)
@@ -211,13 +245,13 @@ class Fingerprint:
             if not content.dtype.hasobject:
                 return zlib.crc32(sys.modules["numpy"].ascontiguousarray(content).view("u1"))
             content = content.tolist()
-        return self._of(content)
+        return self._checksum_of(content)
 
     @staticmethod
     def _arrow(values: Any) -> Any:
         chunked = values.__arrow_array__()
         if len(values) <= tables.SAMPLE_ROWS or "dictionary" in str(chunked.type):
-            # NumPy is quicker, but would round integers that have gaps.
+            # None makes the caller use NumPy. That is faster, but would round integers in a column with nulls.
             return None if "string" in str(chunked.type) else chunked.to_pylist()
         joined = sys.modules["pyarrow"].concat_arrays(chunked.chunks)
         return [zlib.crc32(part) for part in joined.buffers()[1:] if part is not None], values.isna()
@@ -228,3 +262,192 @@ class _ChecksumPickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         return self.reduce(value)
+
+
+class HiddenState(Exception):
+    """An object's state cannot be read. The message is the reason to report for the variable that holds the object."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"it holds {what}")
+
+
+def _hidden_state(value: Any) -> HiddenState:
+    return HiddenState(f"an object of the class `{type(value).__name__}`, which does not show its state")
+
+
+class StateReader:
+    """Reads the changeable state of objects, without running any method that a cell defined.
+
+    Files and DuckDB connections are asked for their position or their pending result only if `exact` is set.
+    """
+
+    def __init__(self, exact: bool) -> None:
+        self._exact = exact
+        self._readers: dict[int, list[Callable[[Any], Any]]] = {}
+
+    def of_instance(self, value: Any) -> list[Any]:
+        """Return the state of an instance of a class that a cell defined. May raise `HiddenState`."""
+        kind = type(value)
+        if id(kind) not in self._readers:
+            self._readers[id(kind)] = self._choose_readers(kind)
+        members = []
+        for read in self._readers[id(kind)]:
+            try:
+                members.append(read(value))
+            except AttributeError:  # An empty slot.
+                members.append(())
+        return members
+
+    def _choose_readers(self, kind: type) -> list[Callable[[Any], Any]]:
+        """Return functions that read an instance's `__dict__`, its slots, and the state of its compiled base class."""
+        readers = [
+            member.__get__
+            for parent in kind.__mro__
+            for name, member in vars(parent).items()
+            if (name == "__dict__" and parent.__flags__ & HEAP_TYPE)
+            or type(member) is types.MemberDescriptorType
+        ]
+        compiled = next(parent for parent in kind.__mro__ if _is_compiled(parent))
+        if compiled in (dict, list, tuple, set, frozenset):
+            items = vars(compiled)["items" if compiled is dict else "__iter__"]
+            readers.append(lambda value: list(items(value)))
+        elif compiled in (str, bytes, int, float, complex):
+            readers.append(vars(compiled)["__repr__"])
+        elif compiled is not object and package_of(compiled) != "typing":
+            library = next(parent for parent in kind.__mro__ if package_of(parent) != "__main__")
+            readers.append(functools.partial(_inherited_state, library))
+        return readers
+
+    def of_library_object(self, value: Any) -> Any:
+        """Return the state of any other object, by a rule for its class or else by its `__reduce_ex__`.
+
+        Raises `HiddenState` if neither works.
+        """
+        kind, package = type(value), package_of(type(value))
+        if kind in _VIEWS:
+            return gc.get_referents(value)
+        if kind is types.MethodType:
+            return value.__func__, value.__self__
+        if kind is types.BuiltinFunctionType:
+            return value.__name__, value.__self__
+        if kind is property:
+            return value.fget, value.fset, value.fdel
+        if kind in (classmethod, staticmethod):
+            return value.__func__
+        if kind is CACHED_FUNCTION:
+            return value.__wrapped__
+        if kind in (types.GeneratorType, types.CoroutineType):
+            return _suspended(value)
+        if is_a(value, types.ModuleType):
+            return object.__getattribute__(value, "__dict__").get("__name__")
+        if is_a(value, weakref.ref):
+            return type(weakref.ref.__call__(value)).__name__
+        if kind in _LOCKS:
+            return repr(value).startswith("<locked")
+        if kind is re.Match:
+            return value.re, value.regs, value.groups()
+        if kind is library_class(
+            "matplotlib.cbook", "CallbackRegistry"
+        ):  # VariablePickler it advances a counter.
+            return None
+        if package == "typing":
+            return repr(value)
+        if is_a(value, threading.Thread):
+            return value.name, value.ident, value.is_alive()
+        if is_a(value, library_class("logging", "Logger")):
+            return value.name, value.level, value.disabled, value.propagate, len(value.handlers)
+        if any(value is stream for stream in (sys.stdin, sys.stdout, sys.stderr)):
+            return None
+        if package in ("sqlite3", "sqlalchemy", "duckdb", "_duckdb") and (state := self._of_handle(value)):
+            return state
+        if kind in (memoryview, mmap.mmap) or (
+            is_a(value, io.IOBase) and kind not in (io.BytesIO, io.StringIO)
+        ):
+            return _of_buffer_or_file(value) if self._exact else None
+        if package in (*INFRASTRUCTURE_PACKAGES, "asyncio", "_asyncio") and not is_a(value, _display_class()):
+            raise _hidden_state(value)
+        try:
+            registered = copyreg.dispatch_table.get(kind)
+            return _parts(registered(value) if registered else value.__reduce_ex__(4))
+        except Exception:
+            raise _hidden_state(value) from None
+
+    def _of_handle(self, value: Any) -> list[Any]:
+        """Return the state of a database connection, a cursor or the like, or an empty list for any other object.
+
+        The content of the database is left to `database_contents.py`.
+        """
+        if is_a(value, library_class("sqlite3", "Connection")):
+            if not sqlite.SQLite.is_usable(value):
+                return ["closed"]
+            return [value.row_factory, value.text_factory, value.isolation_level, value.in_transaction]
+        if is_a(value, library_class("sqlite3", "Cursor")):
+            if sqlite.is_half_read(value):
+                raise HiddenState("a half-read cursor, which does not show how far it has got")
+            return [value.connection]
+        if is_a(value, library_class("sqlite3", "Row")):
+            return [value.keys(), tuple(value)]
+        if is_a(value, library_class("duckdb", "DuckDBPyConnection")):
+            is_open = duckdb.DuckDB.is_usable(value)
+            if is_open and self._exact and duckdb.is_busy(value):
+                raise HiddenState("a half-read result, which hides its connection's temporary tables")
+            return [is_open]
+        if is_a(value, library_class("duckdb", "DuckDBPyRelation")):
+            return [id(value)]  # A relation is immutable and cannot be copied, so its id identifies it.
+        if not alchemy.is_alchemy(type(value)):
+            return []
+        engines = alchemy.engines_of(value)
+        if None in map(alchemy.kind_of, engines):
+            raise HiddenState("a connection to a server")
+        state = [repr(engine.url) for engine in engines]
+        if is_a(value, alchemy.session_class()):
+            return [state, len(value.new), len(value.dirty), len(value.deleted)]
+        return [state, getattr(value, "closed", False)]
+
+
+def _display_class() -> Any:
+    return library_class("IPython.core.display", "DisplayObject")
+
+
+def _is_compiled(kind: type) -> bool:
+    """Whether a class is implemented in compiled code, and so may keep state that no attribute shows."""
+    return not kind.__flags__ & HEAP_TYPE or type(vars(kind).get("__new__")) is types.BuiltinFunctionType
+
+
+def _inherited_state(library: Any, value: Any) -> Any:
+    """Return the state in an object's compiled base class, by pickling it as its nearest `library` class would."""
+    with contextlib.suppress(Exception):
+        if library.__reduce__ is not object.__reduce__:
+            return _parts(library.__reduce__(value))
+        if library.__reduce_ex__ is not object.__reduce_ex__:
+            return _parts(library.__reduce_ex__(value, 4))
+    raise _hidden_state(value)
+
+
+def _parts(reduced: Any) -> Any:
+    """Return the parts of a `__reduce__` result that hold state: the arguments, the state and the items."""
+    if isinstance(reduced, str):  # The object is pickled by name, as a member of its module.
+        return reduced
+    return [*reduced[1:3], *(list(items or ()) for items in reduced[3:5])]
+
+
+def _suspended(value: Any) -> Any:
+    """Return a generator's or coroutine's position, its local variables, and the iterators of its loops."""
+    frame = value.gi_frame if type(value) is types.GeneratorType else value.cr_frame
+    if frame is None:
+        return None
+    held = gc.get_referents(frame if sys.version_info < (3, 11) else value)
+    scopes = {id(frame), id(frame.f_globals), id(frame.f_builtins)}
+    return frame.f_lasti, [each for each in held if id(each) not in scopes]
+
+
+def _of_buffer_or_file(value: Any) -> Any:
+    """Return a memoryview's bytes, or a file object's name and position. Changes to files are listed separately."""
+    with contextlib.suppress(Exception):
+        if type(value) is memoryview:
+            return value.shape, value.tobytes()
+        if value.closed:
+            return "closed"
+        if type(value) is not mmap.mmap:
+            return str(getattr(value, "name", "")), value.tell()
+    raise _hidden_state(value)

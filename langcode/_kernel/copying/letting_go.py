@@ -1,6 +1,7 @@
-"""The first step of a restore: ending and closing what has been started and opened since the copy.
+"""The first step of a restore: kill the processes, and close the files and databases, that are newer than the copy.
 
-It comes before the files go back, since a process or a file object could write to them afterwards.
+This comes before the host restores the files, since a process or an open file could write to them afterwards.
+"New" here always means started or opened after the checkpoint.
 """
 
 from __future__ import annotations
@@ -11,50 +12,82 @@ import io
 import os
 import re
 import sys
-from typing import Any
+from typing import Any, TypedDict
 
-from ..databases import duckdb
+from ..databases import alchemy, duckdb, duckdb_rows, sqlite_rows
+from ..databases.database import Database, quoted
+from ..databases.finding import databases_of
 from ..files.descriptors import Descriptor, open_for_writing
+from ..reachability import inert_arguments
 from . import open_files
-from .clients import Lineage
-from .closing_databases import HAS_DESCRIPTORS, close_new, descriptors_of, detach_new
-from .connections import handles_in
+from .activity import Lineage
+from .connections import HeldConnections, handles_in
 from .groups import held_by_last_error
+from .holding import HeldCheckpoint, kernel_tracker
 from .variables import find_inside, get_shell, is_a, library_class, user_variables
-from .watching import Held, kernel_watch
+
+_HAS_DESCRIPTORS = sys.platform != "win32"
+"""Whether an open database's file shows among the file descriptors. On Windows it is opened as a system handle."""
+_DATABASE_SUFFIXES = ("", "-journal", "-wal", "-shm", ".wal")
+"""The endings that give the paths of a database's own file, and of the logs that SQLite and DuckDB keep beside it."""
 
 
-def let_go(copy: str, root: str | None, lineage: Lineage, is_attached: bool) -> dict[str, list[str]]:
-    """Returns the real paths of the `plain` files and the `databases` that stay open for writing."""
-    watch = kernel_watch()
-    watch.listen(root)
-    watch.clients.check(lineage, is_attached)
-    held = watch.held.get(copy)
+class StillOpen(TypedDict):
+    """The real paths of the files that stay open for writing through a restore.
+
+    Attributes:
+        plain: The files of ordinary file objects and of logging handlers.
+        databases: The files of open databases.
+    """
+
+    plain: list[str]
+    databases: list[str]
+
+
+@inert_arguments
+def let_go(copy: str, root: str | None, lineage: Lineage, is_attached: bool) -> StillOpen:
+    """Prepare the kernel for restoring a copy.
+
+    Args:
+        copy: The copy's name.
+        root: The session's folder, if the host knows it.
+        lineage: From the copy's manifest.
+        is_attached: Whether the kernel belongs to someone else, such as the user of a notebook.
+
+    Raises:
+        Refusal: If the restore might undo another client's cell. Nothing has been touched.
+    """
+    tracker = kernel_tracker()
+    tracker.begin_request(root)
+    tracker.clients.check(lineage, is_attached)
+    held = tracker.held.get(copy)
     descriptors = open_files.flush_all()
     if held is None:  # The copy is from another kernel, so none of the variables here will stay.
-        if descriptors or not HAS_DESCRIPTORS:
-            close_new(handles_in(list(user_variables(get_shell().user_ns).values())), None, descriptors)
+        if descriptors or not _HAS_DESCRIPTORS:
+            _close_new_handles(
+                handles_in(list(user_variables(get_shell().user_ns).values())), None, descriptors
+            )
         if open_files.writers(descriptors):
             _drop_variables({})
         return {"plain": [], "databases": []}
-    others = [each for each in watch.held.values() if each is not held]
+    others = [each for each in tracker.held.values() if each is not held]
     for pid, name in held.background.end_new_processes(list(held.values.values())).items():
         for other in others:
             if pid in other.background.pids:
                 other.ended.append(name)
-    databases = detach_new(held.connections) if held.connections else []
+    databases = _detach_new(held.connections) if held.connections else []
     opened = descriptors - held.descriptors
-    if opened or not HAS_DESCRIPTORS or (held.connections and held.connections.databases):
+    if opened or not _HAS_DESCRIPTORS or (held.connections and held.connections.databases):
         _close_new_databases(held, others, opened)
     _close_new_files(held, others)
-    files = [open_files.find(each, watch.root) for each in held.files]
+    files = [open_files.find(each, tracker.root) for each in held.files]
     files += [handler.stream for handler in _log_handlers() if "a" in handler.mode]
     paths = {open_files.path_of(file) for file in files if file is not None and file.writable()}
     return {"plain": sorted(filter(None, paths)), "databases": databases}
 
 
-def left_open(held: Held) -> list[str]:
-    """The files that have been opened for writing since the copy, and that could not be closed."""
+def left_open(held: HeldCheckpoint) -> list[str]:
+    """Return the paths of the new files that `let_go` could not close, and that are still open for writing."""
     numbers = sorted(number for number, _, _ in held.unclosed & open_for_writing())
     links = {number: f"/proc/self/fd/{number}" for number in numbers}
     return [
@@ -62,14 +95,17 @@ def left_open(held: Held) -> list[str]:
     ]
 
 
-def _close_new_databases(held: Held, others: list[Held], opened: set[Descriptor]) -> None:
+def _close_new_databases(held: HeldCheckpoint, others: list[HeldCheckpoint], opened: set[Descriptor]) -> None:
+    """Find and close the new connections to files. The `others` checkpoints lose the values that used them."""
     shell, reached = get_shell(), held.reached()
     variables = user_variables(shell.user_ns).items()
     values = [value for name, value in variables if name in reached or held.ids.get(name) != id(value)]
     values += [list(other.connections.handles.values()) for other in others if other.connections]
     values += [list(shell.history_manager.output_hist.values()), held_by_last_error()]
-    values += [list(vars(module).values()) for module in kernel_watch().own_modules().values()]
-    if closed := close_new(handles_in([values, duckdb.default_connection()]), held.connections, opened):
+    values += [list(vars(module).values()) for module in kernel_tracker().local_modules().values()]
+    if closed := _close_new_handles(
+        handles_in([values, duckdb.default_connection()]), held.connections, opened
+    ):
         for other in others:
             other.values = {
                 name: value
@@ -79,7 +115,7 @@ def _close_new_databases(held: Held, others: list[Held], opened: set[Descriptor]
 
 
 def _has_dead_relation(value: Any) -> bool:
-    """A DuckDB relation does not tell which connection it is of."""
+    """Whether a value holds a DuckDB relation whose connection is closed. Only using the relation shows that."""
     try:
         for relation in find_inside([value], library_class("duckdb", "DuckDBPyRelation")):
             relation.limit(0)
@@ -88,19 +124,102 @@ def _has_dead_relation(value: Any) -> bool:
     return False
 
 
-def _close_new_files(held: Held, others: list[Held]) -> None:
-    """An object such as a `ZipFile` gets the chance to finish its file, before that is closed beneath it."""
+def _close_new_handles(found: list[Any], held: HeldConnections | None, opened: set[Descriptor]) -> set[int]:
+    """Close the new handles among `found` that have a database file open, and return their ids.
+
+    A new database in memory stays open, since something such as a preview's outcome may still need it. `opened`
+    has the new file descriptors.
+    """
+    older = [each for database in held.databases for each in database.database.handles] if held else []
+    old_ids = {*map(id, older), *map(id, alchemy.connections_of(older))}
+    old_paths = {path for database in held.databases for path in database.paths} if held else set()
+    closed, rest = set(), []
+    for handle in (each for each in found if id(each) not in old_ids):
+        engines = alchemy.engines_of(handle) if alchemy.is_alchemy(type(handle)) else []
+        # A new session on an old engine may hold a transaction open.
+        if any(id(engine) in old_ids for engine in engines):
+            with contextlib.suppress(Exception):
+                handle.close()
+            closed.add(id(handle))
+        else:
+            rest.append(handle)
+    for database in databases_of({"": rest}).get("", []):
+        paths = database.paths()
+        # A handle that the checkpoint did not know may still be old, if only a library held it then. It stays
+        # open unless its file was opened later, or is one that the restore will write.
+        is_opened_since = _descriptors_of(paths, opened) if _HAS_DESCRIPTORS else paths
+        if is_opened_since or old_paths.intersection(paths):
+            closed.update(map(id, database.handles))
+            database.close()
+    return closed
+
+
+def _descriptors_of(paths: list[str], descriptors: set[Descriptor]) -> set[Descriptor]:
+    """Return those of the descriptors that belong to the databases at these paths, or to their logs."""
+    files = set()
+    for path in (path + suffix for path in paths for suffix in _DATABASE_SUFFIXES):
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            files.add((status.st_dev, status.st_ino))
+    return {each for each in descriptors if each[1:] in files}
+
+
+def _detach_new(held: HeldConnections) -> list[str]:
+    """Detach the files that were attached after the checkpoint. Returns the paths of the databases that stay open."""
+    paths = set()
+    for each in held.databases:
+        if (database := each.through_open_handles()) is not None:
+            if set(database.paths()) - set(each.paths):
+                for connection in database.connections():
+                    # If this fails, the file stays attached and the restore leaves its bytes alone.
+                    with contextlib.suppress(Exception):
+                        _detach(database, connection, each.paths)
+            # An idle SQLAlchemy engine has no file open, so its file can be restored like any other file.
+            if database.connections():
+                paths.update(database.paths())
+    return sorted(paths)
+
+
+def _detach(database: Database, connection: Any, kept: list[str]) -> None:
+    """Detach every file but those in `kept` from a connection.
+
+    Its transaction is rolled back first, as it may be using such a file. If a transaction was open at the
+    checkpoint, the restore begins it again.
+    """
+    if database.kind == "sqlite":
+        connection.rollback()
+        for name, path in sqlite_rows.schemas(connection).items():
+            if path and path not in kept:
+                sqlite_rows.run(connection, f"DETACH {quoted(name)}")
+        return
+    with contextlib.suppress(duckdb.library().Error):
+        connection.rollback()
+    catalogs = duckdb.catalogs(connection)
+    duckdb_rows.run(connection, f"USE {quoted(next(iter(catalogs)))}")
+    for name, catalog in catalogs.items():
+        if catalog.path and catalog.path not in kept:
+            duckdb_rows.run(connection, f"DETACH {quoted(name)}")
+
+
+def _close_new_files(held: HeldCheckpoint, others: list[HeldCheckpoint]) -> None:
+    """Close the new files that are open for writing. The `others` checkpoints lose the values that held them.
+
+    New variables are deleted first, so that an object such as a `ZipFile` can finish its file before that is
+    closed.
+    """
 
     databases = (
         [path for each in held.connections.databases for path in each.paths] if held.connections else []
     )
     databases.append(str(get_shell().history_manager.hist_file))
 
-    def new() -> set[Descriptor]:
+    def new_descriptors() -> set[Descriptor]:
         opened = open_for_writing() - held.descriptors
-        return opened - descriptors_of(databases, opened)  # A database that stays opens journals as it needs.
+        return opened - _descriptors_of(
+            databases, opened
+        )  # A database that stays open may open its logs at any time.
 
-    if writers := set(map(id, open_files.writers(new()))):
+    if writers := set(map(id, open_files.writers(new_descriptors()))):
         for other in others:
             other.values = {
                 name: value
@@ -108,21 +227,24 @@ def _close_new_files(held: Held, others: list[Held]) -> None:
                 if writers.isdisjoint(map(id, find_inside([value], io.IOBase.__base__)))
             }
         _drop_variables(held.ids)
-        _close(open_files.writers(new()))
-    if sys.platform != "win32" and new():  # Compiled code has it, and closes it when its object goes.
+        _close(open_files.writers(new_descriptors()))
+    if (
+        sys.platform != "win32" and new_descriptors()
+    ):  # What is left was opened by compiled code, which closes the file when its object is freed.
         _drop_variables(held.ids)
         _forget_results()
         kept = set(map(id, held.values.values()))
-        for other in others if new() else ():
-            other.values = {name: value for name, value in other.values.items() if id(value) in kept}
-            gc.collect()
-        held.unclosed |= new()
+        if new_descriptors():
+            for other in others:
+                other.values = {name: value for name, value in other.values.items() if id(value) in kept}
+                gc.collect()
+        held.unclosed |= new_descriptors()
 
 
 def _close(files: list[Any]) -> None:
     for handler in _log_handlers():
         if any(handler.stream is file for file in files):
-            handler.stream, handler.mode = None, "a"  # It opens its file again if it is ever used.
+            handler.stream, handler.mode = None, "a"  # The handler opens its file again if it is ever used.
     for file in files:
         with contextlib.suppress(Exception):
             file.close()
@@ -134,14 +256,14 @@ def _log_handlers() -> list[Any]:
 
 
 def _drop_variables(kept: dict[str, int]) -> None:
-    """Delete those that have been bound since the copy. The restore would replace them anyway."""
+    """Delete each variable whose value's id differs from that in `kept`. The restore would replace it anyway."""
     namespace = get_shell().user_ns
     for name in [name for name, value in user_variables(namespace).items() if kept.get(name) != id(value)]:
         del namespace[name]
 
 
 def _forget_results() -> None:
-    """Drop `Out` and the last error's traceback."""
+    """Clear `Out` and the last error's traceback, which may keep objects alive."""
     shell = get_shell()
     with contextlib.suppress(Exception):
         shell.last_execution_result = None

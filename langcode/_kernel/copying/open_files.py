@@ -1,4 +1,4 @@
-"""File objects from `open`. A checkpoint holds each one's path, mode and position, and not its content."""
+"""How a checkpoint holds the file objects that `open` returns: by path, mode and position, without the content."""
 
 from __future__ import annotations
 
@@ -16,25 +16,31 @@ from ..transfer.wire import Refusal
 from .variables import is_a, portable_path
 
 PLAIN = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+"""The classes that `open` returns. Other file objects, such as a `GzipFile`, have state that cannot be copied."""
 OPEN_FILE = "it holds an open file"
-"""The reason why a value is uncopied."""
+"""The reason to report for a variable with an open file that cannot be copied."""
 _NEWLINES = ("", "\n", "\r", "\r\n")
 
 
 _tokens: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-"""What copies call each file object. A file that a cell lets go of must close, so nothing here keeps it alive."""
+"""The random name by which copies know each file object. It is weak, so that a file that a cell drops still closes."""
 _writers: list[weakref.ref[Any]] = []
+"""The file objects that were open for writing when the heap was last searched."""
 _searched: set[Descriptor] = set()
 """The descriptors that were open for writing when the heap was last searched for file objects."""
 
 
 class OpenFile(NamedTuple):
-    """How to find a file object again, or to make another like it.
+    """What is needed to find a file object again, or to open another like it.
 
     Attributes:
-        options: Further arguments of `open`.
-        position: As `tell` gives it, or None for a writer at the end of its file. That one goes on at the end
-            even if the file is not put back, where it would otherwise write over a part of what is there.
+        token: Identifies the file object in the kernel that has it.
+        path: The file's path, which is relative if it is in the session's folder.
+        name: The file object's `name` attribute.
+        mode: The mode to pass to `open`.
+        options: Further arguments for `open`.
+        position: What `tell` returned, or None for a writer at the end of its file. Such a writer continues at
+            the end. So if the file itself is not restored, the writer does not overwrite what has been added.
     """
 
     token: str
@@ -52,7 +58,7 @@ def describe(file: Any, root: str) -> OpenFile:
         raise Refusal(OPEN_FILE)
     try:
         position = file.tell()
-    except OSError:  # A text file loses count while a loop or `next` reads its lines.
+    except OSError:  # `tell` is disabled on a text file while a loop or `next` reads its lines.
         raise Refusal(f"{OPEN_FILE} whose position is not known") from None
     if file.writable():
         file.flush()
@@ -68,20 +74,20 @@ def describe(file: Any, root: str) -> OpenFile:
 
 
 def _raw_of(file: Any) -> Any:
-    """The `FileIO` beneath, unless something with a state of its own is in between, as in `gzip.open`."""
+    """Return a file object's `FileIO`, or None if a layer with its own state is in between, as with `gzip.open`."""
     buffer = file.buffer if type(file) is io.TextIOWrapper else file
     raw = getattr(buffer, "raw", buffer) if type(buffer) in PLAIN else None
     return raw if type(raw) is io.FileIO else None
 
 
 def _newline_of(file: Any, position: int) -> str | None:
-    """A text file has no attribute for this argument, but refers to the string."""
-    file.seek(position)  # It also refers to the text that it has read ahead, until now.
+    """Return the `newline` that a text file was opened with. No attribute has it, but the file refers to the string."""
+    file.seek(position)  # Drop the text that was read ahead, which could be mistaken for that string.
     return next((each for each in gc.get_referents(file) if type(each) is str and each in _NEWLINES), None)
 
 
 def path_of(file: Any) -> str | None:
-    """The real path at which an open file object's file is now, if it is a regular file that has one."""
+    """Return the present real path of an open file, or None if it is deleted or is not a regular file."""
     with contextlib.suppress(Exception):
         status = os.fstat(file.fileno())
         for path in (f"/proc/self/fd/{file.fileno()}", file.name):
@@ -93,7 +99,7 @@ def path_of(file: Any) -> str | None:
 
 
 def find(described: OpenFile, root: str) -> Any:
-    """The very file object, if this kernel still has it open on the file at its path."""
+    """Return the original file object, if this kernel still has it open on the file that is now at its path."""
     path = os.path.realpath(os.path.join(root, described.path))
     for file, token in list(_tokens.items()):
         if token == described.token and path_of(file) == path:
@@ -102,7 +108,10 @@ def find(described: OpenFile, root: str) -> Any:
 
 
 def reopen(described: OpenFile, root: str, *, may_overwrite: bool) -> Any:
-    """The file object at its old position. One that has been closed is opened again, and never truncated."""
+    """Return the described file object at its old position. If it was closed, open it again without truncating.
+
+    Without `may_overwrite`, as in a forked session, a file is opened only for reading or appending.
+    """
     file = find(described, root)
     if file is None:
         if not may_overwrite and "a" not in described.mode and described.mode.strip("rbt"):
@@ -120,16 +129,17 @@ def reopen(described: OpenFile, root: str, *, may_overwrite: bool) -> Any:
 
 
 def rewind(file: Any, described: OpenFile) -> None:
-    """Going by way of the end drops what has been read ahead, which the file may no longer hold."""
+    """Seek to the described position. Seeking to the end first drops bytes that were read ahead and may be stale."""
     file.seek(0, os.SEEK_END)
     if described.position is not None:
         file.seek(described.position)
 
 
 def writers(descriptors: set[Descriptor]) -> list[Any]:
-    """The file objects that write to these descriptors, each before those that it writes through."""
+    """Return the file objects that write to these descriptors, with each wrapper before the object that it wraps."""
     numbers = {number for number, _, _ in descriptors}
-    # After a writer has closed, another may have opened the same file under the same number.
+    # Searching the heap is slow, so the last result is reused if it is still true. If a writer has closed, it may
+    # not be: another may have opened the same file with the same descriptor number.
     if not descriptors <= _searched or any(_number_of(each()) is None for each in _writers):
         heap = gc.get_objects()
         kinds = {kind for kind in set(map(type, heap)) if io.IOBase.__base__ in kind.__mro__}
@@ -146,6 +156,7 @@ def _is_raw(file: Any) -> bool:
 
 
 def _number_of(file: Any) -> int | None:
+    """Return the descriptor number of a file object that is open for writing, and otherwise None."""
     with contextlib.suppress(Exception):
         if file.writable():
             return int(file.fileno())
@@ -153,11 +164,11 @@ def _number_of(file: Any) -> int | None:
 
 
 def flush_all() -> set[Descriptor]:
-    """Write out what file objects have buffered, and return what is open for writing."""
+    """Flush the kernel's ordinary file objects, and return the descriptors that are open for writing."""
     descriptors = open_for_writing()
     for file in writers(descriptors):
         with contextlib.suppress(Exception):
             if type(file) in PLAIN:  # Flushing a compressor would change the bytes that it writes.
-                file.tell()  # It fails while lines are being read, when a flush would lose the position.
+                file.tell()  # This raises while a loop reads the lines, when a flush would lose the position.
                 file.flush()
     return descriptors

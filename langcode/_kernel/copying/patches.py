@@ -1,7 +1,10 @@
-"""What cells change in modules and in imported classes, as in `config.RATE = 2` or `config.PRICES["tea"] = 3`.
+"""Tracks and undoes what cells change in modules and imported classes.
+
+Examples are `config.RATE = 2` and `config.PRICES["tea"] = 3`. Neither changes a variable, so no group's pickle
+would have them. The module or class that has the attribute is called its *owner* here.
 
 Libraries change their own modules all the time, and undoing that would break them. So only the attributes that a
-statement names are watched, and only in the modules and classes that it names.
+cell's statement names are watched, and only in the modules and classes that the statement names.
 """
 
 from __future__ import annotations
@@ -13,29 +16,31 @@ import sys
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from .mentions import all_code, names_in
+from ..reachability import all_code, names_in
 from .variables import is_a, is_importable
 
 Key = tuple[int, str]
-"""The id of a module or class and an attribute's name, or the id of a collection and an empty string."""
+"""Identifies a watched thing: `(id(owner), name)` for an attribute, or `(id(collection), "")` for a content."""
 
 _SETTERS = {"setattr", "delattr", "patch", "__dict__", "vars"}
-"""Code that mentions one of these may set an attribute of any name."""
+"""Code that mentions one of these names may set any attribute."""
 _STORES = {dis.opmap["STORE_ATTR"], dis.opmap["DELETE_ATTR"]}
 _COLLECTIONS = (list, dict, set)
-_LEFT_ALONE = {
+_NEVER_WATCHED = {
     "sys": {"modules", "path", "meta_path", "path_hooks", "path_importer_cache", "stdin", "stdout", "stderr"},
     "warnings": {"filters"},
     "builtins": {"_", "input"},
 }
+"""By module, attributes that the import system, the kernel or `settings.py` looks after."""
 _ABSENT, _UNKNOWN = object(), object()
 
 
 class Patch(NamedTuple):
-    """A change to one attribute, which another kernel can make too.
+    """A change to one attribute, in a form that another kernel can apply.
 
     Attributes:
-        action: "set", "delete", or "fill" for a collection whose content is to be that of `value`.
+        action: "set" or "delete" for the attribute itself. "fill" replaces the content of the list, dict or set
+            in the attribute with that of `value`.
     """
 
     owner: Any
@@ -44,23 +49,23 @@ class Patch(NamedTuple):
     value: Any = None
 
 
-class Patches:
-    """Hears each statement before it runs, and remembers what every change replaced."""
+class PatchTracker:
+    """Looks at modules before and after each statement of a cell, and remembers what every change replaced."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         self._watched: dict[Key, tuple[Any, Any]] = {}
-        """The module, class or collection, and the value or content from before any cell changed it."""
+        """Each owner or collection, with the attribute's value or the content from before any cell changed it."""
         self._collections: dict[Key, tuple[Any, str]] = {}
-        """Where each watched collection was found."""
+        """For each watched collection, the owner and the attribute in which it was found."""
         self._names: set[str] = set()
         self._stored: set[str] = set()
         self._before: list[tuple[Any, dict[str, Any]]] = []
         self._unloaded: list[str] = []
 
-    def hear(self, code: CodeType) -> None:
-        """Note the state of whatever the statement names, itself or through the functions of cells."""
-        self.settle()
+    def before_statement(self, code: CodeType) -> None:
+        """Record the state of the modules and classes that a statement names, directly or through cells' functions."""
+        self.after_statement()
         self._names, self._stored, owners = self._follow(code)
         for owner in owners:
             for name in self._names & vars(owner).keys():
@@ -69,8 +74,8 @@ class Patches:
             self._before = [(owner, dict(vars(owner))) for owner in owners]
             self._unloaded = [name for name in self._names if name not in sys.modules]
 
-    def settle(self) -> None:
-        """Find out what the last statement changed."""
+    def after_statement(self) -> None:
+        """Start watching the attributes that the last statement changed."""
         before, unloaded, self._before, self._unloaded = self._before, self._unloaded, [], []
         for owner, old in before:
             now = dict(vars(owner))
@@ -80,20 +85,21 @@ class Patches:
             for name in names:
                 if now.get(name, _ABSENT) is not old.get(name, _ABSENT) and _is_watchable(owner, name):
                     self._watched.setdefault((id(owner), name), (owner, old.get(name, _ABSENT)))
-        for module in filter(None, map(sys.modules.get, unloaded)):  # One statement imported and changed it.
+        # The statement imported the module too, so the original values were never seen.
+        for module in filter(None, map(sys.modules.get, unloaded)):
             for name in self._stored & vars(module).keys():
                 self._watched.setdefault((id(module), name), (module, _UNKNOWN))
 
     def read(self) -> dict[Key, Any]:
-        """The present state of all that is watched."""
-        self.settle()
+        """Return the present value of each watched attribute, and a shallow copy of each watched collection."""
+        self.after_statement()
         return {
             key: vars(owner).get(key[1], _ABSENT) if key[1] else owner.copy()
             for key, (owner, _) in self._watched.items()
         }
 
-    def recall(self, source: str) -> None:
-        """Watch what a cell that ran unheard plainly assigns to, as in `config.RATE = 2`."""
+    def watch_past_cell(self, source: str) -> None:
+        """Watch what a cell assigned to before tracking began, going by its source. The old values are unknown."""
         for node in ast.walk(ast.parse(source)):
             if not isinstance(node, (ast.Attribute, ast.Subscript)) or isinstance(node.ctx, ast.Load):
                 continue
@@ -108,7 +114,7 @@ class Patches:
                 self._watched.setdefault((id(owner), attribute.attr), (owner, _UNKNOWN))
 
     def changed(self) -> dict[str, Patch]:
-        """All that cells have changed, by name."""
+        """Return a patch for everything that differs from its original, by a name such as "config.RATE"."""
         patches = {}
         for key, value in self.read().items():
             owner, original = self._watched[key]
@@ -123,7 +129,7 @@ class Patches:
         return patches
 
     def apply(self, patch: Patch) -> bool:
-        """Make a change that was made in another kernel. Says whether that worked."""
+        """Apply a patch from another kernel, and return whether that worked."""
         owner, name = patch.owner, patch.name
         present = vars(owner).get(name, _ABSENT)
         if patch.action == "fill":
@@ -134,7 +140,7 @@ class Patches:
         return value is present or _put(owner, name, value)
 
     def write(self, state: dict[Key, Any]) -> list[str]:
-        """Go to what `read` gave. Returns the names of the attributes that could not be put back."""
+        """Go back to a state that `read` returned. Returns the names of the attributes that could not be restored."""
         failed = []
         for key, present in self.read().items():
             owner, original = self._watched[key]
@@ -148,19 +154,22 @@ class Patches:
         return f"{owner.__name__}.{name}"
 
     def _is_owner(self, value: Any) -> bool:
-        """The classes of cells are variables, and so is all that `__main__` has."""
+        """Whether a value is an imported module or class. `__main__` and the cells' classes are copied as variables."""
         if is_a(value, type):
             return is_importable(value)
         return is_a(value, ModuleType) and vars(value) is not self._namespace
 
     def _find(self, node: ast.expr) -> Any:
-        """What a dotted name stands for, as far as that can be told without running anything."""
+        """Return the object that a dotted name stands for, or None if only running code would tell."""
         if isinstance(node, ast.Attribute) and self._is_owner(owner := self._find(node.value)):
             return vars(owner).get(node.attr)
         return self._namespace.get(node.id) if isinstance(node, ast.Name) else None
 
     def _follow(self, code: CodeType) -> tuple[set[str], set[str], list[Any]]:
-        """The names that the code mentions, the attributes that it stores, and the modules and classes it names."""
+        """Return the names that code mentions, the attributes that it changes, and the owners that it names.
+
+        The cells' functions and methods that those names lead to count as part of the code.
+        """
         names, stored, owners, seen, pending = set[str](), set[str](), [], set[int](), [code]
         while pending:
             for each in pending:
@@ -183,7 +192,7 @@ class Patches:
                     level += map(vars(value).get, {*names, "__init__"})
                 elif type(value).__module__ == "__main__":
                     level.append(type(value))
-            if pending:  # Their names may lead further into the modules that have been found.
+            if pending:  # The new functions' names may lead further into the owners, so visit those again.
                 seen -= set(map(id, owners))
                 owners = []
         return names, stored, owners
@@ -197,15 +206,16 @@ class Patches:
 
 
 def _stored_in(code: CodeType) -> set[str]:
+    """Return the names of the attributes that code assigns or deletes."""
     storing = [each for each in all_code(code) if not _STORES.isdisjoint(each.co_code[::2])]
     steps = (step for each in storing for step in dis.get_instructions(each))
     return {step.argval for step in steps if step.opcode in _STORES}
 
 
 def _is_watchable(owner: Any, name: str) -> bool:
-    """A package gains an attribute when its submodule is imported, which happens only once."""
+    """Whether a change to an attribute may be undone. A submodule's may not, as only its first import sets it."""
     is_submodule = vars(owner).get(name, _ABSENT) is sys.modules.get(f"{owner.__name__}.{name}")
-    return not is_submodule and name not in _LEFT_ALONE.get(owner.__name__, ())
+    return not is_submodule and name not in _NEVER_WATCHED.get(owner.__name__, ())
 
 
 def _is_same(key: Key, one: Any, other: Any) -> bool:
@@ -221,6 +231,7 @@ def _item_ids(collection: Any) -> Any:
 
 
 def _put(owner: Any, name: str, value: Any) -> bool:
+    """Set or delete an attribute, or with an empty `name` refill a collection. Returns whether that worked."""
     with contextlib.suppress(Exception):
         if not name:
             owner.clear()

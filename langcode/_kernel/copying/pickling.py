@@ -1,7 +1,11 @@
-"""Pickling variables so that they come back as they were. `rebuilding.py` reads the result.
+"""Pickles variables so that they come back as they were. `rebuilding.py` reads the pickles.
 
-This adds to cloudpickle: functions stay bound to the live namespace, views stay views, large buffers are not
-copied, and whatever owns something outside the process is refused.
+This builds on cloudpickle, and differs from it in four ways:
+
+- A cell's function uses the live namespace after a restore, and not a frozen copy of its globals.
+- A view of a NumPy array is still a view of that array.
+- Large buffers are passed on without being copied.
+- An object that owns something outside the process, such as a temporary folder, is refused.
 """
 
 from __future__ import annotations
@@ -29,53 +33,64 @@ from typing import Any
 import cloudpickle
 
 from ..databases.reconnecting import is_handle
+from ..reachability import all_code
+from ..time_limits import Overdue, time_limits
 from ..transfer.wire import Refusal, explain
-from . import connections, open_files, rebuilding, reducing
-from .classes import digest_of_definition
-from .mentions import all_code
-from .variables import OUTPUT_NAME, ModuleObjects, is_a, is_importable, library_class, package_of, provided
-from .watchdog import Overdue, watchdog
+from . import connections, open_files, rebuilding, reducers
+from .rebuilding import digest_of_definition
+from .variables import (
+    CACHED_FUNCTION,
+    OUTPUT_NAME,
+    ModuleObjects,
+    is_a,
+    is_importable,
+    library_class,
+    package_of,
+    provided,
+)
 
 MAX_BYTES = 16 << 30
 MAX_SECONDS = 60
 MAX_REDUCE_SECONDS = 2
-"""For one object of a class that a cell defined. A library's may be turning gigabytes into bytes."""
+"""The limit for one object of a cell's class. Libraries' objects are exempt, as one may hold gigabytes."""
 _MAX_STREAM_BYTES = 2 << 30
-"""Of small objects, whose pickle is built in memory."""
+"""The limit for the pickle itself, without its large buffers. It has to be built in memory."""
 _LARGE_BYTES = 1 << 17
-"""More than a frame of the pickle protocol."""
+"""A string or buffer of this size is not copied into the pickle. It is more than a frame of the pickle protocol."""
 _SLICE_BYTES = 40 << 20
-"""Of a Polars frame. Memory in blocks of this size goes back to the system as soon as it is freed."""
+"""The size of one slice of a large Polars frame. A block this large goes back to the system once it is freed."""
 _MAX_TRIAL_BYTES = 256 << 20
 _TRUSTED = {
     "builtins", "abc", "collections", "datetime", "decimal", "enum", "functools", "pathlib", "re", "types", "typing",
     "numpy", "pandas", "polars", "pyarrow", "scipy", "sklearn", "torch",
 }  # fmt: skip
-"""Packages whose pickles are known to load."""
+"""Packages whose pickles are known to load, and so need no trial."""
 _CONTEXT = object()
-"""Stands for the `Context` in which a pickle will be read."""
-_CACHED_FUNCTION = type(functools.lru_cache(len))
+"""A placeholder that becomes the `UnpicklingContext` when the pickle is read."""
 _FUNCTION_ATTRIBUTES = ("name", "qualname", "module", "doc", "defaults", "kwdefaults", "annotations", "dict")
 
-# The helpers and the namespace are put in the pickler's memo, and this puts them in the unpickler's. So no
-# pickle names this package, whose name changes with each version.
+# Every pickle starts with these opcodes. They put the namespace, the context and the helpers in the unpickler's
+# memo, at the indexes that `_Pickler` gives them in its own memo. So a pickle never names this package, whose
+# name in a kernel changes with each version of langcode.
 _PREFIX = b"".join(
     pickle.GLOBAL + f"{rebuilding.MODULE}\n{name}\n".encode() + pickle.MEMOIZE + pickle.POP
     for name in ("namespace", "context", *rebuilding.HELPERS)
 )
-_too_slow: weakref.WeakSet[type] = weakref.WeakSet()
+_slow_classes: weakref.WeakSet[type] = weakref.WeakSet()
+"""Classes whose pickling has run out of time. They are refused at once from then on."""
 
 
 class Pickled:
-    """A pickle, and the large buffers that go with it. It shares their memory with the values.
+    """A pickle and its large buffers. The buffers are the values' own memory, so use them before any cell runs.
 
     Attributes:
-        parts: The pickle and then each buffer, each as a list of blocks of bytes or a function that makes one.
-        has_code: Whether it holds bytecode, which only this version of Python can run.
-        files: The open files among its values.
-        handles: The database handles among them.
-        losses: What those would lack in a new kernel.
-        kinds: The classes of its objects, apart from Python's simplest.
+        parts: The pickle, and then each buffer. A part is a list of blocks of bytes, or a function that returns
+            one.
+        has_code: Whether the pickle has bytecode, which only this version of Python can run.
+        files: The open files that were found in the values.
+        handles: The database handles that were found in the values.
+        losses: What those handles would lack in a new kernel.
+        kinds: The classes of the pickled objects, apart from plain built-in ones such as `int` and `list`.
     """
 
     def __init__(self) -> None:
@@ -89,13 +104,13 @@ class Pickled:
         self._deferred: dict[int, Callable[[], list[Any]]] = {}
 
     def defer(self, make: Callable[[], list[Any]], size: int) -> pickle.PickleBuffer:
-        """A buffer of about this size, whose bytes are made only when their turn comes."""
+        """Return a placeholder for a buffer of about `size` bytes, which `make` produces only when it is to be sent."""
         self._count(size)
         self._deferred[id(token := bytearray(1))] = make
         return pickle.PickleBuffer(token)
 
     def write(self, data: Any) -> None:
-        """Take the pickler's output. A large string gets a block to itself, so that it is always cut alike."""
+        """Take the pickler's output. A large string gets its own block, so it is always cut into the same pieces."""
         view, stream = pickle.PickleBuffer(data).raw(), self.parts[0]
         if len(view) >= _LARGE_BYTES:
             stream += [view, bytearray()]
@@ -105,7 +120,7 @@ class Pickled:
         self._count(len(view))
 
     def add_buffer(self, buffer: pickle.PickleBuffer) -> bool:
-        """Take a large buffer. True tells the pickler to put a small one in the pickle itself."""
+        """Keep a large buffer as a part of its own. For a small one, return True to have it put in the pickle."""
         view = buffer.raw()
         if make := self._deferred.pop(id(view.obj), None):
             self.parts.append(make)
@@ -116,10 +131,12 @@ class Pickled:
         self._count(len(view))
         return False
 
-    def needs_trial(self) -> bool:
-        """Whether it might not load, and can be loaded here cheaply and without a trace."""
+    def needs_trial_load(self) -> bool:
+        """Whether the pickle might fail to load, and can be test-loaded cheaply and without side effects."""
         packages = set(map(package_of, self.kinds))
-        leaves_traces = "matplotlib" in packages or any(map(_cleans_up, self.kinds))  # pyplot adopts figures.
+        leaves_traces = "matplotlib" in packages or any(
+            map(_has_finalizer, self.kinds)
+        )  # pyplot registers each figure that is unpickled, and a `__del__` would run on the trial's objects.
         is_doubtful = bool(packages - _TRUSTED - {"__main__"}) or any(
             _has_own_pickling(kind) or hasattr(kind, "__setstate__")
             for kind in self.kinds
@@ -130,65 +147,73 @@ class Pickled:
 
     def _count(self, size: int) -> None:
         self._bytes += size
-        watchdog.step_deadline = math.inf
+        time_limits.step_deadline = math.inf
         if self._bytes > MAX_BYTES or self._stream_bytes > _MAX_STREAM_BYTES:
             raise Refusal(
                 f"it takes over {MAX_BYTES >> 30} GiB, or {_MAX_STREAM_BYTES >> 30} GiB in small objects"
             )
 
 
-class Pickling:
-    """Pickles values from one namespace, while no cell runs.
+class VariablePickler:
+    """Pickles values from one namespace. It caches what it learns of modules, so make a new one after any cell.
 
     Attributes:
         root: The session's folder.
-        is_saved: Whether the pickles are for a saved state. That has no open files, which may be anything by the
-            time that it is loaded, and its doubtful values are unpickled once, to name those that fail.
-        describe: Gives what to pickle for a database handle.
+        is_saved: Whether the pickles are for a saved state. Open files are then refused, since anything may
+            happen to them before the load. Values that might not load are unpickled once, so that `save` can
+            report them.
+        describe: Returns what to pickle in the place of a database handle.
     """
 
     def __init__(self, namespace: dict[str, Any], root: str, *, is_saved: bool = False) -> None:
         self.namespace, self.root, self.is_saved = namespace, root, is_saved
-        self.describe: Callable[[Any], connections.Described] = connections.last_described
+        self.describe: Callable[[Any], connections.DescribedHandle] = connections.last_described
         self.module_objects = ModuleObjects()
         self.provided = {
             id(value): name for name, value in provided(namespace).items() if not OUTPUT_NAME.fullmatch(name)
         }
 
     def dump(self, value: Any, refused: dict[int, str] | None = None) -> Pickled:
-        """Pickle a value. Raises `Refusal` with the reason why it cannot be copied.
+        """Pickle a value, or raise `Refusal` with the reason why it cannot be copied.
 
-        `refused` has, by id, objects that it must not hold, each with the reason.
+        `refused` maps the ids of objects that the value must not hold to the reason to give.
         """
         pickled = Pickled()
         pickler = _Pickler(self, pickled) if refused is None else _RefusingPickler(self, pickled, refused)
         try:
-            with watchdog.limit(MAX_SECONDS):
+            with time_limits.limit(MAX_SECONDS):
                 pickler.dump(value)
-                if self.is_saved and pickled.needs_trial():
+                if self.is_saved and pickled.needs_trial_load():
                     self._try_loading(pickled)
         except Overdue:
-            if time.monotonic() > watchdog.step_deadline:
-                _too_slow.add(pickler.latest)
-                raise _slow(pickler.latest) from None
+            if time.monotonic() > time_limits.step_deadline:
+                _slow_classes.add(pickler.latest)
+                raise _too_slow_refusal(pickler.latest) from None
             raise Refusal(f"copying it takes more than {MAX_SECONDS} s") from None
         except KeyboardInterrupt:
             raise
-        except BaseException as error:  # Even SystemExit, from someone's `__reduce__`.
+        except BaseException as error:  # A user's `__reduce__` may even raise SystemExit.
             is_deep = RecursionError in (type(error), type(error.__cause__))
             raise Refusal("it is nested too deeply" if is_deep else reason_for(error)) from None
         return pickled
 
     def _try_loading(self, pickled: Pickled) -> None:
-        watchdog.step_deadline = math.inf
+        time_limits.step_deadline = math.inf
         stream, *buffers = (bytearray().join(part) for part in pickled.parts)
         try:
-            rebuilding.load([bytes(stream)], buffers, rebuilding.Context(self.root, "trial"), as_cell=True)
+            rebuilding.load(
+                [bytes(stream)], buffers, rebuilding.UnpicklingContext(self.root, "trial"), as_cell=True
+            )
         except Exception as error:
             raise Refusal(could_not_rebuild(error)) from None
 
     def dump_variables(self, names: list[str]) -> tuple[list[str], Pickled, dict[str, str]]:
-        """The names that can be copied, the pickle of a list of their values, and why not for the others."""
+        """Pickle a group's variables as one list, leaving out those that cannot be pickled.
+
+        Returns:
+            The names of the variables in the list, the pickle, and the reason for each variable that was left
+            out.
+        """
         values = {name: self.namespace[name] for name in names if name in self.namespace}
         uncopied = {}
         try:
@@ -209,7 +234,7 @@ class Pickling:
 
 
 def reason_for(error: BaseException) -> str:
-    """An error in one short line, even if its class is broken."""
+    """Describe an error in one short line, even if its `__str__` fails."""
     try:
         return " ".join(explain(error).split())[:300].encode(errors="replace").decode()
     except Exception:
@@ -217,20 +242,22 @@ def reason_for(error: BaseException) -> str:
 
 
 def could_not_rebuild(error: BaseException) -> str:
-    """The reason why a variable is missing, from the error that unpickling raised."""
+    """Return the reason to report for a variable whose unpickling raised this error."""
     return str(error) if isinstance(error, Refusal) else f"it could not be rebuilt ({reason_for(error)})"
 
 
-def _slow(kind: type) -> Refusal:
+def _too_slow_refusal(kind: type) -> Refusal:
     return Refusal(f"pickling a {kind.__name__} takes more than {MAX_REDUCE_SECONDS} s")
 
 
 class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
-    def __init__(self, pickling: Pickling, pickled: Pickled) -> None:
+    """Writes one pickle. Each `_reduce_*` method returns what `__reduce__` would, for one kind of object."""
+
+    def __init__(self, owner: VariablePickler, pickled: Pickled) -> None:
         super().__init__(pickled, protocol=5, buffer_callback=pickled.add_buffer)
-        known = (pickling.namespace, _CONTEXT, *rebuilding.HELPERS.values())
+        known = (owner.namespace, _CONTEXT, *rebuilding.HELPERS.values())
         self.memo = {id(each): (index, each) for index, each in enumerate(known)}
-        self._pickling, self._pickled = pickling, pickled
+        self._owner, self._pickled = owner, pickled
         self._reducers: dict[type, Any] = {}
         self._unshared: set[int] = set()
         self.latest: type = object
@@ -238,14 +265,10 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         kind = self.latest = type(value)
         is_from_cell = kind.__module__ == "__main__"
-        watchdog.step_deadline = time.monotonic() + MAX_REDUCE_SECONDS if is_from_cell else math.inf
-        if name := self._pickling.provided.get(id(value)):
+        time_limits.step_deadline = time.monotonic() + MAX_REDUCE_SECONDS if is_from_cell else math.inf
+        if name := self._owner.provided.get(id(value)):
             return rebuilding.find_provided, (name,)
-        if (
-            not is_from_cell
-            and (name := self._pickling.module_objects.name_of(value))
-            and not callable(value)
-        ):
+        if not is_from_cell and (name := self._owner.module_objects.name_of(value)) and not callable(value):
             return getattr, (sys.modules[kind.__module__], name)
         if kind not in self._reducers:
             self._reducers[kind] = self._choose_reducer(kind)
@@ -255,13 +278,14 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
 
     @staticmethod
     def _choose_reducer(kind: type) -> Any:
-        if kind in _too_slow:
-            raise _slow(kind)
+        """Return the function that reduces a class's instances, or None for the usual way. May raise `Refusal`."""
+        if kind in _slow_classes:
+            raise _too_slow_refusal(kind)
         if is_handle(kind):
             return _Pickler._reduce_handle
         if issubclass(kind, (io.IOBase, mmap.mmap, library_class("numpy", "memmap"))):
             return None if kind in (io.BytesIO, io.StringIO) else _Pickler._reduce_file
-        if kind is weakref.finalize or (_cleans_up(kind) and not _has_own_pickling(kind)):
+        if kind is weakref.finalize or (_has_finalizer(kind) and not _has_own_pickling(kind)):
             raise Refusal("it cleans something up when it is deleted, which a copy would do too")
         if kind is memoryview:
             raise Refusal("it holds a memoryview")
@@ -276,7 +300,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             types.CodeType: _Pickler._reduce_code,
             types.CellType: _Pickler._reduce_cell,
             types.ModuleType: _Pickler._reduce_module,
-            _CACHED_FUNCTION: _Pickler._reduce_cached_function,
+            CACHED_FUNCTION: _Pickler._reduce_cached_function,
             functools.cached_property: _Pickler._reduce_cached_property,
             library_class("numpy", "ndarray"): _Pickler._reduce_array,
             re.Match: _Pickler._reduce_match,
@@ -284,7 +308,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             library_class("matplotlib.cbook", "CallbackRegistry"): _Pickler._reduce_callbacks,
             library_class("polars", "DataFrame"): _Pickler._reduce_polars,
         }.get(kind)
-        if own is None and (reduce := reducing.choose(kind)):
+        if own is None and (reduce := reducers.choose(kind)):
             return lambda _, value: reduce(value)
         return own
 
@@ -308,7 +332,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         _check_is_not_ours(scope.get("__name__"))
         if is_importable(function):
             return NotImplemented
-        if scope is not self._pickling.namespace:
+        if scope is not self._owner.namespace:
             if getattr(sys.modules.get(scope.get("__name__")), "__dict__", None) is not scope:
                 return super().reducer_override(function)
             scope = function.__globals__["__name__"]
@@ -319,7 +343,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     def _reduce_code(self, code: types.CodeType) -> Any:
         self._pickled.has_code = True
         lines = linecache.getlines(code.co_filename) if code.co_filename in linecache.cache else []
-        # Later versions of marshal write different bytes for the same code, as its reference counts change.
+        # Version 2, because later formats give different bytes for the same code as reference counts change.
         return rebuilding.make_code, (
             marshal.dumps(code, 2),
             lines[code.co_firstlineno - 1 : _last_line(code)],
@@ -338,15 +362,15 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         return rebuilding.make_cached, (function.__wrapped__, *function.cache_parameters().values())
 
     def _reduce_cached_property(self, member: Any) -> Any:
-        """Before Python 3.12 it holds a lock."""
+        """Leave out the lock that a `cached_property` has before Python 3.12."""
         return functools.cached_property, (member.func,), {"attrname": member.attrname}
 
     def _reduce_error(self, error: BaseException) -> Any:
-        """Pickle would call `__init__` with `args`, which need not be what it takes."""
+        """Rebuild an exception without calling `__init__`, whose parameters need not match the exception's `args`."""
         return copyreg.__newobj__, (type(error), *error.args), vars(error)  # type: ignore[attr-defined]
 
     def _reduce_match(self, match: Any) -> Any:
-        """Matching again at the same place gives the same groups."""
+        """Rebuild a `re.Match` by matching again at the same place, if that gives the same groups."""
         where = match.string, match.start(), match.endpos
         for method in (match.re.match, match.re.fullmatch):
             if (again := method(*where)) and again.regs == match.regs:
@@ -359,7 +383,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         return type(new_type), (new_type.__name__, new_type.__supertype__), vars(new_type)
 
     def _reduce_callbacks(self, registry: Any) -> Any:
-        """Matplotlib advances a counter when it is pickled, so a figure would never seem unchanged."""
+        """Undo matplotlib's advancing of a counter on pickling, which would make a figure differ in every copy."""
         reduced = registry.__reduce_ex__(5)
         if isinstance(count := reduced[2].get("_cid_gen"), int):
             registry._cid_gen = itertools.count(count)
@@ -371,21 +395,25 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
                 return getattr, (sys, name)
         if type(file) in open_files.PLAIN and file.closed and isinstance(getattr(file, "mode", None), str):
             return rebuilding.make_closed_file, (file.name, file.mode)
-        if type(file) not in open_files.PLAIN or self._pickling.is_saved:
+        if type(file) not in open_files.PLAIN or self._owner.is_saved:
             raise Refusal(open_files.OPEN_FILE)
-        self._pickled.files.append(described := open_files.describe(file, self._pickling.root))
+        self._pickled.files.append(described := open_files.describe(file, self._owner.root))
         return rebuilding.reopen_file, (_CONTEXT, *described)
 
     def _reduce_handle(self, handle: Any) -> Any:
-        watchdog.step_deadline = math.inf
-        described = self._pickling.describe(handle)
+        time_limits.step_deadline = math.inf
+        described = self._owner.describe(handle)
         self._pickled.handles.append(handle)
         self._pickled.losses += described.losses
-        description = connections.for_pickle(described, self._pickling.root)
+        description = connections.for_pickle(described, self._owner.root)
         return rebuilding.reconnect, (_CONTEXT, id(handle), description, described.losses)
 
     def _reduce_block(self, block: Any) -> Any:
-        """pandas copies shared columns before it writes to them. Unpickled, it would not know them for shared."""
+        """Give a pandas block its own copy of any data that it shares with other frames.
+
+        pandas copies shared data before writing to it, but after unpickling it would not know that the data is
+        shared.
+        """
         make, (values, *rest) = block.__reduce__()
         if not hasattr(block, "refs") or block.refs.has_reference():
             values = values.view() if is_a(values, library_class("numpy", "ndarray")) else values.copy()
@@ -393,16 +421,17 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         return make, (values, *rest)
 
     def _reduce_polars(self, frame: Any) -> Any:
-        """Polars' own way would turn the whole frame into bytes at once, and so double its memory."""
+        """Pickle a large Polars frame in slices. Polars would turn it into bytes all at once, doubling its memory."""
         size, types_used = int(frame.estimated_size()), str(frame.dtypes)
         if size < _SLICE_BYTES or "Object" in types_used or "Categorical" in types_used:
-            return reducing.with_attributes(frame)
+            return reducers.with_attributes(frame)
         rows = math.ceil(len(frame) * _SLICE_BYTES / size)
         slices = (functools.partial(_as_arrow, each) for each in frame.iter_slices(rows))
         buffers = [self._pickled.defer(make, _SLICE_BYTES) for make in slices]
-        return reducing.with_attributes(frame, (rebuilding.make_polars_frame, (buffers,)))
+        return reducers.with_attributes(frame, (rebuilding.make_polars_frame, (buffers,)))
 
     def _reduce_array(self, array: Any) -> Any:
+        """Pickle a NumPy array as a layout over memory: its own, or that of the array that it is a view of."""
         if array.dtype.hasobject or not array.nbytes:
             return NotImplemented
         whole = array
@@ -427,18 +456,23 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
 
 
 class _RefusingPickler(_Pickler):
-    def __init__(self, pickling: Pickling, pickled: Pickled, refused: dict[int, str]) -> None:
-        super().__init__(pickling, pickled)
+    """A pickler that raises `Refusal` when it meets one of some given objects."""
+
+    def __init__(self, owner: VariablePickler, pickled: Pickled, refused: dict[int, str]) -> None:
+        super().__init__(owner, pickled)
         self._refused = refused
 
     def persistent_id(self, value: Any) -> None:
-        """Unlike `reducer_override`, this is called for lists and dictionaries too."""
+        """Check an object. Unlike `reducer_override`, this hook is called for lists and dictionaries too."""
         if id(value) in self._refused:
             raise Refusal(self._refused[id(value)])
 
 
 def _as_arrow(frame: Any) -> list[Any]:
-    """Short streams, each after its length. Their memory is used again, which is quicker than getting more."""
+    """Write a Polars frame as about twenty Arrow streams, each preceded by its length.
+
+    The allocator reuses the memory of short streams, which is faster than getting new memory for one long stream.
+    """
     blocks = []
     for rows in frame.iter_slices(len(frame) // 20 + 1):
         rows.write_ipc_stream(stream := io.BytesIO())
@@ -446,7 +480,7 @@ def _as_arrow(frame: Any) -> list[Any]:
     return blocks
 
 
-def _cleans_up(kind: type) -> bool:
+def _has_finalizer(kind: type) -> bool:
     return isinstance(getattr(kind, "__del__", None), types.FunctionType)
 
 

@@ -1,12 +1,15 @@
-"""Reading the pickles that `pickling.py` writes.
+"""Unpickles what `pickling.py` wrote, and has the helper functions that those pickles call.
 
-They call the functions in `HELPERS` as members of a module "langcode", which only this unpickler knows. Saved
-states hold such calls, so each helper's name and arguments are a stored format: add new ones, and change none.
+A pickle refers to the functions in `HELPERS` as members of a module "langcode", which only this unpickler
+provides. Saved states contain those calls, so the name and the parameters of each helper are a stored format. Add
+new helpers, and never rename or change one.
 """
 
 from __future__ import annotations
 
+import enum
 import functools
+import hashlib
 import io
 import linecache
 import marshal
@@ -17,43 +20,50 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable
 from importlib import import_module
-from typing import Any
+from typing import Any, Literal
 
 from ..databases import reconnecting
 from . import connections, open_files
-from .classes import digest_of_definition
 from .variables import get_shell, is_a
 
 MODULE = "langcode"
+"""The module name that pickles use for the helpers. It is part of the stored format."""
+
+Purpose = Literal["restore", "fork", "load", "trial"]
 
 
-class Context:
-    """What a pickle is being read for. Helpers that need to know take it as their first argument.
+class UnpicklingContext:
+    """The circumstances in which pickles are read. Helpers that depend on them take this as their first argument.
 
     Attributes:
         root: The session's folder.
-        purpose: "restore" in the session that the copy is of, "fork" in another, "load" for a saved state, or
-            "trial" to see whether the pickle can be read, which must change nothing.
-        handles: The database handles that are open here, or have been made, by the id that a pickle has for each.
-        losses: What the handles that have been made lack.
+        purpose: "restore" for a copy in the session that took it, "fork" for a copy in another session, "load"
+            for a saved state, or "trial" for a test of whether a pickle loads, which must change nothing.
+        handles: The database handles that are still open or have been made anew, by the id that the pickles give
+            them.
+        losses: What the handles that were made anew lack.
     """
 
-    def __init__(self, root: str, purpose: str) -> None:
+    def __init__(self, root: str, purpose: Purpose) -> None:
         self.root, self.purpose = root, purpose
         self.handles: dict[int, Any] = {}
         self.losses: list[str] = []
 
     def find(self, module: str, name: str, find_elsewhere: Callable[[str, str], Any]) -> Any:
-        """What a name in a pickle stands for."""
+        """Return the object that a pickle names. `find_elsewhere` looks up the names that are not langcode's."""
         if module != MODULE:
             return find_elsewhere(module, name)
-        if name == "fill_class" and self.purpose == "trial":  # The class is the live one.
+        # A trial gets the session's own class, and must not change it.
+        if name == "fill_class" and self.purpose == "trial":
             return lambda target, state: None
         return {"namespace": get_shell().user_ns, "context": self, **HELPERS}[name]
 
 
 def make_code(marshalled: bytes, lines: list[str]) -> types.CodeType:
-    """`lines` is the source. In another kernel, the name of its cell would lead a traceback to other lines."""
+    """Rebuild a code object, and make sure that tracebacks show its source `lines`.
+
+    In another kernel, the code's file name may belong to a different cell. The code then gets a new file name.
+    """
     code: types.CodeType = marshal.loads(marshalled)
     start = code.co_firstlineno - 1
     if linecache.getlines(code.co_filename)[start : start + len(lines)] == lines:
@@ -71,24 +81,24 @@ def _renamed(code: types.CodeType, name: str) -> types.CodeType:
 
 
 def make_function(code: types.CodeType, scope: Any, closure: Any) -> types.FunctionType:
-    """`scope` is the function's globals, or the name of the module that has them."""
+    """Rebuild a function. `scope` is its globals, or the name of the module whose globals it uses."""
     scope = vars(import_module(scope)) if isinstance(scope, str) else scope
     return types.FunctionType(code, scope, closure=closure)
 
 
 def make_cell() -> Any:
-    """An empty cell of a closure. It is filled afterwards, since it may hold its own function."""
+    """Return an empty closure cell. It is filled later, since it may hold the function that it belongs to."""
     return types.CellType()
 
 
 def set_attributes(target: Any, attributes: dict[str, Any]) -> None:
-    """Fill in a function or a cell."""
+    """Set the attributes of a rebuilt function or closure cell."""
     for name, value in attributes.items():
         setattr(target, name, value)
 
 
 def set_state(target: Any, state: tuple[Any, dict[str, Any]]) -> None:
-    """Give an object its own state, and then the attributes that this leaves out."""
+    """Call an object's `__setstate__`, and then add the attributes that its own state leaves out."""
     own, attributes = state
     if own is not None:
         target.__setstate__(own)
@@ -102,8 +112,14 @@ def fill_collection(target: Any, state: tuple[Any, list[Any], dict[str, Any]]) -
     (list.extend if builtin is list else builtin.update)(target, items)
 
 
-def make_class(context: Context, name: str, digest: str, bases: Any, make: Any, arguments: Any) -> Any:
-    """A load uses the session's own class if it has the same definition, so that old and new objects are alike."""
+def make_class(
+    context: UnpicklingContext, name: str, digest: str, bases: Any, make: Any, arguments: Any
+) -> Any:
+    """Rebuild a class that a cell defined.
+
+    A load reuses the session's class of that name if its definition is the same, so that `isinstance` holds for
+    both loaded and existing objects.
+    """
     first, *rest = name.split(".")
     own = get_shell().user_ns.get(first) if context.purpose in ("load", "trial") else None
     for part in rest:
@@ -112,22 +128,61 @@ def make_class(context: Context, name: str, digest: str, bases: Any, make: Any, 
     return own if is_candidate and digest_of_definition(own) == digest else make(*arguments)  # type: ignore[arg-type]
 
 
+def digest_of_definition(kind: type) -> str:
+    """Return a digest of a class's name, fields and code, which is the same in every kernel.
+
+    Other class attributes are left out. They are data, which a load overwrites. Saved states contain these
+    digests.
+    """
+    members = dict(vars(kind))
+    slots = members.get("__slots__", ())
+    outline = [
+        kind.__qualname__,
+        type(kind).__qualname__,
+        list(members.get("__annotations__", ())),
+        members.get("_fields"),
+        [slots] if isinstance(slots, str) else sorted(slots),
+        [(each.name, repr(each.value)) for each in kind] if issubclass(kind, enum.Enum) else None,
+        [(name, code) for name in sorted(members) if (code := _code_of(members[name]))],
+    ]
+    return hashlib.sha256(repr(outline).encode(errors="replace")).hexdigest()
+
+
+def _code_of(member: Any) -> list[Any]:
+    """Return an outline of the code of a method or a property that a cell defined, and otherwise an empty list."""
+    if is_a(member, (classmethod, staticmethod)):
+        return _code_of(member.__func__)
+    if is_a(member, property):
+        return [_code_of(each) for each in (member.fget, member.fset, member.fdel)]
+    if type(member) is types.FunctionType and member.__module__ == "__main__":
+        return [_outline(member.__code__), *_code_of(vars(member).get("__wrapped__"))]
+    return []
+
+
+def _outline(constant: Any) -> Any:
+    """Reduce a code object or a constant to what does not depend on the process, the cell or the line number."""
+    if type(constant) is types.CodeType:
+        return [constant.co_code, constant.co_names, constant.co_varnames, *map(_outline, constant.co_consts)]
+    return sorted(map(repr, constant)) if type(constant) is frozenset else repr(constant)
+
+
 def fill_class(target: type, state: tuple[Any, Any, list[str]]) -> None:
-    """A class that this kernel still has is used again, so what has been added to it must go."""
+    """Set a class's attributes. If the kernel's existing class is being reused, first delete those added since."""
     fill, content, names = state
     for name in vars(target).keys() - {*names, "__dict__", "__weakref__", "__slotnames__"}:
-        if type(vars(target)[name]) is not types.MemberDescriptorType:  # A rebuilt class has no slots.
+        # Slots stay. The pickle of a class that was itself rebuilt does not list them.
+        if type(vars(target)[name]) is not types.MemberDescriptorType:
             delattr(target, name)
     fill(target, content)
 
 
 def make_cached(function: Any, maxsize: int | None, typed: bool) -> Any:
-    """A function under `lru_cache`, with nothing cached."""
+    """Wrap a function in `lru_cache`, with an empty cache."""
     return functools.lru_cache(maxsize, typed)(function)
 
 
 def make_array(memory: Any, dtype: Any, shape: Any, strides: Any, offset: int, writeable: bool) -> Any:
-    """A NumPy array on a buffer, or on the array that it is a view of."""
+    """Rebuild a NumPy array over `memory`, which is a buffer or the array that it is a view of."""
     array = import_module("numpy").ndarray(shape, dtype, memory, offset, strides)
     if not writeable:
         array.flags.writeable = False
@@ -135,7 +190,10 @@ def make_array(memory: Any, dtype: Any, shape: Any, strides: Any, offset: int, w
 
 
 def make_polars_frame(buffers: list[Any]) -> Any:
-    """Each buffer has some rows as Arrow streams, each after its length, and is emptied once it is read."""
+    """Rebuild a Polars frame from buffers of Arrow streams, each of which is preceded by its length.
+
+    Each buffer is emptied once it has been read, so that the frame is not in memory twice.
+    """
     polars, slices = import_module("polars"), []
     for buffer in buffers:
         start = 0
@@ -145,29 +203,29 @@ def make_polars_frame(buffers: list[Any]) -> Any:
             start = end
         if isinstance(buffer, bytearray):
             buffer.clear()
-        elif not isinstance(buffer, memoryview):  # That one is needed again.
+        elif not isinstance(buffer, memoryview):  # Salvaging passes memoryviews, and needs their bytes again.
             buffer.resize(0, refcheck=False)
     return polars.concat(slices, rechunk=False)
 
 
-def reopen_file(context: Context, *fields: Any) -> Any:
-    """An open file. Only checkpoints have these."""
+def reopen_file(context: UnpicklingContext, *fields: Any) -> Any:
+    """Return an open file from the fields of an `OpenFile`. Only checkpoints call this, and saved states do not."""
     described = open_files.OpenFile(*fields)
     return open_files.reopen(described, context.root, may_overwrite=context.purpose == "restore")
 
 
-def reconnect(context: Context, key: int, description: dict[str, Any], losses: list[str]) -> Any:
-    """A database handle: the very one if it is still open here, or else a new one. No file is written."""
+def reconnect(context: UnpicklingContext, key: int, description: dict[str, Any], losses: list[str]) -> Any:
+    """Return the original database handle if it is still open here, or else a new one. No file is written."""
     if key not in context.handles:
         if description.get("path"):
-            description = connections.at_path(description, os.path.join(context.root, description["path"]))
+            description = connections.with_path(description, os.path.join(context.root, description["path"]))
         context.handles[key] = reconnecting.reconnect(description)
         context.losses += losses
     return context.handles[key]
 
 
 def make_closed_file(name: Any, mode: str) -> Any:
-    """What a `with open(...) as file` leaves behind."""
+    """Return a closed file object, such as the one that `with open(...) as file` leaves in `file`."""
     with open(os.devnull, mode.replace("x", "w")) as file:
         raw: Any = getattr(file, "buffer", file)
         getattr(raw, "raw", raw).name = name
@@ -175,7 +233,7 @@ def make_closed_file(name: Any, mode: str) -> Any:
 
 
 def find_provided(name: str) -> Any:
-    """Something that the session puts in each kernel, such as an exposed function."""
+    """Return an object that the session puts in each kernel, such as an exposed function."""
     hidden = get_shell().user_ns_hidden
     if name not in hidden:
         raise LookupError(f"it needs {name}(), which this session has not exposed")
@@ -205,7 +263,7 @@ HELPERS = {
 
 
 class _PieceStream(io.RawIOBase):
-    """Lets go of each piece once it is read, so that a large pickle and its value are not both in memory."""
+    """Reads a deque of pieces and drops each one, so that a large pickle and its value are not both in memory."""
 
     def __init__(self, pieces: deque[bytes]) -> None:
         self._pieces, self._rest = pieces, memoryview(b"")
@@ -222,22 +280,24 @@ class _PieceStream(io.RawIOBase):
 
 
 class _Unpickler(pickle.Unpickler):
-    context: Context
+    context: UnpicklingContext
 
     def find_class(self, module: str, name: str) -> Any:
         return self.context.find(module, name, super().find_class)
 
 
 def reader_of(pieces: Iterable[bytes]) -> Any:
-    """A file with these bytes. A deque is emptied as it is read."""
+    """Return a binary file that reads these pieces. If they are in a deque, reading empties it."""
     return io.BufferedReader(_PieceStream(pieces if isinstance(pieces, deque) else deque(pieces)))
 
 
-def load(pieces: Iterable[bytes], buffers: list[Any], context: Context, *, as_cell: bool = False) -> Any:
-    """The value of a pickle, which arrives in pieces. Arrays in it use the buffers' memory.
+def load(
+    pieces: Iterable[bytes], buffers: list[Any], context: UnpicklingContext, *, as_cell: bool = False
+) -> Any:
+    """Unpickle a value. Its arrays use the memory of `buffers`, without copying.
 
-    With `as_cell`, an object that looks names up in its caller's frame finds the variables. A statsmodels fit
-    does that, to evaluate its formula again.
+    With `as_cell`, the unpickler is called from a frame whose globals are the cells' variables. A statsmodels fit
+    needs that: it evaluates its formula again, and looks the names up in its caller's frame.
     """
     unpickler = _Unpickler(reader_of(pieces), buffers=buffers)
     unpickler.context = context

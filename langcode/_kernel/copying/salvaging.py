@@ -1,4 +1,8 @@
-"""Reading what can be read of a pickle that fails, so that one bad value does not take its group with it."""
+"""Rescues the intact variables from a group's pickle that fails to load.
+
+Without this, one object that cannot be rebuilt would lose every variable of its group. The pickle is read again
+by an unpickler that marks each failed object and carries on. Each variable is then checked for marked objects.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +10,12 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+from ..time_limits import time_limits
 from ..transfer.wire import Refusal
-from .connections import Described
-from .pickling import MAX_SECONDS, Pickling, could_not_rebuild
-from .rebuilding import Context, reader_of
+from .connections import DescribedHandle
+from .pickling import MAX_SECONDS, VariablePickler, could_not_rebuild
+from .rebuilding import UnpicklingContext, reader_of
 from .variables import get_shell
-from .watchdog import watchdog
 
 _MAKING = {
     pickle.REDUCE: 2,
@@ -20,29 +24,29 @@ _MAKING = {
     pickle.STACK_GLOBAL: 2,
     pickle.GLOBAL: 0,
 }
-"""Opcodes that make an object, with how many they take from the stack."""
+"""Opcodes that create an object, each with the number of items that it takes from the stack."""
 _FILLING = {pickle.BUILD: 1, pickle.APPEND: 1, pickle.SETITEM: 2}
-"""Opcodes that put objects from the stack into the one beneath them."""
+"""Opcodes that add to an object on the stack, each with the number of items that it takes from above that object."""
 _FILLING_FROM_MARK = (pickle.APPENDS, pickle.SETITEMS, pickle.ADDITEMS)
 
 
 class _Lost:
-    """Stands for an object that could not be made."""
+    """A placeholder for an object that could not be created."""
 
     __slots__ = ()
 
 
 class _Salvager(pickle._Unpickler):
-    """Python's unpickler written in Python, which can go on after an error.
+    """An unpickler that carries on after errors. It extends the pure-Python one, whose opcodes can be overridden.
 
     Attributes:
-        broken: By id, the objects that could not be made or filled, each with the reason.
+        broken: The ids of the objects that could not be created or filled, each with the reason.
     """
 
     stack: list[Any]
     metastack: list[list[Any]]
 
-    def __init__(self, pieces: list[bytes], buffers: list[Any], context: Context) -> None:
+    def __init__(self, pieces: list[bytes], buffers: list[Any], context: UnpicklingContext) -> None:
         super().__init__(reader_of(pieces), buffers=buffers)
         self._context, self._kept = context, list[Any]()
         self.broken: dict[int, str] = {}
@@ -55,6 +59,8 @@ class _Salvager(pickle._Unpickler):
         return self._context.find(module, name, super().find_class)
 
     def _tolerant(self, opcode: bytes, step: Callable[[Any], None]) -> Callable[[Any], None]:
+        """Wrap an opcode's handler so that a failure marks the object as broken, and leaves the stack in order."""
+
         def run(_: Any) -> None:
             from_mark = opcode in _FILLING_FROM_MARK
             stack = self.metastack[-1] if from_mark else self.stack
@@ -74,7 +80,10 @@ class _Salvager(pickle._Unpickler):
         return run
 
     def _pop(self, step: Callable[[Any], None]) -> Callable[[Any], None]:
-        """After a call that sets an object's state, its result is dropped, and the object is on top again."""
+        """Wrap the handler of POP, to notice a failed call of a helper that sets an object's state.
+
+        The pickle pops the result of such a call, and the object is just below that result on the stack.
+        """
 
         def run(_: Any) -> None:
             if len(self.stack) > 1 and type(self.stack[-1]) is _Lost:
@@ -84,22 +93,23 @@ class _Salvager(pickle._Unpickler):
         return run
 
     def _mark(self, value: Any, reason: str) -> None:
-        self._kept.append(value)  # So that no other object gets its id.
+        self._kept.append(value)  # Keep the object alive, so that no other gets its id.
         self.broken.setdefault(id(value), reason)
 
 
 def salvage(
-    names: list[str], pieces: list[bytes], buffers: list[Any], context: Context
+    names: list[str], pieces: list[bytes], buffers: list[Any], context: UnpicklingContext
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The variables of a group's pickle that hold nothing broken, and for each of the others the reason."""
+    """Return the variables of a group's pickle that hold nothing broken, and the reason for each of the others."""
     salvager = _Salvager(pieces, buffers, context)
-    with watchdog.limit(MAX_SECONDS):
+    with time_limits.limit(MAX_SECONDS):
         values = dict(zip(names, salvager.load()))
-    pickling, missing = Pickling(get_shell().user_ns, context.root), {}
-    pickling.describe = lambda handle: Described(None, {}, [])  # It has just been made, so it is whole.
+    pickler, missing = VariablePickler(get_shell().user_ns, context.root), {}
+    # A handle that has just been made is not broken, so there is no need to dump its database.
+    pickler.describe = lambda handle: DescribedHandle(None, {}, [])
     for name, value in values.items():
         try:
-            pickling.dump(value, refused=salvager.broken)
+            pickler.dump(value, refused=salvager.broken)
         except Refusal as refusal:
             missing[name] = str(refusal)
     return {name: value for name, value in values.items() if name not in missing}, missing

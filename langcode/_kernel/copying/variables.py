@@ -1,16 +1,17 @@
-"""Which names in a namespace are the user's variables, and which objects belong to modules."""
+"""Looks at the cells' variables and at what their values hold, without running any of the values' code."""
 
 from __future__ import annotations
 
+import functools
 import gc
 import os
 import re
 import sys
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import compress
-from typing import Any
+from typing import Any, Literal
 
 _MODULE_NAMES = {
     f"__{name}__"
@@ -26,27 +27,35 @@ _MODULE_NAMES = {
         "warningregistry",
     )
 } | {"_exit_code", "__conditional_annotations__", "__annotate__"}
-MACHINERY = {"IPython", "ipykernel", "traitlets", "zmq", "tornado", "logging", "typing"}
-"""Packages whose objects lead to the whole process."""
+"""Names that Python or IPython puts in the namespace, and that are not the user's variables."""
+INFRASTRUCTURE_PACKAGES = {"IPython", "ipykernel", "traitlets", "zmq", "tornado", "logging", "typing"}
+"""Packages whose objects refer, step by step, to most of the process. Walks through values do not enter them."""
 OUTPUT_NAME = re.compile(r"_{1,3}|_\d+|Out|_oh")
 """The names under which IPython keeps the results of cells."""
+HEAP_TYPE = 1 << 9
+"""The bit of `type.__flags__` that is set for a class made at run time, as every class written in Python is."""
+CACHED_FUNCTION = type(functools.lru_cache(len))
+_HOLD_NOTHING = (str, bytes, int, float, bool, type(None), types.CodeType, types.ModuleType)
+
+Treatment = Literal["skip", "plain", "special"]
+"""What `walk_values` does with an object: ignore it, enter all that it refers to, or ask for its children."""
 
 
 def get_shell() -> Any:
-    """The IPython shell, or None where code runs without one."""
+    """Return the IPython shell, or None if the code runs without one."""
     return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
 def provided(namespace: dict[str, Any]) -> dict[str, Any]:
-    """What IPython and the session put in the namespace, such as `Out` and exposed functions."""
+    """Return what IPython and the session have put in the namespace, such as `Out` and exposed functions."""
     shell = get_shell()
     return shell.user_ns_hidden if shell is not None and shell.user_ns is namespace else {}
 
 
 def user_variables(namespace: dict[str, Any]) -> dict[str, Any]:
-    """All that cells have bound, imports included."""
+    """Return everything that cells have bound, including imports."""
     hidden = provided(namespace)
-    if hidden:  # IPython does not list these until a cell has had a result.
+    if hidden:  # IPython does not list `_`, `__` and `___` as its own until a cell has had a result.
         hidden = {
             **{name: getattr(get_shell().displayhook, name, None) for name in ("_", "__", "___")},
             **hidden,
@@ -59,28 +68,33 @@ def user_variables(namespace: dict[str, Any]) -> dict[str, Any]:
 
 
 def listed_variables(namespace: dict[str, Any]) -> dict[str, Any]:
-    """The variables that a person wants to hear about: no imports, and no names with a leading underscore."""
+    """Return the variables to show to a person: no imports, and no names with a leading underscore."""
+    variables = user_variables(namespace)
     return {
-        name: value
-        for name, value in user_variables(namespace).items()
-        if name[:1] != "_"
-        and not is_a(value, types.ModuleType)
-        and not (name in typing.__all__ and vars(typing).get(name) is value)
+        name: value for name, value in variables.items() if name[:1] != "_" and not is_import(name, value)
     }
 
 
+def is_import(name: str, value: Any) -> bool:
+    """Whether a variable is a module, or a name that was imported from `typing`."""
+    return is_a(value, types.ModuleType) or (name in typing.__all__ and vars(typing).get(name) is value)
+
+
 def library_class(module: str, name: str) -> Any:
-    """A class for `is_a`, without importing its library. Nothing is an instance if that is not loaded."""
+    """Return a library's class for `is_a`, without importing the library.
+
+    If the library has not been imported, this returns an empty tuple, which nothing is an instance of.
+    """
     return getattr(sys.modules.get(module), name, ())
 
 
 def is_a(value: Any, kind: Any) -> bool:
-    """`isinstance` would ask a lazy proxy for its `__class__`, which sets it to work."""
+    """Like `isinstance`, but never reads `value.__class__`, which would make a lazy proxy load its target."""
     return issubclass(type(value), kind)
 
 
 def package_of(kind: type) -> str:
-    """The top package of the module that defines a class."""
+    """Return the top-level package that defines a class, such as "pandas". For a cell's class it is "__main__"."""
     return str(kind.__module__).partition(".")[0]
 
 
@@ -93,54 +107,108 @@ def is_importable(definition: Any) -> bool:
     return found is definition
 
 
-def find_inside(values: Iterable[Any], kinds: Any) -> list[Any]:
-    """The instances of `kinds` among the values and in all that they hold. Modules are not looked into."""
-    found: list[Any] = []
-    seen = {id(getattr(module, "__dict__", None)) for module in list(sys.modules.values())}
-    array, level = library_class("numpy", "ndarray"), list(values)
+def walk_values(
+    values: Iterable[Any],
+    seen: set[int],
+    treatment_of: Callable[[type], Treatment],
+    children_of: Callable[[Any], Iterable[Any]],
+) -> None:
+    """Visit the values and everything that they hold, each object once.
+
+    The walk handles a whole level of objects at a time, so that millions go at the speed of built-in functions.
+
+    Args:
+        values: Where to start.
+        seen: The ids of objects that are not to be visited. The id of each visited object is added.
+        treatment_of: Is called once for each class, and says what to do with its instances.
+        children_of: Is called for each "special" object, and returns the objects to visit next.
+    """
+    treatments: dict[int, Treatment] = {}
+    level = list(values)
     while level:
-        present = {kind for kind in set(map(type, level)) if _may_hold(kind)}
-        level = list(compress(level, map(present.__contains__, map(type, level))))
+        kinds = {id(kind): kind for kind in _distinct_types(level)}
+        treatments.update({key: treatment_of(kinds[key]) for key in kinds.keys() - treatments.keys()})
+        entered = {key for key in kinds if treatments[key] != "skip"}
+        if not entered:
+            return
+        if len(entered) < len(kinds):
+            level = _instances_of(entered, level)
         unseen = dict(zip(map(id, level), level))
-        level = [each for key, each in unseen.items() if key not in seen]
+        for key in seen.intersection(unseen):
+            del unseen[key]
         seen.update(unseen)
-        if any(issubclass(kind, (type, types.FunctionType)) for kind in present):
-            level = [each for each in level if not _is_from_module(each)]
-        if any(issubclass(kind, kinds) for kind in present):
-            found += [each for each in level if is_a(each, kinds)]
-        boxes = [each for each in level if type(each) is array and each.dtype.kind == "O"]
-        level = gc.get_referents(*level) + [item for box in boxes for item in box.flat]
+        plain, special = list(unseen.values()), []
+        if special_kinds := {key for key in entered if treatments[key] == "special"}:
+            plain, special = (
+                _instances_of(entered - special_kinds, plain),
+                _instances_of(special_kinds, plain),
+            )
+        level = gc.get_referents(*plain)
+        for value in special:
+            level += children_of(value)
+
+
+def _distinct_types(values: list[Any]) -> Iterable[type]:
+    try:
+        return set(map(type, values))
+    except TypeError:  # A metaclass has made its classes unhashable.
+        return map(type, values)
+
+
+def _instances_of(class_ids: set[int], values: list[Any]) -> list[Any]:
+    return list(compress(values, map(class_ids.__contains__, map(id, map(type, values)))))
+
+
+def find_inside(values: Iterable[Any], kinds: Any) -> list[Any]:
+    """Return the instances of `kinds` among the values and in everything that they hold.
+
+    Modules and imported functions and classes are not entered. Unlike `reachability.ValueSearch`, this enters
+    tables and arrays, and also the objects that it finds, as a NumPy `RandomState` holds a `BitGenerator`.
+    """
+    found: list[Any] = []
+    array = library_class("numpy", "ndarray")
+
+    def treatment_of(kind: type) -> Treatment:
+        if kind in _HOLD_NOTHING or package_of(kind) in INFRASTRUCTURE_PACKAGES:
+            return "skip"
+        return "special" if kind is array or issubclass(kind, (type, types.FunctionType, kinds)) else "plain"
+
+    def children_of(value: Any) -> list[Any]:
+        if is_a(value, (type, types.FunctionType)) and is_importable(value):
+            return []
+        if is_a(value, kinds):
+            found.append(value)
+        if type(value) is array and value.dtype.kind == "O":  # The garbage collector does not see its items.
+            return list(value.flat)
+        return gc.get_referents(value)
+
+    module_globals = {id(getattr(module, "__dict__", None)) for module in list(sys.modules.values())}
+    walk_values(values, module_globals, treatment_of, children_of)
     return found
 
 
-def _may_hold(kind: type) -> bool:
-    is_plain = kind in (str, bytes, int, float, bool, type(None), types.CodeType, types.ModuleType)
-    return not is_plain and package_of(kind) not in MACHINERY
-
-
-def _is_from_module(value: Any) -> bool:
-    return is_a(value, (type, types.FunctionType)) and is_importable(value)
-
-
 def portable_path(path: str, root: str) -> str:
-    """A path in the session's folder is made relative to it, since the next session's may be elsewhere."""
+    """Make a path relative if it is in the session's folder `root`, since another session's folder may be elsewhere."""
     is_inside = (path + os.sep).startswith(os.path.join(root, ""))
     return os.path.relpath(path, root).replace(os.sep, "/") if is_inside else path
 
 
 def session_folder(root: str | None) -> str:
-    """The real path of the session's folder. `root` is given where the host knows it."""
+    """Return the real path of the session's folder: `root` if the host gave it, or else where the kernel started."""
     return os.path.realpath(root or get_shell().starting_dir)
 
 
 class ModuleObjects:
-    """Finds the objects that their own class's module holds, such as `os.environ` and sentinels."""
+    """Recognises objects that are members of their own class's module, such as `os.environ` and sentinels.
+
+    A pickle refers to such an object by name, so that a restore does not make a second one.
+    """
 
     def __init__(self) -> None:
         self._names: dict[str, dict[int, str]] = {"__main__": {}, "builtins": {}}
 
     def name_of(self, value: Any) -> str | None:
-        """The name that the value has in the module of its class, if it has one."""
+        """Return the value's name in the module of its class, or None if it has none there."""
         module = str(type(value).__module__)
         if module not in self._names:
             members = list(getattr(sys.modules.get(module), "__dict__", {}).items())

@@ -1,29 +1,34 @@
-"""SQLite and DuckDB databases that a kernel holds: finding them, dumping them, and putting them back.
+"""Finds, dumps and restores the SQLite and DuckDB databases that a kernel has open.
 
-A *handle* is a connection or a cursor of either library, or a SQLAlchemy Engine, Connection or Session.
+Restoring a variable that holds a connection does not undo an `UPDATE`, and replacing a database's file under an
+open connection would corrupt it. So a copy of the variables (`copying/connections.py`) restores a database's
+content with SQL, through the kernel's own connections.
 
-`finding.py`
-    `held_by(value)` gives the `Database`s that a value holds at any depth. `in_namespace(namespace)` gives them
-    by variable, with that of `duckdb.sql` under the name "duckdb". Both walk through all of a value, so pass only
-    the variables that may have changed. `default_database()` gives that of `duckdb.sql`, or None if it is unused.
-    Connections to one file, or to one DuckDB instance, that are found in one call are one `Database`.
+A *handle* is a connection or a cursor of either library, or a SQLAlchemy engine, connection or session.
+`alchemy.py` finds the real connections inside SQLAlchemy's handles.
 
-`database.py`
-    `Database` has `kind`, `path`, `paths()`, `is_open()`, `version()`, `dump()`, `put_back(dump, shared=False)`,
-    `contents()`, `is_large()` and `close()`. Keep the object with its dump: it keeps the connections alive. Before
-    `put_back`, close the connections that only the undone cells had, since they may hold locks.
+Taking a checkpoint:
 
-`reconnecting.py`
-    For a new kernel. If `is_handle(type(value))`, then `reduce(value)` is a pickle reducer. It gives
-    `(reconnect, (description,))`, where the description holds the settings and all content that is in no file.
-    `reconnect` and its description are a stored format. For `duckdb.sql`, which no variable holds, reduce
-    `duckdb.default_connection()`. `losses(value)` names what a new connection would lack. A file is opened as it
-    is: to take it back too, give an earlier dump to the new connection's `put_back`.
+1. `finding.py` sorts the handles into `Database` objects (`database.py`). Handles to the same file, or to the
+   same DuckDB instance, make one `Database`. The checkpoint keeps that object, which keeps the connections alive.
+2. `Database.version` tells whether the content has changed since the last checkpoint.
+3. If it has, `Database.dump` returns the content as bytes. `sqlite.py` and `duckdb.py` deal with connections and
+   transactions, and `sqlite_rows.py` and `duckdb_rows.py` with the tables of one schema or catalog.
+4. `reconnecting.describe` records how to make each handle again, with any content that is in no file.
 
-`servers.py`
-    `named(namespace, code)` gives the variables through which code could use a connection that no undo covers.
+Restoring in the same kernel:
 
-Whatever cannot be done raises `Refusal` with the reason, except that `put_back` returns its reason. Dumps pass
-through files in the temporary folder. No database file is ever opened but by its own library, since closing any
-descriptor of a file drops the process's locks on it.
+1. The caller closes the connections that only the undone cells had, since they may hold locks.
+2. `Database.version` tells which databases have changed.
+3. `Database.put_back` rolls back newer transactions, and rewrites what differs from the dump.
+
+In a new kernel, `reconnecting.reconnect` makes each handle from its description. It opens a file as it is, and
+fills in only what was in memory or temporary. `reconnecting.losses` names what the new handle lacks.
+
+Nothing can undo a write to a database server. `servers.py` finds the cells that could make one, so that a preview
+can refuse them.
+
+What cannot be done raises `Refusal` with the reason, except that `put_back` returns its reason. Dumps pass
+through files in the temporary folder. Never open a database's file except through its library: on POSIX, closing
+any descriptor of a file drops all the process's locks on it.
 """

@@ -1,4 +1,4 @@
-"""What SQLAlchemy's engines, connections and sessions hold. Looking never makes one connect."""
+"""Looks inside SQLAlchemy's engines, connections and sessions, without making them connect."""
 
 from __future__ import annotations
 
@@ -11,32 +11,32 @@ from ..copying.variables import is_a, library_class
 
 
 def engine_class() -> Any:
-    """For `is_a`."""
+    """Return SQLAlchemy's `Engine`, as `library_class` does."""
     return library_class("sqlalchemy.engine", "Engine")
 
 
 def connection_class() -> Any:
-    """For `is_a`."""
+    """Return SQLAlchemy's `Connection`, as `library_class` does."""
     return library_class("sqlalchemy.engine", "Connection")
 
 
 def session_class() -> Any:
-    """For `is_a`."""
+    """Return SQLAlchemy's `Session`, as `library_class` does."""
     return library_class("sqlalchemy.orm", "Session")
 
 
 def is_alchemy(kind: type) -> bool:
-    """Whether this is the class of an engine, a connection or a session."""
+    """Whether a class is SQLAlchemy's engine, connection or session, or a subclass of one."""
     return issubclass(kind, (engine_class(), connection_class(), session_class()))
 
 
 def binds_of(session: Any) -> dict[Any, Any]:
-    """The engines that a session has for single tables and classes. They were private before SQLAlchemy 2.1."""
+    """Return a session's engines for particular tables and classes. Before SQLAlchemy 2.1 they are private."""
     return dict(vars(session).get("binds") or vars(session).get("_Session__binds") or {})
 
 
 def engines_of(handle: Any) -> list[Any]:
-    """A session may have several, or none."""
+    """Return the engines behind a SQLAlchemy handle. A session may have several, or none."""
     if not is_a(handle, session_class()):
         return [handle.engine]
     binds = [handle.bind, *binds_of(handle).values(), *_checked_out(handle)]
@@ -44,7 +44,7 @@ def engines_of(handle: Any) -> list[Any]:
 
 
 def kind_of(engine: Any) -> str | None:
-    """Gives "sqlite" or "duckdb", or None for a server or a driver whose databases cannot be put back."""
+    """Return "sqlite" or "duckdb", or None for a server or another driver whose databases cannot be restored."""
     dialect = engine.dialect
     if dialect.name == "sqlite" and dialect.driver == "pysqlite":
         return "sqlite"
@@ -53,7 +53,10 @@ def kind_of(engine: Any) -> str | None:
 
 
 def connect_arguments(engine: Any) -> tuple[list[Any], dict[str, Any]] | None:
-    """What the engine passes to its driver, or None if it has a `creator`. Only a closure keeps `connect_args`."""
+    """Return the positional and keyword arguments that an engine gives its driver, or None if it has a `creator`.
+
+    SQLAlchemy keeps `connect_args` only in the closure of the function that connects.
+    """
     creator = engine.pool._creator
     names = getattr(getattr(creator, "__code__", None), "co_freevars", ())
     if "cparams" not in names:
@@ -63,7 +66,7 @@ def connect_arguments(engine: Any) -> tuple[list[Any], dict[str, Any]] | None:
 
 
 def path_of(engine: Any) -> str | None:
-    """The real path of the file that the engine connects to, if it has one."""
+    """Return the real path of the file that an engine connects to, or None for a database in memory."""
     positional, named = connect_arguments(engine) or ([], {})
     name = str(positional[0] if positional else named.get("database") or "")
     if named.get("uri") and name.startswith("file:"):
@@ -73,19 +76,23 @@ def path_of(engine: Any) -> str | None:
 
 
 def connections_of(handles: list[Any]) -> list[Any]:
-    """The driver's connections that handles have now. A session's count only if their engine is among the handles."""
+    """Return the sqlite3 or DuckDB connections that the handles have at present.
+
+    A session's connection counts only if its engine is among the handles, since a session may use several
+    databases.
+    """
     taken = [each for handle in handles if is_a(handle, session_class()) for each in _checked_out(handle)]
     taken = [each for each in taken if any(each.engine is handle for handle in handles)]
-    found = (connection for handle in handles + taken for connection in _held_by(handle))
+    found = (connection for handle in handles + taken for connection in _driver_connections(handle))
     return list({id(each): each for each in found}.values())
 
 
-def _held_by(handle: Any) -> list[Any]:
+def _driver_connections(handle: Any) -> list[Any]:
     if not is_alchemy(type(handle)):
         return [handle]
     records = [vars(handle).get("_dbapi_connection")]
     if is_a(handle, engine_class()):
-        pool = vars(handle.pool)  # Each class of pool has its own place for them.
+        pool = vars(handle.pool)  # Each class of pool keeps its connections in a different attribute.
         records = [*getattr(pool.get("_pool"), "queue", ()), *pool.get("_all_conns", ())]
         records += [pool.get("connection"), pool.get("_conn")]
     found = (getattr(record, "dbapi_connection", None) for record in records)
@@ -94,18 +101,20 @@ def _held_by(handle: Any) -> list[Any]:
 
 
 def _checked_out(session: Any) -> list[Any]:
+    """Return the SQLAlchemy connections that a session is using."""
     taken = [entry[0] for entry in getattr(session.get_transaction(), "_connections", {}).values()]
     return [*taken, session.bind] if is_a(session.bind, connection_class()) else taken
 
 
 def _unflushed(session: Any) -> str:
+    """Return a string that changes whenever a session's unflushed objects do, or "" if it has none."""
     changed = [*session.new, *session.dirty, *session.deleted]
     states = [(id(each), sorted((key, id(value)) for key, value in vars(each).items())) for each in changed]
     return str(sorted(states)) if states else ""
 
 
-def note(handles: list[Any]) -> dict[int, str]:
-    """By id, the sessions and connections that are in a transaction, each with its unflushed objects."""
+def open_transactions(handles: list[Any]) -> dict[int, str]:
+    """Return the ids of the sessions and connections that are in a transaction, each with its `_unflushed` string."""
     return {
         id(each): _unflushed(each) if is_a(each, session_class()) else ""
         for each in handles
@@ -113,8 +122,11 @@ def note(handles: list[Any]) -> dict[int, str]:
     }
 
 
-def rewind(handles: list[Any], noted: dict[int, str]) -> str | None:
-    """Make sessions and connections forget what they have done since `note`. Gives the reason if one cannot."""
+def discard_new_work(handles: list[Any], noted: dict[int, str]) -> str | None:
+    """Make sessions and connections forget what they have done since `open_transactions` returned `noted`.
+
+    Returns the reason if that is impossible, and otherwise None.
+    """
     reason = None
     for handle in handles:
         if is_a(handle, session_class()) and noted.get(id(handle)):

@@ -1,4 +1,4 @@
-"""What SQLite and DuckDB databases have in common. `sqlite.py` and `duckdb.py` fill in the rest."""
+"""The interface that SQLite and DuckDB databases share. `sqlite.py` and `duckdb.py` implement it."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from ..transfer.wire import Refusal, explain
 from . import alchemy
 
 MAX_BYTES = 2 << 30
-"""Of one dump, which is built in memory."""
+"""The limit for one dump, which has to be built in memory."""
 CLOSED = "its connection was closed"
 NOT_PUT_BACK = "it could not be put back"
 
 
-class Item(NamedTuple):
-    """A table, a view, an index or the like. Only a table has `rows`, and a `digest` of them."""
+class SchemaItem(NamedTuple):
+    """A table, a view, an index or the like. Only a table has a number of `rows`, and a `digest` of them."""
 
     definition: str
     rows: int | None = None
@@ -26,7 +26,7 @@ class Item(NamedTuple):
 
 
 class Database(abc.ABC):
-    """One database, with what is attached to it and its connections' temporary tables.
+    """One database, together with the databases attached to it and the temporary tables of its connections.
 
     Attributes:
         kind: "sqlite" or "duckdb".
@@ -40,54 +40,59 @@ class Database(abc.ABC):
         self.path, self.handles = path, handles
 
     def connections(self) -> list[Any]:
-        """The library's own open connections. An engine has other ones from time to time, or none."""
+        """Return the open sqlite3 or DuckDB connections. Those of an engine come and go, and it may have none."""
         return [each for each in alchemy.connections_of(self.handles) if self.is_usable(each)]
 
     def is_open(self) -> bool:
-        """False once one of the connections has been closed. An engine can always connect again."""
+        """Whether none of the handles is closed. SQLAlchemy's always count as open, since they can connect again."""
         return all(alchemy.is_alchemy(type(each)) or self.is_usable(each) for each in self.handles)
 
     def version(self) -> str | None:
-        """A token that is the same later only if the content is, or None if that cannot be told."""
+        """Return a token that stays equal only while the content does, or None if there is no way to tell."""
         try:
             token = self._version() if self.is_open() else None
-            return token and f"{token} {alchemy.note(self.handles)}"
+            return token and f"{token} {alchemy.open_transactions(self.handles)}"
         except Exception:
             return None
 
     def dump(self, *, files: bool = True) -> bytes:
-        """All the content. Without `files`, only what is in memory or temporary. Raises `Refusal`."""
+        """Return the content as bytes, or raise `Refusal`. Without `files`, only what is in memory or temporary."""
         with refusing("it could not be read"):
             if not self.is_open():
                 raise Refusal(CLOSED)
-            dumped = {"format": 1, "content": self._dump(files), "sessions": alchemy.note(self.handles)}
+            dumped = {
+                "format": 1,
+                "content": self._dump(files),
+                "sessions": alchemy.open_transactions(self.handles),
+            }
         return pickle.dumps(dumped, 4)
 
     def put_back(self, dump: bytes, *, shared: bool = False) -> str | None:
-        """Make the content what it was, through the live connections. Nothing is written if it still is.
+        """Restore the content from a dump, through the live connections. Nothing is written if nothing differs.
 
-        A transaction that was begun since the dump is rolled back. One that was open at the dump is open again.
+        A transaction that began after the dump is rolled back. One that was open at the dump is open again
+        afterwards.
 
         Args:
-            dump: From this database, or from the one that it was reconnected from.
-            shared: Whether a process outside the cells may have written a SQLite file. If another connection has
-                committed since the dump, the content is then left as it is.
+            dump: A dump of this database, or of the one whose description this one was made from.
+            shared: Whether a process outside the cells may have written a SQLite file. If so, and another
+                connection has committed since the dump, the file is left as it is.
 
         Returns:
-            None if nothing remains of what the kernel's connections did. Otherwise the reason.
+            None if everything that the kernel's connections did has been undone. Otherwise the reason why not.
         """
         dumped = pickle.loads(dump)
         try:
             with refusing(NOT_PUT_BACK):
                 if not self.is_open():
                     return CLOSED
-                unflushed = alchemy.rewind(self.handles, dumped["sessions"])
+                unflushed = alchemy.discard_new_work(self.handles, dumped["sessions"])
                 return self._put_back(dumped["content"], shared) or unflushed
         except Refusal as refusal:
             return str(refusal)
 
     def close(self) -> None:
-        """Close every connection, which rolls back what is not committed and lets go of the files."""
+        """Close every connection, which rolls back uncommitted work and releases the files."""
         connections = self.connections()
         for handle in self.handles:
             with contextlib.suppress(Exception):
@@ -99,19 +104,22 @@ class Database(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def is_usable(connection: Any) -> bool:
-        """Whether one of the library's connections is open, and may be used from this thread."""
+        """Whether a sqlite3 or DuckDB connection is open, and may be used from this thread."""
 
     @abc.abstractmethod
     def paths(self) -> list[str]:
-        """The real paths of its file and of those that are attached."""
+        """Return the real paths of the database's file and of the attached files."""
 
     @abc.abstractmethod
     def is_large(self) -> bool:
-        """Whether `contents` would take more than a second or two. Raises `Refusal`."""
+        """Whether `contents` would take more than a second or two. May raise `Refusal`."""
 
     @abc.abstractmethod
-    def contents(self) -> dict[str, Item]:
-        """What it holds, uncommitted rows included, by a label such as "table `t`". Raises `Refusal`."""
+    def contents(self) -> dict[str, SchemaItem]:
+        """Return each table, view and so on by a label such as "table `t`". May raise `Refusal`.
+
+        Uncommitted rows are included.
+        """
 
     @abc.abstractmethod
     def _version(self) -> str | None: ...
@@ -125,7 +133,7 @@ class Database(abc.ABC):
 
 @contextlib.contextmanager
 def refusing(what: str) -> Iterator[None]:
-    """Turn a library's error into a `Refusal`."""
+    """Turn any error in the block into a `Refusal` of the form "what (the error)"."""
     try:
         yield
     except Refusal:
@@ -134,24 +142,27 @@ def refusing(what: str) -> Iterator[None]:
         raise Refusal(f"{what} ({' '.join(explain(error).split())[:300]})") from None
 
 
-def paired(connections: list[Any], notes: dict[int, Any]) -> list[tuple[Any, Any]]:
-    """Each connection with what a dump noted under its id, or with None. In a new kernel they pair in order."""
-    if not notes.keys() & set(map(id, connections)):
-        notes = dict(zip(map(id, connections), notes.values()))
-    return [(connection, notes.get(id(connection))) for connection in connections]
+def paired(connections: list[Any], states: dict[int, Any]) -> list[tuple[Any, Any]]:
+    """Pair each connection with the state that a dump has under its id, or with None.
+
+    If no id matches, as in a new kernel, connections and states are paired in order.
+    """
+    if not states.keys() & set(map(id, connections)):
+        states = dict(zip(map(id, connections), states.values()))
+    return [(connection, states.get(id(connection))) for connection in connections]
 
 
 def quoted(*names: str) -> str:
-    """A name for SQL, from its parts."""
+    """Quote a dotted SQL name, given its parts."""
     return ".".join('"{}"'.format(name.replace('"', '""')) for name in names)
 
 
 def literal(text: str) -> str:
-    """A string for SQL, where a statement takes no parameters."""
+    """Quote a string for SQL, for statements that take no parameters."""
     return "'{}'".format(text.replace("'", "''"))
 
 
 def check_size(size: int) -> None:
-    """Refuse a database of more bytes than a dump may have."""
+    """Raise `Refusal` if a database of this many bytes is too large to dump."""
     if size > MAX_BYTES:
         raise Refusal(f"its database takes over {MAX_BYTES >> 30} GiB")

@@ -1,4 +1,8 @@
-"""A DuckDB instance, which all cursors of a connection share, and the default one of `duckdb.sql`."""
+"""Dumps and restores a DuckDB database, and finds the default connection that `duckdb.sql` uses.
+
+In DuckDB's terms, a connection and all its cursors share an *instance*. An instance has one *catalog* for each
+attached database, and each connection also has a `temp` catalog of its own.
+"""
 
 from __future__ import annotations
 
@@ -12,17 +16,18 @@ from typing import Any, NamedTuple
 
 from ..transfer.wire import Refusal
 from . import duckdb_rows as rows
-from .database import Database, Item, check_size, literal, paired, quoted, refusing
+from .database import Database, SchemaItem, check_size, literal, paired, quoted, refusing
 from .duckdb_rows import TEMP, Outline, run
 
 _ROWS_SERVED_AGAIN = 100_000
+"""`reader_for` preserves a half-read result if fewer rows than this are left."""
 _LARGE_VALUES = 50_000_000
 _SETUP = """SELECT name, value FROM duckdb_settings() WHERE name NOT LIKE '%memory%'
     UNION ALL SELECT database_name, path FROM duckdb_databases() ORDER BY ALL"""
 
 
 class AttachedDatabase(NamedTuple):
-    """A database that is attached to an instance. Any `kind` but "duckdb" is an extension's."""
+    """A database that is attached to an instance. A `kind` other than "duckdb" comes from an extension."""
 
     path: str | None
     kind: str
@@ -30,20 +35,20 @@ class AttachedDatabase(NamedTuple):
 
 
 def library() -> Any:
-    """The `duckdb` module, which is loaded wherever there is a connection."""
+    """Return the `duckdb` module, which must have been imported if there is a connection."""
     return sys.modules["duckdb"]
 
 
 def default_connection() -> Any:
-    """The connection of `duckdb.sql`, or None if nothing has used it.
+    """Return the connection that `duckdb.sql` uses, or None if nothing has used it yet.
 
-    DuckDB makes it for whoever asks, and has no way to tell whether it exists. So one that cannot be told from a
-    new one, and that no Python object holds, is closed again at once.
+    DuckDB cannot say whether that connection exists, and asking for it creates it, with its threads. So if no
+    Python object held the connection and it looks unused, it is closed again at once.
     """
     if not hasattr(sys.modules.get("duckdb"), "default_connection"):
         return None
     kind, ask = library().DuckDBPyConnection, library().default_connection
-    if not callable(ask):  # Before DuckDB 1.2, importing made it.
+    if not callable(ask):  # Before DuckDB 1.2 it is an attribute, which is created on import.
         return ask
     instances = sys.getrefcount(kind)
     connection = ask()
@@ -54,6 +59,7 @@ def default_connection() -> Any:
 
 
 def _is_new(connection: Any) -> bool:
+    """Whether a connection's instance has run no statement, and has the default settings and databases."""
     first_transaction, setup = _new_instance()
     with connection.cursor() as cursor:
         return _transaction(cursor) == first_transaction and run(cursor, _SETUP) == setup
@@ -61,12 +67,13 @@ def _is_new(connection: Any) -> bool:
 
 @functools.cache
 def _new_instance() -> tuple[int, list[Any]]:
+    """Return the first transaction id and the setup of a new instance, for `_is_new` to compare with."""
     with library().connect() as connection, connection.cursor() as cursor:
         return _transaction(cursor), run(cursor, _SETUP)
 
 
 def _transaction(connection: Any) -> int:
-    """Each statement outside a transaction takes the next number of its instance."""
+    """Return the current transaction id. Outside a transaction, each statement takes its instance's next id."""
     return int(run(connection, "SELECT current_transaction_id()")[0][0])
 
 
@@ -80,14 +87,14 @@ def _in_transaction(connection: Any) -> bool:
 
 
 def share_instance(first: Any, second: Any) -> bool:
-    """Whether two connections are to the same instance, which shows in their drawing on the same numbers."""
+    """Whether two connections use the same instance. If they do, a statement on one advances the other's ids."""
     with first.cursor() as one, second.cursor() as other:
         start, next_one, _, last = map(_transaction, (one, one, other, one))
     return last - next_one > next_one - start
 
 
 def catalogs(connection: Any) -> dict[str, AttachedDatabase]:
-    """The instance's databases by name, the first one first."""
+    """Return the databases of a connection's instance by name, starting with the one that it was opened on."""
     query = "SELECT database_name, path, type, readonly FROM duckdb_databases() WHERE NOT internal"
     with connection.cursor() as cursor:
         listed = run(cursor, f"{query} ORDER BY database_oid")
@@ -103,7 +110,7 @@ def _real(path: str | None, kind: str) -> str | None:
 
 
 def is_busy(connection: Any) -> bool:
-    """Since DuckDB 2, a connection with a half-read result runs nothing else."""
+    """Whether a connection has a half-read result, and so refuses other statements. That happens from DuckDB 2 on."""
     try:
         _transaction(connection)
     except library().Error as error:
@@ -112,10 +119,12 @@ def is_busy(connection: Any) -> bool:
 
 
 @contextlib.contextmanager
-def using(connection: Any) -> Iterator[Any]:
-    """Gives the connection, or a cursor if it is busy. A cursor sees neither its transaction nor its `temp`.
+def reader_for(connection: Any) -> Iterator[Any]:
+    """Give something to run our own statements on, without ending a result that a cell has half read.
 
-    Before DuckDB 2 any statement silently ends a half-read result, so a short one is read first and served again.
+    From DuckDB 2 on, a busy connection is replaced by a new cursor, which sees neither its transaction nor its
+    `temp` catalog. In earlier versions any statement silently ends the result. So its remaining rows are fetched
+    first, and if they are few they are made the connection's result again afterwards.
     """
     names, unread = [column[0] for column in connection.description or ()], []
     if names and not hasattr(connection, "abort"):
@@ -134,7 +143,7 @@ def using(connection: Any) -> Iterator[Any]:
 
 
 def outlines(connection: Any) -> dict[str, Outline]:
-    """What a connection can write to, by catalog."""
+    """Return the outline of each catalog that a connection can write to, by the catalog's name."""
     writable = {
         name: each
         for name, each in catalogs(connection).items()
@@ -145,23 +154,23 @@ def outlines(connection: Any) -> dict[str, Outline]:
 
 
 def _plain(outline: Outline) -> dict[Any, Any]:
-    """For a dump, which names no class of ours."""
+    """Convert an outline to plain tuples, since a dump is a stored format and must name none of our classes."""
     return {key: tuple(item) for key, item in outline.items()}
 
 
 def _items(plain: dict[Any, Any]) -> Outline:
-    return {key: Item(*item) for key, item in plain.items()}
+    return {key: SchemaItem(*item) for key, item in plain.items()}
 
 
 def label(key: rows.Key, catalog: str = "") -> str:
-    """Such as "table `t`"."""
+    """Return how reports name a table, a view or the like, such as "table `t`"."""
     kind, schema, name = key
     parts = [catalog, "" if schema == "main" or kind == "schema" else schema, name]
     return f"{kind.removesuffix(' table')} `{'.'.join(filter(None, parts))}`"
 
 
 class DuckDB(Database):
-    """See `Database`. No other process can write a DuckDB file that this one has open, so `shared` means nothing."""
+    """A DuckDB instance. `put_back` ignores `shared`, as no other process can write a file that DuckDB has open."""
 
     kind = "duckdb"
 
@@ -180,12 +189,12 @@ class DuckDB(Database):
 
     @contextlib.contextmanager
     def _readers(self) -> Iterator[list[tuple[Any, Any]]]:
-        """Each connection, with what to read it through. An engine that has none is lent one."""
+        """Give each connection with its `reader_for`. If an engine has no connection, a temporary one is opened."""
         with contextlib.ExitStack() as stack:
             connections = self.connections()
             if not connections and self.path and os.path.exists(self.path):
                 connections = [stack.enter_context(library().connect(self.path))]
-            yield [(each, stack.enter_context(using(each))) for each in connections]
+            yield [(each, stack.enter_context(reader_for(each))) for each in connections]
 
     def is_large(self) -> bool:
         query = """SELECT coalesce(sum(estimated_size * column_count), 0) FROM duckdb_tables()
@@ -193,8 +202,8 @@ class DuckDB(Database):
         with refusing("it could not be read"), self._readers() as readers:
             return any(run(reader, query)[0][0] > _LARGE_VALUES for _, reader in readers)
 
-    def contents(self) -> dict[str, Item]:
-        items: dict[str, Item] = {}
+    def contents(self) -> dict[str, SchemaItem]:
+        items: dict[str, SchemaItem] = {}
         with refusing("it could not be read"), self._readers() as readers:
             for _, reader in sorted(readers, key=lambda pair: _in_transaction(pair[1])):
                 found = outlines(reader)
@@ -234,24 +243,26 @@ class DuckDB(Database):
 
     def _put_back(self, dumped: Any, shared: bool) -> str | None:
         pairs = paired(self.connections(), dumped["connections"])
-        for connection, note in pairs:
-            if hasattr(connection, "abort") and not (note and note["was_busy"]) and is_busy(connection):
+        for connection, state in pairs:
+            if hasattr(connection, "abort") and not (state and state["was_busy"]) and is_busy(connection):
                 connection.abort()
         with self._readers() as readers:
-            notes = {id(connection): note for connection, note in pairs}
-            seen = [(reader, notes.get(id(connection))) for connection, reader in readers]
-            for reader, note in seen:
+            states = {id(connection): state for connection, state in pairs}
+            seen = [(reader, states.get(id(connection))) for connection, reader in readers]
+            for reader, state in seen:
                 if _in_transaction(reader):
-                    if note and note["was_busy"]:
-                        return "it has a transaction open, and it is not known since when"
+                    if state and state["was_busy"]:
+                        return (
+                            "its open transaction may be older than the checkpoint, so it was not rolled back"
+                        )
                     run(reader, "ROLLBACK")
             try:
                 if seen:
                     _put_back_catalogs([reader for reader, _ in seen], dumped)
-                reasons = [_put_back_temp(reader, note) for reader, note in seen]
+                reasons = [_put_back_temp(reader, state) for reader, state in seen]
             finally:
-                for reader, note in seen:
-                    if note and note["in_transaction"]:
+                for reader, state in seen:
+                    if state and state["in_transaction"]:
                         run(reader, "BEGIN")
         return next(filter(None, reasons), None)
 
@@ -267,9 +278,13 @@ def _dump_catalogs(connection: Any, found: dict[str, Outline], files: bool) -> d
 
 
 def _put_back_catalogs(connections: list[Any], dumped: Any) -> None:
-    """A transaction can write only one catalog. So each has its own, and none is committed until all are ready."""
+    """Restore the attached databases and their content.
+
+    A transaction can write to only one catalog. So each catalog gets its own, and none commits until all are
+    written.
+    """
     connection, images = connections[0], dumped["images"]
-    if dumped["catalogs"] is None:  # An engine had not connected, and had no file.
+    if dumped["catalogs"] is None:  # At the dump, the engine had not connected and its file did not exist.
         images = {name: ({}, b"") for name in list(catalogs(connection))[:1]}
     else:
         _attach(connections, {name: AttachedDatabase(*each) for name, each in dumped["catalogs"].items()})
@@ -287,7 +302,7 @@ def _put_back_catalogs(connections: list[Any], dumped: Any) -> None:
 
 
 def _attach(connections: list[Any], wanted: dict[str, AttachedDatabase]) -> None:
-    """Attach and detach databases until the instance has those that are wanted."""
+    """Attach and detach databases until the instance has exactly those that are wanted."""
     connection = connections[0]
     present = catalogs(connection)
     for name, catalog in present.items():
@@ -302,14 +317,14 @@ def _attach(connections: list[Any], wanted: dict[str, AttachedDatabase]) -> None
             run(connection, f"ATTACH {literal(catalog.path or ':memory:')} AS {quoted(name)} ({options})")
 
 
-def _put_back_temp(connection: Any, note: Any) -> str | None:
-    """Put back what only this connection sees."""
+def _put_back_temp(connection: Any, state: Any) -> str | None:
+    """Restore a connection's `temp` catalog and its current database. Returns the reason if something is lost."""
     have = outlines(connection)[TEMP]
-    if note and note["was_busy"]:
+    if state and state["was_busy"]:
         return "its temporary tables could not be read past a half-read result" if have else None
-    if note and run(connection, "SELECT current_database(), current_schema()") != [note["in_use"]]:
-        run(connection, f"USE {quoted(*note['in_use'])}")
-    plain, content = note["temp"] if note else ({}, b"")
+    if state and run(connection, "SELECT current_database(), current_schema()") != [state["in_use"]]:
+        run(connection, f"USE {quoted(*state['in_use'])}")
+    plain, content = state["temp"] if state else ({}, b"")
     want = _items(plain)
     if have == want:
         return None

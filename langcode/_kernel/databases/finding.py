@@ -1,54 +1,41 @@
-"""Finding the SQLite and DuckDB databases that values hold."""
+"""Finds the SQLite and DuckDB databases that values hold, and works out which handles lead to the same one."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ..copying.variables import is_a, library_class, user_variables
+from ..copying.variables import is_a, library_class
+from ..reachability import ValueSearch
 from . import alchemy, duckdb
 from .database import Database
 from .duckdb import DuckDB
-from .reaching import ConnectionSearch
 from .sqlite import SQLite
 from .sqlite_rows import schemas
 
 DEFAULT = "duckdb"
-"""The name that stands for the connection of `duckdb.sql`."""
+"""The name under which reports list DuckDB's default connection, as if it were a variable."""
 
 
 def is_connection(kind: type) -> bool:
-    """Whether this is the class of a SQLite or DuckDB connection, or of SQLAlchemy's handles to any database."""
+    """Whether a class is a sqlite3 or DuckDB connection, or a SQLAlchemy handle to any kind of database."""
     own = library_class("sqlite3", "Connection"), library_class("duckdb", "DuckDBPyConnection")
     return issubclass(kind, own) or alchemy.is_alchemy(kind)
 
 
-def held_by(value: Any) -> list[Database]:
-    """The open databases that a value holds, at any depth."""
-    return databases_of({"": ConnectionSearch(value, is_connection).found}).get("", [])
-
-
-def in_namespace(namespace: dict[str, Any]) -> dict[str, list[Database]]:
-    """By variable, for those that hold any. Variables that share a database get the same object."""
-    handles = {
-        name: ConnectionSearch(value, is_connection).found
-        for name, value in user_variables(namespace).items()
-    }
-    if (default := duckdb.default_connection()) is not None:
-        handles[DEFAULT] = [*handles.get(DEFAULT, ()), default]
-    return databases_of(handles)
-
-
-def default_database() -> Database | None:
-    """That of `duckdb.sql`, or None if nothing has used it."""
-    return next(iter(held_by(duckdb.default_connection())), None)
+def databases_in(value: Any) -> list[Database]:
+    """Return the open databases that a value holds at any depth."""
+    return databases_of({"": ValueSearch(value, is_connection).found}).get("", [])
 
 
 def databases_of(handles: dict[str, list[Any]]) -> dict[str, list[Database]]:
-    """Sort handles, by the name of their holder, into databases."""
+    """Given each variable's handles, return each variable's databases.
+
+    Variables that share a database get the same `Database` object. Variables without any are left out.
+    """
     known: list[Database] = []
     held: dict[str, list[Database]] = {}
     for name, found in handles.items():
-        for database in (each for handle in found for each in _behind(handle)):
+        for database in (each for handle in found for each in _databases_behind(handle)):
             same = next((each for each in known if _is_same(each, database)), None)
             if same is None:
                 known.append(same := database)
@@ -58,19 +45,19 @@ def databases_of(handles: dict[str, list[Any]]) -> dict[str, list[Database]]:
     return held
 
 
-def _behind(handle: Any) -> list[Database]:
+def _databases_behind(handle: Any) -> list[Database]:
     if not alchemy.is_alchemy(type(handle)):
-        databases = [_new(is_a(handle, library_class("sqlite3", "Connection")), None, [handle])]
+        databases = [_make_database(is_a(handle, library_class("sqlite3", "Connection")), None, [handle])]
         return [database for database in databases if database.is_open()]
     return [
-        _new(kind == "sqlite", alchemy.path_of(engine), [handle, engine])
+        _make_database(kind == "sqlite", alchemy.path_of(engine), [handle, engine])
         for engine in alchemy.engines_of(handle)
         if (kind := alchemy.kind_of(engine))
     ]
 
 
-def _new(is_sqlite: bool, path: str | None, handles: list[Any]) -> Database:
-    """An open connection knows its file better than an engine's URL does."""
+def _make_database(is_sqlite: bool, path: str | None, handles: list[Any]) -> Database:
+    """Make a `Database`. An open connection's own path is preferred to `path`, which comes from an engine's URL."""
     database = SQLite(path, handles) if is_sqlite else DuckDB(path, handles)
     for connection in database.connections()[:1]:
         if is_sqlite:

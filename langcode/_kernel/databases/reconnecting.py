@@ -1,7 +1,10 @@
-"""Describing a connection, a cursor, an engine or a session, and making an equivalent one in another kernel.
+"""Describes a connection, a cursor, an engine or a session, and makes an equivalent one in another kernel.
 
-A description is a dict that can be pickled. Saved states hold them, so its keys are a stored format. A handle that
-rests on another, as a cursor does on its connection, has that object in its description, and one pickle keeps the link.
+A description is a dict that can be pickled. It has the handle's settings, and any content that is not in a file.
+Saved states contain descriptions, so their keys are a stored format.
+
+Some handles depend on another, as a cursor does on its connection. The description then contains that other
+handle itself. The pickler describes it in turn, and so two cursors of one connection still share it afterwards.
 """
 
 from __future__ import annotations
@@ -20,7 +23,7 @@ from ..copying.variables import is_a, library_class
 from ..transfer.wire import Refusal
 from . import alchemy, duckdb, duckdb_rows, sqlite, sqlite_rows
 from .database import NOT_PUT_BACK, Database, literal, quoted, refusing
-from .finding import held_by, is_connection
+from .finding import databases_in, is_connection
 
 Description = dict[str, Any]
 
@@ -35,25 +38,21 @@ _SQLITE_PRAGMAS = (
 )
 _SESSION_OPTIONS = ("autoflush", "expire_on_commit", "autobegin", "twophase", "info")
 _LOCKING_SETTINGS = ("enable_external_access", "disabled_filesystems", "lock_configuration")
-"""DuckDB's. They keep others from being set, so they come last."""
+"""DuckDB settings that prevent others from being set, and so are set last."""
 _DERIVED_SETTINGS = ("access_mode", "temp_directory", "schema", "search_path", "duckdb_api")
+"""DuckDB settings that are not copied, because they follow from how the database is opened and restored."""
 
 _instances: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-"""A name for the instance of each DuckDB connection in memory, so that its cursors come back sharing one."""
+"""A name for the instance of each DuckDB connection in memory, so that its cursors share an instance again."""
 
 
 def is_handle(kind: type) -> bool:
-    """Whether `reduce` is for the objects of a class."""
+    """Whether `describe` accepts the instances of a class."""
     return is_connection(kind) or issubclass(kind, library_class("sqlite3", "Cursor"))
 
 
-def reduce(value: Any) -> tuple[Callable[[Description], Any], tuple[Description]]:
-    """What to pickle for a handle. Raises `Refusal`, as for an engine of a server."""
-    return reconnect, (describe(value),)
-
-
 def describe(value: Any) -> Description:
-    """All that `reconnect` needs. Raises `Refusal`."""
+    """Return what `reconnect` needs to make a handle again. Raises `Refusal`, as for the engine of a server."""
     with refusing("its connection could not be read"):
         if is_a(value, library_class("sqlite3", "Cursor")):
             settings = {"row_factory": value.row_factory, "arraysize": value.arraysize}
@@ -81,7 +80,7 @@ def describe(value: Any) -> Description:
 
 
 def reconnect(description: Description) -> Any:
-    """Make a handle again. Raises `Refusal` if its file is gone, since an empty database would hide that."""
+    """Make a handle from its description. Raises `Refusal` if its file is gone, rather than create an empty one."""
     path = description.get("path")
     if path and not os.path.exists(path):
         raise Refusal(f"its database {path} is not there")
@@ -89,12 +88,12 @@ def reconnect(description: Description) -> Any:
 
 
 def losses(value: Any) -> list[str]:
-    """A phrase for each thing that a handle is known to have, and that one from `reconnect` would lack."""
+    """List what a handle is known to have and one from `reconnect` would lack, such as "the function `twice`"."""
     lost: list[str] = []
     if is_a(value, alchemy.session_class()) and (value.new or value.dirty or value.deleted):
         lost.append("the changes that its session has not flushed")
     with refusing("its connection could not be read"):
-        for database in held_by(value):
+        for database in databases_in(value):
             for connection in database.connections():
                 lost += (
                     _sqlite_losses(connection) if database.kind == "sqlite" else _duckdb_losses(connection)
@@ -103,7 +102,7 @@ def losses(value: Any) -> list[str]:
 
 
 def _fill(database: Database, dump: bytes) -> None:
-    """What is in no file goes in. `losses` has named the rest."""
+    """Load a dump into a new connection's database. Only an error is raised: `losses` has reported what is left out."""
     reason = database.put_back(dump)
     if reason and reason.startswith(NOT_PUT_BACK):
         raise Refusal(reason)
@@ -124,7 +123,7 @@ def _describe_sqlite(connection: Any) -> Description:
         "path": path,
         "read_only": bool(path) and sqlite.is_read_only(connection),
         "detect_types": _detect_types(connection),
-        "check_same_thread": not _is_usable_elsewhere(connection),
+        "check_same_thread": not _is_usable_in_other_threads(connection),
         "pragmas": {name: sqlite_rows.pragma(connection, name) for name in _SQLITE_PRAGMAS},
         "attributes": {**attributes, **getattr(connection, "__dict__", {})},
         "dump": sqlite.SQLite(path, [connection]).dump(files=False),
@@ -132,7 +131,7 @@ def _describe_sqlite(connection: Any) -> Description:
 
 
 def _detect_types(connection: Any) -> int:
-    """A connection does not show this setting, but it can be seen in which converters it calls."""
+    """Work out a connection's `detect_types`, which no attribute shows, by seeing which converters it calls."""
     sqlite3, marker = sqlite_rows.library(), object()
     before = dict(sqlite3.converters)
     sqlite3.converters.update(TEXT=lambda _: marker, LANGCODE=lambda _: marker)
@@ -147,7 +146,7 @@ def _detect_types(connection: Any) -> int:
     return int(sum(flag for flag, value in flags.items() if value is marker))
 
 
-def _is_usable_elsewhere(connection: Any) -> bool:
+def _is_usable_in_other_threads(connection: Any) -> bool:
     answers: list[bool] = []
     thread = threading.Thread(target=lambda: answers.append(sqlite.SQLite.is_usable(connection)))
     thread.start()
@@ -157,17 +156,18 @@ def _is_usable_elsewhere(connection: Any) -> bool:
 
 def _make_sqlite(described: Description) -> Any:
     sqlite3 = import_module("sqlite3")
-    connection = sqlite3.Connection.__new__(described["class"])  # A subclass may take other arguments.
+    # Skip a subclass's `__init__`, which may take other arguments.
+    connection = sqlite3.Connection.__new__(described["class"])
     if described["closed"]:
         sqlite3.Connection.__init__(connection, ":memory:")
         sqlite3.Connection.close(connection)
         return connection
     path = described["path"]
-    name = sqlite.address(path, "ro" if described["read_only"] else "rw") if path else ":memory:"
+    name = sqlite.file_uri(path, "ro" if described["read_only"] else "rw") if path else ":memory:"
     options = {key: described[key] for key in ("detect_types", "check_same_thread")}
     sqlite3.Connection.__init__(connection, name, uri=True, **options)
     _fill(sqlite.SQLite(path, [connection]), described["dump"])
-    if connection.in_transaction:  # Some settings cannot be changed in one.
+    if connection.in_transaction:  # Some pragmas cannot be changed in a transaction.
         sqlite_rows.run(connection, "COMMIT")
     for pragma, number in described["pragmas"].items():
         sqlite_rows.run(connection, f"PRAGMA {quoted(pragma)} = {number:d}")
@@ -188,6 +188,7 @@ def _make_cursor(described: Description) -> Any:
 
 
 def _sqlite_extras(connection: Any) -> set[str]:
+    """Name the SQL functions and collations that a connection has."""
     functions = {f"the function `{row[0]}`" for row in sqlite_rows.run(connection, "PRAGMA function_list")}
     return functions | {
         f"the collation `{row[1]}`" for row in sqlite_rows.run(connection, "PRAGMA collation_list")
@@ -196,7 +197,7 @@ def _sqlite_extras(connection: Any) -> set[str]:
 
 def _sqlite_losses(connection: Any) -> list[str]:
     with sqlite_rows.opened(b"") as new:
-        # SQLAlchemy registers these two on each connection that it makes.
+        # SQLAlchemy registers `regexp` and `floor` on each connection that it makes, so they are not lost.
         lost = (
             _sqlite_extras(connection)
             - _sqlite_extras(new)
@@ -208,7 +209,7 @@ def _sqlite_losses(connection: Any) -> list[str]:
 
 
 def _duckdb_setup(connection: Any) -> tuple[dict[str, str], set[str], set[str]]:
-    """The settings, the loaded extensions and the functions."""
+    """Return a connection's settings, and the names of its loaded extensions and of its functions."""
     settings = dict(duckdb_rows.run(connection, "SELECT name, value FROM duckdb_settings()"))
     extensions = duckdb_rows.run(connection, "SELECT extension_name FROM duckdb_extensions() WHERE loaded")
     functions = duckdb_rows.run(connection, "SELECT function_name FROM duckdb_functions() WHERE internal")
@@ -233,7 +234,7 @@ def _describe_duckdb(connection: Any) -> Description:
     if not duckdb.DuckDB.is_usable(connection):
         return {"kind": "duckdb", "closed": True}
     first = next(iter(duckdb.catalogs(connection).values()))
-    with duckdb.using(connection) as reader:
+    with duckdb.reader_for(connection) as reader:
         settings, extensions, _ = _duckdb_setup(reader)
     usual, built_in, _ = _new_duckdb_setup()
     return {
@@ -264,28 +265,30 @@ def _make_duckdb(described: Description) -> Any:
         connection.load_extension(extension)
     _fill(duckdb.DuckDB(described["path"], [connection]), described["dump"])
     present = dict(duckdb_rows.run(connection, "SELECT name, value FROM duckdb_settings()"))
-    for key, value in sorted(described["settings"].items(), key=lambda pair: _turn_of(pair[0])):
+    for key, value in sorted(described["settings"].items(), key=lambda pair: _setting_order(pair[0])):
         if present.get(key, value) != value:
-            with contextlib.suppress(library.Error):  # Some can be given only when an instance starts.
+            # Some settings can be given only when an instance starts.
+            with contextlib.suppress(library.Error):
                 duckdb_rows.run(connection, f"SET {quoted(key)} = {literal(str(value))}")
     if described["is_default"]:
         library.set_default_connection(connection)
     return connection
 
 
-def _turn_of(setting: str) -> int:
+def _setting_order(setting: str) -> int:
     return _LOCKING_SETTINGS.index(setting) if setting in _LOCKING_SETTINGS else -1
 
 
 def _duckdb_losses(connection: Any) -> list[str]:
-    with duckdb.using(connection) as reader:
+    with duckdb.reader_for(connection) as reader:
         if reader is not connection:
             return ["its half-read result, and any temporary tables"]
         temporary = duckdb_rows.cannot_be_made(duckdb.outlines(reader)[duckdb_rows.TEMP])
         _, extensions, functions = _duckdb_setup(reader)
     lost = [f"the {duckdb.label(key, duckdb_rows.TEMP)}" for key in temporary]
     _, built_in, usual = _new_duckdb_setup()
-    if extensions == built_in:  # An extension's functions cannot be told from registered ones.
+    # With an extension loaded, its functions cannot be told from those that a cell registered.
+    if extensions == built_in:
         lost += [f"the function `{name}`" for name in functions - usual]
     return sorted(lost)
 
@@ -293,7 +296,7 @@ def _duckdb_losses(connection: Any) -> list[str]:
 def _describe_engine(engine: Any) -> Description:
     if alchemy.kind_of(engine) is None:
         raise Refusal(f"it holds an engine of {engine.dialect.name}+{engine.dialect.driver}")
-    (database,) = held_by(engine)
+    (database,) = databases_in(engine)
     arguments = alchemy.connect_arguments(engine)
     options = {"poolclass": type(engine.pool), "echo": engine.echo}
     options["execution_options"] = dict(engine.get_execution_options())
@@ -319,7 +322,7 @@ def _make_engine(described: Description) -> Any:
     engine = import_module("sqlalchemy").create_engine(described["url"], **described["options"])
     if described["dump"] is not None:
         with engine.connect() as connection:
-            (database,) = held_by(connection)
+            (database,) = databases_in(connection)
             _fill(database, described["dump"])
     return engine
 

@@ -1,4 +1,4 @@
-"""Finding the connections that a cell could use, and whose work no undo can take back."""
+"""Finds the connections to servers that a cell could use. No restore can undo what is sent over those."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import sys
 from typing import Any
 
 from ..copying.variables import is_a, library_class, package_of
+from ..reachability import ValueSearch, search_reachable
 from . import alchemy, duckdb
 from .finding import DEFAULT, is_connection
-from .reaching import ConnectionSearch, reach
 
 _CLIENTS = (
     ("redis", "Redis"),
@@ -23,30 +23,33 @@ _CLIENTS = (
     ("psycopg_pool", "AsyncConnectionPool"),
     ("asyncpg", "Pool"),
 )
-"""These connect when they are used, so they need not hold a socket yet."""
+"""Client classes that connect on first use, and so may not hold a socket yet."""
 _COVERED = ("sqlite3", "duckdb", "_duckdb", "duckdb_engine", "sqlalchemy")
-"""Packages whose DB-API objects are judged by the connection or the engine that they hold."""
+"""Packages whose DB-API objects need not lead to a server. The connection or engine that they hold decides."""
 
 
 def named(namespace: dict[str, Any], code: str) -> list[str]:
-    """The variables that hold a connection to a server or a live socket, among those that the code can reach.
+    """Return the variables that the code can reach, and that hold a connection to a server or an open socket.
 
-    It reaches those that it reads, and those that are read by the cells' functions and classes that it reaches.
+    Code reaches the variables that it reads, directly or through the functions and classes of earlier cells.
     """
-    walks, words = reach(namespace, code, _may_be_remote)
-    names = {name for name, walk in walks.items() if any(map(_is_remote, _candidates(walk, words)))}
-    if DEFAULT in words or any(walk.meets_duckdb for walk in walks.values()):
+    searches, words = search_reachable(namespace, code, _may_be_remote)
+    names = {name for name, search in searches.items() if any(map(_is_remote, _candidates(search, words)))}
+    if DEFAULT in words or any(search.may_use_duckdb_default for search in searches.values()):
         default = duckdb.default_connection()
         if default is not None and _is_remote(default):
             names.add(DEFAULT)
     return sorted(names)
 
 
-def _candidates(walk: ConnectionSearch, words: set[str]) -> list[Any]:
-    """Of a module, only the members that the code names count, as in `settings.engine`."""
-    members = (object.__getattribute__(module, "__dict__") for module in walk.modules)
+def _candidates(search: ValueSearch, words: set[str]) -> list[Any]:
+    """Return the possible connections that a search found.
+
+    A module's members count only if the code mentions their names, as in `settings.engine`.
+    """
+    members = (object.__getattribute__(module, "__dict__") for module in search.modules)
     values = [each[word] for each in members for word in words & each.keys()]
-    return walk.found + [value for value in values if _may_be_remote(type(value))]
+    return search.found + [value for value in values if _may_be_remote(type(value))]
 
 
 def _may_be_remote(kind: type) -> bool:
@@ -55,7 +58,7 @@ def _may_be_remote(kind: type) -> bool:
 
 
 def _is_db_api(kind: type) -> bool:
-    """Whether it is the connection or the cursor of a module that declares PEP 249."""
+    """Whether a class is the connection or the cursor of a DB-API (PEP 249) module."""
     members = {name for parent in kind.__mro__ for name in vars(parent)}
     if not ({"cursor", "close"} <= members or {"execute", "fetchone"} <= members):
         return False
@@ -69,6 +72,7 @@ def _is_db_api(kind: type) -> bool:
 
 
 def _is_remote(value: Any) -> bool:
+    """Whether an object whose class `_may_be_remote` does lead outside the process."""
     if is_a(value, socket.SocketType):
         return socket.SocketType.fileno(value) != -1
     if alchemy.is_alchemy(type(value)):
@@ -78,10 +82,7 @@ def _is_remote(value: Any) -> bool:
     if is_a(value, library_class("duckdb", "DuckDBPyConnection")):
         attached = duckdb.catalogs(value).values() if duckdb.DuckDB.is_usable(value) else ()
         return any(catalog.kind not in ("duckdb", "sqlite") for catalog in attached)
-    if package_of(type(value)) in (
-        "psycopg",
-        "psycopg2",
-        "pyodbc",
-    ):  # Once closed, these cannot connect again.
+    # A closed connection of these drivers cannot connect again. Those of other drivers may.
+    if package_of(type(value)) in ("psycopg", "psycopg2", "pyodbc"):
         return not getattr(getattr(value, "connection", value), "closed", False)
     return not is_connection(type(value))

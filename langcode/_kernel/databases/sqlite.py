@@ -1,8 +1,13 @@
-"""A SQLite database, and the transactions of the kernel's connections to it.
+"""Dumps and restores a SQLite database, and the transactions of the kernel's connections to it.
 
-A dump holds an image of each file as it is committed, and of each connection's private schemas: `temp`, and those
-in memory. A transaction that is open gets a savepoint, so that it can go back exactly for as long as it lasts. In
-case a cell ends it, the dump also has the files as that transaction sees them.
+An *image* is a schema's content as the bytes of a database file. A dump has:
+
+- An image of each file, with what has been committed.
+- For each connection, an image of its *private* schemas, which are `temp` and those in memory.
+- For each open transaction, the name of a savepoint that the dump creates. If the transaction is still open at
+  the restore, rolling back to the savepoint is exact.
+- Images of the files as each open transaction sees them. If a cell has ended the transaction, the restore begins
+  another, and writes the uncommitted rows again from these.
 """
 
 from __future__ import annotations
@@ -18,34 +23,43 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import sqlite_rows as rows
-from .database import Database, Item, paired, quoted, refusing
+from .database import Database, SchemaItem, paired, quoted, refusing
 from .sqlite_rows import library, pragma, run, schemas
 
 _WAIT_SECONDS = 2.0
 _BUSY_OR_LOCKED = (5, 6)
 _LARGE_BYTES = 64 << 20
 
-Note = dict[str, Any]
-"""Of one connection: its `id` and `schemas`, the images of the `private` ones and whether they have `uncommitted`
-rows, its `savepoint`, the images of files as they are `pending` in its transaction, its number of `changes`, and
-by path the `counters` of each file."""
+ConnectionState = dict[str, Any]
+"""What a dump records of one connection. The keys are a stored format.
+
+- `id`: the connection's id.
+- `schemas`: the path of each schema, or None for a private one.
+- `private`: the images of the private schemas. `uncommitted` says whether they have uncommitted rows.
+- `savepoint`: the name of the savepoint, or None if no transaction was open.
+- `pending`: by schema, the image of each file that the transaction had written to.
+- `changes`: the connection's `total_changes`.
+- `counters`: by path, the `_counters` of each file.
+"""
 
 
-def address(path: str, mode: str) -> str:
-    """A URI for a file, with which SQLite will not create it."""
+def file_uri(path: str, mode: str) -> str:
+    """Return the URI that opens a file in mode "ro" or "rw". With either, SQLite does not create a missing file."""
     return f"{pathlib.Path(path).as_uri()}?mode={mode}"
 
 
 def _connect(path: str, timeout: float = _WAIT_SECONDS) -> Any:
-    """A connection of our own, for a `with` block."""
-    return contextlib.closing(library().connect(address(path, "rw"), timeout, uri=True, isolation_level=None))
+    """Open a connection of our own to a file, to be used in a `with` block."""
+    return contextlib.closing(
+        library().connect(file_uri(path, "rw"), timeout, uri=True, isolation_level=None)
+    )
 
 
 def is_read_only(connection: Any, schema: str = "main") -> bool:
-    """SQLite tells only by refusing a write, so this begins one that changes nothing."""
-    if connection.in_transaction:  # The write's lock would stay until its end.
+    """Whether a schema is read-only. SQLite shows that only by refusing a write, so this tries a harmless one."""
+    if connection.in_transaction:  # The write would take a lock that lasts until the transaction ends.
         return False
-    with _setting(connection, "busy_timeout", 0), _setting(connection, "query_only", 0):
+    with _with_pragma(connection, "busy_timeout", 0), _with_pragma(connection, "query_only", 0):
         run(connection, "BEGIN")
         try:
             run(connection, f"PRAGMA {quoted(schema)}.incremental_vacuum(1)")
@@ -57,7 +71,10 @@ def is_read_only(connection: Any, schema: str = "main") -> bool:
 
 
 def is_half_read(cursor: Any) -> bool:
-    """A cursor lets go of its statement with the last row. Before Python 3.11 that cannot be seen."""
+    """Whether a cursor may have rows left to read.
+
+    A cursor drops its statement after the last row. Before Python 3.11 that is not visible, so any query counts.
+    """
     if cursor.description is None:
         return False
     return sys.version_info < (3, 11) or any(
@@ -66,7 +83,8 @@ def is_half_read(cursor: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _setting(connection: Any, name: str, value: int) -> Iterator[None]:
+def _with_pragma(connection: Any, name: str, value: int) -> Iterator[None]:
+    """Give a pragma a value for the length of the block."""
     before = pragma(connection, name)
     if before != value:
         run(connection, f"PRAGMA {name} = {value}")
@@ -83,7 +101,7 @@ def _roll_back(connection: Any) -> None:
 
 
 def _has_uncommitted(connection: Any, schema: str) -> bool:
-    """Whether a transaction has written to a schema. Only a backup tells, by saying that it would have to wait."""
+    """Whether the open transaction has written to a schema. Only starting a backup shows that, by reporting a lock."""
 
     def stop(status: int, *_: int) -> None:
         raise InterruptedError(status)
@@ -98,12 +116,15 @@ def _has_uncommitted(connection: Any, schema: str) -> bool:
 
 
 def _counters(connection: Any, schema: str) -> tuple[int, int]:
-    """The first changes when another connection commits, and the second with any definition."""
+    """Return a schema's `data_version` and `schema_version`.
+
+    The first changes when another connection commits, and the second when any definition changes.
+    """
     return pragma(connection, "data_version", schema), pragma(connection, "schema_version", schema)
 
 
 class SQLite(Database):
-    """See `Database`."""
+    """A SQLite database. Below, `pairs` are its connections, each with its `ConnectionState` from a dump or None."""
 
     kind = "sqlite"
 
@@ -129,8 +150,8 @@ class SQLite(Database):
                 )
         return size > _LARGE_BYTES
 
-    def contents(self) -> dict[str, Item]:
-        items: dict[str, Item] = {}
+    def contents(self) -> dict[str, SchemaItem]:
+        items: dict[str, SchemaItem] = {}
         with refusing("it could not be read"), contextlib.ExitStack() as stack:
             connections = sorted(self.connections(), key=lambda each: not each.in_transaction)
             if not connections and self.path and os.path.exists(self.path):
@@ -146,7 +167,10 @@ class SQLite(Database):
         return items
 
     def _version(self) -> str | None:
-        """A blob can be written without any counter's changing, so a file's size and time count too."""
+        """Hash each file's counters, size and time, and the image of each private schema.
+
+        The size and the time are needed because writing to a blob changes no counter.
+        """
         connections = self.connections()
         if any(each.in_transaction for each in connections) or (self.path and not connections):
             return None
@@ -163,19 +187,20 @@ class SQLite(Database):
         return hashlib.sha256(ascii(marks).encode()).hexdigest()
 
     def _dump(self, files: bool) -> Any:
-        # The counters come first. A commit that falls between them and an image then counts as a later one.
+        # Read the counters before the images. Another process's commit between the two then counts as coming
+        # after the dump.
         connections = self.connections()
-        notes = {id(each): _note(each) for each in connections}
+        states = {id(each): _dump_connection(each) for each in connections}
         committed = {path: self._committed(path) for path in self.paths()} if files else {}
         for connection in connections:
             for schema, path in schemas(connection).items():
                 if path in committed and _has_uncommitted(connection, schema):
-                    notes[id(connection)]["pending"][schema] = rows.image(connection, schema)
-        return {"files": committed, "connections": notes}
+                    states[id(connection)]["pending"][schema] = rows.image(connection, schema)
+        return {"files": committed, "connections": states}
 
     def _committed(self, path: str) -> bytes | None:
-        """None if a large transaction of the kernel's has locked all readers out."""
-        users = _users(self.connections(), path)
+        """Return an image of what is committed in a file, or None if a large transaction of ours has locked it."""
+        users = _connections_to(self.connections(), path)
         if users and not any(connection.in_transaction for connection, _ in users):
             return rows.image(*users[0])
         if not os.path.exists(path):
@@ -192,15 +217,18 @@ class SQLite(Database):
         pairs = paired(self.connections(), dumped["connections"])
         files = dict(dumped["files"])
         idle = []
-        for connection, note in pairs:
-            if _return_to_savepoint(connection, note):
-                for schema in note["pending"]:  # It has held the file's lock all along.
-                    files.pop(note["schemas"][schema], None)
+        for connection, state in pairs:
+            if _return_to_savepoint(connection, state):
+                # The transaction has held the file's write lock all along, so nothing else can have changed it.
+                for schema in state["pending"]:
+                    files.pop(state["schemas"][schema], None)
             else:
                 _roll_back(connection)
-                idle.append((connection, note))
+                idle.append((connection, state))
         if None in files.values():
-            return "a transaction that was open has been ended, and what came before it could not be read"
+            return (
+                "a cell ended a large transaction, whose lock had kept the checkpoint from reading the file"
+            )
         try:
             return _write(pairs, idle, files, shared)
         except library().OperationalError as error:
@@ -210,7 +238,8 @@ class SQLite(Database):
         return _write(pairs, idle, files, shared)
 
 
-def _note(connection: Any) -> Note:
+def _dump_connection(connection: Any) -> ConnectionState:
+    """Record a connection's state, and create a savepoint if it is in a transaction."""
     listed, savepoint = schemas(connection), None
     if connection.in_transaction:
         savepoint = f"langcode_{uuid.uuid4().hex}"
@@ -229,25 +258,26 @@ def _note(connection: Any) -> Note:
     }
 
 
-def _users(connections: list[Any], path: str) -> list[tuple[Any, str]]:
-    """The connections that have a file open, each with its name for it."""
+def _connections_to(connections: list[Any], path: str) -> list[tuple[Any, str]]:
+    """Return the connections that have a file open, each with the schema name that it uses for the file."""
     return [(each, schema) for each in connections for schema, file in schemas(each).items() if file == path]
 
 
-def _return_to_savepoint(connection: Any, note: Note | None) -> bool:
-    """False if the transaction that was open at the dump has ended, or there was none."""
-    if note is None or note["savepoint"] is None or not connection.in_transaction:
+def _return_to_savepoint(connection: Any, state: ConnectionState | None) -> bool:
+    """Roll back to the dump's savepoint. Returns False if there was none, or its transaction has ended."""
+    if state is None or state["savepoint"] is None or not connection.in_transaction:
         return False
     try:
-        run(connection, f"ROLLBACK TO {quoted(note['savepoint'])}")
+        run(connection, f"ROLLBACK TO {quoted(state['savepoint'])}")
     except library().OperationalError:
         return False
     return True
 
 
 def _end_queries(connections: list[Any]) -> None:
-    """A half-read query keeps tables from being dropped. Its cursor stays usable."""
-    if sys.version_info < (3, 11):  # Its cursors cannot be searched for, but its `rollback` resets them.
+    """End the connections' half-read queries, which keep tables from being dropped. The cursors stay usable."""
+    # Before Python 3.11 the garbage collector cannot find the cursors, but `rollback` resets them.
+    if sys.version_info < (3, 11):
         for connection in connections:
             run(connection, "BEGIN")
             library().Connection.rollback(connection)
@@ -259,60 +289,73 @@ def _end_queries(connections: list[Any]) -> None:
 
 
 def _write(pairs: list[Any], idle: list[Any], files: dict[str, bytes], shared: bool) -> str | None:
-    """Rewrite all that differs. `idle` has those of the connections and notes that are in no transaction."""
-    work = [each for connection, note in idle for each in _stale_private(connection, note)]
+    """Rewrite the files and private schemas that differ from the dump, and begin again the transactions that ended.
+
+    Args:
+        pairs: All the connections, each with its state in the dump or None.
+        idle: Those of the pairs whose connection is not in a transaction.
+        files: The image that each path should have.
+        shared: Whether to leave a file alone if another connection may have committed to it.
+
+    Returns:
+        The reason why the undo is incomplete, or None.
+    """
+    work = [each for connection, state in idle for each in _stale_private(connection, state)]
     left: list[str] = []
     with contextlib.ExitStack() as stack:
         written = []
         for path, content in files.items():
             if not content and not os.path.exists(path):
                 continue
-            users = _users([connection for connection, _ in idle], path)
+            users = _connections_to([connection for connection, _ in idle], path)
             reader = users[0] if users else (stack.enter_context(_connect(path)), "main")
             if not rows.differs(*reader, content):
                 continue
-            witnesses = _witnesses(pairs, path)
-            if shared and not witnesses:
+            sole_committers = _sole_committers(pairs, path)
+            if shared and not sole_committers:
                 left.append(path)
                 continue
-            writable = (each for each in (witnesses if shared else users) if not is_read_only(*each))
+            writable = (each for each in (sole_committers if shared else users) if not is_read_only(*each))
             writer = next(writable, None) or (stack.enter_context(_connect(path)), "main")
             work.append((*writer, content))
             written.append(path)
-        if reason := next(filter(None, (_own_writes(pairs, path) for path in left)), None):
+        if reason := next(filter(None, (_why_incomplete(pairs, path) for path in left)), None):
             return reason
         writers = _rewrite(stack, work)
-        for path in written:  # Again, now that we hold the lock.
-            if shared and not _witnesses([pair for pair in pairs if pair[0] in writers], path):
+        for path in written:  # Check again for others' commits, now that we hold the write lock.
+            if shared and not _sole_committers([pair for pair in pairs if pair[0] in writers], path):
                 return f"another connection has committed to {path} too, so it was left as it is"
         for connection in writers:
             run(connection, "COMMIT")
-    for connection, note in idle:
-        if note and note["savepoint"]:
-            if left and note["pending"]:
-                return f"another connection has committed to {left[0]}, so an open transaction stays ended"
-            _begin_again(connection, note)
-            if note["uncommitted"]:
-                reason = "its rows are back, but those that had not been committed now are"
+    for connection, state in idle:
+        if state and state["savepoint"]:
+            if left and state["pending"]:
+                return f"another connection has committed to {left[0]}, so the ended transaction was not reopened"
+            _begin_again(connection, state)
+            if state["uncommitted"]:
+                reason = "its rows were restored, but those that had not been committed are now committed"
     return reason
 
 
-def _stale_private(connection: Any, note: Note | None) -> Iterator[tuple[Any, str, bytes]]:
-    """The private schemas that differ, each with its image. A connection made since the dump had nothing."""
-    images = note["private"] if note else {}
-    if note:
-        _attach(connection, note["schemas"])
+def _stale_private(connection: Any, state: ConnectionState | None) -> Iterator[tuple[Any, str, bytes]]:
+    """Yield a connection's private schemas that differ from the dump, each with the image that it should have.
+
+    A connection that is newer than the dump has no `state`, and its private schemas should be empty.
+    """
+    images = state["private"] if state else {}
+    if state:
+        _attach(connection, state["schemas"])
     for schema in sorted({*images, *(name for name, path in schemas(connection).items() if not path)}):
         if rows.differs(connection, schema, images.get(schema, b"")):
             yield connection, schema, images.get(schema, b"")
 
 
 def _rewrite(stack: contextlib.ExitStack, work: list[tuple[Any, str, bytes]]) -> list[Any]:
-    """Write images to schemas, and give the connections to commit. The stack rolls back those that are not."""
+    """Write images to schemas, and return the connections to commit. `stack` rolls back any that do not commit."""
     writers = list({id(each): each for each, _, _ in work}.values())
     for connection in writers:
         for name, value in (("foreign_keys", 0), ("query_only", 0), ("ignore_check_constraints", 1)):
-            stack.enter_context(_setting(connection, name, value))
+            stack.enter_context(_with_pragma(connection, name, value))
         stack.callback(_roll_back, connection)
         run(connection, "BEGIN")
     for connection, schema, content in work:
@@ -322,7 +365,7 @@ def _rewrite(stack: contextlib.ExitStack, work: list[tuple[Any, str, bytes]]) ->
 
 
 def _attach(connection: Any, wanted: dict[str, str | None]) -> None:
-    """Attach and detach databases until the connection has those that are wanted."""
+    """Attach and detach databases until the connection has exactly those that are wanted."""
     for schema, path in schemas(connection).items():
         if schema not in ("main", "temp") and (schema, path) not in wanted.items():
             run(connection, f"DETACH {quoted(schema)}")
@@ -331,36 +374,37 @@ def _attach(connection: Any, wanted: dict[str, str | None]) -> None:
             run(connection, f"ATTACH ? AS {quoted(schema)}", path or ":memory:")
 
 
-def _begin_again(connection: Any, note: Note) -> None:
+def _begin_again(connection: Any, state: ConnectionState) -> None:
+    """Recreate a transaction that was open at the dump, with its uncommitted rows and its savepoint."""
     run(connection, "BEGIN")
     try:
-        for schema, content in note["pending"].items():
+        for schema, content in state["pending"].items():
             with rows.opened(content) as source:
                 rows.rewrite(connection, schema, source)
     except BaseException:
         _roll_back(connection)
         raise
-    run(connection, f"SAVEPOINT {quoted(note['savepoint'])}")
+    run(connection, f"SAVEPOINT {quoted(state['savepoint'])}")
 
 
-def _counted(pairs: list[Any], path: str) -> Iterator[tuple[Any, str, tuple[int, int]]]:
-    """The connections that have had a file open since the dump, each with its name for it and its counters then."""
-    for connection, note in pairs:
-        for _, schema in _users([connection], path):
-            if note and note["id"] == id(connection) and path in note["counters"]:
-                yield connection, schema, note["counters"][path]
+def _open_since_dump(pairs: list[Any], path: str) -> Iterator[tuple[Any, str, tuple[int, int]]]:
+    """Yield each connection that has had a file open since the dump, with its schema name and its counters then."""
+    for connection, state in pairs:
+        for _, schema in _connections_to([connection], path):
+            if state and state["id"] == id(connection) and path in state["counters"]:
+                yield connection, schema, state["counters"][path]
 
 
-def _witnesses(pairs: list[Any], path: str) -> list[tuple[Any, str]]:
-    """The connections which know that every commit to a file since the dump was their own."""
-    counted = _counted(pairs, path)
+def _sole_committers(pairs: list[Any], path: str) -> list[tuple[Any, str]]:
+    """Return the connections whose `data_version` shows that no other has committed to a file since the dump."""
+    counted = _open_since_dump(pairs, path)
     return [(each, schema) for each, schema, then in counted if _counters(each, schema)[0] == then[0]]
 
 
-def _own_writes(pairs: list[Any], path: str) -> str | None:
-    """Why the undo is not complete when a file is left alone, unless the kernel surely did not write it."""
-    counted = list(_counted(pairs, path))
-    if any(connection.total_changes != (note["changes"] if note else 0) for connection, note in pairs):
+def _why_incomplete(pairs: list[Any], path: str) -> str | None:
+    """Return why leaving a file alone makes the undo incomplete, or None if the kernel surely did not write to it."""
+    counted = list(_open_since_dump(pairs, path))
+    if any(connection.total_changes != (state["changes"] if state else 0) for connection, state in pairs):
         return f"another connection has committed to {path} too, so it was left as it is"
     if not counted or any(_counters(each, schema)[1] != then[1] for each, schema, then in counted):
         return f"it cannot be told who changed {path}, so it was left as it is"

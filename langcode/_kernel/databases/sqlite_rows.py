@@ -1,7 +1,10 @@
-"""Reading and rewriting one schema of a SQLite connection, such as `main` or `temp`.
+"""Reads and rewrites one schema of a SQLite connection, such as `main` or `temp`.
 
-A schema is rewritten with SQL, and not with the backup API. That writes only `main`, only outside a transaction,
-and cannot hold a lock while we check that nobody else has committed.
+An *outline* lists a schema's tables, views and so on, with a digest of each table's rows, and is used for
+comparing. An *image* is the schema's content as the bytes of a database file.
+
+A schema is rewritten with SQL rather than with the backup API. A backup can write only to `main`, works only
+outside a transaction, and cannot hold a lock while we check that nobody else has committed.
 """
 
 from __future__ import annotations
@@ -16,27 +19,28 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from .database import Item, check_size, quoted
+from .database import SchemaItem, check_size, quoted
 
 _BATCH_ROWS = 2000
 _CREATE = re.compile(r"CREATE (?:UNIQUE |VIRTUAL )?\w+ ")
-"""SQLite keeps a definition with these words in this form, and without the schema's name."""
+"""The start of a definition, which SQLite stores in this exact form. The schema's name can be inserted after it."""
 _NUMBERS = ("user_version", "application_id")
+"""Pragmas whose values are stored in the database, and so are part of its content."""
 _KINDS = ("table", "index", "view", "trigger")
 _JOURNAL_MODE = slice(18, 20)
-"""In a database's header. One that says WAL cannot be opened in memory."""
+"""The bytes of a database's header that say whether it uses WAL. If it does, it cannot be opened in memory."""
 
-Outline = dict[tuple[str, str], Item]
-"""By kind and name."""
+Outline = dict[tuple[str, str], SchemaItem]
+"""A schema's items, by kind and name, such as `("table", "orders")`."""
 
 
 def library() -> Any:
-    """The `sqlite3` module, which is loaded wherever there is a connection."""
+    """Return the `sqlite3` module, which must have been imported if there is a connection."""
     return sys.modules["sqlite3"]
 
 
 def _cursor(connection: Any) -> Any:
-    """It goes round a subclass's methods, and has no row factory."""
+    """Make a plain cursor, which bypasses the connection's row factory and any methods of a subclass."""
     return contextlib.closing(library().Cursor(connection))
 
 
@@ -55,34 +59,34 @@ def _text(data: bytes) -> str:
 
 
 def run(connection: Any, statement: str, *parameters: Any) -> list[Any]:
-    """The rows of a statement as plain tuples, whatever factories the connection has."""
+    """Run a statement, and return its rows as plain tuples whatever factories the connection has."""
     return [row for batch in _batches(connection, statement, *parameters) for row in batch]
 
 
 def pragma(connection: Any, name: str, schema: str = "main") -> Any:
-    """The value of a setting."""
+    """Return the value of a pragma."""
     return run(connection, f"PRAGMA {quoted(schema)}.{name}")[0][0]
 
 
 def schemas(connection: Any) -> dict[str, str | None]:
-    """Each schema's name, with the real path of its file if it has one."""
+    """Map each schema's name to the real path of its file, or to None if it is temporary or in memory."""
     listed = run(connection, "PRAGMA database_list")
     return {name: os.path.realpath(file) if file and name != "temp" else None for _, name, file in listed}
 
 
 def _definitions(connection: Any, schema: str) -> dict[tuple[str, str], str]:
-    # A `+` keeps the converters of `detect_types` away from a column.
+    # A `+` makes the column an expression, to which `detect_types` applies no converter.
     query = f"SELECT +type, +name, +sql FROM {quoted(schema)}.sqlite_master WHERE sql NOT NULL ORDER BY rowid"
     return {(kind, name): sql for kind, name, sql in run(connection, query)}
 
 
 def _is_virtual(definition: str) -> bool:
-    """Such a table keeps its rows in ordinary ones, or outside the database."""
+    """Whether a definition is that of a virtual table, whose rows are in other tables or outside the database."""
     return definition.startswith("CREATE VIRTUAL ")
 
 
 def _columns(connection: Any, schema: str, table: str) -> list[str]:
-    """Those that can be written, as SQL, with the rowid if there is one."""
+    """Return the quoted names of a table's writable columns, and its rowid if it has one."""
     names = [row[1] for row in run(connection, f"PRAGMA {quoted(schema)}.table_info({quoted(table)})")]
     columns = list(map(quoted, names))
     for rowid in sorted({"rowid", "_rowid_", "oid"} - {name.lower() for name in names})[:1]:
@@ -98,28 +102,27 @@ def _rows(connection: Any, schema: str, table: str) -> Iterator[list[Any]]:
 
 
 def outline(connection: Any, schema: str = "main") -> Outline:
-    """All that a schema holds. It reads every row."""
+    """Return a schema's outline. This reads every row."""
     items: Outline = {}
     for (kind, name), definition in _definitions(connection, schema).items():
-        items[kind, name] = Item(definition)
+        items[kind, name] = SchemaItem(definition)
         if kind == "table" and not _is_virtual(definition):
             digest, rows = hashlib.sha256(), 0
             for batch in _rows(connection, schema, name):
                 digest.update(marshal.dumps(batch, 2))
                 rows += len(batch)
-            items[kind, name] = Item(definition, rows, digest.hexdigest())
-            if (
-                name.startswith("sqlite_") and not rows
-            ):  # SQLite makes these itself, and some cannot be dropped.
+            items[kind, name] = SchemaItem(definition, rows, digest.hexdigest())
+            # SQLite makes these tables itself and some cannot be dropped, so an empty one counts as absent.
+            if name.startswith("sqlite_") and not rows:
                 del items[kind, name]
     for name in _NUMBERS:
         if number := pragma(connection, name, schema):
-            items["setting", name] = Item(str(number))
+            items["setting", name] = SchemaItem(str(number))
     return items
 
 
 def image(connection: Any, schema: str = "main") -> bytes:
-    """The schema as this connection sees it, as the bytes of a database file. An unused one has none."""
+    """Return a schema's image as this connection sees it. That of a schema that was never used is empty."""
     pages = pragma(connection, "page_count", schema)
     check_size(pages * pragma(connection, "page_size", schema))
     if not pages:
@@ -130,7 +133,7 @@ def image(connection: Any, schema: str = "main") -> bytes:
         path = os.path.join(folder, "image")
         with contextlib.closing(library().connect(path, isolation_level=None)) as copy:
             run(copy, "PRAGMA synchronous = OFF")
-            if connection.in_transaction:  # A backup would wait for its end.
+            if connection.in_transaction:  # A backup would wait for the transaction to end.
                 run(copy, "BEGIN")
                 rewrite(copy, "main", connection, schema)
                 run(copy, "COMMIT")
@@ -142,7 +145,7 @@ def image(connection: Any, schema: str = "main") -> bytes:
 
 @contextlib.contextmanager
 def opened(content: bytes) -> Iterator[Any]:
-    """A connection to a copy of an image."""
+    """Give a temporary connection to a database with the content of an image."""
     with contextlib.ExitStack() as stack:
         path, data = ":memory:", bytearray(content)
         if data:
@@ -159,7 +162,7 @@ def opened(content: bytes) -> Iterator[Any]:
 
 
 def differs(connection: Any, schema: str, content: bytes) -> bool:
-    """Whether a schema holds anything other than an image does."""
+    """Whether a schema's content differs from an image's."""
     if image(connection, schema) == content:
         return False
     with opened(content) as source:
@@ -167,15 +170,19 @@ def differs(connection: Any, schema: str, content: bytes) -> bool:
 
 
 def rewrite(target: Any, schema: str, source: Any, source_schema: str = "main") -> None:
-    """Make a schema hold what another does, in the caller's transaction. Tables that are the same are left."""
+    """Give a schema of `target` the content of a schema of `source`, within the caller's transaction.
+
+    Tables that are already the same are not rewritten.
+    """
     have, want = outline(target, schema), outline(source, source_schema)
     stale = {key for key in have.keys() | want.keys() if have.get(key) != want.get(key)}
-    if pragma(target, "foreign_keys"):  # It cannot be turned off now, so a deletion may cascade anywhere.
+    # Foreign keys cannot be turned off in a transaction. A deletion may cascade to any table, so rewrite all.
+    if pragma(target, "foreign_keys"):
         run(target, "PRAGMA defer_foreign_keys = ON")
         stale |= want.keys()
     if stale:
         stale.add(("table", "sqlite_sequence"))
-    # A virtual table keeps parts of its own tables in memory, so it is made anew if one of them is rewritten.
+    # A virtual table caches parts of its backing tables, so it is recreated if one of them is rewritten.
     for key, item in want.items():
         if _is_virtual(item.definition):
             own = {each for each in want.keys() | have.keys() if each[1].startswith(f"{key[1]}_")}
@@ -192,7 +199,8 @@ def rewrite(target: Any, schema: str, source: Any, source_schema: str = "main") 
     for name in tables:
         if not name.startswith("sqlite_"):
             _fill(target, schema, source, source_schema, name)
-    for kind, name in _definitions(target, schema):  # Last, since inserting rows writes to these.
+    # SQLite's internal tables come last, since inserting rows elsewhere writes to them.
+    for kind, name in _definitions(target, schema):
         if name.startswith("sqlite_") and (name in tables or (kind, name) not in want):
             run(target, f"DELETE FROM {quoted(schema, name)}")
             if name in tables:
@@ -204,7 +212,7 @@ def rewrite(target: Any, schema: str, source: Any, source_schema: str = "main") 
 
 
 def _drop(target: Any, schema: str, want: Outline, stale: set[tuple[str, str]]) -> None:
-    """Drop what is defined differently, and every trigger, since none may fire."""
+    """Drop the items whose definitions are not as wanted, and every trigger, so that none fires during the rewrite."""
     defined = _definitions(target, schema)
     for kind, name in sorted(defined, key=lambda key: (-_KINDS.index(key[0]), not _is_virtual(defined[key]))):
         definition = defined[kind, name]

@@ -2,6 +2,8 @@
 
 import pytest
 
+from langcode._support.kernel_calls import Call, kernel_side
+from tests.jupyter.copies.conftest import with_kernels
 from tests.jupyter.workspace.conftest import run
 
 COUNTED = """
@@ -47,6 +49,22 @@ def test_what_no_cell_could_reach_is_not_read_again(first, copier, setup, then):
     run(first, "len(value)")
     copier.take(first)
     assert run(first, "sys.pickled") == "2"
+
+
+def test_a_snapshot_that_names_a_variable_does_not_make_the_next_copy_read_it(first, copier):
+    run(first, f"{COUNTED}probe = Counted()")
+    copier.take(first)
+    first.changes_since(first.take_snapshot("probe"))
+    copier.take(first)
+    assert run(first, "sys.pickled") == "1"
+
+
+def test_a_copy_sees_that_generators_were_seeded(first, second, copier):
+    run(first, "import random; generator = random.Random(1)")
+    copier.take(first)
+    with_kernels(first, lambda kernels: kernels.call(Call(kernel_side.shell.seeding.reseed, 7)))
+    copier.restore(second, copier.take(first))
+    assert run(second, "generator.random()") == run(first, "generator.random()")
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy import orm
 
+from langcode._kernel.copying.connections import handles_in
 from langcode._kernel.databases import finding, reconnecting
 from langcode._kernel.transfer.wire import Refusal
 
@@ -51,7 +52,7 @@ def closing():
     """Closes the databases of whatever it is given, after the test."""
     held = []
     yield lambda value: held.append(value) or value
-    for database in finding.held_by(held):
+    for database in finding.databases_in(held):
         database.close()
 
 
@@ -61,7 +62,7 @@ def path(tmp_path):
 
 
 def only(value):
-    (database,) = finding.held_by(value)
+    (database,) = finding.databases_in(value)
     return database
 
 
@@ -72,7 +73,9 @@ def column(connection, query="select a from t"):
 def again(value):
     class Pickler(pickle.Pickler):
         def reducer_override(self, each):
-            return reconnecting.reduce(each) if reconnecting.is_handle(type(each)) else NotImplemented
+            if not reconnecting.is_handle(type(each)):
+                return NotImplemented
+            return reconnecting.reconnect, (reconnecting.describe(each),)
 
     Pickler(stream := io.BytesIO()).dump(value)
     return pickle.loads(stream.getvalue())
@@ -267,7 +270,7 @@ def test_a_closed_connection_is_a_reason(path):
     database = only(connection := small(sqlite3.connect(path)))
     dump = database.dump()
     database.close()
-    assert "closed" in database.put_back(dump) and finding.held_by(connection) == []
+    assert "closed" in database.put_back(dump) and finding.databases_in(connection) == []
 
 
 @pytest.mark.parametrize(
@@ -372,11 +375,12 @@ def test_the_default_connection_is_found_only_once_it_is_used():
     script = """
 import duckdb, psutil
 from langcode._kernel.databases import finding, reconnecting
+from langcode._kernel.databases.duckdb import default_connection
 threads = psutil.Process().num_threads()
-assert finding.in_namespace({}) == finding.in_namespace({}) == {}
+assert default_connection() is None and default_connection() is None
 assert psutil.Process().num_threads() <= threads
 duckdb.sql("create table t as select 100 as a")
-(database,) = finding.in_namespace({})["duckdb"]
+(database,) = finding.databases_in(default_connection())
 dump, described = database.dump(), reconnecting.describe(duckdb.default_connection())
 duckdb.sql("update t set a = 200")
 assert database.put_back(dump) is None
@@ -385,7 +389,7 @@ database.close()
 reconnecting.reconnect(described)
 print(duckdb.sql("from t").fetchall())
 duckdb.set_default_connection(duckdb.connect(config={"default_order": "desc"}))
-assert finding.default_database() is not None
+assert len(finding.databases_in(default_connection())) == 1
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["[(100,)]"] * 2
 
@@ -395,5 +399,5 @@ def test_variables_that_share_a_database_get_one_object(closing, path):
         namespace = {"a": first, "b": sa.create_engine(f"sqlite:///{path}"), "n": 1}
         namespace.update(c=closing(duckdb.connect()), d=closing(duckdb.connect()))
         namespace["e"] = namespace["c"].cursor()
-        found = finding.in_namespace(namespace)
+        found = finding.databases_of({name: handles_in(value) for name, value in namespace.items()})
     assert found["a"] == found["b"] and found["c"] == found["e"] != found["d"] and "n" not in found

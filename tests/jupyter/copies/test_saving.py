@@ -1,5 +1,6 @@
 """`save` and `load`."""
 
+import inspect
 import json
 import os
 import struct
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from langcode._kernel.copying import rebuilding
 from langcode._support.files import replacing
 from langcode.errors import DataError, UsageError, WorkspaceError
 from tests.jupyter.workspace.conftest import run
@@ -282,3 +284,25 @@ with Jupyter.local() as jupyter:
         second.save(tmp_path / "a.state")
         assert list(tmp_path.glob(".*.part")) == [Path(alive.name)]
     assert sorted(os.listdir(tmp_path)) == ["a.state", "other"]
+
+
+def test_the_helpers_that_saved_states_call_keep_their_names_and_arguments():
+    stored = {
+        "make_code": 2,
+        "make_function": 3,
+        "make_cell": 0,
+        "set_attributes": 2,
+        "fill_class": 2,
+        "make_cached": 3,
+        "make_array": 6,
+        "make_polars_frame": 1,
+        "make_closed_file": 2,
+        "find_provided": 1,
+        "set_state": 2,
+        "fill_collection": 2,
+        "make_class": 6,
+        "reopen_file": 2,
+        "reconnect": 4,
+    }
+    assert rebuilding.MODULE == "langcode"
+    assert {name: len(inspect.signature(rebuilding.HELPERS[name]).parameters) for name in stored} == stored

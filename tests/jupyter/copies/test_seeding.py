@@ -1,9 +1,11 @@
 """Each fork draws its own random numbers, also from the generators that variables hold."""
 
 import ast
+import random
 
 import pytest
 
+from langcode._kernel.copying.variables import find_inside
 from tests.jupyter.workspace.conftest import run
 
 GENERATORS = """
@@ -28,3 +30,16 @@ def test_generators_get_different_streams_that_a_seed_repeats(jupyter, setup):
         drawn = run(fork, DRAW)
         fork.restore(point)
         assert run(fork, DRAW) == drawn != run(jupyter, DRAW)
+
+
+def test_a_generator_is_found_in_an_object_whose_class_cannot_be_hashed():
+    class Comparable(type):
+        def __eq__(cls, other):
+            return cls is other
+
+    class Box(metaclass=Comparable):
+        pass
+
+    box = Box()
+    box.generator = random.Random()
+    assert find_inside([box], random.Random) == [box.generator]

@@ -1,30 +1,41 @@
-"""Checkpoints by copy."""
+"""Takes and restores the checkpoints that are copies, and stores their bytes on the host."""
 
 from __future__ import annotations
 
 import contextlib
+import sqlite3
+import threading
 import uuid
 import weakref
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import anyio
 
-from langcode._kernel.transfer.wire import chunks
+from langcode._kernel.transfer.wire import Refusal, chunks
 from langcode._support.kernel_calls import Call, kernel_side
 from langcode._support.loops import call_user
 from langcode.errors import CheckpointError, EvaluationError, NoAnswerError, WorkspaceError
 from langcode.jupyter._backends.interface import Kernel
-from langcode.jupyter._checkpoints.copied import transfer as _transfer
-from langcode.jupyter._checkpoints.copied.manifest import Manifest
-from langcode.jupyter._checkpoints.copied.store import PieceStore
+from langcode.jupyter._checkpoints.copied import exchange
+from langcode.jupyter._checkpoints.copied.exchange import Manifest
 from langcode.jupyter._report import RestoreReport
 from langcode.jupyter._workspace.transfer import KernelAccess, Transfer, failing_to
+
+_SETUP = """
+PRAGMA page_size = 65536;
+PRAGMA auto_vacuum = FULL;
+PRAGMA journal_mode = MEMORY;
+PRAGMA secure_delete = OFF;
+CREATE TABLE pieces (digest TEXT PRIMARY KEY, content BLOB);
+"""
 
 
 @contextlib.contextmanager
 def _failing_to(action: str) -> Iterator[None]:
+    """Turn a failure in the block into a `CheckpointError` that starts "Cannot {action}"."""
     try:
         with failing_to(action):
             yield
@@ -36,11 +47,13 @@ def _failing_to(action: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class OpenFiles:
-    """The real paths of files that the kernel keeps open for writing through a restore, and looks after itself.
+    """The real paths of the files that the kernel keeps open for writing during a restore.
 
     Attributes:
-        plain: Their bytes may be put back in place, since the restore then moves each file's position back.
-        databases: Their bytes must be left alone, since the restore puts them back through their connections.
+        plain: Ordinary files. The caller may restore their bytes in place, and the kernel then restores each file
+            object's position.
+        databases: Database files. The caller must leave their bytes alone, since the kernel restores their
+            content through its connections.
     """
 
     plain: tuple[str, ...] = ()
@@ -48,29 +61,30 @@ class OpenFiles:
 
 
 class Copy:
-    """The variables of a kernel at one moment. It outlives the kernel.
+    """A kernel's variables at one moment, stored on the host. It can be restored after the kernel has died.
 
     Attributes:
-        uncopied: The names whose values could not be copied, with the reasons.
+        name: Identifies the copy to the kernel, which may be holding values for it.
+        uncopied: The variables whose values could not be copied, with the reasons.
     """
 
     def __init__(
-        self, store: PieceStore, name: str, manifest: Manifest, digests: set[str], of: KernelAccess
+        self, store: PieceStore, name: str, manifest: Manifest, digests: set[str], session: KernelAccess
     ) -> None:
         self._store, self._manifest, self._digests = store, manifest, digests
-        self._session = weakref.ref(of)
+        self._session = weakref.ref(session)
         self.name, self.uncopied = name, manifest.uncopied
         self.is_closed = False
 
     async def let_go(self, session: KernelAccess) -> OpenFiles:
-        """The first step of a restore, which comes before the files go back.
+        """Do the first step of a restore, which must come before the files are restored.
 
-        The kernel flushes its files, ends the processes that it has started since the copy, and closes the
-        files and databases that it has opened since. `restore` must follow, as variables may be gone until then.
+        The kernel flushes its files, kills the processes that it has started since the copy, and closes the files
+        and databases that it has opened since. It may delete variables to do so, so `restore` must follow.
 
         Raises:
-            CheckpointError: The copy is closed, or someone else has run a cell in the kernel since it was taken.
-                Nothing has been touched.
+            CheckpointError: If the copy is closed, or another client has run a cell in the kernel since the copy
+                was taken. Nothing has been touched.
         """
         self._check_is_open()
         kernel = await session.ready()
@@ -87,22 +101,22 @@ class Copy:
             return OpenFiles(tuple(map(str, answer["plain"])), tuple(map(str, answer["databases"])))
 
     async def restore(self, session: KernelAccess, shared: Collection[str] = ()) -> RestoreReport:
-        """Make the variables of the session's kernel what they were, and remove all others.
+        """Give the session's kernel the variables of the copy, and delete all its other variables.
 
-        In the kernel that the copy was taken from, uncopied values stay in place. Exposed functions must be
-        defined first, since variables may refer to them.
+        In the kernel that the copy was taken from, uncopied variables get their original objects back. Define the
+        exposed functions first, since variables may refer to them.
 
         Args:
-            session: A session whose turn the caller has, and in which `let_go` has just been called.
+            session: The session to restore in. The caller must have its turn, and have just called `let_go`.
             shared: The real paths of databases that a process outside the cells may have written.
 
         Raises:
-            CheckpointError: As from `let_go`, or the kernel could not take the copy.
+            CheckpointError: As for `let_go`, or if the copy could not be transferred to the kernel.
         """
         self._check_is_open()
         with _failing_to("restore the variables"):
             purpose: Literal["restore", "fork"] = "restore" if session is self._session() else "fork"
-            return await _transfer.put(session, self._manifest, self._deliver, purpose, self.name, shared)
+            return await exchange.put(session, self._manifest, self._deliver, purpose, self.name, shared)
 
     def _check_is_open(self) -> None:
         if self.is_closed:
@@ -111,10 +125,10 @@ class Copy:
     async def _deliver(self, transfer: Transfer, needed: list[int]) -> None:
         records = [self._manifest.records[index] for index in needed]
         pieces = (self._store.read(digest) for record in records for digest in record.digests)
-        await _transfer.send(transfer, (chunk for chunk, _ in chunks(pieces)))
+        await exchange.send(transfer, (chunk for chunk, _ in chunks(pieces)))
 
     async def close(self) -> None:
-        """Free the space that no other copy shares. It needs no turn of the session."""
+        """Delete the pieces that no other copy uses. The caller does not need the session's turn."""
         if not self.is_closed:
             self.is_closed = True
             with anyio.CancelScope(shield=True):
@@ -122,45 +136,47 @@ class Copy:
 
 
 class Copies:
-    """The copies of one session and its forks. What they have in common is stored once."""
+    """Takes the copies of one session and of its forks. A piece that several copies have is stored once."""
 
     def __init__(self) -> None:
         self.store = PieceStore()
         self._latest: set[str] = set()
-        """The pieces of the latest copy stay after it is closed, since the next one will need most of them."""
+        """The latest copy's pieces. They are kept even after it is closed, as the next copy will need most of them."""
         self._holding: weakref.WeakKeyDictionary[Kernel, list[Copy]] = weakref.WeakKeyDictionary()
+        """For each kernel, the copies for which it holds values."""
 
     async def take(self, session: KernelAccess, *, hold: bool = True, files: bool = False) -> Copy:
         """Copy the variables of the session's kernel.
 
-        The kernel flushes its open files. So mark the files after this, or a restore would take away what
-        earlier cells had written to a buffer.
+        The kernel flushes its open files. So mark the journal after this call. Otherwise a restore would remove
+        what earlier cells had written to a file's buffer.
 
         Args:
-            session: A session whose turn the caller has.
-            hold: Whether the kernel keeps uncopied values alive for a restore. A copy that is only for after
-                a crash should not: a file that a cell lets go of would stay open.
-            files: Whether the checkpoint covers files, and so the content of open databases in files.
+            session: The session to copy. The caller must have its turn.
+            hold: Whether the kernel keeps the uncopied values alive for a restore. Pass False for a copy that is
+                only for recovery after a crash, or a file that a cell drops would stay open.
+            files: Whether the checkpoint covers files, and so includes the content of open database files.
 
         Raises:
-            CheckpointError: No copy could be made. The kernel and earlier copies are as they were.
+            CheckpointError: If no copy could be made. The kernel and the earlier copies are unchanged.
         """
         name, used = uuid.uuid4().hex, await call_user(self.store.use_all)
 
-        def keep(batch: _transfer.Batch) -> None:
+        def store_batch(batch: exchange.Batch) -> None:
             pieces, rest = {}, memoryview(batch.chunk)
             for digest, size in batch.pieces:
                 pieces[digest], rest = rest[:size], rest[size:]
             self.store.add({digest: piece for digest, piece in pieces.items() if digest not in used})
             used.update(pieces)
 
-        kept: list[str] = []  # Each once for the copy, and once as the latest.
+        # On success this lists each piece twice: the copy is one user, and `_latest` is another.
+        kept: list[str] = []
         unneeded: set[str] = set()
         try:
             with _failing_to("copy the variables"):
                 await self.release_values(session)
-                manifest = await _transfer.take(
-                    session, keep, known=list(used), copy=name if hold else None, files=files
+                manifest = await exchange.take(
+                    session, store_batch, known=list(used), copy=name if hold else None, files=files
                 )
                 digests = {digest for record in manifest.records for digest in record.digests}
                 if not digests <= used:
@@ -175,7 +191,7 @@ class Copies:
                 await call_user(self.store.release, [*used, *unneeded], kept)
 
     async def release_values(self, session: KernelAccess) -> None:
-        """Let the kernel drop what it holds for closed copies. Call it before a cell: it is mostly free."""
+        """Have the kernel drop what it holds for closed copies. If there are none, the kernel is not called."""
         holding = self._holding.get(await session.ready(), [])
         if closed := [copy for copy in holding if copy.is_closed]:
             holding[:] = [copy for copy in holding if not copy.is_closed]
@@ -188,3 +204,75 @@ class Copies:
         """Delete every copy."""
         with anyio.CancelScope(shield=True):
             await call_user(self.store.close)
+
+
+class PieceStore:
+    """Stores each piece once, under its digest, and deletes it when its count of users falls to zero.
+
+    The pieces are in a temporary SQLite database, whose file the system removes even if the host is killed. Any
+    thread may use the store.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._database: sqlite3.Connection | None = None
+        self._users: Counter[str] = Counter()
+        self._is_closed = False
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[sqlite3.Connection]:
+        with self._lock:
+            if self._is_closed:
+                raise Refusal("its session is closed")
+            try:
+                if self._database is None:
+                    self._database = sqlite3.connect("", check_same_thread=False)
+                    self._database.executescript(_SETUP)
+                with self._database:
+                    yield self._database
+            except sqlite3.Error as error:
+                raise Refusal(f"the host's temporary folder cannot hold the copy ({error})") from error
+
+    @property
+    def size(self) -> int:
+        """The number of bytes that the store takes on disk."""
+        with self._opened() as database:
+            return int(database.execute("SELECT * FROM pragma_page_count").fetchone()[0]) * 65536
+
+    def use_all(self) -> set[str]:
+        """Add a user to every piece, so that none is deleted while a copy is taken. Returns their digests."""
+        with self._lock:
+            self._users.update(digests := set(self._users))
+        return digests
+
+    def add(self, pieces: dict[str, memoryview]) -> None:
+        """Store pieces by their digests, and add a user to each."""
+        with self._opened() as database:
+            database.executemany("INSERT OR IGNORE INTO pieces VALUES (?, ?)", pieces.items())
+            database.commit()
+            self._users.update(pieces.keys())
+
+    def read(self, digest: str) -> bytes:
+        """Return the bytes of a piece."""
+        with self._opened() as database:
+            content: bytes = database.execute(
+                "SELECT content FROM pieces WHERE digest = ?", [digest]
+            ).fetchone()[0]
+        return content
+
+    def release(self, digests: Iterable[str], kept: Iterable[str] = ()) -> None:
+        """Add a user to each piece in `kept`, remove one from each in `digests`, and delete unused pieces."""
+        with contextlib.suppress(Refusal), self._opened() as database:
+            self._users.update(kept)
+            for digest in digests:
+                self._users[digest] -= 1
+                if not self._users[digest]:
+                    del self._users[digest]
+                    database.execute("DELETE FROM pieces WHERE digest = ?", [digest])
+
+    def close(self) -> None:
+        """Delete everything."""
+        with self._lock:
+            self._is_closed = True
+            if self._database is not None:
+                self._database.close()

@@ -1,6 +1,6 @@
-"""A session's variables in a file.
+"""Saves a session's variables to a file, and loads them from one.
 
-The file has a line that names it, the parts of all its records one after another, the manifest as JSON, and the
+The file has four parts: a header line, the bytes of all the records, the manifest as JSON, and a footer with the
 manifest's length and checksum. `docs/saving.md` has the details.
 """
 
@@ -21,38 +21,38 @@ from langcode._support.formats import read_record
 from langcode._support.kernel_calls import Call, KernelCallError, kernel_side
 from langcode._support.loops import call_user
 from langcode.errors import DataError, UsageError, UsageTypeError
-from langcode.jupyter._checkpoints.copied import transfer as _transfer
-from langcode.jupyter._checkpoints.copied.manifest import Manifest
+from langcode.jupyter._checkpoints.copied import exchange
+from langcode.jupyter._checkpoints.copied.exchange import Manifest
 from langcode.jupyter._workspace.transfer import KernelAccess, Transfer, failing_to
 
 _TYPE, _VERSION = "langcode.state", 2
 _HEADER = b"langcode state\n"
 _FOOTER = struct.Struct("<QI")
 _STEP_BYTES = 256 << 20
-"""That a kernel reads in one request."""
+"""The most that a kernel reads from the file in one request."""
 _MAX_MANIFEST_BYTES = 256 << 20
 _DAMAGED = "it is damaged or incomplete"
 
 
-def _checked(path: str | os.PathLike[str]) -> str:
+def _checked_path(path: str | os.PathLike[str]) -> str:
     if not isinstance(path, str | os.PathLike):
         raise UsageTypeError(f"A path is a string or a Path, not {type(path).__name__}.")
     text = os.path.expanduser(os.fsdecode(path))
     if not text or "\0" in text or (os.path.exists(text) and not os.path.isfile(text)):
-        raise UsageError(f"{text!r} is not the path of a file.")
+        raise UsageError(f"{text!r} is not the path of a file. Pass a path such as 'work.state'.")
     return text
 
 
 async def save(session: KernelAccess, path: str | os.PathLike[str]) -> dict[str, str]:
-    """Write the kernel's variables to a file on the host. A failure leaves an earlier file whole.
+    """Write the kernel's variables to a file on the host. If that fails, any earlier file at the path is intact.
 
     Returns:
-        The names that were left out, wholly or in part, with the reasons.
+        The variables that were left out, wholly or in part, with the reasons.
 
     Raises:
-        WorkspaceError: The file cannot be written.
+        WorkspaceError: If the file cannot be written.
     """
-    path = _checked(path)
+    path = _checked_path(path)
     with (
         failing_to(f"save to {path!r}"),
         replacing(path) as file,
@@ -61,14 +61,14 @@ async def save(session: KernelAccess, path: str | os.PathLike[str]) -> dict[str,
         file.write(_HEADER)
         checksum = 0
 
-        def keep(batch: _transfer.Batch) -> None:
+        def store_batch(batch: exchange.Batch) -> None:
             nonlocal checksum
             written.seek(file.tell())
             checksum = zlib.crc32(batch.chunk, _checksum(written, batch.written, checksum))
             file.seek(batch.written, os.SEEK_CUR)
             file.write(batch.chunk)
 
-        manifest = await _transfer.take(session, keep, file=file)
+        manifest = await exchange.take(session, store_batch, file=file)
         if file.tell() != len(_HEADER) + manifest.size:
             raise ValueError("The manifest does not describe the bytes that arrived.")
         text = json.dumps(
@@ -80,16 +80,16 @@ async def save(session: KernelAccess, path: str | os.PathLike[str]) -> dict[str,
 
 
 async def load(session: KernelAccess, path: str | os.PathLike[str]) -> dict[str, str]:
-    """Set the variables that a file holds. The kernel's other variables stay.
+    """Set the variables that a saved state has. The kernel's other variables stay.
 
     Returns:
-        The names that were left out of the file, or that could not be rebuilt, with the reasons.
+        The variables that were left out of the file, or that could not be rebuilt, with the reasons.
 
     Raises:
-        DataError: The file cannot be read, is damaged, or is from an incompatible Python or a later langcode.
-            The kernel is then as it was.
+        DataError: If the file cannot be read, is damaged, or is from an incompatible Python or a later langcode.
+            The kernel is then unchanged.
     """
-    path = _checked(path)
+    path = _checked_path(path)
     with contextlib.ExitStack() as stack, failing_to(f"load {path!r}"):
         with _reading(path):
             file = stack.enter_context(open(path, "rb"))
@@ -97,23 +97,26 @@ async def load(session: KernelAccess, path: str | os.PathLike[str]) -> dict[str,
 
         async def deliver(transfer: Transfer, needed: list[int]) -> None:
             if len(needed) == len(manifest.records):
-                await _deliver(session, transfer, file, manifest.size, checksum)
+                await _deliver_all(session, transfer, file, manifest.size, checksum)
             else:
-                await _transfer.send(transfer, _read_records(file, manifest, needed))
+                await exchange.send(transfer, _read_records(file, manifest, needed))
 
         try:
-            return dict((await _transfer.put(session, manifest, deliver, "load")).missing)
+            return dict((await exchange.put(session, manifest, deliver, "load")).missing)
         except Refusal as refusal:
             raise DataError(f"Cannot load {path!r}: {refusal}.") from None
         except KernelCallError as error:
             raise DataError(f"Cannot load {path!r}: {error.reason}.") from None
 
 
-async def _deliver(
+async def _deliver_all(
     session: KernelAccess, transfer: Transfer, file: BinaryIO, size: int, checksum: int
 ) -> None:
-    """The kernel uses none of the bytes before this has returned, and so before they have been checked."""
-    source, start = await _transfer.offer(session, file), len(_HEADER)
+    """Get all the records to the kernel, and verify their checksum. The kernel reads the file itself if it can.
+
+    The kernel unpickles nothing until this has returned, so it never uses damaged bytes.
+    """
+    source, start = await exchange.locate_for_kernel(session, file), len(_HEADER)
 
     async def kernel_reads(offset: int, count: int) -> bool:
         return source is not None and bool(
@@ -137,18 +140,18 @@ async def _deliver(
 
     file.seek(start)
     if not await kernel_reads(0, 0):
-        await _transfer.send(transfer, chunks())
+        await exchange.send(transfer, chunks())
         return
-    async with _transfer.DiskWorker() as background:
-        background.start(_checksum, file, size, 0)
+    async with exchange.DiskWorker() as disk:
+        disk.start(_checksum, file, size, 0)
         for offset in range(0, size, _STEP_BYTES):
             if not await kernel_reads(offset, min(_STEP_BYTES, size - offset)):
                 raise Refusal("it was replaced while it was being read")
-        check(await background.result())
+        check(await disk.result())
 
 
 def _read_records(file: BinaryIO, manifest: Manifest, indexes: list[int]) -> Iterator[bytes]:
-    """The bytes of some of the records, which have been checked already."""
+    """Yield the bytes of some records for a second delivery. The first delivery has verified their checksum."""
     starts = list(itertools.accumulate((sum(each.sizes) for each in manifest.records), initial=len(_HEADER)))
     for index in indexes:
         for offset in range(file.seek(starts[index]), starts[index + 1], CHUNK_BYTES):
@@ -156,7 +159,7 @@ def _read_records(file: BinaryIO, manifest: Manifest, indexes: list[int]) -> Ite
 
 
 def _checksum(file: Any, size: int, checksum: int) -> int:
-    """Carry a CRC-32 on over the file's next bytes."""
+    """Continue a CRC-32 over the next `size` bytes of a file."""
     block = memoryview(bytearray(min(size, 1 << 20)))
     while size and (count := file.readinto(block[:size])):
         size, checksum = size - count, zlib.crc32(block[:count], checksum)
@@ -164,13 +167,13 @@ def _checksum(file: Any, size: int, checksum: int) -> int:
 
 
 def left_out_of(path: str | os.PathLike[str]) -> dict[str, str]:
-    """The variables that `save` could not put in a file, with the reasons. Raises `DataError`."""
-    with _reading(path := _checked(path)), open(path, "rb") as file:
+    """Return the variables that `save` could not put in this file, with the reasons. May raise `DataError`."""
+    with _reading(path := _checked_path(path)), open(path, "rb") as file:
         return _read_manifest(file)[0].uncopied
 
 
 def _read_manifest(file: BinaryIO) -> tuple[Manifest, int]:
-    """The manifest, and the checksum of the data."""
+    """Return a saved state's manifest, and the checksum that its records should have."""
     if file.read(len(_HEADER)) != _HEADER:
         raise Refusal("it is not a file that save() wrote")
     end = file.seek(-_FOOTER.size, os.SEEK_END)
@@ -180,13 +183,14 @@ def _read_manifest(file: BinaryIO) -> tuple[Manifest, int]:
         raise Refusal(_DAMAGED)
     record = read_record(text, _TYPE, _VERSION)
     manifest = Manifest.from_json(record)
-    if not start - len(_HEADER) == manifest.size <= _transfer.MAX_COPY_BYTES:
+    if not start - len(_HEADER) == manifest.size <= exchange.MAX_COPY_BYTES:
         raise Refusal(_DAMAGED)
     return manifest, record["checksum"]
 
 
 @contextlib.contextmanager
 def _reading(path: str) -> Iterator[None]:
+    """Turn a failure to read or parse a saved state into a `DataError`."""
     try:
         yield
     except DataError:

@@ -1,4 +1,4 @@
-"""Time limits on the code that pickling runs, which may be anyone's `__reduce__`."""
+"""Puts time limits on code that reads the user's values, where any `__reduce__` or `__getstate__` may hang."""
 
 from __future__ import annotations
 
@@ -14,18 +14,20 @@ from typing import Any
 
 _TICK_SECONDS = 0.1
 _MAX_RECURSION = 4000
-"""With a limit that a cell has raised, pickling a long chain of objects would overflow the C stack."""
+"""If a cell has raised the recursion limit above this, pickling a long chain of objects could overflow the C stack."""
 
 
 class Overdue(BaseException):
-    """Raised in code that has run past its limit. `except Exception` does not swallow it."""
+    """Raised inside code that has run past its time limit. It is a `BaseException`, to get past `except Exception`."""
 
 
-class Watchdog:
-    """Interrupts the main thread.
+class TimeLimits:
+    """Interrupts the main thread when a deadline has passed.
+
+    Wrap a whole request in `enforced()`, and each operation within it in `limit(seconds)`.
 
     Attributes:
-        step_deadline: An earlier deadline, by `time.monotonic`, for the present step. `limit` resets it.
+        step_deadline: An earlier deadline, by `time.monotonic`, for one step of the operation. `limit` resets it.
     """
 
     def __init__(self) -> None:
@@ -34,7 +36,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def limit(self, seconds: float) -> Iterator[None]:
-        """Raise `Overdue` in the block once it has taken this long. It works inside `running`."""
+        """Raise `Overdue` in the block once it has taken this long. This has an effect only inside `enforced`."""
         self._deadline, self.step_deadline = time.monotonic() + seconds, math.inf
         try:
             yield
@@ -42,8 +44,11 @@ class Watchdog:
             self._deadline = math.inf
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Watch during one request. No thread is left afterwards, since it would stand in a fork's way."""
+    def enforced(self) -> Iterator[None]:
+        """Run the thread that checks the deadlines, with garbage collection paused and recursion capped.
+
+        The thread ends with the block, since a kernel with an extra thread cannot be forked safely.
+        """
         with contextlib.ExitStack() as stack:
             if (depth := sys.getrecursionlimit()) > _MAX_RECURSION:
                 stack.callback(sys.setrecursionlimit, depth)
@@ -51,7 +56,8 @@ class Watchdog:
             if gc.isenabled():  # Making millions of objects would set off one full collection after another.
                 stack.callback(gc.enable)
                 gc.disable()
-            # Off the main thread, or out of threads, the host's own timeout is what is left.
+            # This fails off the main thread, or if no thread can be started. Only the host's timeout applies
+            # then.
             with contextlib.suppress(ValueError, RuntimeError):
                 previous = signal.signal(signal.SIGINT, self._on_signal)
                 stack.callback(signal.signal, signal.SIGINT, previous or signal.default_int_handler)
@@ -71,7 +77,7 @@ class Watchdog:
                 self._has_fired = True
                 if sys.platform == "win32":
                     signal.raise_signal(signal.SIGINT)
-                else:  # Only a signal to that very thread ends a sleep, or a wait for a lock.
+                else:  # Only a signal to the main thread itself ends its sleep, or its wait for a lock.
                     signal.pthread_kill(main, signal.SIGINT)
 
     def _on_signal(self, number: int, frame: Any) -> None:
@@ -82,4 +88,4 @@ class Watchdog:
             raise Overdue
 
 
-watchdog = Watchdog()
+time_limits = TimeLimits()

@@ -1,4 +1,4 @@
-"""Noting what SQLite and DuckDB databases hold, and saying by table how that differs from what it was."""
+"""Summarises what SQLite and DuckDB databases hold, and describes table by table how that has changed."""
 
 from __future__ import annotations
 
@@ -10,23 +10,26 @@ from ..transfer.summaries import count, cut
 from ..transfer.wire import Refusal
 
 _PHRASES_SHOWN = 8
-_REMEMBERED = 16
+_MAX_CACHED = 16
 
-Note = dict[str, Any]
-"""JSON data: a database's `version`, and its `items` or else the `gap` that says why they were not read. Each item
-is its label's list of a checksum of its definition, its number of rows, and their digest."""
+Contents = dict[str, Any]
+"""A database's summary, as JSON data: its `version`, and its `items` or else `why_unsure` if they were not read.
 
-EMPTY: Note = {"version": None, "items": {}}
+`items` maps a label such as "table `t`" to a list: a checksum of its definition, its row count, and its rows'
+digest.
+"""
+
+EMPTY: Contents = {"version": None, "items": {}}
 
 _items_by_version: dict[str, dict[str, list[Any]]] = {}
 
 
-def note(database: Database) -> Note:
-    """Reads the rows only if the database is small, and has changed since they were last read."""
+def summarise(database: Database) -> Contents:
+    """Summarise a database. Its rows are read only if it is small, and has changed since they were last read."""
     try:
-        if database.is_large():  # DuckDB's version is worked out from the rows.
+        if database.is_large():  # DuckDB's version would itself need every row to be read.
             version = database.version() if database.kind == "sqlite" else None
-            return {"version": version, "gap": "its database is too large to compare by table"}
+            return {"version": version, "why_unsure": "its database is too large to compare by table"}
         version = database.version()
         items = _items_by_version.get(version or "")
         if items is None:
@@ -35,24 +38,29 @@ def note(database: Database) -> Note:
                 for label, item in database.contents().items()
             }
     except Refusal as refusal:
-        return {"version": None, "gap": str(refusal)}
+        return {"version": None, "why_unsure": str(refusal)}
     if version is not None:
-        if len(_items_by_version) >= _REMEMBERED:
+        if len(_items_by_version) >= _MAX_CACHED:
             _items_by_version.clear()
         _items_by_version[version] = items
     return {"version": version, "items": items}
 
 
-def describe(notes: list[Note]) -> str:
-    """Such as "table `t` of 3 rows"."""
-    items = [pair for each in notes for pair in each.get("items", {}).items()]
+def describe(databases: list[Contents]) -> str:
+    """List the tables of some databases, as in "table `t` of 3 rows"."""
+    items = [pair for each in databases for pair in each.get("items", {}).items()]
     return _listed([f"{label} of {count(item[1], 'row')}" for label, item in items if item[1] is not None])
 
 
-def difference(before: list[Note], after: list[Note]) -> tuple[str, bool, str]:
-    """Of one variable's databases: a summary or "", whether many rows were lost, and why it is unsure or ""."""
+def difference(before: list[Contents], after: list[Contents]) -> tuple[str, bool, str]:
+    """Compare the databases of one variable at two moments.
+
+    Returns:
+        A description of the changes, or "". Whether a table lost more than a third of its rows. And the reason
+        why a change cannot be ruled out, or "".
+    """
     phrases: list[str] = []
-    loses_data, gap = False, ""
+    loses_data, why_unsure = False, ""
     for old, new in zip(before, after):
         if "items" in old and "items" in new:
             phrases += _phrases(old["items"], new["items"])
@@ -60,8 +68,8 @@ def difference(before: list[Note], after: list[Note]) -> tuple[str, bool, str]:
                 left = new["items"].get(label, [0, 0])[1] or 0
                 loses_data |= bool(rows) and left < rows * 2 / 3
         elif old["version"] is None or old["version"] != new["version"]:
-            gap = old.get("gap") or new["gap"]
-    return _listed(phrases), loses_data, gap
+            why_unsure = old.get("why_unsure") or new["why_unsure"]
+    return _listed(phrases), loses_data, why_unsure
 
 
 def _phrases(old: dict[str, list[Any]], new: dict[str, list[Any]]) -> list[str]:
@@ -79,7 +87,7 @@ def _phrases(old: dict[str, list[Any]], new: dict[str, list[Any]]) -> list[str]:
             phrases.append(f"{shown} changed" if old[label][1] is None else f"{shown}: definition changed")
         elif old[label] != new[label]:
             phrases.append(f"{shown}: values changed")
-    # SQLite's own tables change along with the user's, which say it better.
+    # SQLite's internal tables change along with the user's, so mention them only if nothing else changed.
     return [phrase for phrase in phrases if "`sqlite_" not in phrase] or phrases
 
 

@@ -1,4 +1,8 @@
-"""Pickling the objects whose own way of being pickled would lose something, such as an attribute or a link."""
+"""Reducers for objects whose usual pickling would lose something, such as an added attribute.
+
+A reducer returns what `__reduce__` would. Those here need nothing from the pickler; the others are in
+`pickling.py`.
+"""
 
 from __future__ import annotations
 
@@ -21,42 +25,45 @@ _VIEWS: dict[type, Any] = {
     for method in (kind.keys, kind.values, kind.items)
 }
 _FILLING = {list: ("append", "extend"), dict: ("__setitem__",), set: ("__init__",)}
-"""The methods that unpickling calls before an object has its attributes."""
+"""The methods by which unpickling fills a collection. It calls them before the object has its attributes."""
 
 
 def choose(kind: type) -> Any:
-    """A function that gives what `__reduce__` would, or None where the class's own way will do."""
+    """Return the reducer for a class, or None if its usual pickling will do."""
     if kind in _VIEWS or kind is types.MappingProxyType:
         return _reduce_view
     if issubclass(kind, (library_class("polars", "LazyFrame"), library_class("polars", "Expr"))):
         return _reduce_polars_plan
-    forgetful = (
+    lose_attributes = (
         library_class("pandas.core.generic", "NDFrame"),
         library_class("pandas", "Index"),
         library_class("polars", "Series"),
         library_class("numpy", "ndarray"),
     )
-    if issubclass(kind, forgetful):
+    if issubclass(kind, lose_attributes):
         return with_attributes
     for builtin, methods in _FILLING.items():
-        is_guarded = any(type(getattr(kind, name, None)) is types.FunctionType for name in methods)
-        if issubclass(kind, builtin) and is_guarded and _is_pickled_as(kind, builtin):
+        is_overridden = any(type(getattr(kind, name, None)) is types.FunctionType for name in methods)
+        if issubclass(kind, builtin) and is_overridden and _is_pickled_as(kind, builtin):
             return _reduce_collection
     return None
 
 
 def with_attributes(value: Any, reduced: Any = NotImplemented) -> Any:
-    """Add what a cell has set on a table or an array, as in `df.source = "x"`."""
+    """Extend the pickling of a table or an array with the attributes that cells have set, as in `df.source = "x"`.
+
+    `reduced` is the reduction to extend. By default it is the value's own.
+    """
     internal = {"_attrs", *getattr(value, "_metadata", ()), *getattr(value, "_internal_names_set", ())}
-    knows_its_own = is_a(value, library_class("pandas.core.generic", "NDFrame"))
+    lists_its_internals = is_a(value, library_class("pandas.core.generic", "NDFrame"))
     added = {
         name: each
         for name, each in getattr(value, "__dict__", {}).items()
-        if (knows_its_own or name[:1] != "_")
+        if (lists_its_internals or name[:1] != "_")
         and name not in internal
         and not hasattr(type(value), name)
-        and package_of(type(each))
-        != "patsy"  # It leaves its notes on a model's tables, and refuses pickling.
+        # patsy attaches objects that refuse to be pickled to the tables of a statsmodels fit.
+        and package_of(type(each)) != "patsy"
     }
     if not added:
         return reduced
@@ -65,18 +72,23 @@ def with_attributes(value: Any, reduced: Any = NotImplemented) -> Any:
 
 
 def _reduce_view(view: Any) -> Any:
-    """cloudpickle would give a view of a dictionary of its own."""
+    """Keep a view such as `d.keys()` linked to its dictionary. cloudpickle would give it a dictionary of its own."""
     return _VIEWS.get(type(view), types.MappingProxyType), (gc.get_referents(view)[0],)
 
 
 def _is_pickled_as(kind: type, builtin: type) -> bool:
+    """Whether a subclass is pickled just as its built-in base class is."""
     names = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__", "__new__")
     is_inherited = all(getattr(kind, name, None) is getattr(builtin, name, None) for name in names)
     return is_inherited and not any(vars(parent).get("__slots__") for parent in kind.__mro__)
 
 
 def _reduce_collection(value: Any) -> Any:
-    """A list that tells its owner of each `append`, as Bokeh's do, has no owner yet while it is unpickled."""
+    """Pickle a subclass of list, dict or set so that it is filled without calling its own methods.
+
+    Bokeh's lists, for example, notify their owner on each `append`, and have no owner yet while they are
+    unpickled.
+    """
     builtin: Any = next(each for each in _FILLING if is_a(value, each))
     items = list(dict.items(value) if builtin is dict else builtin.__iter__(value))
     state = builtin, items, getattr(value, "__dict__", {})
@@ -84,7 +96,11 @@ def _reduce_collection(value: Any) -> Any:
 
 
 def _reduce_polars_plan(plan: Any) -> Any:
-    """Polars hands a plan's functions to `cloudpickle.dumps`, which would freeze the variables that they use."""
+    """Pickle a lazy frame or an expression so that its Python functions keep using the live namespace.
+
+    Polars passes those functions to `cloudpickle.dumps`, which would freeze their globals. So that is replaced
+    briefly.
+    """
     dumps, thread = cloudpickle.dumps, threading.get_ident()
 
     def dumps_linked(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -102,7 +118,7 @@ def _reduce_polars_plan(plan: Any) -> Any:
 
 
 class _LinkingPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
-    """Keeps a cell's function bound to the live namespace. Polars reads the pickle, so it can use no helper."""
+    """Keeps a cell's function bound to the live namespace, without `rebuilding.py`: Polars reads this pickle itself."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is _Namespace:
@@ -114,4 +130,4 @@ class _LinkingPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
 
 
 class _Namespace:
-    """Stands for the namespace of whichever kernel reads the pickle."""
+    """A placeholder that becomes the namespace of whichever kernel reads the pickle."""
