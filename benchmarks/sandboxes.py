@@ -1,4 +1,4 @@
-"""Many sandboxes open at once on one machine: how long they take to open, and the memory of each."""
+"""Opens many sandboxes at once, and measures how long each takes to open and how much memory it uses."""
 
 import argparse
 import contextlib
@@ -14,7 +14,7 @@ MIB = 2**20
 
 
 def memory():
-    """Of the host's descendants, with each shared page counted once, and of the host."""
+    """Return the bytes used by the host's descendants (each shared page counted once), the host, and the machine."""
     total = 0
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""Seeded, mixed operations and faults on concurrent sessions. Fails on any hang, misplaced output or leak."""
+"""Runs a seeded random mix of operations and faults on several sessions. Fails on a hang, misplaced output or leak."""
 
 import argparse
 import asyncio
@@ -21,7 +21,7 @@ from langcode.jupyter import Jupyter, KernelPool, Limits, Sandbox
 
 HANG_SECONDS = 60
 ROUND = 250
-"""Operations of each session between two times at which the host runs out of descriptors."""
+"""Each session does this many operations in a round. After each round, the host is made to run out of descriptors."""
 WAIT = "import time; time.sleep(600)"
 TAKE_DESCRIPTORS = """
 import contextlib, os, resource
@@ -35,7 +35,11 @@ GIVE_DESCRIPTORS_BACK = "[*map(os.close, held)]; resource.setrlimit(resource.RLI
 
 
 class Driver:
-    """Each operation prints its own tag, and returns its result with the statuses that it may have."""
+    """Runs random operations on one session.
+
+    Each operation is a method. It takes `show`, code that prints a tag which is unique to this operation, and returns
+    a result and the status which that result must have. Any other tag in the output has been misplaced.
+    """
 
     def __init__(self, number, seed, options, pool):
         self.number, self.pool = number, pool
@@ -82,11 +86,11 @@ class Driver:
         return self.jupyter.run_cell(f"{show}; import os; os._exit(3)"), "died"
 
     def signal_kernel(self, number):
-        """A sandboxed kernel does not know its id in the host, so it is found by a name that it takes."""
+        """Send the kernel a signal. A sandbox has its own process ids, so the kernel is found by a unique name."""
         name = f"soak-{self.number}-{self.done.total()}"
         self.jupyter.run_cell(f"import os; print('{name}', end='', file=open('/proc/self/comm', 'w'))")
         pid = self.jupyter.run_cell("print(os.getpid())").stdout.strip()
-        self.jupyter.checkpoint().close()  # Waits for whatever the session was doing with its kernel.
+        self.jupyter.checkpoint().close()  # This waits until the session's background work is done.
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error, OSError):
                 status = Path(f"/proc/{process.pid}/status").read_text()
@@ -110,8 +114,11 @@ class Driver:
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 is_plain = "profile-" in process.cwd()
-                is_for_sandboxes = process.name() != "bwrap" and "forking.boot" in process.parent().cmdline()
-                waiting += [process] * (is_plain or (is_for_sandboxes and process.parent().name() == "bwrap"))
+                is_for_sandboxes = (
+                    process.name() != "bwrap" and "forking.boot.main" in process.parent().cmdline()
+                )
+                if is_plain or (is_for_sandboxes and process.parent().name() == "bwrap"):
+                    waiting.append(process)
         for process in self.random.sample(waiting, len(waiting))[:1]:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(self.random.choice([signal.SIGKILL, signal.SIGSTOP]))
@@ -179,7 +186,7 @@ class Driver:
             self.cancel: 2,
         }
         weights |= {self.crash: 4, self.kill: 4, self.freeze: 0.3, self.hurt_template: 0.2}
-        weights |= {self.no_descriptors: 1, self.no_disk: 1 * self.has_small_disk}
+        weights |= {self.no_descriptors: 1, self.no_disk: 1 if self.has_small_disk else 0}
         self.last_progress = time.monotonic()
         for operation in self.random.choices(list(weights), list(weights.values()), k=operations):
             self.tag = f"tag-{self.number}-{self.done.total()}."
@@ -202,7 +209,7 @@ class Driver:
 
 
 def starve_host(chance, options, driver):
-    """With only a few descriptors to spare, each call works or raises one of langcode's errors."""
+    """Check that with only a few free descriptors in the host, each call works or raises a `LangcodeError`."""
     limit, held = resource.getrlimit(resource.RLIMIT_NOFILE), []
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/proc/self/fd"))) + 32, limit[1]))
     try:
@@ -223,7 +230,10 @@ def starve_host(chance, options, driver):
 
 
 def census(options):
-    """The supervisor, a template, a spare and the library's threads stay for the process's life."""
+    """Count the host's processes, threads and descriptors.
+
+    A few sessions are run first, to start what is meant to stay: the supervisor, a template, a spare and some threads.
+    """
     for _ in range(3):
         Jupyter.local(**options).close()
     time.sleep(2)
@@ -234,7 +244,7 @@ def census(options):
 
 
 def run_round(drivers, operations):
-    """Return how many sessions hung."""
+    """Run this many operations on every session at once, and return how many sessions hung."""
     threads = {threading.Thread(target=each.drive, args=[operations], daemon=True): each for each in drivers}
     for thread in threads:
         thread.start()

@@ -1,4 +1,4 @@
-"""Bounds on what cells can cost their host."""
+"""`Limits`: how much output, memory, disk and CPU a session's cells may use."""
 
 import math
 from dataclasses import dataclass
@@ -7,12 +7,14 @@ from langcode._support.arguments import check_count
 from langcode.errors import UsageError
 
 _SMALLEST = {"text_chars": 100, "output_bytes": 4096, "code_bytes": 1}
+"""The smallest value of each field that cannot be None."""
 _SMALLEST_IF_GIVEN = {
     "memory_bytes": 32 << 20,
     "total_memory_bytes": 32 << 20,
     "disk_bytes": 1 << 20,
     "processes": 8,
 }
+"""The smallest value of each whole-number field that can be None."""
 _FEWEST_CPUS = 0.01
 
 SANDBOX_LIMITS = ("disk_bytes", "processes", "cpus", "total_memory_bytes")
@@ -21,25 +23,26 @@ SANDBOX_LIMITS = ("disk_bytes", "processes", "cpus", "total_memory_bytes")
 
 @dataclass(frozen=True)
 class Limits:
-    """Bounds on a session's output and resources. None means no bound.
+    """Limits on a session's output and resources. None means no limit.
 
-    The last four need a `Sandbox`, and cover it with all its forks and checkpoints. A limit that this machine
-    cannot enforce is refused when the session starts.
+    `disk_bytes`, `processes`, `cpus` and `total_memory_bytes` need a `Sandbox`. They apply to the sandbox as a whole,
+    which includes the session's forks and checkpoints. If this machine cannot enforce a limit, the session refuses
+    to start.
 
     Attributes:
-        text_chars: Past this, a result's `text` keeps its head and its tail.
-        output_bytes: What a result retains, and what waits for a slow consumer.
-        code_bytes: The size of one cell.
-        memory_bytes: The resident memory of one local kernel and its children. Past it, that kernel is killed.
-            Each fork has a limit of its own.
-        disk_bytes: What the private working folder and `/tmp` hold together. Past it, writes fail. The files
-            are then kept in memory, and the session can have no `cwd` or `Sandbox.write`.
-        processes: Processes and threads at one time. Past it, starting another fails.
+        text_chars: The length of a result's `text`. Longer text keeps its beginning and its end.
+        output_bytes: How much output a result keeps, and how much can wait for a slow reader of a stream.
+        code_bytes: The size of one cell's code.
+        memory_bytes: The resident memory of one local kernel and its child processes. A kernel that uses more is
+            killed. Each fork of the session is counted separately.
+        disk_bytes: The total size of the files in the working folder and `/tmp`. Writes beyond it fail. With this
+            limit, the files are kept in memory, and the session cannot have a `cwd` or `Sandbox.write`.
+        processes: The number of processes and threads at one time. Starting more fails.
         cpus: How many cores' worth of time the sandbox gets. A fraction needs a cgroup that the host can write.
-        total_memory_bytes: The memory of all the sandbox's processes. Past it, the largest kernel is killed.
+        total_memory_bytes: The memory of all the sandbox's processes. If they use more, the largest kernel is killed.
 
     Raises:
-        UsageError: A value is of the wrong type, or too small to run a kernel in.
+        UsageError: If a value is of the wrong type, or too small to run a kernel in.
     """
 
     text_chars: int = 40_000

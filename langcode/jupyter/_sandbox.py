@@ -1,4 +1,4 @@
-"""What a sandboxed kernel may reach."""
+"""`Sandbox`: the user's description of which files and hosts a confined kernel may reach."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -20,13 +20,13 @@ class Sandbox:
     Attributes:
         network: True for all of the host's network, or the hosts to allow, as in
             `["api.example.com", "*.example.org", "127.0.0.1:5432"]`. A host without a port means ports 80 and
-            443. A name never reaches a private address unless that address, or its range, is listed too.
-        read: Files or folders to show read-only, at their own paths.
-        write: Files or folders to show writable, at their own paths.
-        seccomp: Whether to refuse the system calls that analysis does not need and exploits often use.
+            443. If a name resolves to a private address, that address or its range must be listed too.
+        read: Files or folders that the kernel can read. They have the same paths as on the host.
+        write: Files or folders that the kernel can read and write. They have the same paths as on the host.
+        seccomp: Whether to refuse system calls that exploits often use and data analysis does not need.
 
     Raises:
-        UsageError: An entry of `network` is not a host.
+        UsageError: If an entry of `network` is not a host.
     """
 
     network: bool | Sequence[str] = False
@@ -36,10 +36,12 @@ class Sandbox:
 
     def __post_init__(self) -> None:
         if not isinstance(self.seccomp, bool):
-            raise UsageTypeError(f"Sandbox.seccomp is True or False, not {self.seccomp!r}.")
+            raise UsageTypeError(f"Sandbox.seccomp must be True or False, not {self.seccomp!r}.")
         if not isinstance(self.network, bool):
             if not isinstance(self.network, Iterable):
-                raise UsageError(f"Sandbox.network is True, False or a list of hosts, not {self.network!r}.")
+                raise UsageError(
+                    f"Sandbox.network must be True, False or a list of hosts, not {self.network!r}."
+                )
             hosts = (self.network,) if isinstance(self.network, str) else tuple(self.network)
             for host in hosts:
                 parse_rule(host)

@@ -50,6 +50,29 @@ def test_nothing_outlives_the_host(how, tmp_path_factory, request):
                 os.kill(fork, signal.SIGKILL)
 
 
+def test_the_private_folder_is_not_made_again_while_the_host_exits(tmp_path_factory):
+    """The session's kernel dies in langcode's exit handler. The test's handler runs later, and needs a new one."""
+    output = run_host(
+        """
+        import atexit, os
+        from langcode.errors import KernelError
+
+        @atexit.register
+        def after_langcodes_handler():
+            try:
+                for _ in range(2):
+                    jupyter.run_cell("1")
+            except KernelError as error:
+                print("is exiting" in str(error))
+            print(os.listdir(os.environ["TMPDIR"]))
+
+        jupyter = Jupyter.local()
+        """,
+        env=os.environ | {"TMPDIR": str(tmp_path_factory.mktemp("t"))},
+    )
+    assert output.split() == ["True", "[]"]
+
+
 def test_a_fork_of_the_host_has_its_own_sessions():
     output = run_host("""
         import os, sys, warnings

@@ -1,4 +1,4 @@
-"""The host's reader, on pipes that were filled before it looked, as when the host is busy."""
+"""Reading a kernel's output pipes when they were filled before the host looked, as happens when the host is busy."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import pytest
 
 from langcode._kernel.shell.output import OutputPipe
 from langcode._support.loops import core
-from langcode.jupyter._backends.forked import output_pipes as _pipes
+from langcode.jupyter._backends.forked import output_pipes
 
 
 def message(kind, **content):
@@ -18,7 +18,7 @@ def message(kind, **content):
 def read(write):
     async def scenario():
         delivered, pipe = [], OutputPipe()
-        pipes = _pipes.Pipes(delivered.append, 4096)
+        pipes = output_pipes.OutputPipes(delivered.append, 4096)
         pipe.connect(pipes.far_ends[0], pipes.mark)
         write(pipe, pipes.far_ends[1])
         with anyio.fail_after(30):
@@ -41,7 +41,7 @@ def test_raw_stderr_belongs_to_the_cell_however_late_it_is_read():
 
 @pytest.mark.parametrize("read_bytes", [1, 7, 1 << 16])
 def test_frames_and_characters_survive_any_cut(read_bytes, monkeypatch):
-    monkeypatch.setattr(_pipes, "_READ_BYTES", read_bytes)
+    monkeypatch.setattr(output_pipes, "_READ_BYTES", read_bytes)
 
     def write(pipe, stderr):
         pipe.write_message(message("status", execution_state="busy"))

@@ -14,7 +14,7 @@ import pytest
 
 from langcode.errors import SandboxError
 from langcode.jupyter import Jupyter, Sandbox
-from langcode.jupyter._backends.sandbox import running as _running
+from langcode.jupyter._backends.sandbox import running
 from tests.support.processes import KERNEL_ENV, make_environment, run_host
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
@@ -175,7 +175,7 @@ def test_a_sandbox_that_was_made_ahead_is_unused_and_takes_its_sessions_variable
 
 
 def test_no_cell_runs_if_a_step_of_confinement_fails(monkeypatch, tmp_path):
-    monkeypatch.setattr(_running, "compile_filter", lambda **_: b"\xff" * 8)
+    monkeypatch.setattr(running, "compile_sandbox_filter", lambda **_: b"\xff" * 8)
     for environ in ({}, {"PYTHONPATH": tmp_path}):
         with pytest.raises(SandboxError, match="prctl failed"):
             Jupyter.local(KERNEL_ENV, cwd=tmp_path, sandbox=Sandbox(), environ=environ)
@@ -188,10 +188,10 @@ def test_sandboxes_are_forked_again_once_a_failure_has_passed(monkeypatch, tmp_p
             return is_forked(jupyter)
 
     with monkeypatch.context() as broken:
-        broken.setattr(_running, "ATTEMPTS", 0)
+        broken.setattr(running, "START_ATTEMPTS", 0)
         assert [is_next_forked(), is_next_forked()] == [False, False]
     assert not is_next_forked()
-    monkeypatch.setattr(_running, "_FAILURE_SECONDS", 0)
+    monkeypatch.setattr(running, "_FAILURE_SECONDS", 0)
     assert is_next_forked()
 
 
@@ -204,7 +204,7 @@ def test_a_sandbox_is_launched_where_its_namespaces_cannot_be_entered():
         with Jupyter.local(sandbox=Sandbox()) as jupyter:
             print(jupyter.run_cell("!cat /proc/1/cmdline").text)
     """)
-    assert "confinement.supervisor" in output
+    assert "confinement.confining" in output
 
 
 def test_an_interpreter_whose_path_has_two_dots(tmp_path):

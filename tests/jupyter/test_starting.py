@@ -17,7 +17,7 @@ from langcode._support.loops import core
 from langcode.errors import CellTimeoutError, CheckpointError, KernelError, UsageError
 from langcode.jupyter import AsyncJupyter, Jupyter, Limits, Sandbox
 from langcode.jupyter._backends.forked.templates import MAX_TEMPLATES
-from tests.support.processes import KERNEL_ENV, eventually, is_running, make_environment, pid_of
+from tests.support.processes import KERNEL_ENV, eventually, is_running, make_environment, pid_of, run_host
 
 
 def script(path, body):
@@ -299,6 +299,16 @@ def test_an_ordinary_jupyter_client_can_talk_to_a_restored_kernel(jupyter):
 def test_the_executor_loads_no_model_sdk():
     code = "import sys, langcode.jupyter; print(sorted({'openai', 'pydantic', 'IPython'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_the_host_of_a_forked_kernel_imports_neither_jupyter_client_nor_zmq():
+    output = run_host("""
+        import sys
+        with Jupyter.local() as jupyter:
+            jupyter.restore(jupyter.checkpoint())
+            print(jupyter.run_cell("1").text, {"jupyter_client", "zmq"} & set(sys.modules))
+    """)
+    assert output.split() == ["1", "set()"]
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Watching the processes that a test has caused."""
+"""Helpers for tests that start processes, or that check whether processes have ended."""
 
 import os
 import subprocess
@@ -11,7 +11,7 @@ import venv
 import psutil
 
 KERNEL_ENV = os.environ.get("LANGCODE_TEST_ENV")
-"""`make test-all` runs kernels in other environments than the tests' own."""
+"""The environment for kernels, or None for the tests' own. `make test-all` sets it."""
 
 START_DESCENDANTS = """
 import subprocess, sys
@@ -26,7 +26,7 @@ subprocess.run([sys.executable, "-Sc", f"import subprocess; print(subprocess.Pop
 
 
 def is_running(pid):
-    """A killed process shows as a zombie while its other threads still hold its files."""
+    """Whether the process is alive. A zombie counts while it has other threads, since they still hold its files."""
     try:
         process = psutil.Process(pid)
         return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
@@ -35,7 +35,7 @@ def is_running(pid):
 
 
 def eventually(condition, seconds=20):
-    """For what raises no event, such as the end of a process that is not our child."""
+    """Poll until the condition is true or the time is up. Use this only where there is no event to wait for."""
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.02)
@@ -47,7 +47,7 @@ def pid_of(jupyter):
 
 
 def run_host(source, **options):
-    """Run a program that uses langcode in a process of its own, and give what it printed."""
+    """Run a program that uses langcode in a process of its own, and return what it printed."""
     program = "from langcode.jupyter import *\n" + textwrap.dedent(source)
     done = subprocess.run(
         [sys.executable, "-W", "error::ResourceWarning", "-c", program],
@@ -61,7 +61,7 @@ def run_host(source, **options):
 
 
 def make_environment(folder, with_packages=True):
-    """A virtual environment that sees the tests' packages, but not langcode. Gives its own site folder."""
+    """Make a virtual environment that sees the tests' packages but not langcode, and return its site-packages."""
     venv.create(folder, symlinks=os.name != "nt")
     (site,) = folder.rglob("site-packages")
     if with_packages:

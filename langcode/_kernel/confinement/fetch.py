@@ -1,6 +1,6 @@
-"""Puts in the working folder a wheel for each requirement, and for each dependency that the interpreter lacks.
+"""A program that downloads or builds a wheel for each requirement, and for each dependency that is not installed.
 
-This runs in a sandbox of its own: see `jupyter/_backends/sandbox/installer.py`.
+The wheels go in its working folder. It runs in a sandbox of its own: see `jupyter/_backends/sandbox/installer.py`.
 """
 
 from __future__ import annotations
@@ -19,27 +19,18 @@ from ..transfer.packages import PIP_OPTIONS, bundled_pip
 
 
 def main(*requirements: str) -> None:
-    """The link to the host is standard input."""
+    """Fetch the wheels, or exit with pip's status. Standard input is the link to the host."""
     wheel = None if _has_pip() else bundled_pip()
-    sys.path += filter(None, [wheel])
+    if wheel:
+        sys.path.append(wheel)
     with contextlib.closing(Link(os.dup(0))) as link:
         link.send({"hosts": _default_hosts()})
-        link.receive_one()
+        link.receive_one()  # The host's proxy now allows those hosts.
     pip = [sys.executable, *([f"{wheel}/pip"] if wheel else ["-I", "-m", "pip"])]
     report = os.path.join(tempfile.mkdtemp(), "report.json")
-    _run(
-        [
-            *pip,
-            "install",
-            *PIP_OPTIONS,
-            "--dry-run",
-            "--quiet",
-            "--report",
-            report,
-            "--",
-            *map(_own, requirements),
-        ]
-    )
+    # A dry run lists only what is missing. `pip wheel` alone would fetch the installed dependencies again.
+    dry_run = ["install", *PIP_OPTIONS, "--dry-run", "--quiet", "--report", report]
+    _run([*pip, *dry_run, "--", *map(_writable_copy, requirements)])
     with open(report, encoding="utf-8") as file:
         needed = [
             each["download_info"]["url"]
@@ -59,7 +50,7 @@ def _has_pip() -> bool:
 
 
 def _default_hosts() -> list[str]:
-    """Those of pip's own index, which a company's DNS may lead to a private mirror."""
+    """Return the hosts of pip's default index. A company's DNS may resolve them to a mirror at a private address."""
     try:
         index = import_module("pip._internal.models.index").PyPI
         return [index.netloc, index.file_storage_domain]
@@ -67,8 +58,8 @@ def _default_hosts() -> list[str]:
         return []
 
 
-def _own(requirement: str) -> str:
-    """A build writes in its project's folder, which is read-only here."""
+def _writable_copy(requirement: str) -> str:
+    """If the requirement is a project's folder, return a copy. A build writes there, and the original is read-only."""
     if os.path.isabs(requirement) and os.path.isdir(requirement):
         return shutil.copytree(requirement, os.path.join(tempfile.mkdtemp(), "project"), symlinks=True)
     return requirement

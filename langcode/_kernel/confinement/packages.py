@@ -1,4 +1,7 @@
-"""A sandbox's own packages: a virtual environment in its /tmp, layered over the interpreter's read-only one."""
+"""Where packages are installed in a sandbox, whose interpreter is read-only.
+
+They go in a virtual environment in the sandbox's /tmp. That environment also sees the interpreter's own packages.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +10,18 @@ import site
 import sys
 
 VARIABLE = "LANGCODE_SANDBOX_PACKAGES"
-"""Is set in a sandbox, to the environment's folder."""
+"""The environment variable that holds `FOLDER` in a sandbox. It is not set elsewhere."""
 FOLDER = "/tmp/.packages"
 
 
 def site_folder() -> str | None:
-    """Return where the packages go, or None outside a sandbox."""
+    """Return the virtual environment's site-packages folder, or None outside a sandbox."""
     folder = os.environ.get(VARIABLE)
     return folder and f"{folder}/lib/python{sys.version_info[0]}.{sys.version_info[1]}/site-packages"
 
 
 def create() -> str:
-    """Make the environment unless it is there, and return its interpreter."""
+    """Make the virtual environment unless it exists, and return the path of its interpreter."""
     folder, packages = os.environ[VARIABLE], str(site_folder())
     python = f"{folder}/bin/python"
     if not os.path.exists(python):
@@ -34,7 +37,7 @@ def create() -> str:
 
 
 def activate() -> None:
-    """Put the environment, if there is one, before the interpreter's own for this process and its children."""
+    """If the virtual environment exists, make this process and its future children prefer its packages."""
     packages = site_folder()
     if packages and packages not in sys.path and os.path.isdir(packages):
         sites = [index for index, entry in enumerate(sys.path) if entry.endswith("-packages")]

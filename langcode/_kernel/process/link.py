@@ -1,4 +1,7 @@
-"""The host's private connection to a supervisor, template, kernel or checkpoint. It carries JSON and descriptors."""
+"""A link: the host's private connection to a supervisor, a template, a kernel or a checkpoint.
+
+It is a pair of Unix sockets. Each message is one line of JSON, and may bring open descriptors with it.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,12 @@ from typing import Any
 
 
 def encode(message: dict[str, Any], descriptors: Sequence[int] = ()) -> bytes:
-    """Return a message as it is sent."""
+    """Return a message's line. It includes the number of descriptors, so that the receiver can share them out."""
     return json.dumps({**message, "descriptors": len(descriptors)}).encode() + b"\n"
 
 
 class Link:
-    """One end of a Unix socket pair. A message of more than `max_bytes` counts as the end."""
+    """One end of a link. A message of more than `max_bytes` is treated as if the other end had closed."""
 
     def __init__(self, descriptor: int, max_bytes: float = math.inf) -> None:
         self._max_bytes = max_bytes
@@ -30,6 +33,7 @@ class Link:
         return self.socket.fileno()
 
     def is_readable(self, seconds: float = 0) -> bool:
+        """Whether data arrives, or the other end closes, within this many seconds."""
         poller = select.poll()
         poller.register(self.socket, select.POLLIN)
         return bool(poller.poll(seconds * 1000))
@@ -42,9 +46,9 @@ class Link:
             self.socket.sendall(data[sent:])
 
     def receive(self, max_descriptors: int = 16) -> list[dict[str, Any]]:
-        """Read once, and return the messages that are now whole. Raises EOFError once the other end is gone.
+        """Read once, and return the messages that are now complete. Raises EOFError if the other end has closed.
 
-        A process that has run out of descriptors gets fewer than were sent.
+        If this process has run out of descriptors, a message has fewer of them than were sent.
         """
         try:
             data, descriptors, _, _ = socket.recv_fds(self.socket, 1 << 16, max_descriptors)
@@ -66,7 +70,7 @@ class Link:
         return messages
 
     def receive_one(self) -> dict[str, Any]:
-        """Wait for a message, when the other end sends no second one until this one is answered."""
+        """Wait for a message. Use this only if the sender waits for an answer, since a second message would be lost."""
         while not (messages := self.receive()):
             pass
         return messages[0]

@@ -1,7 +1,8 @@
-"""Finding every process that a kernel started, even a daemon.
+"""Tags, by which every process that a kernel has started can be found, even a daemon.
 
-A daemon leaves its parent, its process group and its session, and may clear its environment. It keeps its
-resource limits. So each kernel puts a random number, its tag, in a limit that Linux has ignored since 2.4.
+A daemon leaves its parent, its process group and its session, and may clear its environment. But it keeps its
+resource limits. So each kernel stores a random number, its *tag*, as the value of a limit that Linux has ignored
+since version 2.4. All its descendants inherit that value, and the supervisor can read it with `prlimit`.
 """
 
 from __future__ import annotations
@@ -13,11 +14,14 @@ import signal
 
 _RLIMIT_LOCKS = 10
 _SMALLEST_TAG = 1 << 56
-"""So large that a program which does read the limit takes it for none."""
+"""Tags are so large that a program which does read the limit is never held back by it."""
 
 
 def _find_unused_limit() -> int | None:
-    """gVisor refuses to set RLIMIT_LOCKS, and an administrator may have capped either limit."""
+    """Return a limit that can hold a tag, or None if there is none.
+
+    gVisor refuses to set RLIMIT_LOCKS, and an administrator may have capped either limit.
+    """
     for limit in (_RLIMIT_LOCKS, resource.RLIMIT_RSS):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             soft, hard = resource.prlimit(os.getpid(), limit)
@@ -29,7 +33,7 @@ def _find_unused_limit() -> int | None:
 
 _LIMIT = _find_unused_limit()
 AVAILABLE = _LIMIT is not None
-"""If not, a kernel's processes are known only by their session, and a daemon lasts as long as the host."""
+"""Whether tags work here. If not, processes are found by their POSIX session, and daemons end only with the host."""
 
 
 def new() -> int:
@@ -52,12 +56,15 @@ def of(pid: int) -> int | None:
 
 
 def all_pids() -> list[int]:
-    """Return the id of every process in sight."""
+    """Return the id of every process that /proc shows. In a sandbox, those are the sandbox's own."""
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
 def status_of(pid: int) -> list[bytes]:
-    """Return the fields of /proc/PID/stat from the state on. A process that has gone reads as a zombie."""
+    """Return the fields of /proc/PID/stat that follow the name: first the state, then the parent's id, and so on.
+
+    A process that has gone is reported as a zombie without a parent.
+    """
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             return file.read(4096).rpartition(b")")[2].split() or [b"Z", b"0"]
@@ -66,7 +73,7 @@ def status_of(pid: int) -> list[bytes]:
 
 
 def kill(wanted: set[int], number: int = signal.SIGKILL) -> set[int]:
-    """Signal every process that has one of these tags, and return the tags that were found. Zombies count."""
+    """Signal every process with one of the `wanted` tags. Return the tags that some process has, even a zombie."""
     found = set()
     for pid in all_pids():
         tag = of(pid)

@@ -1,4 +1,7 @@
-"""Starts a stock ipykernel that is kept ready for a session. `jupyter/_backends/portable/standby.py` starts it."""
+"""The program that runs a stock ipykernel on standby, before any session has asked for it.
+
+Systems that cannot fork a kernel use this. `jupyter/_backends/portable/standby.py` is the host's side.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,11 @@ from typing import Any
 
 
 def main(connection_file: str, report_file: str, *preload: str) -> None:
-    """Run the kernel. First write to `report_file` the paths whose change would make this process outdated."""
+    """Import the `preload` modules, and run the kernel.
+
+    The paths of those modules and of the site-packages folders are written to `report_file`, as JSON. If any of them
+    changes before a session takes this kernel, the host starts a new one instead.
+    """
     try:
         from ipykernel.kernelapp import IPKernelApp
     except ModuleNotFoundError as error:
@@ -25,18 +32,18 @@ def main(connection_file: str, report_file: str, *preload: str) -> None:
         from .windows import use_own_console
 
         use_own_console()
-    # The user's own IPython profile could run anything, and print it into the first cell.
+    # Use an empty IPython profile. The user's own could run any code, whose output would end up in the first cell.
     profile = os.path.join(os.path.dirname(connection_file), "ipython")
     os.makedirs(os.path.join(profile, "profile_default"), exist_ok=True)
     app.initialize(["-f", connection_file, f"--ipython-dir={profile}", "--HistoryManager.enabled=False"])
-    # The host ends the children. On Windows, ipykernel would kill its console too, and die with files unsaved.
+    # Keep ipykernel from killing its children at shutdown, which the host does anyway. On Windows its console is one
+    # of them, and killing that would end the kernel before it had saved its open files.
     app.kernel._process_children = list
 
     sources = [*site.getsitepackages(), site.getusersitepackages()]
     for name in preload:
-        with contextlib.suppress(
-            Exception, SystemExit
-        ):  # The session imports it again, and reports the error.
+        # The session imports each module again, and reports any error then.
+        with contextlib.suppress(Exception, SystemExit):
             sources.append(import_module(name).__file__ or "")
     with open(report_file, "w", encoding="utf-8") as file:
         json.dump([path for path in sources if os.path.exists(path)], file)
@@ -44,7 +51,7 @@ def main(connection_file: str, report_file: str, *preload: str) -> None:
 
 
 def _encrypt(app: Any, connection_file: str) -> None:
-    """Older versions of ipykernel pass over the CurveZMQ keys in their connection file."""
+    """Encrypt the sockets if the connection file has CurveZMQ keys. Older ipykernels, such as 6.29, ignore them."""
     with open(connection_file, encoding="utf-8") as file:
         info = json.load(file)
     bind = app._bind_socket

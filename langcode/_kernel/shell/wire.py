@@ -1,6 +1,7 @@
-"""Jupyter messages as signed ZeroMQ frames.
+"""Builds Jupyter messages, on the host and in a forked kernel.
 
-jupyter_client's `Session` does the same, but spends a tenth of a round trip on dates that nothing here reads.
+jupyter_client's `Session.msg` does the same job. But the host builds a message for every cell, and a session with a
+forked kernel would otherwise never need that slow import.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ def compose(
     metadata: dict[str, Any] | None = None,
     parent: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
+    """Return a message of the type `kind`, such as "execute_request". `parent` is the message that it answers."""
     header = {
         "msg_id": os.urandom(16).hex(),
         "msg_type": kind,

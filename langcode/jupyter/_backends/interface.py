@@ -1,4 +1,4 @@
-"""What a session needs of a backend and of its kernels."""
+"""What a session needs from a backend and from the backend's kernels."""
 
 from __future__ import annotations
 
@@ -13,47 +13,58 @@ from langcode._support.kernel_calls import Call
 from langcode.errors import CheckpointError
 
 Message = dict[str, Any]
-"""A Jupyter message. Those from a kernel need only `msg_type`, `parent_header` and `content`."""
+"""A Jupyter message. A message from a kernel may have only `msg_type`, `parent_header` and `content`."""
 
 Channel = Literal["shell", "stdin"]
 
 
 @dataclass(frozen=True)
 class Loss:
-    """Why a cell's end will never be heard."""
+    """Why the kernel will never report the end of the running cell.
+
+    Attributes:
+        cause: A sentence without its full stop, such as "The kernel died of SIGSEGV".
+        status: "died" if the kernel is gone. "unknown" if it may still be alive, but its messages were missed.
+        exit_code: The exit code of the kernel's process, if it is known.
+    """
 
     cause: str
-    """A sentence without its full stop, such as "The kernel died of SIGSEGV"."""
     status: Literal["died", "unknown"] = "died"
     exit_code: int | None = None
 
 
 class KernelListener(Protocol):
+    """Receives the kernel's answers to one request. See `Kernel.watch`."""
+
     def on_message(self, message: Message) -> None: ...
 
     def on_loss(self, loss: Loss) -> None: ...
 
 
 class Kernel(ABC):
-    """One running kernel. Its reader drains messages at all times, and passes them to `deliver`."""
+    """One running kernel.
+
+    A subclass reads the kernel's messages all the time, even between cells, and passes each to `deliver`.
+    """
 
     is_python = True
     is_ours = True
-    """False for a kernel that someone else started. A session then never gives up on it for being stuck."""
+    """False for a kernel that another program started. A session never replaces such a kernel for being stuck."""
     carries_buffers = False
-    """Whether a message's binary `buffers` get through, both ways."""
+    """Whether a message's binary `buffers` get through, in both directions."""
     loses_nothing = False
-    """Whether all that it sent arrives even if it crashes, so that silence proves a cell never began."""
+    """Whether every message arrives even if the kernel crashes. If so, a cell that sent nothing never began."""
     setup: Call[None] | None = None
-    """A call to make before the first cell."""
+    """A call that the session must make before the first cell."""
     folder: str | None = None
-    """The working folder of a local kernel. A remote one knows its own."""
+    """The working folder of a local kernel. None for a remote kernel, which has to be asked."""
     shared_folder: str | None = None
     """A folder that both the host and the kernel can write, if there is one."""
 
     loss: Loss | None = None
-    """Set once the kernel, or its state, is gone."""
+    """Set once the kernel has died or has lost its variables."""
     _watched: tuple[str, KernelListener] | None = None
+    """The id of the request whose answers are wanted, and the listener that gets them."""
 
     def __init__(self) -> None:
         self.session_id = uuid.uuid4().hex
@@ -65,21 +76,23 @@ class Kernel(ABC):
         metadata: dict[str, Any] | None = None,
         parent: Message | None = None,
     ) -> Message:
+        """Build a message for `send`. `kind` is its type, such as "execute_request"."""
         return wire.compose(self.session_id, kind, content, metadata, parent)
 
     def watch(self, request: Message, watcher: KernelListener) -> None:
-        """Route the answers to one request. All other messages, such as other clients', are dropped."""
+        """Pass the answers to `request` to `watcher`. All other messages, such as other clients', are dropped."""
         self._watched = request["header"]["msg_id"], watcher
 
     def unwatch(self) -> None:
         self._watched = None
 
     def deliver(self, message: Message) -> None:
+        """Pass a message from the kernel to the listener, if it answers the watched request."""
         if self._watched is not None and message["parent_header"].get("msg_id") == self._watched[0]:
             self._watched[1].on_message(message)
 
     def report(self, loss: Loss) -> None:
-        """The kernel died, or (`unknown`) it may live on but the running cell's end was missed."""
+        """Tell the listener that its request will get no more answers. The first death is kept in `self.loss`."""
         if loss.status == "died":
             self.loss = self.loss or loss
         if self._watched is not None:
@@ -87,28 +100,32 @@ class Kernel(ABC):
 
     @abstractmethod
     def send(self, channel: Channel, message: Message) -> None:
-        """Never blocks or raises. A failure shows as a `report`."""
+        """Send a message to the kernel. This never blocks or raises: a failure goes to `report`."""
 
     @abstractmethod
     async def interrupt(self) -> None:
-        """Return once the interrupt has been sent on, so that it cannot hit a later cell. Never raises."""
+        """Interrupt the running cell. This never raises.
+
+        It returns only once the interrupt has been sent, so that the interrupt cannot hit a later cell.
+        """
 
     @abstractmethod
     async def close(self, *, gently: bool = False) -> None:
-        """Release the kernel, and end it if it is ours. `gently` lets it save its open files first."""
+        """Disconnect, and end the kernel if `is_ours`. With `gently`, it may first save its open files."""
 
     def explain_silence(self) -> Loss | None:
-        """Why a stopped cell has not ended, if that is no fault of the cell's: the network is down, say."""
+        """Say why an interrupted cell has not ended, if the cause lies outside it, such as a network outage."""
         return None
 
     async def checkpoint(self, *, force: bool) -> KernelState:
+        """Take an exact checkpoint, or raise `CheckpointError`. With `force`, hazards do not prevent it."""
         raise CheckpointError(
             "An exact checkpoint needs a local Python kernel on Linux. Pass exact=False for a copy of the variables."
         )
 
 
 class KernelState(Protocol):
-    """A kernel's saved state."""
+    """The kernel's part of a checkpoint. Any number of new kernels can start from it."""
 
     async def start_kernel(self) -> Kernel: ...
 
@@ -117,14 +134,14 @@ class KernelState(Protocol):
 
 @dataclass(frozen=True)
 class FileView:
-    """How a local session's cells see the files.
+    """How the cells of a local session see the files. In a sandbox, their paths can differ from the host's.
 
     Attributes:
-        root: The working folder's real path, for them.
-        real_root: The same for the host, or None if the folder exists only inside a sandbox.
-        ours: Folders in which langcode and the libraries keep things of their own.
-        mounts: For a sandbox, as `_kernel/files/tree.py` describes.
-        has_network: Whether a connection can lead anywhere.
+        root: The real path of the working folder, as cells see it.
+        real_root: The same folder's path on the host, or None if the folder exists only inside a sandbox.
+        ours: Folders in which langcode and other libraries keep their own files, such as sockets and caches.
+        mounts: For a sandbox, where each of its folders is on the host. `_kernel/files/tree.py` has the format.
+        has_network: Whether cells can connect to anything outside their sandbox.
     """
 
     root: str
@@ -135,53 +152,63 @@ class FileView:
 
 
 class Watching(Protocol):
-    """A process that is told of each write by a backend's kernels, and keeps their journals."""
+    """A connection to the process that hears of each file write by a backend's kernels, and keeps their journals.
+
+    In these methods, `folder` is the folder in which a journal is stored, and identifies that journal. `header`
+    has the settings with which to open the journal, if it is not open yet.
+    """
 
     on_note: dict[str, Callable[[str], None]]
-    """By a journal's folder: who is told of a call that was refused."""
+    """For each journal's folder, a function that is given the explanation when a cell's system call is refused."""
 
     async def watch(self, kernel: Kernel) -> dict[str, Any] | None:
-        """Have a kernel's calls paused. Returns what a journal must be told of it, or None if that cannot be.
+        """Have each of the kernel's writes paused until the journal has recorded what the write will replace.
 
-        Raises `KernelError` if the kernel is lost meanwhile.
+        Returns:
+            What a journal must know about the kernel, or None if this kernel's writes cannot be watched.
+
+        Raises:
+            KernelError: If the kernel dies meanwhile.
         """
 
     async def ask(
         self, folder: str, header: dict[str, Any], op: str, arguments: dict[str, Any]
     ) -> dict[str, Any]:
-        """Call a method of a journal's tracker. The answer has its `value`, or an `error`."""
+        """Call the method named `op` on the object that keeps a journal. The answer has a `value` or an `error`."""
 
     def send(self, folder: str, header: dict[str, Any], op: str) -> None:
-        """As `ask`, without waiting."""
+        """Make the same call as `ask`, without arguments, and do not wait for the answer."""
 
 
 class Backend(ABC):
-    """The source of a session's kernels. Its forks share it."""
+    """The source of a session's kernels. A session shares its backend with its forks."""
 
     sessions = 0
-    """How many are using it. The last one closes it."""
+    """How many sessions use this backend. The last one to end closes it."""
     kernelspec: Mapping[str, str] = {"name": "python3", "display_name": "Python 3", "language": "python"}
-    """For a notebook's metadata."""
+    """The kernel's name and language, for a notebook's metadata."""
     given_folder: str | None = None
     """The working folder, if it is on this machine and outlives the session."""
     watching: Watching | None = None
+    """None if this backend cannot learn of file writes as they happen."""
 
     def file_view(self) -> FileView | None:
-        """None if only the kernel can reach its files. Call it once a kernel has started."""
+        """Describe the cells' files, or return None if the host cannot reach them. A kernel must have started."""
         return None
 
     @abstractmethod
     async def start(self) -> Kernel:
-        """A kernel that is ready for a cell. Raises `KernelError`, and leaves nothing behind if cancelled."""
+        """Return a kernel that is ready for a cell, or raise `KernelError`. If cancelled, leave nothing behind."""
 
     async def start_own(self) -> Kernel:
-        """A kernel for a fork by copy. It is never one that the session attached to."""
+        """Start a new kernel, even if `start` would attach to an existing one. A fork by copy needs this."""
         return await self.start()
 
     async def restart(self, kernel: Kernel) -> Kernel:
-        """The user has asked for a fresh kernel in the place of this one."""
+        """Replace `kernel` with a fresh one, because the user has asked for a restart."""
         await kernel.close(gently=True)
         return await self.start()
 
     @abstractmethod
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Release what the kernels shared, such as their sandbox or their temporary working folder."""

@@ -1,4 +1,7 @@
-"""Fresh kernels, kept ready."""
+"""`KernelPool`: sessions that are started ahead of need, and used once each.
+
+`_backends/local/spares.py` explains how this differs from the spares that the backends keep by themselves.
+"""
 
 from __future__ import annotations
 
@@ -16,25 +19,27 @@ from langcode.errors import LangcodeError, SessionClosedError, UsageError
 from langcode.jupyter._client.sessions import AsyncJupyter, Jupyter
 
 _REFILL_SECONDS = 0.02
-"""A pause before replacing a kernel that was taken, so that the fork does not slow its first cell."""
+"""How long to wait before replacing a session that was taken, so that the start does not slow its first cell."""
 
 
-class _Pooled(AsyncJupyter):
+class _PooledJupyter(AsyncJupyter):
+    """A session whose default working folder is a temporary one, and not the host's."""
+
     _private_cwd = True
 
 
 class KernelPool:
-    """Keeps `size` kernels ready. Each is used once, and by default has a private temporary folder.
+    """Keeps `size` kernels ready. Each is used once, and by default works in its own temporary folder.
 
     The pool is a context manager, sync or async. Entering it waits until the first kernels are ready.
 
     Args:
         size: How many kernels to keep ready.
-        max_active: Past this many kernels in use, `acquire` waits.
-        options: Those of `Jupyter.local`, or, with `url=`, those of `Jupyter.remote`.
+        max_active: How many kernels can be in use at a time. Beyond that, `acquire` waits. None means no limit.
+        options: The arguments for `Jupyter.local`, or for `Jupyter.remote` if they include `url`.
 
     Raises:
-        UsageError: If an option cannot be right.
+        UsageError: If an argument is not valid.
     """
 
     def __init__(self, size: int = 4, max_active: int | None = None, **options: Any) -> None:
@@ -46,10 +51,11 @@ class KernelPool:
         self._size, self._options = size, options
         self._slots = asyncio.Semaphore(max_active or 2**62)
         self._spares: deque[tuple[AsyncJupyter, asyncio.Future[None]]] = deque()
+        """The sessions that are not taken yet, each with the task that starts its kernel."""
         self._active: set[AsyncJupyter] = set()
         self._is_closed = False
         self._pid = os.getpid()
-        self._describe()  # Bad options fail here.
+        self._new_session()  # This checks the options now. It starts nothing.
         core.call_soon(self._refill)
 
     def acquire(self) -> Lease:
@@ -63,17 +69,17 @@ class KernelPool:
         return Lease(self)
 
     def close(self) -> None:
-        """Close every kernel, also those in use."""
+        """Close every kernel, including those in use."""
         if os.getpid() == self._pid:
             core.run(self._close)
 
     async def aclose(self) -> None:
-        """`close`, for asyncio and trio."""
+        """Close every kernel, including those in use. This works under asyncio and trio."""
         if os.getpid() == self._pid:
             await core.finish(self._close)
 
     def __enter__(self) -> Self:
-        core.run(self._fill)
+        core.run(self._wait_until_ready)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -81,7 +87,7 @@ class KernelPool:
 
     async def __aenter__(self) -> Self:
         try:
-            await core.arun(self._fill)
+            await core.arun(self._wait_until_ready)
         except BaseException:
             core.start_task(self._close)
             raise
@@ -90,21 +96,22 @@ class KernelPool:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    def _describe(self) -> AsyncJupyter:
-        return (_Pooled.remote if "url" in self._options else _Pooled.local)(**self._options)
+    def _new_session(self) -> AsyncJupyter:
+        return (_PooledJupyter.remote if "url" in self._options else _PooledJupyter.local)(**self._options)
 
     def _add_spare(self) -> None:
-        jupyter = self._describe()
+        jupyter = self._new_session()
         started = core.spawn(jupyter._start())
-        started.add_done_callback(lambda task: task.exception())  # It is raised to whoever takes this one.
+        # `_take` raises any error. Reading it here keeps asyncio from logging it if the session is never taken.
+        started.add_done_callback(lambda task: task.exception())
         self._spares.append((jupyter, started))
 
     def _refill(self) -> None:
-        with contextlib.suppress(LangcodeError):  # The next `acquire` meets it again, and raises it.
+        with contextlib.suppress(LangcodeError):  # The next `acquire` gets the same error, and raises it.
             while len(self._spares) < self._size and not self._is_closed:
                 self._add_spare()
 
-    async def _fill(self) -> None:
+    async def _wait_until_ready(self) -> None:
         try:
             for _, started in list(self._spares):
                 await asyncio.shield(started)
@@ -137,15 +144,15 @@ class KernelPool:
 
     async def _close(self) -> None:
         self._is_closed = True
-        everyone = [*self._active, *(jupyter for jupyter, _ in self._spares)]
+        sessions = [*self._active, *(jupyter for jupyter, _ in self._spares)]
         self._spares.clear()
-        self._slots.release()  # Each waiter then fails, and wakes the next.
+        self._slots.release()  # This wakes one waiting `acquire`, which fails and so wakes the next.
         with anyio.CancelScope(shield=True):
-            await asyncio.gather(*(jupyter.aclose() for jupyter in everyone))
+            await asyncio.gather(*(jupyter.aclose() for jupyter in sessions))
 
 
 class Lease:
-    """One use of a pooled kernel, as `KernelPool.acquire` returns it."""
+    """The context manager that `KernelPool.acquire` returns. It can be entered once, with `with` or `async with`."""
 
     def __init__(self, pool: KernelPool) -> None:
         self._pool = pool
@@ -154,9 +161,11 @@ class Lease:
 
     async def _begin(self) -> AsyncJupyter:
         if self._taken is not None or self._has_ended:
-            raise UsageError("Call acquire() again for each kernel.")
+            raise UsageError(
+                "The result of acquire() can be used only once. Call acquire() again for each kernel."
+            )
         self._taken = jupyter = await self._pool._take()
-        if self._has_ended:
+        if self._has_ended:  # The caller was cancelled during the wait.
             await self._end()
         return jupyter
 
@@ -166,7 +175,7 @@ class Lease:
             await self._pool._give_back(jupyter)
 
     def _abandon(self) -> None:
-        """The caller was cancelled, perhaps just as its kernel was handed over."""
+        """End the lease in the background after the caller was cancelled, in case a session was already taken."""
         core.start_task(self._end)
 
     def __enter__(self) -> Jupyter:
@@ -180,7 +189,7 @@ class Lease:
     def __exit__(self, *_: object) -> None:
         try:
             core.run(self._end)
-        except BaseException:  # Ctrl-C.
+        except BaseException:  # Ctrl-C cancels `_end`, perhaps before it has begun.
             self._abandon()
             raise
 

@@ -7,7 +7,7 @@ import pytest
 
 from langcode.errors import SandboxError, UsageError
 from langcode.jupyter import Jupyter, Limits, Sandbox
-from langcode.jupyter._backends.sandbox import resources as _resources
+from langcode.jupyter._backends.sandbox import resources
 from tests.support.processes import KERNEL_ENV
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
@@ -47,7 +47,7 @@ def test_processes_are_counted_over_every_fork():
         assert branch.run_cell(start).error and branch.evaluate("len(started)") == 0
         jupyter.restart()
         assert branch.run_cell("!echo again").text == "again"
-    assert not list(_resources.CGROUP_ROOT.glob(f"pids/langcode-{os.getpid()}-*"))
+    assert not list(resources.CGROUP_ROOT.glob(f"pids/langcode-{os.getpid()}-*"))
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="there is only one core")
@@ -81,7 +81,7 @@ def test_a_limit_that_cannot_be_enforced_is_refused(tmp_path, monkeypatch):
         Jupyter.local(limits=Limits(processes=50))
     with pytest.raises(SandboxError, match="folder of the host's"):
         Jupyter.local(cwd=tmp_path, sandbox=Sandbox(), limits=Limits(disk_bytes=MIB))
-    monkeypatch.setattr(_resources, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(resources, "CGROUP_ROOT", tmp_path)
     with pytest.raises(SandboxError, match="Use a whole number"):
         Jupyter.local(sandbox=Sandbox(), limits=Limits(cpus=0.5))
     if os.getuid() == 0 and Path("/proc/self/uid_map").read_text().split()[:2] == ["0", "0"]:

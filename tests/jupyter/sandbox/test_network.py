@@ -9,7 +9,7 @@ import trustme
 
 from langcode.errors import UsageError
 from langcode.jupyter import Jupyter, Sandbox
-from langcode.jupyter._backends.sandbox import proxy as _proxy
+from langcode.jupyter._backends.sandbox import proxy
 from langcode.jupyter._backends.sandbox.hosts import AllowedHosts, parse_address
 from tests.jupyter.sandbox.servers import serving
 from tests.support.processes import KERNEL_ENV
@@ -38,7 +38,7 @@ def net(bubblewrap, tmp_path_factory):
         serving(folder) as closed,
         pytest.MonkeyPatch.context() as patch,
     ):
-        patch.setattr(_proxy, "resolve", resolve)
+        patch.setattr(proxy, "resolve", resolve)
         hosts = [f"api.test:{plain}", f"API.test:{secure}", f"*.cdn.test:{plain}", f"inner.test:{closed}"]
         hosts += [f"127.0.0.1:{plain}", f"127.0.0.0/8:{secure}"]
         environ = dict.fromkeys(("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"), folder / "ca.pem")

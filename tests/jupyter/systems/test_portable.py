@@ -1,5 +1,6 @@
 """What is particular to kernels on Windows and macOS. On Linux, these run with its own calls taken away."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -11,8 +12,9 @@ import pytest
 
 from langcode.errors import CheckpointError, KernelError, SandboxError
 from langcode.jupyter import Jupyter, Sandbox
-from langcode.jupyter._backends.portable import standby as _ready
-from langcode.jupyter._backends.portable.supervising import host_processes
+from langcode.jupyter._backends.local.spares import MAX_KEYS
+from langcode.jupyter._backends.portable import standby
+from langcode.jupyter._backends.portable.supervising import portable_processes
 from tests.support.processes import START_DESCENDANTS, eventually, is_running, make_environment, run_host
 
 pytestmark = pytest.mark.usefixtures("without_linux")
@@ -20,24 +22,26 @@ pytestmark = pytest.mark.usefixtures("without_linux")
 BUSY_HOST = f"""
 import json, os, sys
 from langcode.jupyter import Jupyter
-from langcode.jupyter._backends.portable.supervising import host_processes
+from langcode.jupyter._backends.portable.supervising import portable_processes
 jupyter = Jupyter.local()
 pids = [int(pid) for pid in jupyter.run_cell({START_DESCENDANTS!r}).stdout.split()]
 stream = jupyter.stream_cell("import time; print('begun'); time.sleep(0.1); sum(range(10**13))")
 next(stream)
-processes = host_processes()
+processes = portable_processes()
 pids += [processes._watchdog.pid, *(pid for tree in processes._trees.copy() for pid in tree.pids())]
-parts = ("backends.forked", "backends.sandbox._running", "kernel.process", "kernel.forking", "kernel.sandbox")
-linux_only = [part for part in parts if f"langcode.jupyter.{{part}}" in sys.modules]
+parts = ["jupyter._backends.forked", "jupyter._backends.sandbox.running"]
+parts += ["_kernel.process", "_kernel.forking", "_kernel.confinement"]
+linux_only = [part for part in parts if f"langcode.{{part}}" in sys.modules]
 print(json.dumps([pids, processes.folder, linux_only]), flush=True)
 sys.stdin.read()
 """
 
 
 def wait_until_one_is_ready():
-    assert eventually(
-        lambda: all(start._launching.done() for start in _ready._ready[os.getpid()].values()), 90
-    )
+    """Wait until the standby kernels have started, and return them."""
+    spares = [spare for spare in standby._spares(os.getpid())._by_key.values() if spare is not None]
+    assert eventually(lambda: all(spare.started.done() for spare in spares), 90)
+    return [spare.started.result().kernel for spare in spares if spare.started.result() is not None]
 
 
 @pytest.mark.parametrize("how", ["killed", "exits"])
@@ -56,6 +60,30 @@ def test_nothing_outlives_the_host(how, portable_options):
     assert eventually(lambda: not any(map(is_running, pids)))
     assert not os.path.exists(folder)
     assert linux_only == []
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows ends the kernels without a watchdog")
+def test_kernels_end_with_a_killed_host_whose_watchdog_was_killed_first(portable_options):
+    environment = os.environ | portable_options.get("environ", {})
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", BUSY_HOST], env=environment, **pipes) as host:
+
+        def watchdogs():
+            found = set()
+            for child in psutil.Process(host.pid).children():
+                with contextlib.suppress(psutil.Error):
+                    if any(word.endswith("watchdog.py") for word in child.cmdline()):
+                        found.add(child)
+            return found
+
+        try:
+            pids, folder, _ = json.loads(host.stdout.readline())
+            (first,) = watchdogs()
+            first.kill()
+            assert eventually(lambda: watchdogs() - {first})
+        finally:
+            host.kill()
+    assert eventually(lambda: not any(map(is_running, pids)) and not os.path.exists(folder))
 
 
 def test_a_kernel_is_kept_ready_until_a_preloaded_module_changes(tmp_path):
@@ -80,16 +108,15 @@ def test_a_kernel_is_kept_ready_until_a_preloaded_module_changes(tmp_path):
 @pytest.mark.slow
 def test_a_ready_kernel_or_a_watchdog_that_has_died_is_replaced(portable_options):
     with Jupyter.local(**portable_options) as jupyter:
-        wait_until_one_is_ready()
-        kernels = [start._launching.result() for start in _ready._ready[os.getpid()].values()]
-        watchdog = host_processes()._watchdog
-        assert 1 <= len(kernels) <= _ready.MAX_READY
+        kernels = wait_until_one_is_ready()
+        watchdog = portable_processes()._watchdog
+        assert 1 <= len(kernels) <= MAX_KEYS
         for pid in (watchdog.pid, *(kernel.process._tree.leader.pid for kernel in kernels)):
             psutil.Process(pid).kill()
         assert eventually(lambda: all(kernel.loss for kernel in kernels) and watchdog.poll() is not None)
         jupyter.restart()
         assert jupyter.run_cell("1").text == "1"
-    assert host_processes()._watchdog.poll() is None
+    assert portable_processes()._watchdog.poll() is None
 
 
 def test_what_cannot_be_had_is_named(tmp_path, portable_options):

@@ -1,4 +1,4 @@
-"""langcode's own kernel, and its exact checkpoints. `_kernel/forking/lifecycle.py` is the other side."""
+"""The host's side of kernels and exact checkpoints that are forks. `_kernel/forking/` is their own side."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from langcode._support.loops import core
 from langcode._support.shortage import naming_shortage
 from langcode.errors import CheckpointError, Hazard, KernelError
 from langcode.jupyter._backends.forked.link import HostLink
-from langcode.jupyter._backends.forked.output_pipes import Pipes
+from langcode.jupyter._backends.forked.output_pipes import OutputPipes
 from langcode.jupyter._backends.forked.supervisor import SupervisedProcess, SupervisorClient
 from langcode.jupyter._backends.forked.templates import (
-    ATTEMPTS,
     SPARE_DELAY_SECONDS,
+    START_ATTEMPTS,
     Forkable,
     Templates,
     TemplateSpec,
@@ -24,16 +24,26 @@ from langcode.jupyter._backends.local.process_kernels import ProcessKernel
 from langcode.jupyter._limits import Limits
 
 _HAZARDS_NAMED = 6
+"""An error message lists at most this many hazards."""
 _FILTER_SECONDS = 60
+"""How long a kernel has to load the filter that pauses its writes."""
 
 
-class NoForkError(KernelError):
-    """The fork was killed as it started, or its parent has died, or packages have changed under its template."""
+class ForkFailedError(KernelError):
+    """A fork did not become a kernel, though another try might succeed.
+
+    The fork was killed as it started, or the process to be forked has died, or that process is a template whose
+    imports are out of date.
+    """
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where and how a backend's kernels run. `sandbox` is what they are told of theirs."""
+    """Where and how a backend's kernels run. A checkpoint keeps this, to start restored kernels in the same way.
+
+    Attributes:
+        sandbox: What a kernel is told about its sandbox (`RunningSandbox.description`), or None if it has none.
+    """
 
     backend: Backend
     supervisor: SupervisorClient
@@ -52,32 +62,34 @@ class ForkedKernel(ProcessKernel):
     def __init__(self, placement: Placement, process: SupervisedProcess, link: HostLink) -> None:
         self._placement, self._link = placement, link
         self._listening: asyncio.Future[bool] | None = None
-        self._pipes = Pipes(self.deliver, placement.limits.output_bytes)
+        self._pipes = OutputPipes(self.deliver, placement.limits.output_bytes)
         super().__init__(process, placement.supervisor.folder, placement.cwd, placement.limits)
 
     @classmethod
     async def from_template(
         cls, placement: Placement, templates: Templates, spec: TemplateSpec
     ) -> ForkedKernel:
-        """Start a fresh kernel. Raises `UntestedVersionError` if only a stock kernel will do."""
-        for _ in range(ATTEMPTS):
+        """Start a fresh kernel. Raises `UntestedVersionError` if the interpreter can run only a stock kernel."""
+        for _ in range(START_ATTEMPTS):
             async with templates.use(spec, placement.environment) as template:
                 try:
                     kernel = await cls.fork_of(template, placement)
-                except NoForkError:
+                except ForkFailedError:
                     templates.retire(template)
                     continue
                 template.kernels_started += 1
+                # A program that has asked for two kernels will probably ask for a third.
                 if template.kernels_started > 1 and placement.sandbox is None:
                     core.loop.call_later(SPARE_DELAY_SECONDS, template.prepare_spare, placement.supervisor)
                 return kernel
         raise KernelError(
-            f"Kernels on {spec.python} keep ending as they start, or its packages keep changing."
+            f"No kernel could be started on {spec.python} in {START_ATTEMPTS} tries. Either something kills new "
+            "processes, as Linux does when memory is short, or packages are being installed there right now."
         )
 
     @classmethod
     async def fork_of(cls, parent: Forkable, placement: Placement) -> ForkedKernel:
-        """Start a kernel, or raise `NoForkError`."""
+        """Start a kernel as a fork of a template or a checkpoint, or raise `ForkFailedError`."""
         process, link = parent.new_kernel(placement.supervisor)
         try:
             kernel = cls(placement, process, link)
@@ -101,19 +113,19 @@ class ForkedKernel(ProcessKernel):
         }
         self._link.send(settings, self._pipes.far_ends)
         self._pipes.close_far_ends()
-        match await parent.answer(self._link):
+        match await parent.wait_for_answer(self._link):
             case {"pid": int(pid)}:
                 self.process.adopt(pid)
             case {"error": error}:
                 raise KernelError(f"The kernel could not start: {error}")
             case _:
-                raise NoForkError
+                raise ForkFailedError
         self.apply_limits()
 
     def send(self, channel: Channel, message: Message) -> None:
-        """Requests go over the link, which is quicker to make and to use than ZeroMQ's sockets and threads.
+        """Send a request over the link, unless the cell may ask for input.
 
-        Only a cell that may ask for input needs those.
+        Input goes over ZeroMQ's sockets. They are slower to set up and to use, so they are made only when needed.
         """
         if channel == "shell" and not message["content"].get("allow_stdin"):
             self._link.send({"op": "request", "request": message})
@@ -126,13 +138,14 @@ class ForkedKernel(ProcessKernel):
         if self._listening is not None and self._listening.result():
             super().send(channel, message)
         elif channel == "shell":
-            self._listening = None  # The next cell may find what was lacking.
+            # There are no sockets, so this cell runs without a way to ask for input. The next cell tries again.
+            self._listening = None
             self._link.send({"op": "request", "request": message})
 
     def listen(self) -> asyncio.Future[bool]:
-        """Have the kernel bind the five sockets of the Jupyter protocol, as `channels.file` gives them.
+        """Have the kernel bind the five sockets of the Jupyter protocol, at the addresses in `channels.file`.
 
-        The result is whether it has. Either side may be out of descriptors, disk or threads.
+        The future's result is False if that failed, as when either side is out of descriptors, disk or threads.
         """
         if self._listening is None:
             listening = self._listening = core.loop.create_future()
@@ -160,6 +173,7 @@ class ForkedKernel(ProcessKernel):
         return True
 
     def ask_to_exit(self) -> None:
+        # Exit handlers may delete files that a fork of the session still uses, so they run only if there is none.
         self._link.send({"op": "exit", "alone": self._placement.backend.sessions <= 1})
 
     def disconnect(self) -> None:
@@ -167,17 +181,19 @@ class ForkedKernel(ProcessKernel):
         self._link.close()
         super().disconnect()
 
-    async def load_filter(self, instructions: bytes, seccomp: int) -> dict[str, Any]:
-        """Have the kernel load the filter that pauses its writes, unless it has. See `kernel/files/watching/`.
+    async def load_filter(self, instructions: bytes, seccomp_call: int) -> dict[str, Any]:
+        """Have the kernel load the seccomp filter that pauses its writes. See `watched_writes.py`.
 
-        The answer says whether that `is_new`, and then has the listener in its `descriptors`. Or it has an `error`,
-        or is empty if the kernel gave none.
+        Returns:
+            `{"is_new": True, "descriptors": [listener]}` if the kernel has loaded the filter,
+            `{"is_new": False}` if it had inherited the filter, `{"error": reason}` if it cannot load it,
+            or `{}` if it did not answer.
         """
         with naming_shortage():
             link = HostLink(first_descriptors=1)
         try:
             self._link.send(
-                {"op": "filter", "instructions": instructions.hex(), "seccomp": seccomp}, [link.far_end]
+                {"op": "filter", "instructions": instructions.hex(), "seccomp": seccomp_call}, [link.far_end]
             )
             link.close_far_end()
             await asyncio.wait([link.first], timeout=_FILTER_SECONDS)
@@ -198,13 +214,14 @@ class ForkedKernel(ProcessKernel):
             await point.close()
             raise
         if "pid" not in answer:
-            point.link.close()  # A fork that has failed exits by itself.
+            point.link.close()  # If there is a fork, it exits when its link closes.
             raise _refusal(answer)
         point.process.adopt(int(answer["pid"]))
         return point
 
 
 def _refusal(answer: dict[str, Any]) -> CheckpointError:
+    """Return the error for a kernel's answer that says why it took no checkpoint."""
     hazards = [Hazard(kind, str(description)) for kind, description in answer.get("hazards", ())]
     if not hazards:
         cause = answer.get("error", "the kernel has ended, has no file descriptors left, or could not fork")
@@ -212,7 +229,7 @@ def _refusal(answer: dict[str, Any]) -> CheckpointError:
     named = "; ".join(hazard.description for hazard in hazards[:_HAZARDS_NAMED])
     more = f"; and {len(hazards) - _HAZARDS_NAMED} more" if len(hazards) > _HAZARDS_NAMED else ""
     return CheckpointError(
-        f"An exact checkpoint would be unsafe: {named}{more}. Close or finish what is named, "
+        f"An exact checkpoint would be unsafe: {named}{more}. Close or finish those first, "
         "pass exact=False to copy the variables instead, or pass force=True.",
         hazards=hazards,
     )
@@ -226,17 +243,18 @@ class ForkedCheckpoint(Forkable):
         self._placement = placement
 
     async def start_kernel(self) -> ForkedKernel:
-        for _ in range(ATTEMPTS):
+        for _ in range(START_ATTEMPTS):
             try:
                 with naming_shortage():
                     return await ForkedKernel.fork_of(self, self._placement)
-            except NoForkError:
+            except ForkFailedError:
                 if not self.link.is_open:
                     raise CheckpointError(
-                        "The checkpoint's process has been killed, so its state is gone."
+                        "The checkpoint's process has been killed, so the checkpoint cannot be restored."
                     ) from None
         raise CheckpointError(
-            f"The restored kernel was killed as it started, {ATTEMPTS} times. The checkpoint can still be used."
+            f"The restored kernel was killed as it started, in each of {START_ATTEMPTS} tries. "
+            "The checkpoint is intact, so you can try again."
         )
 
     async def close(self) -> None:

@@ -1,4 +1,7 @@
-"""The host's ends of its connections to other processes, read on the core loop."""
+"""The host's ends of links and output pipes. The core loop reads and writes them without ever blocking.
+
+A link is a private connection to a supervisor, a template, a kernel or a checkpoint (`_kernel/process/link.py`).
+"""
 
 from __future__ import annotations
 
@@ -13,27 +16,31 @@ from typing import Any
 
 from langcode._kernel.process.link import Link, encode
 from langcode._support.loops import core
+from langcode.jupyter._backends.local.process import OUTPUT_TAIL_BYTES
 
 _MAX_MESSAGE_BYTES = 8 << 20
-_TAIL_BYTES = 4000
 
 
 class HostLink:
-    """The host's end of a `Link`.
+    """A new link, seen from the host. The other process may run untrusted code, so any fault just closes the link.
+
+    Args:
+        first_descriptors: How many descriptors the other process may send with its first message. It may send
+            none after that.
 
     Attributes:
         far_end: The descriptor to give to the other process.
-        first: The other process's first message, or None if it left without one.
-        on_message: Is called with each message, and with None when the link closes.
+        first: A future of the other process's first message. Its result is None if the link closed without one.
+        on_message: Called with each message, and with None when the link closes.
     """
 
     def __init__(self, first_descriptors: int = 0) -> None:
-        """The other process may send as many descriptors as `first_descriptors`, with its first message only."""
         near, far = socket.socketpair()
         self.far_end = far.detach()
         self._link = Link(near.detach(), _MAX_MESSAGE_BYTES)
         self._link.socket.setblocking(False)
         self._unsent: deque[tuple[memoryview, list[int]]] = deque()
+        """What did not fit in the socket yet: the rest of each message, and copies of its unsent descriptors."""
         self._max_descriptors = first_descriptors
         self.first: asyncio.Future[dict[str, Any] | None] = core.loop.create_future()
         self.on_message: Callable[[dict[str, Any] | None], None] = lambda message: None
@@ -41,13 +48,16 @@ class HostLink:
         core.loop.add_reader(self._link.fileno(), self._read)
 
     def close_far_end(self) -> None:
-        """Call this once the other process has been sent its end."""
+        """Close the host's copy of `far_end`. Call this once it has been sent to the other process."""
         if self.far_end >= 0:
             os.close(self.far_end)
             self.far_end = -1
 
     def send(self, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
-        """Never blocks or raises: a failure closes the link. The caller may close the descriptors at once."""
+        """Send a message. This never blocks or raises: a failure closes the link.
+
+        The caller may close its `descriptors` as soon as this returns.
+        """
         data, sent = memoryview(encode(message, descriptors)), 0
         try:
             if not self._unsent:
@@ -55,7 +65,8 @@ class HostLink:
             if sent < len(data):
                 copies: list[int] = []
                 self._unsent.append((data[sent:], copies))
-                copies.extend(map(os.dup, () if sent else descriptors))
+                if not sent:  # Descriptors travel with a message's first byte.
+                    copies.extend(map(os.dup, descriptors))
                 core.loop.add_writer(self._link.fileno(), self._send_more)
         except OSError:
             self._fail()
@@ -85,7 +96,7 @@ class HostLink:
 
     def _fail(self) -> None:
         if self.is_open and self._link.is_readable():
-            self._read()  # The other process may have said why it left.
+            self._read()  # The other process may have sent an error message before it closed its end.
         self.close()
 
     def _read(self) -> None:
@@ -98,9 +109,9 @@ class HostLink:
             return
         for message in messages:
             self._max_descriptors = 0
-            self._take(message)
+            self._deliver(message)
 
-    def _take(self, message: dict[str, Any] | None) -> None:
+    def _deliver(self, message: dict[str, Any] | None) -> None:
         if not self.first.done():
             self.first.set_result(message)
         self.on_message(message)
@@ -115,22 +126,26 @@ class HostLink:
             while self._unsent:
                 for descriptor in self._unsent.pop()[1]:
                     os.close(descriptor)
-            self._take(None)
+            self._deliver(None)
 
     def close_in_fork(self) -> None:
-        """Close this process's copy, in a fork of the host, where the core loop does not run."""
+        """Close the copy of the link that a fork of the host has inherited, without using the parent's core loop."""
         self._link.close()
 
     def hang_up(self) -> None:
-        """Tell the other process that the host has gone. This may be called from any thread."""
+        """Shut the socket down, so that the other process acts as if the host had ended. Any thread may call this."""
         with contextlib.suppress(OSError):
             self._link.socket.shutdown(socket.SHUT_RDWR)
 
 
 class OutputTail:
-    """The last of what a process writes to its standard output and error, to explain a failed start.
+    """A pipe for a process's standard output and error. It keeps the end of the output, to explain a failed start.
 
-    `on_output` is given all of it, as it comes.
+    Args:
+        on_output: Called with each piece of the output as it arrives.
+
+    Attributes:
+        far_end: The descriptor to give to the process. The caller closes it.
     """
 
     def __init__(self, on_output: Callable[[str], None] | None = None) -> None:
@@ -143,13 +158,14 @@ class OutputTail:
     def _read(self) -> None:
         with contextlib.suppress(BlockingIOError):
             if data := os.read(self._reader, 1 << 16):
-                self._tail = (self._tail + data)[-_TAIL_BYTES:]
+                self._tail = (self._tail + data)[-OUTPUT_TAIL_BYTES:]
                 if self._on_output is not None:
                     self._on_output(self._decoder.decode(data))
             else:
                 self.close()
 
     def text(self) -> str:
+        """Read what is waiting in the pipe, and return the end of the output."""
         if self._reader >= 0:
             self._read()
         return self._tail.decode(errors="replace").strip()

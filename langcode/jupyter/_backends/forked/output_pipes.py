@@ -1,4 +1,10 @@
-"""Reading a kernel's output pipes (see `_kernel/shell/output.py`) back into Jupyter messages."""
+"""Reads a forked kernel's standard output and error, and turns them into Jupyter messages.
+
+The kernel's standard output carries plain text, such as what a subprocess prints. Between the text come *frames*,
+which start with a random mark. A frame holds part of a Jupyter message, or text that Python wrote to `sys.stderr`.
+One pipe for all of these keeps them in order. `_kernel/shell/output.py` writes the frames. The second pipe has
+only what C code and subprocesses write to descriptor 2.
+"""
 
 from __future__ import annotations
 
@@ -16,17 +22,30 @@ from langcode.jupyter._backends.interface import Message
 
 _READ_BYTES = 1 << 16
 _BURST_SECONDS = 0.002
-"""After one stream message, more text is gathered for this long. An isolated line goes at once."""
+"""After a stream message, further text is collected for this long. A line that comes alone is not delayed."""
 _LINE_SECONDS = 0.02
-"""How long the start of a line waits for its end. `print` writes them apart."""
+"""How long an unfinished line waits for the rest. `print` writes the text and the newline separately."""
 _BATCH_CHARS = 1 << 16
+"""This much text is delivered without waiting for more."""
 _MIN_MESSAGE_BYTES = 1 << 20
+"""A message of up to this size gets through, however low `Limits.output_bytes` is."""
 _MAX_REPLY_BYTES = 1 << 30
-"""A reply is no output, and may hold the value of an expression."""
+"""`Limits.output_bytes` does not apply to an `execute_reply`, which may hold the value of an expression."""
+
+# Where text comes from. Each source has its own decoder, since a read may end in the middle of a character.
+_STDERR_FRAME, _STDOUT_PIPE, _STDERR_PIPE = _SOURCES = range(3)
+
+_decode_json = json.JSONDecoder(parse_constant=lambda name: None).decode
+"""Reads NaN and Infinity as None, since a browser would refuse them when the message is passed on."""
 
 
-class Pipes:
-    """The reader of one kernel's two pipes. `far_ends` are to be the kernel's standard output and error."""
+class OutputPipes:
+    """Makes one kernel's two pipes, and passes each message that arrives through them to `deliver`.
+
+    Attributes:
+        mark: The bytes that start a frame. They are random, so no output contains them by chance.
+        far_ends: The descriptors to send to the kernel, for its standard output and error.
+    """
 
     def __init__(self, deliver: Callable[[Message], None], output_bytes: int) -> None:
         self.mark = b"\xff" + os.urandom(output.MARK_BYTES - 1)
@@ -42,26 +61,29 @@ class Pipes:
         self.far_ends = [out, err]
         self._unparsed = b""
         self._pieces: list[bytes] = []
+        """The frames of the message that is arriving."""
         self._piece_bytes = 0
-        self._decoders = {source: codecs.getincrementaldecoder("utf-8")("replace") for source in (0, 1, 2)}
+        self._decoders = {source: codecs.getincrementaldecoder("utf-8")("replace") for source in _SOURCES}
         self._parent: dict[str, Any] = {}
-        self._name, self._text = "stdout", ""
+        """The header of the running cell's request. It is empty between cells."""
+        self._stream_name, self._text = "stdout", ""
+        """The text that is waiting to be delivered, and its stream."""
         self._timer: asyncio.TimerHandle | None = None
-        self._quiet_at = 0.0
+        self._burst_ends_at = 0.0
         for descriptor, reader in ((self._out, self._read_out), (self._err, self._read_err)):
             os.set_blocking(descriptor, False)
             core.loop.add_reader(descriptor, reader)
 
     def close_far_ends(self) -> None:
-        """Call this once they have been sent to the kernel."""
+        """Close the host's copies of `far_ends`. Call this once they have been sent to the kernel."""
         while self.far_ends:
             os.close(self.far_ends.pop())
 
     def close(self) -> None:
-        """Deliver what is left, then stop."""
+        """Deliver what is still in the pipes, then close them."""
         self.close_far_ends()
         if self._out >= 0:
-            for _ in range(16):  # The most that a pipe holds.
+            for _ in range(16):  # A pipe holds at most 1 MiB, which is 16 reads.
                 self._read_out()
             self._read_err()
             self._flush()
@@ -80,15 +102,16 @@ class Pipes:
         return data
 
     def _read_err(self) -> None:
-        if not self._parent:  # Word of the cell that wrote this may still be waiting in the other pipe.
+        if not self._parent:  # The message that a cell has begun may still be waiting in the other pipe.
             self._read_out()
-        self._add_text(2, self._read(self._err))
-        self._schedule()
+        self._add_text(_STDERR_PIPE, self._read(self._err))
+        self._flush_when_due()
 
     def _read_out(self) -> None:
         data, position = self._unparsed + self._read(self._out), 0
         while (start := data.find(self.mark, position)) >= 0:
-            self._add_text(1, data[position:start])
+            self._add_text(_STDOUT_PIPE, data[position:start])
+            # A frame's header is the mark, one byte for the kind of frame, and two for the length of its body.
             body = start + output.HEADER_BYTES
             end = body + int.from_bytes(data[body - 2 : body])
             if end > len(data):
@@ -97,19 +120,21 @@ class Pipes:
             self._take_frame(data[body - 3], data[body:end])
             position = end
         else:
+            # The data may end with the first bytes of a mark. Those are held back until the next read.
             rest = data[position:]
             held = 0
             if b"\xff" in rest[-output.MARK_BYTES :]:
                 held = max(n for n in range(output.MARK_BYTES) if rest.endswith(self.mark[:n]))
-            self._add_text(1, rest[: len(rest) - held])
+            self._add_text(_STDOUT_PIPE, rest[: len(rest) - held])
             self._unparsed = rest[len(rest) - held :]
-        self._schedule()
+        self._flush_when_due()
 
     def _take_frame(self, kind: int, payload: bytes) -> None:
         if kind == output.STDERR:
-            self._add_text(0, payload)
+            self._add_text(_STDERR_FRAME, payload)
             return
-        if kind in (output.MESSAGE, output.MESSAGE_START):  # An interrupt may have cut the last one short.
+        if kind in (output.MESSAGE, output.MESSAGE_START):
+            # Any earlier pieces are dropped: an interrupt kept the kernel from finishing that message.
             self._pieces, self._piece_bytes = [], 0
             self._max_message = (
                 _MAX_REPLY_BYTES if payload.startswith(output.REPLY_START) else self._max_output
@@ -123,8 +148,8 @@ class Pipes:
             self._take_message()
 
     def _take_message(self) -> None:
-        if self._parent:  # What the cell wrote there before this message belongs before it.
-            self._add_text(2, self._read(self._err))
+        if self._parent:  # What the cell has already written to descriptor 2 comes before this message.
+            self._add_text(_STDERR_PIPE, self._read(self._err))
         if self._piece_bytes > self._max_message:
             reason = f"An output of {self._piece_bytes:,} bytes was left out: see Limits.output_bytes."
             self._flush()
@@ -142,25 +167,26 @@ class Pipes:
             if message["msg_type"] == "status":
                 is_busy = message["content"]["execution_state"] == "busy"
                 self._parent = dict(message["parent_header"]) if is_busy else {}
-                self._quiet_at = 0
+                self._burst_ends_at = 0
             self._deliver(message)
 
     def _add_text(self, source: int, data: bytes, *, final: bool = False) -> None:
-        """`source` is the descriptor, or 0 for frames of standard error."""
+        """Add to the waiting text. With `final`, an incomplete character is replaced, and not kept for later."""
         if (data or final) and (text := self._decoders[source].decode(data, final)):
-            name = "stdout" if source == 1 else "stderr"
-            if name != self._name:
+            name = "stdout" if source == _STDOUT_PIPE else "stderr"
+            if name != self._stream_name:
                 self._flush()
-            self._name, self._text = name, self._text + text
+            self._stream_name, self._text = name, self._text + text
 
-    def _schedule(self) -> None:
+    def _flush_when_due(self) -> None:
+        """Deliver the waiting text now, or set a timer if more text is likely to follow."""
         if not self._text:
             return
-        is_whole, now = self._text.endswith("\n"), core.loop.time()
-        if len(self._text) >= _BATCH_CHARS or (is_whole and now >= self._quiet_at):
+        ends_line, now = self._text.endswith("\n"), core.loop.time()
+        if len(self._text) >= _BATCH_CHARS or (ends_line and now >= self._burst_ends_at):
             self._flush()
             return
-        due = self._quiet_at if is_whole else now + _LINE_SECONDS
+        due = self._burst_ends_at if ends_line else now + _LINE_SECONDS
         if self._timer is None or due < self._timer.when():
             if self._timer is not None:
                 self._timer.cancel()
@@ -171,9 +197,6 @@ class Pipes:
             self._timer.cancel()
             self._timer = None
         if self._text:
-            content, self._text = {"name": self._name, "text": self._text}, ""
-            self._quiet_at = core.loop.time() + _BURST_SECONDS
+            content, self._text = {"name": self._stream_name, "text": self._text}, ""
+            self._burst_ends_at = core.loop.time() + _BURST_SECONDS
             self._deliver({"msg_type": "stream", "parent_header": self._parent, "content": content})
-
-
-_decode_json = json.JSONDecoder(parse_constant=lambda name: None).decode  # NaN is not JSON to a browser.

@@ -1,4 +1,9 @@
-"""Templates: processes that have imported everything and built a kernel, and wait to be forked."""
+"""Templates: processes that have done a kernel's imports, and wait to be forked into kernels.
+
+Sessions share a template if they use the same interpreter and preloaded modules. Their environment variables may
+differ, except in those that were read while the template started. For example, two sessions with different values
+of `API_TOKEN` share a template, unless a preloaded module reads `API_TOKEN` as it is imported.
+"""
 
 from __future__ import annotations
 
@@ -12,26 +17,31 @@ import shutil
 import signal
 import tempfile
 from collections.abc import AsyncIterator, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from langcode._kernel.forking.imports import EVERY_VARIABLE
+from langcode._support.kernel_calls import kernel_side
 from langcode._support.loops import core
 from langcode.errors import KernelError
 from langcode.jupyter._backends.forked.link import HostLink
-from langcode.jupyter._backends.forked.supervisor import LAUNCHER, SupervisedProcess, SupervisorClient
+from langcode.jupyter._backends.forked.supervisor import SupervisedProcess, SupervisorClient, host_supervisor
+from langcode.jupyter._backends.local.process import ensure_folder, launch_arguments
+
+if TYPE_CHECKING:
+    import langcode._kernel.forking.boot  # noqa: F401
 
 MAX_TEMPLATES = 4
-"""The least recently used one makes way. Its kernels live on."""
+"""A supervisor keeps this many templates. The least recently used one is ended, but its kernels keep running."""
 
-ATTEMPTS = 3
-"""How often a start is tried, when the new process is killed or its template is out of date."""
+START_ATTEMPTS = 3
+"""How many times a start is tried, if the new process is killed or its template is out of date."""
 
 SPARE_DELAY_SECONDS = 0.01
-"""Work for the next session waits this long, so that it does not slow the present one's first cell."""
+"""Work for the next session waits this long, so that it does not slow the present session's first cell."""
 
 _SPECS_REMEMBERED = 64
 _SILENT_SECONDS = 3
-"""A fork takes milliseconds. A process that has answered none of its orders for this long has hung."""
+"""A fork takes milliseconds, so a process that has answered no order to fork for this long has hung."""
 
 _READ_AT_START = re.compile(
     r"""
@@ -43,15 +53,19 @@ _READ_AT_START = re.compile(
     """,
     re.VERBOSE,
 )
-"""Variables that the interpreter or a native library may read as it loads, which a template cannot observe."""
+"""Variables that Python itself or a native library may read as it loads. A template sees only Python code's reads."""
 
 
 class UntestedVersionError(KernelError):
-    """Only a stock kernel can be started on this interpreter."""
+    """The interpreter has versions of ipykernel and IPython with which forking is untested. The message names them."""
 
 
 class BootError(KernelError):
-    """A template ended before it was ready. `variables_read` are those that its imports had looked for."""
+    """A template ended before it was ready.
+
+    Attributes:
+        variables_read: The environment variables that its imports had looked for by then.
+    """
 
     def __init__(self, message: str, variables_read: Iterable[str] = ()) -> None:
         super().__init__(message)
@@ -59,19 +73,19 @@ class BootError(KernelError):
 
 
 class _KilledError(BootError):
-    """Something outside killed it, as Linux does when memory is short. The next one may live."""
+    """The template was killed from outside, as by Linux when memory is short. Another try may succeed."""
 
 
 @dataclasses.dataclass(frozen=True)
 class TemplateSpec:
-    """Everything that is fixed when a process starts or imports, and so cannot differ between its forks.
+    """Everything that is fixed once a template has started, and so is the same for all its forks.
 
     Attributes:
         python: The interpreter.
         preload: The modules to import.
-        module_folder: The working folder, if a preloaded module is found there.
-        wrapper: The command that runs the interpreter in a sandbox, if it is to fork into sandboxes.
-        environment: The variables that it starts with.
+        module_folder: The working folder, if a preloaded module is found there. Otherwise "".
+        wrapper: For a template that forks into sandboxes, the bubblewrap command that runs the interpreter.
+        environment: The variables that the template starts with. `Templates.use` fills this in.
     """
 
     python: str
@@ -86,11 +100,11 @@ class Forkable:
 
     def __init__(self, link: HostLink, process: SupervisedProcess) -> None:
         self.link, self.process = link, process
-        self._answers = 0
+        self._orders_answered = 0
         self._spare: tuple[SupervisedProcess, HostLink] | None = None
 
     def new_kernel(self, supervisor: SupervisorClient) -> tuple[SupervisedProcess, HostLink]:
-        """Return a fork that will become a kernel when it gets its settings on the link."""
+        """Return a fork and the link to it. The fork becomes a kernel when it is sent its settings."""
         spare, self._spare = self._spare, None
         if spare is not None and spare[1].is_open:
             return spare
@@ -99,72 +113,83 @@ class Forkable:
         return process, link
 
     def prepare_spare(self, supervisor: SupervisorClient) -> None:
-        """Fork the next kernel now. Most of a start goes on the fork, and on copying the pages that a cell writes."""
+        """Fork now, for the next call of `new_kernel`.
+
+        Most of a kernel's start is spent on the fork, and on copying the memory pages that its first cell writes.
+        A spare does both while it waits.
+        """
         if self.link.is_open:
             with contextlib.suppress(OSError):
                 self._spare = self.new_kernel(supervisor)
 
     def close_links(self) -> None:
-        """The spare exits when its link closes, and so does this process."""
+        """Close the links to this process and to its spare, which makes both exit."""
         self.link.close()
         if self._spare is not None:
-            self._spare[0].kill()
-            self._spare[1].close()
+            spare_process, spare_link = self._spare
+            spare_process.kill()
+            spare_link.close()
 
     def order(self, op: str, child: SupervisedProcess, link: HostLink) -> None:
-        """Ask for a fork that takes the child's tag, and answers on `link`."""
+        """Order a fork, which takes the tag of `child` and answers on `link`. `op` is "kernel" or "sandbox"."""
         self.link.send({"op": op, "tag": child.tag}, [link.far_end])
         link.close_far_end()
 
-    async def answer(self, link: HostLink) -> dict[str, Any] | None:
-        """Wait for the first message on an order's link."""
+    async def wait_for_answer(self, link: HostLink) -> dict[str, Any] | None:
+        """Return the first message on the link of an order, or None if the link closes without one."""
         while not link.first.done():
-            answers = self._answers
-            for _ in range(2):  # In halves, since it may be the host that has stood still.
+            answered_before = self._orders_answered
+            # Two waits, because one could run out just because the host was suspended, as by Ctrl-Z.
+            for _ in range(2):
                 if not link.first.done():
                     await asyncio.wait([link.first], timeout=_SILENT_SECONDS / 2)
-            if not link.first.done() and answers == self._answers:
+            if not link.first.done() and answered_before == self._orders_answered:
                 self.on_silence(link)
-        self._answers += 1
+        self._orders_answered += 1
         return link.first.result()
 
     def on_silence(self, link: HostLink) -> None:
-        """A process that cannot be replaced can only be continued, in case it was stopped."""
+        """Handle a hang. A checkpoint cannot be replaced, so just send SIGCONT, in case the process was stopped."""
         self.process.resume()
 
 
 class Template(Forkable):
-    """A template that is started as a program.
+    """A template that is started as a program of its own. Making this object starts it.
 
     Attributes:
-        booted: Done once it is ready.
-        can_fork: If not, it can still become one kernel itself.
-        pid: Its own, which is not that of its wrapper.
+        booted: Done once the template is ready, or has failed.
+        borrowers: How many starts are using the template now.
+        can_fork: False if its imports left something that a fork would break, such as a thread. Such a template
+            becomes one kernel itself.
+        pid: The id of the Python process, and not of a wrapper around it.
         variables_read: The environment variables that its imports read.
     """
 
     def __init__(self, supervisor: SupervisorClient, spec: TemplateSpec) -> None:
         super().__init__(HostLink(), supervisor.new_process())
-        self.spec, self.users, self.can_fork, self.pid = spec, 0, False, 0
+        self.spec, self.borrowers, self.can_fork, self.pid = spec, 0, False, 0
         self.variables_read: set[str] = set()
         self.kernels_started = 0
         self.process.ended.add_done_callback(lambda _: self.close_links())
         self.booted = core.spawn(self._boot(supervisor.folder))
-        self.booted.add_done_callback(
-            lambda task: task.cancelled() or task.exception()
-        )  # Nobody may be waiting.
+        # Reading the exception keeps asyncio from logging it, if every borrower has been cancelled.
+        self.booted.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     async def _boot(self, folder: str) -> None:
         spec, python = self.spec, self.spec.python
         try:
-            os.makedirs(folder, mode=0o700, exist_ok=True)
+            ensure_folder(folder, 0o700)
             profile = tempfile.mkdtemp(prefix="profile-", dir=folder)
             self.process.ended.add_done_callback(lambda _: shutil.rmtree(profile, ignore_errors=True))
-            arguments = ["/tmp/.ipython" if spec.wrapper else profile, spec.module_folder, *spec.preload]
-            argv = [*spec.wrapper, python, LAUNCHER, "forking.boot", *arguments]
-            await self.process.spawn(argv, dict(spec.environment), profile, self.link)
+            ipython_folder = "/tmp/.ipython" if spec.wrapper else profile
+            arguments = launch_arguments(
+                kernel_side.forking.boot.main, ipython_folder, spec.module_folder, *spec.preload
+            )
+            await self.process.spawn(
+                [*spec.wrapper, python, *arguments], dict(spec.environment), profile, self.link
+            )
             while not (await asyncio.wait([self.link.first], timeout=_SILENT_SECONDS))[0]:
-                self.process.resume()  # Imports may be slow, so it is not replaced.
+                self.process.resume()  # Imports may really take this long, so the template is not killed.
             match self.link.first.result():
                 case {"can_fork": bool(can_fork), "pid": int(pid), "variables_read": list(names)}:
                     self.can_fork, self.pid, self.variables_read = can_fork, pid, set(map(str, names))
@@ -179,7 +204,7 @@ class Template(Forkable):
                 case {"error": error, "variables_read": list(names)}:
                     raise BootError(error, names)
             failure, ended = await self.process.explain_failure(), self.process.ended
-            # A wrapper reports a signal as a shell does.
+            # A wrapper reports a signal as a shell does, by exiting with 128 plus its number.
             if ended.done() and ended.result().code in (-signal.SIGKILL, 128 + signal.SIGKILL):
                 raise _KilledError(f"{python} {failure}")
             raise BootError(f"{python} is not a working Python: it {failure}")
@@ -194,12 +219,14 @@ class Template(Forkable):
         return self.process, link
 
     def suits(self, environment: Mapping[str, str]) -> bool:
-        """Whether it would have imported in the same way with these variables."""
-        names = _among(environment, self.variables_read) | set(filter(_READ_AT_START.fullmatch, environment))
+        """Whether the template would have started in the same way with these environment variables."""
+        names = _names_read(environment, self.variables_read) | set(
+            filter(_READ_AT_START.fullmatch, environment)
+        )
         return {(name, environment[name]) for name in names} == self.spec.environment
 
     def on_silence(self, link: HostLink) -> None:
-        """Another template can take its place."""
+        """Kill a template that has hung, since a new one can take its place."""
         self.process.kill()
         link.close()
 
@@ -210,40 +237,46 @@ class Templates:
     def __init__(self, supervisor: SupervisorClient) -> None:
         self.supervisor = supervisor
         self._kept: dict[TemplateSpec, Template] = {}
-        self._read_before: dict[TemplateSpec, set[str]] = {}
+        """The least recently used comes first."""
+        self._known_reads: dict[TemplateSpec, set[str]] = {}
+        """For each spec without its environment, the variables that earlier templates turned out to need."""
 
     @contextlib.asynccontextmanager
     async def use(self, spec: TemplateSpec, environment: Mapping[str, str]) -> AsyncIterator[Template]:
-        """Lend a template that is ready. One that cannot fork is the borrower's to use up.
+        """Lend a template that is ready, starting one if needed. If it cannot fork, the borrower must use or kill it.
 
-        The template starts with only those variables that are read before the first cell, so that sessions
-        which differ in the others can share it. Each kernel sets the others for itself.
+        The template gets only those variables of `environment` that are read before the first cell, so that
+        sessions which differ in the others can share it. Each kernel sets the others for itself. Which variables
+        the imports read is known only afterwards, so a template that lacked one of them is replaced.
         """
-        is_opaque = spec.module_folder or _is_script(spec.python)
-        names = {name for name in environment if is_opaque or _READ_AT_START.fullmatch(name)}
-        names |= _among(environment, self._read_before.get(spec, set()))
+        may_read_any = spec.module_folder or _is_script(spec.python)
+        names = {name for name in environment if may_read_any or _READ_AT_START.fullmatch(name)}
+        names |= _names_read(environment, self._known_reads.get(spec, set()))
         kills = 0
         while True:
             variables = frozenset((name, environment[name]) for name in names)
             try:
                 template = await self._borrow(dataclasses.replace(spec, environment=variables))
             except _KilledError:
-                if (kills := kills + 1) == ATTEMPTS:
+                kills += 1
+                if kills == START_ATTEMPTS:
                     raise
                 continue
-            except BootError as error:  # A preloaded module may have needed one of the others.
-                if not (missed := _among(environment, error.variables_read) - names):
+            except BootError as error:  # A preloaded module may have failed for lack of a variable.
+                missed = _names_read(environment, error.variables_read) - names
+                if not missed:
                     raise
             else:
-                if not (missed := _among(environment, template.variables_read) - names):
+                missed = _names_read(environment, template.variables_read) - names
+                if not missed:
                     break
                 self._give_back(template)
                 if not template.can_fork:
                     template.process.kill()
             names |= missed
-            self._read_before[spec] = self._read_before.pop(spec, set()) | missed
-            if len(self._read_before) > _SPECS_REMEMBERED:
-                del self._read_before[next(iter(self._read_before))]
+            self._known_reads[spec] = self._known_reads.pop(spec, set()) | missed
+            if len(self._known_reads) > _SPECS_REMEMBERED:
+                del self._known_reads[next(iter(self._known_reads))]
         try:
             yield template
         finally:
@@ -255,42 +288,57 @@ class Templates:
             if template is None or not template.link.is_open:
                 template = Template(self.supervisor, spec)
             self._kept[spec] = template
-            template.users += 1
+            template.borrowers += 1
             try:
                 await asyncio.shield(template.booted)
             except BaseException:
-                template.users -= 1
-                if template.booted.done() or not template.users:
+                template.borrowers -= 1
+                if template.booted.done() or not template.borrowers:
                     self.retire(template)
                     await template.process.end()
                 raise
             if template.can_fork:
                 return template
+            # A template that cannot fork goes to the first borrower. Each of the others starts its own.
             if self._kept.get(spec) is template:
                 self.retire(template)
                 return template
-            template.users -= 1
+            template.borrowers -= 1
 
     def retire(self, template: Template) -> None:
-        """Lend this template no more. It ends when its last borrower has finished."""
+        """Stop lending this template. It is killed when its last borrower has finished."""
         if self._kept.get(template.spec) is template:
             del self._kept[template.spec]
 
     def _give_back(self, template: Template) -> None:
-        template.users -= 1
-        if template.can_fork and not template.users and self._kept.get(template.spec) is not template:
+        template.borrowers -= 1
+        if template.can_fork and not template.borrowers and self._kept.get(template.spec) is not template:
             template.process.kill()
-        for spare in [kept for kept in list(self._kept.values())[:-MAX_TEMPLATES] if not kept.users]:
-            self.retire(spare)
-            spare.process.kill()
+        for old in list(self._kept.values())[:-MAX_TEMPLATES]:
+            if not old.borrowers:
+                self.retire(old)
+                old.process.kill()
 
 
-def _among(environment: Mapping[str, str], read: set[str]) -> set[str]:
+_by_host_pid: dict[int, Templates] = {}
+"""A fork of the host keeps its parent's entry, so that the parent's objects are never finalized there."""
+
+
+async def host_templates() -> Templates:
+    """Return the templates of the host's supervisor, which is started if it is not running."""
+    supervisor, pid = await host_supervisor(), os.getpid()
+    if pid not in _by_host_pid or _by_host_pid[pid].supervisor is not supervisor:
+        _by_host_pid[pid] = Templates(supervisor)
+    return _by_host_pid[pid]
+
+
+def _names_read(environment: Mapping[str, str], read: set[str]) -> set[str]:
+    """Return the names in `environment` that are in `read`, or all of them if an import listed the environment."""
     return set(environment) if EVERY_VARIABLE in read else environment.keys() & read
 
 
 def _is_script(python: str) -> bool:
-    """Whether the interpreter is started by a script, such as pyenv's, which may read any variable."""
+    """Whether the interpreter is really a launcher script, such as pyenv's, which may read any variable."""
     try:
         with open(python, "rb", buffering=0) as file:
             return file.read(2) == b"#!"

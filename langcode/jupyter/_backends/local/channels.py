@@ -1,4 +1,8 @@
-"""The host's ZeroMQ sockets to one local kernel."""
+"""The host's ZeroMQ sockets to one local kernel, with jupyter_client's connection file and message signing.
+
+Importing jupyter_client and pyzmq is slow, so this module is imported only when a kernel needs sockets. A forked
+kernel needs them only for a cell that may ask for input or call an exposed function.
+"""
 
 from __future__ import annotations
 
@@ -12,82 +16,87 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import zmq
+from jupyter_client.connect import port_names, write_connection_file
+from jupyter_client.jsonutil import json_default
+from jupyter_client.session import Session, json_unpacker
 
-from langcode._kernel.shell import wire
 from langcode._support.log import log
 from langcode._support.loops import core
 from langcode.jupyter._backends.interface import Message
 
+# Plain integers, because arithmetic on pyzmq's enums is slow.
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
-_MESSAGES_A_TURN = 100
-_IPC_PORTS = {"shell_port": 1, "iopub_port": 2, "stdin_port": 3, "control_port": 4, "hb_port": 5}
+_MESSAGES_PER_TURN = 100
+"""After this many messages from one socket, the core loop gets a turn, so that a flood cannot stall it."""
 
 
 @functools.cache
 def _context(pid: int) -> zmq.Context[Any]:
+    """Return this process's ZeroMQ context. `pid` is the cache's key: a fork cannot use its parent's context."""
     context: zmq.Context[Any] = zmq.Context()
     context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))
     return context
 
 
 def has_ipc() -> bool:
-    """Whether kernels can be reached through sockets in a private folder."""
+    """Whether ZeroMQ can use Unix sockets here. Those can be kept in a private folder, unlike TCP ports."""
     return sys.platform != "win32" and zmq.has("ipc")
 
 
-def _write_ipc_file(path: str, key: bytes, stem: str) -> dict[str, Any]:
-    """jupyter_client could do this too, but importing it would delay the first start."""
-    info = {
-        "transport": "ipc",
-        "ip": stem,
-        "key": key.decode(),
-        "signature_scheme": "hmac-sha256",
-        **_IPC_PORTS,
-    }
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="utf-8") as file:
-        json.dump(info, file)
-    return info
-
-
-def _write_tcp_file(path: str, key: bytes, can_encrypt: bool) -> dict[str, Any]:
-    from jupyter_client.connect import write_connection_file
-
-    keys: dict[str, Any] = {}
+def _tcp_settings(can_encrypt: bool) -> dict[str, Any]:
+    """Return the arguments of `write_connection_file` for loopback TCP."""
+    settings: dict[str, Any] = {"transport": "tcp", "ip": "127.0.0.1"}
     if can_encrypt:
-        keys["curve_publickey"], keys["curve_secretkey"] = zmq.curve_keypair()
+        settings["curve_publickey"], settings["curve_secretkey"] = zmq.curve_keypair()
     else:
-        log.warning("A kernel cannot encrypt, so other users of this machine could read its output.")
-    return dict(write_connection_file(path, key=key, transport="tcp", ip="127.0.0.1", **keys)[1])
+        log.warning(
+            "This kernel cannot encrypt its TCP connections, so other users of this machine could read its output."
+        )
+    return settings
+
+
+def _new_signer(key: bytes) -> Session:
+    """Return a jupyter_client `Session`, which turns messages into signed frames and back."""
+    # jupyter_client's record of past signatures costs megabytes for each kernel, and draws on the user's `random`.
+    signer = Session(key=key, digest_history_size=0)
+    # Its default packers fail on a lone surrogate. With orjson installed, it also reads huge integers as floats.
+    signer.pack = lambda value: json.dumps(value, default=json_default).encode()
+    signer.unpack = json_unpacker
+    return signer
 
 
 class Channels:
-    """Writes a connection file for a kernel to bind to, and connects to it.
+    """Writes the connection file that tells a kernel where to listen, and connects to that kernel.
 
-    The sockets are ipc. On Windows they are loopback TCP, and encrypted if the kernel can do that.
+    The sockets are Unix sockets in `folder`. On Windows they are loopback TCP, encrypted if `can_encrypt`.
+
+    Attributes:
+        file: The path of the connection file.
     """
 
     def __init__(self, folder: str, deliver: Callable[[Message], None], *, can_encrypt: bool = True) -> None:
         self._deliver = deliver
-        self._key = secrets.token_hex(16).encode()
+        self._signer = _new_signer(secrets.token_hex(16).encode())
         self._sockets: dict[str, Any] = {}
         stem = os.path.join(folder, secrets.token_hex(6))
         self.file = f"{stem}.json"
-        if has_ipc():
-            self._info = _write_ipc_file(self.file, self._key, stem)
-        else:
-            self._info = _write_tcp_file(self.file, self._key, can_encrypt)
-        self._files = [self.file, *(f"{stem}-{port}" for port in _IPC_PORTS.values())]
+        settings: dict[str, Any] = (
+            {"transport": "ipc", "ip": stem} if has_ipc() else _tcp_settings(can_encrypt)
+        )
+        self._info: dict[str, Any] = dict(
+            write_connection_file(self.file, key=self._signer.key, **settings)[1]
+        )
+        self._files = [self.file, *(f"{stem}-{self._info[port]}" for port in port_names)]
 
     def connect(self, names: Iterable[str], identity: str) -> None:
-        """Open these channels, and deliver what arrives on them from now on."""
+        """Open the named channels, such as "shell", and deliver what arrives on them from now on."""
         for name in names:
-            socket = self._sockets[name] = _context(os.getpid()).socket(
-                zmq.SUB if name == "iopub" else zmq.DEALER
-            )
+            kind = zmq.SUB if name == "iopub" else zmq.DEALER
+            socket = self._sockets[name] = _context(os.getpid()).socket(kind)
             socket.set(zmq.LINGER, 0)
             socket.set(zmq.RECONNECT_IVL, 10)
             if name == "iopub":
-                socket.set(zmq.RCVHWM, 0)  # At the default mark, the kernel drops messages without a word.
+                socket.set(zmq.RCVHWM, 0)  # With a bounded queue, the kernel would drop output silently.
                 socket.set(zmq.SUBSCRIBE, b"")
             else:
                 socket.set(zmq.IDENTITY, identity.encode())
@@ -100,22 +109,26 @@ class Channels:
             self._read(socket)
 
     def send(self, name: str, message: Message) -> None:
+        """Send a message on the named channel, without blocking. It is dropped if that channel is not open."""
         if (socket := self._sockets.get(name)) is not None:
             with contextlib.suppress(zmq.Again):
-                socket.send_multipart(wire.pack(self._key, message), _NOBLOCK)
-            core.loop.call_soon(self._read, socket)  # Sending uses up the descriptor's edge.
+                socket.send_multipart(self._signer.serialize(message), _NOBLOCK)
+            # ZeroMQ's descriptor is edge-triggered, and a send can consume the signal that a message has arrived.
+            core.loop.call_soon(self._read, socket)
 
     def _read(self, socket: Any) -> None:
-        for _ in range(_MESSAGES_A_TURN):
+        for _ in range(_MESSAGES_PER_TURN):
             if socket.closed or not socket.get(_EVENTS) & _POLLIN:
                 return
             frames = socket.recv_multipart(_NOBLOCK)
-            with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
-                self._deliver(wire.unpack(self._key, frames)[1])
+            # A cell can send anything, so a message that is malformed or wrongly signed is dropped.
+            with contextlib.suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
+                _, signed_frames = self._signer.feed_identities(frames)
+                self._deliver(self._signer.deserialize(signed_frames))
         core.loop.call_soon(self._read, socket)
 
     def close(self) -> None:
-        """Deliver what has arrived, then stop."""
+        """Deliver the messages that have already arrived, then close the sockets and remove their files."""
         while self._sockets:
             _, socket = self._sockets.popitem()
             self._read(socket)

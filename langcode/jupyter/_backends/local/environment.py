@@ -1,4 +1,4 @@
-"""Which interpreter a local kernel runs on, and what it sees of the host's environment."""
+"""Finds the interpreter for a local kernel, and chooses the environment variables that the kernel gets."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from langcode.errors import KernelError, UsageError
 
-_ALLOWED = re.compile(
+_HARMLESS_VARIABLES = re.compile(
     r"""
     PATH | (DY)?LD_LIBRARY_PATH | TMPDIR | XDG_(CACHE|CONFIG|DATA|STATE)_HOME | JAVA_HOME
     | HOME | USER | LOGNAME | SHELL
@@ -25,15 +25,18 @@ _ALLOWED = re.compile(
     """,
     re.VERBOSE,
 )
-_PLACES = (r"Scripts\python.exe", "python.exe") if sys.platform == "win32" else ("bin/python",)
-"""Where an environment has its interpreter. conda puts it at the top on Windows."""
+"""The host's variables that a kernel gets by default. Any other variable may hold a secret."""
+_PYTHON_PATHS = (r"Scripts\python.exe", "python.exe") if sys.platform == "win32" else ("bin/python",)
+"""Where to look for the interpreter inside a virtual environment. On Windows, conda puts it at the top."""
 _CREDENTIALS = re.compile(r"^(\w+://)?.*@")
+"""The start of a proxy's URL, up to the end of its user name and password."""
 
 
 def find_python(env: str | os.PathLike[str] | None) -> str:
     """Return the path of the interpreter that `env` names. Raises `KernelError` if there is none.
 
-    Links are not followed: a virtual environment's Python is a link to one outside it.
+    Symbolic links are not resolved. A virtual environment's Python is a link to the system's, and running the
+    link's target would lose the environment's packages.
     """
     if env is None:
         return sys.executable
@@ -44,10 +47,10 @@ def find_python(env: str | os.PathLike[str] | None) -> str:
         )
     path = os.path.expanduser(env)
     if os.path.isdir(path):
-        for place in _PLACES:
-            if found := shutil.which(os.path.join(path, place)):
+        for relative_path in _PYTHON_PATHS:
+            if found := shutil.which(os.path.join(path, relative_path)):
                 return os.path.abspath(found)
-        raise KernelError(f"{path} is not a virtual environment: it has no {_PLACES[0]}.")
+        raise KernelError(f"{path} is not a virtual environment: it has no {_PYTHON_PATHS[0]}.")
     if found := shutil.which(path) or shutil.which(f"{path}.exe"):
         return os.path.abspath(found)
     problem = "is not executable" if os.path.exists(path) else "does not exist"
@@ -55,19 +58,29 @@ def find_python(env: str | os.PathLike[str] | None) -> str:
 
 
 def kernel_environment(python: str | None, environ: Mapping[str, str], *, inherit: bool) -> dict[str, str]:
-    """Return a kernel's variables: the host's harmless ones, or all with `inherit`, and then `environ`."""
-    environment = {name: value for name, value in os.environ.items() if inherit or _ALLOWED.fullmatch(name)}
+    """Return all of a kernel's environment variables.
+
+    Args:
+        python: An interpreter to put first on PATH, so that `!python` and `!pip` use the kernel's environment.
+        environ: The user's variables, which override all others.
+        inherit: Whether to pass on all of the host's variables, and not only the harmless ones.
+    """
+    environment = {
+        name: value for name, value in os.environ.items() if inherit or _HARMLESS_VARIABLES.fullmatch(name)
+    }
     for name, value in environment.items():
         if not inherit and name.lower().endswith("_proxy"):
             environment[name] = _CREDENTIALS.sub(r"\1", value)
-    environment.pop("PYTEST_CURRENT_TEST", None)  # It makes ipykernel stop capturing subprocesses.
-    environment.pop("JPY_PARENT_PID", None)  # A host in a notebook has one, which is not the kernel's parent.
-    environment["PYTHONUNBUFFERED"] = "1"  # For C's stdio in the kernel, and for Python subprocesses.
+    # With this variable set, ipykernel does not capture the output of subprocesses.
+    environment.pop("PYTEST_CURRENT_TEST", None)
+    # If the host itself runs in a notebook, this names the host's parent, and not the kernel's.
+    environment.pop("JPY_PARENT_PID", None)
+    # Output from C code in the kernel, and from Python subprocesses, then appears at once.
+    environment["PYTHONUNBUFFERED"] = "1"
     if sys.platform == "win32":
-        environment.setdefault(
-            "PYTHONUTF8", "1"
-        )  # So that `open()` and subprocesses use UTF-8, as elsewhere.
-    if python is not None:  # So that `!python` and `!pip` mean the kernel's own.
+        # `open()` and subprocesses then use UTF-8, as they do on other systems.
+        environment.setdefault("PYTHONUTF8", "1")
+    if python is not None:
         folder = os.path.dirname(python)
         folders = [folder]
         if sys.platform == "win32":
@@ -76,14 +89,16 @@ def kernel_environment(python: str | None, environ: Mapping[str, str], *, inheri
         environment.pop("VIRTUAL_ENV", None)
         if os.path.exists(os.path.join(folder, os.pardir, "pyvenv.cfg")):
             environment["VIRTUAL_ENV"] = os.path.dirname(folder)
-    environment |= _checked(environ)
-    if environment.get("PYTHONPATH"):  # A template does not start in the host's folder.
+    environment |= _check_environ(environ)
+    if environment.get("PYTHONPATH"):
+        # The entries are relative to the host's folder, but a template starts in another folder.
         entries = environment["PYTHONPATH"].split(os.pathsep)
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, entries))
     return environment
 
 
-def _checked(environ: Mapping[str, str]) -> dict[str, str]:
+def _check_environ(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the user's variables as strings, with upper-case names on Windows. Raises `UsageError`."""
     if not isinstance(environ, Mapping):
         raise UsageError(f"environ must be a mapping of names to strings, not {type(environ).__name__}.")
     for name, value in environ.items():

@@ -1,4 +1,4 @@
-"""What `Jupyter.local` was asked for, checked and resolved."""
+"""Checks the arguments of `Jupyter.local`, and turns them into the settings that kernels are started with."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from jupyter_client.kernelspec import KernelSpec
 
 IPYKERNEL_ARGUMENTS = ["-m", "ipykernel_launcher", "-f", "{connection_file}"]
+"""The arguments in ipykernel's own kernelspec."""
 
 _SANDBOX_ENVIRONMENT = {"HOME": "/tmp", "TMPDIR": "/tmp", "XDG_CACHE_HOME": "/tmp/.cache"}
 
@@ -30,11 +31,12 @@ class LocalOptions:
         python: The interpreter's absolute path.
         environment: The kernel's whole environment.
         preload: Modules to import before the first cell.
-        spec: The kernelspec to run. None for ipykernel on `python`, which langcode starts in its own way.
+        spec: The kernelspec whose command to run. None means plain ipykernel on `python`, which langcode can
+            start in a faster way.
         kernelspec: The kernel's name and language, for a notebook's metadata.
         cwd: The working folder, or None for a private temporary one.
         limits: Bounds on output and resources.
-        sandbox: What confines the kernel, if anything.
+        sandbox: What the kernel may reach, or None if it is not confined.
     """
 
     python: str
@@ -48,12 +50,12 @@ class LocalOptions:
 
     @property
     def cache_folders(self) -> list[str]:
-        """Those that the kernel's environment names."""
+        """The cache folders that the kernel's environment variables name."""
         names = ("XDG_CACHE_HOME", "MPLCONFIGDIR", "IPYTHONDIR", "PYTHONPYCACHEPREFIX")
         return [os.path.realpath(self.environment[name]) for name in names if self.environment.get(name)]
 
     def preloaded_from(self, folder: str) -> list[str]:
-        """Return the preloaded modules that are found in this working folder."""
+        """Return the names in `preload` that are modules or packages in `folder`."""
         paths = {name: os.path.join(folder, name.partition(".")[0]) for name in self.preload}
         return [name for name, path in paths.items() if os.path.isdir(path) or os.path.isfile(f"{path}.py")]
 
@@ -70,9 +72,14 @@ def resolve_options(
     limits: Limits,
     sandbox: Sandbox | None,
 ) -> LocalOptions:
-    """Check the arguments of `Jupyter.local`. Raises `UsageError`, or `KernelError` for what is not installed."""
+    """Check the arguments of `Jupyter.local`. With `private_cwd`, the default working folder is a temporary one.
+
+    Raises:
+        UsageError: If an argument is not valid.
+        KernelError: If the interpreter or the kernelspec is not installed.
+    """
     if not isinstance(sandbox, Sandbox | None):
-        raise UsageError(f"sandbox takes a Sandbox(), not {sandbox!r}.")
+        raise UsageError(f"sandbox must be a Sandbox() or None, not {sandbox!r}.")
     modules = (preload,) if isinstance(preload, str) else tuple(preload)
     for name in modules:
         if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
@@ -92,7 +99,7 @@ def resolve_options(
         if modules and spec.language != "python":
             raise UsageError(f"preload is for Python kernels, and {kernel_name!r} runs {spec.language}.")
         if [word for word in arguments if not word.startswith("-X")] == IPYKERNEL_ARGUMENTS:
-            spec = None
+            spec = None  # The kernelspec is plain ipykernel.
     environment = kernel_environment(python, environ or {}, inherit=inherit_environ)
     environment |= {name: value for name, value in defaults.items() if name not in (environ or {})}
 
@@ -104,7 +111,9 @@ def resolve_options(
 
 
 def _find_spec(name: str, python: str) -> KernelSpec:
-    from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel  # Slow, and seldom needed.
+    """Find a kernelspec in the environment of `python`, or else in Jupyter's usual folders."""
+    # jupyter_client is slow to import, and most sessions name no kernelspec.
+    from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
 
     specs = KernelSpecManager()
     specs.kernel_dirs.insert(0, os.path.join(os.path.dirname(python), "../share/jupyter/kernels"))

@@ -1,4 +1,7 @@
-"""What differs between systems: how a process is started, interrupted, limited and ended with its descendants."""
+"""The host's child processes: the interface that each system implements, and what those implementations share.
+
+Linux implements `Process` in `forked/supervisor.py`, and the other systems in `portable/supervising.py`.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +11,23 @@ import os
 import shutil
 import signal
 import tempfile
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from pathlib import Path
+from typing import ParamSpec, Protocol
 
 import anyio
+
+from langcode.errors import KernelError
+
+P = ParamSpec("P")
+
+LAUNCHER = str(Path(__file__).parents[3] / "_kernel" / "launch.py")
+"""The script that runs kernel-side code as a program, in an interpreter that may not have langcode."""
+
+OUTPUT_TAIL_BYTES = 4000
+"""How much of the end of a process's output is kept, to explain a start that failed."""
 
 _LONGEST_TEMP_PATH = 50
 """A Unix socket's whole path must fit in about 100 bytes."""
@@ -31,12 +46,12 @@ _WINDOWS_CRASHES = {
 
 @dataclass(frozen=True)
 class Ending:
-    """How a process ended. Its text completes a sentence such as "The kernel ...".
+    """How a process ended. `str(ending)` completes a sentence, as in "The kernel exited with code 3".
 
     Attributes:
-        code: The exit code. It is negative for a signal, and None if nobody saw it.
-        over_limit: Whether the process was killed for its use of memory.
-        cause: Why else it was killed, as a sentence without its full stop.
+        code: The exit code. It is negative for a signal, and None if it is not known.
+        over_limit: Whether the process was killed for exceeding `Limits.memory_bytes`.
+        cause: Any other reason for which langcode killed the process, as a sentence without its full stop.
     """
 
     code: int | None
@@ -56,45 +71,113 @@ class Ending:
 
 
 class Process(Protocol):
-    """A process with all its descendants. None of them outlives it, or the host."""
+    """A process together with its descendants. No descendant outlives the process, and none outlives the host."""
 
     ended: asyncio.Future[Ending]
-    """Done once the process and its descendants have all gone."""
+    """Done once the process and all its descendants have ended."""
 
     async def spawn(self, argv: Sequence[str], env: dict[str, str], cwd: str) -> None:
         """Start the program. Raises `KernelError` if it cannot be run."""
 
     def limit_memory(self, memory_bytes: int) -> None:
-        """Kill them all once their resident memory adds up to more than this."""
+        """Kill the process and its descendants if their resident memory ever adds up to more than this."""
 
     async def interrupt(self) -> None:
         """Do what Ctrl-C does in a terminal."""
 
     async def end(self) -> None:
-        """Kill them all, and wait until they have gone. This may be called at any time, and cannot be cancelled."""
+        """Kill the process and its descendants, and wait for them. This is always safe, and cannot be cancelled."""
 
     async def explain_failure(self) -> str:
-        """Say how a process ended before it was ready, and what it last printed."""
+        """Say how the process ended before it was ready, and what it printed last. See `describe_failed_start`."""
 
 
 class Processes(Protocol):
-    """The source of the host's processes."""
+    """Makes the host's child processes."""
 
     folder: str
-    """For sockets and scratch files. Only this user can open it, and it is removed when the host ends."""
+    """The host's private folder, for sockets and scratch files. It is removed when the host ends."""
 
     def new_process(self) -> Process:
-        """Return a process that is yet to be spawned."""
+        """Return a process that has not been spawned yet."""
+
+
+def launch_arguments(main: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> list[str]:
+    """Return the arguments that make a Python interpreter run a kernel-side function as its program.
+
+        argv = [python, *launch_arguments(kernel_side.forking.boot.main, profile, folder)]
+
+    `main` comes from `kernel_side`, so that mypy checks its name and arguments without the host importing it.
+    The arguments must be strings, and be passed by position.
+    """
+    assert not kwargs
+    return [LAUNCHER, str(main), *map(str, args)]
+
+
+def describe_failed_start(ended: asyncio.Future[Ending], output: str) -> str:
+    """Return the rest of a sentence about a process, such as "exited with code 1 before it was ready."."""
+    ending = ended.result() if ended.done() else "stopped answering"
+    if output:
+        return f"{ending} before it was ready. It said:\n{output}"
+    return f"{ending} before it was ready."
+
+
+class _HostExit:
+    """Stops other threads from making folders and processes once the host's exit handler has begun to clean up.
+
+    The core loop keeps running while Python exits. When the exit handler kills a kernel, the kernel's session
+    tries to replace it, and would make the private folder again after it had been removed.
+    """
+
+    def __init__(self) -> None:
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()
+        self._has_begun = False
+
+    def begin(self) -> None:
+        """Wait for any `postponed` block to finish, and make all later ones raise."""
+        with self._lock:
+            self._has_begun = True
+
+    def check(self) -> None:
+        """Raise `KernelError` if the clean-up has begun."""
+        if self._has_begun:
+            raise KernelError("No kernel can be started, since this program is exiting.")
+
+    @contextlib.contextmanager
+    def postponed(self) -> Iterator[None]:
+        """Keep the clean-up from beginning during the block. Raises `KernelError` if it has begun already."""
+        with self._lock:
+            self.check()
+            yield
+
+
+host_exit = _HostExit()
 
 
 def make_private_folder() -> str:
-    """Make a temporary folder whose path is short enough to hold sockets."""
+    """Make a temporary folder that only this user can open, with a path short enough for Unix sockets."""
     is_short = os.name == "nt" or len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH
     return os.path.realpath(tempfile.mkdtemp(prefix="langcode-", dir=None if is_short else "/tmp"))
 
 
+def ensure_folder(folder: str, mode: int = 0o777) -> None:
+    """Make a folder again if a cell, or the system's cleaner of temporary files, has removed it.
+
+    Raises:
+        KernelError: If the folder is missing and the host is exiting.
+    """
+    if not os.path.isdir(folder):
+        with host_exit.postponed():
+            os.makedirs(folder, mode, exist_ok=True)
+
+
 async def remove_folder(folder: str) -> None:
-    """Remove a folder with all that is in it. This takes a thread, since a cell may have left a million files."""
+    """Remove a folder and its contents. This uses a thread, since a cell may have left a million files."""
     with anyio.CancelScope(shield=True):
         try:
             os.rmdir(folder)

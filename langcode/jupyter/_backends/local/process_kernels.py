@@ -1,5 +1,8 @@
-"""Kernels that are processes on this machine, reached over ZeroMQ."""
-# MERGED, was: What the local backends of all systems share.
+"""Kernels that are processes on this machine, and the part of their backend that is the same on every system.
+
+A *stock* kernel is one that starts in Jupyter's ordinary way, as a new program with a connection file. The other
+kind of local kernel is a fork, in `forked/forks.py`.
+"""
 
 from __future__ import annotations
 
@@ -25,39 +28,39 @@ from langcode.jupyter._backends.interface import (
     Message,
 )
 from langcode.jupyter._backends.local.options import IPYKERNEL_ARGUMENTS, LocalOptions
-from langcode.jupyter._backends.local.process import Ending, Process, remove_folder
+from langcode.jupyter._backends.local.process import Ending, Process, ensure_folder, remove_folder
 from langcode.jupyter._limits import Limits
 
 if TYPE_CHECKING:
     from langcode.jupyter._backends.local.channels import Channels
 
-_ASK_SECONDS = 0.01
+_GREETING_PAUSE_SECONDS = 0.01
 
 
 class ProcessKernel(Kernel):
-    """What all local kernels share. `folder` is for the sockets, and both the host and the kernel can write it."""
+    """What stock kernels and forked kernels share. The kernel's sockets go in `shared_folder`."""
 
     exit_seconds = 1
-    """How long a kernel that was asked to exit has before it is killed."""
+    """How long a kernel has to exit, after being asked to, before it is killed."""
 
     def __init__(
-        self, process: Process, folder: str, cwd: str, limits: Limits, *, can_encrypt: bool = True
+        self, process: Process, shared_folder: str, cwd: str, limits: Limits, *, can_encrypt: bool = True
     ) -> None:
         super().__init__()
-        self.process, self.shared_folder, self.folder, self.limits = process, folder, cwd, limits
+        self.process, self.shared_folder, self.folder, self.limits = process, shared_folder, cwd, limits
         self._can_encrypt = can_encrypt
         process.ended.add_done_callback(lambda ended: self._on_end(ended.result()))
 
     @functools.cached_property
     def channels(self) -> Channels:
-        """The ZeroMQ sockets, made when first needed. A forked kernel may never need them."""
+        """The ZeroMQ sockets. They are made at first use, since a forked kernel may never need them."""
         from langcode.jupyter._backends.local.channels import Channels
 
         assert self.shared_folder is not None
         return Channels(self.shared_folder, self.deliver, can_encrypt=self._can_encrypt)
 
     def apply_limits(self) -> None:
-        """Call this once the process exists."""
+        """Enforce `Limits.memory_bytes`. The process must have started."""
         if self.limits.memory_bytes is not None:
             self.process.limit_memory(self.limits.memory_bytes)
 
@@ -82,8 +85,8 @@ class ProcessKernel(Kernel):
         """Tell the kernel to run its exit handlers and end."""
 
     def disconnect(self) -> None:
-        """Deliver what has arrived, and close the connections."""
-        if "channels" in vars(self):
+        """Deliver the messages that have already arrived, and close the connections to the kernel."""
+        if "channels" in vars(self):  # Reading the property would make the sockets.
             self.channels.close()
 
     def _on_end(self, ending: Ending) -> None:
@@ -96,17 +99,17 @@ class ProcessKernel(Kernel):
 
 
 class StockKernel(ProcessKernel):
-    """A kernel that starts in Jupyter's ordinary way, and so cannot be forked.
+    """A kernel that starts in Jupyter's ordinary way. It cannot be forked, so it has no exact checkpoints.
 
     Attributes:
-        description: Names the kernel in errors.
-        no_fork: Why there are no exact checkpoints, as a sentence.
-        interrupts_by_message: Whether it wants a message in the place of a signal.
+        description: What error messages call this kernel.
+        checkpoint_refusal: The message of the error that `checkpoint` raises.
+        interrupts_by_message: Whether the kernelspec asks for an `interrupt_request` instead of a signal.
     """
 
-    exit_seconds = 5  # A whole interpreter shuts down, and only then are open files saved.
+    exit_seconds = 5  # Open files are saved only once the whole interpreter has shut down.
     description = "Python"
-    no_fork = ""
+    checkpoint_refusal = ""
     interrupts_by_message = False
 
     async def launch(self, argv: Sequence[str], environment: dict[str, str], cwd: str) -> None:
@@ -121,26 +124,30 @@ class StockKernel(ProcessKernel):
             raise
 
     def prepare(self, cwd: str, limits: Limits, preload: Sequence[str]) -> None:
-        """Make a kernel that has been launched into a session's own."""
+        """Give a launched kernel the working folder, limits and imports of the session that will use it."""
         self.folder, self.limits = cwd, limits
         self.apply_limits()
         if self.is_python:
             self.setup = Call(kernel_side.shell.stock.set_up, list(preload), folder=cwd)
 
     async def _greet(self) -> dict[str, Any]:
-        """Ask for the kernel's description until an answer shows on iopub too, which proves the subscription."""
+        """Wait until the kernel is ready, and return the content of its `kernel_info_reply`.
+
+        A kernel drops its output until our subscription to iopub has reached it. So the request is repeated
+        until one of them is answered on iopub too.
+        """
         while True:
             request, greeting = self.compose("kernel_info_request", {}), _Greeting()
             self.watch(request, greeting)
             self.send("shell", request)
             outcomes: list[asyncio.Future[Any]] = [greeting.info, self.process.ended]
             await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
-            if not greeting.was_published:
-                await asyncio.sleep(_ASK_SECONDS)
+            if not greeting.was_seen_on_iopub:
+                await asyncio.sleep(_GREETING_PAUSE_SECONDS)
             self.unwatch()
             if self.process.ended.done():
                 raise KernelError(f"The kernel ({self.description}) {await self.process.explain_failure()}")
-            if greeting.was_published:
+            if greeting.was_seen_on_iopub:
                 return greeting.info.result()
 
     async def interrupt(self) -> None:
@@ -148,45 +155,45 @@ class StockKernel(ProcessKernel):
             self.channels.send("control", self.compose("interrupt_request", {}))
         else:
             await super().interrupt()
-        # ipykernel does not notice an interrupt during `await` until something wakes its loop.
+        # ipykernel does not notice an interrupt during `await` until a message wakes its event loop.
         self.send("shell", self.compose("kernel_info_request", {}))
 
     def ask_to_exit(self) -> None:
         self.channels.send("control", self.compose("shutdown_request", {"restart": False}))
 
     async def checkpoint(self, *, force: bool) -> KernelState:
-        raise CheckpointError(self.no_fork)
+        raise CheckpointError(self.checkpoint_refusal)
 
 
 class _Greeting:
-    """Watches the answers to one `kernel_info_request`."""
+    """Collects the answers to one `kernel_info_request`."""
 
     def __init__(self) -> None:
         self.info = asyncio.Future[dict[str, Any]]()
-        self.was_published = False
+        self.was_seen_on_iopub = False
 
     def on_message(self, message: Message) -> None:
         if message["msg_type"] != "kernel_info_reply":
-            self.was_published = True
+            self.was_seen_on_iopub = True
         elif not self.info.done():
             self.info.set_result(message["content"])
 
     def on_loss(self, loss: Loss) -> None:
-        """`_greet` watches the process itself."""
+        """Do nothing, since `StockKernel._greet` waits for the end of the process too."""
 
 
 class LocalBackend(Backend):
-    """A session's kernels on this machine. `systems.py` chooses the subclass."""
+    """Starts a session's kernels on this machine. `systems.py` chooses the subclass."""
 
     def __init__(self, options: LocalOptions) -> None:
         self.options, self.sandbox, self.kernelspec = options, options.sandbox, options.kernelspec
         self.given_folder = options.cwd
         self._private_cwd: str | None = None
-        self._scratch_folder = ""
+        self._host_folder = ""
 
     def file_view(self) -> FileView:
         root = os.path.realpath(self.options.cwd or self._private_cwd or "")
-        return FileView(root, root, [self._scratch_folder, *self.options.cache_folders])
+        return FileView(root, root, [self._host_folder, *self.options.cache_folders])
 
     async def start(self) -> Kernel:
         try:
@@ -196,33 +203,39 @@ class LocalBackend(Backend):
 
     @abstractmethod
     async def _start(self) -> Kernel:
-        """Do the work of `start` in this system's way."""
+        """Start a kernel in this system's way. `start` turns an `OSError` into a `KernelError`."""
 
-    def working_folder(self, parent: str) -> str:
-        """Return the kernels' working folder, which then exists. A private one is made in `parent`."""
-        folder, self._scratch_folder = self.options.cwd or self._private_cwd, parent
+    def working_folder(self, host_folder: str) -> str:
+        """Make sure that the working folder exists, and return it. A temporary one is made in `host_folder`."""
+        self._host_folder = host_folder
+        folder = self.options.cwd or self._private_cwd
         if folder is None:
-            folder = self._private_cwd = tempfile.mkdtemp(prefix="work-", dir=parent)
-        os.makedirs(folder, exist_ok=True)  # A cell may have removed it.
+            folder = self._private_cwd = tempfile.mkdtemp(prefix="work-", dir=host_folder)
+        ensure_folder(folder)
         return folder
 
     async def start_stock(
         self,
         process: Process,
-        folder: str,
+        shared_folder: str,
         cwd: str,
         description: str = "",
         environment: dict[str, str] | None = None,
     ) -> Kernel:
-        """Start the kernelspec in Jupyter's ordinary way, or else plain ipykernel, which `description` names.
+        """Start a stock kernel: the session's kernelspec if it has one, and otherwise plain ipykernel.
 
-        `process` is yet to be spawned, and `folder` is for the sockets. `environment` replaces that of the options.
+        Args:
+            process: The process to run the kernel in, which has not been spawned yet.
+            shared_folder: Where the sockets go.
+            cwd: The working folder.
+            description: What error messages call the kernel, if there is no kernelspec to name it.
+            environment: The kernel's variables. Default: those in the session's options.
         """
         options, spec = self.options, self.options.spec
         can_encrypt = spec is None or "curve" in spec.metadata.get("supported_encryption", ())
-        kernel = StockKernel(process, folder, cwd, options.limits, can_encrypt=can_encrypt)
+        kernel = StockKernel(process, shared_folder, cwd, options.limits, can_encrypt=can_encrypt)
         kernel.description = spec.display_name if spec else description
-        kernel.no_fork = (
+        kernel.checkpoint_refusal = (
             "Exact checkpoints need a Python kernel with ipykernel 6.29 or 7.1 to 7.x on Linux, "
             f"and this is {kernel.description}."
         )

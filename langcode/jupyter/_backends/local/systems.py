@@ -1,4 +1,7 @@
-"""The one place that asks which system this is. Each system's code is imported only there."""
+"""Chooses between the code for Linux and the code for other systems.
+
+Each is imported only after it has been chosen, since the code for Linux cannot even be imported elsewhere.
+"""
 
 import ctypes
 import sys
@@ -13,15 +16,15 @@ _PR_GET_CHILD_SUBREAPER = 37
 
 
 def _has_linux_calls() -> bool:
-    """Whether this Linux has the calls that forked kernels and their supervisor are built on."""
+    """Whether this Linux has the system calls that forked kernels and their supervisor need."""
     if not hasattr(import_module("resource"), "prlimit"):
         return False
-    # Older versions of gVisor have no subreapers, and the supervisor would never hear of a forked kernel's end.
+    # Older versions of gVisor have no subreapers, so the supervisor would never learn that a forked kernel had ended.
     return bool(ctypes.CDLL(None).prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(ctypes.c_int()), 0, 0, 0) == 0)
 
 
 def local_backend(**arguments: Any) -> Backend:
-    """Return this system's backend. The arguments are those of `resolve_options`."""
+    """Return a backend for this system. The arguments are those of `resolve_options`."""
     options = resolve_options(**arguments)
     if sys.platform == "linux" and _has_linux_calls():
         from langcode.jupyter._backends.forked.linux import LinuxBackend
@@ -33,11 +36,11 @@ def local_backend(**arguments: Any) -> Backend:
 
 
 async def host_processes() -> Processes:
-    """Return this system's source of processes."""
+    """Return the object that makes child processes on this system, for a program that must not outlive the host."""
     if sys.platform == "linux" and _has_linux_calls():
-        from langcode.jupyter._backends.forked import linux as _backend
+        from langcode.jupyter._backends.forked.supervisor import host_supervisor
 
-        return await _backend.host_processes()
-    from langcode.jupyter._backends.portable import supervising as _process
+        return await host_supervisor()
+    from langcode.jupyter._backends.portable.supervising import portable_processes
 
-    return _process.host_processes()
+    return portable_processes()

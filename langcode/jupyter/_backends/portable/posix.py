@@ -1,4 +1,4 @@
-"""A process and its descendants on macOS and other POSIX systems. `windows.py` has the same class."""
+"""Starts, interrupts and kills a tree of processes on macOS and other POSIX systems. See also `windows.py`."""
 
 import contextlib
 import os
@@ -7,22 +7,26 @@ import subprocess
 import sys
 from collections.abc import Collection, Sequence
 
-from langcode.jupyter._backends.portable import watchdog as _watchdog
+from langcode.jupyter._backends.portable import watchdog
 
 assert sys.platform != "win32"
 
 
 class ProcessTree:
-    """Starts a program in a session of its own, with its output in `leader.stdout`.
+    """A program, which is started in a new POSIX session, together with its descendants.
 
-    A descendant is known by its session, its parent or an inherited environment variable, whose value is `mark`.
+    A daemon leaves its session and its parent. To find those too, the program gets an environment variable with
+    the value `mark`, which its descendants inherit.
+
+    Attributes:
+        leader: The program's own process. Its `stdout` has both its standard output and its standard error.
     """
 
     def __init__(self, argv: Sequence[str], env: dict[str, str], cwd: str, mark: str) -> None:
         self._mark = mark
         self.leader = subprocess.Popen(
             argv,
-            env=env | {_watchdog.MARK: mark},
+            env=env | {watchdog.MARK_VARIABLE: mark},
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -31,8 +35,8 @@ class ProcessTree:
         )
 
     def pids(self) -> Collection[int]:
-        """Return the ids of the processes that are alive."""
-        return _watchdog.find_descendants([self.leader.pid])
+        """Return the ids of the leader and its descendants that are still alive."""
+        return watchdog.find_descendants([self.leader.pid])
 
     def interrupt(self) -> None:
         """Send SIGINT to the leader's process group."""
@@ -40,8 +44,8 @@ class ProcessTree:
             os.killpg(self.leader.pid, signal.SIGINT)
 
     def kill(self) -> None:
-        """Kill them all, and block until they have gone."""
-        _watchdog.kill_descendants([self.leader.pid], self._mark)
+        """Kill the leader and its descendants, and block until they have gone."""
+        watchdog.kill_descendants([self.leader.pid], self._mark)
 
     def close(self) -> None:
-        """There is nothing to release."""
+        """Do nothing. Only the Windows class has handles to close."""

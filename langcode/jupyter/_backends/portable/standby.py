@@ -1,116 +1,94 @@
-"""Python kernels that are started before anyone asks, since without a fork a start takes a second or more."""
-# MERGED, was: A session's kernels on Windows, macOS, and a Linux that lacks the supervisor's calls.
+"""The backend for systems that cannot fork a kernel. It keeps a Python kernel on standby for the next session.
+
+`_kernel/shell/standby.py` is the program that such a kernel runs.
+"""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
+import functools
 import json
 import os
 import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import anyio
-
-from langcode import _kernel as kernel_side
-from langcode._support.loops import core
-from langcode.errors import KernelError, SandboxError, UsageError
+from langcode._support.kernel_calls import kernel_side
+from langcode.errors import SandboxError, UsageError
 from langcode.jupyter._backends.interface import Kernel
 from langcode.jupyter._backends.local.options import LocalOptions
+from langcode.jupyter._backends.local.process import launch_arguments
 from langcode.jupyter._backends.local.process_kernels import LocalBackend, StockKernel
-from langcode.jupyter._backends.portable.supervising import host_processes
+from langcode.jupyter._backends.local.spares import Spares
+from langcode.jupyter._backends.portable.supervising import portable_processes
 from langcode.jupyter._limits import SANDBOX_LIMITS, Limits
 
-MAX_READY = 2
-"""One kernel is kept ready for each of this many kinds. The least recently used kind makes way."""
+if TYPE_CHECKING:
+    import langcode._kernel.shell.standby  # noqa: F401
 
-_LAUNCHER = str(Path(kernel_side.__file__).with_name("launch.py"))
+_LINUX = "Linux with subreapers, which older versions of gVisor lack" if sys.platform == "linux" else "Linux"
 
 
 @dataclass(frozen=True)
-class KernelKind:
-    """All that is fixed once a kernel has started. The working folder and the limits are not."""
+class _StandbyKey:
+    """The options that cannot change once a kernel has started. The working folder and the limits still can."""
 
     python: str
     environment: tuple[tuple[str, str], ...]
     preload: tuple[str, ...]
 
 
-class _Start:
-    """One kernel, from its launch until a session takes it."""
+@dataclass(frozen=True)
+class _Standby:
+    """A kernel that no session has taken yet.
 
-    def __init__(self, kind: KernelKind) -> None:
-        self._began = time.time()
-        self._sources: list[str] = []
-        self._launching = core.spawn(self._launch(kind))
-        self._launching.add_done_callback(
-            lambda task: task.cancelled() or task.exception()
-        )  # Nobody may ask.
+    Attributes:
+        kernel: The kernel, which has started.
+        launch_time: When it was launched, by the clock that dates files.
+        imported_paths: Its site-packages folders, and the files of the modules that it has preloaded.
+    """
 
-    async def _launch(self, kind: KernelKind) -> StockKernel:
-        processes = host_processes()
-        kernel = StockKernel(processes.new_process(), processes.folder, processes.folder, Limits())
-        kernel.description = kind.python
-        report = Path(f"{kernel.channels.file}.sources")
-        argv = [kind.python, _LAUNCHER, "shell.standby", "{connection_file}", str(report), *kind.preload]
+    kernel: StockKernel
+    launch_time: float
+    imported_paths: list[str]
+
+    def is_usable(self) -> bool:
+        """Whether the kernel is alive, and no package was installed or preloaded module edited since its launch."""
         try:
-            await kernel.launch(argv, dict(kind.environment), processes.folder)
-            with contextlib.suppress(OSError):
-                self._sources = json.loads(report.read_bytes())
-        finally:
-            report.unlink(missing_ok=True)
-        return kernel
-
-    async def kernel(self) -> StockKernel:
-        try:
-            return await asyncio.shield(self._launching)
-        except BaseException:
-            await self.discard()
-            raise
-
-    def is_outdated(self) -> bool:
-        """Whether packages have been installed, or a preloaded module edited, since the launch."""
-        try:
-            return any(self._began < os.stat(path).st_mtime <= time.time() for path in self._sources)
+            times = [os.stat(path).st_mtime for path in self.imported_paths]
         except OSError:
-            return True
-
-    async def discard(self) -> None:
-        self._launching.cancel()
-        with anyio.CancelScope(shield=True):
-            await asyncio.wait([self._launching])
-            if not self._launching.cancelled() and self._launching.exception() is None:
-                await self._launching.result().close()
+            return False
+        # A file that is dated in the future would otherwise make every kernel look outdated.
+        return self.kernel.loss is None and not any(self.launch_time < each <= time.time() for each in times)
 
 
-_ready: dict[int, dict[KernelKind, _Start]] = {}
-"""By the host's process id, so that a fork of the host leaves its parent's alone."""
+async def _launch(key: _StandbyKey) -> _Standby:
+    launch_time, processes = time.time(), portable_processes()
+    kernel = StockKernel(processes.new_process(), processes.folder, processes.folder, Limits())
+    kernel.description = key.python
+    report, imported_paths = Path(f"{kernel.channels.file}.sources"), []
+    arguments = launch_arguments(
+        kernel_side.shell.standby.main, "{connection_file}", str(report), *key.preload
+    )
+    try:
+        await kernel.launch([key.python, *arguments], dict(key.environment), processes.folder)
+        with contextlib.suppress(OSError):
+            imported_paths = json.loads(report.read_bytes())
+    finally:
+        report.unlink(missing_ok=True)
+    return _Standby(kernel, launch_time, imported_paths)
 
 
-async def take_kernel(kind: KernelKind) -> StockKernel:
-    """Return a kernel that has run no cell, and start the next one of its kind."""
-    ready, kernel = _ready.setdefault(os.getpid(), {}), None
-    if start := ready.pop(kind, None):
-        with contextlib.suppress(KernelError, OSError):  # What was wrong then may have been put right since.
-            kernel = await start.kernel()
-        if kernel is not None and (kernel.loss is not None or start.is_outdated()):
-            await start.discard()
-            kernel = None
-    kernel = kernel or await _Start(kind).kernel()
-    if kind not in ready:
-        ready[kind] = _Start(kind)
-    while len(ready) > MAX_READY:
-        core.spawn(ready.pop(next(iter(ready))).discard())
-    return kernel
-
-
-_LINUX = "Linux with subreapers, which older versions of gVisor lack" if sys.platform == "linux" else "Linux"
+@functools.cache
+def _spares(pid: int) -> Spares[_Standby]:
+    """Return this process's standby kernels. `pid` is the cache's key: a fork must not take its parent's."""
+    return Spares(lambda standby: standby.kernel.close(), after_first_use=True)
 
 
 class PortableBackend(LocalBackend):
-    """Takes Python kernels from those that are kept ready, and starts a kernelspec's when asked."""
+    """Starts stock kernels. Only plain ipykernel is kept on standby: other kernelspecs start when asked for."""
 
     def __init__(self, options: LocalOptions) -> None:
         if options.sandbox is not None:
@@ -120,18 +98,24 @@ class PortableBackend(LocalBackend):
             )
         for name in SANDBOX_LIMITS:
             if getattr(options.limits, name) is not None:
-                raise UsageError(f"Limits.{name} needs a sandbox, and so Linux.")
+                raise UsageError(
+                    f"Limits.{name} needs a sandbox, and a sandbox needs Linux. Leave this limit out."
+                )
         super().__init__(options)
 
     async def _start(self) -> Kernel:
-        options, processes = self.options, host_processes()
+        options, processes = self.options, portable_processes()
         cwd = self.working_folder(processes.folder)
         if options.spec is not None:
             return await self.start_stock(processes.new_process(), processes.folder, cwd)
+        # A standby kernel does not know its working folder, so `prepare` imports the modules that are found there.
         installed = tuple(name for name in options.preload if name not in options.preloaded_from(cwd))
-        kernel = await take_kernel(
-            KernelKind(options.python, tuple(sorted(options.environment.items())), installed)
+        key = _StandbyKey(options.python, tuple(sorted(options.environment.items())), installed)
+        spares = _spares(os.getpid())
+        kernel = (await spares.take(key, _Standby.is_usable) or await _launch(key)).kernel
+        spares.prepare(key, lambda: _launch(key))
+        kernel.checkpoint_refusal = (
+            f"Exact checkpoints need {_LINUX}. Pass exact=False for a copy of the variables."
         )
-        kernel.no_fork = f"Exact checkpoints need {_LINUX}. Pass exact=False for a copy of the variables."
         kernel.prepare(cwd, options.limits, options.preload)
         return kernel

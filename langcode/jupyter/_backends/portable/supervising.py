@@ -1,4 +1,10 @@
-"""The host's processes, each looked after by a thread. `posix.py` and `windows.py` make the system calls."""
+"""Starts, limits and ends the host's child processes from threads of the host, on systems other than Linux.
+
+On Linux a separate process does this job (`_kernel/process/supervisor.py`). That one cannot be used here: it is
+built on subreapers, `prlimit`, /proc and passing descriptors over sockets. Nor is a separate process needed here,
+since no kernel is a fork, and so every kernel is the host's own child. The one thing that threads cannot do is to
+clean up after the host has been killed, and `watchdog.py` does only that.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +16,7 @@ import subprocess
 import sys
 import threading
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 
 import anyio
@@ -18,8 +24,15 @@ import psutil
 
 from langcode._support.loops import core, wait
 from langcode.errors import KernelError
-from langcode.jupyter._backends.local.process import Ending, make_private_folder
-from langcode.jupyter._backends.portable import watchdog as _watchdog
+from langcode.jupyter._backends.local.process import (
+    OUTPUT_TAIL_BYTES,
+    Ending,
+    describe_failed_start,
+    ensure_folder,
+    host_exit,
+    make_private_folder,
+)
+from langcode.jupyter._backends.portable import watchdog
 
 if sys.platform == "win32":
     from langcode.jupyter._backends.portable.windows import ProcessTree
@@ -29,13 +42,18 @@ else:
 MAX_WINDOWS_PROCESSES = 100
 """Python on Windows can wait for 512 sockets at once, and each kernel has four."""
 
-_MEMORY_SECONDS = 0.1
+_KILL_SIGNALS = (9, 15)  # By number, since Windows has no `signal.SIGKILL`.
+_MEMORY_CHECK_SECONDS = 0.1
 _END_SECONDS = 10
-_LOG_BYTES = 4000
+"""How long `end` waits for killed processes to go."""
+
+
+def _start_thread(work: Callable[..., None], *args: object) -> None:
+    threading.Thread(target=work, args=args, name="langcode-process", daemon=True).start()
 
 
 class PortableProcess:
-    """A `Process` whose thread starts it, watches its memory, and kills what is left of it in the end."""
+    """A `Process` with three threads: one starts, limits and kills it, one reads its output, and one waits for it."""
 
     def __init__(self, owner: PortableProcesses) -> None:
         self.ended: asyncio.Future[Ending] = core.loop.create_future()
@@ -43,15 +61,14 @@ class PortableProcess:
         self._tree: ProcessTree | None = None
         self._is_spawned = self._must_end = False
         self._memory_bytes: int | None = None
-        self._changed = threading.Event()
-        self._log = b""
-        self._log_is_whole: Future[None] = Future()
+        self._wake_up = threading.Event()
+        """Set after a change to `_must_end` or `_memory_bytes`, so that `_supervise` sees it."""
+        self._output_tail = b""
+        self._output_ended: Future[None] = Future()
 
     async def spawn(self, argv: Sequence[str], env: dict[str, str], cwd: str) -> None:
         started: Future[None] = Future()
-        threading.Thread(
-            target=self._run, args=[argv, env, cwd, started], name="langcode-process", daemon=True
-        ).start()
+        _start_thread(self._supervise, argv, env, cwd, started)
         self._is_spawned = True
         try:
             await wait(started)
@@ -60,7 +77,7 @@ class PortableProcess:
 
     def limit_memory(self, memory_bytes: int) -> None:
         self._memory_bytes = memory_bytes
-        self._changed.set()
+        self._wake_up.set()
 
     async def interrupt(self) -> None:
         if self._tree is not None and not self.ended.done():
@@ -68,7 +85,7 @@ class PortableProcess:
 
     async def end(self) -> None:
         self._must_end = True
-        self._changed.set()
+        self._wake_up.set()
         if not self._is_spawned:
             self._on_end(Ending(None))
         with anyio.move_on_after(_END_SECONDS, shield=True):
@@ -77,10 +94,8 @@ class PortableProcess:
     async def explain_failure(self) -> str:
         with anyio.move_on_after(1):
             await asyncio.shield(self.ended)
-            await wait(self._log_is_whole)
-        ending = self.ended.result() if self.ended.done() else "stopped answering"
-        said = self._log.decode(errors="replace").strip()
-        return f"{ending} before it was ready" + (f". It said:\n{said}" if said else ".")
+            await wait(self._output_ended)
+        return describe_failed_start(self.ended, self._output_tail.decode(errors="replace").strip())
 
     def _on_end(self, ending: Ending) -> None:
         if not self.ended.done():
@@ -88,9 +103,10 @@ class PortableProcess:
             if self._tree is not None:
                 self._tree.close()
 
-    # In its threads
+    # The methods below each run in a thread of their own.
 
-    def _run(self, argv: Sequence[str], env: dict[str, str], cwd: str, started: Future[None]) -> None:
+    def _supervise(self, argv: Sequence[str], env: dict[str, str], cwd: str, started: Future[None]) -> None:
+        """Start the program. Once it exits, exceeds its memory limit or must end, kill it and its descendants."""
         try:
             tree = self._tree = self._owner.start_tree(argv, env, cwd)
         except Exception as error:
@@ -100,33 +116,31 @@ class PortableProcess:
         started.set_result(None)
         over_limit = False
         try:
-            for work in (self._read_log, self._await_exit):
-                threading.Thread(
-                    target=work, args=[tree.leader], name="langcode-process", daemon=True
-                ).start()
+            _start_thread(self._read_output, tree.leader)
+            _start_thread(self._wait_for_exit, tree.leader)
             while not self._must_end and not over_limit:
-                self._changed.wait(_MEMORY_SECONDS if self._memory_bytes else None)
-                self._changed.clear()
+                self._wake_up.wait(_MEMORY_CHECK_SECONDS if self._memory_bytes else None)
+                self._wake_up.clear()
                 over_limit = self._memory_bytes is not None and _exceeds(tree.pids(), self._memory_bytes)
         finally:
             self._owner.end_tree(tree)
             core.call_soon(self._on_end, Ending(tree.leader.wait(), over_limit))
 
-    def _await_exit(self, leader: subprocess.Popen[bytes]) -> None:
+    def _wait_for_exit(self, leader: subprocess.Popen[bytes]) -> None:
         leader.wait()
         self._must_end = True
-        self._changed.set()
+        self._wake_up.set()
 
-    def _read_log(self, leader: subprocess.Popen[bytes]) -> None:
+    def _read_output(self, leader: subprocess.Popen[bytes]) -> None:
         assert leader.stdout is not None
         with leader.stdout as pipe:
             while data := os.read(pipe.fileno(), 1 << 16):
-                self._log = (self._log + data)[-_LOG_BYTES:]
-        self._log_is_whole.set_result(None)
+                self._output_tail = (self._output_tail + data)[-OUTPUT_TAIL_BYTES:]
+        self._output_ended.set_result(None)
 
 
 def _exceeds(pids: Collection[int], limit: int) -> bool:
-    """Whether the processes' resident memory adds up to more than the limit."""
+    """Whether the resident memory of these processes adds up to more than `limit` bytes."""
     sizes: dict[psutil.Process, int] = {}
     for pid in pids:
         with contextlib.suppress(psutil.Error, OSError):
@@ -134,7 +148,8 @@ def _exceeds(pids: Collection[int], limit: int) -> bool:
             sizes[process] = process.memory_info().rss
     if sum(sizes.values()) <= limit:
         return False
-    # Workers share pages with their parent. Telling those apart is slow, and some systems refuse to.
+    # Forked workers share pages with their parent, so that sum counts some pages many times. Count only the private
+    # pages of all but the largest process. This is left until now because it is slow, and some systems refuse it.
     for process in sorted(sizes, key=sizes.__getitem__)[:-1]:
         with contextlib.suppress(psutil.Error, OSError):
             sizes[process] = process.memory_full_info().uss
@@ -142,102 +157,118 @@ def _exceeds(pids: Collection[int], limit: int) -> bool:
 
 
 class PortableProcesses:
-    """The `Processes` of this host, with the watchdog that cleans up after it."""
+    """The `Processes` of this host. It keeps a watchdog running, and tells the watchdog of each process."""
 
     def __init__(self) -> None:
         self.folder = make_private_folder()
         self._trees: set[ProcessTree] = set()
         self._lock = threading.Lock()
-        self._is_closed = False
-        self._watchdog = self._start_watchdog()
+        """Guards `_trees` and `_watchdog`."""
+        self._start_watchdog()
 
     def new_process(self) -> PortableProcess:
-        self._check_open()
+        host_exit.check()
         if sys.platform == "win32" and len(self._trees) >= MAX_WINDOWS_PROCESSES:
             raise KernelError(
-                f"On Windows, one program can have {MAX_WINDOWS_PROCESSES} kernels. Close some."
+                f"On Windows, a program can have at most {MAX_WINDOWS_PROCESSES} kernels at a time. "
+                "Close some sessions first."
             )
-        os.makedirs(self.folder, 0o700, exist_ok=True)  # Systems clear out old temporary files.
+        ensure_folder(self.folder, 0o700)
         return PortableProcess(self)
 
     def start_tree(self, argv: Sequence[str], env: dict[str, str], cwd: str) -> ProcessTree:
-        """Start a program under the watchdog's care. This blocks."""
+        """Start a program, and tell the watchdog of it. This blocks."""
         with self._lock:
-            self._check_open()
+            host_exit.check()
             if self._watchdog.poll() is not None:
-                self._release_watchdog()
-                self._watchdog = self._start_watchdog()
-                self._tell(*(f"+{tree.leader.pid}" for tree in self._trees))
+                self._replace_watchdog()
             tree = ProcessTree(argv, env, cwd, f"{os.path.basename(self.folder)}/{uuid.uuid4().hex}")
             self._trees.add(tree)
-            self._tell(f"+{tree.leader.pid}")
+            self._tell_watchdog(f"+{tree.leader.pid}")
         return tree
 
     def end_tree(self, tree: ProcessTree) -> None:
-        """Kill a program with its descendants. This blocks."""
+        """Kill a program and its descendants, and tell the watchdog. This blocks."""
         tree.kill()
         with self._lock:
             self._trees.discard(tree)
-            self._tell(f"-{tree.leader.pid}")
+            self._tell_watchdog(f"-{tree.leader.pid}")
 
-    def _check_open(self) -> None:
-        """A session would otherwise replace the kernel that `close` has killed."""
-        if self._is_closed:
-            raise KernelError("No kernel can be started, since this program is exiting.")
-
-    def _start_watchdog(self) -> subprocess.Popen[bytes]:
-        # It must not get the mark of a kernel that the host itself runs in, or it would be killed with the host.
-        environment = {name: value for name, value in os.environ.items() if name != _watchdog.MARK}
-        return subprocess.Popen(
-            [sys.executable, "-P", _watchdog.__file__, self.folder],
+    def _start_watchdog(self) -> None:
+        # If the host itself runs in a kernel, that kernel's mark would get the watchdog killed along with the host.
+        environment = {name: value for name, value in os.environ.items() if name != watchdog.MARK_VARIABLE}
+        self._watchdog = subprocess.Popen(
+            [sys.executable, "-P", watchdog.__file__, self.folder],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             env=environment | {"PYTHONPATH": os.path.dirname(psutil.__path__[0])},
             cwd=os.path.dirname(self.folder),
-            start_new_session=True,  # Ctrl-C is for the host alone.
+            start_new_session=True,  # Ctrl-C in the terminal must reach only the host.
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
+        if sys.platform != "win32":  # On Windows, kernels end with the host even without a watchdog.
+            _start_thread(self._replace_if_killed, self._watchdog)
 
-    def _tell(self, *lines: str) -> None:
+    def _replace_if_killed(self, process: subprocess.Popen[bytes]) -> None:
+        """Wait for a watchdog to end, and replace it at once if it was killed by SIGKILL or SIGTERM.
+
+        A watchdog that crashed would probably crash again, so it is replaced only when the next kernel starts.
+        """
+        if -process.wait() in _KILL_SIGNALS:
+            with self._lock, contextlib.suppress(KernelError, OSError, RuntimeError):
+                host_exit.check()
+                if self._watchdog is process:
+                    self._replace_watchdog()
+
+    def _replace_watchdog(self) -> None:
+        self._close_watchdog_input()
+        self._start_watchdog()
+        self._tell_watchdog(*(f"+{tree.leader.pid}" for tree in self._trees))
+
+    def _tell_watchdog(self, *lines: str) -> None:
         assert self._watchdog.stdin is not None
-        with contextlib.suppress(OSError, ValueError):  # It is dead or dismissed. The next start replaces it.
+        # This fails if the watchdog has died, and its replacement is told everything. It also fails after `close`.
+        with contextlib.suppress(OSError, ValueError):
             self._watchdog.stdin.write("".join(f"{line}\n" for line in lines).encode())
 
-    def _release_watchdog(self) -> None:
+    def _close_watchdog_input(self) -> None:
+        """Close this process's end of the pipe. The watchdog cleans up once no process holds that end."""
         assert self._watchdog.stdin is not None
         self._watchdog.stdin.close()
 
     def close(self) -> None:
-        """At the host's exit: end every process, and wait a moment for the folder to be removed."""
+        """Kill every process as the host exits, and wait briefly for the watchdog to remove the folder."""
         with self._lock:
-            self._is_closed, trees = True, self._trees.copy()
+            trees = self._trees.copy()
         for tree in trees:
             tree.kill()
-        self._release_watchdog()
+        self._close_watchdog_input()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._watchdog.wait(3)
 
     def disown(self) -> None:
-        """In a fork of the host: the parent's processes are not ours to keep alive, or to clean up."""
-        self._release_watchdog()
-        self._watchdog.returncode = 0
+        """In a fork of the host, let go of the parent's watchdog, so that it still notices when the parent ends."""
+        self._close_watchdog_input()
+        self._watchdog.returncode = 0  # Otherwise `Popen` would warn that its child is still running.
 
 
-_by_host: dict[int, PortableProcesses] = {}
+_by_host_pid: dict[int, PortableProcesses] = {}
 
 
-def host_processes() -> PortableProcesses:
-    """Return the source of this host's processes. A fork of the host gets one of its own."""
-    if os.getpid() not in _by_host:
-        processes = _by_host[os.getpid()] = PortableProcesses()
+def portable_processes() -> PortableProcesses:
+    """Return this host's `PortableProcesses`. A fork of the host gets a new one."""
+    if os.getpid() not in _by_host_pid:
+        with host_exit.postponed():
+            processes = _by_host_pid[os.getpid()] = PortableProcesses()
         if sys.platform != "win32":
             os.register_at_fork(after_in_child=processes.disown)
-    return _by_host[os.getpid()]
+    return _by_host_pid[os.getpid()]
 
 
 @atexit.register
-def _close() -> None:
-    if processes := _by_host.get(os.getpid()):
+def _close_at_exit() -> None:
+    host_exit.begin()
+    if processes := _by_host_pid.get(os.getpid()):
         processes.close()

@@ -1,8 +1,10 @@
 """The watchdog: a small program that cleans up after the host, however the host ends.
 
-It removes the host's private folder. On POSIX systems it first kills the host's processes, which on Windows go
-with their job objects. The host writes "+PID" to its standard input for each process that it starts, and "-PID"
-once that has gone. This file is run as a script, so it imports nothing of langcode's.
+On POSIX systems it kills the processes that the host started. (Windows does that itself: see `windows.py`.) Then
+it removes the host's private folder.
+
+The host writes the line "+PID" to the watchdog's standard input for each process that it starts, and "-PID" once
+that process has gone. This file is run as a script, so it imports nothing from langcode.
 """
 
 import contextlib
@@ -16,19 +18,20 @@ from collections.abc import Collection
 
 import psutil
 
-MARK = "LANGCODE_PROCESS"
-"""An environment variable. Its value is the name of the host's folder, a slash, and one process's number."""
+MARK_VARIABLE = "LANGCODE_PROCESS"
+"""The environment variable that marks a process's descendants. Its value is "NAME_OF_HOST_FOLDER/PROCESS_UUID"."""
 
-_HOST_SECONDS = 0.5
+_HOST_CHECK_SECONDS = 0.5
 _KILL_SECONDS = 2
 _REMOVE_SECONDS = 10
 
 if sys.platform != "win32":
 
     def find_descendants(leaders: Collection[int], mark: str | None = None) -> set[int]:
-        """Return the live processes in the leaders' sessions, or whose mark starts with `mark`, and their children.
+        """Return the ids of the `leaders` and their descendants that are still alive.
 
-        Reading every environment is slow, so `mark` is for the final search alone.
+        A process counts if it is in a leader's POSIX session, if its mark starts with `mark`, or if its parent
+        counts. Reading every process's environment is slow, so pass `mark` only when about to kill them.
         """
         found: list[int] = []
         children: dict[int, list[int]] = {}
@@ -39,14 +42,16 @@ if sys.platform != "win32":
                     if process.status() == psutil.STATUS_ZOMBIE:
                         continue
                     children.setdefault(process.ppid(), []).append(pid)
-                if os.getsid(pid) in leaders or (mark and process.environ().get(MARK, "").startswith(mark)):
+                if os.getsid(pid) in leaders or (
+                    mark and process.environ().get(MARK_VARIABLE, "").startswith(mark)
+                ):
                     found.append(pid)
         for pid in found:
             found += children.pop(pid, ())
         return set(found)
 
     def kill_descendants(leaders: Collection[int], mark: str) -> None:
-        """Kill what `find_descendants` finds until it finds nothing, since one may fork as it is killed."""
+        """Kill the `leaders` and their descendants. The search is repeated, since a process may fork meanwhile."""
         deadline = time.monotonic() + _KILL_SECONDS
         while (pids := find_descendants(leaders, mark)) and time.monotonic() < deadline:
             for pid in pids:
@@ -55,24 +60,29 @@ if sys.platform != "win32":
             time.sleep(0.005)
 
 
-def _follow(leaders: set[int]) -> None:
+def _read_leaders(leaders: set[int]) -> None:
+    """Keep the set up to date with the host's lines, until the host closes the pipe."""
     with open(0, "rb", buffering=0) as lines:
         for line in lines:
-            (leaders.add if line.startswith(b"+") else leaders.discard)(int(line[1:]))
+            if line.startswith(b"+"):
+                leaders.add(int(line[1:]))
+            else:
+                leaders.discard(int(line[1:]))
 
 
 def _main(folder: str) -> None:
     leaders: set[int] = set()
-    following = threading.Thread(target=_follow, args=[leaders], daemon=True)
-    following.start()
+    reader = threading.Thread(target=_read_leaders, args=[leaders], daemon=True)
+    reader.start()
     host = os.getppid()
-    while following.is_alive() and os.getppid() == host:  # A fork of the host could hold the pipe open.
-        following.join(_HOST_SECONDS)
+    # The parent is checked too, since a fork of the host could keep the pipe open after the host has ended.
+    while reader.is_alive() and os.getppid() == host:
+        reader.join(_HOST_CHECK_SECONDS)
     if sys.platform != "win32":
         kill_descendants(leaders, os.path.basename(folder))
     deadline = time.monotonic() + _REMOVE_SECONDS
     while os.path.exists(folder) and time.monotonic() < deadline:
-        shutil.rmtree(folder, ignore_errors=True)  # Windows refuses while a dying process still uses it.
+        shutil.rmtree(folder, ignore_errors=True)  # On Windows this fails while a dying process uses a file.
         time.sleep(0.02)
 
 

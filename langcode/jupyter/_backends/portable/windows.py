@@ -1,4 +1,4 @@
-"""A process and its descendants on Windows, held in a job object. `posix.py` has the same class."""
+"""Starts, interrupts and kills a tree of processes on Windows, with a job object. See also `posix.py`."""
 
 import ctypes
 import os
@@ -17,9 +17,9 @@ assert sys.platform == "win32"
 _CREATE_SUSPENDED = 0x4
 _PROCESS_SET_QUOTA_AND_TERMINATE = 0x101
 _PROCESS_ID_LIST, _EXTENDED_LIMITS = 3, 9
-_DIE_ON_UNHANDLED_EXCEPTION = 0x400  # Otherwise a crash could wait for a click on a dialog.
+_DIE_ON_UNHANDLED_EXCEPTION = 0x400  # Otherwise a crashed kernel could wait for a click on an error dialog.
 _KILL_ON_JOB_CLOSE = 0x2000
-_MOST_PIDS = 4096
+_MAX_PIDS = 4096
 _KILL_SECONDS = 5
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
@@ -51,21 +51,25 @@ class _ProcessIds(ctypes.Structure):
     _fields_ = (
         ("assigned", wintypes.DWORD),
         ("listed", wintypes.DWORD),
-        ("ids", ctypes.c_size_t * _MOST_PIDS),
+        ("ids", ctypes.c_size_t * _MAX_PIDS),
     )
 
 
 def _checked(result: int) -> int:
+    """Return the result of a Windows API call, or raise the call's error if the result is zero."""
     if not result:
         raise ctypes.WinError(ctypes.get_last_error())
     return result
 
 
 class ProcessTree:
-    """Starts a program with a hidden console of its own, and with its output in `leader.stdout`.
+    """A program, which is started with a hidden console of its own, together with its descendants.
 
-    No descendant can leave the job, so `mark` is not needed. Only the host has the job's handle, so Windows kills
-    them all when the host ends.
+    They are all in one job object, which no descendant can leave, so `mark` is not used. Only the host has the
+    job's handle, so Windows kills every process in the job when the host ends.
+
+    Attributes:
+        leader: The program's own process. Its `stdout` has both its standard output and its standard error.
     """
 
     def __init__(self, argv: Sequence[str], env: dict[str, str], cwd: str, mark: str) -> None:
@@ -79,7 +83,7 @@ class ProcessTree:
                 _kernel32.SetInformationJobObject(self._job, _EXTENDED_LIMITS, ctypes.byref(limits), size)
             )
             self.leader = subprocess.Popen(
-                # Windows would look for the program on the host's PATH.
+                # Windows would look for the program on the host's PATH, and not on the kernel's.
                 [shutil.which(argv[0], path=env.get("PATH", os.defpath)) or argv[0], *argv[1:]],
                 env=env | {"JPY_INTERRUPT_EVENT": str(event)},
                 cwd=cwd,
@@ -95,7 +99,7 @@ class ProcessTree:
             raise
 
     def _join_and_resume(self) -> None:
-        """The leader joins the job before its first instruction, so that its children are born in it."""
+        """Put the suspended leader in the job, and only then let it run, so that no child starts outside the job."""
         handle = wintypes.HANDLE(
             _kernel32.OpenProcess(_PROCESS_SET_QUOTA_AND_TERMINATE, False, self.leader.pid)
         )
@@ -110,24 +114,24 @@ class ProcessTree:
             _kernel32.CloseHandle(handle)
 
     def pids(self) -> Collection[int]:
-        """Return the ids of the processes that are alive."""
+        """Return the ids of the leader and its descendants that are still alive."""
         found = _ProcessIds()
         size = ctypes.sizeof(found)
         _kernel32.QueryInformationJobObject(self._job, _PROCESS_ID_LIST, ctypes.byref(found), size, None)
         return list(found.ids[: found.listed])
 
     def interrupt(self) -> None:
-        """Set the event that Jupyter kernels on Windows wait for."""
+        """Set the event that Jupyter kernels on Windows treat as an interrupt."""
         _kernel32.SetEvent(self._event)
 
     def kill(self) -> None:
-        """Kill them all, and block until they have gone."""
+        """Kill the leader and its descendants, and block until they have gone."""
         deadline = time.monotonic() + _KILL_SECONDS
         _kernel32.TerminateJobObject(self._job, 1)
         while self.pids() and time.monotonic() < deadline:
             time.sleep(0.005)
 
     def close(self) -> None:
-        """Release the handles."""
+        """Close the handles of the job and of the interrupt event."""
         _kernel32.CloseHandle(self._event)
         _kernel32.CloseHandle(self._job)

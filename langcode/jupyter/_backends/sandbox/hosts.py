@@ -1,4 +1,4 @@
-"""Which hosts, ports and addresses a list such as `Sandbox(network=[...])` allows. There is no I/O here."""
+"""Decides which names, addresses and ports a list such as `Sandbox(network=[...])` allows. It does no I/O."""
 
 from __future__ import annotations
 
@@ -22,7 +22,12 @@ _LOOPBACK = (IPv4Address("127.0.0.1"), IPv6Address("::1"))
 
 @dataclass(frozen=True)
 class Rule:
-    """One entry: a name, a name that starts with "*.", or a range of addresses. No port means the web's two."""
+    """One entry of the list.
+
+    Attributes:
+        host: A name such as "api.example.com", a pattern such as "*.example.org", or a range of addresses.
+        port: The allowed port. None allows ports 80 and 443.
+    """
 
     host: str | IPv4Network | IPv6Network
     port: int | None = None
@@ -60,7 +65,7 @@ def parse_rule(entry: object) -> Rule:
 
 
 def canonical_name(host: str) -> str:
-    """Return a name as DNS has it, or "" if it cannot be one."""
+    """Return a host name in lower-case ASCII without a final dot, or "" if it is not a valid name."""
     try:
         return host.removesuffix(".").encode("idna").decode().lower()
     except UnicodeError:
@@ -68,7 +73,7 @@ def canonical_name(host: str) -> str:
 
 
 def parse_address(host: str) -> Address | None:
-    """Return the address that `host` spells, if it does. An IPv4 address in IPv6's form is given as IPv4."""
+    """Return `host` as an IP address, or None if it is not one. "::ffff:10.1.2.3" gives the IPv4 address."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
@@ -77,22 +82,23 @@ def parse_address(host: str) -> Address | None:
 
 
 def _is_public(address: Address) -> bool:
+    """Whether the address is on the public internet. An IPv6 address that wraps an IPv4 one is judged by that."""
     if isinstance(address, IPv6Address):
-        carried = IPv4Address(address.packed[-4:]) if address in _NAT64 else address.sixtofour
-        if carried is not None:
-            return _is_public(carried)
+        wrapped = IPv4Address(address.packed[-4:]) if address in _NAT64 else address.sixtofour
+        if wrapped is not None:
+            return _is_public(wrapped)
         if address.is_site_local or address.is_reserved:
             return False
     return address.is_global and not address.is_multicast
 
 
 class AllowedHosts:
-    """The decisions of one sandbox's proxy.
+    """Decides which connections one sandbox's proxy allows.
 
     Attributes:
-        rules: What is listed.
-        all_public: Whether every public address is allowed too, on the web's ports.
-        trusted: Names that may lead to any address, such as that of a company's own package index.
+        rules: The listed entries. A name among them may resolve only to a public address, or to a listed one.
+        all_public: Whether every public address is allowed too, on ports 80 and 443.
+        trusted: More entries, whose names may also resolve to private addresses, as a company's package index does.
     """
 
     def __init__(self, entries: Iterable[str] = (), *, all_public: bool = False) -> None:
@@ -101,17 +107,17 @@ class AllowedHosts:
         self.trusted: list[Rule] = []
 
     def allows_name(self, name: str, port: int) -> bool:
-        """Whether the name may be looked up. A look-up is itself a message to whoever owns the name."""
+        """Whether the name may be looked up in DNS. Even a look-up could leak data, as in "SECRET.evil.example"."""
         if not _NAME.fullmatch(name) or name.startswith("*"):
             return False
-        if (self.all_public and port in _WEB_PORTS) or (
-            name == "localhost" and self.allows(_LOOPBACK[0], port)
-        ):
+        if self.all_public and port in _WEB_PORTS:
+            return True
+        if name == "localhost" and self.allows(_LOOPBACK[0], port):
             return True
         return any(rule.has_name(name) and rule.has_port(port) for rule in (*self.rules, *self.trusted))
 
     def allows(self, address: Address, port: int, name: str = "") -> bool:
-        """Whether a connection may go to an address. `name` is the allowed name that led to it, if any."""
+        """Whether a connection may go to an address. `name` is the allowed name that resolved to it, if any."""
         if any(r.has_port(port) and r.has_address(address) for r in (*self.rules, *self.trusted)):
             return True
         if any(rule.has_port(port) and rule.has_name(name) for rule in self.trusted):
@@ -120,6 +126,7 @@ class AllowedHosts:
 
     @property
     def lists_loopback(self) -> bool:
+        """Whether any entry names the host's own machine, such as "localhost:8000"."""
         return any(
             rule.host == "localhost" if isinstance(rule.host, str) else rule.host.is_loopback
             for rule in (*self.rules, *self.trusted)

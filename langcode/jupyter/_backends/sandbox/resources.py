@@ -1,9 +1,10 @@
-"""How each of a sandbox's limits is enforced on this machine. `_kernel/confinement/confining.py` applies them.
+"""Chooses how to enforce a sandbox's `Limits` on this machine. `_kernel/confinement/confining.py` applies the choice.
 
-disk_bytes          the size of a tmpfs (see `bubblewrap.py`)
-processes           RLIMIT_NPROC, which counts within a user namespace. Root is exempt, and needs a cgroup.
-cpus                a set of cores that the filter keeps it on. A fraction of one needs a cgroup.
-total_memory_bytes  the sandbox's supervisor, which looks many times a second
+- `processes` is RLIMIT_NPROC, which counts within a user namespace. Root is exempt from that, and needs a cgroup.
+- `cpus` is a set of cores, which the seccomp filter keeps the sandbox from changing. A fraction also needs a cgroup.
+
+The other two limits need no choice. `disk_bytes` is the size of a tmpfs (`running.py`), and the sandbox's supervisor
+checks `total_memory_bytes` many times a second.
 """
 
 from __future__ import annotations
@@ -21,26 +22,30 @@ from langcode.jupyter._limits import Limits
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 _PERIOD_MICROSECONDS = 100_000
-_POOL_SIZES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS")
-_THREADS_FOR_A_POOL = 8
-"""A pool gets this share of `processes`, since a cell may load several libraries that each have one."""
+_POOL_SIZE_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS")
+_POOLS_EXPECTED = 8
+"""One thread pool gets an eighth of `Limits.processes`, since a cell may load several libraries that each have one."""
 
 _next_core = itertools.count()
+"""Sandboxes take the cores in turn, so that they do not all get the first one."""
 
 
 def pool_sizes(limits: Limits) -> dict[str, str]:
     """Return the variables that keep numerical libraries from starting a thread for each of the host's cores."""
     cores = len(os.sched_getaffinity(0))
-    size = min(math.ceil(limits.cpus or cores), (limits.processes or math.inf) / _THREADS_FOR_A_POOL)
-    return dict.fromkeys(_POOL_SIZES, str(int(size))) if size < cores else {}
+    size = min(math.ceil(limits.cpus or cores), (limits.processes or math.inf) / _POOLS_EXPECTED)
+    return dict.fromkeys(_POOL_SIZE_VARIABLES, str(int(size))) if size < cores else {}
 
 
 class Resources:
-    """One sandbox's share. Raises `SandboxError` for a limit that cannot be enforced.
+    """The cores and cgroups of one sandbox.
 
     Attributes:
-        settings: For the sandbox's first process.
-        cgroups: Folders that were made for it, to be removed when it has ended.
+        settings: What the sandbox's first process must apply to itself: its `cores` and its limit on `processes`.
+        cgroups: The folders of the cgroups that were made for the sandbox.
+
+    Raises:
+        SandboxError: If a limit cannot be enforced.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -61,7 +66,10 @@ class Resources:
                 )
 
     def _add_cgroup(self, controller: str, values: dict[str, int]) -> bool:
-        """Make a cgroup under this process's own, and set whichever of the files its version has."""
+        """Make a cgroup with this controller under the host's own, and return whether that worked.
+
+        `values` has a value for each name that the limit's file may have, since cgroups v1 and v2 name it differently.
+        """
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if controllers and controller not in controllers.split(","):
@@ -70,7 +78,7 @@ class Resources:
             with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
                 if not (parent / "cgroup.procs").exists():
                     continue
-                # A process can be in only one cgroup of a hierarchy, which may have both controllers.
+                # A process can be in only one cgroup of a hierarchy, so two controllers there share a folder.
                 folder = next((each for each in self.cgroups if Path(each).parent == parent), None)
                 if folder is None:
                     folder = tempfile.mkdtemp(prefix=f"langcode-{os.getpid()}-", dir=parent)
@@ -84,6 +92,7 @@ class Resources:
         return False
 
     def remove(self) -> None:
+        """Remove the cgroups. This works only once the sandbox's processes have ended."""
         for folder in self.cgroups:
             with contextlib.suppress(OSError):
                 os.rmdir(folder)

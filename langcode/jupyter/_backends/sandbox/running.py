@@ -1,13 +1,14 @@
-"""One sandbox, from its start to its end. `kernel/sandbox/` is the other side.
+"""The host's side of one sandbox, from its start to its end.
 
-Its first process is its supervisor, which cells can neither signal nor read. There are two ways to get one:
+A sandbox's first process is its supervisor, which cells can neither signal nor inspect. It starts in one of two ways:
 
-- **Forked.** bubblewrap makes the namespaces, and a fork of a warm template enters them. That process also
-  serves as the sandbox's template, so nothing is imported again.
-- **Launched.** bubblewrap runs a new interpreter. This is for other languages' kernels, for modules that the warm
-  template cannot see, and for machines that forbid entering namespaces.
+- **Forked.** bubblewrap makes the namespaces, and a fork of one of the host's templates enters them. That fork then
+  also serves as the sandbox's own template, so nothing is imported again.
+- **Launched.** bubblewrap runs a new interpreter, which is slower. This is for other languages' kernels, for preloaded
+  modules that the host's template cannot see, and for machines that forbid entering namespaces.
 
-Either way the process confines itself by the same steps, and reports for work only when all have succeeded.
+Either way the process confines itself by the same steps (`_kernel/confinement/confining.py`). It reports that it is
+ready only if every step has succeeded, so no cell ever runs in a half-made sandbox.
 """
 
 from __future__ import annotations
@@ -20,20 +21,21 @@ import socket
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
 from langcode._kernel.confinement import packages
 from langcode._kernel.files import places
-from langcode._kernel.files.tree import PRIVATE
+from langcode._kernel.files.tree import PRIVATE, is_within
+from langcode._support.kernel_calls import kernel_side
 from langcode._support.log import log
 from langcode.errors import SandboxError
 from langcode.jupyter._backends.forked.link import HostLink
-from langcode.jupyter._backends.forked.seccomp import compile_filter
-from langcode.jupyter._backends.forked.supervisor import LAUNCHER, SupervisorClient
+from langcode.jupyter._backends.forked.seccomp import compile_sandbox_filter
+from langcode.jupyter._backends.forked.supervisor import SupervisorClient
 from langcode.jupyter._backends.forked.templates import (
-    ATTEMPTS,
+    START_ATTEMPTS,
     BootError,
     Forkable,
     Template,
@@ -42,35 +44,52 @@ from langcode.jupyter._backends.forked.templates import (
     UntestedVersionError,
 )
 from langcode.jupyter._backends.interface import FileView
-from langcode.jupyter._backends.local.process import remove_folder
+from langcode.jupyter._backends.local.process import launch_arguments, remove_folder
 from langcode.jupyter._backends.sandbox import bubblewrap
+from langcode.jupyter._backends.sandbox.bubblewrap import PythonInstallation
 from langcode.jupyter._backends.sandbox.hosts import AllowedHosts
-from langcode.jupyter._backends.sandbox.interpreter import PythonInstallation
 from langcode.jupyter._backends.sandbox.proxy import MAX_FORWARDED, Proxy
 from langcode.jupyter._backends.sandbox.resources import Resources, pool_sizes
 from langcode.jupyter._limits import Limits
 from langcode.jupyter._sandbox import Sandbox
 
-CAPPED_CWD = "/tmp/work"
-"""The working folder under `Limits.disk_bytes`. It exists only in the sandbox."""
-_SHARED_BYTES = 32 << 20
-"""Under `Limits.disk_bytes`, the size of the folder for sockets and for chunks of files on their way."""
-_FAILURES = 2
-"""After this many forks in a row have failed where a launch worked, sandboxes are launched."""
+if TYPE_CHECKING:
+    import langcode._kernel.confinement.confining  # noqa: F401
+
+SIZE_LIMITED_CWD = "/tmp/work"
+"""The working folder when `Limits.disk_bytes` is set. It exists only inside the sandbox."""
+_SHARED_FOLDER_BYTES = 32 << 20
+"""When `Limits.disk_bytes` is set, the size of the folder for sockets and for chunks of files in transit."""
+_MAX_FAILED_FORKS = 2
+"""After this many sandboxes in a row could be launched but not forked, forking is no longer tried."""
 _FAILURE_SECONDS = 30
-"""How long a failure counts. Its cause may pass, as a lack of memory or of descriptors does."""
-_HOLD_NAMESPACES = ("/bin/sh", "-c", "echo >&0; read _")
+"""How long a failed fork counts. Its cause, such as a lack of memory or of descriptors, may pass."""
+_HOLDER_COMMAND = ("/bin/sh", "-c", "echo >&0; read _")
+"""Keeps new namespaces alive for a fork to enter. It says on its socket that it runs, and then waits."""
+_MAX_REPORTED_DESCRIPTORS = MAX_FORWARDED + 2
+"""The first process sends the host a socket for each forwarded port, one for the proxy, and the shared folder."""
 
 
 class RunningSandbox:
-    """A sandbox that is made by `start`, and must be closed even if that fails.
+    """One sandbox. Call `start` to start it, and always call `close`, even if `start` fails.
+
+    Args:
+        host: The templates of the host's supervisor, which owns the sandbox's first process.
+        sandbox: What the sandbox may reach.
+        limits: The limits to enforce on it.
+        installation: The Python that it shows.
+        cwd: Its working folder.
+        environment: The session's environment variables.
+        allowed: The hosts that it may connect to. If given, this overrides `sandbox.network`.
 
     Attributes:
-        environment: For its kernels.
-        supervisor: Its own, once it has started.
-        templates: Those that its supervisor starts as programs.
-        warm: Its first process as a template, if it was forked and its imports are still current.
-        wheels: A folder of the host's that it can read.
+        environment: The variables for its kernels: the session's, plus those for the proxy and the limits.
+        supervisor: The sandbox's own supervisor. `start` sets this and the next two attributes.
+        templates: The templates that this supervisor has started as programs.
+        file_view: How its cells see the files.
+        own_template: The first process in its role as a template. None if the sandbox was launched, or if that
+            process's imports are out of date.
+        wheels: A folder on the host that the sandbox can read, for the packages that it is to install.
     """
 
     supervisor: SupervisorClient
@@ -82,103 +101,111 @@ class RunningSandbox:
         host: Templates,
         sandbox: Sandbox,
         limits: Limits,
-        interpreter: PythonInstallation,
+        installation: PythonInstallation,
         cwd: str,
         environment: dict[str, str],
         allowed: AllowedHosts | None = None,
     ) -> None:
-        """`allowed` takes the place of `sandbox.network`."""
         for path in (*sandbox.read, *sandbox.write):
             if not os.path.exists(path):
-                raise SandboxError(f"The sandbox is to show {path}, which does not exist.")
+                raise SandboxError(f"Sandbox.read or Sandbox.write lists {path}, which does not exist.")
         self._host, self._sandbox, self._limits = host, sandbox, limits
-        self.interpreter, self.cwd = interpreter, cwd
+        self.installation, self.cwd = installation, cwd
         if allowed is None and not isinstance(sandbox.network, bool) and sandbox.network:
             allowed = AllowedHosts(sandbox.network)
         self._proxy = Proxy(allowed) if allowed else None
         self._network_options = () if sandbox.network is True and not allowed else ("--unshare-net",)
         self._set_environment(environment)
-        self._template: Template | None = None
-        self.warm: Forkable | None = None
+        self._source_template: Template | None = None
+        """The host's template that this sandbox was forked from."""
+        self.own_template: Forkable | None = None
         self._process = host.supervisor.new_process()
         self._cleanup = contextlib.ExitStack()
         self._root = tempfile.mkdtemp(prefix="box-", dir=host.supervisor.folder)
-        self._shared, self.wheels = os.path.join(self._root, "run"), os.path.join(self._root, "wheels")
+        self._shared_folder, self.wheels = os.path.join(self._root, "run"), os.path.join(self._root, "wheels")
 
     def _set_environment(self, environment: dict[str, str]) -> None:
         environment = pool_sizes(self._limits) | environment | {packages.VARIABLE: packages.FOLDER}
         self.environment = self._proxy.environment(environment) if self._proxy else environment
 
-    def take_environment(self, environment: dict[str, str]) -> bool:
-        """Give an unused sandbox another session's variables, and say whether it is still right for them."""
+    def change_environment(self, environment: dict[str, str]) -> bool:
+        """Give a spare sandbox the variables of the session that takes it. Return whether that session can use it."""
         self._set_environment(environment)
-        is_current = self.supervisor.is_alive and not self.interpreter.has_changed
-        return is_current and self._template is not None and self._template.suits(self.environment)
+        is_current = self.supervisor.is_alive and not self.installation.has_changed
+        return (
+            is_current and self._source_template is not None and self._source_template.suits(self.environment)
+        )
 
     @property
     def writable(self) -> list[str]:
-        """The host's paths that it can write."""
+        """The host's paths that the sandbox can write."""
         return [] if self._limits.disk_bytes else [self.cwd, *map(str, self._sandbox.write)]
 
     @property
     def readable(self) -> list[str]:
-        """The host's paths that `Sandbox.read` adds."""
+        """The host's paths in `Sandbox.read`."""
         return list(map(str, self._sandbox.read))
 
     @property
     def description(self) -> dict[str, Any]:
-        """What its kernels are told of it."""
+        """What a kernel is told about its sandbox, to explain errors and to find the interpreter's packages."""
         bounds = {"disk_bytes": self._limits.disk_bytes, "processes": self._limits.processes}
-        return {**bounds, "network": self._sandbox.network, "import_path": self.interpreter.import_path}
+        return {**bounds, "network": self._sandbox.network, "import_path": self.installation.import_path}
 
     async def start(self, preload: tuple[str, ...] | None) -> None:
-        """Fork the sandbox from a template that has imported `preload`, or launch it if that is None or fails.
+        """Fork the sandbox from a template that has imported `preload`. Launch it if `preload` is None, or that fails.
 
         Raises:
-            SandboxError: It could not be set up, or a limit cannot be enforced.
+            SandboxError: If the sandbox could not be set up, or a limit cannot be enforced.
         """
         self._resources = Resources(self._limits)
         self._cleanup.callback(self._resources.remove)
         self._command = self._prepare_folders()
         import_path = self.environment.get("PYTHONPATH", "").split(os.pathsep)
-        given = self.writable + self.readable
-        failures = self.interpreter.failed_forks.setdefault((preload, self._network_options), [])
+        # The host's template does not see the user's folders, so it could not import from them.
+        imports_user_files = any(
+            bubblewrap.is_within_any(p, self.writable + self.readable) for p in import_path
+        )
+        failures = self.installation.failed_forks.setdefault((preload, self._network_options), [])
         failures[:] = [when for when in failures if time.monotonic() - when < _FAILURE_SECONDS]
-        if (
-            preload is None
-            or len(failures) >= _FAILURES
-            or any(bubblewrap.is_within(p, given) for p in import_path)
-        ):
+        if preload is None or imports_user_files or len(failures) >= _MAX_FAILED_FORKS:
             await self._launch()
         elif obstacle := await self._fork(preload):
             await self._launch()
-            log.info("A sandbox on %s started slowly: %s", self.interpreter.executable, obstacle)
+            log.info(
+                "A sandbox on %s started slowly, because it could not be forked: %s",
+                self.installation.executable,
+                obstacle,
+            )
             failures.append(time.monotonic())
         else:
             failures.clear()
 
     def _prepare_folders(self) -> list[str]:
-        """Make the sandbox's own folders, and return bubblewrap's command."""
+        """Make the sandbox's own folders, set `file_view`, and return the bubblewrap command that mounts them."""
         size, host_folder = self._limits.disk_bytes, self._host.supervisor.folder
         os.mkdir(self.wheels, 0o700)
         options = ["--unshare-pid", "--as-pid-1", "--remount-ro", host_folder, *self._network_options]
         mounts: list[bubblewrap.Mount]
         tmp = None if size else os.path.join(self._root, "tmp")
-        if tmp is None:
+        if tmp is None:  # The size of a tmpfs enforces `Limits.disk_bytes`.
             mounts = [("--size", str(size), "--tmpfs", folder) for folder in ("/tmp", "/dev/shm")]
-            mounts += [("--dir", self.cwd), ("--size", str(_SHARED_BYTES), "--tmpfs", self._shared)]
+            mounts += [
+                ("--dir", self.cwd),
+                ("--size", str(_SHARED_FOLDER_BYTES), "--tmpfs", self._shared_folder),
+            ]
             options += ["--remount-ro", "/dev"]
         else:
             os.mkdir(tmp, 0o700)
-            os.mkdir(self._shared, 0o700)
-            mounts = [("--bind", tmp, "/tmp"), ("--bind", self._shared, self._shared)]
+            os.mkdir(self._shared_folder, 0o700)
+            mounts = [("--bind", tmp, "/tmp"), ("--bind", self._shared_folder, self._shared_folder)]
         mounts += bubblewrap.read_only([*self.readable, self.wheels])
         mounts += [("--bind", path, path) for path in self.writable]
-        # Other kernels' sockets and all journals are hidden, even if a folder above them is shown.
-        hidden = [host_folder, *self._journals_as_shown()]
+        # Other kernels' sockets and all journals are hidden, even if the user shows a folder that contains them.
+        hidden = [host_folder, *self._visible_journal_folders()]
         mounts += [("--tmpfs", folder) for folder in hidden]
         options += [word for folder in hidden[1:] for word in ("--remount-ro", folder)]
-        guarded = [*hidden, *self.readable, *self.interpreter.paths]
+        guarded = [*hidden, *self.readable, *self.installation.paths]
         mounts += bubblewrap.pinned(guarded, self.writable)
         self.file_view = self._describe_files(guarded, tmp)
         if self._proxy:
@@ -187,18 +214,21 @@ class RunningSandbox:
             mounts.append(("--ro-bind", str(hosts), "/etc/hosts"))
         if not self._network_options:
             mounts += bubblewrap.read_only(["/etc/resolv.conf", "/etc/hosts"])
-        return bubblewrap.command(self.interpreter, mounts, self.writable + self.readable, options)
+        return bubblewrap.command(self.installation, mounts, self.writable + self.readable, options)
 
-    def _journals_as_shown(self) -> list[str]:
-        """Where the folder of journals would be seen. A cell that could write one could have an undo write anywhere."""
+    def _visible_journal_folders(self) -> list[str]:
+        """Return the paths at which the sandbox would see the folder where journals are stored.
+
+        They must be hidden: a cell that could edit a journal could make the host write anywhere during an undo.
+        """
         home, real = places.home(), {path: os.path.realpath(path) for path in self.writable + self.readable}
         shown = [
             os.path.normpath(os.path.join(path, os.path.relpath(home, source)))
             for path, source in real.items()
-            if bubblewrap.is_within(home, [source])
+            if is_within(home, source)
         ]
         if shown:
-            places.prepare(home)
+            places.prepare(home)  # A folder must exist before a mount can cover it.
         return shown
 
     def _describe_files(self, read_only: list[str], tmp: str | None) -> FileView:
@@ -208,76 +238,86 @@ class RunningSandbox:
         return FileView(self.cwd, mounts.get(self.cwd), ours, mounts, bool(self._sandbox.network))
 
     async def _fork(self, preload: tuple[str, ...]) -> str | None:
-        """Return why the sandbox could not be forked, or None if it was."""
-        # The template's imports see what they would in a sandbox. It keeps the host's process ids, since a
-        # namespace of its own would take every sandbox with it when it ended.
-        wrapper = bubblewrap.command(self.interpreter, [("--tmpfs", "/tmp")], [], self._network_options)
-        spec = TemplateSpec(self.interpreter.executable, preload, wrapper=tuple(wrapper))
-        for _ in range(ATTEMPTS):
+        """Try to fork the sandbox from a template. Return None if that worked, and otherwise the reason."""
+        # The template runs under bubblewrap too, so that its imports see the files that they would see in a sandbox.
+        # It has no namespace of process ids, since its end would then kill every sandbox that was forked from it.
+        wrapper = bubblewrap.command(self.installation, [("--tmpfs", "/tmp")], [], self._network_options)
+        spec = TemplateSpec(self.installation.executable, preload, wrapper=tuple(wrapper))
+        for _ in range(START_ATTEMPTS):
             try:
                 async with self._host.use(spec, self.environment) as template:
                     if not template.can_fork:
                         template.process.kill()
                         return "the preloaded modules cannot be forked"
-                    answer = await self._order(template)
+                    answer = await self._order_fork(template)
                     if answer is not None and "stale" not in answer:
                         return answer.get("cannot_enter")
                     self._host.retire(template)
             except (BootError, UntestedVersionError) as error:
                 return str(error)
-        return "its template keeps ending"
+        return "its template died or was out of date at every try"
 
-    async def _order(self, template: Template) -> dict[str, Any] | None:
+    async def _order_fork(self, template: Template) -> dict[str, Any] | None:
+        """Have bubblewrap make the namespaces, and a fork of the template enter them.
+
+        Returns:
+            The fork's answer, or None if it gave none. The sandbox is ready unless the answer has the key "stale"
+            (the template's imports are out of date) or "cannot_enter".
+        """
         holder = self._host.supervisor.new_process()
         with contextlib.ExitStack() as stack, contextlib.ExitStack() as on_failure:
-            link = on_failure.enter_context(contextlib.closing(HostLink(MAX_FORWARDED + 2)))
+            link = on_failure.enter_context(contextlib.closing(HostLink(_MAX_REPORTED_DESCRIPTORS)))
             orders = on_failure.enter_context(contextlib.closing(HostLink()))
             holders_end, forks_end = map(stack.enter_context, socket.socketpair())
-            forks_end.setsockopt(
-                socket.SOL_SOCKET, socket.SO_PASSCRED, True
-            )  # Tells the fork who holds them.
+            # With this option, the holder's message tells the fork the holder's process id.
+            forks_end.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, True)
             stack.callback(holder.kill)
-            # A process may enter only those user namespaces that were made inside its own.
-            holder.spawn_beside(template.pid, [*self._command, *_HOLD_NAMESPACES], holders_end.fileno())
+            # A process may enter only user namespaces that were made inside its own, so the holder starts there.
+            holder.spawn_in_namespace_of(
+                template.pid, [*self._command, *_HOLDER_COMMAND], holders_end.fileno()
+            )
             holders_end.close()
             process = self._process = self._host.supervisor.new_process()
             template.order("sandbox", process, link)
             self._send_settings(link, [forks_end.fileno(), orders.far_end])
             forks_end.close()
             orders.close_far_end()
-            answer = await template.answer(link)
+            answer = await template.wait_for_answer(link)
             if answer is None or answer.keys() & {"stale", "cannot_enter"}:
                 process.kill()
                 return answer
-            self._finish(link, answer)
+            self._accept_report(link, answer)
             process.adopt(answer["pid"])
-            self.warm, self._template = Forkable(orders, process), template
+            self.own_template, self._source_template = Forkable(orders, process), template
             self._cleanup.push(on_failure.pop_all())
-            self._cleanup.callback(self.warm.close_links)
+            self._cleanup.callback(self.own_template.close_links)
             return answer
 
     async def _launch(self) -> None:
-        link = self._cleanup.enter_context(contextlib.closing(HostLink(MAX_FORWARDED + 2)))
+        link = self._cleanup.enter_context(contextlib.closing(HostLink(_MAX_REPORTED_DESCRIPTORS)))
         process = self._process = self._host.supervisor.new_process()
-        argv = [*self._command, self.interpreter.executable, "-I", "-S", LAUNCHER, "confinement.supervisor"]
+        arguments = launch_arguments(kernel_side.confinement.confining.main)
+        argv = [*self._command, self.installation.executable, "-I", "-S", *arguments]
         await process.spawn(argv, {}, "/", link)
         self._send_settings(link, [])
         answer = await asyncio.shield(link.first)
         if answer is None:
             failure = await process.explain_failure()
-            raise SandboxError(f"The sandbox could not be set up: bwrap {failure}\n{bubblewrap.cure()}")
-        self._finish(link, answer)
+            advice = bubblewrap.advice_after_failure()
+            raise SandboxError(f"The sandbox could not be set up: bwrap {failure}\n{advice}")
+        self._accept_report(link, answer)
 
     def _send_settings(self, link: HostLink, descriptors: list[int]) -> None:
-        limits, pins_cpus = self._limits, self._resources.settings["cores"] is not None
-        is_filtered = self._sandbox.seccomp or pins_cpus
+        """Tell the first process how to confine itself. The cgroups to join are sent after `descriptors`."""
+        limits, pin_cpus = self._limits, self._resources.settings["cores"] is not None
+        instructions = b""
+        if self._sandbox.seccomp or pin_cpus:
+            instructions = compile_sandbox_filter(refuse_dangerous=self._sandbox.seccomp, pin_cpus=pin_cpus)
         settings = {
             **self._resources.settings,
-            "filter": compile_filter(general=self._sandbox.seccomp, pin_cpus=pins_cpus).hex()
-            if is_filtered
-            else "",
+            "filter": instructions.hex(),
             "listen": list(self._proxy.listeners) if self._proxy else [],
-            "share": self._shared if limits.disk_bytes else None,
+            "share": self._shared_folder if limits.disk_bytes else None,
             "total_memory_bytes": limits.total_memory_bytes,
         }
         with contextlib.ExitStack() as stack:
@@ -286,30 +326,32 @@ class RunningSandbox:
             ]
             link.send(settings, [*descriptors, *(file.fileno() for file in files)])
 
-    def _finish(self, link: HostLink, answer: dict[str, Any]) -> None:
-        """Take up the first process's report, with the descriptors that it opened for the host."""
+    def _accept_report(self, link: HostLink, answer: dict[str, Any]) -> None:
+        """Finish the start, given the first process's report and the descriptors that it opened for the host."""
         descriptors = answer["descriptors"]
         if "error" in answer:
             raise SandboxError(f"The sandbox could not be set up: {answer['error']}")
-        if len(descriptors) != bool(self._limits.disk_bytes) + len(
-            self._proxy.listeners if self._proxy else ()
-        ):
+        expected = len(self._proxy.listeners) if self._proxy else 0
+        if self._limits.disk_bytes:
+            expected += 1
+        if len(descriptors) != expected:  # Linux drops those that the host has no room for.
             for descriptor in descriptors:
                 os.close(descriptor)
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         shared = descriptors.pop() if self._limits.disk_bytes else None
         if self._proxy:
             self._proxy.serve([socket.socket(fileno=descriptor) for descriptor in descriptors])
-        if shared is not None:  # The folder has one path for both sides, though it is mounted only inside.
+        if shared is not None:
+            # The shared folder is mounted only inside the sandbox. A link gives it the same path on the host.
             self._cleanup.callback(os.close, shared)
-            os.symlink(f"/proc/{os.getpid()}/fd/{shared}", self._shared)
+            os.symlink(f"/proc/{os.getpid()}/fd/{shared}", self._shared_folder)
         if self._resources.cgroups:
             self._process.remove_afterwards(self._resources.cgroups)
-        self.supervisor = SupervisorClient(self._shared, link)
+        self.supervisor = SupervisorClient(self._shared_folder, link)
         self.templates = Templates(self.supervisor)
 
     async def close(self) -> None:
-        """End every process in it, and remove its files."""
+        """Kill every process in the sandbox, and remove its files, except a working folder on the host."""
         with anyio.CancelScope(shield=True):
             if self._proxy:
                 self._proxy.close()

@@ -1,33 +1,41 @@
-"""The sandbox that a session and its forks share, since a fork keeps its parent's namespaces."""
+"""The sandbox of one session. The session's forks share it, since a forked process keeps its parent's namespaces."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import dataclasses
-import os
 import tempfile
+import weakref
 from collections.abc import Callable, Sequence
 
 from langcode.errors import SandboxError
-from langcode.jupyter._backends.forked.host import host_templates
-from langcode.jupyter._backends.forked.templates import Templates
+from langcode.jupyter._backends.forked.templates import SPARE_DELAY_SECONDS, Templates, host_templates
 from langcode.jupyter._backends.local.options import LocalOptions
-from langcode.jupyter._backends.local.process import remove_folder
-from langcode.jupyter._backends.sandbox import installer as _installer
-from langcode.jupyter._backends.sandbox.interpreter import find_interpreter
-from langcode.jupyter._backends.sandbox.running import CAPPED_CWD, RunningSandbox
-from langcode.jupyter._backends.sandbox.spares import spares_of
+from langcode.jupyter._backends.local.process import ensure_folder, remove_folder
+from langcode.jupyter._backends.local.spares import Spares
+from langcode.jupyter._backends.sandbox import installer
+from langcode.jupyter._backends.sandbox.bubblewrap import find_installation
+from langcode.jupyter._backends.sandbox.running import SIZE_LIMITED_CWD, RunningSandbox
 from langcode.jupyter._sandbox import Sandbox
+
+_spares: weakref.WeakKeyDictionary[Templates, Spares[RunningSandbox]] = weakref.WeakKeyDictionary()
+"""Sandboxes that were started ahead, under each of the host's supervisors. A sandbox starts slower than a kernel."""
+
+
+async def _close_spare(spare: RunningSandbox) -> None:
+    await spare.close()
+    if spare.cwd in spare.writable:
+        await remove_folder(spare.cwd)
 
 
 class SessionSandbox:
-    """It is started with the first kernel, and again, around the same working folder, if it has been killed."""
+    """Starts a sandbox for the session's first kernel, and a new one with the same working folder if that dies."""
 
     def __init__(self, sandbox: Sandbox, options: LocalOptions) -> None:
-        if options.limits.disk_bytes and (given := options.cwd or next(iter(sandbox.write), None)):
+        if options.limits.disk_bytes and (writable := options.cwd or next(iter(sandbox.write), None)):
             raise SandboxError(
-                f"Limits.disk_bytes cannot be enforced on {given}, which is a folder of the host's. Leave out cwd "
+                f"Limits.disk_bytes cannot be enforced on {writable}, which is a folder of the host's. Leave out cwd "
                 "and Sandbox.write: show inputs with Sandbox.read, and fetch outputs with files.read."
             )
         if options.spec is not None:
@@ -38,40 +46,61 @@ class SessionSandbox:
         self._starting = asyncio.Lock()
 
     def preloads_from(self, cwd: str) -> bool:
-        """Whether a preloaded module is in the working folder, which no shared template may import from."""
+        """Whether a preloaded module is in the working folder.
+
+        A cell may have written such a module, so it must not be imported by a template that other sandboxes share.
+        """
         return not self._options.limits.disk_bytes and bool(self._options.preloaded_from(cwd))
 
     async def running(self) -> RunningSandbox:
-        """Return the sandbox, which has then started."""
+        """Return the sandbox, after starting it if it is not running."""
         async with self._starting:
             if self._running is not None and self._running.supervisor.is_alive:
-                self._make_cwd(self._running.cwd)
+                self._ensure_cwd(self._running.cwd)
                 return self._running
-            await self._end()
-            options, sandbox, host = self._options, self._sandbox, await host_templates()
-            key = sandbox, options.limits, options.python, options.preload
-            is_common = not (self._cwd or sandbox.read or sandbox.write)
-            running = await spares_of(host).take(key, options.environment) if is_common else None
-            self._running = running = running or await self._start(host, self._cwd)
-            self._cwd = running.cwd
-            if is_common and running.warm is not None:
-                spares_of(host).prepare(key, lambda: self._start(host, None))
+            await self._close_sandboxes()
+            host = await host_templates()
+            # Only a sandbox that shows none of the user's folders is started ahead.
+            if self._cwd or self._sandbox.read or self._sandbox.write:
+                running = await self._start(host, self._cwd)
+            else:
+                running = await self._take_spare_or_start(host)
+            self._running, self._cwd = running, running.cwd
             return running
 
-    def _make_cwd(self, cwd: str) -> None:
-        if not self._options.limits.disk_bytes:
-            os.makedirs(cwd, exist_ok=True)  # It may have been removed.
+    def _ensure_cwd(self, cwd: str) -> None:
+        if not self._options.limits.disk_bytes:  # With that limit, the folder exists only inside the sandbox.
+            ensure_folder(cwd)
+
+    async def _take_spare_or_start(self, host: Templates) -> RunningSandbox:
+        """Return a sandbox with a new temporary working folder, and prepare a spare if sandboxes can be forked."""
+        options, spares = self._options, _spares.setdefault(host, Spares(_close_spare, after_first_use=False))
+        key = self._sandbox, options.limits, options.python, options.preload
+        running = await spares.take(key, lambda spare: spare.change_environment(options.environment))
+        if running is None:
+            running = await self._start(host, None)
+        if running.own_template is not None:
+            spares.prepare(key, lambda: self._start_spare(host))
+        return running
+
+    async def _start_spare(self, host: Templates) -> RunningSandbox:
+        await asyncio.sleep(SPARE_DELAY_SECONDS)
+        running = await self._start(host, None)
+        if running.own_template is not None:
+            running.own_template.prepare_spare(running.supervisor)
+        return running
 
     async def _start(self, host: Templates, given_cwd: str | None) -> RunningSandbox:
-        options, interpreter = self._options, await find_interpreter(self._options.python)
+        """Start a sandbox. Without `given_cwd`, it gets a temporary working folder, which the caller must remove."""
+        options, installation = self._options, await find_installation(self._options.python)
         async with contextlib.AsyncExitStack() as on_failure:
-            cwd = CAPPED_CWD if options.limits.disk_bytes else given_cwd
+            cwd = SIZE_LIMITED_CWD if options.limits.disk_bytes else given_cwd
             if cwd is None:
                 cwd = tempfile.mkdtemp(prefix="work-", dir=host.supervisor.folder)
                 on_failure.push_async_callback(remove_folder, cwd)
-            self._make_cwd(cwd)
+            self._ensure_cwd(cwd)
             running = RunningSandbox(
-                host, self._sandbox, options.limits, interpreter, cwd, options.environment
+                host, self._sandbox, options.limits, installation, cwd, options.environment
             )
             on_failure.push_async_callback(running.close)
             await running.start(None if options.spec or self.preloads_from(cwd) else options.preload)
@@ -80,18 +109,21 @@ class SessionSandbox:
 
     async def fetch(
         self, names: Sequence[str], paths: Sequence[str], on_output: Callable[[str], None]
-    ) -> _installer.Fetched:
-        """Get wheels for an installation in this sandbox. See `installer.py`."""
-        return await _installer.fetch(
+    ) -> installer.Fetched:
+        """Download or build wheels for this sandbox to install. `installer.fetch` describes the arguments."""
+        return await installer.fetch(
             await self.running(), self._options, names, paths, on_output, self._installers
         )
 
-    async def _end(self) -> None:
+    async def _close_sandboxes(self) -> None:
         running, self._running = self._running, None
-        for each in [*self._installers, *filter(None, [running])]:
-            await each.close()
+        for installer_sandbox in list(self._installers):
+            await installer_sandbox.close()
+        if running is not None:
+            await running.close()
 
     async def close(self) -> None:
-        await self._end()
+        """End the sandbox, and remove its working folder if that was a temporary one."""
+        await self._close_sandboxes()
         if self._cwd and not self._options.cwd and not self._options.limits.disk_bytes:
             await remove_folder(self._cwd)
