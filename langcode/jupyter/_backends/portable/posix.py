@@ -12,7 +12,7 @@ from langcode.jupyter._backends.portable import watchdog
 assert sys.platform != "win32"
 
 
-class ProcessTree:
+class PosixProcessTree:
     """A program, which is started in a new POSIX session, together with its descendants.
 
     A daemon leaves its session and its parent. To find those too, the program gets an environment variable with

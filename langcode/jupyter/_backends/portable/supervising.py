@@ -35,9 +35,9 @@ from langcode.jupyter._backends.local.process import (
 from langcode.jupyter._backends.portable import watchdog
 
 if sys.platform == "win32":
-    from langcode.jupyter._backends.portable.windows import ProcessTree
+    from langcode.jupyter._backends.portable.windows import WindowsProcessTree as ProcessTree
 else:
-    from langcode.jupyter._backends.portable.posix import ProcessTree
+    from langcode.jupyter._backends.portable.posix import PosixProcessTree as ProcessTree
 
 MAX_WINDOWS_PROCESSES = 100
 """Python on Windows can wait for 512 sockets at once, and each kernel has four."""

@@ -62,7 +62,7 @@ def _checked(result: int) -> int:
     return result
 
 
-class ProcessTree:
+class WindowsProcessTree:
     """A program, which is started with a hidden console of its own, together with its descendants.
 
     They are all in one job object, which no descendant can leave, so `mark` is not used. Only the host has the
