@@ -93,7 +93,7 @@ class StateFile:
         if self._not_loaded and self._path.exists():
             kept, names = keep_copy(self._path), ", ".join(self._not_loaded)
             _tell(
-                f"the earlier file, which still has {names}, is kept as {kept}. To load it, give it to --state."
+                f"the earlier saved state, which still has {names}, is kept as {kept}. --state can load it."
             )
             self._not_loaded = []
         for name, reason in save(self._path).items():

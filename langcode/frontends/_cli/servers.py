@@ -228,7 +228,7 @@ def serve(
     from langcode.jupyter import KernelPool
 
     with needs_extra("web", "langcode serve"):
-        from langcode.frontends.web._server import DrainingServer
+        from langcode.frontends.web._app import DrainingServer
 
     options = flags.options(cwd)
     # `create_app` has a `token` of its own, and takes the Jupyter server's as `jupyter_token`.

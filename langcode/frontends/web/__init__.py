@@ -1,9 +1,24 @@
-"""Kernel sessions over HTTP: an ASGI app that streams Server-Sent Events, and a page that uses it."""
+"""The web app: an HTTP API that runs cells and questions and streams their events, and a page that uses the API."""
+
+# How the files work together:
+#
+# `_app.py` puts the app together. `_access.py` checks each request's host, origin and token, and then a route in
+# `_api.py` handles it. `_page.py` serves the page, whose files are in `static/`.
+#
+# A route finds its session in the registry (`_registry.py`). A session (`_served_session.py`) is a kernel with an
+# agent. It runs its work in a background task, which appends events (`_events.py`) to the session's log
+# (`_event_log.py`). A streaming response only reads that log, so a client can disconnect and carry on later.
+# `_export.py` turns the log into a notebook.
+#
+# If the server has a state folder, an idle session is *parked*: it is saved to its own folder (`_session_folder.py`)
+# and its kernel ends. The next request *resumes* it, on any *worker* (server process) that shares the state folder.
+#
+# `_settings.py` has what the *operator*, who starts the server, has set, and what a client may change.
 
 from langcode._support.extras import needs_extra
 
 with needs_extra("web", "The web app"):
     from langcode.frontends.web._app import create_app, drain
-    from langcode.frontends.web._limits import WebLimits
+    from langcode.frontends.web._settings import WebLimits
 
 __all__ = ["WebLimits", "create_app", "drain"]

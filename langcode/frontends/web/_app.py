@@ -1,16 +1,21 @@
-"""Putting the app together."""
+"""Creates the web app from its routes and middleware, and shuts it down."""
 
+import asyncio
 import contextlib
 import json
 import math
 import os
 import re
+import signal
+import socket
 from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import timedelta
 from importlib.metadata import version
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
+import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.middleware.cors import CORSMiddleware
@@ -19,12 +24,11 @@ from starlette.requests import ClientDisconnect
 from langcode._support.arguments import Duration, to_seconds
 from langcode.agent import CodeAgent
 from langcode.errors import CheckpointError, LangcodeError, SessionClosedError, UsageError, WorkspaceError
+from langcode.frontends.web import _api, _page
+from langcode.frontends.web._access import AddressGuard
 from langcode.frontends.web._events import event_schema
-from langcode.frontends.web._guard import AddressGuard
-from langcode.frontends.web._limits import WebLimits
-from langcode.frontends.web._options import ServedSettings
-from langcode.frontends.web._routes import files, page, server, sessions, work
-from langcode.frontends.web._sessions.registry import Registry
+from langcode.frontends.web._registry import Registry
+from langcode.frontends.web._settings import ServedSettings, WebLimits
 from langcode.jupyter import KernelPool
 from langcode.models import ModelLike
 
@@ -46,34 +50,35 @@ def create_app(
     jupyter_token: str | None = None,
     **kernel_options: Any,
 ) -> FastAPI:
-    """An app that serves kernel sessions. Run it with an asyncio server, or mount it in another app.
+    """Create the web app. Run it with an asyncio server such as uvicorn, or mount it in another app.
 
     Args:
         token: The secret that clients must send. Whoever has it can run any code.
         model: The model of each session's agent.
-        agent_options: Further keywords for `CodeAgent`.
+        agent_options: More keyword arguments for `CodeAgent`.
         timeout: The longest that a cell may run.
-        allowed_hosts: Names by which the server may be reached, besides loopback's.
-        allowed_origins: Other sites whose pages may call it, such as "https://app.example.com".
-        web_limits: Bounds on sessions, requests and streams.
-        state_dir: Where sessions are parked when idle and at shutdown. Workers may share it. Without one,
-            sessions are closed then.
-        allowed_models: The models that a session may choose instead of `model`: names, or models by name.
+        allowed_hosts: Host names that clients may use for the server, besides localhost and its addresses.
+        allowed_origins: Other sites whose pages may call the API, such as "https://app.example.com".
+        web_limits: Limits on sessions, requests and streams.
+        state_dir: A folder in which sessions are saved ("parked") when they are idle and at shutdown, so that
+            they can be resumed. Several workers may share it. Without it, such sessions are closed.
+        allowed_models: The models that a session may choose instead of `model`. Either a list of names, or a
+            dict from names to models.
         jupyter_token: With `url`, the token of that Jupyter server.
-        **kernel_options: Keywords of `Jupyter.local` or, with `url`, of `Jupyter.remote`.
+        **kernel_options: Keyword arguments for `Jupyter.local`. If they include `url`, they go to `Jupyter.remote`.
 
     Returns:
-        The app. Its lifespan ends with `drain`.
+        The app. When its ASGI lifespan ends, it calls `drain`.
 
     Raises:
-        UsageError: If an argument cannot be right, or `state_dir` cannot be made.
+        UsageError: If an argument is invalid, or `state_dir` cannot be created.
     """
     if not isinstance(token, str) or not re.fullmatch(r"[!-~]{16,}", token):
         raise UsageError(
-            "The token must be at least 16 ASCII characters without spaces, as from secrets.token_urlsafe()."
+            "The token must be at least 16 ASCII characters without spaces. secrets.token_urlsafe() makes one."
         )
-    hosts = _checked("allowed_hosts", allowed_hosts, r"[\w.:\[\]-]+", "app.example.com")
-    origins = _checked(
+    hosts = _check_addresses("allowed_hosts", allowed_hosts, r"[\w.:\[\]-]+", "app.example.com")
+    origins = _check_addresses(
         "allowed_origins", allowed_origins, r"\w[\w+.-]*://[\w.:\[\]-]+", "https://example.com"
     )
     if not isinstance(allowed_models, Mapping):
@@ -82,18 +87,20 @@ def create_app(
     if jupyter_token is not None:
         kernel_options["token"] = jupyter_token
     cwd = kernel_options.get("cwd")
-    if cwd is not None and state_dir is not None and _full(state_dir).is_relative_to(_full(cwd)):
+    if cwd is not None and state_dir is not None and _absolute(state_dir).is_relative_to(_absolute(cwd)):
         raise UsageError(
             "The state folder cannot be inside the working folder, where cells could read it. Choose another."
         )
     agent_options = {"timeout": timeout, **(agent_options or {})}
-    # Bad options fail here, and not at the first session.
+    # These two are made only to check the options now, and not when the first session starts.
     CodeAgent(model, **agent_options)
     KernelPool(size=0, **kernel_options)
     settings = ServedSettings(
         model, allowed_models, to_seconds(timeout) or math.inf, agent_options, kernel_options
     )
-    registry = Registry(settings, web_limits, None if state_dir is None else _made(_full(state_dir)))
+    registry = Registry(
+        settings, web_limits, None if state_dir is None else _make_state_dir(_absolute(state_dir))
+    )
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -105,7 +112,7 @@ def create_app(
 
     app = FastAPI(
         title="langcode",
-        summary="Kernel sessions and their agents, as Server-Sent Events.",
+        summary="Run Python in Jupyter kernels, or have an agent write it. Output streams as Server-Sent Events.",
         version=version("langcode"),
         lifespan=lifespan,
         max_body_size=web_limits.request_bytes,
@@ -119,16 +126,9 @@ def create_app(
         },
     )
     app.state.token, app.state.sessions = token, registry
-    for router in (
-        sessions.router,
-        work.router,
-        files.router,
-        server.router,
-        server.probe_router,
-        page.router,
-    ):
+    for router in (_api.router, _api.probe_router, _page.router):
         app.include_router(router)
-    app.include_router(files.upload_router, max_body_size=web_limits.file_bytes)
+    app.include_router(_api.upload_router, max_body_size=web_limits.file_bytes)
     _publish_event_schema(app)
     app.add_middleware(
         CORSMiddleware,
@@ -141,23 +141,52 @@ def create_app(
 
 
 async def drain(app: FastAPI, *, wait: bool = True) -> None:
-    """Stop taking work, let what runs finish, and then park every session, or close it if there is no `state_dir`.
+    """Shut the sessions down: refuse new work, let running work finish, and then park every session.
 
-    Call it before your server stops listening, so that `/ready` says 503 and open streams get their last events.
+    Without a `state_dir`, the sessions are closed instead. Call this before your server stops listening, so that
+    `/ready` answers 503 and open streams get their last events.
 
     Args:
         app: What `create_app` returned.
         wait: Give running cells and questions `WebLimits.grace` to finish. Otherwise they are stopped at once.
     """
     registry: Registry = app.state.sessions
-    await registry.drain((to_seconds(registry.limits.grace) or math.inf) if wait else 0)
+    grace_seconds = to_seconds(registry.limits.grace) or math.inf
+    await registry.drain(grace_seconds if wait else 0)
 
 
-def _full(path: str | os.PathLike[str]) -> Path:
+class DrainingServer(uvicorn.Server):
+    """The server of `langcode serve`. On a signal it calls `drain`, and only then stops listening.
+
+    That way, clients still get the last events of their work and their sessions. SIGTERM gives running work its
+    grace period. Ctrl-C, or a second signal, stops the work at once.
+    """
+
+    def __init__(self, app: FastAPI) -> None:
+        super().__init__(uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=5))
+        self._app = app
+        self._drains: list[object] = []
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        self._loop = asyncio.get_running_loop()
+        await super().serve(sockets)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        wait = sig == signal.SIGTERM and not self._drains
+        self._drains.append(asyncio.run_coroutine_threadsafe(self._exit(sig, wait=wait), self._loop))
+
+    async def _exit(self, sig: int, *, wait: bool) -> None:
+        try:
+            await drain(self._app, wait=wait)
+        finally:
+            super().handle_exit(sig, None)
+
+
+def _absolute(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().resolve()
 
 
-def _made(state_dir: Path) -> Path:
+def _make_state_dir(state_dir: Path) -> Path:
     try:
         state_dir.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
@@ -165,18 +194,23 @@ def _made(state_dir: Path) -> Path:
     return state_dir
 
 
-def _checked(name: str, values: Sequence[str], pattern: str, example: str) -> list[str]:
+def _check_addresses(name: str, values: Sequence[str], pattern: str, example: str) -> list[str]:
+    """Return the hosts or origins in lower case, or raise `UsageError` for one that does not match `pattern`."""
     cleaned = [value.lower().rstrip("/") for value in ([values] if isinstance(values, str) else values)]
     for value in cleaned:
         if not re.fullmatch(pattern, value):
-            raise UsageError(f"Each of {name} is written in full, like {example!r}, and {value!r} is not.")
+            raise UsageError(
+                f"{name} cannot include {value!r}. Write each entry like {example!r}, with no wildcards."
+            )
     return cleaned
 
 
 def _publish_event_schema(app: FastAPI) -> None:
+    """Serve the events' schema, and add it to /openapi.json, where the streaming routes refer to it."""
+
     @app.get("/events.schema.json")
     def read_event_schema() -> dict[str, Any]:
-        """The JSON Schema of every event."""
+        """Get the JSON Schema that every event follows."""
         return {"$schema": "https://json-schema.org/draft/2020-12/schema", **event_schema()}
 
     describe_routes = app.openapi
@@ -190,9 +224,8 @@ def _publish_event_schema(app: FastAPI) -> None:
 
 
 async def _explain_error(_: Request, error: LangcodeError) -> Response:
-    return _problem(
-        next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 503), str(error)
-    )
+    status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 503)
+    return _problem(status, str(error))
 
 
 async def _explain_os_error(_: Request, error: OSError) -> Response:
@@ -204,7 +237,7 @@ async def _explain_disconnection(*_: object) -> Response:
 
 
 async def _explain_request(_: Request, error: RequestValidationError) -> Response:
-    """In the shape of every other error, and without FastAPI's copy of the input."""
+    """Answer an invalid request with a `detail` string like every other error, and do not echo the request back."""
     faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}." for fault in error.errors()[:5]]
     if isinstance(error.body, bytes):
         faults = ["Send the body as JSON, with the header 'Content-Type: application/json'."]
@@ -212,5 +245,5 @@ async def _explain_request(_: Request, error: RequestValidationError) -> Respons
 
 
 def _problem(status: int, detail: str) -> Response:
-    # Not JSONResponse, which cannot encode the lone surrogates that a request may hold.
+    # `detail` may quote a request that has lone surrogates, which JSONResponse cannot encode.
     return Response(json.dumps({"detail": detail}), status, media_type="application/json")

@@ -1,4 +1,7 @@
-"""The events that the server adds around those of kernels and agents, and the schema of them all."""
+"""The server's own events, which it streams along with those of kernels and agents, and the schema of all events.
+
+The docstrings and the fields' descriptions are published in that schema, so they are written for the API's users.
+"""
 
 from __future__ import annotations
 
@@ -16,45 +19,57 @@ from langcode.jupyter import CellException, Changes, ExecutionEvent, ExecutionRe
 
 
 class Report(BaseModel):
-    """How an undo, or the commit of a preview, went."""
+    """What an undo failed to put back, or what the commit of a preview failed to apply."""
 
     model_config = ConfigDict(frozen=True)
 
     complete: bool = Field(
         default=True,
-        description="Whether missing, uncopied, files_left and remaining are all empty. Older events lack it.",
+        description="True if missing, uncopied, files_left and remaining are all empty. "
+        "Events that version 0.2 stored lack this field.",
     )
-    missing: dict[str, str] = Field(default={}, description="Variables that are gone, with the reasons.")
-    uncopied: dict[str, str] = Field(default={}, description="Variables that are as later cells left them.")
+    missing: dict[str, str] = Field(
+        default={}, description="Variables that could not be copied and are now gone, each with the reason."
+    )
+    uncopied: dict[str, str] = Field(
+        default={},
+        description="Variables that could not be copied and were not rolled back, each with the reason.",
+    )
     files_left: dict[str, str] = Field(
-        default={}, description="Files that were not replaced, with the reasons."
+        default={}, description="Files that were left as they are, each with the reason."
     )
-    remaining: list[str] = Field(default=[], description="A sentence for each other thing that stays done.")
+    remaining: list[str] = Field(
+        default=[],
+        description="A sentence for each other effect that was not undone, such as a network connection.",
+    )
     kept: dict[str, str] = Field(
-        default={}, description="For files that someone else may have written, where their version is kept."
+        default={},
+        description="For each file that someone else may have written, where its other version is kept.",
     )
 
     @model_validator(mode="before")
     @classmethod
     def _derive_complete(cls, fields: Any) -> Any:
-        return {"complete": report_of(fields).complete} | fields if isinstance(fields, dict) else fields
+        if not isinstance(fields, dict):
+            return fields
+        return {"complete": report_of(fields).complete} | fields
 
 
 def report_of(record: Mapping[str, Any]) -> RestoreReport:
-    """The report in the fields of a stored event, of any age."""
+    """Make a report from an event's fields. An event that an older version stored may lack some of them."""
     names = [field.name for field in dataclasses.fields(RestoreReport)]
     return RestoreReport(**{name: record[name] for name in names if name in record})
 
 
 class CellStarted(EventModel):
-    """The events up to `cell_finished` or `failed` are this cell's."""
+    """A cell has started. The events that follow belong to it, up to `cell_finished` or `failed`."""
 
     type: Literal["cell_started"] = "cell_started"
     code: str
 
 
 class PreviewStarted(EventModel):
-    """As `cell_started`, for a cell that does not count unless it is committed."""
+    """A preview has started: a cell that is undone when it ends, and can then be committed."""
 
     type: Literal["preview_started"] = "preview_started"
     code: str
@@ -62,19 +77,25 @@ class PreviewStarted(EventModel):
 
 
 class CellFinished(EventModel):
-    """The cell's result, without the output that has been streamed already."""
+    """A cell or a preview has ended. Its images and other output came in earlier events."""
 
     type: Literal["cell_finished"] = "cell_finished"
     status: Status
     text: str
     exception: CellException | None
-    duration: float = Field(description="Milliseconds.")
+    duration: float = Field(description="How long the cell ran, in milliseconds.")
     truncated: bool
     state_lost: bool
     exit_code: int | None
-    changes: Changes | None = Field(default=None, description="For a preview, or a cell that asked for them.")
-    report: Report | None = Field(default=None, description="For a preview, how its undo went.")
-    refused: bool = Field(default=False, description="The preview was refused something that force allows.")
+    changes: Changes | None = Field(
+        default=None,
+        description="What the code changed. Only for a preview, or if the request had `changes`.",
+    )
+    report: Report | None = Field(default=None, description="For a preview: whether it was fully undone.")
+    refused: bool = Field(
+        default=False,
+        description="True if the preview refused an action that cannot be undone. `force` allows it.",
+    )
 
     @classmethod
     def of(cls, result: ExecutionResult, changes: Changes | None, **more: Any) -> Self:
@@ -90,7 +111,7 @@ class PreviewClosed(Report, EventModel):
 
 
 class QuestionStarted(EventModel):
-    """The events up to `run_finished` or `failed` are the agent's work on this question."""
+    """The agent has started on a question. Its events follow, up to `run_finished` or `failed`."""
 
     type: Literal["question_started"] = "question_started"
     question: str
@@ -98,12 +119,14 @@ class QuestionStarted(EventModel):
 
 
 class Failed(EventModel):
-    """The cell or question could not go on, for a reason other than its code."""
+    """A cell or a question was ended by a problem outside its code, such as a model that cannot be reached."""
 
     type: Literal["failed"] = "failed"
     error: str
     message: str
-    refused: bool = Field(default=False, description="None of the preview ran, and force would let it.")
+    refused: bool = Field(
+        default=False, description="True if a preview was refused before any code ran. `force` allows it."
+    )
 
 
 class FileUploaded(EventModel):
@@ -115,21 +138,21 @@ class FileUploaded(EventModel):
 
 
 class CheckpointSaved(EventModel):
-    """The state at this point can be restored."""
+    """A checkpoint was taken."""
 
     type: Literal["checkpoint_saved"] = "checkpoint_saved"
     checkpoint: int
 
 
 class Restored(Report, EventModel):
-    """The session went back to a checkpoint: wholly, if `complete` is true."""
+    """The session went back to a checkpoint. `complete` says whether everything was undone."""
 
     type: Literal["restored"] = "restored"
     checkpoint: int
 
 
 class Restarted(EventModel):
-    """The session has a fresh kernel and a new conversation."""
+    """The session was restarted, with a fresh kernel and a new conversation."""
 
     type: Literal["restarted"] = "restarted"
 
@@ -142,22 +165,22 @@ class Parked(EventModel):
 
 
 class Resumed(EventModel):
-    """The session was loaded from the state folder. It has none of its earlier checkpoints."""
+    """A parked session was loaded from the state folder. Its earlier checkpoints are gone."""
 
     type: Literal["resumed"] = "resumed"
-    missing: dict[str, str] = Field(description="Variables that did not come back, with the reasons.")
+    missing: dict[str, str] = Field(description="Variables that did not come back, each with the reason.")
     problems: list[str] = Field(description="A sentence for anything else that is not as it was left.")
 
 
 class SessionClosed(EventModel):
-    """A session's last event."""
+    """The session was closed. This is its last event."""
 
     type: Literal["session_closed"] = "session_closed"
     reason: Literal["requested", "idle", "shutdown"]
 
 
 class Gap(EventModel):
-    """Events that this client has not had are no longer kept. The stream goes on after them."""
+    """The stream skips `missed` events here, because the server no longer has them."""
 
     type: Literal["gap"] = "gap"
     missed: int
@@ -183,10 +206,14 @@ Event = (
 
 BEGINNINGS = ("cell_started", "preview_started", "question_started")
 ENDINGS = ("cell_finished", "run_finished", "failed")
+"""Each cell, preview or question starts with one of `BEGINNINGS`, and ends with one of these."""
 
 
 def event_schema(ref_template: str = "#/$defs/{model}") -> dict[str, Any]:
-    """A field with a default is optional, so that events from before it was added still fit."""
+    """Return the JSON Schema of an event.
+
+    A field that has a default is optional, so that events which were stored before it was added are still valid.
+    """
     schema = TypeAdapter(Event).json_schema(ref_template=ref_template)
     # A kernel's event is a dataclass, whose `to_json` adds these two fields.
     schema["$defs"][ExecutionEvent.__name__]["properties"] |= {

@@ -4,7 +4,7 @@ import nbformat
 import pytest
 
 from langcode.frontends.web import WebLimits
-from langcode.frontends.web._options import ServedSettings, SessionOptions
+from langcode.frontends.web._settings import ServedSettings, SessionOptions
 from langcode.jupyter import Limits, Sandbox
 from langcode.models import ScriptedModel
 from tests.frontends.serving import Session, events_of, fenced, needs_sandbox, printed, served, types

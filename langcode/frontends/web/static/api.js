@@ -1,9 +1,9 @@
-// Requests to the server, and what this browser remembers between visits.
+// Sends requests to the server, and stores the token, the session's id and the draft between visits.
 
-// Two apps may be mounted on one origin.
+// The key includes the path, because two langcode apps may be mounted on one origin and would share storage.
 const key = (name) => `langcode:${location.pathname}:${name}`;
 
-/** This tab's own value, or in a new tab the one that was stored last. */
+/** Read a value that this tab stored. A new tab gets the value that any tab stored last. */
 export function recall(name) {
   return sessionStorage.getItem(key(name)) ?? localStorage.getItem(key(name));
 }
@@ -12,25 +12,28 @@ export function remember(name, value) {
   for (const storage of [sessionStorage, localStorage]) storage.setItem(key(name), value);
 }
 
-/** `status` is 0 if there was no answer. */
-export class Refusal extends Error {
+/** A request failed. `status` is the HTTP status, or 0 if the server did not answer. */
+export class RequestError extends Error {
   constructor(status, message) {
     super(message);
     this.status = status;
   }
 }
 
-/** `body` is a blob, or else is sent as JSON. Throws a `Refusal` unless the server agrees. */
+/** Send a request with the token. A `body` that is not a blob is sent as JSON. Throws a `RequestError` if it fails. */
 export async function request(method, path, body) {
   const headers = { Authorization: `Bearer ${(recall("token") ?? "").replace(/[^!-~]/g, "?")}` };
-  if (body && !(body instanceof Blob)) [headers["Content-Type"], body] = ["application/json", JSON.stringify(body)];
+  if (body && !(body instanceof Blob)) {
+    headers["Content-Type"] = "application/json";
+    body = JSON.stringify(body);
+  }
   const response = await fetch(path, { method, headers, body }).catch(() => {
-    throw new Refusal(0, "The server cannot be reached.");
+    throw new RequestError(0, "The server cannot be reached.");
   });
   if (response.ok) return response;
-  const detail = response.status === 413 ? "This is more than the server takes at once."
+  const detail = response.status === 413 ? "This is more than the server takes in one request. Send less at a time."
     : (await response.json().catch(() => ({}))).detail;
-  throw new Refusal(response.status, detail ?? `The server answered with status ${response.status}.`);
+  throw new RequestError(response.status, detail ?? `The server answered with status ${response.status}.`);
 }
 
 export async function requestJson(method, path, body) {

@@ -1,4 +1,4 @@
-// How a cell, a preview, and the agent's work on a question are shown.
+// The cards in the feed. A card shows one cell, one preview, or the agent's work on one question.
 
 import { showChanges } from "./changes.js";
 import { button, copyButton, count, make, warning } from "./dom.js";
@@ -13,20 +13,20 @@ const RUN_ENDINGS = {
   not_undone: "Could not be undone",
 };
 
-/** Something that Undo takes back. */
+/** Something that Undo can take back: a card, or a restart. `actions` has the functions that its buttons call. */
 export class Step {
   /** The checkpoint from just before this step, if it has one. */
   checkpoint = null;
-  /** Why that checkpoint is missing, or leaves the files out. */
+  /** If that checkpoint could not be taken, or does not cover files, the reason. */
   checkpointProblem = null;
   undoneMark = make("span", "undone-mark");
 
   constructor(element, actions) {
     this.element = element;
-    this.rewind = button("quiet", "Undo from here", () => actions.undo(this));
+    this.undoButton = button("quiet", "Undo from here", () => actions.undo(this));
   }
 
-  /** `extent` is "wholly", "partly", or null for a step that counts again. */
+  /** Show that the step was undone "wholly" or "partly". Pass null to remove the mark. */
   markUndone(extent) {
     this.element.classList.toggle("undone", extent === "wholly");
     this.element.classList.toggle("partly-undone", extent === "partly");
@@ -40,7 +40,7 @@ class Card extends Step {
   constructor(kind, text, mode, actions) {
     super(make("article", `card ${mode}-card`), actions);
     Object.assign(this, { text, mode, actions });
-    const tools = make("span", "tools", copyButton(text), button("quiet", "Edit", () => actions.edit(text, mode)), this.rewind);
+    const tools = make("span", "tools", copyButton(text), button("quiet", "Edit", () => actions.edit(text, mode)), this.undoButton);
     this.element.append(make("header", "", make("span", "kind", kind), this.undoneMark, tools, this.badge));
     this.mark("running", "Running");
   }
@@ -75,10 +75,10 @@ export class CellCard extends Card {
     const time = event.duration < 1000 ? `${Math.ceil(event.duration)} ms` : `${(event.duration / 1000).toFixed(1)} s`;
     if (event.status === "ok") this.mark("passed", time);
     else this.mark(event.status === "stopped" ? "stopped" : "failed", `${CELL_ENDINGS[event.status]} · ${time}`);
-    this.conclude(event);
+    this.showOutcome(event);
   }
 
-  conclude({ changes }) {
+  showOutcome({ changes }) {
     this.element.append(showChanges(changes));
   }
 }
@@ -95,31 +95,34 @@ export class PreviewCard extends CellCard {
     this.element.classList.add("preview");
   }
 
-  /** Older servers stored no `report`, and then nothing is claimed. */
-  conclude({ changes, report, refused }) {
+  /**
+   * Show the changes, and the Keep and Discard buttons.
+   * Old stored events have no `report`, so the card then does not say whether the preview was undone.
+   */
+  showOutcome({ changes, report, refused }) {
     const boxes = report ? showReport(report) : [];
-    const outcome = report && (isComplete(report) ? "Your variables and files are as they were." : "What remains will stay, even if you discard the preview.");
+    const outcome = report && (isComplete(report) ? "Your variables and files are as they were." : "Some effects could not be undone. They stay even if you discard the preview.");
     this.#remains = boxes.filter((box) => box.classList.contains("remains"));
     this.#decision.append(
       make("span", "", outcome ?? ""),
       button("", "Discard", () => this.actions.closePreview(false)),
       button("primary", "Keep", () => this.actions.closePreview(true)),
     );
-    this.element.append(showChanges(report ? withoutReport(changes, report) : changes, { title: "Keeping it changes", isOpen: true }), ...boxes, this.#decision);
+    this.element.append(showChanges(report ? withoutReport(changes, report) : changes, { title: "Keep would change", isOpen: true }), ...boxes, this.#decision);
     if (refused) this.#offerForce();
   }
 
   fail(message, isRefused) {
     super.fail(message);
     if (!isRefused) return;
-    this.#decision.append(make("span", "", "None of it has run."));
+    this.#decision.append(make("span", "", "None of the code has run."));
     this.element.append(this.#decision);
     this.#offerForce();
   }
 
   #offerForce() {
     this.mark("stopped", "Refused");
-    this.#decision.firstChild.prepend("A step that cannot be undone was refused. ");
+    this.#decision.firstChild.prepend("The preview refused an action that it could not undo. ");
     this.#decision.firstChild.after(button("", "Run it anyway…", () => this.actions.forcePreview(this.text)));
   }
 
@@ -134,8 +137,9 @@ export class PreviewCard extends CellCard {
   }
 }
 
+/** One attempt inside a question's card: the model's text, its code, the output and the checks. */
 class Attempt {
-  #words = new Markdown();
+  #modelText = new Markdown();
   #checks = make("span", "checks");
   #reason = make("span", "reason");
   #output = new Output();
@@ -144,22 +148,22 @@ class Attempt {
   constructor(title, actions) {
     this.actions = actions;
     const summary = make("summary", "", make("b", "", title), this.#checks, this.#reason);
-    this.element = Object.assign(make("details", "attempt", summary, this.#words.element, this.#output.element), { open: true });
+    this.element = Object.assign(make("details", "attempt", summary, this.#modelText.element, this.#output.element), { open: true });
     this.element.dataset.state = "running";
   }
 
   add(event) {
     addOutput(this.#output, event);
     if (event.type === "model_text") {
-      this.#words.text += event.text;
+      this.#modelText.text += event.text;
     } else if (event.type === "solution_written") {
       const source = [event.solution.imports, event.solution.code].filter(Boolean).join("\n\n");
       const tools = make("span", "tools", copyButton(source), button("quiet", "Edit as code", () => this.actions.edit(source, "code")));
       this.hasCode = true;
-      this.#words.text = event.solution.prefix;
+      this.#modelText.text = event.solution.prefix;
       this.#output.element.before(make("div", "solution with-tools", listing(source), tools));
     } else if (event.type === "check_finished") {
-      this.#judge(event.verdict);
+      this.#showVerdict(event.verdict);
     } else if (event.type === "attempt_finished") {
       this.element.dataset.state = event.passed ? "passed" : "failed";
       if (event.rolled_back) this.#checks.append(make("span", "check", "rolled back"));
@@ -170,7 +174,7 @@ class Attempt {
     }
   }
 
-  #judge({ passed, check, feedback, hints }) {
+  #showVerdict({ passed, check, feedback, hints }) {
     this.#checks.append(make("span", `check ${passed ? "passed" : "failed"}`, check.replaceAll("_", " ")));
     if (passed) return;
     const raised = check === "execution" && this.element.querySelector(".exception .message")?.textContent;
@@ -205,14 +209,15 @@ export class QuestionCard extends Card {
 
   #finish({ success, stop_reason, answer, usage, unsupported = [], warnings = [] }) {
     const last = this.#attempts.at(-1);
+    // A chat's last reply is the answer. It is shown below, so drop the step that it streamed into.
     if (answer && last?.element.dataset.state === "running" && !last.hasCode) this.#attempts.pop().element.remove();
     if (answer && !success) {
       this.element.append(make("p", "problem", "The agent did not reach an answer. This is its last reply, and any code in it has not run."));
     }
     if (answer) this.element.append(make("div", success ? "answer" : "", new Markdown(answer).element));
-    const told = [...this.element.querySelectorAll("details[open] > .warning")].flatMap((each) => each.textContent.split("\n"));
-    const guessed = answer && unsupported.length ? [`Nothing computed these numbers: ${unsupported.join(", ")}.`] : [];
-    this.element.append(warning([...guessed, ...warnings.filter((each) => !told.includes(each))]));
+    const alreadyShown = [...this.element.querySelectorAll("details[open] > .warning")].flatMap((each) => each.textContent.split("\n"));
+    const guessed = answer && unsupported.length ? [`These numbers are not in any cell's output, and may be guesses: ${unsupported.join(", ")}.`] : [];
+    this.element.append(warning([...guessed, ...warnings.filter((each) => !alreadyShown.includes(each))]));
     const tokens = usage.input_tokens + usage.output_tokens;
     const facts = [
       success ? (answer ? "Answered" : "Passed") : RUN_ENDINGS[stop_reason] ?? "Failed",

@@ -1,4 +1,4 @@
-// What a cell or an attempt changed: variables, files, and calls that cannot be undone.
+// Lists the variables and files that a cell or an attempt changed, and its calls that cannot be undone.
 
 import { count, make } from "./dom.js";
 
@@ -6,7 +6,7 @@ const LISTED = 50;
 const SIGNS = { added: "+", changed: "~", removed: "−" };
 const DIFF_STYLES = { "+": "added", "-": "removed", "@": "comment" };
 
-/** A summary marks names with backticks. */
+/** Turn the parts of `text` that are in backticks into <code> elements. */
 function withCode(text) {
   return text.split("`").map((part, place) => (place % 2 ? make("code", "", part) : part));
 }
@@ -19,7 +19,7 @@ function row({ name, kind, summary, diff, loses_data }, noun) {
   return make("li", "", sign, make("div", "", words, diff ? make("pre", "code diff", ...lines) : ""));
 }
 
-/** With `isOpen`, the list is unfolded, and is shown even if it is empty. */
+/** Return a folded list of the changes, or "" if there are none. With `isOpen` it is unfolded, and shown even if empty. */
 export function showChanges(changes, { title = "Changed", isOpen = false } = {}) {
   if (!changes) return "";
   const { variables, files, calls, unknown } = changes;
@@ -35,7 +35,7 @@ export function showChanges(changes, { title = "Changed", isOpen = false } = {})
     ...unknown,
   ];
   const names = [...all.slice(0, LISTED).map(({ name }) => name), ...calls.map((name) => `${name}()`)];
-  const summary = make("summary", "", title, make("span", "reason", names.join(", ") || (unknown.length ? "nothing that was looked at" : "nothing")));
+  const summary = make("summary", "", title, make("span", "reason", names.join(", ") || (unknown.length ? "nothing that could be compared" : "nothing")));
   const element = make("details", "changes", summary, make("ul", "", ...rows), ...notes.map((note) => make("p", "remark", note)));
   element.open = isOpen || all.some((change) => change.loses_data);
   return element;

@@ -1,8 +1,8 @@
-// Small builders that every part of the page uses.
+// Helpers for making elements, dialogs and downloads, and for formatting numbers.
 
 export const byId = (id) => document.getElementById(id);
 
-/** An element. Strings become text nodes, and are never parsed as markup. */
+/** Make an element. Strings among the children become text nodes, and are never parsed as markup. */
 export function make(tag, className = "", ...children) {
   const element = document.createElement(tag);
   if (className) element.className = className;
@@ -29,7 +29,7 @@ export function copyButton(text) {
   return element;
 }
 
-/** A box with a line for each sentence, or nothing if there are none. */
+/** Make a warning box with a line for each sentence. Returns "" if there are no sentences. */
 export function warning(sentences = []) {
   return sentences.length ? make("p", "warning", sentences.join("\n")) : "";
 }
@@ -41,7 +41,7 @@ export function save(blob, name) {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-/** Ask a question in a dialog. Resolves to whether the person agreed. */
+/** Ask a question in a dialog. Resolves to true if the user pressed the button labelled `action`. */
 export function confirmed(title, text, action) {
   const dialog = byId("confirm");
   dialog.querySelector("h2").textContent = title;
@@ -52,6 +52,7 @@ export function confirmed(title, text, action) {
   return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
 }
 
+/** Format a count, such as "1 file" or "1,200 files". */
 export function count(number, noun) {
   return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 }

@@ -1,4 +1,4 @@
-// The editor, and listings in the same colours. CodeMirror does both.
+// The editor, and read-only code listings with the same syntax colours. Both use CodeMirror.
 
 import { make } from "./dom.js";
 import * as cm from "./vendor/codemirror.js";
@@ -51,7 +51,7 @@ export class Editor {
         cm.EditorView.cspNonce.of(element.dataset.nonce),
         cm.EditorView.contentAttributes.of({ "aria-label": "Code or question", "aria-describedby": "keys" }),
         cm.EditorView.updateListener.of((update) => update.docChanged && onChange()),
-        // A dropped file is for the working folder, and the editor would paste its text.
+        // A dropped file is uploaded to the working folder. Stop the editor from pasting its text as well.
         cm.EditorView.domEventHandlers({ drop: (event) => event.dataTransfer.files.length > 0 }),
       ],
     });

@@ -1,4 +1,4 @@
-// What the empty page offers. The one without text opens the file chooser.
+// The examples on the welcome screen. Clicking one puts its `text` in the editor, or without `text` opens the file chooser.
 
 export const EXAMPLES = [
   { title: "Bring your data", about: "Drop a CSV or any other file here, and ask about it." },

@@ -1,4 +1,4 @@
-// The session so far, built from its events alone, so that a reload gives the same page.
+// The feed: the list of the session's cards. It is built from the session's events alone, so a reload gives the same page.
 
 import { CellCard, PreviewCard, QuestionCard, Step } from "./cards.js";
 import { button, count, make, size, warning } from "./dom.js";
@@ -16,15 +16,17 @@ export class Feed {
     this.clear();
   }
 
-  /** The card whose work is going on. */
+  /** The card of the cell or question that is running, or null. */
   running;
-  /** The steps that the kernel's state comes from, oldest first. */
+  /** The steps that have not been undone, oldest first. */
   live;
-  /** Set before a step is sent, if its checkpoint could not be taken whole. */
+  /** Why the next step's checkpoint is missing or does not cover files, if so. The page sets it before sending the step. */
   checkpointProblem;
   #steps;
-  #saved;
-  #lastSaved;
+  /** For each checkpoint's number, what `live` was when it was taken. */
+  #stepsAtCheckpoint;
+  /** The number of the checkpoint that the next step can be undone to. */
+  #lastCheckpoint;
   #preview;
 
   clear() {
@@ -47,37 +49,37 @@ export class Feed {
       case "file_uploaded":
         return this.#showUpload(event);
       case "checkpoint_saved":
-        this.#lastSaved = event.checkpoint;
-        return this.#saved.set(event.checkpoint, [...this.live]);
+        this.#lastCheckpoint = event.checkpoint;
+        return this.#stepsAtCheckpoint.set(event.checkpoint, [...this.live]);
       case "restored":
-        this.#goBack(this.#saved.get(event.checkpoint) ?? [], isComplete(event));
+        this.#goBack(this.#stepsAtCheckpoint.get(event.checkpoint) ?? [], isComplete(event));
         return this.element.append(...showReport(event));
       case "restarted":
         return this.#showRestart();
       case "parked":
-        return (this.#lastSaved = null);
+        return (this.#lastCheckpoint = null);
       case "resumed":
         this.#closePreview(false);
-        this.#divide("Resumed from the server's disk");
+        this.#addDivider("Resumed from the server's disk");
         return this.warn([...event.problems, ...leftBehind(event)]);
       case "session_closed":
         this.cutShort("Incomplete");
         this.#closePreview(false);
         this.offerUndo([]);
         this.#forgetSteps();
-        return this.#divide(`${CLOSINGS[event.reason] ?? "The session has ended"}, and its variables are gone`);
+        return this.#addDivider(`${CLOSINGS[event.reason] ?? "The session has ended"}, and its variables are gone`);
       default:
-        return this.#continue(event);
+        return this.#passToRunningCard(event);
     }
   }
 
-  /** Offer undo where the server still has the checkpoint. */
+  /** Show "Undo from here" on the steps whose checkpoints the server still has. */
   offerUndo(checkpoints) {
     const live = new Set(this.live);
-    for (const step of this.#steps) step.rewind.hidden = !(live.has(step) && checkpoints.includes(step.checkpoint));
+    for (const step of this.#steps) step.undoButton.hidden = !(live.has(step) && checkpoints.includes(step.checkpoint));
   }
 
-  /** Mark the running card, whose ending cannot be heard. */
+  /** Label the running card when its last event will not arrive, as when the connection is lost. */
   cutShort(label) {
     this.running?.mark("stopped", label);
   }
@@ -87,13 +89,13 @@ export class Feed {
   }
 
   #forgetSteps() {
-    [this.live, this.#steps, this.#saved] = [[], [], new Map()];
-    this.running = this.#lastSaved = this.#preview = null;
+    [this.live, this.#steps, this.#stepsAtCheckpoint] = [[], [], new Map()];
+    this.running = this.#lastCheckpoint = this.#preview = null;
   }
 
   #addStep(step) {
-    [step.checkpoint, step.checkpointProblem] = [this.#lastSaved, this.checkpointProblem];
-    this.#lastSaved = this.checkpointProblem = null;
+    [step.checkpoint, step.checkpointProblem] = [this.#lastCheckpoint, this.checkpointProblem];
+    this.#lastCheckpoint = this.checkpointProblem = null;
     this.#steps.push(step);
     this.element.append(step.element);
     return step;
@@ -103,10 +105,10 @@ export class Feed {
     return (this.running = this.#addStep(card));
   }
 
-  #continue(event) {
+  #passToRunningCard(event) {
     if (event.type === "failed") this.running?.fail(event.message, event.refused);
     else if (this.running) this.running.add(event);
-    else if (event.type === "gap") this.#divide(`${count(event.missed, "event")} could not be kept`);
+    else if (event.type === "gap") this.#addDivider(`${count(event.missed, "event")} could not be kept`);
     if (["cell_finished", "run_finished", "failed"].includes(event.type)) this.running = null;
   }
 
@@ -121,21 +123,21 @@ export class Feed {
       if (after.has(step)) step.markUndone(null);
       else if (before.has(step)) step.markUndone(isWhole ? "wholly" : "partly");
     }
-    [this.live, this.#lastSaved] = [[...steps], null];
+    [this.live, this.#lastCheckpoint] = [[...steps], null];
   }
 
   #showRestart() {
     const step = new Step(make("p", "divider", make("span", "", "Restarted with a fresh kernel")), this.actions);
-    step.element.append(step.undoneMark, step.rewind);
+    step.element.append(step.undoneMark, step.undoButton);
     this.live.push(this.#addStep(step));
   }
 
   #showUpload({ path, size: bytes }) {
-    const line = this.#divide(make("span", "", "Added ", make("b", "", path), `, ${size(bytes)}`));
+    const line = this.#addDivider(make("span", "", "Added ", make("b", "", path), `, ${size(bytes)}`));
     line.append(button("quiet", "Ask about it", () => this.actions.edit(`In ${path}, `, "chat")));
   }
 
-  #divide(content) {
+  #addDivider(content) {
     return this.element.appendChild(make("p", "divider", content));
   }
 }

@@ -1,4 +1,4 @@
-// The panel that lists the session's working folder, and takes files into it.
+// The Files panel. It lists the session's working folder, and uploads and downloads files.
 
 import { button, byId, confirmed, count, make, save, size } from "./dom.js";
 
@@ -11,8 +11,8 @@ function spanOfTime(milliseconds) {
   return count(Math.floor(milliseconds / length), unit);
 }
 
-/** What becomes of the files when the session is left. */
-function fate({ shares_folder, keeps_sessions, idle, session }) {
+/** Return a sentence that says whether the server will keep the files, and for how long. */
+function retentionNote({ shares_folder, keeps_sessions, idle, session }) {
   if (shares_folder) {
     const undo = session.track_files === false ? " Undo leaves its files as they are, since the server has --no-track-files." : "";
     return `This is the server's own folder, which every session shares.${undo}`;
@@ -27,9 +27,9 @@ export class FilePanel {
   #isListing = false;
   #isStale = false;
 
-  /** `attempt` runs work on an open session, and shows what goes wrong. */
-  constructor(session, attempt) {
-    Object.assign(this, { session, attempt });
+  /** `withSession` is the function of that name in page.js. */
+  constructor(session, withSession) {
+    Object.assign(this, { session, withSession });
     byId("add").addEventListener("click", () => byId("chooser").click());
     byId("chooser").addEventListener("change", ({ target }) => {
       this.#upload([...target.files]);
@@ -67,12 +67,12 @@ export class FilePanel {
     });
     byId("file-list").replaceChildren(...rows, ...(note ? [make("li", "remark", note)] : []));
     byId("file-count").textContent = this.files.length || "";
-    byId("fate").textContent = server ? fate(server) : "";
+    byId("fate").textContent = server ? retentionNote(server) : "";
     byId("fate").className = this.files.length && !server.shares_folder && !server.keeps_sessions ? "warning" : "remark";
   }
 
   #download(path) {
-    this.attempt(async () => {
+    this.withSession(async () => {
       this.#refuseWhileBusy();
       save(await (await this.session.request("GET", address(path))).blob(), path.split("/").at(-1));
     });
@@ -81,7 +81,7 @@ export class FilePanel {
   #drag(event) {
     if (!event.dataTransfer?.types.includes("Files")) return;
     event.preventDefault();
-    // Passing from one element to the next is a dragleave too, and has a related target.
+    // dragleave also fires when the pointer moves between elements. It has left the window only if relatedTarget is null.
     document.body.classList.toggle("dragging", event.type === "dragover" || (event.type === "dragleave" && event.relatedTarget !== null));
     if (event.type !== "drop") return;
     const folder = [...event.dataTransfer.items].map((item) => item.webkitGetAsEntry()).find((entry) => entry?.isDirectory);
@@ -89,23 +89,23 @@ export class FilePanel {
   }
 
   #upload(files, folder) {
-    this.attempt(async () => {
+    this.withSession(async () => {
       const limit = this.session.server.file_bytes;
       const large = files.find((file) => file.size > limit);
       if (folder) throw new Error(`${folder} is a folder. Drop the files that are in it, or a zip of it.`);
-      if (large) throw new Error(`${large.name} has ${size(large.size)}, and the server takes up to ${size(limit)}.`);
+      if (large) throw new Error(`${large.name} is ${size(large.size)}, and the server's limit for a file is ${size(limit)}.`);
       this.#refuseWhileBusy();
       for (const file of files) {
         const exists = this.files.some(({ path }) => path === file.name);
-        if (exists && !(await confirmed(`Replace ${file.name}?`, "The session has a file of this name.", "Replace"))) continue;
+        if (exists && !(await confirmed(`Replace ${file.name}?`, "The working folder already has a file with this name.", "Replace"))) continue;
         const row = byId("file-list").appendChild(make("li", "remark", `Uploading ${file.name}…`));
         await this.session.request("PUT", address(file.name), file).finally(() => row.remove());
       }
     }, "Uploading");
   }
 
-  /** The kernel moves the files, so the request would wait, and the controls with it. */
+  /** Files are transferred by the kernel. While it is busy the request would wait, and the page's buttons would stay disabled. */
   #refuseWhileBusy() {
-    if (this.session.state.busy) throw new Error("Files can be moved once the running step has ended. Wait for it, or stop it.");
+    if (this.session.state.busy) throw new Error("Files cannot be uploaded or downloaded while code is running. Wait for it to end, or stop it.");
   }
 }

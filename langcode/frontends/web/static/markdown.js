@@ -1,4 +1,5 @@
-// Markdown and LaTeX. The server renders and cleans them, and the page's policy forbids scripts besides.
+// Shows Markdown and LaTeX. The server renders them to HTML and removes anything unsafe. As a second defence, the page's
+// Content-Security-Policy blocks inline scripts.
 
 import { requestJson } from "./api.js";
 import { copyButton, make } from "./dom.js";
@@ -7,7 +8,7 @@ import { listing } from "./editor.js";
 const MAX_CHARS = 200_000;
 const PAUSE_MS = 150;
 
-/** One request at a time, so that a long session's replay leaves connections for the buttons. */
+/** Requests go one at a time. Otherwise reloading a long session would use all of the browser's connections to the server. */
 let queue = Promise.resolve();
 
 export class Markdown {
@@ -25,7 +26,7 @@ export class Markdown {
     return this.#text;
   }
 
-  /** It shows as plain text until it is rendered, and stays so if the server does not answer. */
+  /** The text is shown plain until the server has rendered it, and stays plain if the server does not answer. */
   set text(text) {
     this.#text = text;
     if (!this.#isRendered || !text.trim()) this.#showPlain();

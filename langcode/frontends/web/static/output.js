@@ -1,4 +1,5 @@
-// One cell's output. A kernel's markup and scripts go only into sandboxed frames, and its pictures into <img>.
+// Shows one cell's output. The output is not trusted, so its HTML and scripts go only into sandboxed frames, and its
+// pictures, including SVG, only into <img>.
 
 import { button, count, make, save } from "./dom.js";
 import { pictureOfChart, showInFrame } from "./frames.js";
@@ -10,7 +11,7 @@ const MAX_CHARS = 100_000;
 const OPEN_TRACEBACK_LINES = 12;
 const CHART = /^application\/vnd\.(plotly|vega)(?:-?lite)?\.v\d+[+.]json$/;
 
-/** What shows each display id, in any cell. */
+/** For each display id, the blocks that show it. A cell can update a display that an earlier cell made. */
 const displays = new Map();
 
 function clipped(text) {
@@ -41,6 +42,7 @@ function showChart(block, type, spec) {
   block.append(saveButton("png", async () => decoded(await pictureOfChart(block))));
 }
 
+/** Put an event's content into a block, in the richest form that the page can show. */
 function fill(block, event) {
   const { content, content_type, content_format, data } = event;
   const chartType = Object.keys(data).find((type) => CHART.test(type));
@@ -55,7 +57,7 @@ function fill(block, event) {
   block.replaceChildren(isMarkdown ? new Markdown(markdown, { allowHtml: true }).element : make("pre", "value", clipped(content)));
 }
 
-/** The message comes first, and a long traceback is folded away under it. */
+/** Show an exception's message, with its traceback below. A long traceback starts folded. */
 function exception({ content, metadata: { ename, evalue } }) {
   const traceback = clipped(content).replace(/^-{20,}\n/, "");
   const details = make("details", "", make("summary", "", "Traceback"), make("pre", "traceback", traceback));

@@ -1,4 +1,5 @@
-// The controls.
+// The page's entry point. It connects the buttons and the editor to the session (session.js), and passes the session's
+// events to the feed (feed.js), which shows them as cards (cards.js). A checkpoint is taken before each step, for Undo.
 
 import { recall, remember } from "./api.js";
 import { button, byId, confirmed, count, make, save } from "./dom.js";
@@ -22,10 +23,11 @@ const editor = new Editor(byId("editor"), {
   onChange: keepDraft,
 });
 const feed = new Feed(byId("feed"), { edit, undo, closePreview, forcePreview });
-const session = new Session({ onEvent, onChange: refresh, onRefusal: report, onReconnect });
-const filePanel = new FilePanel(session, attempt);
-/** What the page is waiting for, as the status names it. */
+const session = new Session({ onEvent, onChange: refresh, onError: showError, onReconnect });
+const filePanel = new FilePanel(session, withSession);
+/** A label, such as "Uploading", for each action in progress. The status shows the first. */
 const waits = [];
+/** Whether to keep the feed scrolled to its end as output arrives. */
 let followsEnd = true;
 
 function onEvent(event) {
@@ -34,7 +36,10 @@ function onEvent(event) {
   if (event.type !== "execution_event" && event.type !== "model_text") refresh();
 }
 
-/** A server that was killed has lost the end of the running step's output, so the feed is built again. */
+/**
+ * Return whether to fetch all events again. If a step was running, the server may have been killed and have lost the
+ * end of its output, so the feed is rebuilt from what the server still has.
+ */
 function onReconnect() {
   if (!feed.running) return false;
   feed.clear();
@@ -42,20 +47,21 @@ function onReconnect() {
 }
 
 function status() {
-  if (session.loss) return ["lost", "Disconnected"];
+  if (session.connectionProblem) return ["lost", "Disconnected"];
   if (feed.running) return ["running", "Running"];
   if (waits.length) return ["waiting", waits[0]];
   if (session.isParked) return ["waiting", "Saved"];
   return session.state ? ["ready", "Ready"] : ["waiting", "No session"];
 }
 
+/** Bring the status and the buttons up to date. */
 function refresh() {
-  const isOpen = session.state !== null && !session.loss;
-  const isBusy = waits.length > 0 || feed.running !== null || session.loss !== null;
+  const isOpen = session.state !== null && !session.connectionProblem;
+  const isBusy = waits.length > 0 || feed.running !== null || session.connectionProblem !== null;
   [byId("status").dataset.state, byId("status").textContent] = status();
-  byId("loss").hidden = !session.loss;
-  byId("loss").firstChild.textContent = session.loss;
-  if (session.loss) feed.cutShort("Connection lost");
+  byId("loss").hidden = !session.connectionProblem;
+  byId("loss").firstChild.textContent = session.connectionProblem;
+  if (session.connectionProblem) feed.cutShort("Connection lost");
   byId("welcome").hidden = byId("feed").querySelector(".card, .divider button") !== null;
   byId("stop").hidden = !feed.running || !isOpen;
   byId("run").disabled = byId("preview").disabled = isBusy;
@@ -64,14 +70,15 @@ function refresh() {
   feed.offerUndo(isBusy ? [] : session.state?.checkpoints ?? []);
 }
 
-function report(error) {
+/** Show an error, or ask for the token if that is what the server refused. */
+function showError(error) {
   if (error.status !== 401) return Object.assign(byId("problem"), { hidden: false, textContent: error.message });
   byId("refused").hidden = !recall("token");
   byId("login").showModal();
 }
 
-/** Do some work on an open session, and show what goes wrong. */
-async function attempt(work, label = "Working") {
+/** Open the session if need be, and run `work`. The status shows `label` meanwhile, and any error is shown afterwards. */
+async function withSession(work, label = "Working") {
   waits.push(label);
   byId("problem").hidden = true;
   refresh();
@@ -79,7 +86,7 @@ async function attempt(work, label = "Working") {
     await session.open();
     await work();
   } catch (error) {
-    report(error);
+    showError(error);
   }
   waits.splice(waits.indexOf(label), 1);
   refresh();
@@ -94,7 +101,7 @@ function run(route = mode() === "code" ? "/cells" : "/questions") {
   const body = { "/cells": { code: text, changes: true }, "/preview": { code: text } }[route] ?? { question: text, mode: mode() };
   if (!text.trim() || byId("run").disabled) return;
   followsEnd = true;
-  attempt(async () => {
+  withSession(async () => {
     feed.checkpointProblem = await session.checkpoint();
     await session.send(route, body);
     if (editor.text === text) editor.text = "";
@@ -103,25 +110,25 @@ function run(route = mode() === "code" ? "/cells" : "/questions") {
 }
 
 async function forcePreview(code) {
-  const text = "Its network connections and its calls of tools will really happen, and discarding the preview does not take them back.";
+  const text = "The code's network connections and tool calls will really happen. Discarding the preview will not undo them.";
   if (!(await confirmed("Run it anyway?", text, "Run it")) || byId("run").disabled) return;
   followsEnd = true;
-  attempt(async () => {
+  withSession(async () => {
     feed.checkpointProblem = await session.checkpoint();
     await session.send("/preview", { code, force: true });
   });
 }
 
 function closePreview(commit) {
-  if (!waits.length) attempt(() => (commit ? session.send("/preview/commit") : session.request("DELETE", "/preview")));
+  if (!waits.length) withSession(() => (commit ? session.send("/preview/commit") : session.request("DELETE", "/preview")));
 }
 
 function stop() {
-  attempt(() => session.send("/stop"));
+  withSession(() => session.send("/stop"));
 }
 
 function undo(step) {
-  attempt(async () => {
+  withSession(async () => {
     if (step.checkpoint === null) {
       throw new Error(`This step cannot be undone. ${step.checkpointProblem ?? "No checkpoint was taken before it."}`);
     }
@@ -135,11 +142,11 @@ function undo(step) {
 }
 
 async function restart() {
-  const text = "This clears the variables and the agent's conversation, and leaves the files. Undo brings them back.";
+  const text = "This clears the variables and the agent's conversation. Your files are kept, and you can undo the restart.";
   if (!(await confirmed("Restart the kernel?", text, "Restart"))) return;
-  attempt(async () => {
+  withSession(async () => {
     await session.send("/stop");
-    while (feed.running && !session.loss) await new Promise(requestAnimationFrame);
+    while (feed.running && !session.connectionProblem) await new Promise(requestAnimationFrame);
     feed.checkpointProblem = await session.checkpoint();
     await session.send("/restart");
   });
@@ -149,7 +156,7 @@ async function startOver() {
   const files = session.server.shares_folder || !filePanel.files.length ? "" : `, its ${count(filePanel.files.length, "file")}`;
   const text = `This deletes the session's cells${files} and its variables, and cannot be undone. Download what you want to keep first.`;
   if (!(await confirmed("Start a new session?", text, "Delete and start"))) return;
-  attempt(async () => {
+  withSession(async () => {
     await session.end();
     feed.clear();
     await session.open();
@@ -173,25 +180,28 @@ function keepDraft() {
   remember("draft", editor.text.length > DRAFT_CHARS ? "" : editor.text);
 }
 
-/** The token comes in the fragment, which no server or log sees, and is then taken out of the address. */
+/**
+ * Store any token in the address, remove it from there, and open the session.
+ * The token is after #, which is never sent to a server.
+ */
 function connect() {
   if (location.hash.startsWith("#token=")) {
     remember("token", location.hash.slice("#token=".length));
     history.replaceState(null, "", location.pathname + location.search);
     byId("login").close();
   }
-  attempt(() => void filePanel.refresh(), "Starting");
+  withSession(() => void filePanel.refresh(), "Starting");
 }
 
 byId("run").addEventListener("click", () => run());
 byId("preview").addEventListener("click", () => run("/preview"));
-// The second half of a double click is not meant for a button that has changed since the first.
+// Ignore the second click of a double click. It would stop the cell that the first had just run, or undo a second step.
 byId("stop").addEventListener("click", ({ detail }) => detail < 2 && stop());
 byId("undo").addEventListener("click", ({ detail }) => detail < 2 && undo(feed.live.at(-1)));
 byId("restart").addEventListener("click", restart);
 byId("new").addEventListener("click", startOver);
 byId("notebook").addEventListener("click", () => {
-  attempt(async () => save(await (await session.request("GET", "/notebook")).blob(), "session.ipynb"));
+  withSession(async () => save(await (await session.request("GET", "/notebook")).blob(), "session.ipynb"));
 });
 byId("modes").addEventListener("change", ({ target }) => {
   setMode(target.value);
@@ -210,7 +220,8 @@ document.addEventListener("visibilitychange", () => (document.hidden ? session.p
 
 const scroller = byId("scroller");
 let lastTop = 0;
-// Dropping the start of a flood moves the view up too, so only a move that the reader made counts.
+// Stop following the end when the user scrolls up. Removing old output also scrolls the view up, so a scroll counts only
+// if the user has just used the mouse, the keyboard or the touch screen.
 let touchedAt = -Infinity;
 const noteTouch = () => { touchedAt = performance.now(); };
 for (const kind of ["wheel", "touchmove", "pointerdown", "focusin"]) scroller.addEventListener(kind, noteTouch, { passive: true });
@@ -220,7 +231,7 @@ scroller.addEventListener("scroll", () => {
   followsEnd = isAtEnd || (followsEnd && (scroller.scrollTop >= lastTop || performance.now() - touchedAt > 2000));
   lastTop = scroller.scrollTop;
 });
-// Someone who unfolds an attempt wants to read it, and not to be carried to the end.
+// A user who unfolds something wants to read it, so do not scroll away from it.
 byId("feed").addEventListener("click", ({ target }) => {
   if (target.closest("summary")) followsEnd = false;
 });

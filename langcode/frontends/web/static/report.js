@@ -1,4 +1,4 @@
-// How an undo went: what remains, and the files that it set aside.
+// Shows the report of an undo: what could not be undone, and where other versions of files were kept.
 
 import { make } from "./dom.js";
 
@@ -8,7 +8,7 @@ function reasons(byName, what) {
   return Object.entries(byName ?? {}).map(([name, reason]) => `${name} ${what}: ${reason}`);
 }
 
-/** A sentence for each thing that did not go back. */
+/** Return a sentence for each thing that was not undone. */
 export function leftBehind({ missing, uncopied, files_left, remaining = [] }) {
   return [
     ...reasons(missing, "did not come back"),
@@ -18,12 +18,12 @@ export function leftBehind({ missing, uncopied, files_left, remaining = [] }) {
   ];
 }
 
-/** Older servers stored their events without `complete`. */
+/** Whether everything was undone. Events that an older server stored have no `complete`, so it is worked out for them. */
 export function isComplete(report) {
   return report.complete ?? !leftBehind(report).length;
 }
 
-/** A preview's changes repeat its report in `unknown`, and the page shows the report apart. */
+/** Remove the report's sentences from a preview's `changes.unknown`, since the page shows the report separately. */
 export function withoutReport(changes, { missing, uncopied, files_left, kept, remaining }) {
   const names = Object.keys({ ...missing, ...uncopied, ...files_left, ...kept });
   const isRepeat = (sentence) => remaining.includes(sentence) || names.some((name) => sentence.includes(`: ${name} (`));
@@ -37,7 +37,7 @@ function box(className, title, sentences) {
   return [make("div", `warning ${className}`, make("b", "", title), make("ul", "", ...lines))];
 }
 
-/** No boxes for a report that has nothing to say. */
+/** Return the warning boxes for a report. There are none if everything was undone and nothing was kept. */
 export function showReport(report, title = "Not fully undone. This remains:") {
   const kept = Object.entries(report.kept ?? {}).map(([path, place]) => `${path} → ${place}`);
   return [

@@ -1,4 +1,4 @@
-// The one session that this tab has on the server, and the stream of its events.
+// This tab's session on the server. It opens the session, listens to its events, and reconnects when the server is lost.
 
 import { recall, remember, request, requestJson } from "./api.js";
 
@@ -6,43 +6,46 @@ export const KEPT_CHECKPOINTS = 20;
 const RETRY_MS = 1500;
 
 export class Session {
-  /** What the server last said of the session, or null if there is none. */
+  /** The server's latest answer to GET /sessions/{id}, or null if there is no session. */
   state = null;
-  /** What the server offers, from its route /options. */
+  /** The server's answer to GET /options. */
   server = null;
   isParked = false;
-  /** Why the server cannot be heard, if it cannot. */
-  loss = null;
+  /** Why the page is disconnected from the server, or null while it is connected. */
+  connectionProblem = null;
   #source = null;
   #lastId = 0;
   #retry = null;
   #opening = null;
 
   /**
-   * `onEvent` gets each event. `onChange` is called when the connection changes, and `onRefusal` with a refusal
-   * that waiting will not cure. `onReconnect` returns whether it wants every event again.
+   * `listeners` has four functions:
+   * - `onEvent` is called with each event.
+   * - `onChange` is called when the connection is lost or comes back.
+   * - `onError` is called with an error that retrying will not cure, such as a wrong token.
+   * - `onReconnect` is called when the connection comes back, and returns whether to send all events again.
    */
   constructor(listeners) {
     Object.assign(this, listeners);
   }
 
-  /** Take up this browser's session, resuming it if it is parked, or else start one. */
+  /** Connect to the session that this browser used last, resuming it if it is parked. If there is none, start one. */
   open() {
     return (this.#opening ??= this.#open().finally(() => (this.#opening = null)));
   }
 
   async #open() {
-    if (!this.state || this.loss) this.server = await requestJson("GET", "options");
+    if (!this.state || this.connectionProblem) this.server = await requestJson("GET", "options");
     const id = this.state?.id ?? recall("session");
     const earlier = id && (await requestJson("GET", `sessions/${id}`).catch((error) => {
       if (error.status !== 404) throw error;
-      this.#take({ type: "session_closed" });
+      this.#receive({ type: "session_closed" });
     }));
-    if (!earlier || (this.loss && this.onReconnect())) this.#lastId = 0;
+    if (!earlier || (this.connectionProblem && this.onReconnect())) this.#lastId = 0;
     const { recover, track_files } = this.server.session;
     this.state = earlier || (await requestJson("POST", "sessions", { recover: recover ?? true, track_files: track_files ?? true }));
     remember("session", this.state.id);
-    [this.loss, this.isParked] = [null, false];
+    [this.connectionProblem, this.isParked] = [null, false];
     this.listen();
   }
 
@@ -50,17 +53,17 @@ export class Session {
     return request(method, `sessions/${this.state.id}${path}`, body);
   }
 
-  /** Work goes on without its response, and its events come through `listen` like all others. */
+  /** POST a request, and drop the response's body. The work goes on, and its events arrive through `listen`. */
   async send(path, body) {
     await (await this.request("POST", path, body)).body?.cancel();
   }
 
   async end() {
     await this.request("DELETE", "");
-    if (this.state) this.#take({ type: "session_closed", reason: "requested" });
+    if (this.state) this.#receive({ type: "session_closed", reason: "requested" });
   }
 
-  /** Take a checkpoint for Undo. If there can be none, or it leaves the files out, this gives the reason. */
+  /** Take a checkpoint for Undo. If that fails, try again without files, and return the reason for the failure. */
   async checkpoint() {
     const { checkpoints, options } = this.state;
     const dropOldest = () => this.request("DELETE", `/checkpoints/${checkpoints.shift()}`);
@@ -78,45 +81,47 @@ export class Session {
     }
   }
 
+  /** Start receiving events, from where they left off. */
   listen() {
-    if (this.loss) return this.#reconnect();
+    if (this.connectionProblem) return this.#reconnect();
     if (!this.state || this.isParked || this.#source) return;
     const { id, read_token } = this.state;
     const query = new URLSearchParams({ read_token, after: this.#lastId, full: true });
     this.#source = new EventSource(`sessions/${id}/events?${query}`);
     this.#source.onmessage = ({ data, lastEventId }) => {
       this.#lastId = Number(lastEventId);
-      this.#take(JSON.parse(data));
+      this.#receive(JSON.parse(data));
     };
-    this.#source.onerror = () => this.#lose("The connection to the server is lost.");
+    this.#source.onerror = () => this.#retryLater("The connection to the server is lost.");
   }
 
-  /** Browsers allow a server six connections, so a tab that is out of sight gives up its own. */
+  /** Stop receiving events. Browsers allow only six connections to a server, so a hidden tab gives up its own. */
   pause() {
     clearTimeout(this.#retry);
     this.#source?.close();
     this.#source = null;
   }
 
-  #take(event) {
+  #receive(event) {
+    // After a reload, old events are replayed. `state` already includes their effects.
     const isNew = this.#lastId > this.state?.last_event_id;
     if (event.type === "checkpoint_saved" && isNew) {
       this.state.checkpoints.push(event.checkpoint);
     } else if (event.type === "parked" && isNew) {
       this.pause();
       [this.isParked, this.state.checkpoints] = [true, []];
-      if (event.reason === "shutdown") this.#lose("The server has shut down, and has saved this session.");
+      if (event.reason === "shutdown") this.#retryLater("The server has shut down, and has saved this session.");
     } else if (event.type === "session_closed") {
       this.pause();
       remember("session", "");
-      [this.state, this.loss, this.isParked] = [null, null, false];
+      [this.state, this.connectionProblem, this.isParked] = [null, null, false];
     }
     this.onEvent(event);
   }
 
-  #lose(reason) {
+  #retryLater(reason) {
     this.pause();
-    this.loss = reason;
+    this.connectionProblem = reason;
     this.#retry = setTimeout(() => this.#reconnect(), RETRY_MS);
     this.onChange();
   }
@@ -126,8 +131,8 @@ export class Session {
       await this.open();
       this.onChange();
     } catch (error) {
-      if (error.status === 401 || !this.loss) this.onRefusal(error);
-      else this.#lose(error.status ? error.message : this.loss);
+      if (error.status === 401 || !this.connectionProblem) this.onError(error);
+      else this.#retryLater(error.status ? error.message : this.connectionProblem);
     }
   }
 }

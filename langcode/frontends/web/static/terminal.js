@@ -1,4 +1,4 @@
-// Printed text as a terminal would show it: colours, overwritten lines, and tqdm's bars drawn as bars.
+// Shows printed text as a terminal would, with colours and overwritten lines. tqdm's text bars become progress bars.
 
 import { count, make } from "./dom.js";
 
@@ -10,9 +10,9 @@ const UNFINISHED = /\x1b(?:\[[0-?]{0,32})?$/;
 const PROGRESS = /^(.{0,200}?) *(\d{1,3})%\|[ #\d\u2588-\u258f]*\| *(\S+\/\S+ \[\d.*\]) *$/;
 
 class Row {
-  /** Pairs of text and its class. */
+  /** The line's pieces, each as `[text, CSS class]`. */
   spans = [];
-  /** tqdm goes back to the start of its line before each drawing. A line that only looks like its own does not. */
+  /** Whether the line was written after a carriage return. That tells a real tqdm bar from text that only looks like one. */
   isRedrawn = false;
   element = make("div");
 
@@ -69,23 +69,24 @@ export class Terminal {
     else this.#waiting.push({ text, stream });
   }
 
-  /** Under a flood, drawing gets a fifth of the time, so that the stop button still answers. */
+  /** Draw the text that has arrived. Drawing is held to a fifth of the time, so that Stop still works during heavy output. */
   #catchUp() {
     const start = performance.now();
-    for (const { text, stream } of this.#waiting.splice(0)) this.#take(this.#withoutScrolledPast(text), stream);
+    for (const { text, stream } of this.#waiting.splice(0)) this.#interpret(this.#withoutScrolledPast(text), stream);
     this.#draw();
     this.#pause = Math.max(REDRAW_MS, 4 * (performance.now() - start));
   }
 
+  /** Drop the lines of `text` that would be pushed out at once, since only the last MAX_ROWS are kept. */
   #withoutScrolledPast(text) {
-    // Where the cursor goes up, a line feed need not make a new row.
+    // If the text moves the cursor up, its lines may overwrite each other, so they cannot be counted this way.
     const lines = /\x1b\[\d*A/.test(text) ? [] : text.split("\n");
     if (lines.length <= MAX_ROWS + 1) return text;
     this.#dropped += lines.splice(1, lines.length - MAX_ROWS - 1).length;
     return lines.join("\n");
   }
 
-  #take(chunk, stream) {
+  #interpret(chunk, stream) {
     let text = this.#unfinished + chunk;
     this.#unfinished = UNFINISHED.exec(text.slice(-40))?.[0] ?? "";
     text = text.slice(0, text.length - this.#unfinished.length);

@@ -1,4 +1,8 @@
-"""One served kernel. Its work runs in a task of its own, so that it outlives the request that began it."""
+"""One session of the web app, and the work that clients can ask of it.
+
+*Work* is a cell, a preview or a question. It runs in a task of its own and writes its events to the session's log,
+so it goes on if the client that asked for it disconnects.
+"""
 
 from __future__ import annotations
 
@@ -15,27 +19,33 @@ from langcode._support.log import log
 from langcode.agent import CodeAgent, History, RunFinished
 from langcode.errors import CellTimeoutError, CheckpointError, LangcodeError
 from langcode.frontends.web import _events as events
-from langcode.frontends.web._limits import WebLimits
-from langcode.frontends.web._options import ServedSettings
-from langcode.frontends.web._sessions.folder import SessionFolder, SessionRecord
-from langcode.frontends.web._sessions.log import EventLog
+from langcode.frontends.web._event_log import EventLog
+from langcode.frontends.web._session_folder import SessionFolder, SessionManifest
+from langcode.frontends.web._settings import ServedSettings, WebLimits
 from langcode.jupyter import AsyncJupyter, AsyncPreview, Checkpoint, ExecutionResult, RestoreReport
-from langcode.jupyter._adapter import ExecutorAdapter
 
 _NAMED_UPLOADS = 10
+"""How many of the latest uploads the agent is told about."""
 
 
 class ServedSession:
     """A kernel with its agent, its checkpoints and its events. It does one thing at a time.
 
-    The methods that begin work return the id of its first event.
+    `run_cell`, `preview_cell` and `ask` start their work in the background, and return the id of its first event.
+
+    Attributes:
+        checkpoints: By number, each checkpoint with the agent's conversation at that moment.
+        preview: The last preview, until it is committed or discarded.
+        streams: How many responses are reading the session's events.
+        is_busy: Whether the session is doing something that rules out other work.
+        last_used: When it last had a request or finished some work, by `time.monotonic`.
     """
 
     def __init__(
         self,
         jupyter: AsyncJupyter,
         folder: SessionFolder,
-        manifest: SessionRecord,
+        manifest: SessionManifest,
         settings: ServedSettings,
         limits: WebLimits,
     ) -> None:
@@ -58,16 +68,12 @@ class ServedSession:
     def idle_seconds(self) -> float:
         return 0 if self._uses else time.monotonic() - self.last_used
 
-    @property
-    def _covers_files(self) -> bool:
-        return self.settings.kernel_options.get("track_files") is not False
-
     # Cells and questions
 
     def run_cell(self, code: str, timeout: Duration, stdin: str | None, *, with_changes: bool) -> int:
         async def run() -> ExecutionResult:
             stream = self.jupyter.stream_cell(code, timeout, stdin)
-            if self._is_stopping:
+            if self._is_stopping:  # A stop came before the cell was submitted.
                 stream.stop()
             with contextlib.suppress(CellTimeoutError):
                 async for event in stream:
@@ -77,13 +83,16 @@ class ServedSession:
         async def work() -> events.Event:
             if not with_changes:
                 return events.CellFinished.of(await run(), None)
-            adapter, point = ExecutorAdapter(self.jupyter), None
+            point = None
             with contextlib.ExitStack() as stack:
-                if self._covers_files:  # Files are compared with a checkpoint's.
+                if (
+                    self.jupyter.attempts_cover_files
+                ):  # Changes to files can be listed only from a checkpoint.
                     with contextlib.suppress(CheckpointError):
-                        point = stack.enter_context(await adapter.checkpoint())
-                before = await adapter.snapshot(point, code=code)
-                return events.CellFinished.of(await run(), await adapter.changes(before))
+                        point = stack.enter_context(await self.jupyter.checkpoint(exact=False, files=True))
+                before = await self.jupyter.take_snapshot(code, point)
+                result = await run()
+                return events.CellFinished.of(result, await self.jupyter.changes_since(before))
 
         return self._begin(events.CellStarted(code=code), work)
 
@@ -106,7 +115,9 @@ class ServedSession:
     async def close_preview(self, *, commit: bool) -> RestoreReport:
         self.refuse_busy()
         if self.preview is None:
-            raise HTTPException(404, "This session has no open preview. Later work discards one.")
+            raise HTTPException(
+                404, "This session has no open preview. Any later cell or question discards a preview."
+            )
         if not commit:
             report = self.preview.report
             self._drop_preview()
@@ -133,6 +144,8 @@ class ServedSession:
         return self._begin(events.QuestionStarted(question=question, mode=mode), work)
 
     def _begin(self, first: events.Event, work: Callable[[], Awaitable[events.Event]]) -> int:
+        """Log the event `first`, start `work` in a task, and return the event's id. `work` returns the last event."""
+        # The session becomes busy now, and not when the task starts, so that no other request gets in between.
         occupation = contextlib.ExitStack()
         occupation.enter_context(self.occupied())
 
@@ -142,7 +155,8 @@ class ServedSession:
                     last = await work()
                 except LangcodeError as error:
                     last = events.Failed(error=type(error).__name__, message=str(error))
-                except Exception as error:  # From the host's own model or check, and it may hold its secrets.
+                except Exception as error:
+                    # This came from the operator's own model or check. Its text may hold secrets, so it is not sent.
                     log.getChild("web").exception("A question or a cell failed.")
                     last = events.Failed(
                         error=type(error).__name__, message="The server's log has the details."
@@ -185,7 +199,9 @@ class ServedSession:
 
     async def checkpoint(self, *, exact: bool, files: bool | None) -> int:
         if len(self.checkpoints) >= self.limits.checkpoints:
-            raise HTTPException(429, f"A session may have {self.limits.checkpoints} checkpoints. Delete one.")
+            raise HTTPException(
+                429, f"This session has its limit of {self.limits.checkpoints} checkpoints. Delete one first."
+            )
         with self.occupied():
             saved = await self._take_checkpoint(exact, files), History(self.agent.history)
         number = self.manifest.checkpoints_made = self.manifest.checkpoints_made + 1
@@ -194,15 +210,15 @@ class ServedSession:
         return number
 
     async def _take_checkpoint(self, exact: bool, files: bool | None) -> Checkpoint:
-        """If nobody has said whether to cover files, they are covered where they can be."""
+        """Unless the request or the session's options say whether to cover files, cover them if that is possible."""
         if files is None and self.settings.kernel_options.get("track_files") is None:
             with contextlib.suppress(CheckpointError):
                 return await self.jupyter.checkpoint(exact=exact, files=True)
         return await self.jupyter.checkpoint(exact=exact, files=files)
 
     async def restore(self, number: int) -> RestoreReport:
-        """The conversation goes back too, or the model would build on variables that are gone."""
-        point, history = self._saved(number)
+        """Restore a checkpoint and its conversation. A later conversation would speak of variables that are gone."""
+        point, history = self._find_checkpoint(number)
         with self.occupied():
             self._drop_preview()
             report = await self.jupyter.restore(point)
@@ -210,8 +226,8 @@ class ServedSession:
         self.log.append(events.Restored(checkpoint=number, **vars(report)))
         return report
 
-    def release(self, number: int) -> None:
-        point, _ = self._saved(number)
+    def delete_checkpoint(self, number: int) -> None:
+        point, _ = self._find_checkpoint(number)
         point.close()
         del self.checkpoints[number]
 
@@ -222,16 +238,16 @@ class ServedSession:
         self.agent.reset()
         self.log.append(events.Restarted())
 
-    def _saved(self, number: int) -> tuple[Checkpoint, History]:
+    def _find_checkpoint(self, number: int) -> tuple[Checkpoint, History]:
         if number not in self.checkpoints:
             raise HTTPException(404, f"This session has no checkpoint {number}.")
         return self.checkpoints[number]
 
-    # Being in use
+    # Whether the session is idle or busy
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """The session is not idle during the block, and a shutdown waits for it."""
+        """During the block, the session does not count as idle, and a shutdown waits for the block to end."""
         self._uses += 1
         self._unused.clear()
         try:
@@ -247,7 +263,7 @@ class ServedSession:
 
     @contextlib.contextmanager
     def occupied(self) -> Iterator[None]:
-        """As `in_use`, and all other work is refused."""
+        """Like `in_use`, and the session is busy too: during the block, all other work is refused."""
         self.refuse_busy()
         self.is_busy = True
         try:
@@ -258,4 +274,6 @@ class ServedSession:
 
     def refuse_busy(self) -> None:
         if self.is_busy:
-            raise HTTPException(409, "This session is busy. Wait for its work to end, or stop it.")
+            raise HTTPException(
+                409, "This session is busy. Wait for its cell or question to end, or stop it."
+            )

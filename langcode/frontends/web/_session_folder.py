@@ -1,11 +1,11 @@
-"""A session's place on disk: in the state folder, or else in a temporary folder.
+"""The folder in which a session is stored. It is in the state folder or, if there is none, a temporary folder.
 
 STATE_DIR/SESSION_ID/
     session.json       the manifest, which has the format's version
-    events.sse         the history, as `log.py` writes it
+    events.sse         the history, as `_event_log.py` writes it
     variables.state    as `Jupyter.save` writes it
     conversation.json  as `History.to_json` writes it
-    files/             the working folder, or a copy of one that is not on the host
+    files/             the working folder, or a copy of it if the kernel's is not on this machine
     lock               held by the worker that runs the session
 """
 
@@ -32,17 +32,18 @@ VERSION = 1
 
 
 @dataclass
-class SessionRecord:
-    """What the server must know of a session to resume it.
+class SessionManifest:
+    """The contents of session.json: what the server needs to know to resume a session.
 
     Attributes:
         options: The `SessionOptions` that its client asked for.
-        read_token: Opens its events.
-        parked_at: The id of its `parked` event. None while it runs, and so after its server was killed.
-        checkpoints_made: Checkpoints are numbered on from this.
+        read_token: A secret that allows reading the session's events, and nothing else.
+        parked_at: The id of its `parked` event, or None while the session runs. Finding None when resuming
+            means that the server was killed.
+        checkpoints_made: How many checkpoints it has ever had, so that no number is used twice.
         uploads: The paths of the latest files that clients have uploaded.
         left_out: The variables that the last save could not copy, with the reasons.
-        problems: What else went wrong in that save.
+        problems: A sentence for each other thing that went wrong in the last save.
     """
 
     options: dict[str, Any]
@@ -55,7 +56,7 @@ class SessionRecord:
 
 
 class SessionFolder:
-    """The paths of one session's parts, its manifest and its lock."""
+    """One session's folder. It has the paths of the files, reads and writes the manifest, and holds the lock."""
 
     def __init__(self, path: Path, session_id: str) -> None:
         self.id, self.path = session_id, path
@@ -79,40 +80,42 @@ class SessionFolder:
 
     @classmethod
     def find(cls, state_dir: Path | None, session_id: str) -> Self | None:
-        """The folder of the session with this id, if there is one."""
+        """Return the folder of the session with this id, or None. An id that could be a path is never looked up."""
         if state_dir is None or not re.fullmatch(r"[0-9a-f]{32}", session_id):
             return None
         folder = cls(state_dir / session_id, session_id)
         return folder if folder._manifest.exists() else None
 
     def lock(self) -> None:
-        """Claim the session for this worker. The system gives the claim up if the worker dies."""
+        """Claim the session for this worker, or answer 423. The operating system frees the lock if the worker dies."""
         self._lock = filelock.FileLock(self.path / "lock", blocking=False, thread_local=False)
         try:
             self._lock.acquire()
         except filelock.Timeout:
-            detail = "Another worker runs this session. Send the request there, or again once it is parked."
+            detail = (
+                "Another worker is running this session. Send the request there, or retry once it is parked."
+            )
             raise HTTPException(423, detail, {"Retry-After": "1"}) from None
 
     def unlock(self) -> None:
         if self._lock is not None:
             self._lock.release()
 
-    def read_manifest(self) -> SessionRecord:
+    def read_manifest(self) -> SessionManifest:
         try:
             record = read_record(self._manifest.read_bytes(), "web_session", VERSION)
-            return SessionRecord(**{each.name: record[each.name] for each in fields(SessionRecord)})
+            return SessionManifest(**{each.name: record[each.name] for each in fields(SessionManifest)})
         except FileNotFoundError:
             raise HTTPException(404, "This session has just been closed.") from None
         except (KeyError, TypeError, ValueError) as error:
             raise DataError(f"The session.json of session {self.id} is damaged: {error!r}.") from error
 
-    def write_manifest(self, manifest: SessionRecord) -> None:
+    def write_manifest(self, manifest: SessionManifest) -> None:
         with replacing(self._manifest) as file:
             file.write(to_record("web_session", vars(manifest) | {"version": VERSION}).encode())
 
     def remove(self) -> None:
-        """Delete the session. Its manifest goes first, so that nobody resumes a part of it."""
+        """Delete the folder. The manifest goes first, so that no worker resumes a half-deleted session."""
         self._manifest.unlink(missing_ok=True)
         self.unlock()
         shutil.rmtree(self.path, ignore_errors=True)

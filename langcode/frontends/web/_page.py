@@ -1,4 +1,4 @@
-"""The page's files. They hold no secret, so they need no token."""
+"""Serves the page and its scripts and styles. They hold no secret, so these routes need no token."""
 
 import functools
 import secrets
@@ -18,7 +18,7 @@ _PAGE_POLICY = (
     "connect-src 'self'; img-src 'self' data:; frame-src 'self'; frame-ancestors 'none'; base-uri 'none'; "
     "form-action 'none'"
 )
-# A kernel's HTML may run its own scripts, but has no origin, and may fetch nothing.
+# For the frames that show a kernel's HTML. Its scripts may run, but cannot reach the page or the network.
 _FRAME_POLICY = (
     "sandbox allow-scripts; default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; "
     "style-src 'unsafe-inline'; img-src data: blob:; media-src data: blob:; font-src data:; "
@@ -30,7 +30,7 @@ _HEADERS = {
     "Cache-Control": "no-cache",
 }
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-_STATIC = Path(__file__).parents[1] / "static"
+_STATIC = Path(__file__).parent / "static"
 _FILES = {file.relative_to(_STATIC).as_posix(): file for file in _STATIC.rglob("*.*")}
 _BUNDLE_VEGA = "import sys, vl_convert; sys.stdout.buffer.write(vl_convert.javascript_bundle().encode())"
 _bundling = threading.Lock()
@@ -40,7 +40,7 @@ router = APIRouter(include_in_schema=False)
 
 @router.get("/")
 def page() -> Response:
-    """The editor writes its own style sheet, which the nonce admits."""
+    """Serve the page. The editor adds a style sheet of its own, and the nonce is what allows that."""
     nonce = secrets.token_urlsafe()
     html = _FILES["index.html"].read_text("utf-8").replace("{nonce}", nonce)
     headers = _HEADERS | {"Content-Security-Policy": _PAGE_POLICY.format(nonce=nonce)}
@@ -57,7 +57,7 @@ def asset(request: Request, name: str) -> Response:
 
 
 def _content(name: str) -> bytes:
-    """The two chart libraries come from their makers' Python packages."""
+    """Return a file from `static/`, or one of the two chart libraries, which come from Python packages."""
     if name == "vendor/plotly.js":
         with needs_extra("web", "Drawing a Plotly chart"):
             return files("plotly").joinpath("package_data", "plotly.min.js").read_bytes()
@@ -71,7 +71,7 @@ def _content(name: str) -> bytes:
 
 @functools.cache
 def _vega() -> bytes:
-    """Bundling takes seconds and 150 MB, so it has a process of its own."""
+    """Build Vega's JavaScript bundle. That takes seconds and 150 MB of memory, so it is done in another process."""
     bundling = subprocess.run([sys.executable, "-P", "-c", _BUNDLE_VEGA], capture_output=True)
     if bundling.returncode:
         raise HTTPException(

@@ -1,4 +1,4 @@
-"""A session's history as a Jupyter notebook: the cells, questions and answers that its state comes from."""
+"""Turns a session's events into a Jupyter notebook of the cells, questions and answers that were not undone."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ Step = list[Record]
 
 
 def to_notebook(history: Iterable[Record], kernel_name: str | None) -> str:
-    """The notebook's JSON.
+    """Return the notebook as JSON text.
 
-    Undone steps, discarded previews and attempts that were rolled back are left out. If something remains of
-    one, a note says what.
+    Undone steps, discarded previews and attempts that were rolled back are left out. If one of them was not
+    fully undone, a note says what remains.
     """
     outputs, count = Outputs(), 0
     cells: list[Record] = []
@@ -48,6 +48,7 @@ def to_notebook(history: Iterable[Record], kernel_name: str | None) -> str:
 
 
 def _kept_steps(history: Iterable[Record]) -> list[Step]:
+    """Group the events into steps. A restore drops the steps since its checkpoint."""
     kept: list[Step] = []
     step: Step = []
     checkpoints: dict[int, list[Step]] = {}
@@ -74,7 +75,7 @@ def _kept_steps(history: Iterable[Record]) -> list[Step]:
 
 
 def _cells_of(step: Step) -> Iterable[tuple[str, list[ExecutionEvent] | None]]:
-    """The source of each cell, with its output if it is code."""
+    """Yield the source and the output of each notebook cell for a step. A Markdown cell's output is None."""
     source: str | None = step[0].get("code")
     events: list[ExecutionEvent] = []
     for event in step:
@@ -102,12 +103,15 @@ def _cells_of(step: Step) -> Iterable[tuple[str, list[ExecutionEvent] | None]]:
             case {"type": "run_finished", "success": False}:
                 yield f"*The agent did not succeed ({event['stop_reason']}).*", None
             case {"type": "run_finished", "answer": str(answer)}:
-                numbers = ", ".join(event.get("unsupported", ()))
-                yield answer + f"\n\n*Nothing computed these numbers: {numbers}.*" * bool(numbers), None
+                if numbers := ", ".join(event.get("unsupported", ())):
+                    answer += (
+                        f"\n\n*These numbers are not in any cell's output, and may be guesses: {numbers}.*"
+                    )
+                yield answer, None
     if source is not None and "code" in step[0]:
         yield source, events
 
 
 def _note(sentence: str, details: str) -> str:
-    """Markdown in which `details`, which a kernel or a model wrote, is an indented block and so stays text."""
+    """Return a note in Markdown. A kernel or a model wrote `details`, so it is indented to keep it plain text."""
     return f"*{sentence}*\n\n{textwrap.indent(details, '    ')}"

@@ -1,7 +1,8 @@
-"""A session's events: the recent ones in memory, and its history in a file.
+"""Stores a session's events: the latest ones in memory, and a longer history in a file.
 
-A client is only a position in them, so a slow one costs no memory. The file holds the same Server-Sent Events
-that clients get. Output that could not be kept has a `gap` event in its place, and every other event is there.
+Each event is stored as a *frame*, the bytes of one Server-Sent Event. Every client reads the same frames from its own
+position, so a slow client costs no memory. If there is too much output to keep, the file has a `gap` event in place of
+some of it. Events other than output are always written.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from starlette.concurrency import iterate_in_threadpool
 
 from langcode._support.log import log
 from langcode.frontends.web._events import BEGINNINGS, ENDINGS, Event, Gap
-from langcode.frontends.web._limits import WebLimits
+from langcode.frontends.web._settings import WebLimits
 
 _CHUNK_BYTES = 1 << 16
 _OUTPUT = ("execution_event", "model_text")
@@ -27,12 +28,12 @@ _FRAME_START = re.compile(rb'id: (\d+)\ndata: .{0,99}?"type": "(\w+)"')
 
 
 class EventLog:
-    """Events by id, which counts up from 1."""
+    """The events of one session. Their ids count up from 1."""
 
     def __init__(self, path: Path, limits: WebLimits) -> None:
         self.last_id = 0
-        self.is_in_work = False
-        """Whether the last cell or question has no ending yet."""
+        self.has_unfinished_work = False
+        """Whether a cell or a question has started and has not ended."""
         self._path, self._limits = path, limits
         self._frames: dict[int, bytes] = {}
         self._bytes = 0
@@ -42,7 +43,7 @@ class EventLog:
         self._grown = asyncio.Event()
 
     def load(self) -> None:
-        """Go on from the history of a session that ran before."""
+        """Read the history file of a session that is being resumed, so that new events follow its last one."""
         for number, kind, frame in self._written():
             if kind == "gap":
                 self._frames, self._bytes, self.last_id = {}, 0, number
@@ -52,6 +53,7 @@ class EventLog:
             self._written_id, self._written_bytes = number, self._written_bytes + len(frame)
 
     def append(self, event: Event) -> None:
+        """Add an event, and wake the readers. Output is written to the file later, with the next other event."""
         self._remember(event.type, _frame(self.last_id + 1, event))
         if event.type not in _OUTPUT:
             self._write()
@@ -64,9 +66,12 @@ class EventLog:
         self.append(last)
 
     async def read(self, after: int, work: int | None = None, *, full: bool = False) -> AsyncIterator[bytes]:
-        """Frames as they come, until the log closes or the cell or question that has the id `work` ends.
+        """Yield frames as they come, until the log is closed.
 
-        With `full`, what is no longer in memory comes from the history.
+        Args:
+            after: Start with the event after this id.
+            work: The id of an event of a cell or a question. The stream then stops when that work ends.
+            full: Read events that are no longer in memory from the file, instead of sending a `gap`.
         """
         while True:
             ending = self._ending(work)
@@ -91,7 +96,7 @@ class EventLog:
                 yield _frame(after, Gap(missed=missed))
 
     def history(self) -> Iterator[dict[str, Any]]:
-        """The JSON of each event in the file. This blocks."""
+        """Yield each event in the file as JSON data. This blocks, so call it in a thread."""
         return (json.loads(frame.partition(b"data: ")[2]) for _, _, frame in self._written())
 
     @property
@@ -99,7 +104,8 @@ class EventLog:
         return self.last_id - len(self._frames) + 1
 
     def _remember(self, kind: str, frame: bytes) -> None:
-        # Room is made by the earlier events alone, or one large image would push out all that is unread.
+        # The new frame does not count towards the limit yet. Otherwise one large image would push out every
+        # event that clients have not read.
         while self._frames and self._bytes - len(self._frames[self._first_id]) >= self._limits.replay_bytes:
             self._bytes -= len(self._frames.pop(self._first_id))
         self.last_id += 1
@@ -107,15 +113,16 @@ class EventLog:
         self._bytes += len(frame)
         if kind in ENDINGS:
             self._endings.append(self.last_id)
-        self.is_in_work = kind in BEGINNINGS or (self.is_in_work and kind not in ENDINGS)
+        self.has_unfinished_work = kind in BEGINNINGS or (self.has_unfinished_work and kind not in ENDINGS)
 
     def _ending(self, work: int | None) -> int | None:
+        """Return the id of the event that ended this work, or None if it is still running."""
         if work is None or not self._endings or self._endings[-1] < work:
             return None
         return self._endings[bisect.bisect_left(self._endings, work)]
 
     def _write(self) -> None:
-        """Add the newest event to the file, after as much of the output before it as is kept."""
+        """Append the newest event to the file, and before it any unwritten output, unless the file is full."""
         is_full = self._written_bytes >= self._limits.history_bytes
         first = self.last_id if is_full else max(self._first_id, self._written_id + 1)
         frames = [self._frames[number] for number in range(first, self.last_id + 1)]
@@ -133,7 +140,7 @@ class EventLog:
             self._written_bytes += sum(map(len, frames))
 
     def _written(self) -> Iterator[tuple[int, str, bytes]]:
-        """The id, the type and the bytes of each whole frame in the file."""
+        """Yield the id, the type and the bytes of each complete frame in the file. A frame is three lines."""
         with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
             for frame in map(b"".join, zip(file, file, file, strict=False)):
                 if (start := _FRAME_START.match(frame)) is None:
@@ -153,5 +160,5 @@ class EventLog:
 
 
 def _frame(number: int, event: Event) -> bytes:
-    """JSON has no bare line break, so nothing in an event can end its frame."""
+    """Format a Server-Sent Event. JSON escapes line breaks, so an event's text cannot end the frame early."""
     return f"id: {number}\ndata: {event.to_json()}\n\n".encode()

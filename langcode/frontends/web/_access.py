@@ -1,0 +1,107 @@
+"""Decides whether a request may go ahead, by its Host and Origin headers and by its token."""
+
+import secrets
+from collections.abc import Callable, Collection, Coroutine
+from typing import Any
+from urllib.parse import urlsplit
+
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+from pydantic import BaseModel
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from langcode.frontends.web._registry import Registry
+
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_PROBES = ("/health", "/ready")
+"""These accept any Host, because load balancers request them by the server's IP address."""
+
+
+class AddressGuard:
+    """ASGI middleware that keeps other web sites away from the server.
+
+    The check of Origin refuses requests from another site's pages. The check of Host defeats DNS rebinding, in which
+    a site points its own name at this server.
+    """
+
+    def __init__(self, app: ASGIApp, hosts: Collection[str], origins: Collection[str]) -> None:
+        self._app, self._origins = app, origins
+        self._hosts = {*_LOOPBACK, *(_name_in(host) for host in hosts)} - {None}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_guarded = (
+            scope["type"] == "http" and scope["path"].removeprefix(scope.get("root_path", "")) not in _PROBES
+        )
+        refusal = self._refusal(Headers(scope=scope)) if is_guarded else None
+        app = JSONResponse({"detail": refusal}, 403) if refusal else self._app
+        await app(scope, receive, send)
+
+    def _refusal(self, headers: Headers) -> str | None:
+        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        if _name_in(host) not in self._hosts:
+            return f"The host {host!r} is not allowed. Add it with allowed_hosts or --allow-host."
+        if origin is not None and origin not in (f"http://{host}", f"https://{host}", *self._origins):
+            return f"The origin {origin!r} is not allowed. Add it with allowed_origins or --allow-origin."
+        return None
+
+
+def _name_in(host: str) -> str | None:
+    """Return a host without its port, such as "localhost" for "localhost:8765", or None if it is malformed."""
+    is_bare_ipv6 = host.count(":") > 1 and not host.startswith("[")
+    try:
+        return urlsplit(f"//[{host}]" if is_bare_ipv6 else f"//{host}").hostname
+    except ValueError:
+        return None
+
+
+class Problem(BaseModel):
+    """An error. `detail` says what went wrong."""
+
+    detail: str
+
+
+class _GuardedRoute(APIRoute):
+    """A route that needs the server's token. The route for events also accepts its session's read token.
+
+    This is not a dependency, because FastAPI reads and parses the whole body before it runs dependencies.
+    """
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            scheme, _, token = request.headers.get("authorization", "").partition(" ")
+            is_owner = scheme.lower() == "bearer" and _is_same(token.strip(), request.app.state.token)
+            if not is_owner and not (self.name == "follow_events" and _has_read_token(request)):
+                detail = "Send the server's token in the header 'Authorization: Bearer TOKEN'."
+                raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+            return await handle(request)
+
+        return guarded
+
+
+def guarded_router() -> APIRouter:
+    """Return a router whose routes all need the token."""
+    return APIRouter(
+        route_class=_GuardedRoute,
+        dependencies=[Depends(HTTPBearer(auto_error=False))],  # Only so that OpenAPI mentions the token.
+        responses={"4XX": {"model": Problem}, 503: {"model": Problem}},
+        generate_unique_id_function=lambda route: route.name,
+    )
+
+
+def _has_read_token(request: Request) -> bool:
+    manifest = registry(request).manifest(request.path_params["session_id"])
+    return manifest is not None and _is_same(request.query_params.get("read_token", ""), manifest.read_token)
+
+
+def _is_same(given: str, secret: str) -> bool:
+    return secrets.compare_digest(given.encode(errors="replace"), secret.encode())
+
+
+def registry(request: Request) -> Registry:
+    sessions: Registry = request.app.state.sessions
+    return sessions

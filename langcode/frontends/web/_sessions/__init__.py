@@ -1,1 +1,0 @@
-"""Served sessions: their work, their events, and their place in the state folder."""
