@@ -1,8 +1,10 @@
 """The `langcode` command.
 
 Each command is a typer function in a module of its own, except that `servers.py` has the three that run a server.
-A command's docstring and its options' `help` are what `--help` prints. `flags.py` has the options that commands
-share, and `printing.py` shows a cell's output. `scripts.py` does the work of `langcode run`.
+`flags.py` has the options that commands share, and `printing.py` shows a cell's output. `scripts.py` does the work of
+`langcode run`.
+
+`--help` prints a command's docstring. typer keeps the line breaks in it, so each paragraph is written on one line.
 
 Start-up time matters here, so a command imports the rest of langcode only when it runs.
 """

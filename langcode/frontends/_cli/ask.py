@@ -51,6 +51,7 @@ def ask(
         typer.Option(
             exists=True,
             dir_okay=False,
+            metavar="PATH",
             help="With --sandbox or --url: copy this file into the kernel's working folder. Repeatable.",
         ),
     ] = None,

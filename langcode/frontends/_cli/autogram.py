@@ -74,8 +74,9 @@ def chat(
 
     Each line that you type is one turn. The chat ends when the autogram finishes, or at the end of the input.
 
-    The autogram's own Python always runs with your permissions. The code that its run_code and code_agent
-    nodes send to a kernel does too, unless you pass --sandbox or --url.
+    The autogram's own Python always runs with your permissions.
+
+    So does the code that its run_code and code_agent nodes send to a kernel, unless you pass --sandbox or --url.
     """
     from langcode.autograms import MemoryObject
     from langcode.frontends._saved_state import StateFile

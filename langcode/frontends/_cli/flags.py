@@ -112,7 +112,8 @@ class KernelFlags:
         bool,
         _sandbox_option(
             "--sandbox",
-            help="Run the code in a sandbox, with no network and none of your files. Needs Linux and bubblewrap.",
+            help="Run the code in a sandbox, with no network and no access to your files outside its working "
+            "folder. Needs Linux and bubblewrap.",
         ),
     ] = False
     url: Annotated[

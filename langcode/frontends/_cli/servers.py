@@ -102,11 +102,11 @@ def mcp(
 ) -> None:
     """Run an MCP server, whose tools let a model run Python in a kernel.
 
-    Add this command to the configuration of your Model Context Protocol client. The model's code runs with
-    your permissions, unless you pass --sandbox or --url.
+    Add this command to the configuration of your Model Context Protocol client.
 
-    With --http, clients must send the token in the environment variable LANGCODE_TOKEN. If that is not set, a
-    new token is printed.
+    The model's code runs with your permissions, unless you pass --sandbox or --url.
+
+    With --http, clients need a token. Set it in LANGCODE_TOKEN, or a new one is made and printed.
     """
     import anyio
 
@@ -220,9 +220,9 @@ def serve(
 ) -> None:
     """Run the web app: a page and an HTTP API for running code and asking the agent.
 
-    Clients must send the token in the environment variable LANGCODE_TOKEN. If that is not set, a new token is
-    printed as part of the address. Anyone who has the token can run code with your permissions, unless you
-    pass --sandbox or --url.
+    Clients need a token. Set it in LANGCODE_TOKEN, or a new one is made and printed as part of the address.
+
+    Anyone who has the token can run code with your permissions, unless you pass --sandbox or --url.
     """
     from langcode.frontends.web import WebLimits, create_app
     from langcode.jupyter import KernelPool
@@ -274,8 +274,9 @@ def server(
 ) -> None:
     """Run a Jupyter server that other commands can use with --url.
 
-    It accepts connections from this machine only, prints its URL and token, and runs until Ctrl-C. For
-    langcode's web page, use 'langcode serve'.
+    It accepts connections from this machine only, prints its URL and token, and runs until Ctrl-C.
+
+    For langcode's web page, use 'langcode serve'.
     """
     from langcode.jupyter import JupyterServer
 
