@@ -16,7 +16,7 @@ from pathlib import Path
 
 from langcode._support.files import replacing
 from langcode._support.text import printable
-from langcode.jupyter._checkpoints.copied import left_out_of
+from langcode.jupyter import left_out_of
 
 LoadOrSave = Callable[[Path], Mapping[str, str]]
 """A session's `load` or `save`. It returns the variables that it left out, each with the reason."""
