@@ -1,7 +1,7 @@
 """Runs the code that another framework's agent writes. Each *step* of that agent is one cell.
 
 `Steps` serves agents that call a `run_code` tool (pydantic-ai, deepagents). `CodeSteps` serves agents whose every reply
-is code, and which call their tools from that code (smolagents, DSPy). `_kernel/frameworks/steps.py` is its other half.
+is code, and which call their tools from that code (smolagents, DSPy). Its kernel side is `_kernel/frameworks/steps.py`.
 """
 
 from __future__ import annotations
@@ -138,7 +138,7 @@ class CodeSteps(Steps):
             await self._prepare()
         self._answers = []
         result = await self.run(code)
-        # After any other ending, the kernel may be a new one, which needs to be prepared again.
+        # After a timeout, a stop or a crash, the kernel may be a new one, which needs to be prepared again.
         self._is_ready = result.status in ("ok", "error") and not result.state_lost
         if result.error:
             return StepResult(result, result.text)

@@ -23,7 +23,7 @@ needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap
 
 @contextlib.contextmanager
 def serving(app):
-    """Gives the app's address."""
+    """Serve an app in a thread, and yield its address."""
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=2))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -44,7 +44,7 @@ def connect(url):
 
 @contextlib.contextmanager
 def served(**options):
-    """Gives a client of a new app."""
+    """Serve a new app, and yield a client for it."""
     from langcode.frontends.web import create_app
 
     with serving(create_app(TOKEN, **options)) as url, connect(url) as client:
@@ -53,7 +53,7 @@ def served(**options):
 
 @contextlib.contextmanager
 def command(*flags):
-    """Gives the process of `langcode serve`, and its address."""
+    """Run `langcode serve`, and yield its process and its address."""
     arguments = [sys.executable, "-m", "langcode", "serve", "--port=0", *map(str, flags)]
     environ = os.environ | {"LANGCODE_TOKEN": TOKEN}
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, env=environ) as server:
@@ -68,7 +68,7 @@ def types(events):
 
 
 def events_of(response):
-    """Each with its SSE id as "id"."""
+    """Yield the events of a streaming response, each with its SSE id under the key "id"."""
     assert response.status_code == 200, response.read()
     assert response.headers["content-type"].startswith("text/event-stream")
     for line in response.iter_lines():
@@ -122,7 +122,7 @@ class Session:
 
 
 def until(events, kind):
-    """The events up to and with the first of this type."""
+    """Read events up to and including the first of this type."""
     taken = []
     while not taken or taken[-1]["type"] != kind:
         taken.append(next(events))

@@ -191,9 +191,8 @@ class _AttemptPrinter:
                 self._has_streamed_text, self._is_mid_line = True, not event.text.endswith("\n")
                 typer.secho(printable(event.text), err=True, nl=False, dim=True)
             case agent.SolutionWritten():
-                if (
-                    not self._has_streamed_text
-                ):  # The model gave its code in a tool call, so nothing was streamed.
+                # If the model gave its code in a tool call, no text was streamed.
+                if not self._has_streamed_text:
                     self.say(f"{event.solution.prefix}\n\n{event.solution.source}".strip(), dim=True)
                 self.say("── Running ──", bold=True)
             case agent.CheckFinished():

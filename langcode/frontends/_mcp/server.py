@@ -108,7 +108,7 @@ def build_server(tools_for: ToolsFor, kernels: KernelSource, exposed: Mapping[st
         log_level="WARNING",
     )
     for name in _TOOLS:
-        # Forcing is a separate tool, and not an argument of `preview`. Clients let a user approve a tool for good,
+        # Forcing is a separate tool, and not an argument of `preview`. Clients let a user approve a tool permanently,
         # and approving `preview` must not also approve what cannot be undone.
         if name == "force_preview" and not kernels.allows_force:
             continue

@@ -85,9 +85,8 @@ class ServedSession:
                 return events.CellFinished.of(await run(), None)
             point = None
             with contextlib.ExitStack() as stack:
-                if (
-                    self.jupyter.attempts_cover_files
-                ):  # Changes to files can be listed only from a checkpoint.
+                # Changes to files can be listed only if there is a checkpoint to compare them with.
+                if self.jupyter.attempts_cover_files:
                     with contextlib.suppress(CheckpointError):
                         point = stack.enter_context(await self.jupyter.checkpoint(exact=False, files=True))
                 before = await self.jupyter.take_snapshot(code, point)
@@ -131,6 +130,7 @@ class ServedSession:
     def ask(self, question: str, mode: Literal["run", "chat"], tests: str | None) -> int:
         self.refuse_busy()
         asked, uploads = question, self.manifest.uploads
+        # The model does not know what has been uploaded, so tell it, unless the question names an upload.
         if question.strip() and uploads and not any(path in question for path in uploads):
             asked += f"\n\nFiles in the working folder: {', '.join(uploads)}"
         stream = self.agent.astream(asked, tests) if mode == "run" else self.agent.astream_chat(asked)
