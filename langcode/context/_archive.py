@@ -1,4 +1,4 @@
-"""Loaded docs on disk: a ZIP file of JSON and NumPy arrays, with nothing in it that runs when read."""
+"""The file that `Docs.save` writes: a ZIP of JSON files and NumPy arrays. Reading it runs no code."""
 
 import json
 import os
@@ -12,15 +12,16 @@ from pathlib import Path
 from langcode._support.files import replacing
 from langcode._support.formats import check_version
 from langcode.context._passages import Passage
-from langcode.context._ranking import EmbeddingIndex, KeywordIndex
+from langcode.context._search import EmbeddingIndex, KeywordIndex
 from langcode.errors import DataError, DocsError
 
 _VERSION = 1
 _MANIFEST = "langcode-docs.json"
-_UNPACKED_BYTES = 4 * 2**30
+_MAX_UNPACKED_BYTES = 4 * 2**30
 
 
 def is_archive(path: Path) -> bool:
+    """Whether the path is a ZIP file. `read_pages` checks later that `Docs.save` wrote it."""
     return os.path.isfile(path) and zipfile.is_zipfile(path)
 
 
@@ -48,19 +49,20 @@ def write_archive(
 
 @contextmanager
 def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    """Open an archive, and report any damage that is found while reading it as a `DocsError`."""
     try:
         with zipfile.ZipFile(path) as archive:
             if _MANIFEST not in archive.namelist():
                 raise DocsError(f"{path} is a ZIP file that Docs.save did not write. Unpack or convert it.")
-            if sum(member.file_size for member in archive.infolist()) > _UNPACKED_BYTES:
-                raise DocsError(f"{path} unpacks to more than the limit of {_UNPACKED_BYTES >> 30} GiB.")
+            if sum(member.file_size for member in archive.infolist()) > _MAX_UNPACKED_BYTES:
+                raise DocsError(f"{path} unpacks to more than the limit of {_MAX_UNPACKED_BYTES >> 30} GiB.")
             yield archive
     except (zipfile.BadZipFile, zlib.error, OSError, KeyError, TypeError, ValueError) as error:
         raise DocsError(f"The saved docs in {path} are damaged: {error}") from error
 
 
 def read_pages(path: Path) -> tuple[dict[str, str], dict[str, str]]:
-    """The pages and the failures."""
+    """Return the text of each page, and the reason why each failed page was not read. Both are by page name."""
     with _opened(path) as archive:
         manifest = json.loads(archive.read(_MANIFEST))
         try:
@@ -71,6 +73,7 @@ def read_pages(path: Path) -> tuple[dict[str, str], dict[str, str]]:
 
 
 def read_indexes(path: Path) -> tuple[list[Passage], KeywordIndex, EmbeddingIndex | None]:
+    """Return the saved passages, their keyword index, and their embeddings if any were saved."""
     with _opened(path) as archive, tempfile.TemporaryDirectory() as scratch:
         archive.extractall(scratch)
         folder = Path(scratch)

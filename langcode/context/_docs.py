@@ -1,4 +1,4 @@
-"""Documentation, and the part of it that a model is sent."""
+"""`Docs`: the loaded pages, and the choice of which text is sent to a model."""
 
 from __future__ import annotations
 
@@ -16,13 +16,11 @@ from langcode._support.arguments import Duration, check_count, describe, to_seco
 from langcode._support.log import log
 from langcode._support.loops import call_user, callers
 from langcode._support.progress import progress_bar
-from langcode.context._archive import is_archive
-from langcode.context._collected import Collected
-from langcode.context._extract import Extractor
+from langcode.context._archive import is_archive, read_indexes, write_archive
 from langcode.context._loading import Location, Source, read_source
+from langcode.context._pages import Extractor, LoadedPages
 from langcode.context._passages import Passage
-from langcode.context._ranking import Embed, embed_with_openai
-from langcode.context._search import Search
+from langcode.context._search import Embed, PassageSearch, embed_with_openai
 from langcode.errors import DocsError, ModelError, UsageError, UsageTypeError
 from langcode.models import ModelLike, ModelRequest, as_model
 from langcode.tools import Tool
@@ -37,17 +35,19 @@ _ANSWER_FROM_DOCS = (
 
 
 class Docs:
-    """Documentation for a model. It is sent whole if it fits, and otherwise as its best passages.
+    """Documentation for a model. All of it is sent if it fits, and otherwise the best matching passages.
 
     Args:
-        pages: The text of each page, by its name. `Docs.load` reads them from sources.
-        max_chars: The most text that a model is sent.
-        top_k: How many passages are sent when the whole does not fit.
-        embedding: Ranks passages in place of BM25: a model's name, or a function from texts to vectors.
-        retriever: Finds passages in place of `pages`: a function of the query and a count.
+        pages: The text of each page, by the page's name. To read pages from sources, use `Docs.load`.
+        max_chars: The most characters that are sent to a model.
+        top_k: How many passages are sent when the whole text does not fit.
+        embedding: Ranks passages by embeddings instead of by keywords (BM25). Give the name of an embedding
+            model, or a function that returns a vector for each text in a list.
+        retriever: Your own search, used instead of searching `pages`. It is called with a query and the
+            number of passages wanted.
 
     Raises:
-        UsageError: An option cannot be right.
+        UsageError: An option has an invalid value.
     """
 
     def __init__(
@@ -68,19 +68,19 @@ class Docs:
             raise UsageError("Give an embedding or a retriever, not both.")
         self.pages: Mapping[str, str] = dict(sorted(pages.items()))
         self.failures: Mapping[str, str] = {}
-        """Why each page that could not be read is missing, by its name."""
+        """The reason why each missing page could not be read, by the page's name."""
         self.max_chars = max_chars
         self.top_k = top_k
         self._retriever = retriever
         embed = functools.partial(embed_with_openai, embedding) if isinstance(embedding, str) else embedding
-        self._search = Search(self.pages, embed)
+        self._search = PassageSearch(self.pages, embed)
 
     def __repr__(self) -> str:
         return f"<Docs pages={len(self.pages)} characters={len(self.text)} failures={len(self.failures)}>"
 
     @classmethod
     def load(cls, *sources: Location | Source, **options: Any) -> Self:
-        """Read sites, files, folders, modules and saved docs. Takes, returns and raises as `aload` does."""
+        """Read sites, files, folders, modules and saved docs. See `aload` for the options and errors."""
         return callers.run(functools.partial(cls.aload, *sources, **options))
 
     @classmethod
@@ -95,11 +95,11 @@ class Docs:
         progress: bool | None = None,
         **settings: Any,
     ) -> Self:
-        """Read sites, files, folders, modules and saved docs. The limits are for the load as a whole.
+        """Read sites, files, folders, modules and saved docs. The limits apply to all sources together.
 
         Args:
-            *sources: Addresses, paths, modules or their names, or `Source`s.
-            depth: How far to follow links, subfolders or submodules. 0 is the page, folder or module alone.
+            *sources: Web addresses, paths, modules, names of modules, or `Source` objects.
+            depth: How far to follow links, subfolders or submodules. 0 follows none.
             extractor: A CSS selector for an HTML page's content, or a function from a page's source to text.
             max_pages: The most pages to read.
             max_bytes: The most bytes to read.
@@ -108,7 +108,7 @@ class Docs:
             **settings: The options of `Docs`.
 
         Returns:
-            What was read. `failures` says why each other page was not.
+            The docs. Their `failures` lists the pages that could not be read, with the reasons.
 
         Raises:
             DocsError: A source does not exist, or no text could be read at all.
@@ -118,46 +118,46 @@ class Docs:
         check_count("max_pages", max_pages)
         check_count("max_bytes", max_bytes)
         seconds = to_seconds(timeout)
-        cls(**settings)  # A bad setting is refused now, and not after a long crawl.
+        cls(**settings)  # Raises for a bad setting now, and not after a long crawl.
         listed = [each if isinstance(each, Source) else Source(each, depth, extractor) for each in sources]
         with progress_bar("Reading docs", progress) as on_progress:
-            collected = Collected(max_pages, max_bytes, on_progress)
+            loaded = LoadedPages(max_pages, max_bytes, on_progress)
             unread = list(listed)
             with anyio.move_on_after(seconds):
                 for source in listed:
                     own_depth = depth if source.depth is None else source.depth
-                    await read_source(source.location, own_depth, source.extractor or extractor, collected)
+                    await read_source(source.location, own_depth, source.extractor or extractor, loaded)
                     unread.pop(0)
         for source in unread:
-            collected.failures[str(source)] = (
+            loaded.failures[str(source)] = (
                 f"Not read to its end: the load reached its {describe(seconds or 0)}."
             )
-        return await cls._from_collected(collected, listed, settings)
+        return await cls._from_loaded(loaded, listed, settings)
 
     @classmethod
-    async def _from_collected(
-        cls, collected: Collected, sources: list[Source], settings: dict[str, Any]
-    ) -> Self:
-        failures = dict(sorted(collected.failures.items()))
+    async def _from_loaded(cls, loaded: LoadedPages, sources: list[Source], settings: dict[str, Any]) -> Self:
+        failures = dict(sorted(loaded.failures.items()))
         reasons = "".join(f"\n  {name}: {why}" for name, why in list(failures.items())[:5])
-        if not collected.pages:
+        if not loaded.pages:
             raise DocsError(f"No text could be read from {', '.join(map(str, sources))}.{reasons}")
         if failures:
             log.getChild("context").warning(
-                "%d of the docs' pages failed, as `failures` lists:%s", len(failures), reasons
+                "%d of the docs' pages could not be read. See `docs.failures` for all of them.%s",
+                len(failures),
+                reasons,
             )
-        docs = cls(collected.pages, **settings)
+        docs = cls(loaded.pages, **settings)
         docs.failures = failures
         first = sources[0].location
         if len(sources) == 1 and not isinstance(first, ModuleType):
             path = Path(first).expanduser()
             if is_archive(path):
-                await docs._search.restore(path)
+                await docs._search.use_saved(*await call_user(read_indexes, path))
         return docs
 
     @functools.cached_property
     def text(self) -> str:
-        """Every page under its name, in the order of the names."""
+        """The text of all pages, sorted by name. Each page starts with its name in square brackets."""
         return _joined(Passage(text, source) for source, text in self.pages.items())
 
     def search(self, query: str, top_k: int | None = None) -> list[Passage]:
@@ -178,7 +178,12 @@ class Docs:
         raise DocsError(f"A retriever must return a list of strings or Passages, not {found!r:.100}.")
 
     def context(self, question: str, error: str | None = None) -> str:
-        """Return what a model is sent: all the text if it fits, else the best passages for both texts."""
+        """Return the text to send to a model: all of it if it fits, and otherwise the best passages.
+
+        Args:
+            question: The text that passages are searched for.
+            error: The error of a failed attempt. Passages are searched for this too.
+        """
         return callers.run(self.acontext, question, error)
 
     async def acontext(self, question: str, error: str | None = None) -> str:
@@ -188,9 +193,11 @@ class Docs:
         return await self._excerpts(question, error, self.top_k)
 
     async def _excerpts(self, question: str, error: str | None, count: int) -> str:
+        """Return up to `count` passages that match the question or the error, within `max_chars`."""
         found = await self.asearch(question, count)
         if error:
-            # Searched apart, or the longer of the two would drown the other. A traceback ends in its cause.
+            # The question and the error are searched separately, or the longer text would decide the ranking.
+            # Only the end of the error is used, since a traceback names its cause last.
             pairs = zip_longest(found, await self.asearch(error[-_ERROR_CHARS:], count))
             found = list(dict.fromkeys(filter(None, chain(*pairs))))[:count]
         if not found and self._retriever is None:
@@ -202,7 +209,7 @@ class Docs:
         return _joined(kept or found[:1])[: self.max_chars]
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the pages and their index to one file, which `load` takes as a source.
+        """Write the pages and their search index to one file, which `Docs.load` can read.
 
         Returns:
             The file's path.
@@ -215,7 +222,8 @@ class Docs:
     async def asave(self, path: str | os.PathLike[str]) -> Path:
         """The async form of `save`."""
         target = Path(path).expanduser()
-        await self._search.save(target, self.failures)
+        passages, indexes = await self._search.passages(), await self._search.indexes()
+        await call_user(write_archive, target, self.pages, self.failures, passages, indexes)
         return target
 
     def as_tool(
@@ -227,10 +235,10 @@ class Docs:
             name: The tool's name.
             description: What the model that calls the tool is told about it.
             model: The model that answers.
-            top_k: How many passages that model is sent. By default it gets the `context`.
+            top_k: How many passages that model is sent. By default it is sent what `context` returns.
 
         Returns:
-            A tool that raises `ModelError` unless it gets a whole answer.
+            The tool. It raises `ModelError` if the model's answer is empty or incomplete.
         """
         if top_k is not None:
             check_count("top_k", top_k)

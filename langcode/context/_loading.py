@@ -1,4 +1,4 @@
-"""Sources of documentation, each read by the reader for its kind."""
+"""Reads one source of documentation: a website, an archive, a file, a folder or a Python module."""
 
 import importlib
 import os
@@ -12,25 +12,25 @@ from langcode._support.arguments import check_count
 from langcode._support.extras import needs_extra
 from langcode._support.loops import call_user
 from langcode.context._archive import is_archive, read_pages
-from langcode.context._collected import Collected
-from langcode.context._extract import FORMATS, Extractor, extract
 from langcode.context._modules import describe_module, submodules
+from langcode.context._pages import FORMATS, Extractor, LoadedPages, extract
 from langcode.errors import DocsError, UsageTypeError
 
 Location = str | os.PathLike[str] | ModuleType
 
-# Beside hidden folders and virtual environments. Sphinx keeps a copy of every page in `_sources`.
+# Hidden folders and virtual environments are skipped too. `_sources` is where Sphinx keeps a second copy of
+# every page.
 _SKIPPED_FOLDERS = {"node_modules", "__pycache__", "_sources", "_static"}
 
 
 @dataclass(frozen=True)
 class Source:
-    """An address, a path or a module, with a depth or an extractor of its own.
+    """A source for `Docs.load` that has its own depth or extractor.
 
     Attributes:
-        location: What to read.
-        depth: In place of the `depth` given to `Docs.load`.
-        extractor: In place of its `extractor`.
+        location: A web address, a path, a module or a module's name.
+        depth: Overrides the `depth` given to `Docs.load`, for this source.
+        extractor: Overrides the `extractor` given to `Docs.load`, for this source.
     """
 
     location: Location
@@ -50,52 +50,55 @@ class Source:
 
     def __str__(self) -> str:
         name = self.location.__name__ if isinstance(self.location, ModuleType) else os.fspath(self.location)
-        return re.sub(r"(?<=://)[^/]*@", "", name)
+        return re.sub(r"(?<=://)[^/]*@", "", name)  # Messages must not show `user:password@`.
 
 
 async def read_source(
-    location: Location, depth: int, extractor: Extractor | None, collected: Collected
+    location: Location, depth: int, extractor: Extractor | None, loaded: LoadedPages
 ) -> None:
+    """Work out what kind of source `location` is, and add its pages to `loaded`."""
     if isinstance(location, ModuleType):
-        await _read_modules(location, depth, collected)
+        await _read_modules(location, depth, loaded)
     elif isinstance(location, str) and re.match("https?://", location, re.IGNORECASE):
         with needs_extra("docs", "Reading a site"):
             from langcode.context._crawl import crawl
 
-        await crawl(location, depth, extractor, collected)
+        await crawl(location, depth, extractor, loaded)
     elif is_archive(path := Path(location).expanduser()):
         pages, failures = await call_user(read_pages, path)
-        collected.pages |= pages
-        collected.failures |= failures
+        loaded.pages |= pages
+        loaded.failures |= failures
     elif location and os.path.exists(path):
-        await _read_files(path, depth, extractor, collected)
+        await _read_files(path, depth, extractor, loaded)
     elif isinstance(location, str) and all(map(str.isidentifier, location.split("."))):
-        await _read_modules(await call_user(_import, location), depth, collected)
+        await _read_modules(await call_user(_import, location), depth, loaded)
     else:
         raise DocsError(
             f"There is no file or folder {str(location)!r}. A site starts with http:// or https://."
         )
 
 
-async def _read_files(root: Path, depth: int, extractor: Extractor | None, collected: Collected) -> None:
-    paths = list(_walk(root, depth, collected)) if root.is_dir() else [root]
+async def _read_files(root: Path, depth: int, extractor: Extractor | None, loaded: LoadedPages) -> None:
+    paths = list(_walk(root, depth, loaded)) if root.is_dir() else [root]
     if not paths:
-        collected.failures[str(root)] = f"The folder has no file that ends in {', '.join(FORMATS)}."
-    for path in paths[: collected.reserve_pages(str(root), len(paths))]:
-        with collected.reading(path.as_posix()):
+        loaded.failures[str(root)] = f"The folder has no file that ends in {', '.join(FORMATS)}."
+    for path in paths[: loaded.reserve_pages(str(root), len(paths))]:
+        with loaded.reading(path.as_posix()):
             if not path.is_file():
-                raise DocsError("This is not a regular file.")
+                raise DocsError("The path is not a regular file.")
             size = path.stat().st_size
-            collected.count_bytes(size, size)
+            loaded.count_bytes(size, size)
             form = FORMATS.get(path.suffix.lower(), "text")
-            collected.add(
+            loaded.add(
                 path.as_posix(), await extract(await call_user(path.read_bytes), form, extractor, None)
             )
 
 
-def _walk(root: Path, depth: int, collected: Collected) -> Iterator[Path]:
+def _walk(root: Path, depth: int, loaded: LoadedPages) -> Iterator[Path]:
+    """Yield the files of known formats that are up to `depth` folders below `root`, in sorted order."""
+
     def unreadable(error: OSError) -> None:
-        collected.failures[error.filename] = str(error.strerror)
+        loaded.failures[error.filename] = str(error.strerror)
 
     for folder, folders, files in os.walk(root, onerror=unreadable):
         here = Path(folder)
@@ -117,17 +120,18 @@ def _import(name: str) -> ModuleType:
         raise DocsError(f"{name!r} is not a file or a folder, and importing it failed: {error}.") from error
 
 
-async def _read_modules(root: ModuleType, depth: int, collected: Collected) -> None:
+async def _read_modules(root: ModuleType, depth: int, loaded: LoadedPages) -> None:
+    """Add a page for the module, and for each public submodule up to `depth` levels below it."""
     described: dict[int, object] = {}
     level = [root.__name__]
     for _ in range(depth + 1):
-        names, level = level[: collected.reserve_pages(root.__name__, len(level))], []
+        names, level = level[: loaded.reserve_pages(root.__name__, len(level))], []
         for name in names:
-            with collected.reading(name):
+            with loaded.reading(name):
                 module = root if name == root.__name__ else await call_user(importlib.import_module, name)
                 text = await call_user(describe_module, module, described)
-                collected.count_bytes(len(text), len(text))
-                collected.add(name, text)
+                loaded.count_bytes(len(text), len(text))
+                loaded.add(name, text)
                 level += submodules(module)
         if not level:
             break

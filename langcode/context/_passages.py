@@ -1,4 +1,4 @@
-"""A page cut into passages, at headings and between paragraphs, with code blocks whole."""
+"""Splits a page into passages for searching. It cuts at headings and between paragraphs, and not inside code."""
 
 import re
 import textwrap
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 PASSAGE_CHARS = 1200
 BLOCK_CHARS = 6000
-"""A code block, or a paragraph with what is indented under it, is cut only past this size."""
+"""A code block, or a paragraph with indented lines under it, stays in one passage up to this size."""
 
 _FENCE = re.compile(r"[ \t]*(?:[-*+] +|\d+\. +)?(`{3,}(?=[^`]*$)|~{3,}(?!~))")
 _HASH_HEADING = re.compile(r"(#{1,6}) +(\S.*)")
@@ -17,7 +17,13 @@ _HEADING_CHARS = 200
 
 @dataclass(frozen=True)
 class Passage:
-    """A part of a page. `heading` is the trail of headings above it."""
+    """A part of a page.
+
+    Attributes:
+        text: The passage itself.
+        source: The name of the page.
+        heading: The headings above the passage, such as "Install > Linux".
+    """
 
     text: str
     source: str = ""
@@ -35,21 +41,22 @@ class _Heading:
 
 
 def split_page(source: str, text: str) -> Iterator[Passage]:
-    trail: list[_Heading] = []
+    """Yield the page's passages. Paragraphs under one heading are joined, up to about `PASSAGE_CHARS`."""
+    headings: list[_Heading] = []
     pending = ""
 
     def finished() -> Iterator[Passage]:
         if pending:
-            yield Passage(pending, source, " > ".join(heading.title for heading in trail))
+            yield Passage(pending, source, " > ".join(heading.title for heading in headings))
 
     for block in _blocks(text):
         if isinstance(block, _Heading):
             yield from finished()
             pending = ""
-            trail = [*(above for above in trail if above.level < block.level), block]
+            headings = [*(above for above in headings if above.level < block.level), block]
             continue
         for piece in _pieces(block):
-            # A short lead-in stays with the example that it introduces.
+            # A short paragraph, such as "For example:", stays with the block that follows it.
             if len(pending) + len(piece) > PASSAGE_CHARS and len(pending) > PASSAGE_CHARS // 4:
                 yield from finished()
                 pending = ""
@@ -58,7 +65,7 @@ def split_page(source: str, text: str) -> Iterator[Passage]:
 
 
 def _blocks(text: str) -> Iterator[str | _Heading]:
-    """Headings, in Markdown's or reST's style, and the paragraphs and code blocks between them."""
+    """Yield the page's headings (Markdown or reStructuredText), paragraphs and code blocks, in order."""
     lines: list[str] = []
     fence = ""
     underlines: list[str] = []
@@ -94,7 +101,7 @@ def _blocks(text: str) -> Iterator[str | _Heading]:
 
 
 def _pieces(block: str) -> Iterator[str]:
-    """The block itself, or an oversized one cut between lines. Each piece of fenced code is fenced."""
+    """Yield the block whole, or cut between lines if it is too long. Each piece of code gets its own fence."""
     opening = _FENCE.match(block.partition("\n")[0])
     is_prose = not (opening or re.search(r"^([ \t]|>>>|\||```|~~~)", block, re.MULTILINE))
     if len(block) <= (PASSAGE_CHARS if is_prose else BLOCK_CHARS):

@@ -75,7 +75,7 @@ def test_files_that_fail_are_listed(folder):
     docs = Docs.load(".")
     assert list(docs.pages) == ["good.md"]
     assert list(docs.failures) == ["bad.ipynb", "bad.pdf", "latin.txt", "pipe.md"]
-    assert docs.failures["latin.txt"] == "This is not UTF-8 text."
+    assert docs.failures["latin.txt"] == "The page is not UTF-8 text."
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ import time
 import pytest
 
 from langcode.context import Docs
-from langcode.context._robots import Robots
 from tests.context.test_sites import page, redirect
 
 
@@ -66,8 +65,11 @@ def test_robots_txt_is_obeyed_for_links_and_redirects(site):
         ("<html>Not found</html>", "/a", True),
     ],
 )
-def test_rules(text, path, allowed):
-    assert Robots(text).allows(path) == allowed
+def test_rules(site, text, path, allowed):
+    site.routes = {"/robots.txt": plain(text), "/": page("home", path), path: page("linked")}
+    docs = Docs.load(f"{site.url}/")
+    assert ("robots.txt" in docs.failures.get(site.url + path, "")) != allowed
+    assert (path in site.requests) == allowed
 
 
 def test_a_crawl_delay_spaces_the_requests(site):

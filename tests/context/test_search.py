@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from langcode.context import Docs, Passage
 from langcode.context._passages import BLOCK_CHARS, split_page
-from langcode.context._ranking import KeywordIndex
+from langcode.context._search import KeywordIndex
 from langcode.errors import DocsError, ModelError, UsageTypeError
 from langcode.models import ModelReply, ScriptedModel
 
