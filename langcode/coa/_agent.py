@@ -1,4 +1,4 @@
-"""Plan, run, repair, refine."""
+"""`CoAAgent`, which asks for a plan, has it repaired if it fails, and turns the results into an answer."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ from functools import partial
 from langcode._support.arguments import Duration, check_count, to_seconds
 from langcode._support.loops import callers
 from langcode._support.streams import AsyncStream, Emit, Stream, discard
+from langcode._support.text import printable
 from langcode._support.tracing import trace_attempt, trace_run
-from langcode.coa._graph import Bounds
+from langcode.coa._execution import CallRunner, PlanLimits
 from langcode.coa._parser import Parser, parse_plan
+from langcode.coa._placeholders import as_arguments, as_literal
 from langcode.coa._plan import Plan, Planner
 from langcode.coa._prompts import (
     PLAN_PROMPT,
@@ -25,28 +27,29 @@ from langcode.coa._prompts import (
     repair_prompt,
 )
 from langcode.coa._records import Call, CoAEvent, CoAReply, Repair
-from langcode.coa._runner import CallRunner
-from langcode.coa._verbose import StepPrinter
 from langcode.errors import UsageError, UsageTypeError
 from langcode.models import Message, ModelLike, ModelRequest, Usage, as_model
 from langcode.tools import Catalog, Tool, as_tool
 
-_MOST_SEARCHES = 3
+_MAX_SEARCHES = 3
+
+_VALUE_CHARS = 200
+_HEADINGS = {"plan_text": "Plan", "repair": "Repair", "filled_plan": "Filled plan", "answer_text": "Answer"}
 
 
 class CoAAgent:
     """Has a model plan all of its tool calls at once, runs them in parallel, and answers from the results.
 
     Args:
-        model: What writes the plans and the answers.
-        tools: Functions, `Tool`s, or tools of LangChain, smolagents or pydantic-ai. Of more than 30, the
-            model is shown those that suit the question, and can search for the others.
+        model: The model that writes the plans and the answers.
+        tools: Functions, `Tool`s, or tools of LangChain, smolagents or pydantic-ai. If there are more than
+            30, the model is shown those that suit the question, and can search for the others.
         refine: Whether the model turns the filled plan into an answer. If not, the filled plan is the answer.
-        max_repairs: How often a faulty plan goes back to the model.
+        max_repairs: How many times the model is asked to correct a plan that failed.
         max_concurrency: The most calls that run at once, for one question.
-        timeout: The limit for each call, in milliseconds or as a `timedelta`. None lifts it.
+        timeout: The time limit for each call, in milliseconds or as a `timedelta`. None means no limit.
         max_calls: The most calls in a plan.
-        max_depth: The longest chain of calls that need each other.
+        max_depth: The longest chain of calls in which each call needs the result of the one before.
         plan_prompt: A template with the slots `{functions}` and `{question}`.
         refine_prompt: A template with the slots `{question}` and `{prev_reasoning}`.
         parser: A function from a plan's text to its `Step`s.
@@ -54,7 +57,7 @@ class CoAAgent:
         verbose: Whether to print the plan, the calls and the answer as they come.
 
     Raises:
-        UsageError: An option cannot be right, or two tools have the same name.
+        UsageError: An option has an invalid value, or two tools have the same name.
         ToolError: A function cannot serve as a tool.
     """
 
@@ -75,17 +78,19 @@ class CoAAgent:
         history: Iterable[Message] = (),
         verbose: bool = False,
     ) -> None:
-        self._tools = _by_name(tools)
+        self._tools = _tools_by_name(tools)
         self._catalog = Catalog(self._tools)
         self._search = None
         if self._catalog.is_large:
             self._search = self._catalog.search_tool
-            self._tools = _by_name([*self._tools.values(), self._search])
+            self._tools = _tools_by_name([*self._tools.values(), self._search])
         self._refine = refine
         self._max_repairs = check_count("max_repairs", max_repairs, 0)
         self._max_concurrency = check_count("max_concurrency", max_concurrency, 1)
         self._timeout = to_seconds(timeout) or math.inf
-        self._bounds = Bounds(check_count("max_calls", max_calls, 1), check_count("max_depth", max_depth, 1))
+        self._limits = PlanLimits(
+            check_count("max_calls", max_calls, 1), check_count("max_depth", max_depth, 1)
+        )
         self._plan_prompt = check_template(
             "plan_prompt", plan_prompt, {"functions", "question"}, {"question"}
         )
@@ -97,14 +102,14 @@ class CoAAgent:
         self._parser = parser
         self._verbose = verbose
         self._model = as_model(model)
-        self.history: list[Message] = _messages(history)
+        self.history: list[Message] = _checked_history(history)
         """Each question and answer of the chat, as plain dicts."""
 
     def run(self, question: str) -> CoAReply:
-        """Answer a question by itself, without the history.
+        """Answer a question, without reading or changing `history`.
 
         Returns:
-            The answer and how it was reached. A plan that never worked is a reply whose `success` is false.
+            The answer and how it was reached. If no plan worked, the reply's `success` is false.
 
         Raises:
             ModelError: The model could not be reached.
@@ -116,7 +121,7 @@ class CoAAgent:
         return await self._answer(question, False, discard)
 
     def chat(self, message: str) -> CoAReply:
-        """Answer in the light of the history, and add the exchange to it. Returns and raises as `run`."""
+        """Answer as `run` does, but show the model `history` first, and add this exchange to it."""
         return callers.run(self.achat, message)
 
     async def achat(self, message: str) -> CoAReply:
@@ -140,7 +145,7 @@ class CoAAgent:
             raise UsageTypeError(f"The question must be a string, not {type(question).__name__}.")
         if not question.strip():
             raise UsageError("The question is empty.")
-        printer = StepPrinter()
+        printer = _VerbosePrinter()
 
         async def report(event: CoAEvent) -> None:
             if self._verbose:
@@ -164,16 +169,19 @@ class CoAAgent:
     async def _plan(
         self, question: str, history: list[Message], emit: Emit[CoAEvent]
     ) -> tuple[Plan, CoAReply]:
-        """Ask for plans until one works or the repairs run out. The reply has no answer yet."""
+        """Ask for plans until one works or `max_repairs` is used up.
+
+        Returns the last plan, and a reply whose `answer` is still empty. `_conclude` fills that in.
+        """
         runner = CallRunner(self._tools, self._max_concurrency, self._timeout)
-        planner = Planner(self._model, self._parser, runner, self._bounds, emit)
+        planner = Planner(self._model, self._parser, runner, self._limits, emit)
         functions = describe_tools(self._catalog, self._tools.values(), question)
         messages = [*history, _user(self._plan_prompt.format(functions=functions, question=question))]
         repairs: list[Repair] = []
         earlier: dict[str, Call] = {}
         usage = Usage(0, 0)
         thinking: list[Repair] = []
-        searches_left = _MOST_SEARCHES
+        searches_left = _MAX_SEARCHES
         for number in itertools.count(1):
             with trace_attempt(number):
                 plan = await planner.plan(messages, earlier)
@@ -194,7 +202,8 @@ class CoAAgent:
                     continue
                 problems = ["No more searches are allowed. Call the functions that were found."]
             if not problems and not calls and runner.a_tool_failed and repairs:
-                # Whatever the model says now, it says without the result that it had asked for.
+                # A tool failed, and the new plan has no calls. The model is answering without the result that
+                # it had asked for, so the earlier problems still stand.
                 problems = repairs[-1].problems
                 break
             if not problems or len(repairs) == self._max_repairs:
@@ -208,7 +217,7 @@ class CoAAgent:
     async def _conclude(
         self, question: str, history: list[Message], plan: Plan, reply: CoAReply, emit: Emit[CoAEvent]
     ) -> None:
-        """Give the reply its answer."""
+        """Set `reply.answer`: the model's refined answer, the plan with its results, or why no plan worked."""
         streamed = False
 
         async def on_text(text: str) -> None:
@@ -241,7 +250,7 @@ def _assistant(content: str) -> Message:
     return {"role": "assistant", "content": content}
 
 
-def _by_name(functions: Iterable[object]) -> dict[str, Tool]:
+def _tools_by_name(functions: Iterable[object]) -> dict[str, Tool]:
     if isinstance(functions, str | dict) or not isinstance(functions, Iterable):
         raise UsageTypeError(f"tools must be a list of functions, not a {type(functions).__name__}.")
     tools: dict[str, Tool] = {}
@@ -251,7 +260,7 @@ def _by_name(functions: Iterable[object]) -> dict[str, Tool]:
     return tools
 
 
-def _messages(history: Iterable[Message]) -> list[Message]:
+def _checked_history(history: Iterable[Message]) -> list[Message]:
     messages = list(history)
     for message in messages:
         if not (isinstance(message, dict) and {"role", "content"} <= message.keys()):
@@ -259,3 +268,41 @@ def _messages(history: Iterable[Message]) -> list[Message]:
                 f'history must be a list of {{"role", "content"}} dicts, and has {message!r}.'
             )
     return messages
+
+
+class _VerbosePrinter:
+    """Prints a run for `verbose=True`: text as it arrives, and a line for the start and end of each call."""
+
+    def __init__(self) -> None:
+        self._section = ""
+        self._in_line = False
+
+    def show(self, event: CoAEvent) -> None:
+        if event.call is not None:
+            self.end_line()
+            self._write(f"    {_describe_call(event.call)}\n")
+            return
+        if event.type != self._section:
+            self._section = event.type
+            self.end_line()
+            self._write(f"== {_HEADINGS[event.type]} ==\n")
+        self._write(event.text)
+
+    def end_line(self) -> None:
+        if self._in_line:
+            self._write("\n")
+
+    def _write(self, text: str) -> None:
+        if text := printable(text):
+            print(text, end="", flush=True)
+            self._in_line = not text.endswith("\n")
+
+
+def _describe_call(call: Call) -> str:
+    name = call.placeholder or call.tool or "A call"
+    if call.status == "running":
+        return f"{name}: calling {call.tool}({as_arguments(call.args, call.kwargs, _VALUE_CHARS)})"
+    if call.status == "ok":
+        took = "reused" if call.reused else f"{call.duration.total_seconds():.2f} s"
+        return f"{name} = {as_literal(call.result, _VALUE_CHARS)} ({took})"
+    return f"{name} {call.status}: {call.error}"

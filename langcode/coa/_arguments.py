@@ -1,4 +1,9 @@
-"""A call's arguments: read into a syntax tree, then worked out by walking it. Nothing is compiled or run."""
+"""Works out the arguments of a call in a plan, such as `y1.price * 2, unit="kg"`.
+
+The model wrote them, so they are never compiled or run. They are parsed into a syntax tree, checked against a
+short list of allowed forms, and evaluated by walking the tree. The message of each `PlanError` is sent to the
+model, so that it can correct its plan.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +17,7 @@ from numbers import Number
 from typing import Any
 
 from langcode._support.text import clip
-from langcode.coa._fields import field, fields_of
-from langcode.coa._placeholders import NUMBERED, as_literal, as_text, fill, mentions
+from langcode.coa._placeholders import NUMBERED, as_literal, as_text, field, fields_of, fill, mentions
 from langcode.errors import PlanError
 
 MAX_SOURCE_CHARS = 100_000
@@ -42,12 +46,18 @@ _STRINGS_AND_NAMES = re.compile(rf"{_STRING}|(?P<name>\b\w++)(?!\s*=)", re.DOTAL
 _ESCAPE = re.compile(r"""\\(?:([\n\\'"abfnrtv]|[0-3]?[0-7]{1,2}(?![0-7])|x\w\w|u\w{4}|U0\w{7}|N\{)|(/))?""")
 _THOUSANDS = re.compile(r"(?<![\w.,])\d{1,3}(?:,\d{3})++(?!\d)|\d,0\d\d")
 _ALLOWED = "Arguments are literals, placeholders, their fields, and + - * / // % ** on them."
-# The tree keeps no trace of an r prefix but does keep a u, so raw strings are handed to it as u strings.
+# Placeholders are not filled in inside raw strings, so we must recognise those in the syntax tree. `ast`
+# forgets an `r` prefix but keeps a `u` prefix, so raw strings are rewritten with `u` before parsing.
 _RAW = "u"
 
 
 class Arguments:
-    """The arguments in `source`. `defined` holds the placeholders that the plan has defined so far."""
+    """The parsed and checked arguments of one call.
+
+    Args:
+        source: The text between the call's parentheses.
+        defined: The placeholders that the plan has defined so far.
+    """
 
     def __init__(self, source: str, defined: Container[str]) -> None:
         call = _parse(source)
@@ -56,26 +66,34 @@ class Arguments:
         if "" in self._keywords or len(self._keywords) < len(call.keywords):
             raise PlanError("Give each keyword argument once, by its name.")
         self.needs: dict[str, bool] = {}
-        """The placeholders used, in order, each with whether it was found in a string."""
+        """The placeholders that the arguments use, in order. The value is True if one is only inside strings."""
         for node in chain(self._positional, self._keywords.values()):
             self._check(node, defined, 0)
 
     def evaluate(
         self, values: Mapping[str, Any], signature: inspect.Signature, fill_strings: bool = True
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The positional and keyword arguments, given the value of everything in `needs`."""
+        """Return the positional and keyword arguments for the tool.
+
+        Args:
+            values: The value of each placeholder in `needs`.
+            signature: The tool's signature.
+            fill_strings: Whether to replace placeholders inside strings too.
+        """
         evaluator = _Evaluator(values, values if fill_strings else {})
 
         def argument(name: str, node: ast.expr) -> Any:
             value, parameter = evaluator.visit(node), signature.parameters.get(name)
             quoted = isinstance(node, ast.Constant) and isinstance(node.value, str)
-            # "y1" stands for the value itself, unless the tool asks for text.
+            # A string that is only a placeholder, such as "y1", gives the result itself. Convert it to text
+            # if the parameter is annotated as `str`.
             return as_text(value) if quoted and parameter and parameter.annotation is str else value
 
         args = tuple(map(argument, chain(signature.parameters, repeat("")), self._positional))
         return args, {name: argument(name, node) for name, node in self._keywords.items()}
 
     def _check(self, node: ast.expr, defined: Container[str], depth: int) -> None:
+        """Raise `PlanError` if the expression is not allowed, and add its placeholders to `needs`."""
         if depth > MAX_NESTING:
             raise PlanError(f"The arguments nest more than {MAX_NESTING} deep.")
         children: list[Any] = []
@@ -115,12 +133,12 @@ class Arguments:
 def read_arguments(source: str, defined: Container[str]) -> Arguments:
     try:
         return Arguments(source, defined)
-    except (RecursionError, MemoryError):  # The latter is how Python's parser reports a full stack.
+    except (RecursionError, MemoryError):  # Python's parser raises MemoryError when its stack is full.
         raise PlanError(f"The arguments nest more than {MAX_NESTING} deep.") from None
 
 
 def show_arguments(source: str, values: Mapping[str, Any], limit: int) -> str:
-    """The arguments as written, with at most `limit` characters of each value in its placeholder's place."""
+    """Return the arguments as written, with each placeholder replaced by its value, cut to `limit` characters."""
 
     def inside_quotes(value: Any) -> str:
         return as_literal(as_text(value), limit)[1:-1]
@@ -150,10 +168,11 @@ def _parse(source: str) -> ast.Call:
 
 
 def _refuse_misreadings(code: str) -> None:
-    """Refuse what Python would read without complaint, but as something else."""
+    """Refuse text that is valid Python but probably means something else, such as `1,000` or `#3`."""
     if "#" in code:
         raise PlanError("A # is allowed only inside quotes.")
-    # max(100,200) is two numbers, unless a leading zero or spaces after the other commas say otherwise.
+    # `max(100,200)` is read as two numbers. It is ambiguous only if other commas are followed by a space, as
+    # in `add(1,200, 5)`, or if a group starts with a zero, as in `1,000`.
     spaced = ", " in code
     for match in _THOUSANDS.finditer(code):
         if spaced or ",0" in match[0]:
@@ -164,7 +183,10 @@ def _refuse_misreadings(code: str) -> None:
 
 
 def _as_python(match: re.Match[str]) -> str:
-    """A string literal with JSON's `\\/` read, and unknown escapes, which Python warns of, kept as text."""
+    """Rewrite a string literal so that Python reads it as the model meant it.
+
+    JSON's escaped slash becomes a slash. An unknown escape keeps its backslash, without Python's warning.
+    """
     prefix, quote, body = (match["prefix"] or "").lower(), match["quote"], match["body"]
     if prefix == "r":
         return _RAW + repr(body)
@@ -174,10 +196,12 @@ def _as_python(match: re.Match[str]) -> str:
 
 
 class _Evaluator:
+    """Evaluates a tree that `Arguments` has checked, and limits how much text the arguments may grow to."""
+
     def __init__(self, values: Mapping[str, Any], in_strings: Mapping[str, Any]) -> None:
         self._values = values
         self._in_strings = in_strings
-        self._room = MAX_TEXT_CHARS
+        self._chars_left = MAX_TEXT_CHARS
 
     def visit(self, node: Any) -> Any:
         match node:
@@ -192,7 +216,7 @@ class _Evaluator:
             case ast.Tuple():
                 return tuple(map(self.visit, node.elts))
             case ast.Set(elts=[ast.Name(id=name)]) if name in self._values:
-                return self._values[name]  # {y1}, as it would be written in a string.
+                return self._values[name]  # The model wrote {y1} as it would in a string, and means no set.
             case ast.Set():
                 return set(map(self.visit, node.elts))
             case ast.Dict():
@@ -215,14 +239,14 @@ class _Evaluator:
     def _string(self, text: str) -> Any:
         if text in self._in_strings and NUMBERED.fullmatch(text):
             return self._in_strings[text]
-        # JSON writes a character beyond U+FFFF as two escapes, which Python leaves apart.
+        # JSON writes a character above U+FFFF as two escapes. Python keeps them as two, so join them.
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         return fill(text, self._in_strings, self._text)
 
     def _text(self, value: Any) -> str:
         text = as_text(value)
-        self._room -= len(text)
-        if self._room < 0:
+        self._chars_left -= len(text)
+        if self._chars_left < 0:
             raise PlanError(f"The arguments come to more than {MAX_TEXT_CHARS:,} characters.")
         return text
 
@@ -254,5 +278,5 @@ def _calculate(operation: ast.AST, *operands: Any) -> Any:
 
 
 def _bits(number: Any) -> int:
-    """The size of an integer or a fraction, the numbers that grow without bound."""
+    """Return the size in bits of an integer or a fraction. Other numbers have a fixed size, and give 0."""
     return max(int(getattr(number, part, 0)).bit_length() for part in ("numerator", "denominator"))

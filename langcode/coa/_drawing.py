@@ -1,39 +1,54 @@
-"""A reply for a notebook: its answer, and its calls as a graph in plain SVG."""
+"""Draws a reply for a notebook: the answer, the calls as a graph in plain SVG, and the filled plan."""
 
 from __future__ import annotations
 
 from collections import Counter
 from contextlib import suppress
+from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from html import escape
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 from langcode._support.text import clip
-from langcode.coa._placeholders import as_arguments, as_literal
-
-if TYPE_CHECKING:
-    from langcode.coa._records import Call, CoAReply
 
 _WIDTH, _HEIGHT, _GAP_X, _GAP_Y, _LINE_CHARS = 250, 62, 20, 36, 32
 _COLOURS = {"ok": ("#e7f5ea", "#2b7a3d"), "failed": ("#fdeaea", "#b3261e")}
 _GREY = ("#f1f1f1", "#808080")
 
 
-def draw(reply: CoAReply) -> str:
+@dataclass(frozen=True)
+class CallBox:
+    """What the graph shows of one call.
+
+    Attributes:
+        placeholder: The name that other boxes use for this one in their `needs`.
+        needs: The placeholders of the calls that have an arrow to this one.
+        status: The call's status, which chooses the colour.
+        lines: The text in the box. The first line is bold.
+        tooltip: The text that is shown when the pointer is over the box.
+    """
+
+    placeholder: str
+    needs: tuple[str, ...]
+    status: str
+    lines: list[str]
+    tooltip: str
+
+
+def reply_html(answer: str, calls: list[CallBox], filled_plan: str) -> str:
     return (
-        f'<div><p style="white-space:pre-wrap">{_text(reply.answer)}</p>{_graph(reply.calls)}'
+        f'<div><p style="white-space:pre-wrap">{_text(answer)}</p>{_graph(calls)}'
         f'<details><summary>Filled plan</summary><pre style="white-space:pre-wrap">'
-        f"{escape(reply.filled_plan)}</pre></details></div>"
+        f"{escape(filled_plan)}</pre></details></div>"
     )
 
 
 def _text(text: str) -> str:
-    # Notebooks typeset whatever lies between two dollar signs, unless they are in different elements.
+    # Notebooks show text between two dollar signs as maths, unless the signs are in different elements.
     return escape(text).replace("$", "<span>$</span>")
 
 
-def _graph(calls: list[Call]) -> str:
+def _graph(calls: list[CallBox]) -> str:
     if not calls:
         return ""
     defined = {call.placeholder: index for index, call in reversed(list(enumerate(calls)))}
@@ -55,7 +70,7 @@ def _graph(calls: list[Call]) -> str:
 
 
 def _rows(inputs: dict[int, list[int]]) -> dict[int, int]:
-    """Each call one row below its lowest input. Those that a cycle holds up share the last row."""
+    """Return each call's row, which is one below its lowest input. Calls that wait on a cycle go in the last row."""
     sorter = TopologicalSorter(inputs)
     with suppress(CycleError):
         sorter.prepare()
@@ -69,7 +84,10 @@ def _rows(inputs: dict[int, list[int]]) -> dict[int, int]:
 
 
 def _edge(source: tuple[int, int], target: tuple[int, int]) -> str:
-    """An arrow that is not to the next row goes down the gap between two columns, clear of every box."""
+    """Draw an arrow between two boxes, given their top left corners.
+
+    An arrow that does not end in the next row runs down the gap between two columns, so it crosses no box.
+    """
     points = [(source[0] + _WIDTH // 2, source[1] + _HEIGHT), (target[0] + _WIDTH // 2, target[1] - 6)]
     (x1, y1), (x2, y2) = points
     if target[1] != source[1] + _HEIGHT + _GAP_Y:
@@ -85,19 +103,16 @@ def _edge(source: tuple[int, int], target: tuple[int, int]) -> str:
     )
 
 
-def _box(call: Call, x: int, y: int) -> str:
+def _box(call: CallBox, x: int, y: int) -> str:
     fill, stroke = _COLOURS.get(call.status, _GREY)
-    outcome = f"= {as_literal(call.result, 1000)}" if call.status == "ok" else f"{call.status}: {call.error}"
-    given = as_arguments(call.args, call.kwargs, 200) or ", ".join(call.needs)
-    title = f"{call.placeholder}: {call.tool}" if call.placeholder else call.source
-    lines = [title, f"({given})", outcome]
+
     texts = "".join(
         f'<text x="{x + 8}" y="{y + 18 + 17 * row}" fill="#1b1b1b" '
         f'font-weight="{"normal" if row else "bold"}">{escape(clip(line, _LINE_CHARS))}</text>'
-        for row, line in enumerate(lines)
+        for row, line in enumerate(call.lines)
     )
     return (
-        f"<g><title>{escape(clip(call.source, 1000))}\n{escape(outcome)}</title>"
+        f"<g><title>{escape(call.tooltip)}</title>"
         f'<rect x="{x}" y="{y}" width="{_WIDTH}" height="{_HEIGHT}" rx="6" fill="{fill}" stroke="{stroke}"/>'
         f"{texts}</g>"
     )

@@ -1,4 +1,4 @@
-"""Finding `[FUNC name(arguments) = y1]` in a plan, in one pass, while the plan is still being written."""
+"""Finds calls such as `[FUNC name(arguments) = y1]` in a plan, in one pass, while the plan is streaming."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ class Step:
         arguments: The text between the call's parentheses.
         placeholder: The name that stands for its result.
         start: Where the call begins in the plan's text.
-        end: Where it ends.
-        problem: Why it could not be read, if it could not.
+        end: The position just after the call's last character.
+        problem: Why the call could not be parsed, or None if it could.
     """
 
     tool: str
@@ -46,13 +46,13 @@ Parser = Callable[[str], Iterable[Step]]
 
 
 def parse_plan(plan: str) -> list[Step]:
-    """Return every call in a plan, in order. Anything that opens like a call gives a step, readable or not."""
+    """Return every call in a plan, in order. A malformed call gives a `Step` whose `problem` says why."""
     scanner = Scanner()
     return scanner.feed(plan) + scanner.close()
 
 
 class Scanner:
-    """Takes a plan in pieces, and gives each step as soon as its closing bracket has come."""
+    """Parses a plan piece by piece, and returns each call as soon as its closing bracket has arrived."""
 
     def __init__(self) -> None:
         self._unread: list[str] = []
@@ -63,7 +63,9 @@ class Scanner:
         self._quote: str | None = None
 
     def feed(self, text: str) -> list[Step]:
-        # No token goes on past a "]", so text that ends in one can be read without looking ahead.
+        """Take the next piece of the plan, and return the calls that it completes."""
+        # Scan up to the last "]", and keep the rest for later. No token continues past a "]", so this never
+        # splits a token in two.
         head, bracket, rest = text.rpartition("]")
         if not bracket:
             self._unread.append(text)
@@ -72,6 +74,7 @@ class Scanner:
         return self._scan(ready)
 
     def close(self) -> list[Step]:
+        """Return the remaining calls at the end of the plan, including one that was never closed."""
         steps = self._scan("".join(self._unread))
         if self._start is not None:
             steps.append(self._end("", _OPEN_STRING if self._quote else f"It is not closed. {_FORM}"))
@@ -108,11 +111,13 @@ class Scanner:
 
     @property
     def _tokens(self) -> re.Pattern[str]:
+        """The pattern of the tokens that matter at the current position: in prose, in a call, or in a string."""
         if self._start is None:
             return _IN_PROSE
         return _IN_STRING[self._quote] if self._quote else _IN_CALL
 
     def _end(self, last: str, problem: str | None = None) -> Step:
+        """Finish the current call, whose text ends with `last`, and return it as a step."""
         assert self._start is not None
         source, start = "".join([*self._source, last]), self._start
         self._start, self._source, self._depth, self._quote = None, [], 0, None

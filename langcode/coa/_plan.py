@@ -1,4 +1,4 @@
-"""One plan's life: written by the model, run as it is written, and filled in."""
+"""Gets one plan from the model, starts its calls as they stream in, and fills in their results."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ from langcode._support.loops import call_user
 from langcode._support.streams import Emit
 from langcode._support.text import clip
 from langcode.coa._arguments import show_arguments
-from langcode.coa._graph import Bounds, Graph
+from langcode.coa._execution import CallGraph, CallRunner, PlanLimits
 from langcode.coa._parser import Parser, Scanner, Step, parse_plan
 from langcode.coa._placeholders import MENTION_CHARS, RESULT_CHARS, as_literal, as_text, fill, mentions
 from langcode.coa._records import Call, CoAEvent, Repair
-from langcode.coa._runner import CallRunner
 from langcode.errors import PlanError, UsageError
 from langcode.models import Message, Model, ModelReply, ModelRequest, OnText
 
 Write = Callable[[OnText], Awaitable[ModelReply]]
+"""A function that streams a plan's text to its argument, and returns the complete reply."""
 
 MAX_PLAN_CHARS = 1_000_000
 _WAS_THINKING = (
@@ -36,10 +36,14 @@ class Plan:
     """A plan whose calls have all ended."""
 
     reply: ModelReply
-    graph: Graph
+    graph: CallGraph
     unreadable: str | None
+    """The error of the user's own parser, if it could not parse the plan."""
     thinking: Repair | None
-    """Thinking that was taken for a plan until its closing tag came, if any of its calls were made."""
+    """Calls that were made by mistake from the model's thinking, before the real plan began.
+
+    Some models send no opening tag, so their thinking looks like a plan until its closing tag arrives.
+    """
 
     @property
     def calls(self) -> list[Call]:
@@ -47,7 +51,11 @@ class Plan:
 
     @property
     def carried_over(self) -> list[Call]:
-        """Results of earlier plans that this one neither redefines nor asks for again."""
+        """The calls of earlier plans that the reply should still list, marked as reused.
+
+        A call is left out if this plan redefines its placeholder, or repeats the call under another
+        placeholder and does not use the old one.
+        """
         repeated = {(call.tool, id(call.result)) for call in self.calls if call.reused}
         used = {name for call in self.calls for name in call.needs}
         return [
@@ -58,7 +66,7 @@ class Plan:
         ]
 
     def problems(self) -> list[str]:
-        """What is wrong with the plan or its calls, in words for the model."""
+        """Return what is wrong with the plan or its calls, as sentences to send to the model."""
         if whole := self.graph.refusal or self.unreadable:
             return [whole]
         failed = [f"{clip(call.source, 200)}: {call.error}" for call in self.calls if call.status == "failed"]
@@ -71,13 +79,13 @@ class Plan:
         return failed
 
     def undefined_mentions(self) -> list[str]:
-        """Problems with the prose: placeholders that it uses and that nothing defines."""
+        """Return a problem for each placeholder that the prose uses and that no call defines."""
         prose = self._join(lambda text: text, lambda step, call: " ")
         names = dict.fromkeys(name for name in mentions(prose, ()) if name not in self.graph.known)
         return [f"The text uses {name}, but no call defines it." for name in names]
 
     def filled(self) -> str:
-        """The plan with values for placeholders: `[FUNC multiply(5, 3) = 15]`."""
+        """Return the plan with values in place of placeholders, such as `[FUNC multiply(5, 3) = 15]`."""
         values = self.graph.values
 
         def show_call(step: Step, call: Call) -> str:
@@ -92,11 +100,12 @@ class Plan:
         return self._join(lambda text: fill(text, values, show_mention), show_call)
 
     def as_prose(self) -> str:
-        """The plan with each call replaced by its result."""
+        """Return the plan with each call and placeholder replaced by its result."""
         values = self.graph.values
         return self._join(lambda text: fill(text, values, as_text), lambda _, call: as_text(call.result))
 
     def _join(self, show_prose: Callable[[str], str], show_call: Callable[[Step, Call], str]) -> str:
+        """Rebuild the plan's text, passing each call through `show_call` and the rest through `show_prose`."""
         parts: list[str] = []
         position = 0
         for step, call in sorted(self.graph.steps, key=lambda pair: pair[0].start):
@@ -112,10 +121,11 @@ class Planner:
     model: Model
     parser: Parser
     runner: CallRunner
-    bounds: Bounds
+    limits: PlanLimits
     emit: Emit[CoAEvent]
 
     async def plan(self, messages: Sequence[Message], earlier: Mapping[str, Call]) -> Plan:
+        """Ask the model for a plan, and run its calls. The plan may use the `earlier` calls' results."""
         plan, reply = await self._run(partial(self.model.generate, ModelRequest(list(messages))), earlier)
         if reply.text == plan.reply.text or not reply.thinking:
             return plan
@@ -134,11 +144,11 @@ class Planner:
         return replace((await self._run(repeat, earlier))[0], thinking=thinking)
 
     async def _run(self, write: Write, earlier: Mapping[str, Call]) -> tuple[Plan, ModelReply]:
-        """Return the plan that was streamed, and the model's reply."""
+        """Run the plan that `write` streams. Return it with the final reply, whose text may differ from it."""
         self.runner.next_plan()
         try:
             async with anyio.create_task_group() as tasks:
-                graph = Graph(self.runner, self.bounds, earlier, tasks, self.emit)
+                graph = CallGraph(self.runner, self.limits, earlier, tasks, self.emit)
                 reader = _PlanReader(graph, self.parser, self.emit)
                 reply = await reader.read(write)
                 unreadable = await reader.finish(reply)
@@ -147,13 +157,14 @@ class Planner:
             failure = group.exceptions[0]
         else:
             return Plan(replace(reply, text=reader.text), graph, unreadable, None), reply
-        raise failure  # As itself, and outside the handler, which would chain the group to it.
+        # Raised outside the `except` block, so that the exception group does not become its context.
+        raise failure
 
 
 class _PlanReader:
-    """Hands a model's text to the graph, step by step."""
+    """Parses the model's text as it arrives, and adds each call to the graph."""
 
-    def __init__(self, graph: Graph, parser: Parser, emit: Emit[CoAEvent]) -> None:
+    def __init__(self, graph: CallGraph, parser: Parser, emit: Emit[CoAEvent]) -> None:
         self._graph = graph
         self._parser = parser
         self._emit = emit
@@ -166,20 +177,22 @@ class _PlanReader:
         return self._text.getvalue()
 
     async def read(self, write: Write) -> ModelReply:
+        """Read the model's reply. If the plan is refused on the way, stop the model and return an empty reply."""
         reply = ModelReply()
         with self._writing:
             reply = await write(self._take)
             if reply.thinking and not reply.text.startswith(self.text):
                 self._graph.refuse("it was the model's thinking.")
-            elif rest := reply.text[self._text.tell() :]:  # A model need not stream.
+            elif rest := reply.text[self._text.tell() :]:  # The part that the model did not stream.
                 await self._take(rest)
         return reply
 
     async def finish(self, reply: ModelReply) -> str | None:
-        """Add the last steps. Returns the complaint of a parser that could not read the plan."""
+        """Add the calls that remain at the end. Return the error of a user's parser that raised `PlanError`."""
         if self._scanner is not None:
             self._add(self._scanner.close())
-        elif reply.is_whole and not self._graph.refusal:  # A user's parser might take half a call for one.
+        # A reply that was cut off is not given to a user's parser, which might accept half a call.
+        elif reply.is_whole and not self._graph.refusal:
             try:
                 steps = await call_user(lambda: list(self._parser(self.text)))
             except PlanError as error:

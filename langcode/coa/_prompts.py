@@ -1,4 +1,4 @@
-"""What the model is told."""
+"""The prompts for planning, repairing and refining, and the check of a user's own templates."""
 
 from collections.abc import Iterable, Sequence
 from string import Formatter
@@ -67,19 +67,20 @@ _WITHOUT_FIELDS = {"int", "float", "str", "bool", "None", "Any", "_empty"}
 
 
 def describe_tools(catalog: Catalog, tools: Iterable[Tool], question: str) -> str:
-    """What goes in a plan prompt's `{functions}`."""
+    """Return the text for a plan prompt's `{functions}`. It explains fields if any tool may return a record."""
     returns = [tool.signature.return_annotation for tool in tools]
     has_records = any(str(getattr(each, "__name__", each)) not in _WITHOUT_FIELDS for each in returns)
     return catalog.describe(question) + (f"\n\n{_FIELDS_NOTE}" if has_records else "")
 
 
 def found_prompt(searches: Iterable[Call]) -> str:
-    """What the model is told after a plan that searched for functions."""
+    """Return the message that follows a plan which searched for functions, with what the search found."""
     found = "\n\n".join(clip(str(call.result), RESULT_CHARS) for call in searches)
     return f"The search found:\n```python\n{found}\n```\n\nNow write the whole plan, in the same format."
 
 
 def check_template(name: str, template: str, slots: set[str], required: set[str]) -> str:
+    """Return the template, or raise `UsageError` if it has a slot not in `slots` or lacks one of `required`."""
     if not isinstance(template, str):
         raise UsageTypeError(f"{name} must be a string, not {type(template).__name__}.")
     advice = f"Its slots are {_braced(slots)}. Write any other brace twice: {{{{ and }}}}."
@@ -106,7 +107,7 @@ def list_problems(problems: Sequence[str]) -> str:
 
 
 def list_results(calls: Iterable[Call]) -> str:
-    """Calls as a filled plan shows them, one a line."""
+    """Return a line for each call and its result, such as `[FUNC add(1, 2) = 3]`."""
     return "".join(
         f"[FUNC {call.tool}({as_arguments(call.args, call.kwargs, MENTION_CHARS)}) "
         f"= {as_literal(call.result, RESULT_CHARS)}]\n"
@@ -115,6 +116,7 @@ def list_results(calls: Iterable[Call]) -> str:
 
 
 def repair_prompt(problems: Sequence[str], succeeded: Iterable[Call]) -> str:
+    """Return the message that asks for a corrected plan. It lists the problems, and the calls that worked."""
     parts = [f"That plan did not work:\n{list_problems(problems)}"]
     if lines := [f"- {clip(it.source, 200)} gave {as_literal(it.result, MENTION_CHARS)}" for it in succeeded]:
         parts.append("\n".join(["These calls worked, and will not run again if you repeat them:", *lines]))

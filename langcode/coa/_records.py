@@ -1,4 +1,4 @@
-"""What a run gives back: events as it goes, and a reply at its end."""
+"""What a caller gets from a run: events while it goes on, and a reply at the end."""
 
 from __future__ import annotations
 
@@ -11,13 +11,15 @@ from typing import Any, Literal
 from pydantic_core import to_jsonable_python
 
 from langcode._support.events import Event, now
-from langcode.coa._placeholders import as_text
+from langcode._support.text import clip
+from langcode.coa._drawing import CallBox, reply_html
+from langcode.coa._placeholders import as_arguments, as_literal, as_text
 from langcode.models import Usage
 
 
 @dataclass
 class Call:
-    """One call of a plan, and what came of it.
+    """One tool call of a plan, and its outcome.
 
     Attributes:
         placeholder: The name that stands for its result.
@@ -25,8 +27,8 @@ class Call:
         source: The call as the plan wrote it.
         needs: The placeholders that its arguments use.
         args: Its positional arguments, with values in place of placeholders.
-        kwargs: Its keyword arguments, likewise.
-        status: "skipped" means that a call which it needs has no result.
+        kwargs: Its keyword arguments, with values in place of placeholders.
+        status: How the call ended. It is "skipped" if it needs a result that is missing, or the plan was refused.
         result: What the tool returned.
         error: Why it failed or was skipped, as the model is told.
         exception: What the tool raised, with its traceback.
@@ -50,7 +52,13 @@ class Call:
 
 @dataclass
 class Repair:
-    """A plan that was set aside: its text, its `calls`, and the `problems` with it."""
+    """A plan that was replaced by a later one.
+
+    Attributes:
+        plan: The plan's text.
+        calls: The plan's calls.
+        problems: What was wrong with the plan.
+    """
 
     plan: str
     calls: list[Call]
@@ -65,9 +73,9 @@ class CoAReply:
         answer: The answer, which `str(reply)` also gives.
         plan: The last plan, as the model wrote it.
         filled_plan: That plan with values in place of its placeholders.
-        calls: Its calls.
-        problems: What stood in the way of a whole answer.
-        repairs: The earlier plans.
+        calls: The last plan's calls, after any that were carried over from earlier plans.
+        problems: Why there is no complete answer. It is empty on success.
+        repairs: The earlier plans, which did not work.
         usage: The tokens of planning and refining.
     """
 
@@ -81,21 +89,27 @@ class CoAReply:
 
     @property
     def success(self) -> bool:
-        """Whether there is a whole answer."""
+        """Whether a plan worked and the answer is complete."""
         return not self.problems
 
     def __str__(self) -> str:
         return self.answer
 
     def _repr_html_(self) -> str:
-        from langcode.coa._drawing import draw
+        return reply_html(self.answer, [_as_box(call) for call in self.calls], self.filled_plan)
 
-        return draw(self)
+
+def _as_box(call: Call) -> CallBox:
+    title = f"{call.placeholder}: {call.tool}" if call.placeholder else call.source
+    arguments = as_arguments(call.args, call.kwargs, 200) or ", ".join(call.needs)
+    outcome = f"= {as_literal(call.result, 1000)}" if call.status == "ok" else f"{call.status}: {call.error}"
+    tooltip = f"{clip(call.source, 1000)}\n{outcome}"
+    return CallBox(call.placeholder, call.needs, call.status, [title, f"({arguments})", outcome], tooltip)
 
 
 @dataclass(frozen=True)
 class CoAEvent(Event):
-    """One thing that happened in a run. The two call events carry `call`, and the others `text`."""
+    """One thing that happened in a run. `call_started` and `call_finished` have `call`, and the rest `text`."""
 
     type: Literal["plan_text", "call_started", "call_finished", "repair", "filled_plan", "answer_text"]
     text: str = ""
@@ -103,7 +117,7 @@ class CoAEvent(Event):
     time: datetime = field(default_factory=now, repr=False, compare=False)
 
     def _json_fields(self) -> dict[str, Any]:
-        """A value with no JSON form appears as its text."""
+        """Return the fields as JSON data. An argument or a result that has no JSON form is given as text."""
         call = None
         if self.call is not None:
             fields = vars(self.call) | {"duration": self.call.duration / timedelta(milliseconds=1)}
@@ -119,6 +133,6 @@ def _jsonable(value: Any) -> Any:
 
 
 def _simplify(value: Any) -> Any:
-    if isinstance(value, Iterator):  # pydantic would use it up.
+    if isinstance(value, Iterator):  # pydantic would consume the iterator, which a later call may need.
         return as_text(value)
     return to_jsonable_python(value, fallback=as_text, bytes_mode="base64")

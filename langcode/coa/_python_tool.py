@@ -1,4 +1,4 @@
-"""A tool that runs Python in a kernel."""
+"""`python_tool`, which lets a plan run Python code in a kernel."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from langcode.jupyter._adapter import ExecutorAdapter
 
 
+# This class's docstring is the tool's default description, which is sent to the model.
 class KernelCode:
     """Run Python code, and return the value of its last expression, or else what it printed.
 
@@ -28,20 +29,21 @@ class KernelCode:
     async def __call__(self, code: str, **variables: Any) -> Any:
         async with self._jupyter.hold() as kernel:
             for name, value in variables.items():
-                await _set(kernel, name, value)
+                await _set_variable(kernel, name, value)
             result = await kernel.run_cell(code)
             if result.error:
                 raise ToolError(result.text)
             if any(event.msg_type == "execute_result" for event in result.events):
-                # A value that cannot leave the kernel is given as its text.
+                # If the value cannot be transferred to the host, the cell's text is returned instead.
                 with suppress(WorkspaceError, EvaluationError):
-                    # By its number, because IPython stops updating `_` once any code has assigned to it.
+                    # Read the value as `_7` and not as `_`, which IPython stops updating once code assigns to
+                    # it.
                     name = f"_{await kernel.evaluate('''__import__('builtins').max(_oh, default=0)''')}"
                     return await (kernel.invoke("get", name) if kernel.has("get") else kernel.evaluate(name))
             return result.text.strip()
 
 
-async def _set(kernel: ExecutorAdapter, name: str, value: Any) -> None:
+async def _set_variable(kernel: ExecutorAdapter, name: str, value: Any) -> None:
     if kernel.has("set"):
         await kernel.invoke("set", name, value)
         return
@@ -58,9 +60,9 @@ def python_tool(jupyter: Executor, name: str = "python", description: str | None
     """Make a tool that runs a model's code in a kernel.
 
     Args:
-        jupyter: A session, or any other object with `run_cell`. It stays the caller's to close.
+        jupyter: A session, or any other object with `run_cell`. The tool does not close it.
         name: What plans call the tool.
-        description: What the model is told about it, in place of the default.
+        description: What the model is told about the tool, in place of the default.
 
     Raises:
         UsageTypeError: `jupyter` has no `run_cell`.
