@@ -1,4 +1,4 @@
-"""Trials on a Dask cluster. Workers only compute: the results file stays with the caller."""
+"""Runs trials on a Dask cluster. Workers send each trial back, and only the caller writes the results file."""
 
 import functools
 import uuid
@@ -12,16 +12,17 @@ from distributed.comm.core import CommClosedError
 
 from langcode._support.loops import call_user, callers
 from langcode.errors import LangcodeError
-from langcode.evals._evaluation import Evaluation, TrialRequest, describe_failure
-from langcode.evals._kernels import executor_factory
-from langcode.evals._trial import Trial
-from langcode.evals._workers import Workers
+from langcode.evals._results_file import Trial
+from langcode.evals._trials import Evaluation, TrialRequest, Workers, describe_failure, executor_factory
 
 _CONNECT_SECONDS = 10
 
 
 class _EvaluationPlugin(distributed.WorkerPlugin):
-    """Carries the model and the docs to each worker once, even one that joins late, and owns its kernels."""
+    """Sends the model and the docs to each worker once, and keeps that worker's pool of kernels.
+
+    Dask also sets a plugin up on workers that join later.
+    """
 
     def __init__(self, evaluation: Evaluation) -> None:
         self.evaluation = evaluation
@@ -43,9 +44,9 @@ def _on_worker(plugin_name: str, method: Callable[..., Any], argument: object) -
 
 @asynccontextmanager
 async def cluster(evaluation: Evaluation, concurrency: int | None, scheduler: Any) -> AsyncIterator[Workers]:
-    """Run trials on the workers of `scheduler`: an address, a cluster, or a client, which is left open."""
-    is_own = not isinstance(scheduler, distributed.Client)
-    client: Any = await call_user(_connect, scheduler) if is_own else scheduler
+    """Run trials on Dask. `scheduler` is an address, a cluster or a client. A given client is left open."""
+    owns_client = not isinstance(scheduler, distributed.Client)
+    client: Any = await call_user(_connect, scheduler) if owns_client else scheduler
     plugin_name = f"langcode-{uuid.uuid4().hex}"
 
     async def call(method: Callable[..., Any], argument: object) -> Any:
@@ -53,7 +54,7 @@ async def cluster(evaluation: Evaluation, concurrency: int | None, scheduler: An
         try:
             return await call_user(future.result)
         except (distributed.client.FutureCancelledError, CommClosedError) as error:
-            raise LangcodeError("The Dask scheduler was lost. Run again to resume.") from error
+            raise LangcodeError("The Dask scheduler was lost. Run the evaluation again to resume.") from error
         finally:
             future.release()
 
@@ -67,13 +68,13 @@ async def cluster(evaluation: Evaluation, concurrency: int | None, scheduler: An
     try:
         await call_user(client.register_plugin, _EvaluationPlugin(evaluation), plugin_name)
         threads = sum((await call_user(client.nthreads)).values())
-        # Twice the threads, so that a worker's next trial is there when it ends one.
+        # Submit twice as many trials as there are threads, so that a worker never waits for its next trial.
         yield Workers(concurrency or max(2 * threads, 4), run, functools.partial(call, Evaluation.verify))
     finally:
         with anyio.CancelScope(shield=True):
             if client.status == "running":
                 await call_user(client.unregister_worker_plugin, plugin_name)
-            if is_own:
+            if owns_client:
                 await call_user(client.close)
 
 

@@ -1,10 +1,12 @@
-"""Questions, and the files that hold them."""
+"""Reads and checks a dataset's questions, from CSV, JSON Lines, HumanEval's format or Python objects."""
 
 from __future__ import annotations
 
 import ast
+import doctest
 import gzip
 import hashlib
+import inspect
 import json
 import os
 import pprint
@@ -19,8 +21,7 @@ from pydantic import PydanticUserError, TypeAdapter
 
 from langcode._support.sheets import MAX_BYTES, column_key, read_sheet, read_text
 from langcode.errors import DataError, UsageTypeError
-from langcode.evals import _humaneval
-from langcode.evals._values import as_data, type_of
+from langcode.evals._expected_values import as_data, type_of
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,9 @@ class Question:
 
     Attributes:
         question: What the agent is asked.
-        id: Its name in the results. `read_dataset` makes one from the text if it is empty.
+        id: The question's name in the results. If it is empty, `read_dataset` makes one from the text.
         tests: Python tests that the agent is shown.
-        hidden_tests: Python tests that only score the answer.
+        hidden_tests: Python tests that score the answer, and that the agent is not shown.
         reference: A reference answer, for scorers and the report.
         setup: Code that each kernel runs first.
         metadata: The dataset's other columns, for scorers.
@@ -67,7 +68,9 @@ _TEXT_COLUMNS = {
     **dict.fromkeys(("answer", "reference_answer"), "reference"),
     "task_id": "id",
 }
+"""Each column name that is accepted, with the field of `Question` that it fills."""
 _COLUMNS = {*_TEXT_COLUMNS, "input_files", "expected_value"}
+_HUMANEVAL_FIELDS = ("task_id", "prompt", "entry_point", "test")
 
 
 def read_dataset(dataset: Dataset) -> list[Question]:
@@ -87,7 +90,7 @@ def read_dataset(dataset: Dataset) -> list[Question]:
     if isinstance(dataset, str | os.PathLike):
         name, records, folder = str(dataset), _read_file(Path(dataset)), Path(dataset).parent
     elif isinstance(dataset, Iterable) and not isinstance(dataset, Mapping):
-        # A DataFrame iterates over its column names, which would pass for questions.
+        # Iterating over a DataFrame gives its column names, which would be mistaken for questions.
         rows = dataset.to_dict("records") if hasattr(dataset, "to_dict") else dataset
         name, records = "The dataset", ((f"item {number}", row) for number, row in enumerate(rows, 1))
     else:
@@ -95,7 +98,7 @@ def read_dataset(dataset: Dataset) -> list[Question]:
     questions: dict[str, Question] = {}
     for place, record in records:
         try:
-            question = _question(record, folder)
+            question = _to_question(record, folder)
         except DataError as error:
             raise DataError(f"{name}, {place}: {error}") from None
         if question.id in questions:
@@ -109,7 +112,11 @@ def read_dataset(dataset: Dataset) -> list[Question]:
 
 
 def answer_digests(questions: Sequence[Question]) -> dict[str, str]:
-    """For each question's id, a digest that changes when its answers on file can no longer be used."""
+    """Return a hash for each question's id, of everything that affects how the question is answered.
+
+    That is its text, tests, setup, input files and type of answer. If the hash changes, the answers in a
+    results file can no longer be used.
+    """
     contents = {}
     for path in {path for question in questions for path in question.input_files}:
         with open(path, "rb") as file:
@@ -125,11 +132,12 @@ def answer_digests(questions: Sequence[Question]) -> dict[str, str]:
 
 
 def scoring_digest(question: Question) -> str:
-    """A digest that changes when the question's answers on file have to be scored again."""
+    """Return a hash of what affects only the scores. If it changes, stored answers are scored again."""
     return _digest(pprint.pformat([question.reference, question.metadata, question.expected_value]))
 
 
 def _asked_shape(question: Question) -> str:
+    """Describe the type of answer that the agent is asked for, in a form that is the same in every process."""
     returns = type_of(question.expected_value) if question.returns is None else question.returns
     try:
         return json.dumps(TypeAdapter(returns).json_schema(), sort_keys=True)
@@ -142,7 +150,7 @@ def _digest(text: str) -> str:
 
 
 def _unused_id(question: Question, taken: Mapping[str, Question]) -> str:
-    """Make an id from the text, not the row, so that a run still resumes after rows are added or sorted."""
+    """Make an id from the question's text, so that an evaluation can resume after rows are added or sorted."""
     stem = name = _digest(json.dumps(question.question))[:8]
     while name in taken:
         name = f"{stem}-{len(taken) + 1}" if name == stem else f"{name}+"
@@ -150,6 +158,7 @@ def _unused_id(question: Question, taken: Mapping[str, Question]) -> str:
 
 
 def _read_file(path: Path) -> Iterator[tuple[str, object]]:
+    """Yield each record of the file, with its place for error messages, such as "line 3"."""
     suffix = path.suffix.lower()
     if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
         raise DataError(f'{path} is a workbook. Save its sheet as "CSV UTF-8".')
@@ -162,14 +171,16 @@ def _read_file(path: Path) -> Iterator[tuple[str, object]]:
         return
     text = _gunzip(path) if suffix == ".gz" else read_text(path)
     if text.lstrip().startswith("["):
-        yield from ((f"item {number}", row) for number, row in enumerate(_json(path, text, 1), 1))
+        yield from ((f"item {number}", row) for number, row in enumerate(_parse_json(path, text, 1), 1))
     else:
         lines = enumerate(text.split("\n"), 1)
-        yield from ((f"line {number}", _json(path, line, number)) for number, line in lines if line.strip())
+        yield from (
+            (f"line {number}", _parse_json(path, line, number)) for number, line in lines if line.strip()
+        )
 
 
 def _cell_value(text: str | None) -> Any:
-    """A sheet's cell holds JSON, or else plain text."""
+    """Read an `expected_value` cell as JSON, or else as plain text. A blank cell gives None."""
     text = (text or "").strip()
     try:
         return json.loads(text.lower() if text.lower() in ("true", "false") else text)
@@ -188,7 +199,7 @@ def _gunzip(path: Path) -> str:
     return text
 
 
-def _json(path: Path, text: str, line: int) -> Any:
+def _parse_json(path: Path, text: str, line: int) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -200,7 +211,8 @@ def _json(path: Path, text: str, line: int) -> Any:
         raise DataError(f"{path}, line {line}: this JSON is too deep or too large to read.") from error
 
 
-def _question(record: object, folder: Path) -> Question:
+def _to_question(record: object, folder: Path) -> Question:
+    """Check one record of a dataset, and convert it. Input files are relative to `folder`."""
     returns = None
     if isinstance(record, Question):
         returns = record.returns
@@ -210,11 +222,11 @@ def _question(record: object, folder: Path) -> Question:
     if not isinstance(record, Mapping):
         raise DataError(f"a question is an object with a 'question' field, not {record!r:.60}.")
     cells = {column_key(str(key)): value for key, value in record.items()}
-    if "question" not in cells and cells.keys() >= set(_humaneval.FIELDS):
-        cells = dict(_humaneval.question_fields({key: _text(key, cells.get(key)) for key in cells}))
+    if "question" not in cells and cells.keys() >= set(_HUMANEVAL_FIELDS):
+        cells = dict(_from_humaneval({key: _cell_text(key, cells.get(key)) for key in cells}))
     fields: dict[str, str] = {}
     for key in filter(_TEXT_COLUMNS.__contains__, cells):
-        if (text := _text(key, cells[key])) and fields.setdefault(_TEXT_COLUMNS[key], text) is not text:
+        if (text := _cell_text(key, cells[key])) and fields.setdefault(_TEXT_COLUMNS[key], text) is not text:
             raise DataError(f"{key!r} and another column both give the {_TEXT_COLUMNS[key]}. Keep one.")
     if "question" not in fields:
         raise DataError("the question is missing or blank.")
@@ -233,10 +245,11 @@ def _question(record: object, folder: Path) -> Question:
 
 
 def _input_files(given: object, folder: Path) -> tuple[Path, ...]:
-    """From a path, a list of paths, or text with a path on each line."""
+    """Return absolute paths, given a path, a list of paths, or text with a path on each line."""
     listed = given if isinstance(given, list | tuple) else [given]
     texts = [
-        os.fspath(each) if isinstance(each, os.PathLike) else _text("input_files", each) for each in listed
+        os.fspath(each) if isinstance(each, os.PathLike) else _cell_text("input_files", each)
+        for each in listed
     ]
     lines = filter(None, map(str.strip, "\n".join(texts).split("\n")))
     paths = [(folder / line).absolute() for line in lines]
@@ -250,7 +263,8 @@ def _input_files(given: object, folder: Path) -> tuple[Path, ...]:
     return tuple(paths)
 
 
-def _text(key: str, value: object) -> str:
+def _cell_text(key: str, value: object) -> str:
+    """Convert a cell of the column `key` to text. A blank cell gives ""."""
     if value is None or value != value:  # pandas marks a blank cell with NaN.
         return ""
     if isinstance(value, list) and all(isinstance(line, str) for line in value):
@@ -261,10 +275,66 @@ def _text(key: str, value: object) -> str:
 
 
 def _checked_tests(key: str, source: str) -> str:
-    """Refuse tests that do not parse now, before any model call, since they would fail every answer."""
+    """Return the tests, or raise `DataError` if they do not parse. They would fail every answer."""
     source = source.strip() if "\n" not in source.strip() else source
     try:
         ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise DataError(f"{key!r} is not Python: {error}.") from None
     return source
+
+
+def _from_humaneval(record: Mapping[str, str]) -> dict[str, str]:
+    """Convert a HumanEval record to a dataset's row. The examples in its docstring become the public tests."""
+    prompt, name = record["prompt"], record["entry_point"]
+    function = _find_entry_point(prompt, name)
+    # The code above the function becomes the setup. HumanEval's own harness runs the whole prompt first, and
+    # some tests call helper functions that it defines.
+    setup = "\n".join(prompt.split("\n")[: function.lineno - 1]).strip()
+    # `ast.get_docstring` would miss the docstring of one problem, which has an import above it.
+    values = [node.value for node in function.body if isinstance(node, ast.Expr)]
+    texts = [str(value.value) for value in values if isinstance(value, ast.Constant)]
+    task = "\n".join(map(inspect.cleandoc, texts)).strip()
+    returns = f" -> {ast.unparse(function.returns)}" if function.returns else ""
+    parts = [
+        f"This is already defined:\n```python\n{setup}\n```" if "def " in setup else "",
+        # The task is given as prose. A model that is shown it as code copies the docstring, which doubles the
+        # length of its reply.
+        f"Write the Python function `{name}({ast.unparse(function.args)}){returns}`. {task}",
+        "Give only the function, with no docstring, comments or examples.",
+    ]
+    solution = record.get("canonical_solution")
+    return {
+        "id": record["task_id"],
+        "question": "\n\n".join(filter(None, parts)),
+        "setup": setup,
+        "reference": prompt + solution if solution else "",
+        "tests": _examples_as_tests(task),
+        "hidden_tests": f"{record['test']}\ncheck({name})",
+    }
+
+
+def _find_entry_point(prompt: str, name: str) -> ast.FunctionDef:
+    try:
+        statements = ast.parse(prompt).body
+    except (SyntaxError, ValueError) as error:
+        raise DataError(f"the prompt is not Python: {error}.") from None
+    for node in statements:
+        if isinstance(node, ast.FunctionDef) and node.name == name:
+            return node
+    raise DataError(f"the prompt does not define its entry point, {name!r}.")
+
+
+def _examples_as_tests(docstring: str) -> str:
+    """Return an `assert` for each `>>>` example, or "" if any example is not a call with a literal result."""
+    tests = []
+    try:
+        for example in doctest.DocTestParser().get_examples(docstring):
+            call = ast.parse(example.source, mode="eval").body
+            expected = ast.literal_eval(example.want.strip() or "None")
+            if not isinstance(call, ast.Call):
+                return ""
+            tests.append(f"assert {ast.unparse(call)} == {expected!r}")
+    except (SyntaxError, ValueError):
+        return ""
+    return "\n".join(tests)

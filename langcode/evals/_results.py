@@ -1,4 +1,4 @@
-"""An evaluation's results, in each form that they are shown in."""
+"""`Results`, which shows a results file as tables, DataFrames, a chart or an HTML report."""
 
 from __future__ import annotations
 
@@ -14,10 +14,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from langcode._support.extras import needs_extra
 from langcode._support.files import replacing
-from langcode.evals._chart import draw
-from langcode.evals._journal import ResultsFile
-from langcode.evals._summary import summarise, tables
-from langcode.evals._trial import VALUE_FIELDS, VALUE_SCORES
+from langcode.evals._results_file import VALUE_FIELDS, VALUE_SCORES, ResultsFile
+from langcode.evals._summary import draw_chart, summarise, tables
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -28,38 +26,42 @@ _ERRORS_SHOWN = 3
 
 
 class Results:
-    """The trials in a results file. Print it for the tables of scores and costs.
+    """The trials in a results file. Print it to see the tables of scores and costs.
 
-    `evaluate` and `Results.load` make these. Attempts stay on disk until they are asked for.
+    Get one from `evaluate` or `Results.load`. The trials' attempts are read from the file only when needed.
     """
 
     def __init__(
-        self, journal: ResultsFile, strategies: list[str] | None = None, ids: Sequence[str] = ()
+        self, results_file: ResultsFile, strategies: list[str] | None = None, ids: Sequence[str] = ()
     ) -> None:
-        self._journal = journal
-        strategies = list(dict.fromkeys([*(strategies or []), *(key[2] for key in journal.entries)]))
-        by_position = sorted(journal.entries, key=lambda key: journal.entries[key].position)
-        self._places = {id: n for n, id in enumerate(dict.fromkeys([*ids, *(key[0] for key in by_position)]))}
+        # `strategies` and `ids` give the order to show. Any others in the file come after them.
+        self._results_file = results_file
+        strategies = list(dict.fromkeys([*(strategies or []), *(key[2] for key in results_file.summaries)]))
+        by_position = sorted(results_file.summaries, key=lambda key: results_file.summaries[key].position)
+        self._question_order = {
+            id: n for n, id in enumerate(dict.fromkeys([*ids, *(key[0] for key in by_position)]))
+        }
         keys = sorted(
-            journal.entries, key=lambda key: (strategies.index(key[2]), self._places[key[0]], key[1])
+            results_file.summaries,
+            key=lambda key: (strategies.index(key[2]), self._question_order[key[0]], key[1]),
         )
-        self._entries = {key: journal.entries[key] for key in keys}
-        self._scorers = list(dict.fromkeys([*journal.settings["scorers"], *VALUE_SCORES]))
-        self._summaries = summarise(self._entries, self._scorers)
+        self._trials = {key: results_file.summaries[key] for key in keys}
+        self._scorers = list(dict.fromkeys([*results_file.settings["scorers"], *VALUE_SCORES]))
+        self._summaries = summarise(self._trials, self._scorers)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Open a results file, even one that a run is still writing.
 
         Args:
-            path: What was given to `evaluate` as `out`.
+            path: The file that was given to `evaluate` as `out`.
 
         Raises:
             DataError: If the file cannot be read, or holds something else.
         """
-        journal = ResultsFile(Path(path))
-        journal.read()
-        return cls(journal)
+        results_file = ResultsFile(Path(path))
+        results_file.read()
+        return cls(results_file)
 
     @property
     def failed(self) -> int:
@@ -67,7 +69,7 @@ class Results:
         return sum(each.failed for each in self._summaries)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._trials)
 
     def __repr__(self) -> str:
         parts = [*map(str, tables(self._summaries, self._scorers)), "\n".join(self._notes())]
@@ -104,7 +106,7 @@ class Results:
         left_out = {"position", "digest", "scoring_digest", "scores", "attempts", "replies"}
         if not any("right_value" in each.scores for each in self._summaries):
             left_out.update(VALUE_FIELDS)
-        trials = self._journal.trials(list(self._entries))
+        trials = self._results_file.trials(list(self._trials))
         return _frame([trial.model_dump(exclude=left_out) | trial.scores for trial in trials], ["id"])
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
@@ -113,16 +115,16 @@ class Results:
         Args:
             path: A file to save it to as well, in the format that the suffix names.
         """
-        figure = draw(self._summaries, self._scorers)
+        figure = draw_chart(self._summaries, self._scorers)
         if path is not None:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             figure.savefig(path, dpi=130)
-        # A notebook draws a figure only once pyplot has been used, unless the figure offers its own image.
+        # A notebook shows a figure only after pyplot has been used, unless the figure has `_repr_png_`.
         figure._repr_png_ = lambda: _png(figure)  # type: ignore[attr-defined]
         return figure
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:
-        """Write a report of one self-contained page, in which each trial opens to show its attempts.
+        """Write a report as one self-contained HTML page, in which each trial expands to show its attempts.
 
         Args:
             path: The file to write or replace.
@@ -130,35 +132,38 @@ class Results:
         Returns:
             That path.
         """
-        keys = sorted(self._entries, key=lambda key: (self._places[key[0]], key[1]))
+        keys = sorted(self._trials, key=lambda key: (self._question_order[key[0]], key[1]))
         page = _template("report.html").generate(
-            model=self._journal.settings["model"],
-            settings=list(_in_words(self._journal.settings)),
+            model=self._results_file.settings["model"],
+            settings=list(_describe_settings(self._results_file.settings)),
             as_json=lambda value: "" if value is None else json.dumps(value, ensure_ascii=False),
             tables=tables(self._summaries, self._scorers),
             notes=self._notes(),
             chart=base64.b64encode(_png(self.plot())).decode(),
-            questions=(list(group) for _, group in groupby(self._journal.trials(keys), lambda each: each.id)),
+            questions=(
+                list(group) for _, group in groupby(self._results_file.trials(keys), lambda each: each.id)
+            ),
         )
         with replacing(path) as file:
             file.writelines(part.encode(errors="replace") for part in page)
         return Path(path)
 
     def _notes(self) -> list[str]:
-        return list(self._each_note()) if self._entries else ["No trial has ended yet."]
+        return list(self._each_note()) if self._trials else ["No trial has ended yet."]
 
     def _each_note(self) -> Iterator[str]:
         yield "Calls, tokens and seconds are means for a trial."
-        errors = Counter(entry.error for entry in self._entries.values() if entry.error is not None)
+        errors = Counter(trial.error for trial in self._trials.values() if trial.error is not None)
         if errors:
             yield f"{errors.total()} of {len(self)} trials failed to run, and count as 0:"
             yield from (f"  {count} x {error}" for error, count in errors.most_common(_ERRORS_SHOWN))
 
 
-def _in_words(settings: dict[str, Any]) -> Iterator[str]:
+def _describe_settings(settings: dict[str, Any]) -> Iterator[str]:
+    """Yield a line such as "max attempts: 3" for each setting that the report lists."""
     for name, value in settings.items():
         if isinstance(value, dict):
-            yield from _in_words(value)
+            yield from _describe_settings(value)
         elif name not in ("model", "scorers") and value is not None:
             shown = ", ".join(map(str, value)) if isinstance(value, list) else value
             yield f"{name.replace('_', ' ')}: {shown}"
@@ -170,11 +175,12 @@ def _png(figure: Figure) -> bytes:
     return image.getvalue()
 
 
-def _frame(rows: list[dict[str, Any]], least: list[str]) -> DataFrame:
+def _frame(rows: list[dict[str, Any]], columns_if_empty: list[str]) -> DataFrame:
+    """Return the rows as a DataFrame. If there are no rows, it still has `columns_if_empty`."""
     with needs_extra("evals", "A DataFrame"):
         from pandas import DataFrame
 
-    return DataFrame(rows, columns=None if rows else least)
+    return DataFrame(rows, columns=None if rows else columns_if_empty)
 
 
 def _template(name: str) -> Template:

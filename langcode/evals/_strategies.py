@@ -1,4 +1,4 @@
-"""Ways to answer a question: what each is given, and those that are built in."""
+"""The built-in strategies, and the `Task` that every strategy is given."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,15 +12,15 @@ from langcode.models import Message, Model
 
 @dataclass(frozen=True)
 class Task:
-    """All that a strategy is given. It holds neither the hidden tests nor the right answer.
+    """A question as a strategy sees it, with a model and a kernel. It has no hidden tests or right answer.
 
     Attributes:
         question: The question's text.
         tests: Its public tests, if it has any.
         model: The evaluation's model. Calls made through it are counted.
-        jupyter: A fresh kernel, whose methods are async if the strategy is.
+        jupyter: A fresh kernel, whose methods are async if the strategy is an async function.
         docs: The evaluation's documentation, if it has any.
-        max_attempts: How many model calls the strategy should keep to.
+        max_attempts: The most model calls that the strategy should make.
         returns: The type to pass to the agent as `returns=`, or None if the question asks only for code.
     """
 
@@ -45,7 +45,7 @@ class Task:
 
 Answer = Run | ChatReply | Solution | str | None
 Strategy = Callable[[Task], Answer | Awaitable[Answer]]
-"""Sync or async: a function of a `Task`, which returns a run, a chat's reply, a `Solution` or code."""
+"""A function, sync or async, that takes a `Task` and returns a `Run`, a `ChatReply`, a `Solution` or code."""
 
 
 async def single(task: Task) -> Run:
@@ -91,8 +91,10 @@ BUILT_IN: dict[str, Strategy] = {
 
 @dataclass(frozen=True)
 class _TracebackPrompts(Prompts):
+    """Prompts whose retry shows only the last attempt's code and its error, with none of the agent's hints."""
+
     shown_tests: str = ""
-    """Shown whether or not they are run, so that every strategy starts from the same request."""
+    """The tests to show the model even if they are not run, so that every strategy's first request is the same."""
 
     def opening(self, brief: Brief) -> list[Message]:
         return super().opening(replace(brief, tests=self.shown_tests))
@@ -109,10 +111,13 @@ class _TracebackPrompts(Prompts):
 
 @dataclass(frozen=True)
 class _SameRequestPrompts(Prompts):
+    """Prompts that repeat the first request at every attempt, and tell the model nothing about failures."""
+
     first: list[Message] = field(default_factory=list)
 
     def opening(self, brief: Brief) -> list[Message]:
-        # A later brief has the passages for the last error, which would be feedback.
+        # The first request is reused, because a later brief includes documentation that was chosen for the
+        # last error. That would tell the model something about its failure.
         self.first[:] = self.first or super().opening(brief)
         return [message.copy() for message in self.first]
 

@@ -1,13 +1,21 @@
-"""An evaluation's figures, a strategy at a time, and their table."""
+"""The statistics of each strategy, and the tables and the bar chart that show them."""
+
+from __future__ import annotations
 
 import math
+import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from statistics import fmean
+from typing import TYPE_CHECKING
 
-from langcode.evals._journal import TrialSummary
-from langcode.evals._trial import Key
+from langcode._support.extras import needs_extra
+from langcode.evals._results_file import TrialKey, TrialSummary
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_COLOURS = ("#999999", "#E69F00", "#0072B2", "#56B4E9", "#009E73", "#CC79A7", "#D55E00", "#F0E442")
 
 
 @dataclass(frozen=True)
@@ -18,9 +26,12 @@ class Estimate:
     n: int
     mean: float
     se: float
-    """For scores of 0 and 1, this is sqrt(p * (1 - p) / n)."""
+    """The standard error. For scores of 0 and 1, it is sqrt(p * (1 - p) / n)."""
     clustered_se: float
-    """Allows for trials of one question going the same way. With one trial each, it equals `se`."""
+    """The standard error that allows for trials of one question being correlated.
+
+    With one trial for each question, it equals `se`.
+    """
 
 
 def estimate(scores: Sequence[tuple[str, float]]) -> Estimate:
@@ -36,41 +47,41 @@ def estimate(scores: Sequence[tuple[str, float]]) -> Estimate:
 
 
 @dataclass(frozen=True)
-class Summary:
-    """The figures of one strategy."""
+class StrategySummary:
+    """The scores and costs of one strategy, over all its trials."""
 
     strategy: str
     trials: int
     failed: int
     scores: dict[str, Estimate]
     gains: dict[str, Estimate]
-    """Each score less the first strategy's, over the trials that both have."""
+    """How much higher each score is than the first strategy's, over the trials that both strategies have."""
     costs: dict[str, float | None]
-    """Means for a trial. Tokens are unknown if any call's were."""
+    """The mean calls, tokens and seconds of a trial. Tokens are None if any call did not report them."""
 
 
-def summarise(entries: Mapping[Key, TrialSummary], scorers: Sequence[str]) -> list[Summary]:
+def summarise(all_trials: Mapping[TrialKey, TrialSummary], scorers: Sequence[str]) -> list[StrategySummary]:
     """Summarise each strategy. A trial that failed to run stays in every count, with scores of 0."""
     by_strategy: defaultdict[str, dict[tuple[str, int], TrialSummary]] = defaultdict(dict)
-    for (question, trial, strategy), entry in entries.items():
-        by_strategy[strategy][question, trial] = entry
+    for (question, trial, strategy), summary in all_trials.items():
+        by_strategy[strategy][question, trial] = summary
     first = next(iter(by_strategy.values()), {})
     summaries = []
     for strategy, trials in by_strategy.items():
         scores, gains = {}, {}
         for name in scorers:
-            own = {key: entry.scores[name] for key, entry in trials.items() if name in entry.scores}
+            own = {key: summary.scores[name] for key, summary in trials.items() if name in summary.scores}
             paired = [key for key in own if key in first and name in first[key].scores]
             if own:
                 scores[name] = estimate([(key[0], score) for key, score in own.items()])
             if paired and trials is not first:
                 gains[name] = estimate([(key[0], own[key] - first[key].scores[name]) for key in paired])
         costs = {
-            cost: _mean([getattr(entry, cost) for entry in trials.values()])
+            cost: _mean([getattr(summary, cost) for summary in trials.values()])
             for cost in ("calls", "input_tokens", "output_tokens", "seconds")
         }
-        failed = sum(entry.error is not None for entry in trials.values())
-        summaries.append(Summary(strategy, len(trials), failed, scores, gains, costs))
+        failed = sum(summary.error is not None for summary in trials.values())
+        summaries.append(StrategySummary(strategy, len(trials), failed, scores, gains, costs))
     return summaries
 
 
@@ -85,7 +96,7 @@ class TextTable:
     header: list[str]
     rows: list[list[str]]
     labels: int
-    """How many columns on the left hold words. The rest hold figures."""
+    """The number of columns on the left that hold words. The other columns hold numbers, and align right."""
 
     def __str__(self) -> str:
         widths = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
@@ -98,7 +109,13 @@ class TextTable:
         )
 
 
-def tables(summaries: Sequence[Summary], scorers: Sequence[str]) -> list[TextTable]:
+def _format_cost(name: str, mean: float | None) -> str:
+    if mean is None:
+        return "unknown"
+    return f"{mean:,.0f}" if "tokens" in name else f"{mean:.2f}"
+
+
+def tables(summaries: Sequence[StrategySummary], scorers: Sequence[str]) -> list[TextTable]:
     """Make a table of scores and a table of costs."""
     if not summaries:
         return []
@@ -125,10 +142,7 @@ def tables(summaries: Sequence[Summary], scorers: Sequence[str]) -> list[TextTab
     ]
     costs = [
         [each.strategy, str(each.trials), str(each.failed)]
-        + [
-            "unknown" if mean is None else f"{mean:,.0f}" if "tokens" in cost else f"{mean:.2f}"
-            for cost, mean in each.costs.items()
-        ]
+        + [_format_cost(cost, mean) for cost, mean in each.costs.items()]
         for each in summaries
     ]
     columns = 6 if len(summaries) > 1 else 5
@@ -138,3 +152,61 @@ def tables(summaries: Sequence[Summary], scorers: Sequence[str]) -> list[TextTab
             ["strategy", "trials", "failed to run", "calls", "tokens in", "tokens out", "seconds"], costs, 1
         ),
     ]
+
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+def draw_chart(summaries: Sequence[StrategySummary], scorers: Sequence[str]) -> Figure:
+    """Draw a group of bars for each score. Scores that are not fractions each get an axis of their own."""
+    with needs_extra("evals", "A chart"):
+        # pyplot is avoided, because it would choose a backend for the application and keep every figure
+        # alive.
+        from matplotlib.figure import Figure
+        from matplotlib.patches import Patch
+
+    names = [name for name in scorers if any(name in each.scores for each in summaries)]
+    fractions = [
+        name
+        for name in names
+        if all(0 <= each.scores[name].mean <= 1 for each in summaries if name in each.scores)
+    ]
+    panels = [[name] for name in names if name not in fractions]
+    if fractions or not panels:
+        panels.insert(0, fractions)
+    group_inches = max(1.2, 0.45 * (len(summaries) + 0.5))
+    inches = max(5, 0.9 * len(panels) + group_inches * len(names))
+    labels = [textwrap.fill(each.strategy, 40).replace("$", r"\$") for each in summaries]
+    longest = max((len(line) for label in labels for line in label.split("\n")), default=0)
+    columns = max(1, int(inches / (0.8 + 0.1 * longest)))
+    figure = Figure(figsize=(inches, 3.6 + 0.25 * len(labels) / columns), layout="constrained")
+    grid = figure.subplots(ncols=len(panels), squeeze=False, width_ratios=[len(each) or 1 for each in panels])
+    for axes, panel in zip(grid[0], panels, strict=True):
+        _draw_bars(axes, summaries, panel)
+        axes.set_ylabel(f"{'fraction' if panel is fractions else 'mean'} ± s.e., clustered by question")
+        if panel is fractions:
+            axes.set_ylim(top=max(1.08, axes.get_ylim()[1]))
+    keys = [Patch(color=colour) for colour, _ in zip(cycle(_COLOURS), labels)]
+    figure.legend(keys, labels, loc="outside upper center", ncols=columns, frameon=False)
+    return figure
+
+
+def _draw_bars(axes: Axes, summaries: Sequence[StrategySummary], names: Sequence[str]) -> None:
+    width = 0.84 / max(len(summaries), 1)
+    for index, (each, colour) in enumerate(zip(summaries, cycle(_COLOURS))):
+        places = [group for group, name in enumerate(names) if name in each.scores]
+        scores = [each.scores[names[group]] for group in places]
+        bars = axes.bar(
+            [group - 0.42 + (index + 0.5) * width for group in places],
+            [score.mean for score in scores],
+            width * 0.92,
+            yerr=[score.clustered_se for score in scores],
+            capsize=3,
+            color=colour,
+        )
+        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+    axes.set_xticks(range(len(names)), [textwrap.fill(name, 14) for name in names], parse_math=False)
+    axes.margins(y=0.08)
+    axes.spines[["top", "right"]].set_visible(False)

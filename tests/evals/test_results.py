@@ -4,8 +4,7 @@ import pytest
 
 from langcode.errors import DataError
 from langcode.evals import Results
-from langcode.evals._journal import ResultsFile
-from langcode.evals._trial import AttemptRecord, Trial
+from langcode.evals._results_file import AttemptRecord, ResultsFile, Trial
 from tests.support.browser import browser, page  # noqa: F401
 
 SETTINGS = {"model": "tiny", "scorers": ["executes"]}
@@ -24,10 +23,10 @@ def path(tmp_path):
 @pytest.fixture
 def results_of(path):
     def results_of(trials):
-        journal = ResultsFile(path)
-        with journal.appending(SETTINGS):
+        results_file = ResultsFile(path)
+        with results_file.appending(SETTINGS):
             for each in trials:
-                journal.append(each)
+                results_file.append(each)
         return Results.load(path)
 
     return results_of
@@ -85,12 +84,14 @@ def test_the_report_opens_each_attempt_and_keeps_text_as_text(results_of, tmp_pa
 
 
 def test_on_a_phone_the_report_shows_every_badge_in_the_order_of_the_dataset(path, tmp_path, page):  # noqa: F811
-    journal = ResultsFile(path)
+    results_file = ResultsFile(path)
     scores = {"imports": 1, "executes": 1, "hidden_tests": 0}
-    with journal.appending({"model": "tiny", "model_settings": {"max_tokens": 50}, "scorers": list(scores)}):
+    with results_file.appending(
+        {"model": "tiny", "model_settings": {"max_tokens": 50}, "scorers": list(scores)}
+    ):
         for position in 1, 0:
             each = trial(position, 1, "a_strategy_of_thirty_letters_x", position=position)
-            journal.append(each.model_copy(update={"scores": scores}))
+            results_file.append(each.model_copy(update={"scores": scores}))
     page.set_viewport_size({"width": 390, "height": 800})
     page.goto(Results.load(path).to_html(tmp_path / "report.html").as_uri())
     assert page.locator("h3").all_text_contents() == ["0", "1"]
@@ -101,11 +102,11 @@ def test_on_a_phone_the_report_shows_every_badge_in_the_order_of_the_dataset(pat
 
 
 def test_long_names_and_large_scores_leave_the_chart_readable(path):
-    journal = ResultsFile(path)
-    with journal.appending({"model": "tiny", "scorers": ["executes", "length"]}):
+    results_file = ResultsFile(path)
+    with results_file.appending({"model": "tiny", "scorers": ["executes", "length"]}):
         for n in range(4):
             each = trial(1, 1, f"a_strategy_of_thirty_letters_{n}")
-            journal.append(each.model_copy(update={"scores": {"executes": 1, "length": 34.5}}))
+            results_file.append(each.model_copy(update={"scores": {"executes": 1, "length": 34.5}}))
     figure = Results.load(path).plot()
     figure.draw_without_rendering()
     fractions, lengths = figure.axes

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from langcode.errors import DataError
 from langcode.evals import Question, Results, evaluate
-from langcode.evals._values import as_data, matches
+from langcode.evals._expected_values import as_data, matches
 from langcode.models import ScriptedModel
 
 READ = "numbers = [float(line) for line in open('fares.txt')]\n"

@@ -1,4 +1,4 @@
-"""`evaluate`: runs every strategy on every question, except for the trials that are already on file."""
+"""`evaluate`, which runs every strategy on every question, and skips trials that the results file already has."""
 
 from __future__ import annotations
 
@@ -24,13 +24,10 @@ from langcode._support.progress import progress_bar
 from langcode.context import Docs
 from langcode.errors import DataError, UsageError, UsageTypeError
 from langcode.evals._dataset import Dataset, Question, answer_digests, read_dataset, scoring_digest
-from langcode.evals._evaluation import Evaluation, Scorer, TrialRequest
-from langcode.evals._journal import ResultsFile
-from langcode.evals._kernels import ExecutorFactory
 from langcode.evals._results import Results
+from langcode.evals._results_file import CODE_SCORES, VALUE_FIELDS, VALUE_SCORES, ResultsFile, Trial, TrialKey
 from langcode.evals._strategies import BUILT_IN, Strategy
-from langcode.evals._trial import CODE_SCORES, VALUE_FIELDS, VALUE_SCORES, Key, Trial
-from langcode.evals._workers import Workers, this_machine
+from langcode.evals._trials import Evaluation, ExecutorFactory, Scorer, TrialRequest, Workers, this_machine
 from langcode.models import ModelLike, OpenAIModel, as_model
 
 T = TypeVar("T")
@@ -39,7 +36,7 @@ logger = logging.getLogger("langcode.evals")
 
 
 def evaluate(dataset: Dataset, model: ModelLike | None = None, **options: Any) -> Results:
-    """Compare strategies on a dataset. It takes, returns and raises the same as `aevaluate`."""
+    """Compare strategies on a dataset. See `aevaluate` for the options, the result and the errors."""
     return callers.run(functools.partial(aevaluate, dataset, model, **options))
 
 
@@ -78,13 +75,13 @@ async def aevaluate(
             `chat`. A dict gives them names of your own.
         scorers: Further scores, as a list of functions or a dict that names them.
         trials: How many times each question is asked.
-        out: The results file. Trials are appended as they end, and those in it already are not run again.
+        out: The results file. Each trial is appended as it ends. Trials already in it are not run again.
             The default is a temporary file.
         docs: Documentation for the agents.
         max_attempts: How many model calls a strategy other than `chat` may make.
-        timeout: The limit for each cell and each test.
+        timeout: The time limit for each cell and each test, in milliseconds or as a `timedelta`.
         reply_format: Whether the model gives its code in a tool call or in a fenced block.
-        share: Whether strategies get the same reply to the same request.
+        share: Whether strategies that send the same request get the same reply, which saves model calls.
         only_verified: Whether to keep only the questions whose reference passes their public tests.
         concurrency: How many trials run at once. The default is 4, or twice a cluster's threads.
         scheduler: A Dask scheduler's address, a cluster or a client, to run the trials there.
@@ -95,17 +92,19 @@ async def aevaluate(
         max_cells: How many cells `chat` may run. The default is that of `CodeAgent`.
 
     Returns:
-        All the trials in the results file. One that failed to run is among them, with its error.
+        All the trials in the results file. A trial that failed to run is included, with its error.
 
     Raises:
-        UsageError: If an option cannot be right.
+        UsageError: If an option has an invalid value.
         DataError: If the dataset is faulty, or `out` holds trials with other settings or other questions.
         KernelError: If the pool cannot start a kernel.
     """
     check_count("trials", trials)
     check_count("max_attempts", max_attempts)
-    check_count("concurrency", 1 if concurrency is None else concurrency)
-    check_count("max_cells", 1 if max_cells is None else max_cells)
+    if concurrency is not None:
+        check_count("concurrency", concurrency)
+    if max_cells is not None:
+        check_count("max_cells", max_cells)
     if executor is not None and not callable(executor):
         raise UsageTypeError(f"executor must be a function that makes a new executor, not {executor!r:.80}.")
     if executor is not None and any((kernel or {}).values()):
@@ -113,7 +112,7 @@ async def aevaluate(
     if reply_format not in ("auto", "tool", "fenced"):
         raise UsageError(f"reply_format must be 'auto', 'tool' or 'fenced', not {reply_format!r}.")
     if not isinstance(docs, Docs | None):
-        raise UsageTypeError(f"docs must come from Docs.load(...), and not be {type(docs).__name__}.")
+        raise UsageTypeError(f"docs must come from Docs.load(...). It cannot be a {type(docs).__name__}.")
     seconds = to_seconds(timeout) or float("inf")
     questions = read_dataset(dataset)
     agent_options: dict[str, Any] = {"timeout": from_seconds(seconds), "reply_format": reply_format}
@@ -146,34 +145,34 @@ async def aevaluate(
         "scorers": [*CODE_SCORES, *evaluation.scorers],
     }
 
-    journal = _temporary_journal() if out is None else ResultsFile(Path(out))
-    with journal.appending(settings):
+    results_file = _temporary_results_file() if out is None else ResultsFile(Path(out))
+    with results_file.appending(settings):
         digests = answer_digests(questions)
-        _refuse_changed(digests, journal)
+        _refuse_changed(digests, results_file)
         async with _workers(evaluation, concurrency, scheduler) as workers:
             if only_verified:
                 questions = await _verified(questions, workers)
             with progress_bar("Evaluating", progress) as on_progress:
-                runner = _Runner(evaluation, workers, journal, digests, share)
+                runner = _TrialScheduler(evaluation, workers, results_file, digests, share)
                 await runner.run(questions, trials, on_progress)
-    return Results(journal, list(evaluation.strategies), [question.id for question in questions])
+    return Results(results_file, list(evaluation.strategies), [question.id for question in questions])
 
 
-class _Runner:
+class _TrialScheduler:
     """Finds the trials that have to be run or scored again, and appends them to the results file."""
 
     def __init__(
         self,
         evaluation: Evaluation,
         workers: Workers,
-        journal: ResultsFile,
+        results_file: ResultsFile,
         digests: dict[str, str],
         share: bool,
     ) -> None:
-        self._evaluation, self._workers, self._journal = evaluation, workers, journal
+        self._evaluation, self._workers, self._results_file = evaluation, workers, results_file
         self._digests, self._share = digests, share
         self._all_strategies = list(
-            dict.fromkeys([*(key[2] for key in journal.entries), *evaluation.strategies])
+            dict.fromkeys([*(key[2] for key in results_file.summaries), *evaluation.strategies])
         )
 
     async def run(
@@ -182,38 +181,42 @@ class _Runner:
         keys = product(self._digests, range(1, trials + 1), self._evaluation.strategies)
         by_id = {question.id: (position, question) for position, question in enumerate(questions)}
         wanted = [key for key in keys if key[0] in by_id]
-        # The results cover the whole file, so stale scores are renewed also in trials that were not asked for.
-        on_file = [key for key in self._journal.entries if key[0] in by_id and self._journal.has_run(key)]
-        everything = dict.fromkeys([*wanted, *on_file])
-        pending: dict[tuple[str, int], list[Key]] = {}
+        # `Results` shows the whole file. So outdated scores are also renewed for strategies and trial numbers
+        # that this call did not ask for.
+        stored = [
+            key for key in self._results_file.summaries if key[0] in by_id and self._results_file.has_run(key)
+        ]
+        everything = dict.fromkeys([*wanted, *stored])
+        pending: dict[tuple[str, int], list[TrialKey]] = {}
         for key in everything:
-            if not self._journal.has_run(key) or self._is_stale(key, by_id[key[0]][1]):
+            if not self._results_file.has_run(key) or self._is_stale(key, by_id[key[0]][1]):
                 pending.setdefault(key[:2], []).append(key)
         done = len(everything) - sum(map(len, pending.values()))
         on_progress(done, len(everything))
 
-        async def run_strategies(keys: list[Key]) -> None:
+        async def run_strategies(keys: list[TrialKey]) -> None:
             nonlocal done
-            for key in keys:  # In turn, so that each can share the replies of those before it.
-                self._journal.append(await self._workers.run(self._request(key, *by_id[key[0]])))
+            for key in keys:  # One at a time, so that each strategy can share the replies of those before it.
+                self._results_file.append(await self._workers.run(self._request(key, *by_id[key[0]])))
                 done += 1
                 on_progress(done, len(everything))
 
-        # A question's trials follow one another, while the server still has its prompt cached.
+        # Trials of one question run close together, while the model server still has the prompt cached.
         await _for_each(pending.values(), run_strategies, self._workers.concurrency)
 
-    def _is_stale(self, key: Key, question: Question) -> bool:
-        """Whether the trial's scores may rest on another reference, expected value or metadata."""
-        if (digest := self._journal.entries[key].scoring_digest) is not None:
+    def _is_stale(self, key: TrialKey, question: Question) -> bool:
+        """Whether the question's reference, expected value or metadata may have changed since it was scored."""
+        if (digest := self._results_file.summaries[key].scoring_digest) is not None:
             return digest != scoring_digest(question)
-        # Older files hold the reference, but not the metadata.
-        (trial,) = self._journal.trials([key])
+        # Older files have no scoring digest. They hold the reference, but not the metadata that scorers may
+        # read, so with scorers the trial is always scored again.
+        (trial,) = self._results_file.trials([key])
         return trial.reference != question.reference or bool(self._evaluation.scorers)
 
-    def _request(self, key: Key, position: int, question: Question) -> TrialRequest:
+    def _request(self, key: TrialKey, position: int, question: Question) -> TrialRequest:
         id, number, strategy = key
-        if self._journal.has_run(key):
-            return TrialRequest(question, next(self._journal.trials([key])), is_answered=True)
+        if self._results_file.has_run(key):
+            return TrialRequest(question, next(self._results_file.trials([key])), is_answered=True)
         trial = Trial(
             id=id,
             strategy=strategy,
@@ -223,28 +226,34 @@ class _Runner:
             question=question.question,
         )
         others = [(id, number, name) for name in self._all_strategies if self._share]
-        earlier = self._journal.trials([other for other in others if other in self._journal.entries])
+        earlier = self._results_file.trials(
+            [other for other in others if other in self._results_file.summaries]
+        )
         return TrialRequest(question, trial, shared_replies=[each.replies for each in earlier])
 
 
 async def _verified(questions: list[Question], workers: Workers) -> list[Question]:
-    sound = set()
+    """Return the questions whose reference answer passes their public tests."""
+    verified_ids = set()
 
     async def verify(question: Question) -> None:
         if await workers.verify(question):
-            sound.add(question.id)
+            verified_ids.add(question.id)
 
     await _for_each(questions, verify, workers.concurrency)
-    if not sound:
+    if not verified_ids:
         raise DataError("No question has public tests and a reference answer that passes them.")
-    if len(sound) < len(questions):
+    if len(verified_ids) < len(questions):
         logger.warning(
-            "Kept the %d of %d questions whose reference passes public tests.", len(sound), len(questions)
+            "Kept the %d of %d questions whose reference passes public tests.",
+            len(verified_ids),
+            len(questions),
         )
-    return [question for question in questions if question.id in sound]
+    return [question for question in questions if question.id in verified_ids]
 
 
 async def _for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], concurrency: int) -> None:
+    """Call `work` on each item, `concurrency` at a time. The first error cancels the rest, and is raised."""
     remaining = iter(items)
 
     async def work_through() -> None:
@@ -270,23 +279,27 @@ def _workers(
     return cluster(evaluation, concurrency, scheduler)
 
 
-def _temporary_journal() -> ResultsFile:
+def _temporary_results_file() -> ResultsFile:
+    """Return a results file in a temporary folder, which is deleted when the object is garbage collected."""
     folder = tempfile.mkdtemp(prefix="langcode-eval-")
-    journal = ResultsFile(Path(folder, "results.jsonl"))
-    weakref.finalize(journal, shutil.rmtree, folder, ignore_errors=True)
-    return journal
+    results_file = ResultsFile(Path(folder, "results.jsonl"))
+    weakref.finalize(results_file, shutil.rmtree, folder, ignore_errors=True)
+    return results_file
 
 
-def _refuse_changed(digests: dict[str, str], journal: ResultsFile) -> None:
-    for (id, _, _), entry in journal.entries.items():
-        if entry.error is None and digests.get(id, entry.digest) != entry.digest:
+def _refuse_changed(digests: dict[str, str], results_file: ResultsFile) -> None:
+    """Raise `DataError` if a question has changed in a way that makes its stored answers unusable."""
+    for (id, _, _), summary in results_file.summaries.items():
+        if summary.error is None and digests.get(id, summary.digest) != summary.digest:
             raise DataError(
-                f"Question {id} or its tests have changed since {journal.path} was written, or else its setup, "
-                "files or type of answer. Name another file, or delete that question's lines from this one."
+                f"Question {id} or its tests have changed since {results_file.path} was written (or its setup, "
+                "input files or type of answer have). Name another results file, or delete that question's "
+                "lines from this one."
             )
 
 
 def _by_name(kind: str, given: Any, built_in: Mapping[str, Callable[..., Any]]) -> dict[str, Any]:
+    """Return the strategies or scorers as a dict of functions by name. `kind` is the noun for error messages."""
     given = [given] if isinstance(given, str) or callable(given) else given
     pairs = given.items() if isinstance(given, Mapping) else [(_name_of(each), each) for each in given]
     functions: dict[str, Any] = {}
@@ -306,7 +319,8 @@ def _name_of(thing: object) -> str:
 
 
 def _describe_docs(docs: Docs) -> str:
-    # Without the pages' names, which change with the folder or the port that they were read from.
+    """Describe the docs for the file's settings, so that an evaluation cannot resume with different docs."""
+    # Page names are left out of the hash. They change with the folder or the port that the docs came from.
     texts = "".join(sorted(docs.pages.values())).encode(errors="replace")
     name = hashlib.sha256(texts).hexdigest()[:8]
     return f"pages={len(docs.pages)} ({name}), max_chars={docs.max_chars}, top_k={docs.top_k}"

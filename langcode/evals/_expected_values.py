@@ -1,4 +1,4 @@
-"""Answers that are values: the type to ask the agent for, and whether its value is the expected one."""
+"""Scores questions that have an `expected_value`: which type to ask for, and whether the answer matches."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ TOLERANCE = 1e-6
 
 
 def as_data(value: Any) -> Any:
-    """Convert a value to JSON data. A model becomes a dict, and a DataFrame a list of rows."""
+    """Convert a value to JSON data. A pydantic model becomes a dict, and a DataFrame becomes a list of rows."""
     return to_jsonable_python(value, fallback=_convert)
 
 
@@ -21,7 +21,11 @@ def _convert(value: Any) -> Any:
 
 
 def type_of(expected: Any) -> Any:
-    """The type that has the shape of this JSON data. It tells the agent a dict's keys, but no value."""
+    """Return the type to ask the agent for, given the expected value as JSON data.
+
+    For example, `{"total": 3}` gives a `TypedDict` with a float `total`. So the agent learns the keys, but
+    none of the values.
+    """
     match expected:
         case bool() | str():
             return type(expected)
@@ -37,6 +41,7 @@ def type_of(expected: Any) -> Any:
 
 
 def _shape(data: Any) -> Any:
+    """Return the data with each number, string and other leaf replaced by its type. Integers count as floats."""
     if isinstance(data, dict):
         return {key: _shape(each) for key, each in data.items()}
     if isinstance(data, list):
