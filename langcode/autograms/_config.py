@@ -15,7 +15,7 @@ class AutogramConfig:
     Templates have the slots `<last_response>`, `<instruction>`, `<agent_name>` and `<user_name>`.
 
     Raises:
-        UsageError: A setting has a value that cannot be right.
+        UsageError: A setting has an invalid value.
     """
 
     start_state: str | None = None
@@ -31,10 +31,10 @@ class AutogramConfig:
     default_reply_start_template: str = "<agent_name>'s reply:"
     reply_start_type: Literal["suffix", "prefix", "none"] = "suffix"
     post_process_response: bool = True
-    """Take a speaker's label, such as `Agent:`, off the start of a reply."""
+    """Whether to remove a speaker's label, such as `Agent:`, from the start of the model's replies."""
     banned_phrases: Sequence[str] = ()
     error_response: str | None = None
-    """Stands in for a reply that has a banned phrase three times running. Without it, the turn fails."""
+    """The reply to use if the model writes a banned phrase three times in a row. With None, the turn fails."""
 
     default_question_prompt: str = "Read the end of this conversation, then answer the question about it."
     default_transition_context: int = 1
@@ -49,7 +49,7 @@ class AutogramConfig:
     default_primary_prob_delta: float = 0.3
 
     python_imports: Sequence[str] = ()
-    """Import statements. `math`, `operator`, `functools` and `ast` are always there."""
+    """Import statements to run for the program. It always has `math`, `operator`, `functools` and `ast`."""
     python_modules: Mapping[str, Any] = field(default_factory=dict)
     python_built_ins: Sequence[str] | None = None
     """The only built-ins that the program may name. This catches mistakes; it is not a sandbox."""
@@ -70,13 +70,15 @@ class AutogramConfig:
         if not isinstance(self.python_modules, Mapping):
             raise UsageTypeError("python_modules maps names to objects, as in {'json': json}.")
         for name in ("max_steps", "max_model_calls", "max_call_depth", "max_history_chars"):
-            value = getattr(self, name)  # A limit may be written 1e6, or lifted with math.inf.
+            value = getattr(self, name)  # A limit may be a float such as 1e6, or math.inf for no limit.
             check_count(name, int(min(value, 2**63)) if isinstance(value, float) and value >= 1 else value)
         if self.reply_start_type not in ("suffix", "prefix", "none"):
             raise UsageError(
                 f"reply_start_type is 'suffix', 'prefix' or 'none', not {self.reply_start_type!r}."
             )
         if not 0 <= self.default_primary_prob_delta <= 1:
-            raise UsageError("default_primary_prob_delta must be from 0 to 1.")
+            raise UsageError(
+                f"default_primary_prob_delta must be from 0 to 1, not {self.default_primary_prob_delta!r}."
+            )
         if (seconds := to_seconds(self.code_timeout, "code_timeout")) is not None:
             object.__setattr__(self, "code_timeout", from_seconds(seconds))

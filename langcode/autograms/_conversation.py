@@ -1,4 +1,4 @@
-"""One conversation while it is in memory: its state, its kernel, and the running of a turn."""
+"""A conversation's state and kernel, and the transaction that makes each turn all or nothing."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ import anyio
 from langcode._support.loops import Job, Loop, call_user, callers, is_async, wait
 from langcode._support.streams import Emit, discard
 from langcode._support.tracing import trace_run
-from langcode.autograms._memory.json import load, save
+from langcode.autograms._memory.json_format import load, save
 from langcode.autograms._memory.undo import StateBeforeTurn
-from langcode.autograms._program.program import Program
-from langcode.autograms._runtime.actions import Environment
-from langcode.autograms._runtime.interpreter import NodeRunner
-from langcode.autograms._runtime.state import ConversationState
+from langcode.autograms._program.linking import Program
+from langcode.autograms._runtime.actions import TurnServices
+from langcode.autograms._runtime.conversation_state import ConversationState
+from langcode.autograms._runtime.node_runner import NodeRunner
 from langcode.errors import UsageError
 from langcode.models import Model
 
@@ -36,7 +36,7 @@ _UNWIND_SECONDS = 5
 
 
 class LiveConversation:
-    """What a `MemoryObject` holds."""
+    """The private part of a `MemoryObject`: its state, its own kernel, and a lock against two turns at once."""
 
     def __init__(self, state: ConversationState) -> None:
         self.state = state
@@ -48,7 +48,8 @@ class LiveConversation:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        # Waiting could deadlock, as the turn under way may need this thread's event loop.
+        # Do not wait for the lock. The turn that holds it may need this thread's event loop, which would be a
+        # deadlock.
         if not self._lock.acquire(blocking=False):
             raise UsageError("This conversation is in the middle of a turn. Wait for that turn to end.")
         try:
@@ -57,7 +58,7 @@ class LiveConversation:
             self._lock.release()
 
     async def kernel(self) -> ExecutorAdapter:
-        """The shared kernel, or else this conversation's own, which is opened at first use."""
+        """Return the kernel that all conversations share, or else this conversation's own, opened at first use."""
         from langcode.jupyter import Jupyter
         from langcode.jupyter._adapter import ExecutorAdapter
 
@@ -65,7 +66,8 @@ class LiveConversation:
         if not callable(source) or (hasattr(source, "run_cell") and not isinstance(source, type)):
             return ExecutorAdapter(source)
         if self._own_kernel is None:
-            with anyio.CancelScope(shield=True):  # Or nothing would close what was opened.
+            # If this were cancelled, the kernel could still open and would never be closed.
+            with anyio.CancelScope(shield=True):
                 opened: Any = await call_user(source)
             self._own_kernel = ExecutorAdapter(opened)
             self._close_kernel = weakref.finalize(self, _close, opened, Loop.current())
@@ -78,7 +80,7 @@ class LiveConversation:
 
 
 def _close(executor: object, loop: Loop) -> None:
-    """An async executor is closed in the background, on the loop that opened it if that still runs."""
+    """Close an executor. An async one is closed in the background, on the loop that opened it if possible."""
     from langcode.jupyter._adapter import release
 
     close = getattr(executor, "close", None)
@@ -87,19 +89,22 @@ def _close(executor: object, loop: Loop) -> None:
         return
     try:
         Job(loop, functools.partial(release, executor))
-    except RuntimeError:
+    except RuntimeError:  # That loop has ended.
         Job(callers, functools.partial(release, executor))
 
 
 class Transaction(Generic[T]):
-    """One turn, or other piece of work on a conversation: all of it happens, or none.
+    """One turn, or one call of `apply_fn` or `simulate_user`. If it fails, the conversation is unchanged.
 
-    An autogram's own Python blocks, so the work does too. For an async caller it runs in a thread, and hands
-    each call of a model or a kernel back to the caller's loop.
+    An autogram's Python code blocks, so the work is blocking too. For an async caller, the work runs in a
+    thread, and each call of a model or a kernel is sent back to the caller's event loop.
 
     Args:
-        names: What the program gets as `self` and `memory_object`, if its settings allow.
-        is_new: Whether the conversation begins here, and so has nothing to go back to.
+        model: Returns the model. It is called only if a node needs the model.
+        names: The values of `self` and `memory_object` in the program, if its settings allow those names.
+        work: What to do, given the turn's `NodeRunner`.
+        is_new: Whether the conversation starts with this turn, so that there is no earlier state to go back
+            to.
     """
 
     def __init__(
@@ -113,15 +118,17 @@ class Transaction(Generic[T]):
     ) -> None:
         self._conversation, self._program, self._model = conversation, program, model
         self._names, self._work, self._is_new = names, work, is_new
-        self._interpreter: NodeRunner | None = None
+        self._runner: NodeRunner | None = None
         self._job: Job[Any] | None = None
         self._is_cancelled = False
 
     async def arun(self, emit: Emit[str] = discard) -> T:
+        """Do the work in a thread. If cancelled, stop the work, and wait a few seconds for it to be undone."""
         wait_for = functools.partial(self._wait_for, Loop.current())
         ended: Future[None] = Future()
 
-        def run() -> list[T]:  # In a list, since `call_user` would await a value that can be awaited.
+        # The result is wrapped in a list, because `call_user` would await a result that is awaitable.
+        def run() -> list[T]:
             if not ended.set_running_or_notify_cancel():
                 return []
             try:
@@ -138,6 +145,7 @@ class Transaction(Generic[T]):
                     await wait(ended)
 
     def _wait_for(self, loop: Loop, function: Callable[..., Awaitable[Any]], *args: Any) -> Any:
+        """From the work's thread, run an async function on the caller's loop and wait for its result."""
         self._job = job = Job(loop, functools.partial(function, *args))
         if self._is_cancelled:
             job.cancel()
@@ -145,32 +153,34 @@ class Transaction(Generic[T]):
 
     def _cancel(self) -> None:
         self._is_cancelled = True
-        for running in (self._interpreter, self._job):
+        for running in (self._runner, self._job):
             if running is not None:
                 running.cancel()
 
     def run(self, wait_for: Callable[..., Any] = callers.run, emit: Emit[str] = discard) -> T:
+        """Do the work in this thread. `wait_for` runs an async function and returns its result."""
         conversation = self._conversation
         with conversation.locked(), trace_run("Autogram") as span:
             if conversation.state.program is not self._program:
+                # Another `Autogram` object started this conversation. Loading checks that the programs match.
                 conversation.state = load(save(conversation.state), self._program)
             state = conversation.state
             before = None if self._is_new else StateBeforeTurn(state)
-            environment = Environment(wait_for, self._model, conversation.kernel, emit)
-            state.interpreter = self._interpreter = interpreter = NodeRunner(state, environment, self._names)
+            services = TurnServices(wait_for, self._model, conversation.kernel, emit)
+            state.runner = self._runner = runner = NodeRunner(state, services, self._names)
             try:
                 if self._is_cancelled:
-                    interpreter.cancel()
-                outcome = self._work(interpreter)
-                interpreter.check_not_halted()
+                    runner.cancel()
+                outcome = self._work(runner)
+                runner.check_not_halted()
             except BaseException as error:
-                explained = interpreter.explain(error)
+                explained = runner.explain(error)
                 if before is not None:
                     before.restore()
                 raise explained from explained.__cause__
             finally:
-                span.usage(interpreter.actions.usage.input_tokens, interpreter.actions.usage.output_tokens)
-                state.interpreter = self._interpreter = None
+                span.usage(runner.actions.usage.input_tokens, runner.actions.usage.output_tokens)
+                state.runner = self._runner = None
                 if state.status == "finished" or (self._is_new and state.status == "new"):
                     conversation.close()
             return outcome

@@ -94,6 +94,38 @@ def test_any_object_with_run_cell_serves_both_kinds_of_node(jupyter):
         read_autogram(CONSOLE, jupyter=Plain(jupyter)).reply()[1].save_kernel("unused")
 
 
+DOUBLE_THE_PRICE = f"""
+out = exec_node(action="code_agent", instruction="Double the price.")
+{say("$out|$_last_code_ok")}
+"""
+START_A_THREAD = "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()"
+NOT_UNDONE = "A failed attempt was not fully undone."
+
+
+def answer_with(jupyter, *programs):
+    model = ScriptedModel([f"```python\n{program}\n```" for program in programs])
+    return read_autogram(DOUBLE_THE_PRICE, model, jupyter=jupyter).reply()[0]
+
+
+def test_code_agent_says_that_a_retry_started_from_changed_data(jupyter):
+    jupyter.run_cell("price = 100")
+    text = answer_with(Plain(jupyter), "price *= 2\n1 / 0", "price *= 2\nprint(price)")
+    assert text.startswith(f"400\n{NOT_UNDONE}") and text.endswith("|True")
+
+
+def test_code_agent_says_that_a_run_which_failed_left_data_changed(jupyter):
+    # A thread rules out a fork, and a generator cannot be copied.
+    jupyter.run_cell(f"prices = (n for n in range(9)); {START_A_THREAD}")
+    text = answer_with(jupyter, "next(prices) / 0")
+    assert "prices" in text.partition(NOT_UNDONE)[2] and text.endswith("|False")
+
+
+def test_code_agent_adds_nothing_if_the_earlier_data_is_unchanged(jupyter):
+    jupyter.run_cell("price = 100")
+    assert answer_with(jupyter, "price *= 2\n1 / 0", "price *= 2\nprint(price)") == "200|True"
+    assert answer_with(Plain(jupyter), "new = 1\n1 / 0", "print(price)") == "200|True"
+
+
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_an_async_executor_is_opened_used_and_closed_on_the_callers_loop(backend):
     threads = []

@@ -1,4 +1,4 @@
-"""Nodes in the order that they are written, each joined to the next."""
+"""Collects the compiler's nodes in order, and joins each to the one that follows it."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ _METHOD_OF_TEMPORARY = re.compile(rf"{TEMPORARY.pattern}\.\w+")
 
 @dataclass
 class Exit:
-    """A transition, which may still be waiting to learn what follows it."""
+    """One transition of a node. Its target is "next" until the node that follows is known."""
 
     target: str = "next"
     written: bool = False
-    """Whether it leaves a node that the author wrote with `exec_node`."""
+    """Whether the transition is from a node that the author wrote with `exec_node`."""
 
 
 class GraphBuilder:
@@ -35,9 +35,9 @@ class GraphBuilder:
         self.statement = ""
         """The first line of the statement that is being compiled."""
         self.shown_as: dict[str, str] = {}
-        """What the author wrote for each temporary, or for a whole node that calls `temporary.method`."""
+        """The author's code that each temporary stands for. A key such as `__1.close` labels a whole node."""
         self.open: list[Exit] = []
-        """The transitions that lead to whatever comes next."""
+        """The transitions that will lead to the next node that is added."""
         self._drafts: list[tuple[Node, list[Exit]]] = []
         self._counts: Counter[str] = Counter()
         self._block = ""
@@ -48,14 +48,14 @@ class GraphBuilder:
         return self._counts[kind]
 
     def temporary(self, meaning: str = "") -> str:
-        """Name a new variable of the compiler's, which holds the value of the code `meaning`."""
+        """Return the name of a new temporary, such as `__3`. `meaning` is the code whose value it will hold."""
         name = f"__{self.number('temporary')}"
         if meaning:
             self.shown_as[name] = self.as_written(meaning)
         return name
 
     def as_written(self, code: str) -> str:
-        """Compiled code with the author's expressions back in place of the temporaries."""
+        """Return compiled code with the author's expressions in place of the temporaries, for display."""
         if (method := _METHOD_OF_TEMPORARY.search(code)) and method[0] in self.shown_as:
             return self.shown_as[method[0]]
         code = TEMPORARY.sub(lambda it: self.shown_as.get(it[0], it[0]), _STORES_TEMPORARY.sub("", code))
@@ -66,6 +66,7 @@ class GraphBuilder:
         return f"{stem}{self.number(stem)}"
 
     def add(self, node: Node, *, written: bool = False) -> Node:
+        """Add a node after the open transitions. `written` says that it comes from an `exec_node`."""
         code = node.instruction or node.boolean_condition or "".join(node.transitions[:1])
         node = dataclasses.replace(
             node,
@@ -82,32 +83,34 @@ class GraphBuilder:
         return node
 
     def go_to(self, target: str) -> None:
+        """Point all open transitions at `target`."""
         for exit in self.detach():
             exit.target = target
 
     def detach(self) -> list[Exit]:
-        """Take the open transitions, to join them to something later."""
+        """Remove the open transitions and return them, so that the caller can join them to a later node."""
         exits, self.open = self.open, []
         return exits
 
     def bookmark(self) -> Exit:
-        """Return an exit whose target will be the next node added, for a loop to come back to."""
+        """Return an exit whose target will be the next node that is added. A loop uses it to jump back."""
         self.open.append(Exit())
         return self.open[-1]
 
     def wildcard(self, kind: str) -> str:
+        """Point the open transitions at a new wildcard, such as `_if1.*`, and return its stem, `_if1`."""
         stem = self.fresh_name(kind)
         self.go_to(f"{stem}.*")
         return stem
 
     def arm(self, name: str, condition: str = "", shown_as: str = "") -> None:
-        """Start a target of a wildcard. Open transitions must have been detached."""
+        """Add one branch of a wildcard, such as `_if1.a`. Call `detach` first if any transition is open."""
         if not shown_as and TEMPORARY.search(condition):
             shown_as = f"{'while' if '_while' in name else 'if'} {self.as_written(condition)}"
         self.add(Node(name=name, action="transition", boolean_condition=condition, shown_as=shown_as))
 
     def fork(self, condition: str, shown_as: str = "") -> list[Exit]:
-        """Go on where `condition` is true, and return the way on where it is false."""
+        """Add a two-way branch. The next node follows if `condition` is true. Return the exits for false."""
         stem = self.wildcard("if")
         self.arm(f"{stem}.a", condition, shown_as)
         true = self.detach()
@@ -117,6 +120,7 @@ class GraphBuilder:
 
     @contextmanager
     def inside(self, block: str = "", on_error: str = "") -> Iterator[None]:
+        """Mark the nodes that are added in the `with` body as inside `block`, with their errors going to `on_error`."""
         outer = self._block, self._on_error
         self._block += block and f"/{block}"
         self._on_error = on_error or self._on_error

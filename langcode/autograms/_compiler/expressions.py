@@ -1,8 +1,14 @@
-"""Expressions as nodes.
+"""Compiles expressions and assignments into nodes.
 
-A call of an autogram function, or an `exec_node`, may wait for the user, so it needs a node to itself. The
-expression around it is taken apart into steps, in Python's order of evaluation, and whatever must outlast
-the call is held in a temporary variable. Any other expression is left whole.
+An `exec_node`, or a call of an autogram function, may wait for the user, so it needs a node of its own. The
+expression around it is split up in Python's order of evaluation, with temporaries for the values in between.
+For example, `total = price + ask()` becomes three nodes:
+
+    __1 = price
+    __2 = ask()
+    total = __1 + __2
+
+An expression with no such call is left whole.
 """
 
 from __future__ import annotations
@@ -17,6 +23,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from langcode.autograms._compiler.builder import Exit, GraphBuilder
+from langcode.autograms._program.node_code import COMPREHENSIONS, bound_names, called_name, name, walk_scope
 from langcode.autograms._program.nodes import (
     COMPILER_FIELDS,
     PYTHON_ACTIONS,
@@ -25,7 +32,6 @@ from langcode.autograms._program.nodes import (
     Scope,
     make_node,
 )
-from langcode.autograms._program.syntax import COMPREHENSIONS, bound_names, called_name, name, walk_scope
 from langcode.autograms._program.templates import escape
 from langcode.errors import AutogramError
 
@@ -42,21 +48,23 @@ class ExpressionCompiler:
     def __init__(self, graph: GraphBuilder, functions: Mapping[str, Scope], variables: set[str]) -> None:
         self.graph = graph
         self.functions = functions
-        """The autogram functions that can be named here, and how each is called."""
+        """The autogram functions that the current scope can call, each with its kind of scope."""
         self.globals: set[str] = set()
+        """The names that the current function declares `global`."""
         self.written: list[Node] = []
-        """The nodes from `exec_node`, whose transitions are the author's own."""
+        """The nodes that the author wrote with `exec_node`. Their transitions still have to be checked."""
         self._variables = variables
         """Every name that the program assigns anywhere."""
 
     def python(self, code: str | ast.stmt, **fields: Any) -> None:
-        """Add a node that runs a statement which needs no other."""
+        """Add one node that runs a statement as plain Python."""
         if isinstance(code, ast.stmt):
             exported = sorted(bound_names([code]) & self.globals)
             code = (f"global {', '.join(exported)}\n" if exported else "") + self.source(code)
         self.graph.add(Node(action="python_function", instruction=code, **fields))
 
     def source(self, tree: ast.AST) -> str:
+        """Return the tree as the text of an instruction. The tree must have no `exec_node` left in it."""
         for node in ast.walk(tree):
             if isinstance(node, ast.Name) and node.id == "exec_node":
                 raise fault(
@@ -69,19 +77,21 @@ class ExpressionCompiler:
         return escape(ast.unparse(tree))
 
     def needs_nodes(self, tree: ast.AST) -> bool:
+        """Whether the tree has an `exec_node`, a call of an autogram function, or a `:=` to a global."""
         return any(
-            self._is_node(node) or (isinstance(node, ast.NamedExpr) and node.target.id in self.globals)
+            self._is_node_call(node) or (isinstance(node, ast.NamedExpr) and node.target.id in self.globals)
             for node in walk_scope([tree], stop=(ast.Lambda, ast.GeneratorExp))
         )
 
-    def _is_node(self, tree: ast.AST) -> bool:
+    def _is_node_call(self, tree: ast.AST) -> bool:
         return (called := called_name(tree)) == "exec_node" or called in self.functions
 
     def text(self, tree: ast.expr) -> str:
-        """Add the nodes that an expression needs, and give the source of what is left of it."""
+        """Like `value`, but return the remaining expression as source text."""
         return self.source(self.value(tree))
 
     def value(self, tree: ast.expr) -> ast.expr:
+        """Add the nodes that an expression needs, and return a plain Python expression for its value."""
         if not self.needs_nodes(tree):
             return tree
         if isinstance(tree, ast.NamedExpr) and tree.target.id in self.globals:
@@ -89,23 +99,23 @@ class ExpressionCompiler:
             self.assign(tree.target, held)
             return held
         is_chain = isinstance(tree, ast.Compare) and len(tree.ops) > 1
-        if is_chain or self._is_node(tree) or isinstance(tree, (ast.BoolOp, ast.IfExp, *COMPREHENSIONS)):
+        if is_chain or self._is_node_call(tree) or isinstance(tree, (ast.BoolOp, ast.IfExp, *COMPREHENSIONS)):
             result = self.graph.temporary(ast.unparse(tree))
             self._compute(result, tree)
             return name(result)
         return self.with_operands(tree)
 
     def evaluate(self, tree: ast.expr) -> None:
-        """An expression as a statement."""
-        if isinstance(tree, ast.Call) and self._is_node(tree):
-            self._node("", tree)
+        """Compile an expression whose value is not used."""
+        if isinstance(tree, ast.Call) and self._is_node_call(tree):
+            self._add_call_node("", tree)
         elif not _is_settled(rest := self.value(tree)):
             self.python(ast.Expr(rest))
 
     def assign(self, target: ast.expr, tree: ast.expr) -> None:
         if isinstance(target, ast.Name) and target.id not in self.globals:
-            if isinstance(tree, ast.Call) and self._is_node(tree):
-                return self._node(target.id, tree)
+            if isinstance(tree, ast.Call) and self._is_node_call(tree):
+                return self._add_call_node(target.id, tree)
         elif self.needs_nodes(target):
             return self._assign_in_steps(target, self.hold(self.value(tree)))
         return self.python(ast.Assign([target], self.value(tree)))
@@ -123,7 +133,10 @@ class ExpressionCompiler:
         return None
 
     def hold(self, tree: Any) -> Any:
-        """Evaluate an expression, or a part of one, now. What is returned stands for it later."""
+        """Add a node that stores the expression's value in a temporary, and return an expression that reads it.
+
+        This fixes the value before a later call can change the variables that it came from.
+        """
         match tree:
             case _ if tree is None or _is_settled(tree):
                 return tree
@@ -141,7 +154,10 @@ class ExpressionCompiler:
         return name(result)
 
     def with_operands(self, tree: T) -> T:
-        """A copy whose operands need no more nodes. Those before the last one that did are held."""
+        """Add the nodes that the tree's operands need, and return a copy of it that is plain Python.
+
+        Operands to the left of the last one that needs nodes go into temporaries, to keep Python's order.
+        """
         tree = _copy(tree)
         operands = list(_operands(tree))
         last = max((i for i, operand in enumerate(operands) if self.needs_nodes(operand[0])), default=-1)
@@ -153,7 +169,10 @@ class ExpressionCompiler:
         return tree
 
     def _is_library(self, callee: ast.expr) -> bool:
-        """Such as `print` or `os.path.join`, which no call can rebind, and which a memory need not hold."""
+        """Whether the callee is a name such as `print` or `os.path.join`, which the program never assigns.
+
+        It needs no temporary, so a memory that is saved during the call does not have to hold it.
+        """
         root = callee
         while isinstance(root, ast.Attribute):
             root = root.value
@@ -162,11 +181,12 @@ class ExpressionCompiler:
         return root is not callee or root.id in self.functions or hasattr(builtins, root.id)
 
     def _compute(self, result: str, tree: ast.expr) -> None:
+        """Add nodes that store in `result` a call, a comprehension, or an expression that short-circuits."""
         graph, target = self.graph, name(result)
         done: list[Exit] = []
         match tree:
             case ast.Call():
-                self._node(result, tree)
+                self._add_call_node(result, tree)
             case ast.BoolOp():
                 self.assign(target, tree.values[0])
                 for operand in tree.values[1:]:
@@ -180,7 +200,8 @@ class ExpressionCompiler:
             case ast.Compare():
                 left = self.hold(self.value(tree.left))
                 for index, (operator, operand) in enumerate(zip(tree.ops, tree.comparators, strict=True)):
-                    done += graph.fork(result) if index else []
+                    if index:
+                        done += graph.fork(result)
                     right = self.hold(self.value(operand))
                     self.assign(target, ast.Compare(left, [operator], [right]))
                     left = right
@@ -190,7 +211,10 @@ class ExpressionCompiler:
 
     @contextmanager
     def loop(self, target: ast.expr, iterable: ast.expr) -> Iterator[Exit]:
-        """The block is the body of a `for`. Yields the way to the next round, and leaves open the way out."""
+        """Compile a `for` loop, whose body the caller adds inside the `with`.
+
+        Yields the exit that `continue` jumps to. Afterwards, the open transition is the loop's normal end.
+        """
         graph = self.graph
         header = f"for {ast.unparse(target)} in {ast.unparse(iterable)}"
         line, items = graph.line, graph.temporary()
@@ -215,7 +239,7 @@ class ExpressionCompiler:
         self.python(f"del {items}", name=f"{stem}.b", shown_as="end of the loop")
 
     def _comprehension(self, result: str, tree: ast.ListComp | ast.SetComp | ast.DictComp) -> None:
-        self._make_private(tree)
+        self._rename_loop_variables(tree)
         empty = {ast.ListComp: "[]", ast.SetComp: "{*()}", ast.DictComp: "{}"}[type(tree)]
         self.python(f"{result} = {empty}", shown_as=self.graph.as_written(result))
 
@@ -237,8 +261,8 @@ class ExpressionCompiler:
 
         nest(0)
 
-    def _make_private(self, tree: ast.ListComp | ast.SetComp | ast.DictComp) -> None:
-        """Rename a comprehension's variables, so that they neither leak nor hide others."""
+    def _rename_loop_variables(self, tree: ast.ListComp | ast.SetComp | ast.DictComp) -> None:
+        """Rename a comprehension's variables to temporaries, so that they do not overwrite the scope's own."""
         targets = sorted(bound_names(generator.target for generator in tree.generators))
         names = {target: self.graph.temporary(target) for target in targets}
         outside = set(ast.walk(tree.generators[0].iter))
@@ -261,7 +285,8 @@ class ExpressionCompiler:
                     if keyword.arg in ("instruction", "transition_question") and isinstance(value, str):
                         keyword.value = ast.Constant(re.sub(r"(?<!\\)\$(\w+)", rename, value))
 
-    def _node(self, variable: str, call: ast.Call) -> None:
+    def _add_call_node(self, variable: str, call: ast.Call) -> None:
+        """Add the node for an `exec_node` or a call of an autogram function. Its output goes to `variable`."""
         if (callee := called_name(call) or "") in self.functions:
             instruction = self.source(self.with_operands(call))
             instruction = f"{variable} = {instruction}" if variable else instruction
@@ -286,19 +311,21 @@ class ExpressionCompiler:
 
 
 def _assignable(node: Node) -> str:
-    """The node's instruction, fit to follow `v=`."""
+    """Return the node's instruction in a form that can follow `variable=`."""
     if node.action not in PYTHON_ACTIONS:
         return f" {node.instruction}" if node.instruction.startswith("=") else node.instruction
     try:
         statements = ast.parse(node.instruction.strip().replace("\\$", "").replace("$", "")).body
     except SyntaxError:
-        return node.instruction  # For the linker to report, unless splicing makes it whole.
+        # The linker reports the error, unless the code is valid once its `$` variables are filled in.
+        return node.instruction
     if len(statements) != 1 or not isinstance(statements[0], ast.Expr | ast.Assign):
         raise fault(node, "this instruction is not one expression, so it has no value to assign.")
     return node.instruction.strip()
 
 
 def _literal(tree: ast.expr, field: str | None) -> Any:
+    """Return the value of an `exec_node` argument, which must be a literal or a sum of literals."""
     try:
         match tree:
             case ast.BinOp(op=ast.Add()):
@@ -315,11 +342,12 @@ def _literal(tree: ast.expr, field: str | None) -> Any:
 
 
 def _is_settled(tree: ast.expr) -> bool:
+    """Whether the expression is a constant or a temporary, whose value no later call can change."""
     return isinstance(tree, ast.Constant) or (isinstance(tree, ast.Name) and bool(TEMPORARY.match(tree.id)))
 
 
 def _copy(tree: T) -> T:
-    """A copy whose operands can be replaced."""
+    """Copy a syntax node just deeply enough that replacing its operands leaves the original unchanged."""
     tree = copy.copy(tree)
     for field, value in ast.iter_fields(tree):
         if isinstance(value, list):
@@ -330,7 +358,7 @@ def _copy(tree: T) -> T:
 
 
 def _operands(tree: ast.AST) -> Iterator[tuple[ast.expr, Callable[[ast.expr], None], bool]]:
-    """In order of evaluation: each operand, a way to replace it, and whether `**` unpacks it."""
+    """Yield each operand in order of evaluation, with a function to replace it and whether `**` unpacks it."""
 
     def in_list(items: list[Any], index: int, is_mapping: bool = False) -> Any:
         return items[index], lambda new: items.__setitem__(index, new), is_mapping

@@ -1,4 +1,4 @@
-"""Python source as nodes: functions, branches, loops and exception handlers."""
+"""Compiles Python statements into nodes: functions, branches, loops and exception handlers."""
 
 from __future__ import annotations
 
@@ -10,6 +10,14 @@ from typing import Any, cast
 
 from langcode.autograms._compiler.builder import Exit, GraphBuilder
 from langcode.autograms._compiler.expressions import ExpressionCompiler, fault
+from langcode.autograms._program.node_code import (
+    DEFINITIONS,
+    bound_names,
+    declared_global,
+    name,
+    parameters_of,
+    walk_scope,
+)
 from langcode.autograms._program.nodes import (
     LETTERS,
     RETURN,
@@ -20,15 +28,8 @@ from langcode.autograms._program.nodes import (
     candidates,
     check_entry,
     check_exit,
+    is_in_statement,
     owner_of,
-)
-from langcode.autograms._program.syntax import (
-    DEFINITIONS,
-    bound_names,
-    declared_global,
-    name,
-    parameters_of,
-    walk_scope,
 )
 from langcode.errors import AutogramError
 
@@ -42,7 +43,7 @@ _NEVER_PLAIN = (
 def parse(source: str) -> ast.Module:
     try:
         tree = ast.parse(source, "<autogram>")
-        # For the errors that the parser leaves to a later stage, such as `break` outside a loop.
+        # Some errors, such as `break` outside a loop, are found only by compiling.
         compile(tree, "<autogram>", "exec", dont_inherit=True)
     except SyntaxError as error:
         raise AutogramError(f"line {error.lineno or 1}: this is not valid Python: {error.msg}.") from None
@@ -63,13 +64,23 @@ def compile_module(tree: ast.Module) -> list[Node]:
 
 @dataclass
 class _LoopJumps:
+    """A loop that is being compiled: where `continue` goes, and the exits of its `break` statements."""
+
     again: Exit
     breaks: list[Exit] = field(default_factory=list)
 
 
 @dataclass
 class _FinallyBlock:
-    """Code with a `finally`. `outcome` is 0, an exception, or the number of the jump that is under way."""
+    """A `try` with a `finally` that is being compiled.
+
+    Attributes:
+        outcome: The temporary that records how the `try` ended: 0 for normally, an exception, or the number
+            (from 1) of an item of `jumps`.
+        jumps: Each `return`, `break` or `continue` that must run the `finally` first: its source, and a
+            function that compiles the rest of the jump.
+        exits: The transitions that lead into the `finally`.
+    """
 
     outcome: str
     jumps: list[tuple[str, Callable[[], None]]] = field(default_factory=list)
@@ -77,11 +88,17 @@ class _FinallyBlock:
 
 
 class _Compiler:
+    """Compiles one module: its top level first, and then each autogram function."""
+
     def __init__(self, tree: ast.Module) -> None:
         self.graph = GraphBuilder()
         self._tree = tree
-        self._hoisted = [each for each in tree.body if isinstance(each, ast.FunctionDef) and _is_graph(each)]
-        self._functions = {each.name: _scope_of(each) or "local_function" for each in self._hoisted}
+        self._autogram_functions = [
+            each for each in tree.body if isinstance(each, ast.FunctionDef) and _is_autogram_function(each)
+        ]
+        self._functions = {
+            each.name: _scope_of(each) or "local_function" for each in self._autogram_functions
+        }
         stored = (each for each in ast.walk(tree) if isinstance(each, ast.Name | ast.arg))
         self._code = ExpressionCompiler(self.graph, self._functions, bound_names(stored))
         self._locals: set[str] = set()
@@ -92,30 +109,32 @@ class _Compiler:
         self._check_names()
         self._body(self._tree.body)
         self.graph.go_to("quit")
-        for definition in self._hoisted:
+        for definition in self._autogram_functions:
             self._function(definition)
         nodes = self.graph.nodes()
         self._check_jumps({node.key: node for node in nodes})
         return nodes
 
     def _check_names(self) -> None:
+        """Refuse a variable that is named like a temporary, or like one of the autogram functions."""
         for node in ast.walk(self._tree):
             if isinstance(node, ast.Name) and TEMPORARY.fullmatch(node.id):
                 raise fault(node, f"names like {node.id} belong to the compiler. Choose another.")
-        homes = {definition.name: definition for definition in self._hoisted}
+        by_name = {definition.name: definition for definition in self._autogram_functions}
         for statement in self._tree.body:
             shared = (n for each in ast.walk(statement) if isinstance(each, ast.Global) for n in each.names)
             for bound in bound_names([statement]).union(shared):
-                if homes.get(bound, statement) is not statement:
+                if by_name.get(bound, statement) is not statement:
                     raise fault(
                         statement,
-                        f"{bound} is also the function on line {homes[bound].lineno}. Functions are read "
+                        f"{bound} is also the function on line {by_name[bound].lineno}. Functions are read "
                         "before anything runs, so their names cannot be used again.",
                     )
 
     def _check_jumps(self, nodes: dict[str, Node]) -> None:
+        """Check the transitions and interjections that the author wrote in `exec_node` calls."""
         for source in self._code.written:
-            if source.condition_interjection and source.block.count("/") > bool(owner_of(source)):
+            if source.condition_interjection and is_in_statement(source):
                 raise source.fault("an interjection cannot go into a loop or a handler. Move it outside.")
             for target in filter(None, [*source.transitions, source.on_error]):
                 if target == "quit" or RETURN.fullmatch(target):
@@ -144,7 +163,8 @@ class _Compiler:
             graph.add(entry)
             self._body(definition.body)
         for exit in graph.detach():
-            # A function that ends on an exec_node gives that node's output. Any other follows Python.
+            # A function that ends with an `exec_node` returns that node's output. Any other returns None, as
+            # in Python.
             exit.target = "return" if exit.written else "return None"
 
     def _body(self, statements: Sequence[ast.stmt]) -> None:
@@ -214,7 +234,7 @@ class _Compiler:
                 raise fault(statement, f"`{kind}` is not supported. Move it to a module in python_modules.")
 
     def _is_plain(self, statement: ast.stmt) -> bool:
-        """Whether CPython can run the whole statement as one node."""
+        """Whether the whole compound statement can run as plain Python, in one node."""
         return not (
             self._code.needs_nodes(statement) or any(isinstance(n, _NEVER_PLAIN) for n in ast.walk(statement))
         )
@@ -252,9 +272,9 @@ class _Compiler:
             self._code.python(statement)
 
     def _definition(self, statement: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> None:
-        if isinstance(statement, ast.FunctionDef) and statement in self._hoisted:
+        if isinstance(statement, ast.FunctionDef) and statement in self._autogram_functions:
             defaults = [*statement.args.defaults, *filter(None, statement.args.kw_defaults)]
-            self._code.source(ast.Tuple(defaults))
+            self._code.source(ast.Tuple(defaults))  # Raises if a default value has an `exec_node`.
             if not all(isinstance(default, ast.Constant) for default in defaults):
                 self._code.python(f"__define__({statement.name!r})")
             return
@@ -263,7 +283,8 @@ class _Compiler:
                 raise fault(node, f"@{_scope_of(node)} goes alone, on a top-level function without yield.")
             if isinstance(node, ast.Global) and self.graph.function:
                 raise fault(node, "`global` is not supported in a function or class inside a function.")
-        # To plain Python, the variables of the function around it are the globals.
+        # An autogram function's variables are the globals of the plain Python inside it, so a `nonlocal` that
+        # names one must become `global`.
         statement = _NonlocalToGlobal(self._locals).visit(copy.deepcopy(statement))
         if self._futures and statement.name not in self._code.globals:
             self._code.python(self._futures + self._code.source(statement))
@@ -271,6 +292,10 @@ class _Compiler:
             self._code.python(statement)
 
     def _if(self, statement: ast.If) -> None:
+        """Compile an `if` and its `elif`s as one wildcard.
+
+        A new wildcard starts when the letters run out, or when a condition needs nodes of its own.
+        """
         graph, done = self.graph, []
         rest: list[ast.stmt] = [statement]
         while len(rest) == 1 and isinstance(rest[0], ast.If):
@@ -337,20 +362,21 @@ class _Compiler:
             self.graph.add(Node(action="transition", transitions=[f"return {value}"]))
 
     def _through_finally(self, guard: _FinallyBlock, jump: Callable[[], None]) -> None:
+        """Compile a jump out of a `try`: go to its `finally` first, after which `_try` compiles the `jump`."""
         guard.jumps.append((self.graph.statement, jump))
         self._code.python(f"{guard.outcome} = {len(guard.jumps)}", shown_as=self.graph.statement)
         guard.exits += self.graph.detach()
 
     def _try(self, statement: ast.Try) -> None:
         if not statement.finalbody:
-            return self._handled(statement)
+            return self._try_except(statement)
         graph, code = self.graph, self._code
         guard, catch = _FinallyBlock(graph.temporary()), graph.fresh_name("try")
         code.python(f"{guard.outcome} = 0", shown_as="try")
         self._enclosing.append(guard)
         with graph.inside(f"guard {guard.outcome}", on_error=catch):
             if statement.handlers:
-                self._handled(statement)
+                self._try_except(statement)
             else:
                 self._body(statement.body)
         self._enclosing.pop()
@@ -370,7 +396,8 @@ class _Compiler:
         graph.open += otherwise
         return None
 
-    def _handled(self, statement: ast.Try) -> None:
+    def _try_except(self, statement: ast.Try) -> None:
+        """Compile the body, `except` clauses and `else` of a `try`, without its `finally`."""
         graph, code = self.graph, self._code
         error, catch = graph.temporary("the exception"), graph.fresh_name("try")
         with graph.inside(on_error=catch):
@@ -396,6 +423,7 @@ class _Compiler:
         graph.open += done
 
     def _with(self, statement: ast.With) -> None:
+        """Compile a `with` as a `try` around an `ExitStack`."""
         stack = self.graph.temporary()
         self._code.python(f"{stack} = __stack__()", shown_as="start of with")
         self.graph.shown_as |= {
@@ -420,6 +448,7 @@ class _Compiler:
         self._try(guarded)
 
     def _match(self, statement: ast.Match) -> None:
+        """Compile a `match`: plain Python finds the number of the matching case, and nodes branch on it."""
         graph, chosen = self.graph, self.graph.temporary()
         chooser = ast.Match(self._code.value(statement.subject), [])
         for number, case in enumerate(statement.cases, 1):
@@ -463,16 +492,16 @@ def _first_line(statement: ast.stmt) -> str:
 
 
 def _scope_of(definition: ast.FunctionDef) -> Scope | None:
-    """The scope that a decorator chooses, written with or without brackets."""
+    """Return the function's scope decorator, such as "local_function", or None. `@function()` counts too."""
     for decorator in definition.decorator_list:
         if (written := ast.unparse(decorator).removesuffix("()")) in SCOPES:
             return cast(Scope, written)
     return None
 
 
-def _is_graph(definition: ast.FunctionDef) -> bool:
-    """A generator, or a function with a Python decorator, stays plain Python."""
-    if len(definition.decorator_list) > bool(_scope_of(definition)):
+def _is_autogram_function(definition: ast.FunctionDef) -> bool:
+    """Whether a top-level function becomes nodes. A generator, or one with another decorator, does not."""
+    if len(definition.decorator_list) > (1 if _scope_of(definition) else 0):
         return False
     return not any(isinstance(node, ast.Yield | ast.YieldFrom) for node in walk_scope(definition.body))
 

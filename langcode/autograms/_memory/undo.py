@@ -1,7 +1,8 @@
-"""Putting a conversation back as it was before a turn.
+"""Puts a conversation back as it was before a turn that failed.
 
-A turn works on the real objects, so that identity and sharing are Python's own. Beforehand, each object
-that a memory could save has its contents noted, and on failure they are written back in place.
+A turn works on the real objects and not on copies, so identity and sharing behave as in ordinary Python.
+Before the turn, we record the contents of each object that a memory could save. If the turn fails, we write
+those contents back into the same objects.
 """
 
 from __future__ import annotations
@@ -15,9 +16,8 @@ from collections.abc import Iterator
 from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
-from langcode.autograms._memory.references import ATOMS, References
-from langcode.autograms._memory.values import class_data, may_call
-from langcode.autograms._runtime.state import (
+from langcode.autograms._memory.value_encoding import ATOMS, NamedValues, class_data, may_call
+from langcode.autograms._runtime.conversation_state import (
     ConversationState,
     ForLoop,
     Frame,
@@ -32,13 +32,16 @@ _CONTAINERS = (dict, list, set, deque, bytearray)
 
 
 class StateBeforeTurn:
+    """A record of the contents of every mutable object that the conversation's state can reach."""
+
     def __init__(self, state: ConversationState) -> None:
-        self._references = References(state)
+        self._named_values = NamedValues(state)
         self._contents: list[tuple[Any, list[Any]]] = []
         self._attributes: list[tuple[Any, str, Any]] = []
         self._classes: list[tuple[type, set[str]]] = []
-        self._generators: list[tuple[random.Random, Any]] = []
-        # An iterator cannot be wound back, so a copy waits to take its place.
+        self._random_states: list[tuple[random.Random, Any]] = []
+        # An iterator cannot be rewound, so `restore` replaces it with a copy that was made before the turn.
+        # This holds each iterator and its copy, by the iterator's `id`.
         self._spares: dict[int, tuple[object, object]] = {}
         self._seen: dict[int, object] = {}
         self._waiting: list[Any] = [vars(state)]
@@ -47,17 +50,18 @@ class StateBeforeTurn:
             if type(value) in _UNCHANGING or id(value) in self._seen:
                 continue
             self._seen[id(value)] = value
-            if not self._references.path(value):
+            if not self._named_values.path(value):
                 self._note(value)
 
     def _note(self, value: Any) -> None:
+        """Record one object's contents, and add the objects that it refers to to `_waiting`."""
         if isinstance(value, _CONTAINERS):
             self._contents.append((value, _contents(value)))
             self._waiting += self._contents[-1][1]
         elif isinstance(value, tuple | frozenset):
             self._waiting += value
         elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-            self._generators.append((value, value.getstate()))
+            self._random_states.append((value, value.getstate()))
         elif isinstance(value, MethodType | BuiltinMethodType):
             self._waiting.append(value.__self__)
         elif isinstance(value, FunctionType) and isinstance(
@@ -74,7 +78,8 @@ class StateBeforeTurn:
                     self._note_attribute(value, name)
             return
         elif isinstance(value, ForLoop) and not self._can_rewind(value.iterator):
-            # A generator cannot be copied either, but what the turn takes from it can be kept.
+            # A generator cannot be copied. With `tee`, the items that the turn takes are kept for the spare
+            # iterator to give again.
             value.iterator, spare = itertools.tee(value.iterator)
             self._spares[id(value.iterator)] = value.iterator, spare
         elif _is_built_in_iterator(value) and self._can_rewind(value):
@@ -83,9 +88,13 @@ class StateBeforeTurn:
             self._note_instance(value)
 
     def _is_data(self, cls: Any) -> bool:
-        """A class that pickles its own way, as a logger does, may stand for something outside."""
+        """Whether instances of the class are plain data, whose attributes should be put back.
+
+        An unknown class is not. Nor is an imported one with its own `__reduce__`, such as a logger, because
+        it may stand for something outside the conversation.
+        """
         is_plain = cls.__reduce__ is object.__reduce__ and cls.__reduce_ex__ is object.__reduce_ex__
-        return cls is Frame or may_call(cls) or (is_plain and self._references.knows_class(cls))
+        return cls is Frame or may_call(cls) or (is_plain and self._named_values.knows_class(cls))
 
     def _note_instance(self, value: Any) -> None:
         self._waiting += getattr(value, "__dict__", None), type(value)
@@ -99,15 +108,17 @@ class StateBeforeTurn:
         self._waiting.append(self._attributes[-1][2])
 
     def _can_rewind(self, iterator: Any) -> bool:
+        """Whether the iterator's position can be put back, by copying it or by restoring its attributes."""
         if not _is_built_in_iterator(iterator):
             return isinstance(type(iterator).__next__, FunctionType) and self._is_data(type(iterator))
         try:
             arguments = iterator.__reduce__()[1]
-        except (TypeError, RuntimeError):  # The latter if its dict has changed size.
+        except (TypeError, RuntimeError):  # RuntimeError means that its dict has changed size.
             return False
         return all(self._can_rewind(each) for each in arguments if isinstance(each, Iterator))
 
     def _spare(self, iterator: Any) -> Any:
+        """Return a copy of a built-in iterator at its current position, and remember the copy for `restore`."""
         if id(iterator) not in self._spares:
             maker, arguments, *state = iterator.__reduce__()
             self._waiting += arguments
@@ -118,6 +129,8 @@ class StateBeforeTurn:
         return self._spares[id(iterator)][1]
 
     def restore(self) -> None:
+        """Write the recorded contents back into the objects."""
+
         def former(value: object) -> object:
             return self._spares[id(value)][1] if id(value) in self._spares else value
 
@@ -131,7 +144,7 @@ class StateBeforeTurn:
                     access.__delattr__(owner, name)
                 if value is not _UNSET:
                     access.__setattr__(owner, name, former(value))
-        for generator, state in self._generators:
+        for generator, state in self._random_states:
             generator.setstate(state)
         for container, contents in self._contents:
             _refill(container, [former(each) for each in contents])
@@ -140,7 +153,7 @@ class StateBeforeTurn:
 def _read(owner: object, name: str) -> Any:
     try:
         return getattr(owner, name)
-    except (AttributeError, ValueError):  # The latter from an empty cell.
+    except (AttributeError, ValueError):  # An empty closure cell raises ValueError.
         return _UNSET
 
 
@@ -149,6 +162,7 @@ def _is_built_in_iterator(value: object) -> bool:
 
 
 def _contents(container: Any) -> list[Any]:
+    """Return a container's items as a list. For a dict, keys and values alternate."""
     return list(
         itertools.chain.from_iterable(container.items()) if isinstance(container, dict) else container
     )

@@ -1,4 +1,4 @@
-"""A node as its author writes it. Python source, `add_node` and a sheet all come down to a list of these."""
+"""`Node`, as its author writes it, and its checks. Python source, `add_node` and sheets all produce these."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ PYTHON_ACTIONS = SCOPES | {"python_function"}
 LETTERS = string.ascii_lowercase
 
 TEMPORARY = re.compile(r"\b__\d+\b")
-"""The compiler's own variables."""
+"""Matches a *temporary*: a variable such as `__3`, in which the compiler keeps an intermediate value."""
 
 RETURN = re.compile(r"return\b(?![.\-])\s*(.*)", re.DOTALL)
 
@@ -62,7 +62,8 @@ _FOR_THE_MODEL = (
     *("user_instruction_transitions", "transition_probs", "user_interjection", "probability_interjection"),
 )
 _STORES = re.compile(r"\s*([^\W\d]\w*)\s*=(?!=)\s*")
-# Code often opens with an assignment of its own, and is written with spaces.
+# In a `run_code` instruction, `out=print(x)` stores the node's output in `out`. With spaces, `x = 1` is part
+# of the code.
 _STORES_BEFORE_CODE = re.compile(r"\s*([^\W\d]\w*)=(?!=)")
 
 
@@ -96,11 +97,11 @@ class Node:
     probability_interjection: float = 0.01
     on_error: str = ""
     def_type: Literal["", "def", Scope] = ""
-    """On a function's first node: its decorator, or `def` for Python's own scoping."""
+    """On a function's first node: the name of its decorator, or "def" if it has none."""
     block: str = ""
     """The function, loops and handlers around a compiled node, as in `/f()/loop 2/except __5`."""
     shown_as: str = ""
-    """What the author wrote, where the compiler has rewritten it. The picture shows this."""
+    """The author's own code, if the compiler rewrote it. The graph's page shows this."""
     notes: str = ""
     lineno: int | None = None
     instruction_short: str = ""
@@ -108,28 +109,28 @@ class Node:
 
     @cached_property
     def function(self) -> str | None:
-        """`f` if the node is named `f(a, b)`, and so starts a function."""
+        """The name of the function that starts here: "f" for a node named `f(a, b)`. Otherwise None."""
         match = re.fullmatch(r"(\w+)\s*\(.*\)", self.name, re.DOTALL)
         return match[1] if match else None
 
     @property
     def key(self) -> str:
-        """What transitions call the node."""
+        """The name by which transitions refer to the node. For a node named `f(a, b)`, it is `f()`."""
         return f"{self.function}()" if self.function else self.name
 
     def split_instruction(self) -> tuple[str | None, str]:
-        """Return the variable that an opening `name =` stores the output in, if any, and the rest."""
+        """Split an instruction such as `mood = Describe the mood.` into its variable (or None) and the rest."""
         stores = (_STORES_BEFORE_CODE if self.action == "run_code" else _STORES).match(self.instruction)
         return (stores[1], self.instruction[stores.end() :]) if stores else (None, self.instruction)
 
     @cached_property
     def digest(self) -> str:
-        """A hash of all that the node does and says."""
+        """A hash of every field that affects the conversation. Saved memories hold it, to detect changes."""
         return _digest(self.given())
 
     @cached_property
     def flow_digest(self) -> str:
-        """A hash that an edit of the node's wording leaves as it is."""
+        """Like `digest`, but without the node's wording, so that a saved memory survives edits to prompts."""
         fields = {name: value for name, value in self.given().items() if name not in _FOR_THE_MODEL}
         is_code = self.action in PYTHON_ACTIONS or self.action == "run_code"
         fields["instruction"] = without_wording(self.instruction) if is_code else self.split_instruction()[0]
@@ -139,11 +140,11 @@ class Node:
 
     @property
     def place(self) -> str:
-        """The node's line and name, for a message."""
+        """The node's line and name, for error messages."""
         return ("" if self.lineno is None else f"line {self.lineno}, ") + f"node {self.key!r}"
 
     def given(self) -> dict[str, Any]:
-        """The fields that differ from their defaults."""
+        """Return the fields that differ from their defaults."""
         return {f.name: value for f in FIELDS.values() if (value := getattr(self, f.name)) != f.default}
 
     def fault(self, problem: str) -> AutogramError:
@@ -161,12 +162,13 @@ def _digest(fields: Mapping[str, Any]) -> str:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
+    """Return " Did you mean ...?" with the known word that is closest, or "" if none is close."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
 def make_node(fields: Mapping[str, Any], line: int | None) -> Node:
-    """Check what an author wrote. `None` is unset, and a list of names may be one string with commas."""
+    """Check an author's fields and make a node. None means unset, and a list of names may be "a, b"."""
     given = {"lineno": line} | {name: value for name, value in fields.items() if value is not None}
     for name, value in given.items():
         if name not in FIELDS:
@@ -214,7 +216,7 @@ def _is_unfinished_return(text: str) -> bool:
 
 
 def check_node(node: Node) -> None:
-    """The rules that need no other node."""
+    """Raise `AutogramError` if the node breaks a rule that can be checked without the other nodes."""
     count = len(node.transitions)
     if not node.name:
         raise AutogramError(f"line {node.lineno}: a node needs a name.")
@@ -242,7 +244,7 @@ def check_node(node: Node) -> None:
 
 
 def candidates(source: Node, target: str, keys: Collection[str]) -> list[str]:
-    """The keys of the nodes that a name, `x.*` or `x.n` can lead to."""
+    """Return the keys of the nodes that a transition can lead to. `target` is a name, `x.*` or `x.n`."""
     stem, _, suffix = target.rpartition(".")
     if suffix == "*" or (suffix == "n" and target not in keys):
         suffixes = LETTERS if suffix == "*" else map(str, range(1, len(keys) + 1))
@@ -262,13 +264,18 @@ def candidates(source: Node, target: str, keys: Collection[str]) -> list[str]:
 
 
 def owner_of(node: Node) -> str | None:
-    """The function that a compiled node is in."""
+    """Return the name of the function that a compiled node is in, or None at the top level."""
     match = re.match(r"/(\w+)\(\)", node.block)
     return match[1] if match else None
 
 
+def is_in_statement(node: Node) -> bool:
+    """Whether a compiled node is inside a loop, a `with`, an exception handler or a `try` with a `finally`."""
+    return node.block.count("/") > (1 if owner_of(node) else 0)
+
+
 def check_entry(source: Node, target: Node) -> None:
-    """Refuse a jump past the steps that set up a loop, a call or a handler."""
+    """Refuse a jump into or out of a function, or into a loop, `try` or `with`. It would skip their setup."""
     if owner_of(source) != owner_of(target):
         if owner_of(target):
             raise source.fault(f"a transition cannot go into the function {owner_of(target)}. Call it.")
@@ -290,4 +297,5 @@ def check_exit(source: Node, block: str) -> None:
 
 
 def _blocks_only_in(block: str, other: str) -> list[str]:
+    """Given the `block` fields of two nodes, return the blocks that are around the first and not the second."""
     return [part for part in block.split("/") if part not in other.split("/")]

@@ -1,4 +1,7 @@
-"""`$name` and `?{...}`, in prose and in Python. What is inserted is never read as a template again."""
+"""Fills in `$name` and optional parts, `?{...}`, in a node's text or Python code.
+
+An inserted value is never read as a template again, so a user's reply may safely contain `$` or `?{`.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 Lookup = Callable[[str], object]
-"""A variable's value, or `None` if it has none."""
+"""A function that returns a variable's value, or None if the variable is not set."""
 
 _NAME = r"[^\W\d]\w*"
 _PROSE = re.compile(rf"\\(\$|\?\{{|\}}|=)|\$({_NAME})|(\?\{{|\}}|\$(?= ))")
@@ -19,17 +22,20 @@ _LITERAL_OR_COMMENT = re.compile(
     re.DOTALL,
 )
 _FENCED = re.compile(r"^```[^\n]*\n(.*?)(?:^```|\Z)", re.DOTALL | re.MULTILINE)
-# Stands for a variable's `$` while Python parses the literal around it, and is legal in bytes too.
+# Replaces a variable's `$` while Python parses the string literal around it. It is an ASCII control
+# character, so it is legal in a bytes literal too.
 _MARK = "\x1a"
 _MARKED_PROSE = re.compile(rf"\\(\?\{{)|{_MARK}({_NAME})|(\?\{{|\}})")
 
 
 class TemplateError(ValueError):
-    """A template that is written wrongly."""
+    """A template has a mistake, such as a `?{` that is never closed."""
 
 
 @dataclass(frozen=True)
 class _Slot:
+    """A `$name` in a template."""
+
     name: str
 
     def render(self, lookup: Lookup) -> str:
@@ -42,15 +48,15 @@ class _Slot:
         return str(value)
 
 
-class Prose:
-    """Text with variables and optional parts."""
+class TextTemplate:
+    """Text with `$name` variables. A part in `?{...}` is left out if a variable in it is unset or None."""
 
     def __init__(self, text: str = "", signs: re.Pattern[str] = _PROSE) -> None:
-        self._parts: list[str | _Slot | Prose] = []
-        nest = [self]
+        self._parts: list[str | _Slot | TextTemplate] = []
+        open_parts = [self]
         end = 0
         for match in signs.finditer(text):
-            parts = nest[-1]._parts
+            parts = open_parts[-1]._parts
             parts.append(text[end : match.start()])
             end = match.end()
             escaped, name, sign = match.groups()
@@ -59,13 +65,13 @@ class Prose:
             elif sign == "$":
                 raise TemplateError("a $ is followed by a space. Write \\$ for a dollar sign.")
             elif sign == "?{":
-                nest.append(Prose())
-                parts.append(nest[-1])
-            elif sign and len(nest) > 1:
-                nest.pop()
+                open_parts.append(TextTemplate())
+                parts.append(open_parts[-1])
+            elif sign and len(open_parts) > 1:
+                open_parts.pop()
             else:
                 parts.append(escaped or sign)
-        if len(nest) > 1:
+        if len(open_parts) > 1:
             raise TemplateError("a ?{ is never closed. Add its }, or write \\?{ for the characters.")
         self._parts.append(text[end:])
 
@@ -84,7 +90,10 @@ class Prose:
 
 @dataclass(frozen=True)
 class _Literal:
-    """A string literal with variables. It is rebuilt from its value, so no value can end it early."""
+    """A Python string literal that has `$` variables.
+
+    The literal is parsed, filled in and written again with `repr`, so a quote in a value cannot end it.
+    """
 
     marked: str
 
@@ -97,27 +106,33 @@ class _Literal:
                     raise TemplateError("between an f-string's braces, write a variable without its $.")
                 pieces.append(ast.unparse(ast.JoinedStr([part])))
             elif isinstance(part.value, bytes):
-                text = _filled(part.value.decode(errors="surrogateescape"), lookup)
+                text = _fill_marked(part.value.decode(errors="surrogateescape"), lookup)
                 pieces.append(repr(text.encode(errors="surrogateescape")))
             else:
-                pieces.append(repr(_filled(str(part.value), lookup)))
+                pieces.append(repr(_fill_marked(str(part.value), lookup)))
         return " ".join(pieces)
 
 
-def _filled(marked: str, lookup: Lookup) -> str:
-    return Prose(marked, _MARKED_PROSE).render(lookup)
+def _fill_marked(marked: str, lookup: Lookup) -> str:
+    return TextTemplate(marked, _MARKED_PROSE).render(lookup)
 
 
 class CodeTemplate:
-    """Python with variables: inserted as text inside string literals, and spliced as code outside them."""
+    """Python with `$` variables. Inside a string literal a value is text, and outside one it becomes code.
+
+    Attributes:
+        spliced: The variables that are outside any string literal.
+        is_fixed: Whether the code has no variables at all.
+    """
 
     def __init__(self, text: str) -> None:
         self._parts: list[str | _Slot | _Literal] = []
         pieces = _LITERAL_OR_COMMENT.split(text)
         for index, piece in enumerate(pieces):
             if index % 2 == 0:
-                # Rebuilt literals that touch could run together into a triple quote.
-                self._parts += _code_parts(piece or " " * (0 < index < len(pieces) - 1))
+                if not piece and 0 < index < len(pieces) - 1:
+                    piece = " "  # Two adjacent literals, such as '' and 'a', could form a triple quote.
+                self._parts += _code_parts(piece)
             else:
                 self._parts.append(piece if piece.startswith("#") else _literal_part(piece))
         self.spliced = [part.name for part in self._parts if isinstance(part, _Slot)]
@@ -133,12 +148,12 @@ class CodeTemplate:
 
 
 def without_wording(code: str) -> str:
-    """Python with its comments and strings blanked, but for strings like `"total"`, which may be keys."""
+    """Blank the comments and strings in code. One lower-case word, such as "total", stays: it may be a key."""
     return _LITERAL_OR_COMMENT.sub(lambda it: it[0] if re.fullmatch(r"\W[a-z0-9_]+\W", it[0]) else "''", code)
 
 
 def escape(code: str) -> str:
-    """Write Python as an instruction, so that no `$` in it is read as a variable."""
+    """Escape each `$` in Python code, so that the code can be a node's instruction."""
     return code.replace("$", "\\$")
 
 
@@ -148,12 +163,14 @@ def _code_parts(code: str) -> Iterator[str | _Slot]:
 
 
 def _literal_part(literal: str) -> str | _Literal:
+    """Return a string literal as a `_Literal` if it has variables, and otherwise as text."""
     is_raw = "r" in re.split("['\"]", literal)[0].lower()
 
     def mark(match: re.Match[str]) -> str:
         if match[1]:
             return _MARK + match[1]
-        # In a raw string, a backslash that has no variable to escape belongs to a regular expression.
+        # In a raw string, `\$` with no name after it is taken to be part of a regular expression, and keeps
+        # its backslash.
         is_pattern = is_raw and not re.match(_NAME, literal[match.end() :])
         return match[0] if is_pattern or match[0] == "\\\\" else "$"
 
@@ -171,6 +188,6 @@ def _literal_part(literal: str) -> str | _Literal:
 
 
 def _unfenced(code: str) -> str:
-    """Models put code in Markdown fences, whatever they are told."""
+    """Return the code inside a Markdown fence, if there is one. Models add fences even when told not to."""
     match = _FENCED.search(code)
     return match[1].strip() if match else code

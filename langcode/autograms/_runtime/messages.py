@@ -1,4 +1,4 @@
-"""What a model is sent, and how its answers are read. Nothing here calls one."""
+"""Builds the messages that the model is sent, and reads its answers. Nothing here calls a model."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from collections.abc import Iterable, Sequence
 
 from langcode.autograms._config import AutogramConfig
 from langcode.autograms._program.nodes import LETTERS, Node
-from langcode.autograms._runtime.state import Turn
+from langcode.autograms._runtime.conversation_state import Turn
 from langcode.models import Message
 
 _SLOT = re.compile(r"<(last_response|instruction|agent_name|user_name)>")
 
 
 def fill(template: str, config: AutogramConfig, last_response: str = "", instruction: str = "") -> str:
-    """In one pass, so that a slot's name in someone's text stays text."""
+    """Fill in a template's slots. This takes one pass, so "<user_name>" in a user's text is left alone."""
     slots = {
         "last_response": last_response,
         "instruction": instruction,
@@ -26,12 +26,15 @@ def fill(template: str, config: AutogramConfig, last_response: str = "", instruc
 
 
 def cue_of(node: Node, config: AutogramConfig) -> str:
+    """Return the words that prompt the model to speak at this node, such as "Agent's reply:"."""
     return fill(config.default_reply_start_template if node.reply_start is None else node.reply_start, config)
 
 
 def for_agent(
     config: AutogramConfig, node: Node, prompt: str, turns: Sequence[Turn], now: Turn
 ) -> list[Message]:
+    """Return the messages that ask the model for a chat reply or a thought. `now` is the turn to complete."""
+
     def layout(turn: Turn, template: str) -> str:
         if turn.instruction is None:
             return turn.user or ""
@@ -43,7 +46,7 @@ def for_agent(
 
 
 def for_user(config: AutogramConfig, prompt: str, turns: Sequence[Turn], instruction: str) -> list[Message]:
-    """The same conversation from the other side: the model plays the user, and sees no thoughts."""
+    """Return the messages that ask the model to play the user. The roles are swapped, and thoughts are hidden."""
     past: list[tuple[str, str | None]] = []
     unanswered: list[str] = []
     for turn in turns:
@@ -60,6 +63,11 @@ def for_user(config: AutogramConfig, prompt: str, turns: Sequence[Turn], instruc
 def _alternating(
     config: AutogramConfig, prompt: str, past: Sequence[tuple[str, str | None]], last: str, cue: str
 ) -> list[Message]:
+    """Arrange a conversation as alternating user and assistant messages.
+
+    `past` has pairs of what the model was told and what it answered, if it did. The oldest pairs are left out
+    to keep within `max_history_chars`.
+    """
     room, first = config.max_history_chars, len(past)
     while first and (room := room - len(past[first - 1][0]) - len(past[first - 1][1] or "")) >= 0:
         first -= 1
@@ -86,10 +94,12 @@ def for_choice(
     question: str,
     choices: Sequence[str],
 ) -> list[Message]:
+    """Return the message that shows the latest exchanges, and asks the model a multiple-choice question."""
     count = config.default_transition_context if node.transition_context is None else node.transition_context
     lines = []
     for index, turn in enumerate(turns[-count:] if count else []):
-        # An exchange ends with the user's reply, so the reply before it belongs to an earlier one.
+        # A `Turn` starts with the user's text, but an exchange ends with it. So if a reply is pending, the
+        # first turn's user text belongs to an earlier exchange, and is left out.
         if index or pending is None:
             lines.append(_said(config.user_name, turn.user))
         lines.append(_said(config.agent_name, turn.agent))
@@ -106,7 +116,7 @@ def for_choice(
 
 
 def read_choice(answer: str, choices: Sequence[str]) -> int | None:
-    """The choice that an answer names, by its letter or in its words."""
+    """Return the index of the choice that the answer names, by letter or in words, or None if it names none."""
     answer = re.sub(
         r"(?i)^\W*(?:(?:the )?(?:correct )?(?:answer|choice|option)(?: is)?\b\W*)?", "", answer.strip()
     )
@@ -127,13 +137,14 @@ def _is_yes_or_no(choices: Sequence[str]) -> bool:
 
 
 def with_suffix(reply: str, suffix: str) -> str:
-    """The reply, made to end with the suffix exactly. If it did not come near, the suffix alone."""
+    """Make the reply end with exactly `suffix`. If the reply has nothing close to it, return only the suffix."""
     half = suffix[: len(suffix) // 2]
     match = difflib.SequenceMatcher(None, reply, half, autojunk=False).find_longest_match()
     return reply[: match.a] + suffix[match.b :] if match.size > min(40, len(suffix) / 3) else suffix
 
 
 def without_label(text: str, labels: Sequence[str]) -> str:
+    """Remove a speaker's label, such as "Agent:", from the start of the text."""
     text = text.strip()
     for label in labels:
         if text[: len(label)].casefold() == label.casefold():

@@ -1,4 +1,4 @@
-"""A conversation's state as JSON, and back."""
+"""The JSON of `MemoryObject.to_json`. Users store it, so every version that was released must keep loading."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from collections import Counter
 from typing import Any
 
 from langcode._support.formats import read_record
-from langcode.autograms._memory.values import MAX_DEPTH, Decoder, Encoder, UnsavableError
+from langcode.autograms._memory.value_encoding import MAX_DEPTH, Decoder, Encoder, UnsavableError
+from langcode.autograms._program.linking import Program
 from langcode.autograms._program.nodes import TEMPORARY
-from langcode.autograms._program.program import Program
-from langcode.autograms._runtime.interpreter import run_import
-from langcode.autograms._runtime.state import ConversationState, Frame, Turn
+from langcode.autograms._runtime.conversation_state import ConversationState, Frame, Turn
+from langcode.autograms._runtime.node_runner import run_import
 from langcode.errors import AutogramError, DataError
 
 JSON_VERSION = 1
@@ -37,7 +37,9 @@ def save(state: ConversationState) -> str:
         for frame in state.frames:
             aside = None if frame.set_aside is None else encoder.scope(frame.set_aside)
             values = {"set_aside": aside, "variables": encoder.encode(frame.variables)}
-            frames.append(vars(frame) | values | {"step": frame.step and frame.step.key})
+            saved = vars(frame) | values | {"step": frame.current and frame.current.key}
+            del saved["current"]  # The format calls this field "step".
+            frames.append(saved)
         frame = state.frames[0]
         binders = encoder.scope(state.binders)
         output = encoder.scope({"_last_variable_output": state.output})
@@ -54,22 +56,22 @@ def save(state: ConversationState) -> str:
         "binders": binders,
         "output": output,
         "visits": state.visits,
-        "nodes": {key: step.node.digest for key, step in state.program.steps.items()},
-        "flow": {key: step.node.flow_digest for key, step in state.program.steps.items()},
+        "nodes": {key: linked.node.digest for key, linked in state.program.linked_nodes.items()},
+        "flow": {key: linked.node.flow_digest for key, linked in state.program.linked_nodes.items()},
     }
     return json.dumps(record)
 
 
 def _why_unsavable(variable: str, frame: Frame, error: Exception) -> str:
     holder = f"the variable {variable!r}" + (f" in {frame.function}()" if frame.function else "")
-    cure = "Delete it before the chat node, or keep plain data in it."
-    if TEMPORARY.fullmatch(variable) and frame.step:
-        holder = f"a loop or statement that is under way at {frame.step.node.place}"
-        cure = "Loop over a list, and leave any `with` before a chat node."
+    advice = "Delete it before the chat node, or keep plain data in it."
+    if TEMPORARY.fullmatch(variable) and frame.current:
+        holder = f"a loop or statement that is under way at {frame.current.node.place}"
+        advice = "Loop over a list, and leave any `with` before a chat node."
     if isinstance(error, RecursionError):
         return f"This memory cannot be saved: {holder} is nested more than {MAX_DEPTH} levels deep."
     return (
-        f"This memory cannot be saved: {holder} holds {error}. {cure} An object that all conversations "
+        f"This memory cannot be saved: {holder} holds {error}. {advice} An object that all conversations "
         "share, or a class, can be given a name in python_modules."
     )
 
@@ -90,13 +92,16 @@ def load(text: str | bytes, program: Program) -> ConversationState:
 
 
 def _check_unchanged(digests: dict[str, str], flow: dict[str, str], program: Program) -> None:
-    """Refuse a change to anything but wording. A memory from 0.2.0 has no `flow`, and allows none."""
-    steps = program.steps
+    """Refuse a program whose nodes have changed in more than their wording since the memory was saved.
+
+    A memory from version 0.2.0 has no `flow` hashes, so it does not allow changes of wording either.
+    """
+    linked_nodes = program.linked_nodes
     changes = [
-        f"{steps[key].node.place} differs" if key in steps else f"node {key!r} is gone"
+        f"{linked_nodes[key].node.place} differs" if key in linked_nodes else f"node {key!r} is gone"
         for key, digest in digests.items()
-        if key not in steps
-        or (steps[key].node.digest != digest and steps[key].node.flow_digest != flow.get(key))
+        if key not in linked_nodes
+        or (linked_nodes[key].node.digest != digest and linked_nodes[key].node.flow_digest != flow.get(key))
     ]
     if changes:
         more = f"; and {len(changes) - _NODES_NAMED} more" if len(changes) > _NODES_NAMED else ""
@@ -111,7 +116,7 @@ def _restore(record: dict[str, Any], program: Program) -> ConversationState:
     state.visits = Counter(record["visits"])
     state.turns = [Turn(**turn) for turn in record["turns"]]
     for key in record["imports"]:
-        code = program.steps[key].code
+        code = program.linked_nodes[key].code
         if not (code and code.fixed and code.fixed.is_import):
             raise ValueError(f"the node {key!r} is not an import")
         state.imported[key] = run_import(code.fixed)
@@ -127,13 +132,12 @@ def _restore(record: dict[str, Any], program: Program) -> ConversationState:
     for saved in record["frames"]:
         aside = None if saved["set_aside"] is None else scope(saved["set_aside"])
         values = {"set_aside": aside, "variables": decoder.decode(saved["variables"])}
-        state.frames.append(
-            Frame(**saved | values | {"step": saved["step"] and program.steps[saved["step"]]})
-        )
+        key = saved.pop("step")
+        state.frames.append(Frame(**saved | values, current=key and program.linked_nodes[key]))
     state.binders = scope(record["binders"])
     (state.output,) = scope(record["output"]).values()
     if state.status not in ("new", "waiting", "finished") or (state.status == "waiting") != bool(
-        state.frames[-1].step
+        state.frames[-1].current
     ):
         raise ValueError("its status does not fit its frames")
     return state

@@ -1,1 +1,0 @@
-"""A program as a web page that shows its graph."""
