@@ -33,7 +33,7 @@ class TemplateError(ValueError):
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _DollarName:
     """A `$name` in a template."""
 
     name: str
@@ -52,7 +52,7 @@ class TextTemplate:
     """Text with `$name` variables. A part in `?{...}` is left out if a variable in it is unset or None."""
 
     def __init__(self, text: str = "", signs: re.Pattern[str] = _PROSE) -> None:
-        self._parts: list[str | _Slot | TextTemplate] = []
+        self._parts: list[str | _DollarName | TextTemplate] = []
         open_parts = [self]
         end = 0
         for match in signs.finditer(text):
@@ -61,7 +61,7 @@ class TextTemplate:
             end = match.end()
             escaped, name, sign = match.groups()
             if name:
-                parts.append(_Slot(name))
+                parts.append(_DollarName(name))
             elif sign == "$":
                 raise TemplateError("a $ is followed by a space. Write \\$ for a dollar sign.")
             elif sign == "?{":
@@ -80,12 +80,12 @@ class TextTemplate:
         for part in self._parts:
             if isinstance(part, str):
                 pieces.append(part)
-            elif isinstance(part, _Slot) or part._is_complete(lookup):
+            elif isinstance(part, _DollarName) or part._is_complete(lookup):
                 pieces.append(part.render(lookup))
         return "".join(pieces)
 
     def _is_complete(self, lookup: Lookup) -> bool:
-        return all(lookup(part.name) is not None for part in self._parts if isinstance(part, _Slot))
+        return all(lookup(part.name) is not None for part in self._parts if isinstance(part, _DollarName))
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class CodeTemplate:
     """
 
     def __init__(self, text: str) -> None:
-        self._parts: list[str | _Slot | _Literal] = []
+        self._parts: list[str | _DollarName | _Literal] = []
         pieces = _LITERAL_OR_COMMENT.split(text)
         for index, piece in enumerate(pieces):
             if index % 2 == 0:
@@ -135,14 +135,14 @@ class CodeTemplate:
                 self._parts += _code_parts(piece)
             else:
                 self._parts.append(piece if piece.startswith("#") else _literal_part(piece))
-        self.spliced = [part.name for part in self._parts if isinstance(part, _Slot)]
+        self.spliced = [part.name for part in self._parts if isinstance(part, _DollarName)]
         self.is_fixed = all(isinstance(part, str) for part in self._parts)
 
     def render(self, lookup: Lookup) -> str:
         return "".join(
             part
             if isinstance(part, str)
-            else (_unfenced(part.render(lookup)) if isinstance(part, _Slot) else part.render(lookup))
+            else (_unfenced(part.render(lookup)) if isinstance(part, _DollarName) else part.render(lookup))
             for part in self._parts
         )
 
@@ -157,9 +157,9 @@ def escape(code: str) -> str:
     return code.replace("$", "\\$")
 
 
-def _code_parts(code: str) -> Iterator[str | _Slot]:
+def _code_parts(code: str) -> Iterator[str | _DollarName]:
     for index, piece in enumerate(_DOLLAR.split(code)):
-        yield piece if index % 2 == 0 else (_Slot(piece) if piece else "$")
+        yield piece if index % 2 == 0 else (_DollarName(piece) if piece else "$")
 
 
 def _literal_part(literal: str) -> str | _Literal:
