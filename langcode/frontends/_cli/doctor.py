@@ -140,9 +140,8 @@ def examine_remote(url: str, token: str | None) -> Iterator[Finding]:
 def examine_extras() -> Iterator[Finding]:
     """Say for each of langcode's extras whether its packages are installed."""
     missing: dict[str, list[str]] = {}
-    with contextlib.suppress(
-        importlib.metadata.PackageNotFoundError
-    ):  # langcode is not installed, only checked out.
+    # There is no metadata if langcode runs from a checkout without being installed.
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         for requirement in importlib.metadata.requires("langcode") or ():
             # This skips a requirement that has a second condition, since that is for some systems only.
             if found := re.fullmatch(r"([\w.-]+)[^;]*; extra == .([\w-]+).", requirement):

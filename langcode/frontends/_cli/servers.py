@@ -280,9 +280,8 @@ def server(
     """
     from langcode.jupyter import JupyterServer
 
-    signal.signal(
-        signal.SIGTERM, lambda *_: sys.exit(0)
-    )  # Exit cleanly, so that kernels flush their open files.
+    # Exit cleanly, so that kernels flush their open files.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with JupyterServer.launch(cwd=cwd, port=port) as running:
         if json_lines:
             print(json.dumps({"url": running.url, "token": running.token}), flush=True)

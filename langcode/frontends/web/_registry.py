@@ -189,9 +189,8 @@ class Registry:
         while True:  # This task is cancelled when the session ends.
             await asyncio.sleep(limit - session.idle_seconds)
             if session.idle_seconds >= limit:
-                with contextlib.suppress(
-                    HTTPException
-                ):  # The session could not be saved, so it keeps running.
+                # If the session cannot be saved, it keeps running.
+                with contextlib.suppress(HTTPException):
                     await self._end(session.id, "idle")
 
     async def _end(self, session_id: str, reason: Reason) -> None:
