@@ -26,7 +26,7 @@ FIELD = re.compile(r"@(\w+)\[([^\]]*)\]")
 
 
 def typed(answer):
-    """The benchmark writes every answer as text. Return the type that it stands for, and its value."""
+    """Return the type and the value that an answer stands for, since the benchmark writes every answer as text."""
     if answer.lower() in ("true", "false"):
         return bool, answer.lower() == "true"
     if not answer:

@@ -1,4 +1,4 @@
-"""Whether the agent's default repairs functions better than plain feedback or resampling, in three calls.
+"""Whether the agent solves more problems in three model calls than plain feedback or resampling does.
 
 python benchmarks/humaneval.py HumanEval.jsonl.gz [--out FILE] [--limit N] [--trials N] [--chart FILE]
 python benchmarks/humaneval.py --show FILE [--chart FILE]
@@ -19,7 +19,7 @@ OTHERS = ["single", "feedback", "resample"]
 
 
 def compare(results):
-    """Set the default beside each other strategy, on the trials that all of them have finished."""
+    """Print how the agent's default ("full") does against each other strategy, on the trials that all have finished."""
     passed = results.to_dataframe().pivot(index=["id", "trial"], columns="strategy", values="hidden_tests")
     passed = passed.reindex(columns=["full", *OTHERS]).dropna()
     print(f"\nOf {len(passed)} trials, full solves {passed.full.sum():g}.")

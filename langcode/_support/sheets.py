@@ -1,4 +1,9 @@
-"""CSV files as people and spreadsheets save them."""
+"""Reading CSV files as people and spreadsheets save them: with any separator, and perhaps a title above the header.
+
+These are langcode's own inputs, such as an evaluation's questions. The header is found by a column name that the
+caller requires, and a file that is ambiguous is refused. That is why this does not share the guesswork of
+`_kernel/inspecting/data_files.py`, which describes files whose columns are unknown.
+"""
 
 import csv
 import io
@@ -14,26 +19,29 @@ from langcode.errors import DataError
 MAX_BYTES = 256 * 2**20
 _ROWS_ABOVE_HEADER = 100
 _SEPARATORS = ",;\t|"
-# Nothing in a one-column sheet shows its separator, so commas and semicolons in it are text.
+# For a sheet with one column, in which commas and semicolons are ordinary text. No real file has this character.
 _NO_SEPARATOR = "\x1f"
+# Excel takes the separator from a first line such as `sep=;`.
 _SEPARATOR_HINT = re.compile(r'"?sep=(.)"?[,;\t|]*\s*', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Row:
+    """One row under a sheet's header."""
+
     line: int
-    """Where the row starts in its file, counted from 1."""
+    """The line of the file on which the row starts, counted from 1."""
     cells: dict[str, str]
-    """Every named column by its `column_key`, with line ends as `\\n`. A blank cell is `""`."""
+    """The row's cell in each named column, by `column_key`. Line ends are `\\n`, and a blank cell is empty."""
 
 
 def column_key(header: str) -> str:
-    """One spelling for `Hidden Tests`, `hidden-tests` and `HIDDEN_TESTS`: the last, in lower case."""
+    """Normalise a column's name: `Hidden Tests`, `hidden-tests` and `HIDDEN_TESTS` all give `hidden_tests`."""
     return re.sub(r"[\s_-]+", "_", header.strip().casefold())
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """A UTF-8 file's text, with or without a BOM, and with `\\n` for every line end."""
+    """Read a UTF-8 file, with or without a BOM, with `\\n` for every line end. Raises `DataError` if that fails."""
     try:
         if Path(path).stat().st_size > MAX_BYTES:
             raise DataError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB. Split it.")
@@ -49,13 +57,20 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def read_sheet(path: str | os.PathLike[str], required: str, known: Collection[str] = ()) -> Iterator[Row]:
-    """The rows that are not blank, under the header that has the column `required`.
+    """Find the header, and return an iterator over the rows under it that are not blank.
 
-    `known` names further columns. They tell the header from a title that happens to hold `required`.
+    Args:
+        path: The file.
+        required: The `column_key` of a column that the header must have.
+        known: The keys of other columns that it may have. They help to tell the header from a title that happens
+            to contain `required`.
+
+    Raises:
+        DataError: If there is no such header, or, while iterating, if a row cannot be read.
     """
     lines = io.StringIO(read_text(path)).readlines()
     if lines[1:] and lines[0].startswith("```") and lines[-1].strip() == "```":
-        lines.pop()  # Pasted from a chat. The opening fence passes for a title.
+        lines.pop()  # The sheet was pasted from a chat. Its opening fence is skipped like any title.
     hint = _SEPARATOR_HINT.fullmatch(lines[0]) if lines else None
     header = _find_header(lines, hint[1] if hint else _SEPARATORS + _NO_SEPARATOR, required, known)
     if header is None:
@@ -69,7 +84,10 @@ def read_sheet(path: str | os.PathLike[str], required: str, known: Collection[st
 def _find_header(
     lines: Sequence[str], separators: str, required: str, known: Collection[str]
 ) -> tuple[int, str] | None:
-    """The index of the header's line, and the separator."""
+    """Return the index of the header's line and the separator, or None if no row has the required column.
+
+    If several rows have it, the best has the most known columns, then more than one column, and then comes first.
+    """
     candidates = []
     for separator in separators:
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -82,7 +100,7 @@ def _find_header(
                     candidates.append((fit, len(cells) > 1 or separator == _NO_SEPARATOR, start, separator))
                 start = reader.line_num
         except csv.Error:
-            continue  # The wrong separator, or a fault that reading the rows will name.
+            continue  # Either this is the wrong separator, or `_rows` will report the fault with its line.
     return max(candidates)[2:] if candidates else None
 
 

@@ -1,8 +1,8 @@
-"""What an agent streams while it works. The kernel's own events come among these."""
+"""The events that an agent streams while it works. The cells' output comes between them, as `ExecutionEvent`s."""
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from langcode._support.event_model import EventModel
 from langcode.agent._records import Solution, StopReason, Verdict
@@ -38,9 +38,13 @@ class CheckFinished(EventModel):
     type: Literal["check_finished"] = "check_finished"
     verdict: Verdict
 
+    def _json_fields(self) -> dict[str, Any]:
+        # pydantic leaves out a verdict's `warnings` if there are none, as the event's schema says.
+        return vars(self) | self.model_dump(include={"verdict"})
+
 
 class AttemptFinished(EventModel):
-    """An attempt has been kept or undone. The fields are those of `Attempt`."""
+    """An attempt has been kept or undone. `attempt` is its number, and the other fields are as in `Attempt`."""
 
     type: Literal["attempt_finished"] = "attempt_finished"
     attempt: int
@@ -53,7 +57,7 @@ class AttemptFinished(EventModel):
 
 
 class RunFinished(EventModel):
-    """The last event. A run has a `solution`, and a chat an `answer`."""
+    """The last event. The fields are as in `Run`, which has a `solution`, or `ChatReply`, which has an `answer`."""
 
     type: Literal["run_finished"] = "run_finished"
     success: bool

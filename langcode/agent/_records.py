@@ -1,26 +1,24 @@
-"""What an agent's work leaves behind: solutions, verdicts, attempts and runs."""
+"""The record of an attempt: the program that the model wrote, and the verdicts that the checks gave."""
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from langcode.agent._rendering.export import write_notebook, write_script
 from langcode.agent._source import split_imports
-from langcode.errors import UsageError
-from langcode.jupyter import Changes, ExecutionResult, ImageString, RestoreReport
+from langcode.jupyter import Changes, ExecutionResult, RestoreReport
 from langcode.models import Usage
 
 StopReason = Literal["passed", "max_attempts", "repeated", "rejected", "budget", "stopped", "not_undone"]
 
 MODEL_TESTS = "model_tests"
+"""The name on the verdict of the tests that the model wrote itself."""
 DOUBTS = "doubts"
+"""The name on the verdict that sends a value back to the model, because a check warned about it."""
 ADVICE = (MODEL_TESTS, DOUBTS)
-"""The checks whose failure asks the model for a second opinion, and never fails a run."""
+"""The verdicts that may themselves be wrong. Failing one makes the model try again, but never fails a run."""
 
 
 class Solution(BaseModel):
@@ -39,7 +37,7 @@ class Solution(BaseModel):
 
     @classmethod
     def from_source(cls, source: str, prefix: str = "") -> Self:
-        """Return a program as a solution, with the imports that open it set apart."""
+        """Make a solution from a program's source, with the imports at its top in `imports` and the rest in `code`."""
         imports, code = split_imports(source.replace("\r\n", "\n"))
         return cls(prefix=prefix, imports=imports, code=code)
 
@@ -50,15 +48,16 @@ class TestResult:
 
     Attributes:
         name: The test's name, or the source of a bare assert.
-        status: How it ended.
+        status: "failed" if an assertion was false, and "error" for any other exception. "skipped" if the test
+            could not be started, as after a crash of the kernel.
         message: What went wrong.
         actual: The repr of the value that the code gave, when a comparison failed.
-        expected: The repr of the value that the test wanted.
-        ran: False for a test that was never started. One that its author marked to be skipped still has the
-            status "passed", unless no test ran at all.
+        expected: The repr of the value that the test expected.
+        ran: False for a test that was never started. A test that its author marked to be skipped has the
+            status "passed" with `ran` false, unless no test ran at all.
     """
 
-    __test__ = False  # Not for pytest to collect.
+    __test__ = False  # pytest would take it for a class of tests, because of its name.
 
     name: str
     status: Literal["passed", "failed", "error", "timeout", "skipped"]
@@ -75,14 +74,16 @@ class TestResult:
 
 @dataclass(frozen=True)
 class Verdict:
-    """A check's judgement.
+    """What one check found. A check of your own may return one.
 
     Attributes:
-        passed: Whether the solution passed.
-        feedback: What went wrong, for the model.
-        hints: What the kernel knows about it.
+        passed: Whether the solution passed the check.
+        feedback: What went wrong. The model reads this.
+        hints: Facts from the kernel that may help the model, such as the columns that a table really has.
         check: The check's name. The agent fills it in.
         tests: The result of each test, if the check ran tests.
+        warnings: Reasons to doubt the result that do not fail it, each as a sentence. If the attempt passes, they
+            are added to its `warnings`, like those of the built-in checks.
     """
 
     passed: bool
@@ -90,29 +91,33 @@ class Verdict:
     hints: str = ""
     check: str = ""
     tests: tuple[TestResult, ...] = ()
+    warnings: Annotated[tuple[str, ...], Field(exclude_if=lambda warnings: not warnings)] = ()
 
 
 @dataclass
 class Attempt:
-    """One reply of the model, and what became of it.
+    """One reply of the model, with the outcome of checking its program.
 
     Attributes:
         number: Counts from 1 within a run or a chat message.
-        candidate: Counts from 1 among the replies with the same number.
+        candidate: With `candidates=`, counts from 1 among the attempts that have the same number.
         reply: What the model wrote.
         solution: The program in the reply, if there was one.
-        verdicts: One for each check, up to the first that failed.
+        verdicts: The verdicts of the checks, up to the first that failed. Built-in checks that only warn give
+            none.
         result: The result of the program's cell, if it ran.
         usage: The tokens of this reply.
-        rolled_back: Whether it was undone, and nothing that it did remains.
-        rollback_error: What remains of it, or why there was no rollback, if it should have been undone.
+        rolled_back: Whether the attempt was undone, so that nothing of it remains.
+        rollback_error: If the attempt should have been undone and was not, what remains of it or why.
         state_lost: Whether the kernel lost its variables, as in a crash, and did not get them back.
         repeated: Whether the same code had failed earlier in the run.
-        changes: What it did to variables and files, before any rollback. None if it did not run, and in `grade`.
-        files_rolled_back: Whether the files that it wrote were all put back.
-        warnings: What is doubtful although no check failed, such as lost data, and what a rollback set aside.
+        changes: What the program did to variables and files, before any rollback. None if it did not run. In
+            `grade`, also None unless `checks` names a built-in check that warns.
+        files_rolled_back: Whether the files that the program wrote were all put back.
+        warnings: Reasons to doubt the result although no check failed, such as lost data. If a rollback moved
+            someone else's version of a file aside, a warning says where that is.
         value: The value that `returns=` asked for, if this attempt gave one.
-        report: The report of its rollback, if there was one and the executor gives reports.
+        report: The report of the rollback, if there was one and the executor gives reports.
     """
 
     number: int = 1
@@ -134,139 +139,30 @@ class Attempt:
 
     @property
     def passed(self) -> bool:
-        """Whether it passed every check that is more than advice."""
+        """Whether the attempt passed. Failing the model's own tests, or giving a doubtful value, does not count."""
         return all(verdict.passed or verdict.check in ADVICE for verdict in self.verdicts)
 
     @property
     def failure(self) -> Verdict | None:
-        """The first verdict that is no pass, even if it is only advice."""
+        """The first verdict that failed. An attempt that `passed` can have one, such as for the model's own tests."""
         return next((verdict for verdict in self.verdicts if not verdict.passed), None)
 
     @property
     def tests(self) -> tuple[TestResult, ...]:
-        """The results of the caller's tests."""
+        """The result of each test in `tests=`. The model's own tests are not included."""
         return next((verdict.tests for verdict in self.verdicts if verdict.check == "tests"), ())
 
 
 def has_value(attempt: Attempt) -> bool:
-    """Whether the attempt gave a value of the type that was asked for, which may be None."""
+    """Whether the attempt gave a value for `returns=`. `attempt.value` cannot tell, since None may be that value."""
     return any(verdict.check == "value" and verdict.passed for verdict in attempt.verdicts)
 
 
 def progress(attempt: Attempt) -> tuple[bool, bool, int, int]:
-    """Orders attempts by how far they got."""
+    """A sort key that is greater for an attempt that got further through its checks and tests."""
     return (
         attempt.passed,
         attempt.solution is not None,
         sum(verdict.passed for verdict in attempt.verdicts),
         sum(test.passed for verdict in attempt.verdicts for test in verdict.tests),
     )
-
-
-@dataclass
-class Run:
-    """The outcome of a question.
-
-    Attributes:
-        question: What was asked.
-        stop_reason: Why the run ended.
-        best: The attempt that passed, or else the one that got furthest. None if there was none.
-        attempts: All of them, in order.
-        usage: The tokens of all the replies.
-        value: What `returns=` asked for, as the code computed it. None if the run failed.
-        warnings: A sentence for each reason to doubt the result, and for each thing that was not undone.
-    """
-
-    question: str
-    stop_reason: StopReason
-    best: Attempt | None
-    attempts: list[Attempt] = field(repr=False)
-    usage: Usage
-    _earlier: tuple[str, ...] = field(default=(), repr=False)
-    """The cells that the conversation had kept before, on which the solution may build."""
-    value: Any = field(default=None, compare=False)
-    warnings: list[str] = field(default_factory=list)
-
-    @property
-    def success(self) -> bool:
-        """Whether the stop reason is "passed"."""
-        return self.stop_reason == "passed"
-
-    @property
-    def solution(self) -> Solution | None:
-        """The best attempt's program."""
-        return self.best.solution if self.best else None
-
-    @property
-    def result(self) -> ExecutionResult | None:
-        """The result of the best attempt's cell, or None if it did not run."""
-        return self.best.result if self.best else None
-
-    def to_script(self, path: str | os.PathLike[str]) -> Path:
-        """Write the solution as a Python file, after the conversation's earlier code, and return the path.
-
-        Raises:
-            UsageError: If the run has no solution.
-        """
-        return write_script(*self._exported(), Path(path))
-
-    def to_notebook(self, path: str | os.PathLike[str]) -> Path:
-        """Write the question, the solution and its output as a notebook, and return the path.
-
-        Raises:
-            UsageError: If the run has no solution.
-        """
-        return write_notebook(*self._exported(), self.result.events if self.result else (), Path(path))
-
-    def _exported(self) -> tuple[str, list[str]]:
-        """The words and the cells of a script or a notebook."""
-        if self.solution is None:
-            raise UsageError(f"There is nothing to export: the run ended ({self.stop_reason}) with no code.")
-        failed = f"This code did not pass its checks (the run ended: {self.stop_reason})."
-        about = [self.question.strip(), "" if self.success else failed, self.solution.prefix]
-        return "\n\n".join(filter(None, about)), [*self._earlier, self.solution.source]
-
-    def _ipython_display_(self) -> None:
-        from langcode.agent._rendering.display import show_run
-
-        show_run(self)
-
-
-@dataclass
-class ChatReply:
-    """The answer to a chat message.
-
-    Attributes:
-        answer: The model's prose. With `returns=`, the value as text.
-        stop_reason: Why the turn ended.
-        attempts: The cells that the model ran to reach the answer.
-        usage: The tokens of all the replies.
-        value: What `returns=` asked for, as the code computed it. None if the agent failed.
-        unsupported: The numbers in `answer`, as written, that nothing computed and no question holds.
-        warnings: A sentence for each other reason to doubt the answer, and for each thing that was not undone.
-    """
-
-    answer: str
-    stop_reason: StopReason
-    attempts: list[Attempt] = field(repr=False)
-    usage: Usage
-    value: Any = field(default=None, compare=False)
-    unsupported: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-    @property
-    def success(self) -> bool:
-        """Whether the stop reason is "passed"."""
-        return self.stop_reason == "passed"
-
-    @property
-    def images(self) -> list[ImageString]:
-        """The plots of the cells that worked."""
-        return [
-            image for each in self.attempts if each.passed and each.result for image in each.result.images
-        ]
-
-    def _ipython_display_(self) -> None:
-        from langcode.agent._rendering.display import show_reply
-
-        show_reply(self)

@@ -1,4 +1,4 @@
-"""Putting the kernel and its files back after an attempt, and judging what did not go back."""
+"""Undoing an attempt, and working out what the rollback failed to undo."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from langcode.jupyter._adapter import ExecutorAdapter, release
 
 @dataclass
 class Rollback:
-    """The way back to before an attempt.
+    """The checkpoint from before an attempt, or the reason why there is none.
 
     Attributes:
-        point: The executor's checkpoint, unless there is an `obstacle`.
-        obstacle: Why there is no checkpoint.
-        files_obstacle: Why the checkpoint could not cover files, although it should.
-        is_wanted: Set this to False to let the attempt stay.
+        point: The executor's checkpoint. None if there is an `obstacle`.
+        obstacle: Why no checkpoint could be taken.
+        files_obstacle: Why the checkpoint covers only variables, although files were wanted too.
+        is_wanted: Whether `rolled_back` will restore the checkpoint. Set this to False to keep the attempt.
     """
 
     point: Any = None
@@ -33,14 +33,14 @@ class Rollback:
 
     @property
     def covers_files(self) -> bool:
-        """Whether a restore puts files back too."""
+        """Whether restoring the checkpoint puts files back too."""
         return bool(getattr(self.point, "covers_files", False))
 
 
 async def prepare_rollback(
     executor: ExecutorAdapter, *, files: bool | None = None, provisional: bool = False
 ) -> Rollback:
-    """Take a checkpoint as `ExecutorAdapter.checkpoint` does, or else one of the variables alone."""
+    """Take a checkpoint with `ExecutorAdapter.checkpoint`. If that fails, try for one that covers only variables."""
     try:
         return Rollback(await executor.checkpoint(files=files, provisional=provisional))
     except CheckpointError as error:
@@ -55,7 +55,7 @@ async def prepare_rollback(
 async def rolled_back(
     attempt: Attempt, executor: ExecutorAdapter, *, files: bool | None = None
 ) -> AsyncIterator[Rollback]:
-    """Undo what the block does, even if it is cancelled or raises, and note on the attempt how that went."""
+    """Undo what the block does, even if it is cancelled or raises, and record the outcome in the attempt."""
     rollback = await prepare_rollback(executor, files=files, provisional=True)
     try:
         yield rollback
@@ -78,7 +78,7 @@ async def _roll_back(attempt: Attempt, executor: ExecutorAdapter, rollback: Roll
         attempt.rollback_error = str(error)
         return
     attempt.state_lost = False
-    if not isinstance(report, RestoreReport):  # Someone else's executor, whose restore is trusted.
+    if not isinstance(report, RestoreReport):  # Other executors give no report, so their restore is trusted.
         attempt.rolled_back = True
         return
     attempt.report, attempt.rolled_back = report, report.complete
@@ -90,10 +90,10 @@ async def _roll_back(attempt: Attempt, executor: ExecutorAdapter, rollback: Roll
 
 
 def data_left_changed(attempt: Attempt, rollback: Rollback) -> list[str]:
-    """The variables and files that were there before an attempt, and that its rollback left changed.
+    """Return the variables and files that existed before the attempt, and that its rollback left changed.
 
-    A value that only may have changed, such as a connection that the code used, is not among them. Nor are
-    files, if the caller has turned their rollback off.
+    Only changes that are known count, so a connection that the code merely used is left out. Files are left out
+    too if the caller turned their rollback off with `track_files=False`.
     """
     if attempt.rollback_error is None:
         return []
@@ -111,7 +111,7 @@ def data_left_changed(attempt: Attempt, rollback: Rollback) -> list[str]:
 
 
 def leaves_same_start(attempt: Attempt, rollback: Rollback) -> bool:
-    """Whether the next candidate would find the variables and files as this one found them."""
+    """Whether the next candidate would start from the same variables and files as this attempt did."""
     changes, report = attempt.changes, attempt.report
     if attempt.rolled_back:
         return True
@@ -119,5 +119,5 @@ def leaves_same_start(attempt: Attempt, rollback: Rollback) -> bool:
         return False
     if report is None:
         return rollback.obstacle is not None and not data_left_changed(attempt, rollback)
-    # No rollback takes back a call of a tool, and whoever gives an agent tools knows that.
+    # A call of a tool makes any rollback incomplete. The caller who gave the tools expects that, so it is allowed.
     return bool(changes.calls) and not (report.missing or report.uncopied or report.files_left)

@@ -1,4 +1,11 @@
-"""The loop of `run`: generate, check, and retry with what went wrong."""
+"""The loop of `run`: make attempts, telling the model what went wrong, until a program passes.
+
+A round is one attempt, or with `candidates=` several attempts that share a number.
+
+Some failures are only advice (`ADVICE` in `_records.py`). If a program fails the tests that the model wrote, for
+example, the tests may be what is wrong. Such an attempt is rolled back so that the model can try again, but a
+checkpoint of it is kept as a fallback, which is restored if no later attempt does as well.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +17,17 @@ from typing import Any
 import anyio
 
 from langcode._support.streams import Emit, discard
-from langcode.agent._checks.kinds import Check, search_check, suite_check
-from langcode.agent._checks.value import Returns
+from langcode.agent._attempt import AttemptLoop, Rejected, finished_event
+from langcode.agent._checks.checklist import Check, suite_check, value_check
+from langcode.agent._checks.returns import Returns
 from langcode.agent._conversation import Conversation
 from langcode.agent._events import AgentEvent, AttemptStarted, CheckFinished, SolutionWritten
-from langcode.agent._flow import Flow, Rejected, finished
 from langcode.agent._prompts.prompts import Brief
 from langcode.agent._prompts.replies import SOLUTION_TOOL, BadReply, read_solution, solution_or_problem
-from langcode.agent._records import MODEL_TESTS, Attempt, Run, Solution, StopReason, Verdict, progress
+from langcode.agent._records import MODEL_TESTS, Attempt, Solution, StopReason, Verdict, progress
+from langcode.agent._results import Run
 from langcode.agent._rollback import Rollback, leaves_same_start, prepare_rollback
-from langcode.agent._source import without_rivals
+from langcode.agent._source import without_redefinitions
 from langcode.agent._turns import together
 from langcode.errors import CheckpointError, UsageError
 from langcode.jupyter._adapter import ExecutorAdapter, release
@@ -28,22 +36,22 @@ from langcode.tools import Catalog
 
 
 @dataclass
-class _Doubted:
-    """An attempt that failed only advice. It is rolled back, and comes back if no later one does better.
+class _Fallback:
+    """The best attempt so far that failed only advice, and was rolled back.
 
     Attributes:
         attempt: The attempt.
-        point: A checkpoint of the state that it left.
-        undone: A snapshot from just after its rollback.
+        point: A checkpoint of the state that the attempt left.
+        after_rollback: A snapshot from just after the rollback, which shows if anyone has changed variables since.
     """
 
     attempt: Attempt
     point: Any
-    undone: Any = None
+    after_rollback: Any = None
 
 
-class RunFlow(Flow):
-    """The work on one question."""
+class RunLoop(AttemptLoop):
+    """Answers one question with one program. Only the attempt that passes stays in the kernel."""
 
     def __init__(
         self,
@@ -55,14 +63,14 @@ class RunFlow(Flow):
         test_checks: list[Check],
     ) -> None:
         super().__init__(conversation, question, returns, emit)
+        if returns is not None:
+            self.checks.append(value_check(returns, is_required=True))
+        self.checks += test_checks
         self._tests = tests
-        self._checks = (
-            conversation.checks + ([returns.check(is_required=True)] if returns else []) + test_checks
-        )
-        self._wants_tests = conversation.write_tests
+        self._wants_model_tests = conversation.write_tests
         self._earlier_code: tuple[str, ...] = ()
         self._winner: Attempt | None = None
-        self._doubted: _Doubted | None = None
+        self._fallback: _Fallback | None = None
 
     @property
     def _best(self) -> Attempt | None:
@@ -77,14 +85,12 @@ class RunFlow(Flow):
             )
 
     def run(self) -> Run:
-        """What the caller gets, once the flow has ended."""
-        winner, warnings = self._winner, self._rollback_warnings()
+        """Return what the caller gets, once the loop has ended."""
+        winner, warnings = self._winner, self._loop_warnings()
         if winner is not None:
-            failed_own = any(each.check == MODEL_TESTS and not each.passed for each in winner.verdicts)
-            warnings += [
-                *winner.warnings,
-                *["It fails tests that the model wrote, which may be wrong."] * failed_own,
-            ]
+            warnings += winner.warnings
+            if any(each.check == MODEL_TESTS and not each.passed for each in winner.verdicts):
+                warnings.append("It fails tests that the model wrote, which may be wrong.")
         return Run(
             self.question,
             self.reason,
@@ -96,32 +102,30 @@ class RunFlow(Flow):
             list(dict.fromkeys(warnings)),
         )
 
-    def _keep(self, attempt: Attempt) -> None:
-        super()._keep(attempt)
-        self._winner = attempt
-
     async def _loop(self, executor: ExecutorAdapter) -> StopReason:
         tools = self.conversation.tools.callable_in(executor)
         if Catalog(tools).is_large:
-            self._checks.insert(len(self.conversation.checks), search_check(tools))
+            self.searchable_tools = list(tools)
         try:
             reason = await self._rounds(executor)
-            if self._winner is None and self._doubted is not None:
+            if self._winner is None and self._fallback is not None:
                 async with executor.hold(self.conversation.seconds) as held:
-                    await self._bring_back(self._doubted, held)
+                    await self._restore_fallback(self._fallback, held)
             return reason
         finally:
-            await release(self._doubted and self._doubted.point)
+            await release(self._fallback and self._fallback.point)
 
     async def _rounds(self, executor: ExecutorAdapter) -> StopReason:
-        talk = self.conversation
-        for number in range(1, talk.max_attempts + 1):
+        for number in range(1, self.conversation.max_attempts + 1):
             if self.attempts and self._keeps_repeating():
                 return "repeated"
             if self._is_over_budget():
                 return "budget"
             with self._tracing(number):
-                await (self._one if talk.candidates == 1 else self._several)(number, executor)
+                if self.conversation.candidates == 1:
+                    await self._single_round(number, executor)
+                else:
+                    await self._round_of_candidates(number, executor)
             self._end_if_rejected()
             if self._winner is not None:
                 return "passed"
@@ -129,130 +133,147 @@ class RunFlow(Flow):
                 return "not_undone"
         return "max_attempts"
 
-    async def _run_brief(self, executor: ExecutorAdapter) -> Brief:
-        brief = await self._brief(executor, self._tests, self.conversation.reply_format)
-        if not self.attempts and self._survey is not None:
-            kept, marks = self.conversation.kept_code, self._survey.marks
-            self._earlier_code = tuple(
-                kept[mark] for mark in (kept if marks is None else marks) if mark in kept
-            )
-        return brief
-
-    async def _one(self, number: int, executor: ExecutorAdapter) -> None:
+    async def _single_round(self, number: int, executor: ExecutorAdapter) -> None:
         await self.emit(AttemptStarted(attempt=number))
-        brief = await self._run_brief(executor)
+        brief = await self._round_brief(executor)
         attempt = await self._generate(brief, number, 1, self.emit)
-        await self._admit(attempt, self.emit)
-        if attempt.solution is not None:
-            await self._add_model_tests(brief, attempt.solution)
-            async with executor.hold(self.conversation.seconds) as held:
-                await self._try(attempt, self._checks, held, self.emit)
-                await self._note_undone(held)
-        await self.emit(finished(attempt))
+        await self._carry_out(attempt, brief, executor)
 
-    async def _several(self, number: int, executor: ExecutorAdapter) -> None:
-        """Candidates are written at once, so their events are sent afterwards, one candidate at a time."""
-        brief = await self._run_brief(executor)
+    async def _round_of_candidates(self, number: int, executor: ExecutorAdapter) -> None:
+        """Have the model write several programs at once, and try them in turn.
+
+        Their events would be mixed up if they were streamed, so they are sent at the end, candidate by candidate.
+        """
+        brief = await self._round_brief(executor)
         start, count = len(self.attempts), self.conversation.candidates
         await together(functools.partial(self._generate, brief, number, n + 1, discard) for n in range(count))
         latest = self.attempts[start:] = sorted(self.attempts[start:], key=lambda each: each.candidate)
         for attempt in latest:
-            await self._admit(attempt, discard)
+            await self._get_approval(attempt, discard)
             if attempt.solution is not None:
-                await self._add_model_tests(brief, attempt.solution)
+                await self._before_checks(brief, attempt.solution)
         async with executor.hold(self.conversation.seconds) as held:
-            await self._take_turns([attempt for attempt in latest if attempt.solution is not None], held)
+            await self._try_in_turn([attempt for attempt in latest if attempt.solution is not None], held)
         for attempt in latest:
             await _emit_events(attempt, self.emit)
 
-    async def _take_turns(self, candidates: list[Attempt], held: ExecutorAdapter) -> None:
-        """Try each from the same variables and files, until one stays. Side by side, they would share a folder."""
-        obstacle = ""
+    async def _try_in_turn(self, candidates: list[Attempt], held: ExecutorAdapter) -> None:
+        """Try each candidate from the same variables and files, until one stays.
+
+        They cannot run side by side in forks, since forks share the working folder.
+        """
+        reason_to_skip = ""
         for attempt in candidates:
-            if obstacle:
-                self._decide(attempt, Verdict(False, obstacle, check="stopped"))
+            if reason_to_skip:
+                self._mark_checked(attempt)
+                attempt.verdicts.append(Verdict(False, reason_to_skip, check="stopped"))
                 continue
-            # A rollback also takes back the random numbers that were drawn.
+            # A rollback restores the random generators, so without a seed all would draw the same numbers.
             seed = None if attempt is candidates[0] else secrets.randbits(32)
-            rollback = await self._try(attempt, self._checks, held, discard, seed=seed)
-            await self._note_undone(held)
+            rollback = await self._try(attempt, held, discard, seed=seed)
             if attempt is self._winner or any(each.check == "review" for each in attempt.verdicts):
-                obstacle = "Another candidate passed first."
+                reason_to_skip = "Another candidate passed first."
                 continue
             if not rollback.covers_files:
                 self.notes.append("Files that other candidates wrote may remain: no checkpoint covered them.")
             if not leaves_same_start(attempt, rollback):
-                obstacle = "An earlier candidate could not be fully undone."
+                reason_to_skip = "An earlier candidate could not be fully undone."
+
+    async def _round_brief(self, executor: ExecutorAdapter) -> Brief:
+        """Make the brief. In the first round, also note which earlier cells an exported script has to begin with."""
+        brief = await self._brief(executor, self._tests, self.conversation.reply_format)
+        if not self.attempts and self._survey is not None:
+            kept, in_kernel = self.conversation.kept_code, self._survey.cell_ids
+            cell_ids = kept if in_kernel is None else in_kernel
+            self._earlier_code = tuple(kept[cell_id] for cell_id in cell_ids if cell_id in kept)
+        return brief
 
     async def _generate(self, brief: Brief, number: int, candidate: int, emit: Emit[AgentEvent]) -> Attempt:
-        talk = self.conversation
-        # Of each round's candidates, the best is the one to repair.
-        earlier = [
-            self._for_prompt(each) for each in self.attempts if each.number < number and _was_judged(each)
-        ]
-        failed = sorted(earlier, key=lambda each: (each.number, progress(each)))
+        """Ask the model for a program, after telling it about the earlier rounds."""
+        prompts = self.conversation.prompts
+        earlier = [each for each in self.attempts if each.number < number and _was_tried(each)]
+        # The model repairs the last attempt in the list, which should be the last round's best candidate.
+        failed = sorted(map(self._without_secrets, earlier), key=lambda each: (each.number, progress(each)))
 
         def messages(brief: Brief) -> list[Message]:
-            return [*talk.prompts.opening(brief), *(talk.prompts.retry(brief, failed) if failed else ())]
+            return [*prompts.opening(brief), *(prompts.retry(brief, failed) if failed else ())]
 
+        tool = SOLUTION_TOOL if brief.reply_format == "tool" else None
         try:
-            reply = await self._ask(
-                messages(brief), emit, SOLUTION_TOOL if brief.reply_format == "tool" else None
-            )
+            reply = await self._ask(messages(brief), emit, tool)
         except ToolRefusedError:
             reply = await self._ask(messages(replace(brief, reply_format="fenced")), emit)
         if reply.tool_arguments is None and reply.text and reply.is_whole:
-            talk.reply_format = "fenced"
-        return self._record(number, candidate, reply, solution_or_problem(reply))
+            self.conversation.reply_format = (
+                "fenced"  # The server ignores or refuses the tool, so stop asking.
+            )
+        return self._add_attempt(number, candidate, reply, solution_or_problem(reply))
 
-    async def _add_model_tests(self, brief: Brief, solution: Solution) -> None:
-        if not self._wants_tests or self._is_over_budget():
+    async def _before_checks(self, brief: Brief, solution: Solution) -> None:
+        """With `write_tests=True`, have the model write tests, once, and add them to the checks."""
+        if not self._wants_model_tests or self._is_over_budget():
             return
-        self._wants_tests = False
+        self._wants_model_tests = False
         try:
             tests = read_solution(await self._ask(self.conversation.prompts.tests(brief, solution), discard))
-            tests = Solution.from_source(without_rivals(tests.source, solution.source))
+            tests = Solution.from_source(without_redefinitions(tests.source, solution.source))
             check = suite_check(MODEL_TESTS, tests.source)
-        except (BadReply, UsageError) as error:  # They are only advice, so the run goes on without them.
+        except (
+            BadReply,
+            UsageError,
+        ) as error:  # These tests are only advice, so the run can do without them.
             self.notes.append(f"The model wrote no tests that could be run. {error}")
             return
         if not await self._is_approved(tests):
             raise Rejected
-        self._checks.append(check)
+        self.checks.append(check)
+
+    async def _try(
+        self, attempt: Attempt, held: ExecutorAdapter, emit: Emit[AgentEvent], *, seed: int | None = None
+    ) -> Rollback:
+        rollback = await super()._try(attempt, held, emit, seed=seed)
+        if self._fallback is not None and self._fallback.after_rollback is None:
+            self._fallback.after_rollback = await held.snapshot()
+        return rollback
 
     async def _should_stay(self, attempt: Attempt, held: ExecutorAdapter, rollback: Rollback) -> bool:
-        """Advice, such as the model's own tests, may be wrong. It asks for a second opinion, and fails no run."""
+        """Decide whether to keep the attempt. One that failed only advice may become the fallback instead."""
         if not attempt.passed or attempt.failure is None:
             return attempt.passed
-        talk, doubted = self.conversation, self._doubted
-        if doubted is not None and doubted.attempt.number < attempt.number:
-            return progress(attempt) >= progress(doubted.attempt)
-        if doubted is not None and progress(attempt) <= progress(doubted.attempt):
+        conversation, fallback = self.conversation, self._fallback
+        if fallback is not None and fallback.attempt.number < attempt.number:
+            # The model has had its second chance.
+            return progress(attempt) >= progress(fallback.attempt)
+        if fallback is not None and progress(attempt) <= progress(fallback.attempt):
             return False
-        if (attempt.number, attempt.candidate) == (talk.max_attempts, talk.candidates):
+        if (attempt.number, attempt.candidate) == (conversation.max_attempts, conversation.candidates):
             return True
         way_back = await prepare_rollback(held, files=rollback.covers_files)
         obstacle = rollback.obstacle or way_back.obstacle or way_back.files_obstacle
         if obstacle or getattr(way_back.point, "uncopied", None):
+            # Without a full checkpoint, the only way back to this attempt would be to run its code a second time.
             await release(way_back.point)
-            return True  # Once undone, it could be had again only by running it twice.
-        self._doubted = _Doubted(attempt, way_back.point)
-        await release(doubted and doubted.point)
+            return True
+        self._fallback = _Fallback(attempt, way_back.point)
+        await release(fallback and fallback.point)
         return False
 
-    async def _note_undone(self, held: ExecutorAdapter) -> None:
-        if self._doubted is not None and self._doubted.undone is None:
-            self._doubted.undone = await held.snapshot()
+    def _keep(self, attempt: Attempt) -> None:
+        super()._keep(attempt)
+        self._winner = attempt
 
-    async def _bring_back(self, doubted: _Doubted, held: ExecutorAdapter) -> None:
-        attempt = doubted.attempt
+    async def _restore_fallback(self, fallback: _Fallback, held: ExecutorAdapter) -> None:
+        """Make the fallback the run's result, and restore its checkpoint unless that would undo other cells."""
+        attempt = fallback.attempt
         if not await self._passes_review(attempt, held, self.emit):
             raise Rejected
         try:
-            if (await held.changes(doubted.undone)).variables:
-                raise CheckpointError("Its variables have changed since, and those changes would be lost.")
+            if (await held.changes(fallback.after_rollback)).variables:
+                raise CheckpointError(
+                    "The kernel's variables have changed since, and restoring it would lose those changes."
+                )
             with anyio.CancelScope(shield=True):
-                if report := str(await held.restore(doubted.point) or ""):
+                if report := str(await held.restore(fallback.point) or ""):
                     self.notes.append(report)
                 attempt.rolled_back = attempt.files_rolled_back = False
                 attempt.rollback_error = attempt.report = None
@@ -262,16 +283,18 @@ class RunFlow(Flow):
             self._winner = attempt
 
 
-def _was_judged(attempt: Attempt) -> bool:
+def _was_tried(attempt: Attempt) -> bool:
     return attempt.failure is None or attempt.failure.check != "stopped"
 
 
 async def _emit_events(attempt: Attempt, emit: Emit[AgentEvent]) -> None:
+    """Send the events of an attempt that has already ended."""
     await emit(AttemptStarted(attempt=attempt.number, candidate=attempt.candidate))
     if attempt.solution is not None:
         await emit(SolutionWritten(solution=attempt.solution))
     for verdict in attempt.verdicts:
-        for event in attempt.result.events if attempt.result and verdict.check == "execution" else ():
-            await emit(event)
+        if verdict.check == "execution" and attempt.result:
+            for event in attempt.result.events:
+                await emit(event)
         await emit(CheckFinished(verdict=verdict))
-    await emit(finished(attempt))
+    await emit(finished_event(attempt))

@@ -1,4 +1,4 @@
-"""Reading a cell's source on the host, without running it."""
+"""Finding out what a cell's source imports, binds and reads. This parses it on the host, and never runs it."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ _MUTATORS = ("append", "extend", "insert", "add", "update", "setdefault")
 
 
 def parse_python(source: str) -> ast.Module:
-    """The tree of plain Python. Raises `SyntaxError` for anything else."""
+    """Parse plain Python. Raises `SyntaxError` for anything else, including source that is too deeply nested."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # A doubtful escape is for the kernel to warn of.
+        warnings.simplefilter("ignore")  # The kernel will give any warning, such as for an invalid escape.
         try:
             return ast.parse(source)
         except (ValueError, RecursionError, MemoryError) as error:
@@ -25,9 +25,9 @@ def parse_python(source: str) -> ast.Module:
 
 @functools.lru_cache(maxsize=64)
 def parse_cell(source: str) -> ast.Module | None:
-    """The cell's tree, line for line, with a call in place of each magic. `None` if it is not valid.
+    """Parse a cell, or return None if it is invalid. Each magic or `!command` becomes a call on the same line.
 
-    Callers share the tree, and must not change it.
+    The tree is cached, so callers must not change it.
     """
     for text in (source, _MAGIC.sub(r"\1\2get_ipython()", source)):
         try:
@@ -38,9 +38,9 @@ def parse_cell(source: str) -> ast.Module | None:
 
 
 def split_imports(source: str) -> tuple[str, str]:
-    """The imports that open a cell, and the rest.
+    """Split a cell into the imports at its top, and the rest.
 
-    Later imports stay where they are, since the lines above may be what makes them work.
+    Later imports stay in the rest, since they may depend on the lines above them, such as a change to `sys.path`.
     """
     tree = parse_cell(source)
     end = 0
@@ -55,7 +55,7 @@ def split_imports(source: str) -> tuple[str, str]:
 
 
 def imported(source: str) -> list[tuple[str, str]]:
-    """What a cell imports at its top level: each module, with the name that is taken from it or ""."""
+    """List a cell's top-level imports, as `("os", "")` for `import os` and `("os", "sep")` for an import from it."""
     tree = parse_cell(source)
     found = []
     for statement in tree.body if tree else ():
@@ -67,15 +67,20 @@ def imported(source: str) -> list[tuple[str, str]]:
 
 
 def fingerprint(source: str) -> str:
-    """Equal for cells that differ only in comments and layout."""
+    """Return a text that is the same for cells that differ only in comments and layout."""
     try:
         return ast.dump(parse_python(source))
     except (SyntaxError, RecursionError):
         return " ".join(source.split())
 
 
-def names(source: str) -> tuple[set[str], set[str]]:
-    """The names that a cell binds, and those that it needs from elsewhere."""
+def needed_names(source: str) -> set[str]:
+    """Return the names that a cell reads before it has bound them, so that they must exist already."""
+    return bound_and_needed_names(source)[1]
+
+
+def bound_and_needed_names(source: str) -> tuple[set[str], set[str]]:
+    """Return the names that a cell binds, and those that must exist already. `y = x + 1` gives `({"y"}, {"x"})`."""
     tree = parse_cell(source)
     bound: set[str] = set()
     needed: set[str] = set()
@@ -97,7 +102,7 @@ def names(source: str) -> tuple[set[str], set[str]]:
 
 
 def assigned(code: str | ast.stmt) -> set[str]:
-    """The variables that a cell or a statement binds, or changes through an item, an attribute or a list's method."""
+    """Return the variables that a cell or a statement sets or changes, as `x = 1`, `x[0] = 1` and `x.append(1)` do."""
     found: set[str] = set()
     tree = parse_cell(code) if isinstance(code, str) else code
     pending: list[ast.AST] = [tree] if tree else []
@@ -115,12 +120,13 @@ def assigned(code: str | ast.stmt) -> set[str]:
         elif isinstance(getattr(node, "ctx", None), ast.Store) or getattr(node, "attr", "") in _MUTATORS:
             while isinstance(node, ast.Attribute | ast.Subscript):
                 node = node.value
-            found.update([node.id] if isinstance(node, ast.Name) else [])
+            if isinstance(node, ast.Name):
+                found.add(node.id)
     return found
 
 
-def compared(source: str) -> list[str]:
-    """The variables that a cell compares by size, outside its loops and definitions."""
+def compared_variables(source: str) -> list[str]:
+    """Return the variables that a cell compares with `<`, `<=`, `>` or `>=`, outside its loops and definitions."""
     tree = parse_cell(source)
     found = []
     pending: list[ast.AST] = [tree] if tree else []
@@ -134,7 +140,7 @@ def compared(source: str) -> list[str]:
 
 
 def typed_tables(source: str) -> set[str]:
-    """The variables that a cell sets to a DataFrame whose values it spells out."""
+    """Return the variables that a cell sets to a DataFrame of literal values, such as `pd.DataFrame({"a": [1, 2]})`."""
     tree = parse_cell(source)
     literals: set[str] = set()
     found: set[str] = set()
@@ -147,14 +153,15 @@ def typed_tables(source: str) -> set[str]:
     for statement in tree.body if tree else ():
         match statement:
             case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(attr="DataFrame"), [data, *_])):
-                found.update([name] * is_literal(data))
+                if is_literal(data):
+                    found.add(name)
             case ast.Assign([ast.Name(name)], ast.Dict() | ast.List() as value) if is_literal(value):
                 literals.add(name)
     return found
 
 
 def main_function(source: str) -> str | None:
-    """The last top-level function that no other one uses."""
+    """Guess which function HumanEval's `check(candidate)` should test: the last one that no other function uses."""
     tree = parse_cell(source)
     functions = [each for each in (tree.body if tree else ()) if isinstance(each, ast.FunctionDef)]
     functions = [each for each in functions if each.name != "main" and not each.name.startswith("test")]
@@ -163,8 +170,12 @@ def main_function(source: str) -> str | None:
     return functions[-1].name if functions else None
 
 
-def without_rivals(tests: str, solution: str) -> str:
-    """The tests without their own versions of the solution's functions and classes, which they would test instead."""
+def without_redefinitions(tests: str, solution: str) -> str:
+    """Remove the tests' own definitions and imports of the solution's functions and classes.
+
+    A model that writes tests often solves the task again. Its tests would then test that copy, and not the
+    solution.
+    """
     try:
         tree = parse_python(tests)
     except SyntaxError:
@@ -189,7 +200,7 @@ def _bound_by(statement: ast.Assign | ast.FunctionDef | ast.AsyncFunctionDef | a
 
 
 def outline(source: str) -> str:
-    """What a cell defines, with `...` for every value and body."""
+    """List what a cell defines, with `...` for every value and body, as in `def area(radius): ...`."""
     tree = parse_cell(source)
     return "\n".join(dict.fromkeys(_outline(tree.body if tree else [])))
 

@@ -1,4 +1,4 @@
-"""An agent's own tools, on a session that it may share with other agents and with the user's functions."""
+"""Exposing an agent's tools in its session, so that other agents on the same session cannot call them."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from langcode.errors import UsageError
 from langcode.jupyter._adapter import ExecutorAdapter
 from langcode.tools import Catalog, Tool, as_tool
 
-_of_agents: weakref.WeakSet[Tool] = weakref.WeakSet()
-"""The tools of every agent. Any other exposed function is the user's, and all agents may call it."""
+_agents_tools: weakref.WeakSet[Tool] = weakref.WeakSet()
+"""The tools of all agents. Any other exposed function was exposed by the user, and every agent may call it."""
 
 
 class AgentTools:
     """The tools that one agent was given."""
 
     def __init__(self, tools: Iterable[Callable[..., Any] | Tool]) -> None:
-        # Copies, so that each can be told from the same tool in another agent's hands, or the user's.
+        # Tools are told apart by identity, and another agent or the user may hold the same object. So copy them.
         own = [copy.copy(as_tool(tool)) for tool in tools]
         for name, count in Counter(tool.name for tool in own).most_common(1):
             if count > 1:
@@ -28,33 +28,42 @@ class AgentTools:
                     f'Two tools are named {name!r}. Rename one with as_tool(function, name="...").'
                 )
         self._own = {tool.name: tool for tool in own}
-        _of_agents.update(own)
+        _agents_tools.update(own)
 
     def __bool__(self) -> bool:
         return bool(self._own)
 
     def callable_in(self, executor: ExecutorAdapter) -> dict[str, Tool]:
-        """All that this agent's code may call, by the name that it would write."""
-        return {name: tool for name, tool in _exposed(executor).items() if tool not in _of_agents} | self._own
+        """Return the functions that this agent's code may call, by name: its own tools, and those the user exposed."""
+        return {
+            name: tool for name, tool in _exposed(executor).items() if tool not in _agents_tools
+        } | self._own
 
     async def expose(self, executor: ExecutorAdapter, *, again: bool = False) -> None:
-        """Withdraw other agents' tools, and expose these: all with `again`, or else those that are not there."""
+        """Withdraw other agents' tools from the session, and expose this agent's.
+
+        Args:
+            executor: The session.
+            again: Expose even those tools that the session lists already. An executor that cannot list its
+                exposed functions gets the tools only with `again`.
+        """
         exposed = _exposed(executor)
         for name, tool in exposed.items():
-            if tool in _of_agents and name not in self._own:
+            if tool in _agents_tools and name not in self._own:
                 await executor.invoke("withdraw", name)
-        is_listed = hasattr(executor.executor, "exposed")
+        lists_exposed = hasattr(executor.executor, "exposed")
         for name, tool in self._own.items():
             present = exposed.get(name)
-            is_users = present is not None and present not in _of_agents
-            is_same = present is not None and (present.function, present.approve) == (
-                tool.function,
-                tool.approve,
-            )
-            if not (is_users and is_same) and (again or (is_listed and present is not tool)):
+            if present is not None and present not in _agents_tools and _is_same_tool(present, tool):
+                continue  # The user exposed it too. Replacing theirs would let the next agent withdraw it.
+            if again or (lists_exposed and present is not tool):
                 await executor.invoke("expose", tool)
-        if again and not is_listed and (catalog := Catalog(self._own)).is_large:
+        if again and not lists_exposed and (catalog := Catalog(self._own)).is_large:
             await executor.invoke("expose", catalog.search_tool)
+
+
+def _is_same_tool(first: Tool, second: Tool) -> bool:
+    return (first.function, first.approve) == (second.function, second.approve)
 
 
 def _exposed(executor: ExecutorAdapter) -> Mapping[str, Tool]:

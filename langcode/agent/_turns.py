@@ -1,4 +1,4 @@
-"""A queue of runs that any thread or event loop can join, and that any thread can stop."""
+"""Making an agent's runs take turns, whichever threads or event loops they come from, and stopping them."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ from langcode.errors import UsageError
 
 Work = Callable[[], Awaitable[object]]
 
-_inside: ContextVar[tuple[object, ...]] = ContextVar("langcode_agent_turns", default=())
+_enclosing_turns: ContextVar[tuple[object, ...]] = ContextVar("langcode_agent_turns", default=())
+"""The turns that the current code runs within. A check or a tool of one agent may call another agent."""
 
 
 class Turns:
-    """Lets one run of an agent go at a time, in the order that they were asked for."""
+    """Lets an agent's runs go one at a time, in the order in which they were asked for."""
 
     def __init__(self) -> None:
         self._queue = Lock()
@@ -28,15 +29,15 @@ class Turns:
         self._lock = threading.Lock()
         self._signals: weakref.WeakSet[Future[None]] = weakref.WeakSet()
 
-    def signal(self) -> Future[None]:
-        """A future that the next `stop` completes. It is taken at the call, so that no stop is missed."""
+    def stop_signal(self) -> Future[None]:
+        """Return a future that the next `stop` completes. A run gets it before it queues, so that it misses no stop."""
         signal: Future[None] = Future()
         with self._lock:
             self._signals.add(signal)
         return signal
 
     def stop(self) -> None:
-        """Complete the signal of every run that has been asked for."""
+        """Complete the stop signal of the current run, and of every run that waits."""
         with self._lock:
             signals = list(self._signals)
         for signal in signals:
@@ -46,20 +47,23 @@ class Turns:
     @contextlib.asynccontextmanager
     async def take(self) -> AsyncIterator[None]:
         """Wait for the earlier runs, and keep later ones waiting until the block ends."""
-        if self._current in _inside.get():
+        if self._current in _enclosing_turns.get():
             raise UsageError("An agent was called from inside its own run, and would wait for itself.")
         async with self._queue:
             self._current = object()
-            token = _inside.set((*_inside.get(), self._current))
+            token = _enclosing_turns.set((*_enclosing_turns.get(), self._current))
             try:
                 yield
             finally:
                 self._current = None
-                _inside.reset(token)
+                _enclosing_turns.reset(token)
 
 
 async def together(works: Iterable[Work], *, until_first: bool = False) -> None:
-    """Run several at once. An exception ends them all, and is raised as itself rather than in a group."""
+    """Run async functions at the same time, until all have ended or, with `until_first`, until one has.
+
+    An exception cancels the others, and is raised as it is rather than in an `ExceptionGroup`.
+    """
     errors: list[Exception] = []
 
     async def run(work: Work) -> None:

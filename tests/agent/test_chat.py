@@ -41,7 +41,7 @@ def test_the_last_cell_alone_is_no_answer(agent_of):
 
 def test_a_reply_displays_its_doubts_and_never_unrun_code_as_the_answer(agent_of, monkeypatch):
     shown = []
-    monkeypatch.setattr("langcode.agent._rendering.display.publish_display_data", shown.append)
+    monkeypatch.setattr("IPython.display.publish_display_data", shown.append)
     agent, _ = agent_of("**41**", "**41**", py("1 / 0"), py("unrun()"), max_attempts=1)
     for message in ("Guess", "Compute"):
         agent.chat(message)._ipython_display_()

@@ -184,6 +184,40 @@ def test_a_kernel_without_pytest_names_what_it_cannot_run(without_pytest, tests,
 
 
 @pytest.mark.parametrize(
+    "tests",
+    [
+        "def test_a(tmp_path): pass\ndef test_b(): pass",
+        "class TestIt:\n    def test_a(self, capsys): pass",
+        "import pytest\nassert double(1) == 2\nassert double(2) == 4",
+        "assert double(1) == 2\nfrom pytest import approx",
+        "def test_a():\n    import pytest",
+        "pytest_plugins = ['strict']\ndef test_a(): pass",
+        "import unittest\nclass TestIt(unittest.TestCase):\n"
+        "    @unittest.expectedFailure\n    def test_a(self):\n        import pytest",
+    ],
+)
+def test_tests_that_need_pytest_fail_without_it_and_say_how_to_install_it(without_pytest, tests):
+    graded = grade(DOUBLE, tests, without_pytest)
+    assert not graded.passed
+    assert (
+        "pip install --upgrade pytest" in graded.failure.feedback and "'testing'" in graded.failure.feedback
+    )
+
+
+def test_a_pytest_that_is_too_old_does_not_let_tests_pass_without_their_fixtures(kernel):
+    tests = "import pytest\n@pytest.fixture(autouse=True)\ndef broken(): 1 / 0\ndef test_a(): pass"
+    with kernel.fork() as branch:
+        branch.run_cell("del __import__('pytest').version_tuple")  # Version 7 added it.
+        graded = grade(DOUBLE, tests, branch)
+    assert statuses(graded) == {"test_a": "error, not run"} and "pytest 7 or later" in graded.failure.feedback
+
+
+def test_tests_that_can_do_without_pytest_still_run(without_pytest):
+    tests = "# Run with pytest.\ntry:\n    import pytest\nexcept ImportError:\n    pass\ndef test_a(): pass"
+    assert statuses(grade(DOUBLE, tests, without_pytest)) == {"test_a": "passed"}
+
+
+@pytest.mark.parametrize(
     ("tests", "feedback"),
     [
         ("import pytest\n@pytest.mark.skip\ndef test_a(): pass", "No test ran."),

@@ -53,6 +53,34 @@ def test_a_made_up_interface_sends_the_model_back_to_its_docs(agent_of, source, 
     assert ("only what the documentation shows" in told(model)) != is_shown
 
 
+def test_the_rules_for_rewriting_can_be_overridden(agent_of):
+    class AlwaysRepair(Prompts):
+        def should_rewrite(self, brief, attempts):
+            return False
+
+    class OtherWords(Prompts):
+        def fresh_start(self, brief, last):
+            return "From the top, please."
+
+    for prompts, is_shown in [(AlwaysRepair(), True), (OtherWords(), False)]:
+        agent, model = agent_of(*(py(f"f = lambda x: {n}") for n in range(11, 14)), prompts=prompts)
+        agent.run("Square", tests="assert f(2) == 4")
+        assert requests_with_code(model) == [is_shown] * 2
+        assert told(model).endswith("From the top, please.") != is_shown
+
+
+def test_the_prompts_decide_whether_a_request_for_a_function_lists_files(agent_of, tmp_path):
+    class AlwaysList(Prompts):
+        def asks_for_definition(self, question, tests):
+            return False
+
+    (tmp_path / "notes.txt").touch()
+    for prompts, is_listed in [(Prompts(), False), (AlwaysList(), True)]:
+        agent, model = agent_of(py("def f(): pass"), prompts=prompts)
+        agent.run("Write a function f.")
+        assert ("notes.txt" in told(model)) == is_listed
+
+
 def test_a_fresh_start_still_says_that_the_kernel_was_not_rolled_back(jupyter):
     agent, model = agents_on(WithoutCheckpoints(jupyter))(py("f = lambda x: 1"), py("f = lambda x: 4"))
     agent.run("Square", tests="assert f(2) == 4")

@@ -11,7 +11,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from langcode.agent import CodeAgent
-from langcode.agent._checks.numbers import unsupported
+from langcode.agent._checks.doubts import find_unsupported
 from langcode.errors import UsageError
 from langcode.models import ScriptedModel
 from tests.agent.conftest import py, told
@@ -176,7 +176,7 @@ def test_bad_types_are_refused_before_the_model_is_asked(kind):
     ],
 )
 def test_unsupported_numbers(answer, sources, expected):
-    assert unsupported(answer, sources) == expected
+    assert find_unsupported(answer, sources) == expected
 
 
 def test_the_model_gets_one_chance_to_compute_its_numbers(agent_of):

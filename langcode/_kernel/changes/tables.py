@@ -1,148 +1,142 @@
-"""Measuring pandas and Polars tables, and saying how one differs from what it was. A Series is one column."""
+"""Measuring a table, and saying how it differs from an earlier measurement.
+
+`loss` is the one rule for when a table has lost data. It is applied to the variables before and after a cell
+(`variables.py`), and to the input and result of single calls such as `dropna` (`inspecting/cell.py`).
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ..copying.variables import is_a, library_class
+from ..copying.variables import library_class
+from ..tables import (
+    MAX_COLUMNS,
+    SAMPLE_ROWS,
+    columns_of,
+    count_gaps,
+    is_polars,
+    is_table,
+    metadata,
+    sample,
+    table_classes,
+    width,
+)
 from ..transfer.summaries import count, cut
 
-MAX_COLUMNS = 200
-"""Columns after these are counted, but not looked into."""
-SAMPLE_ROWS = 5000
+__all__ = [
+    "MAX_COLUMNS",
+    "SAMPLE_ROWS",
+    "columns_of",
+    "is_polars",
+    "is_table",
+    "metadata",
+    "sample",
+    "table_classes",
+]
+
 _COUNTED_CELLS = 4_000_000
 _LARGE_PART = 1 / 3
 _NAMES_SHOWN = 5
 
 Measure = dict[str, Any]
-"""JSON data: the number of `rows`, the `width`, the `columns` by name with their `type` and `missing` values,
-whether those are `estimated`, and for pandas the `index`'s names and type and whether it `has_labels`."""
+"""What `measure` returns. It is JSON data, with these keys:
 
-
-def table_classes() -> tuple[Any, ...]:
-    """For `is_a`: the DataFrame and the Series of pandas and of Polars."""
-    libraries, names = ("pandas", "polars"), ("DataFrame", "Series")
-    return tuple(library_class(library, name) for library in libraries for name in names)
-
-
-def is_table(value: Any) -> bool:
-    """Whether the value is a pandas or Polars DataFrame or Series."""
-    return is_a(value, table_classes())
-
-
-def is_polars(table: Any) -> bool:
-    """Whether a table is Polars' rather than pandas'."""
-    return is_a(table, (library_class("polars", "DataFrame"), library_class("polars", "Series")))
-
-
-def sample(table: Any) -> Any:
-    """Evenly spaced rows. The step is odd, so that it does not fall in with a pattern in the data."""
-    step = len(table) // SAMPLE_ROWS | 1
-    return table.gather_every(step) if is_polars(table) else table.iloc[::step]
-
-
-def columns_of(table: Any) -> dict[str, Any]:
-    """The first columns, each as a Series, by a name that is unique."""
-    if len(table.shape) == 1:
-        return {str(table.name or ""): table}
-    pairs = ((column.name, column) for column in table.get_columns()) if is_polars(table) else table.items()
-    columns: dict[str, Any] = {}
-    for number, (name, column) in zip(range(MAX_COLUMNS), pairs):
-        columns[f"{name} ({number})" if str(name) in columns else str(name)] = column
-    return columns
-
-
-def metadata(table: Any) -> dict[str, Any]:
-    """What a table has beside its values and its labels, each part by its name in a summary."""
-    parts = {"name": table.name} if len(table.shape) == 1 else {}
-    if is_polars(table):
-        return parts if parts else {"column labels": table.columns}
-    # pandas 2 keeps an accessor, such as `str`, as an attribute once it has been used.
-    own = {
-        name: each for name, each in vars(table).items() if name[:1] != "_" and not hasattr(type(table), name)
-    }
-    return {**parts, "`attrs`": table.attrs, "flags": table.flags.allows_duplicate_labels, "attributes": own}
+- `rows` and `width`: the numbers of rows and columns.
+- `columns`: by name, each column's `type` and its number of `missing` values.
+- `estimated`: whether the missing values were counted in a sample.
+- `index`, for pandas only: the names and the type of the index, as text.
+- `has_labels`, for pandas only: whether the index is anything other than 0, 1, 2 and so on.
+"""
 
 
 def measure(value: Any, *, exact: bool = False) -> Measure | None:
-    """A table's size and gaps, or None for any other value.
+    """Return a table's size, types and missing values, or None if the value is not a table.
 
-    Unless `exact`, a table of millions of values has its gaps estimated from a sample, in milliseconds.
+    In a table of millions of values, the missing ones are estimated from a sample unless `exact` is true. That
+    takes milliseconds.
     """
     if not is_table(value):
         return None
-    rows, width = len(value), value.shape[1] if len(value.shape) > 1 else 1
-    seen = value if exact or rows * min(width, MAX_COLUMNS) <= _COUNTED_CELLS else sample(value)
+    rows = len(value)
+    counted = value if exact or rows * min(width(value), MAX_COLUMNS) <= _COUNTED_CELLS else sample(value)
     columns = {
         name: {
             "type": cut(str(column.dtype), 40),
-            "missing": round(_missing(column) * rows / (len(seen) or 1)),
+            "missing": round(count_gaps(column) * rows / (len(counted) or 1)),
         }
-        for name, column in columns_of(seen).items()
+        for name, column in columns_of(counted).items()
     }
-    measured = {"rows": rows, "width": width, "columns": columns, "estimated": seen is not value}
+    measured = {"rows": rows, "width": width(value), "columns": columns, "estimated": counted is not value}
     if not is_polars(value):
         measured["index"] = f"{list(value.index.names)} {value.index.dtype}"
         measured["has_labels"] = not value.index.equals(library_class("pandas", "RangeIndex")(rows))
     return measured
 
 
-def _missing(column: Any) -> int:
-    if not is_polars(column):
-        return len(column) - int(column.count())
-    return int(column.null_count() + ((column.is_nan().sum() or 0) if column.dtype.is_float() else 0))
-
-
 def loss(before: Measure, after: Measure) -> str:
-    """Say what was lost, if that is over a third of the rows or of a column's values. Otherwise ""."""
-    lost_rows = after["rows"] < before["rows"] * (1 - _LARGE_PART)
-    return ", ".join([_rows(before, after)] * lost_rows + _lost_values(before, after))
+    """Say what was lost, such as "900 → 12 rows", if that is over a third of the rows or of a column's values.
+
+    Return an empty string if less was lost.
+    """
+    phrases = _lost_values(before, after)
+    if after["rows"] < before["rows"] * (1 - _LARGE_PART):
+        phrases.insert(0, _row_change(before, after))
+    return ", ".join(phrases)
 
 
 def is_derived(source: Measure, table: Measure) -> bool:
-    """Whether a table looks like some of the source's rows, rather than a summary of them or other data."""
-    names, own = source["columns"].keys(), table["columns"].keys()
-    if not own or table["rows"] > source["rows"] or own == {""}:
+    """Whether a table seems to be made of the source's rows, rather than being a summary of them or other data.
+
+    If a cell makes `clean` from `orders`, the two are compared to see whether rows were lost. That would be a false
+    alarm for `orders.groupby("city").sum()`, which has few rows on purpose and is told by its different index.
+    """
+    source_names, names = source["columns"].keys(), table["columns"].keys()
+    if not names or table["rows"] > source["rows"] or names == {""}:
         return False
     if table.get("index") != source.get("index") and table.get("has_labels", True):
         return False
-    return bool(
-        names <= own or (own <= names and (table["rows"] == source["rows"] or table.get("has_labels")))
-    )
+    keeps_its_rows = table["rows"] == source["rows"] or bool(table.get("has_labels"))
+    return bool(source_names <= names or (names <= source_names and keeps_its_rows))
 
 
 def describe(table: Measure) -> str:
-    """Such as "1,200 rows, 4 columns"."""
+    """A table's size in words, such as "1,200 rows, 4 columns"."""
     return f"{count(table['rows'], 'row')}, {count(table['width'], 'column')}"
 
 
 def differences(before: Measure, after: Measure, rewritten: list[str]) -> list[str]:
-    """Phrases for all that differs. `rewritten` names the columns whose values are not the same."""
+    """Return a phrase for each difference, such as "column `net` added".
+
+    A measurement holds no values, so the caller names the columns whose values have changed in `rewritten`.
+    """
     old, new = before["columns"], after["columns"]
-    phrases = [_rows(before, after)] * (before["rows"] != after["rows"])
-    if max(before["width"], after["width"]) > MAX_COLUMNS:
-        phrases += [f"{before['width']:,} → {after['width']:,} columns"] * (before["width"] != after["width"])
-    else:
-        phrases += _columns([name for name in new if name not in old], "added")
-        phrases += _columns([name for name in old if name not in new], "removed")
-    retyped = [name for name in new if name in old and new[name]["type"] != old[name]["type"]]
-    phrases += [
-        f"{_quoted(name)} {old[name]['type']} → {new[name]['type']}" for name in retyped[:_NAMES_SHOWN]
-    ]
+    phrases = []
+    if before["rows"] != after["rows"]:
+        phrases.append(_row_change(before, after))
+    if max(before["width"], after["width"]) <= MAX_COLUMNS:
+        phrases += _column_change([name for name in new if name not in old], "added")
+        phrases += _column_change([name for name in old if name not in new], "removed")
+    elif before["width"] != after["width"]:  # Not all the names were measured.
+        phrases.append(f"{before['width']:,} → {after['width']:,} columns")
+    retyped = [name for name in new if name in old and new[name]["type"] != old[name]["type"]][:_NAMES_SHOWN]
+    phrases += [f"{_quoted(name)} {old[name]['type']} → {new[name]['type']}" for name in retyped]
     phrases += _lost_values(before, after)
     if before["rows"] == after["rows"]:
-        phrases += _columns([name for name in rewritten if name not in retyped[:_NAMES_SHOWN]], "changed")
+        phrases += _column_change([name for name in rewritten if name not in retyped], "changed")
     return phrases
 
 
-def _rows(before: Measure, after: Measure) -> str:
+def _row_change(before: Measure, after: Measure) -> str:
     return f"{before['rows']:,} → {count(after['rows'], 'row')}"
 
 
 def _lost_values(before: Measure, after: Measure) -> list[str]:
-    """Rows that went are allowed for: a column is named only if it has more gaps than it had."""
+    """Return a phrase for each column in which many values became missing, and each new one that is mostly empty.
+
+    Values that went with their rows do not count, so a column is named only if it has more gaps than before.
+    """
     rows, phrases = after["rows"], []
-    about = "about " * (before["estimated"] or after["estimated"])
+    about = "about " if before["estimated"] or after["estimated"] else ""
     for name, column in after["columns"].items():
         present = rows - column["missing"]
         if name in before["columns"] and before["rows"]:
@@ -156,12 +150,17 @@ def _lost_values(before: Measure, after: Measure) -> list[str]:
 
 
 def _quoted(name: str) -> str:
+    """A column's name for a phrase. The one column of a Series may have no name."""
     return f"`{cut(name, 60)}`" if name else "it"
 
 
-def _columns(names: list[str], verb: str) -> list[str]:
+def _column_change(names: list[str], verb: str) -> list[str]:
+    """One phrase such as "columns `a`, `b` added", or no phrase if there are no names."""
+    if not names:
+        return []
     if names == [""]:
         return [f"values {verb}"]
-    more = f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
     listed = ", ".join(map(_quoted, names[:_NAMES_SHOWN]))
-    return [f"column{'s' * (len(names) > 1)} {listed}{more} {verb}"] * bool(names)
+    if len(names) > _NAMES_SHOWN:
+        listed += f" and {len(names) - _NAMES_SHOWN:,} more"
+    return [f"{'column' if len(names) == 1 else 'columns'} {listed} {verb}"]

@@ -1,1 +1,12 @@
-"""The agent's code that runs in the kernel. `_support/kernel_calls.py` says how it gets there and is called."""
+"""What the agent does inside the kernel. `agent/` is the host's side.
+
+In the order of an attempt:
+
+1. `survey.py` gathers what the model is told before it writes. `data_files.py` describes the files that the
+   question names, and `columns.py` the columns of files and DataFrames. `secrets.py` finds the values that must
+   be masked.
+2. `imports.py` tries the program's imports.
+3. `cell.py` watches the cell in which the program runs, and `asserts.py` makes its asserts keep their values.
+4. After an error, `hints.py` says what the kernel really has, such as the closest column name.
+5. `answer.py` reads the value that `returns=` asked for.
+"""

@@ -1,4 +1,8 @@
-"""Reading the value that the caller asked for out of the kernel, as data in the shape of its JSON Schema."""
+"""Reading the value that `returns=` asked for. `agent/_checks/returns.py` is the host's side.
+
+Analysis code rarely makes exactly the type that was asked for: a sum is a NumPy integer, and a list is a Series.
+So the value is converted to fit the type's JSON Schema before it is sent, and the host then validates it.
+"""
 
 from __future__ import annotations
 
@@ -15,13 +19,20 @@ _SCALARS = {"number", "integer", "string", "boolean"}
 
 
 def read(namespace: dict[str, Any], names: Any, schema: dict[str, Any], arrow: bool) -> dict[str, str]:
-    """Give the encoded `value` of a variable, or of a list of them as a dict, or else a `problem`."""
+    """Return `{"value": ...}` with the encoded value in base64, or `{"problem": ...}` with a message for the model.
+
+    Args:
+        namespace: The cells' variables.
+        names: The variable that holds the value, or a list of variables that make up a dict.
+        schema: The JSON Schema of the type that was asked for.
+        arrow: Whether the host can read tables in Arrow's format.
+    """
     missing = [name for name in (names if isinstance(names, list) else [names]) if name not in namespace]
     if missing:
         return {"problem": f"the code did not set `{missing[0]}`"}
     value = {name: namespace[name] for name in names} if isinstance(names, list) else namespace[names]
     try:
-        message = b"".join(codec.encode(_plain(value, schema, schema.get("$defs", {})), arrow=arrow))
+        message = b"".join(codec.encode(_fit(value, schema, schema.get("$defs", {})), arrow=arrow))
     except Exception as error:
         return {"problem": str(error)[:500]}
     if len(message) > MAX_BYTES:
@@ -30,7 +41,7 @@ def read(namespace: dict[str, Any], names: Any, schema: dict[str, Any], arrow: b
 
 
 def _choices(schema: Any, definitions: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The schemas that a value may fit, with references followed and unions taken apart."""
+    """Yield each alternative of a schema, following references and splitting unions."""
     if not isinstance(schema, dict):
         return
     if "$ref" in schema:
@@ -42,32 +53,37 @@ def _choices(schema: Any, definitions: dict[str, Any]) -> Iterator[dict[str, Any
         yield schema
 
 
-def _plain(value: Any, schema: Any, definitions: dict[str, Any]) -> Any:
-    """Turn NumPy's, pandas' and Polars' objects, and the cell's own records, into what the schema has there."""
+def _fit(value: Any, schema: Any, definitions: dict[str, Any]) -> Any:
+    """Convert a value, and all the items inside it, to the plain types that the schema has in their places."""
     if type(value) in (int, float, str, bool, type(None)):
         return value
     choices = {str(each.get("type", "any")): each for each in _choices(schema, definitions)}
     if "class" in choices:
         wants_frame = choices["class"]["title"] == "DataFrame" and type(value).__name__ == "Series"
         return value.to_frame() if wants_frame else value
-    value = _unwrapped(value, set(choices))
+    value = _convert(value, set(choices))
     if isinstance(value, Mapping):
         record = choices.get("object", {})
         fields, others = record.get("properties", {}), record.get("additionalProperties")
-        pairs = ((_plain(key, None, definitions), item) for key, item in value.items())
-        return {key: _plain(item, fields.get(key, others), definitions) for key, item in pairs}
+        pairs = ((_fit(key, None, definitions), item) for key, item in value.items())
+        return {key: _fit(item, fields.get(key, others), definitions) for key, item in pairs}
     if isinstance(value, (list, tuple, set, frozenset, MappingView)):
         array = choices.get("array", {})
         leading = dict(enumerate(array.get("prefixItems", ())))
         kind: Any = type(value) if type(value) in (tuple, set, frozenset) else list
         items: Any = value
         return kind(
-            _plain(item, leading.get(at, array.get("items")), definitions) for at, item in enumerate(items)
+            _fit(item, leading.get(at, array.get("items")), definitions) for at, item in enumerate(items)
         )
     return value
 
 
-def _unwrapped(value: Any, wanted: set[str]) -> Any:
+def _convert(value: Any, wanted: set[str]) -> Any:
+    """Convert an enum, a record, or a NumPy, pandas or Polars object to plain data, without converting its items.
+
+    `wanted` has the JSON types that would fit. For example, a Series becomes a list for "array", a dict for
+    "object", and a number for "number" if it has only one value.
+    """
     library, kind = type(value).__module__.partition(".")[0], type(value).__name__
     if isinstance(value, enum.Enum):
         return value.value
@@ -88,15 +104,14 @@ def _unwrapped(value: Any, wanted: set[str]) -> Any:
     if wanted <= {"any"} or not hasattr(value, "shape"):
         return value
     if wanted - {"null"} <= _SCALARS:
-        is_single = set(value.shape) == {1}
-        return (
-            _unwrapped((value if library == "numpy" else value.to_numpy()).item(), wanted)
-            if is_single
-            else value
-        )
+        if set(value.shape) != {1}:
+            return value
+        return _convert((value if library == "numpy" else value.to_numpy()).item(), wanted)
     if kind == "DataFrame":
         rows = value.to_dicts() if library == "polars" else value.to_dict("records")
-        return rows if "array" in wanted else rows[0] if len(rows) == 1 else value
+        if "array" in wanted:
+            return rows
+        return rows[0] if len(rows) == 1 else value
     if "array" not in wanted and hasattr(value, "to_dict"):
         return value.to_dict()
     return value.to_list() if library == "polars" else value.tolist()

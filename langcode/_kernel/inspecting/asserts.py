@@ -1,6 +1,7 @@
-"""Making a solution's `assert` keep the values in it, so that they can be shown without being computed again.
+"""Rewriting an `assert` to keep its values, so that a failure can show them without computing them again.
 
-Each value goes to a variable whose name no program can write, and which is deleted once the assert has passed.
+`assert f(2) == 4` runs as if it were `assert (actual := f(2)) == (expected := 4)`. The real variable names
+contain a space, so that they cannot clash with the program's. They are deleted once the assert has passed.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ _left_in_globals: dict[str, Any] = {}
 
 
 def keeping_values(node: ast.Assert) -> list[ast.stmt]:
-    """The statements to run in place of an assert."""
+    """Return the statements to run in place of an assert."""
     names: list[str] = []
 
     def keep(part: ast.expr, label: str) -> ast.expr:
@@ -39,9 +40,9 @@ def keeping_values(node: ast.Assert) -> list[ast.stmt]:
 
     test = node.test
     if isinstance(test, ast.Compare) and len(test.ops) == 1 and isinstance(test.ops[0], (ast.Eq, ast.Is)):
-        is_reversed = isinstance(test.left, ast.Constant) or _has_call(test.comparators[0]) > _has_call(
-            test.left
-        )
+        # In `4 == f(2)` and in `wanted == f(2)`, the expected value is on the left.
+        only_right_calls = _has_call(test.comparators[0]) and not _has_call(test.left)
+        is_reversed = isinstance(test.left, ast.Constant) or only_right_calls
         left, right = (EXPECTED, ACTUAL) if is_reversed else (ACTUAL, EXPECTED)
         test.left, test.comparators = keep(test.left, left), [keep(test.comparators[0], right)]
     else:
@@ -49,7 +50,7 @@ def keeping_values(node: ast.Assert) -> list[ast.stmt]:
     if not names:
         return [node]
     names = list(dict.fromkeys(names))
-    # Bound first, since `and` and `or` may have skipped some.
+    # `and` and `or` may have left some of the names unbound, and `del` would fail on those. So bind them all first.
     bind = ast.Assign([ast.Name(name, ast.Store()) for name in names], ast.Constant(None))
     delete = ast.Delete([ast.Name(name, ast.Del()) for name in names])
     return [node, ast.copy_location(bind, node), ast.copy_location(delete, node)]
@@ -60,13 +61,18 @@ def _has_call(node: ast.AST) -> bool:
 
 
 def tidy(namespace: dict[str, Any]) -> None:
-    """Take what a failed assert left out of the user's variables."""
+    """Move the values that a failed top-level assert kept out of the user's variables. `kept_values` still has them."""
     _left_in_globals.clear()
     for name in [name for name in namespace if isinstance(name, str) and name.startswith(_PREFIX)]:
         _left_in_globals[name] = namespace.pop(name)
 
 
 def kept_values(variables: Mapping[str, Any], *, are_global: bool) -> dict[str, Any]:
-    """The values of the assert that failed in the frame with these variables, each under its source."""
+    """Return the values of a failed assert, each under its source text, or under `ACTUAL` and `EXPECTED`.
+
+    Args:
+        variables: The local variables of the frame in which the assert failed.
+        are_global: Whether that frame is a cell's top level, from which `tidy` has already moved the values.
+    """
     found = _left_in_globals if are_global else variables
     return {name[len(_PREFIX) :]: value for name, value in found.items() if name.startswith(_PREFIX)}

@@ -1,14 +1,19 @@
-"""Watching the one cell in which a solution runs, so that its faults do not pass unseen.
+"""Watching the cell in which the model's program runs, so that its faults are noticed.
 
-While it runs, a failing shell command raises, an import gets a module's present source, wide tables are shown
-whole, and calls that lose a table's data are noted. All of this ends with the cell.
+For that one cell:
+
+- A failing `!command` raises an exception.
+- An import gets the current source of a module in the working folder (`imports.py`).
+- A failed assert keeps its values (`asserts.py`).
+- Wide tables are printed with all their columns.
+- Calls that can silently lose much of a table, such as `dropna`, are measured, if the host asks for that.
+  Comparing the variables before and after the cell cannot find such a loss if the same cell loaded the table.
 """
 
 from __future__ import annotations
 
 import ast
 import contextlib
-import functools
 import itertools
 import linecache
 import math
@@ -19,59 +24,79 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import asserts, imports, losses
+from ..changes.tables import loss, measure
+from . import asserts, imports
+from .columns import how_to_convert
 
 _TABLE_COLUMNS = 100
 _PANDAS_OPTIONS = {"display.max_columns": _TABLE_COLUMNS, "display.expand_frame_repr": False}
 _POLARS_OPTIONS = {"POLARS_FMT_MAX_COLS": str(_TABLE_COLUMNS), "POLARS_TABLE_WIDTH": "2000"}
-# A function that the cell defines may be saved, and called in a kernel that has none of this code.
+# A function that the cell defines may be called later, or saved and called in a kernel that has none of this code.
+# So the rewritten call looks the watcher up each time, and does without it if it is gone.
 _WATCH = "__import__('sys').__dict__.get('_langcode_watch', lambda function, label: function)"
 _COMPILER = re.compile("jit|vectorize|compile")
-"""Matches a decorator, such as Numba's, that takes only a part of Python. Its function is left as written."""
+"""Matches a decorator, such as Numba's, that compiles a subset of Python. Its function must not be rewritten."""
+_LOSSY_METHODS = ("dropna", "drop_nulls", "drop_nans", "map", "merge", "reindex")
+_LOSSY_OPTIONS = (("errors", "coerce"), ("strict", False))
+"""Keyword arguments that turn a value which cannot be converted into a gap, rather than an error."""
+_LABEL_CHARS = 120
+_MAX_LOSSES = 5
 
-_numbers = itertools.count(1)
+_cell_numbers = itertools.count(1)
 _losses: list[str] = []
 
 
-def prepare(namespace: dict[str, Any], source: str, forget: list[str]) -> str:
-    """Get ready for the solution, delete the variables in `forget`, and return the code to run as the cell."""
-    for name in forget:
+def prepare(namespace: dict[str, Any], source: str, stale: list[str], *, watch_losses: bool) -> str:
+    """Get ready to watch a program, and return the code that the host should run as the cell.
+
+    That is the program itself under IPython. Elsewhere, it is a call that runs the program.
+
+    Args:
+        namespace: The cells' variables.
+        source: The program.
+        stale: Variables to delete first.
+        watch_losses: Whether to measure the calls that can lose data, for `lost_data`.
+    """
+    for name in stale:
         namespace.pop(name, None)
     vars(sys).pop("last_value", None)
     _losses.clear()
-    cell = _WatchedCell(namespace)
+    cell = _WatchedCell(namespace, watch_losses)
     shell = namespace["get_ipython"]() if "get_ipython" in namespace else None
     if shell is not None:
         cell.watch_next(shell, source)
         return source
     try:
         compile(source, "<cell>", "exec", dont_inherit=True)
-    except (SyntaxError, ValueError):  # The executor reports it, or knows more than Python does.
+    except (SyntaxError, ValueError):  # The executor will report the error, or has a syntax of its own.
         return source
     vars(sys)["_langcode_run"] = cell.run
     return f"__import__('sys').__dict__.pop('_langcode_run')({source!r})"
 
 
 def lost_data() -> list[str]:
-    """A sentence for each call in the last solution that lost much of a table."""
+    """Return a sentence for each call in the last program that lost much of a table."""
     return _losses
 
 
-def nans(namespace: dict[str, Any], names: list[str]) -> list[str]:
-    """Those of these variables that are NaN."""
+def nan_variables(namespace: dict[str, Any], names: list[str]) -> list[str]:
+    """Return those of the named variables whose value is NaN."""
     floats = [name for name in names if type(namespace.get(name)).__name__ in ("float", "float32", "float64")]
     return [name for name in floats if math.isnan(namespace[name])]
 
 
 class _WatchedCell(ast.NodeTransformer):
-    def __init__(self, namespace: dict[str, Any]) -> None:
+    """Rewrites one cell's syntax tree, changes settings while the cell runs, and puts them back afterwards."""
+
+    def __init__(self, namespace: dict[str, Any], watch_losses: bool) -> None:
         self._user_ns = namespace
+        self._watches_losses = watch_losses
         self._undo = contextlib.ExitStack()
-        self._depth = 0
+        self._function_depth = 0
         self._has_widened_pandas = False
 
     def watch_next(self, shell: Any, source: str) -> None:
-        """Watch IPython's next cell, unless that is someone else's because the solution never came."""
+        """Watch IPython's next cell if it is this program. After a stop, the next cell may be someone else's."""
 
         def before(info: Any) -> None:
             shell.events.unregister("pre_run_cell", before)
@@ -91,8 +116,8 @@ class _WatchedCell(ast.NodeTransformer):
         shell.events.register("pre_run_cell", before)
 
     def run(self, source: str) -> Any:
-        """Run the solution where there is no IPython to keep its lines and its exception for the hints."""
-        name = f"<cell {next(_numbers)}>"
+        """Run the program where there is no IPython. Keep its source lines and its exception, which the hints need."""
+        name = f"<cell {next(_cell_numbers)}>"
         linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
         tree = ast.fix_missing_locations(self.visit(ast.parse(source, name)))
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
@@ -106,7 +131,7 @@ class _WatchedCell(ast.NodeTransformer):
                 raise
 
     def _start(self) -> None:
-        self._set(vars(sys), "_langcode_watch", functools.partial(losses.watch, _losses))
+        self._set(vars(sys), "_langcode_watch", _watch_for_loss)
         self._set(vars(sys), "_langcode_import", self._around_import)
         self._undo.callback(imports.note_modules)
         self._undo.callback(asserts.tidy, self._user_ns)
@@ -117,27 +142,36 @@ class _WatchedCell(ast.NodeTransformer):
         imports.print_held_output()
 
     def _set(self, mapping: Any, key: str, value: Any) -> None:
+        """Set a key until the cell ends. If the cell sets it to something else, that value stays."""
         mapping[key] = value
         self._undo.callback(lambda: mapping.get(key) == value and mapping.pop(key))
 
     def _around_import(self, *modules: str) -> None:
-        """Called with the modules' names before an import statement, and with none after it."""
+        """Reload changed modules, and widen pandas' display once pandas is loaded.
+
+        The rewritten cell calls this before each import statement with the modules' names, and after it with
+        none.
+        """
         imports.forget_changed(modules)
         pandas = sys.modules.get("pandas")
         if pandas is not None and not self._has_widened_pandas:
             self._has_widened_pandas = True
-            with contextlib.suppress(Exception):  # It may be a module of the user's with that name.
+            with contextlib.suppress(Exception):  # The user may have a module of their own called pandas.
                 for option, value in _PANDAS_OPTIONS.items():
                     self._undo.callback(_reset_option, pandas, option, value, pandas.get_option(option))
                     pandas.set_option(option, value)
 
     def _check_commands(self, shell: Any) -> None:
-        """`!command` and `%pip` only note their exit code. `system_raise_on_error` is too new to rely on."""
+        """Make a failing `!command` or `%pip` raise an exception, where IPython only stores the exit code.
+
+        IPython's option `system_raise_on_error` does this, but older kernels do not have it.
+        """
         system: Callable[[str], object] = shell.system
 
         def checked(command: str) -> None:
             self._user_ns["_exit_code"] = 0
-            # IPython looks for the command's variables in its caller's frame, which would be this one.
+            # IPython looks up a command's `{variables}` in its caller's frame, which would now be this function's.
+            # So expand them here, from the cell's frame, and keep IPython from expanding them again.
             command = shell.var_expand(command, depth=1)
             shell.var_expand = lambda text, *_, **__: text
             try:
@@ -153,16 +187,16 @@ class _WatchedCell(ast.NodeTransformer):
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> ast.AST:
         if any(_COMPILER.search(ast.unparse(each)) for each in node.decorator_list):
             return node
-        self._depth += 1
+        self._function_depth += 1
         self.generic_visit(node)
-        self._depth -= 1
+        self._function_depth -= 1
         return node
 
     visit_AsyncFunctionDef = visit_FunctionDef
 
     def visit_Import(self, node: ast.Import | ast.ImportFrom) -> Any:
         modules = [each.name for each in node.names] if isinstance(node, ast.Import) else [node.module]
-        if self._depth or modules in (["__future__"], [None]):
+        if self._function_depth or modules in (["__future__"], [None]):
             return node
         before, after = (f"__import__('sys')._langcode_import(*{names!r})" for names in (modules, []))
         return [_parsed(before, node), node, _parsed(after, node)]
@@ -173,7 +207,7 @@ class _WatchedCell(ast.NodeTransformer):
         return asserts.keeping_values(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        label = losses.label(node)
+        label = _lossy_call_label(node) if self._watches_losses else ""
         self.generic_visit(node)
         if label:
             watch = _parsed(_WATCH, node.func).value
@@ -182,6 +216,7 @@ class _WatchedCell(ast.NodeTransformer):
 
 
 def _parsed(statement: str, place: ast.AST) -> Any:
+    """Parse a statement, and give it the position of `place`, so that tracebacks point at the program's own line."""
     parsed = ast.parse(statement).body[0]
     for node in ast.walk(parsed):
         ast.copy_location(node, place)
@@ -189,5 +224,52 @@ def _parsed(statement: str, place: ast.AST) -> Any:
 
 
 def _reset_option(pandas: Any, option: str, ours: object, earlier: object) -> None:
-    if pandas.get_option(option) == ours:
+    if pandas.get_option(option) == ours:  # Otherwise the program has set the option itself.
         pandas.set_option(option, earlier)
+
+
+def _lossy_call_label(call: ast.Call) -> str:
+    """Return the call's source if it is a call that can lose data, or else an empty string."""
+    options = [(each.arg, getattr(each.value, "value", None)) for each in call.keywords]
+    if getattr(call.func, "attr", "") in _LOSSY_METHODS or any(each in _LOSSY_OPTIONS for each in options):
+        return ast.unparse(call)[-_LABEL_CHARS:]
+    return ""
+
+
+def _watch_for_loss(function: Callable[..., Any], label: str) -> Callable[..., Any]:
+    """Wrap a function or method, so that it adds to `_losses` if it loses much of the table that it works on."""
+    is_drop = str(getattr(function, "__name__", "")).startswith("drop")
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        table = getattr(function, "__self__", args[0] if args else None)
+        before = _try_to_measure(table) if len(_losses) < _MAX_LOSSES else None
+        result = function(*args, **kwargs)
+        if before is None or (
+            is_drop and before["width"] == 1
+        ):  # Dropping one column's gaps loses no values.
+            return result
+        after = _try_to_measure(
+            table if result is None else result
+        )  # With `inplace=True`, the result is None.
+        if after is not None and (lost := loss(before, after)):
+            _losses.append(f"{label} lost data: {lost}{_lost_examples(table, result)}.")
+        return result
+
+    return watched
+
+
+def _try_to_measure(value: Any) -> Any:
+    with contextlib.suppress(
+        Exception
+    ):  # A table can hold any object, and watching must never fail the cell.
+        return measure(value)
+    return None
+
+
+def _lost_examples(before: Any, after: Any) -> str:
+    """Quote some values of a pandas Series that became gaps, with advice on converting them, if that is possible."""
+    with contextlib.suppress(Exception):
+        if before.ndim == 1 and len(before) == len(after):
+            lost = before[before.notna().to_numpy() & after.isna().to_numpy()].head(100).unique().tolist()
+            return ", such as " + ", ".join(repr(value)[:40] for value in lost[:3]) + how_to_convert(lost)
+    return ""

@@ -1,4 +1,9 @@
-"""Look at the last exception where it happened, and say what is really there: names, keys, signatures."""
+"""Hints for the model about the last exception: the names, keys, columns and signatures that really exist.
+
+A traceback says that `df["Price"]` failed. A hint adds that `df` has a column "price". Each function whose name
+starts with `_hints_for` handles one kind of exception, and yields nothing for the others. They look at the values
+in the failing statement, but never repeat its calls.
+"""
 
 from __future__ import annotations
 
@@ -20,22 +25,36 @@ from types import FrameType
 from typing import Any
 
 from . import asserts, secrets
-from .tables import edge_space
+from .columns import remark_on_spaces
 
 _NAMES_SHOWN = 30
 _NAMES_SEARCHED = 5000
 _VALUES_SHOWN = 6
-_PLAIN = (ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load)
-_OTHERS_SHOWN = 5
+_LOOKUP_NODES = (ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load)
+_OTHER_FAULTS_SHOWN = 5
 _NUMBER = re.compile(r"[1-9]\d*")
-_HOMES = ("collections", "itertools", "functools", "math", "pathlib", "datetime", "dataclasses", "typing")
+_COMMON_MODULES = (
+    "collections",
+    "itertools",
+    "functools",
+    "math",
+    "pathlib",
+    "datetime",
+    "dataclasses",
+    "typing",
+)
 _ALIASES = {"np": "numpy", "pd": "pandas", "plt": "matplotlib.pyplot", "sns": "seaborn", "pl": "polars"}
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 100
 
 
-class Statement:
-    """The innermost statement of the model's or the tests' own code that the exception passed through."""
+class FailingStatement:
+    """The innermost statement of the program or its tests that the exception passed through.
+
+    Attributes:
+        frame: The statement's frame, or None if the exception passed through none of that code.
+        nodes: The parts of the statement's expressions. For an `if` or a loop, the body is left out.
+    """
 
     def __init__(self, error: BaseException, namespace: dict[str, Any]) -> None:
         self.nodes: list[ast.AST] = []
@@ -50,24 +69,26 @@ class Statement:
             tree = ast.parse("".join(linecache.getlines(self.frame.f_code.co_filename)))
             statements = [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
             around = [each for each in statements if each.lineno <= line <= (each.end_lineno or 0)]
-            for statement in around[-1:]:  # The walk is breadth first.
+            for statement in around[-1:]:  # `ast.walk` goes breadth first, so the last is the innermost.
                 parts = [part for part in ast.iter_child_nodes(statement) if not isinstance(part, ast.stmt)]
-                if isinstance(statement, ast.AugAssign):  # It reads its target too.
+                if isinstance(
+                    statement, ast.AugAssign
+                ):  # `x += 1` reads `x`, so treat the target as a value.
                     parts[0] = ast.parse(ast.unparse(statement.target), mode="eval").body
                 self.nodes = [node for part in parts for node in ast.walk(part)]
 
     def evaluate(self, nodes: Iterable[ast.AST]) -> dict[str, Any]:
-        """The values of the expressions that only look something up. None of them makes a call."""
+        """Return the values of those expressions that only look something up, such as `df.price`, by their source."""
         values = {}
         for node in nodes:
-            if self.frame is not None and all(isinstance(each, _PLAIN) for each in ast.walk(node)):
+            if self.frame is not None and all(isinstance(each, _LOOKUP_NODES) for each in ast.walk(node)):
                 with contextlib.suppress(Exception):
                     source = ast.unparse(node)
                     values[source] = eval(source, self.frame.f_globals, self.frame.f_locals)
         return values
 
     def data(self) -> dict[str, Any]:
-        """The statement's variables, and whatever it indexes."""
+        """Return the statement's variables and whatever it indexes, by their source, without functions and modules."""
         variables = [node for node in self.nodes if isinstance(node, ast.Name)]
         indexed = [node.value for node in self.nodes if isinstance(node, ast.Subscript)]
         return {
@@ -84,119 +105,141 @@ def _is_assert(frame: FrameType, line: int) -> bool:
 def for_last_error(
     namespace: dict[str, Any], imported: Sequence[Sequence[str]], needed: list[str]
 ) -> list[str]:
-    """`imported` has the program's imports, as a module and a name or "". `needed` is what it does not bind."""
+    """Return hints about the exception in `sys.last_value`, the most useful first.
+
+    Args:
+        namespace: The cells' variables.
+        imported: The program's imports. Each is a module's name, with the name taken from it or an empty string.
+        needed: The names that the program reads without binding them.
+    """
     error = getattr(sys, "last_value", None)
     if error is None:
         return []
-    failing = Statement(error, namespace)
+    failing = FailingStatement(error, namespace)
     packages = [module.partition(".")[0] for module, _ in imported]
     hints: list[str] = []
+    by_kind_of_error = (
+        _hints_for_assert,
+        _hints_for_import,
+        _hints_for_attribute,
+        _hints_for_arguments,
+        _hints_for_calling_module,
+        _hints_for_missing_file,
+        _hints_for_key,
+        _hints_for_row_label,
+        _hints_for_text_as_number,
+    )
     for advice in (
-        *(advise(error, failing) for advise in (_assertion, _imports, _attribute, _call, _module, _file)),
-        *(advise(error, failing) for advise in (_key, _row, _text_as_number)),
-        _name(error, failing, packages),
-        # Told now, these do not cost an attempt each.
-        itertools.islice(_bad_imports(error, imported), _OTHERS_SHOWN),
-        itertools.islice(_missing_imports(needed, namespace, packages), _OTHERS_SHOWN),
-        _values(error, failing),
+        *(advise(error, failing) for advise in by_kind_of_error),
+        _hints_for_undefined_name(error, failing, packages),
+        # The program has not reached these faults yet. Unless they are told now, each will cost another attempt.
+        itertools.islice(_other_bad_imports(error, imported), _OTHER_FAULTS_SHOWN),
+        itertools.islice(_missing_imports(needed, namespace, packages), _OTHER_FAULTS_SHOWN),
+        _describe_values(error, failing),
     ):
-        with contextlib.suppress(Exception):  # The objects are anyone's, and may fail when looked at.
+        # Each is a generator, so it runs here. It looks at arbitrary objects, which may raise anything.
+        with contextlib.suppress(Exception):
             hints.extend(advice)
     return list(dict.fromkeys(hints))
 
 
-def _short(value: Any) -> str:
-    # Before it is cut short, since the host could not recognise a part of a secret.
+def _short_repr(value: Any) -> str:
+    # Secrets are masked before the text is shortened, since the host could not recognise a piece of one.
     return _SHORT.repr(secrets.mask(value) if isinstance(value, str) else value)
 
 
-def _assertion(error: BaseException, failing: Statement) -> Iterator[str]:
+def _hints_for_assert(error: BaseException, failing: FailingStatement) -> Iterator[str]:
     if isinstance(error, AssertionError) and (frame := failing.frame):
         values = asserts.kept_values(frame.f_locals, are_global=frame.f_locals is frame.f_globals)
         if any(secrets.NAME.search(getattr(node, "id", "")) for node in failing.nodes):
             return
         if asserts.ACTUAL in values:
-            yield f"The assert got {_short(values[asserts.ACTUAL])}, expected {_short(values[asserts.EXPECTED])}."
+            actual, expected = values[asserts.ACTUAL], values[asserts.EXPECTED]
+            yield f"The assert got {_short_repr(actual)}, expected {_short_repr(expected)}."
         else:
-            yield from (f"{source} was {_short(value)}." for source, value in values.items())
+            yield from (f"{source} was {_short_repr(value)}." for source, value in values.items())
 
 
-def _imports(error: BaseException, failing: Statement) -> Iterator[str]:
+def _hints_for_import(error: BaseException, failing: FailingStatement) -> Iterator[str]:
     if isinstance(error, ModuleNotFoundError) and error.name:
         package, _, name = error.name.rpartition(".")
         if package in sys.modules:
-            yield _offer(package, name, _contents(sys.modules[package]))
+            yield _suggest_names(package, name, _names_and_submodules(sys.modules[package]))
             return
         close = _closest(name, [module.name for module in pkgutil.iter_modules()], cutoff=0.8)
         similar = f" Installed, with similar names: {', '.join(close)}." if close else ""
         yield f"{error.name} is not installed, so do without it.{similar}"
     elif wanted := re.match(r"cannot import name '(\w+)' from '([\w.]+)'", str(error)):
-        yield from _absent(sys.modules[wanted[2]], wanted[1])
+        yield from _explain_missing_member(sys.modules[wanted[2]], wanted[1])
 
 
-def _bad_imports(error: BaseException, imported: Sequence[Sequence[str]]) -> Iterator[str]:
+def _other_bad_imports(error: BaseException, imported: Sequence[Sequence[str]]) -> Iterator[str]:
     for package, name in imported:
         module = sys.modules.get(package)
         if module is None or name in ("", "*") or repr(name) in str(error) or hasattr(module, name):
             continue
-        if name not in _contents(module):
-            yield _elsewhere(package, name) or f"{package} has no {name!r}."
+        if name not in _names_and_submodules(module):
+            yield _suggest_other_module(package, name) or f"{package} has no {name!r}."
 
 
 def _missing_imports(needed: list[str], namespace: dict[str, Any], packages: list[str]) -> Iterator[str]:
     for name in needed:
-        if name not in namespace and not hasattr(builtins, name) and (line := _import_of(name, packages)):
+        if (
+            name not in namespace
+            and not hasattr(builtins, name)
+            and (line := _import_statement_for(name, packages))
+        ):
             yield f"Add: {line}"
 
 
-def _absent(owner: Any, name: str) -> Iterator[str]:
-    """Where a name really is, or else what its supposed owner has."""
+def _explain_missing_member(owner: Any, name: str) -> Iterator[str]:
+    """Say where a name that `owner` lacks really is, or else which names `owner` does have."""
     label = owner.__name__ if inspect.ismodule(owner) or inspect.isclass(owner) else type(owner).__name__
     if inspect.ismodule(owner):
-        if advice := _elsewhere(label, name):
+        if advice := _suggest_other_module(label, name):
             yield advice
             return
         classes = [each for each, kind in _classes(owner) if inspect.isroutine(getattr(kind, name, None))]
         if classes:
             yield f"{name} is not in {label}. It is a method of {' and '.join(classes[:3])}."
-    yield _offer(label, name, _contents(owner))
-    yield from _signatures(owner, name)
+    yield _suggest_names(label, name, _names_and_submodules(owner))
+    yield from _signature_of_closest(owner, name)
 
 
-def _elsewhere(module: str, name: str) -> str | None:
-    home = _home(name, [module.partition(".")[0]])
+def _suggest_other_module(module: str, name: str) -> str | None:
+    home = _module_that_has(name, [module.partition(".")[0]])
     return home and f"{module} has no {name!r}. Write: from {home} import {name}"
 
 
 def _classes(module: Any) -> list[tuple[str, type]]:
-    members = ((name, getattr(module, name, None)) for name in _exports(module) if name[0].isupper())
+    members = ((name, getattr(module, name, None)) for name in _public_names(module) if name[0].isupper())
     return [(name, member) for name, member in members if inspect.isclass(member)]
 
 
-def _home(name: str, packages: list[str]) -> str | None:
-    """The nearest public module of these packages, among those that are loaded, that offers the name."""
+def _module_that_has(name: str, packages: list[str]) -> str | None:
+    """Return the least nested public module of these packages that has the name. Only loaded modules are searched."""
     loaded = [each for each in list(sys.modules) if each.partition(".")[0] in packages and "._" not in each]
     for home in sorted(loaded, key=lambda each: (each.count("."), each)):
         module = sys.modules[home]
-        if name in _exports(module) and not inspect.ismodule(member := getattr(module, name, module)):
-            # A module without `__all__` lists whatever it imported from other packages, too.
+        if name in _public_names(module) and not inspect.ismodule(member := getattr(module, name, module)):
+            # Without `__all__`, a module's names include what it imported from other packages. Skip those.
             origin = str(getattr(member, "__module__", home)).partition(".")[0].lstrip("_")
             if hasattr(module, "__all__") or origin in packages:
                 return home
     return None
 
 
-def _import_of(name: str, packages: list[str]) -> str | None:
+def _import_statement_for(name: str, packages: list[str]) -> str | None:
     if name in _ALIASES:
         return f"import {_ALIASES[name]} as {name}"
     if name in packages or name in getattr(sys, "stdlib_module_names", ()):
         return f"import {name}"
-    common = (home for home in _HOMES if name in _exports(__import__(home)))
-    home = _home(name, packages) or next(common, None)
+    common = (home for home in _COMMON_MODULES if name in _public_names(__import__(home)))
+    home = _module_that_has(name, packages) or next(common, None)
     return f"from {home} import {name}" if home and len(name) > 2 else None
 
 
-def _attribute(error: BaseException, failing: Statement) -> Iterator[str]:
+def _hints_for_attribute(error: BaseException, failing: FailingStatement) -> Iterator[str]:
     if not isinstance(error, AttributeError) or not (wanted := re.search(r"attribute '(\w+)'", str(error))):
         return
     owners = [
@@ -205,10 +248,10 @@ def _attribute(error: BaseException, failing: Statement) -> Iterator[str]:
     found = [*failing.evaluate(owners).values(), getattr(error, "obj", None)]
     owner = next((each for each in found if each is not None and not hasattr(each, wanted[1])), None)
     if owner is not None:
-        yield from _absent(owner, wanted[1])
+        yield from _explain_missing_member(owner, wanted[1])
 
 
-def _key(error: BaseException, failing: Statement) -> Iterator[str]:
+def _hints_for_key(error: BaseException, failing: FailingStatement) -> Iterator[str]:
     if isinstance(error, KeyError):
         written = [node.value for node in failing.nodes if isinstance(node, ast.Constant)]
         wanted = [key for key in [*written, *error.args] if isinstance(key, str) and key in str(error)]
@@ -217,15 +260,15 @@ def _key(error: BaseException, failing: Statement) -> Iterator[str]:
             for key in dict.fromkeys(wanted):
                 if key in keys and key in error.args and hasattr(value, "columns"):
                     yield f"{source} has {key!r}, so the code looked in something else, such as one column of it."
-                # 'Sales 2023' is no misspelling of 'Sales 2024', and a model takes whatever it is offered.
+                # A model accepts any suggestion, so 'Sales 2024' must not be suggested for 'Sales 2023'.
                 alike = [each for each in keys if _NUMBER.findall(each) == _NUMBER.findall(key)]
                 if key not in keys and (close := _closest(key, alike)):
-                    yield f"{source} has no {key!r}. The closest is {close[0]!r}{edge_space(close[0])}."
+                    yield f"{source} has no {key!r}. The closest is {close[0]!r}{remark_on_spaces(close[0])}."
                     if close[0].strip() == key and hasattr(value, "iloc") and hasattr(value, "columns"):
                         yield f"After loading {source}, add: {source}.columns = {source}.columns.str.strip()"
 
 
-def _row(error: BaseException, failing: Statement) -> Iterator[str]:
+def _hints_for_row_label(error: BaseException, failing: FailingStatement) -> Iterator[str]:
     if isinstance(error, KeyError):
         attributes = [node for node in failing.nodes if isinstance(node, ast.Attribute)]
         by_label = [node.value for node in attributes if node.attr in ("loc", "at")]
@@ -233,13 +276,13 @@ def _row(error: BaseException, failing: Statement) -> Iterator[str]:
             if hasattr(table, "columns"):
                 labels = table.index[:_NAMES_SEARCHED].tolist()
                 yield f"The row labels of {source} are {_listed(map(repr, labels))} ({table.index.dtype})."
-                for label in [each for each in labels if each not in error.args and str(each) in error.args][
-                    :1
-                ]:
-                    yield f"Write {label!r}, not {str(label)!r}."
+                # As when the code asks for "2024", and the label is the number 2024.
+                meant = [each for each in labels if each not in error.args and str(each) in error.args]
+                if meant:
+                    yield f"Write {meant[0]!r}, not {str(meant[0])!r}."
 
 
-def _text_as_number(error: BaseException, failing: Statement) -> Iterator[str]:
+def _hints_for_text_as_number(error: BaseException, failing: FailingStatement) -> Iterator[str]:
     if not (wanted := re.match(r"could not convert string to float: '(.*)'", str(error))):
         return
     for source, table in failing.data().items():
@@ -252,39 +295,39 @@ def _text_as_number(error: BaseException, failing: Statement) -> Iterator[str]:
                 )
 
 
-def _call(error: BaseException, failing: Statement) -> Iterator[str]:
+def _hints_for_arguments(error: BaseException, failing: FailingStatement) -> Iterator[str]:
     if not isinstance(error, TypeError) or not re.search(r"\(\)|\barg|parameter|keyword", str(error)):
         return
     called = failing.evaluate(node.func for node in failing.nodes if isinstance(node, ast.Call))
     if blamed := re.match(r"([\w.]+)\(\)", str(error)):
         path = [part for part in blamed[1].split(".") if part not in ("__init__", "__new__")]
         named = {source: each for source, each in called.items() if getattr(each, "__name__", "") == path[-1]}
-        called = named or _find(path) or called
+        called = named or _find_method(path) or called
     for source, function in list(called.items())[:3]:
         if blamed or getattr(function, "__module__", "builtins") != "builtins":
             yield from _signature(source, function)
-            yield from _constructors(source, function)
+            yield from _suggest_class_methods(source, function)
 
 
-def _module(error: BaseException, failing: Statement) -> Iterator[str]:
+def _hints_for_calling_module(error: BaseException, failing: FailingStatement) -> Iterator[str]:
     if isinstance(error, TypeError) and "'module' object is not callable" in str(error):
         called = failing.evaluate(node.func for node in failing.nodes if isinstance(node, ast.Call))
         for source, module in called.items():
             if inspect.ismodule(module):
                 own = module.__name__.rpartition(".")[2].lower()
-                names = sorted(_exports(module), key=lambda name: own not in name.lower())
+                names = sorted(_public_names(module), key=lambda name: own not in name.lower())
                 yield f"{source} is a module. Call one of its members: {_listed(f'{source}.{n}' for n in names)}."
 
 
-def _constructors(source: str, kind: Any) -> Iterator[str]:
+def _suggest_class_methods(source: str, kind: Any) -> Iterator[str]:
     if inspect.isclass(kind):
-        methods = [name for name in _exports(kind) if inspect.ismethod(getattr(kind, name, None))]
+        methods = [name for name in _public_names(kind) if inspect.ismethod(getattr(kind, name, None))]
         if methods:
             yield f"{source} has the class methods {_listed(methods)}."
 
 
-def _find(path: list[str]) -> dict[str, Any]:
-    """A method by its qualified name, for a call on an object that no variable holds."""
+def _find_method(path: list[str]) -> dict[str, Any]:
+    """Find a method by the `Class.method` in an error's message, for a call on an object that no variable holds."""
     for module in list(sys.modules.values()) if len(path) == 2 else ():
         owner = getattr(module, "__dict__", {}).get(path[0])
         if inspect.isclass(owner) and hasattr(owner, path[1]):
@@ -292,10 +335,12 @@ def _find(path: list[str]) -> dict[str, Any]:
     return {}
 
 
-def _name(error: BaseException, failing: Statement, packages: list[str]) -> Iterator[str]:
+def _hints_for_undefined_name(
+    error: BaseException, failing: FailingStatement, packages: list[str]
+) -> Iterator[str]:
     if isinstance(error, NameError) and failing.frame and (wanted := re.search(r"name '(\w+)'", str(error))):
         name = wanted[1]
-        if line := _import_of(name, packages):
+        if line := _import_statement_for(name, packages):
             yield f"Add: {line}"
         elif close := _closest(
             name, [*failing.frame.f_locals, *failing.frame.f_globals, *vars(builtins)], 0.75
@@ -303,19 +348,19 @@ def _name(error: BaseException, failing: Statement, packages: list[str]) -> Iter
             yield f"Defined, with similar names: {', '.join(close)}."
 
 
-def _file(error: BaseException, failing: Statement) -> Iterator[str]:
+def _hints_for_missing_file(error: BaseException, failing: FailingStatement) -> Iterator[str]:
     if isinstance(error, FileNotFoundError):
         folder, name = os.path.split(os.fsdecode(error.filename or ""))
         folder = folder if os.path.isdir(folder) else ""
         with os.scandir(folder or ".") as entries:
             files = sorted(entry.name for entry in itertools.islice(entries, _NAMES_SEARCHED))
         files = [each for each in files if each[0] != "."]
-        yield _offer(folder or "The working folder", name, files)
+        yield _suggest_names(folder or "The working folder", name, files)
         for close in _closest(name, files, 0.8)[:1]:
             yield f"If you mean that file, write exactly {os.path.join(folder, close)!r}."
 
 
-def _values(error: BaseException, failing: Statement) -> Iterator[str]:
+def _describe_values(error: BaseException, failing: FailingStatement) -> Iterator[str]:
     for source, value in list(failing.data().items())[:_VALUES_SHOWN]:
         kind, keys = type(value).__name__, _keys(value)
         if hasattr(value, "columns"):
@@ -329,10 +374,11 @@ def _values(error: BaseException, failing: Statement) -> Iterator[str]:
         elif getattr(value, "shape", ()):
             yield f"{source} is a {kind} of shape {value.shape} and dtype {getattr(value, 'dtype', '?')}."
         elif type(value).__module__ == "builtins" and not secrets.NAME.search(source):
-            yield f"{source} was {_short(value)} ({kind})."
+            yield f"{source} was {_short_repr(value)} ({kind})."
 
 
 def _keys(value: Any) -> list[Any]:
+    """The column names of a DataFrame, or the keys of a mapping or a pandas Series. Empty for anything else."""
     if hasattr(value, "columns"):
         value = value.columns
     elif isinstance(value, Mapping) or (hasattr(value, "iloc") and hasattr(value, "keys")):
@@ -342,13 +388,13 @@ def _keys(value: Any) -> list[Any]:
     return list(itertools.islice(value, _NAMES_SEARCHED))
 
 
-def _exports(owner: Any) -> list[str]:
+def _public_names(owner: Any) -> list[str]:
     names = getattr(owner, "__all__", None) if inspect.ismodule(owner) else None
     return [name for name in names or dir(owner) if not name.startswith("_")]
 
 
-def _contents(owner: Any) -> list[str]:
-    names = _exports(owner)
+def _names_and_submodules(owner: Any) -> list[str]:
+    names = _public_names(owner)
     if inspect.ismodule(owner):
         names += [module.name for module in pkgutil.iter_modules(getattr(owner, "__path__", []))]
     return [name for name in dict.fromkeys(names) if not name.startswith("_")]
@@ -360,7 +406,7 @@ def _closest(wanted: str, names: Iterable[str], cutoff: float = 0.6) -> list[str
     return [by_lower[name] for name in close]
 
 
-def _offer(owner: str, wanted: str, names: list[str]) -> str:
+def _suggest_names(owner: str, wanted: str, names: list[str]) -> str:
     close = _closest(wanted, names)
     if close and len(names) > _NAMES_SHOWN:
         return f"{owner} has no {wanted!r}. The closest names: {', '.join(close)}."
@@ -373,8 +419,8 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(name[:80] for name in names[:_NAMES_SHOWN]) + more
 
 
-def _signatures(owner: Any, wanted: str) -> Iterator[str]:
-    for name in _closest(wanted, _contents(owner))[:1]:
+def _signature_of_closest(owner: Any, wanted: str) -> Iterator[str]:
+    for name in _closest(wanted, _names_and_submodules(owner))[:1]:
         yield from _signature(name, getattr(owner, name, None))
 
 
@@ -384,7 +430,7 @@ def _signature(name: str, function: Any) -> Iterator[str]:
     summary = (inspect.getdoc(function) or "").strip().partition("\n")[0][:200]
     try:
         signature = inspect.signature(function)
-    except (TypeError, ValueError):  # Some builtins give theirs in the docstring instead.
+    except (TypeError, ValueError):  # Some builtins have their signature only in the docstring.
         yield f"{name}: {summary}"
         return
     if len(str(signature)) > 200:

@@ -1,4 +1,7 @@
-"""Trying a solution's imports before it runs, and keeping the working folder's own modules up to date."""
+"""Trying a program's imports before it runs, and importing the working folder's modules again when they change.
+
+A model often edits a module and then imports it. Python would give it the version that is already loaded.
+"""
 
 from __future__ import annotations
 
@@ -12,17 +15,23 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 _held_output: list[tuple[str, str]] = []
+"""What the imports printed during their check: each stream's name, with the text."""
 _sources: dict[str, tuple[int, bytes]] = {}
 """For each module from the working folder, its `id` and the source that it was imported from."""
 
 
 def check(imports: str, modules: list[str]) -> str | None:
-    """Run the import statements, binding none of their names. Return the error, if there is one."""
+    """Run the import statements without binding their names in the kernel. Return the error, if there is one.
+
+    Args:
+        imports: The source of the statements.
+        modules: The modules that they import.
+    """
     importlib.invalidate_caches()  # A package may have been installed a moment ago.
     forget_changed(modules)
     _held_output.clear()
     try:
-        with _holding("stdout"), _holding("stderr"):
+        with _holding_output("stdout"), _holding_output("stderr"):
             exec(compile(imports, "<imports>", "exec", dont_inherit=True), {"__name__": "__main__"})
     except (Exception, SystemExit) as error:
         sys.last_value = error
@@ -37,8 +46,12 @@ def check(imports: str, modules: list[str]) -> str | None:
 
 
 @contextlib.contextmanager
-def _holding(name: str) -> Iterator[None]:
-    """Keep back what is written to a stream. The stream itself stays, since a module may store it in a logger."""
+def _holding_output(name: str) -> Iterator[None]:
+    """Hold back what is written to `sys.stdout` or `sys.stderr`.
+
+    Only the stream's `write` is replaced. If the stream itself were, a module could keep the stand-in in a
+    logger.
+    """
     stream = getattr(sys, name)
 
     def write(text: str) -> int:
@@ -56,27 +69,30 @@ def _holding(name: str) -> Iterator[None]:
 
 
 def print_held_output() -> None:
-    """Print what the imports printed during their check. Importing them again prints nothing."""
+    """Print what the imports printed during their check. The cell would not, since its modules are loaded by then."""
     for name, text in _held_output:
         getattr(sys, name).write(text)
     _held_output.clear()
 
 
 def note_modules() -> dict[str, bytes]:
-    """Remember the source of the working folder's newly imported modules. Return the present source of all."""
+    """Remember the source of each newly imported module of the working folder. Return the current source of all."""
     present = {}
     for name, module in _own_modules():
         with contextlib.suppress(OSError), open(module.__file__, "rb") as file:
             present[name] = file.read()
             if _sources.get(name, (None,))[0] != id(module):
                 _sources[name] = (id(module), present[name])
-                # Python takes bytecode for current if its source has the same size and second of change.
+                # Python would reuse this bytecode after an edit in the same second that keeps the file's size.
                 os.remove(getattr(module, "__cached__", None) or "")
     return present
 
 
 def forget_changed(wanted: Iterable[str]) -> None:
-    """Before `wanted` are imported, unload those whose source has changed, or that use one whose source has."""
+    """Before `wanted` are imported, unload the working folder's out-of-date modules if any of `wanted` is one.
+
+    A module is out of date if its source has changed, or if it imports one that is out of date.
+    """
     present = note_modules()
     stale = {name for name, source in present.items() if _sources[name][1] != source}
     pending = list(stale)
@@ -101,16 +117,16 @@ def forget_changed(wanted: Iterable[str]) -> None:
 def _own_modules() -> Iterator[tuple[str, Any]]:
     try:
         folder = os.path.join(os.getcwd(), "")
-    except OSError:  # A cell has removed it.
+    except OSError:  # A cell has removed the working folder.
         return
     for name, module in list(sys.modules.items()):
-        # Not `getattr`, which would set a lazy module to work.
+        # `getattr` would make a lazy module import its contents.
         path = str(vars(module).get("__file__")) if type(module) is type(sys) else ""
         if path.startswith(folder) and path.endswith(".py") and not _is_installed(name, path):
             yield name, module
 
 
 def _is_installed(name: str, path: str) -> bool:
-    """The working folder may also hold a virtual environment, Python itself, or langcode."""
+    """Whether a module in the working folder is part of a virtual environment, of Python or of langcode."""
     is_python = "-packages" in path or path.startswith(os.path.dirname(os.__file__))
     return is_python or name.partition(".")[0] in ("__main__", "langcode")

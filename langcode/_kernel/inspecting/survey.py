@@ -1,4 +1,4 @@
-"""What the agent asks of a kernel before the model writes, and the mark that each of its cells leaves there."""
+"""Gathering what the model is told about the kernel before it writes. `agent/_prompts/survey.py` is the host's side."""
 
 from __future__ import annotations
 
@@ -11,39 +11,42 @@ import sysconfig
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from ..transfer import summaries
-from . import files, secrets, tables
+from . import columns, data_files, secrets
 
-_MARKS = "_langcode_cells"
+_CELL_IDS = "_langcode_cells"
 _LIBRARIES = ("pandas", "polars", "numpy", "scipy", "scikit-learn", "statsmodels", "matplotlib", "seaborn")
 
 
 def survey(namespace: dict[str, Any], paths: list[list[str]]) -> dict[str, Any]:
-    """Each item of `paths` lists the ways to read one mention of a file, since a name may have spaces in it."""
-    previews, frames = files.previews(paths), tables.describe_frames(namespace)
-    listing, has_data = ("", True) if previews else files.listing()
+    """Return the fields of the host's `Survey`, apart from the variables.
+
+    Args:
+        namespace: The cells' variables.
+        paths: For each file that the question mentions, the paths that it could mean.
+    """
+    described, frames = data_files.describe_files(paths), columns.describe_frames(namespace)
+    listing, has_data = ("", True) if described else data_files.list_folder()
     return {
-        "previews": previews,
+        "data_files": described,
         "listing": listing,
         "frames": frames,
         "libraries": _libraries() if has_data or frames else "",
         "secrets": secrets.values(),
-        "marks": list(namespace.get(_MARKS, ())),
+        "cell_ids": list(namespace.get(_CELL_IDS, ())),
     }
 
 
-def variables(namespace: dict[str, Any]) -> list[list[str]]:
-    """The name, type and summary of each variable, for an executor that cannot list them itself."""
-    return summaries.describe(namespace)
+def record_cell(namespace: dict[str, Any], cell_id: str) -> None:
+    """Record that one of the agent's cells is about to run.
 
-
-def mark(namespace: dict[str, Any], cell_id: str) -> None:
-    """Note that a cell is about to run. The mark is a variable, so it goes whenever the cell's effects do."""
-    namespace[_MARKS] = (*namespace.get(_MARKS, ()), cell_id)
+    The record is itself a variable, so a restore or a restart that undoes the cell removes its id too. That is
+    how an exported script knows which earlier cells to include.
+    """
+    namespace[_CELL_IDS] = (*namespace.get(_CELL_IDS, ()), cell_id)
 
 
 def library_objects(namespace: dict[str, Any], names: list[str]) -> list[str]:
-    """Those of the variables that are an installed library's objects and no containers, such as an HTTP client."""
+    """Return the variables that hold an installed library's object, such as an HTTP client, other than containers."""
     libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     found = []
     for name in names:

@@ -1,4 +1,4 @@
-"""How a test went, as the fields of the host's `TestResult`."""
+"""Describing how a test ended. An `Outcome` is a dict with the fields of the host's `TestResult`."""
 
 from __future__ import annotations
 
@@ -16,6 +16,11 @@ from .scope import Scope
 
 Outcome = dict[str, Any]
 
+INSTALL_PYTEST = (
+    "To get pytest 7 or later, run `pip install --upgrade pytest` in the kernel's environment, "
+    "or install langcode there with its 'testing' extra."
+)
+
 _VALUE_CHARS = 300
 _MESSAGE_CHARS = 4000
 
@@ -25,22 +30,34 @@ def passed() -> Outcome:
 
 
 def left_out(reason: str) -> Outcome:
-    """The outcome of a test that its author did not mean to run here."""
+    """The outcome of a test that its author meant to be skipped here. It does not fail the program."""
     return {"status": "passed", "message": f"Not run: {reason}", "ran": False}
 
 
 def refused(reason: str) -> Outcome:
-    """The outcome of a test that should run, but cannot."""
+    """The outcome of a test that should run but cannot. It fails the program."""
     return {"status": "error", "message": reason, "ran": False}
 
 
+def lacks_pytest(verb: str = "import") -> Outcome:
+    """The outcome of a test that cannot run because the kernel has no pytest, or one that is too old."""
+    return refused(f"The tests {verb} pytest, which is not installed in the kernel. {INSTALL_PYTEST}")
+
+
+def is_failed_pytest_import(error: BaseException) -> bool:
+    return isinstance(error, ModuleNotFoundError) and error.name in ("pytest", "_pytest")
+
+
 def of_error(error: BaseException, scope: Scope) -> Outcome:
-    """The outcome of a test that raised. An interrupt from outside is raised again."""
+    """The outcome of a test that raised an exception. An interrupt from the host is raised again instead.
+
+    Any exception from inside the solution is an error, even `SkipTest`, so that a solution cannot skip its tests.
+    """
     if isinstance(error, KeyboardInterrupt) and not _is_raised_by_code(error, scope):
         raise error
-    sys.last_value = error  # For the hints.
+    sys.last_value = error  # `inspecting/hints.py` looks there.
     kind = type(error).__name__
-    said = _shorten("".join(traceback.format_exception_only(type(error), error)).strip(), _MESSAGE_CHARS)
+    message = _shorten("".join(traceback.format_exception_only(type(error), error)).strip(), _MESSAGE_CHARS)
     steps = list(traceback.walk_tb(error.__traceback__))
     in_solution = [(frame, line) for frame, line in steps if frame.f_globals is scope.user_ns]
     if in_solution:
@@ -48,22 +65,22 @@ def of_error(error: BaseException, scope: Scope) -> Outcome:
             f"In {frame.f_code.co_name}: {linecache.getline(frame.f_code.co_filename, line).strip()}"
             for frame, line in in_solution[-3:]
         ]
-        return {"status": "error", "message": "\n".join([*dict.fromkeys(places), said])}
+        return {"status": "error", "message": "\n".join([*dict.fromkeys(places), message])}
     if kind in ("SkipTest", "Skipped"):
         return left_out(str(error) or "it was skipped.")
-    if isinstance(error, ModuleNotFoundError) and error.name == "pytest":
-        return refused("The tests import pytest, which is not installed in the kernel.")
+    if is_failed_pytest_import(error):
+        return lacks_pytest()
     if isinstance(error, AssertionError) and steps[-1][0].f_globals is scope:
-        return _of_assert(error, *steps[-1]) or {"status": "failed", "message": said}
+        return _of_assert(error, *steps[-1]) or {"status": "failed", "message": message}
     # The assert functions of unittest and NumPy explain themselves, as do pytest.fail and pytest.raises.
     return {
         "status": "failed" if isinstance(error, AssertionError) or kind == "Failed" else "error",
-        "message": said,
+        "message": message,
     }
 
 
 def _is_raised_by_code(error: BaseException, scope: Scope) -> bool:
-    """Whether a `raise` statement of the solution or the tests made this exception."""
+    """Whether the exception came from a `raise` statement in the solution or the tests, rather than from a signal."""
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next
@@ -74,7 +91,8 @@ def _is_raised_by_code(error: BaseException, scope: Scope) -> bool:
 
 
 def _of_assert(error: BaseException, frame: FrameType, line: int) -> Outcome | None:
-    # The host sends each assert on a line of its own.
+    """The outcome of a failed `assert` in the tests, with the values in it. None if the line is not an assert."""
+    # The host reformats the tests with `ast.unparse`, so each assert is exactly one line.
     source = linecache.getline(frame.f_code.co_filename, line).strip()
     if not source.startswith("assert "):
         return None
@@ -95,8 +113,10 @@ def _of_assert(error: BaseException, frame: FrameType, line: int) -> Outcome | N
     for label, value in values.items():
         if not callable(value) and not isinstance(value, type(sys)):
             shown = _shorten(_repr(value))
-            lines += [f"{label} is {shown}"] if shown != label else []
-    lines += [str(error)] if error.args else []
+            if shown != label:
+                lines.append(f"{label} is {shown}")
+    if error.args:
+        lines.append(str(error))
     return {**outcome, "message": _shorten("\n".join(lines), _MESSAGE_CHARS)}
 
 

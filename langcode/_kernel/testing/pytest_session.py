@@ -1,4 +1,4 @@
-"""A pytest session that stays open while the host asks for one test at a time, each with its own timeout."""
+"""Running tests through pytest, in a session that stays open while the host asks for one test at a time."""
 
 from __future__ import annotations
 
@@ -18,26 +18,26 @@ from typing import Any
 import pytest
 from _pytest.config import _prepareconfig  # `pytest.main` can only run a whole session in one call.
 
-from . import outcomes, plain
+from . import outcomes, without_pytest
 from .outcomes import Outcome
 from .scope import YIELDS, Scope, complete
 
 IsWanted = Callable[[str, bool], bool]
-"""Of a test's name, and whether it takes arguments that are no fixtures."""
+"""Says whether to run a test, given its name and whether it takes arguments that no fixture supplies."""
 
 _OPTIONS = [
     *("-c", os.devnull, "--noconftest", "--assert=plain", "--capture=no", "--tb=native"),
     *("--no-header", "--no-summary", "-qq"),
-    # These write to the folder, hold a descriptor, and collect garbage five times.
+    # These plug-ins would write to the working folder, hold a file descriptor, and run five slow garbage collections.
     *("-p", "no:cacheprovider", "-p", "no:faulthandler", "-p", "no:unraisableexception"),
 ]  # fmt: skip
 
 
-def collect(scope: Scope, is_wanted: IsWanted, exits: contextlib.ExitStack) -> dict[str, plain.Test]:
-    """Each test that pytest finds, by its name. `exits` ends the session.
+def collect(scope: Scope, is_wanted: IsWanted, exits: contextlib.ExitStack) -> dict[str, without_pytest.Test]:
+    """Return each test that pytest finds by its name, as a function that runs it. Closing `exits` ends the session.
 
-    Installed plug-ins can take seconds to import, so they are loaded only for tests that ask for something
-    that pytest itself lacks.
+    Installed plug-ins can take seconds to import. So they and `conftest.py` are loaded only if the tests set
+    `pytest_plugins`, or use a fixture or a mark that pytest itself does not have.
     """
     if "pytest_plugins" not in scope:
         with contextlib.ExitStack() as first:
@@ -49,7 +49,7 @@ def collect(scope: Scope, is_wanted: IsWanted, exits: contextlib.ExitStack) -> d
 
 
 class _PytestDriver:
-    """Drives pytest through its hooks, and is the plug-in that hears what became of each test."""
+    """Drives a pytest session through its hooks. It is also a plug-in, which is how it learns each test's result."""
 
     def __init__(
         self, scope: Scope, is_wanted: IsWanted, exits: contextlib.ExitStack, *, with_plugins: bool
@@ -84,8 +84,8 @@ class _PytestDriver:
             for item in self._session.items
         )
 
-    def tests(self) -> dict[str, plain.Test]:
-        tests: dict[str, plain.Test] = {}
+    def tests(self) -> dict[str, without_pytest.Test]:
+        tests: dict[str, without_pytest.Test] = {}
         for item, following in zip(self._session.items, [*self._session.items[1:], None]):
             name = _name(item)
             while name in tests:
@@ -111,7 +111,8 @@ class _PytestDriver:
         return config
 
     def _run(self, item: Any, following: Any) -> Outcome:
-        if self._was_cut_short:  # pytest expects to exit after an interrupt, and has not torn that test down.
+        # pytest expects to exit after an interrupt, so it has not torn down a test that timed out.
+        if self._was_cut_short:
             with contextlib.suppress(Exception):
                 self._session._setupstate.teardown_exact(item)
         self._errors, self._reports, self._was_cut_short = [], [], True
@@ -123,7 +124,7 @@ class _PytestDriver:
             if isinstance(self._errors[0], pytest.FixtureLookupError) and not self._errors[0].msg:
                 return outcomes.refused(f"The fixture {self._errors[0].argname!r} is not defined.")
             return outcomes.of_error(self._errors[0], self._scope)
-        for error in self._errors:  # A solution cannot have its tests skipped.
+        for error in self._errors:  # A skip that came from inside the solution is an error.
             if (outcome := outcomes.of_error(error, self._scope))["status"] != "passed":
                 return outcome
         last = [report for report in self._reports if report.when != "teardown"][-1]
@@ -141,7 +142,7 @@ class _PytestDriver:
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_pycollect_makeitem(self, collector: Any, name: str, obj: Any) -> Generator[None, Any, None]:
-        """Keep a test that cannot be collected from taking the others with it."""
+        """Record a test that cannot be collected as failing, so that pytest still collects the others."""
         call = yield
         error = call.excinfo and call.excinfo[1]
         if not error and inspect.isgeneratorfunction(obj) and call.get_result():
@@ -156,17 +157,18 @@ class _PytestDriver:
             self._uncollected[name] = pytest.UsageError(report.longreprtext)
 
     def pytest_runtest_setup(self, item: Any) -> None:
-        if plain.never_runs(getattr(item, "cls", None), getattr(item, "obj", None)):
-            raise TypeError(plain.NEVER_RUNS)
+        if without_pytest.never_runs(getattr(item, "cls", None), getattr(item, "obj", None)):
+            raise TypeError(without_pytest.NEVER_RUNS)
 
     def pytest_pyfunc_call(self, pyfuncitem: Any) -> bool:
-        """Run an async test too, unless a plug-in has taken it."""
+        """Call a test function, even an async one. A plug-in for async tests, if one is loaded, is asked first."""
         arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
         complete(pyfuncitem.obj(**arguments))
         return True
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: Any) -> Generator[None, Any, None]:
+        """Keep the exceptions behind the reports, with real errors before skips, since a report has only their text."""
         raised = call.excinfo
         report = (yield).get_result()
         if call.excinfo is None or hasattr(report, "wasxfail"):
@@ -174,7 +176,8 @@ class _PytestDriver:
         error = (raised if report.skipped and raised else call.excinfo).value
         if report.failed:
             self._errors.insert(sum(not _is_skip(each) for each in self._errors), error)
-        elif report.skipped:  # pytest replaces unittest's SkipTest, whose traceback says who raised it.
+        elif report.skipped:
+            # pytest replaces unittest's SkipTest, but only the original's traceback shows who raised it.
             self._errors.append(error.__context__ if _is_skip(error.__context__) else error)
 
     def pytest_runtest_logreport(self, report: Any) -> None:
@@ -188,7 +191,7 @@ def _is_skip(error: BaseException | None) -> bool:
 
 
 def _name(node: Any) -> str:
-    """As in `TestParser.test_empty[2]`. The first two nodes of a chain are the session and the module."""
+    """A test's name, such as `TestParser.test_empty[2]`. The chain's first two nodes are the session and the module."""
     return ".".join(each.name for each in node.listchain()[2:])
 
 

@@ -1,4 +1,4 @@
-"""The namespace that tests run in. It sees the kernel's names as they change, and adds none to them."""
+"""The namespace that tests run in. They can read the kernel's current variables, but add none to them."""
 
 from __future__ import annotations
 import __future__
@@ -17,7 +17,14 @@ YIELDS = "a test that yields is never run"
 
 
 class Scope(dict):  # type: ignore[type-arg]  # Older kernels cannot subscript dict.
-    """The tests' globals. Its keys are only what the tests define, so a solution's own tests are not collected."""
+    """The tests' globals. A name that the tests do not define is looked up in the kernel's variables.
+
+    Its keys are only what the tests define, so test functions in the solution are not collected.
+
+    Args:
+        namespace: The kernel's variables.
+        candidate: The name of the solution's function that HumanEval's `check(candidate)` is to test.
+    """
 
     def __init__(self, namespace: dict[str, Any], candidate: str | None) -> None:
         super().__init__(
@@ -32,7 +39,7 @@ class Scope(dict):  # type: ignore[type-arg]  # Older kernels cannot subscript d
         return self.user_ns[name]
 
     def run(self, source: str) -> None:
-        """Run statements, whose asserts keep their values."""
+        """Run some of the tests' statements, with their asserts rewritten to keep their values."""
         self._count += 1
         filename = f"<test {self._count}>"
         linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
@@ -45,7 +52,7 @@ class Scope(dict):  # type: ignore[type-arg]  # Older kernels cannot subscript d
     def forget_values(self) -> None:
         """Drop the values that a failed assert at the top level kept."""
         asserts.tidy(self)
-        asserts.tidy({})  # It holds on to what it last removed.
+        asserts.tidy({})  # `tidy` keeps the values that it removed until its next call.
 
     def as_module(self) -> ModuleType:
         """A module whose attributes are this scope's names, for pytest and `sys.modules`."""
@@ -74,7 +81,11 @@ class Scope(dict):  # type: ignore[type-arg]  # Older kernels cannot subscript d
 
 
 class _Builtins(dict):  # type: ignore[type-arg]
-    """Class bodies, and the strings that `skipif` evaluates, ignore `__missing__` but do look here."""
+    """The tests' builtins, extended with the kernel's variables.
+
+    Class bodies, and the conditions that `skipif` evaluates from strings, bypass `Scope.__missing__`. They do
+    look in the builtins.
+    """
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         super().__init__(vars(builtins))
@@ -90,7 +101,10 @@ class _KeepValues(ast.NodeTransformer):
 
 
 def complete(returned: object) -> None:
-    """Finish a test whose call has only made a coroutine, and refuse one that has made a generator."""
+    """Take what a test function returned. Run it if it is a coroutine, and raise `TypeError` if it is a generator.
+
+    Calling an async or generator function runs none of its body, so such a test would otherwise always pass.
+    """
     if inspect.isgenerator(returned) or inspect.isasyncgen(returned):
         raise TypeError(YIELDS)
     if inspect.iscoroutine(returned):

@@ -1,4 +1,4 @@
-"""The kernel's variables, each in a line that a model or a person can read."""
+"""Summarising each of the kernel's variables in one line, for a model or a person to read."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import pathlib
 import types
 from typing import Any
 
+from .. import tables
 from ..copying.variables import is_a, library_class, listed_variables
 from .wire import Verbatim
 
@@ -23,54 +24,60 @@ _BRACKETS = {list: "[]", tuple: "()", set: "{}", frozenset: "{}", dict: "{}"}
 
 
 def describe(namespace: dict[str, Any]) -> list[list[str]]:
-    """The name, the type and a summary of each variable."""
+    """Return the name, the type's name and a summary of each variable."""
     described = []
     for name, value in listed_variables(namespace).items():
         try:
             summary = _summarise(value)
-        except Exception:  # A subclass can break anything.
+        except Exception:  # A subclass may have overridden any method that the summary calls.
             summary = ""
         described.append([name, type(value).__name__, cut(summary, _SUMMARY_CHARS)])
     return described
 
 
 def _summarise(value: Any) -> str:
-    """Never an unknown class's `repr`, which may be slow, fetch something or print a secret."""
-    if is_a(value, (library_class("pandas", "DataFrame"), library_class("polars", "DataFrame"))):
-        pairs = itertools.islice(zip(value.columns, value.dtypes), _COLUMNS_SHOWN)
+    """Summarise a value of a known type. An unknown class's `repr` may be slow or print a secret, so none is called."""
+    if tables.is_frame(value):
+        pairs = itertools.islice(tables.column_types(value), _COLUMNS_SHOWN)
         columns = ", ".join(f"{cut(str(name), _TEXT_CHARS)} ({dtype})" for name, dtype in pairs)
-        left = len(value.columns) - _COLUMNS_SHOWN
+        left = tables.width(value) - _COLUMNS_SHOWN
         more = f" and {left:,} more" if left > 0 else ""
         return f"{count(len(value), 'row')}; columns {columns or 'none'}{more}"
-    if is_a(value, (library_class("pandas", "Series"), library_class("polars", "Series"))):
+    if tables.is_table(value):
         return f"{count(len(value), 'row')} of {value.dtype}"
     if is_a(value, library_class("numpy", "ndarray")):
         return f"shape {value.shape} of {value.dtype}"
     if is_a(value, types.FunctionType):
-        return _heading(value)
+        return _signature(value)
     if is_a(value, (str, bytes)) and len(value) > _TEXT_CHARS:
-        return f"{count(len(value), 'character' if is_a(value, str) else 'byte')}: {_preview(value)}"
+        return f"{count(len(value), 'character' if is_a(value, str) else 'byte')}: {_short_repr(value)}"
     if is_a(value, tuple(_BRACKETS)) and len(value) > _ITEMS_SHOWN:
-        return f"{count(len(value), 'item')}: {_preview(value)}"
-    return _preview(value) or ""
+        return f"{count(len(value), 'item')}: {_short_repr(value)}"
+    return _short_repr(value) or ""
 
 
-def _heading(function: Any) -> str:
+def _signature(function: Any) -> str:
     signature = inspect.signature(function)
     parameters = [
-        each if each.default is each.empty else each.replace(default=Verbatim(_mention(each.default)))
+        each
+        if each.default is each.empty
+        else each.replace(default=Verbatim(_short_repr_or_type(each.default)))
         for each in signature.parameters.values()
     ]
     return f"{function.__name__}{signature.replace(parameters=parameters)}"
 
 
-def _mention(value: Any, depth: int = 1) -> str:
-    return _preview(value, depth) or f"<{type(value).__name__}>"
+def _short_repr_or_type(value: Any, depth: int = 1) -> str:
+    return _short_repr(value, depth) or f"<{type(value).__name__}>"
 
 
-def _preview(value: Any, depth: int = 2) -> str | None:
+def _short_repr(value: Any, depth: int = 2) -> str | None:
+    """Write a value as `repr` would, but shortened, or return None if its type is unknown.
+
+    The items of containers are shown down to `depth` levels.
+    """
     if is_a(value, (str, bytes)):
-        return repr(value[:_TEXT_CHARS]) + "..." * (len(value) > _TEXT_CHARS)
+        return repr(value[:_TEXT_CHARS]) + ("..." if len(value) > _TEXT_CHARS else "")
     if is_a(value, (library_class("numpy", "generic"), pathlib.PurePath)):
         return cut(str(value), _TEXT_CHARS)
     if is_a(value, SHOWN_WHOLE):
@@ -78,7 +85,7 @@ def _preview(value: Any, depth: int = 2) -> str | None:
     brackets = next((pair for kind, pair in _BRACKETS.items() if is_a(value, kind)), None)
     if brackets is None:
         return None
-    show = functools.partial(_mention, depth=depth - 1)
+    show = functools.partial(_short_repr_or_type, depth=depth - 1)
     shown = map(show, value)
     if is_a(value, dict):
         shown = map(": ".join, zip(shown, map(show, value.values())))
@@ -94,9 +101,9 @@ def _preview(value: Any, depth: int = 2) -> str | None:
 
 def count(number: int, noun: str) -> str:
     """A number with its noun, such as "1,200 rows"."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def cut(text: str, length: int) -> str:
-    """Shorten text to a length, ending it with dots."""
+    """Shorten text to at most `length` characters. Text that was cut ends with "..."."""
     return text if len(text) <= length else text[: length - 3] + "..."

@@ -1,4 +1,4 @@
-"""`grade`: the checks of an attempt, for code that no model wrote."""
+"""`grade`: running the agent's checks and tests on given code, with no model."""
 
 from __future__ import annotations
 
@@ -8,9 +8,15 @@ from collections.abc import Sequence
 
 from langcode._support.arguments import Duration, to_seconds
 from langcode._support.loops import callers
-from langcode.agent._checks.attempt import run_checks
+from langcode.agent._checks.checklist import (
+    CheckLike,
+    WarningCheck,
+    as_checks,
+    needs_loss_watch,
+    run_checks,
+    suite_check,
+)
 from langcode.agent._checks.context import CheckContext
-from langcode.agent._checks.kinds import CheckLike, as_checks, suite_check
 from langcode.agent._records import Attempt, Solution
 from langcode.agent._rollback import rolled_back
 from langcode.errors import UsageTypeError
@@ -30,19 +36,26 @@ async def agrade(
     timeout: Duration | None = DEFAULT_TIMEOUT,
     roll_back: bool = True,
 ) -> Attempt:
-    """`grade`, for asyncio and trio. It takes, returns and raises the same."""
+    """Like `grade`, for asyncio and trio."""
     if not isinstance(code, str | Solution):
         raise UsageTypeError(f"code must be a string or a Solution, not {type(code).__name__}.")
     seconds = to_seconds(timeout) or math.inf
-    steps = as_checks(checks) + ([] if tests is None else [suite_check("tests", tests)])
-    attempt = Attempt(solution=Solution.from_source(code) if isinstance(code, str) else code)
+    steps = as_checks(["imports", "execution"] if checks is None else checks)
+    if tests is not None:
+        steps.append(suite_check("tests", tests))
+    solution = Solution.from_source(code) if isinstance(code, str) else code
+    attempt = Attempt(solution=solution)
     async with contextlib.AsyncExitStack() as stack:
         if jupyter is None:
             jupyter = await stack.enter_async_context(AsyncJupyter.local())
         held = await stack.enter_async_context(ExecutorAdapter(jupyter).hold(seconds))
+        point = before = None
         if roll_back:
-            await stack.enter_async_context(rolled_back(attempt, held))
-        await run_checks(attempt, steps, CheckContext(held, seconds))
+            point = (await stack.enter_async_context(rolled_back(attempt, held))).point
+        if any(isinstance(check, WarningCheck) for check in steps):  # Only these need the changes.
+            before = await held.snapshot(point, code=solution.source)
+        context = CheckContext(held, seconds, watches_losses=needs_loss_watch(steps))
+        await run_checks(attempt, steps, context, before)
     return attempt
 
 
@@ -55,22 +68,23 @@ def grade(
     timeout: Duration | None = DEFAULT_TIMEOUT,
     roll_back: bool = True,
 ) -> Attempt:
-    """Put given code through the checks, with no model.
+    """Put given code through checks and tests, as an agent does with a model's code.
 
     Args:
         code: The program.
-        tests: Python source with tests for it.
+        tests: Python source with tests for the program.
         jupyter: A session, or any other executor. Default: a new local kernel.
-        checks: The checks that come before the tests. Default: "imports" and "execution".
-        timeout: For each cell and each test, in milliseconds or as a timedelta.
-        roll_back: Undo what the code did to variables and files, whatever the outcome.
+        checks: The checks that come before the tests, as for `CodeAgent`. Default: "imports" and "execution".
+            Checks that warn, such as "lost_data", fill in the attempt's `warnings`. Those for tools, values and
+            chats do nothing here.
+        timeout: The limit for each cell and each test, in milliseconds or as a timedelta.
+        roll_back: Undo what the code did to variables and files, whether it passed or not.
 
     Returns:
-        An attempt, whose `tests` has a result for each test. Its `rollback_error` says what could not be
-        undone.
+        An attempt, whose `tests` has a result for each test. Its `rollback_error` says what could not be undone.
 
     Raises:
-        UsageError: If an argument cannot be right, such as tests that are not valid Python.
+        UsageError: If an argument is invalid, such as tests that are not valid Python.
     """
     return callers.run(
         lambda: agrade(code, tests, jupyter, checks=checks, timeout=timeout, roll_back=roll_back)

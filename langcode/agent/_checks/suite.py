@@ -1,4 +1,4 @@
-"""Reading the source of tests on the host, without running it."""
+"""Splitting the source of `tests=` into single tests. This parses it on the host, and never runs it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,13 @@ _DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
 
 @dataclass(frozen=True)
 class StatementTest:
-    """A statement at the top level that asserts something, with the statements that lead up to it."""
+    """A top-level statement that asserts something, and so counts as a test.
+
+    Attributes:
+        name: The statement's first line, or the name of the test function that it calls.
+        setup: The statements between the previous test and this one.
+        source: The statement itself.
+    """
 
     name: str
     setup: str
@@ -27,15 +33,21 @@ class StatementTest:
 
 @dataclass(frozen=True)
 class Suite:
-    """A file of tests. Its statements run in order, and then its test functions and classes are collected.
+    """A file of tests. Its top-level statements run in order, and then its test functions and classes are collected.
 
     Attributes:
-        statements: The statements that are tests.
-        last_setup: The statements after the last of those.
-        declared: The test functions and methods that can be seen in the source. Collection may find more.
-        used: The names beginning with "test" that the tests' own code refers to.
-        already_run: The test functions that a statement calls, and which are therefore not collected.
-        imports_pytest: Whether the source mentions pytest.
+        statements: The top-level statements that are tests.
+        last_setup: The top-level statements after the last of those.
+        declared: The test functions and methods that the source defines. Collection may find more, such as
+            inherited ones.
+        used: The names beginning with "test" that the tests' own code reads. Such a function may be only a
+            helper.
+        already_run: The test functions that a top-level statement calls. They are not collected, or they would
+            run twice.
+        mentions_pytest: Whether the word "pytest" is in the source, so that it is worth importing pytest in
+            advance.
+        requires_pytest: Whether the test functions would mean something else without pytest, so that they must
+            not run without it.
     """
 
     statements: tuple[StatementTest, ...]
@@ -43,7 +55,8 @@ class Suite:
     declared: tuple[str, ...]
     used: tuple[str, ...]
     already_run: tuple[str, ...]
-    imports_pytest: bool
+    mentions_pytest: bool
+    requires_pytest: bool
 
 
 def parse_tests(source: str) -> Suite:
@@ -86,17 +99,35 @@ def parse_tests(source: str) -> Suite:
     if (count := len(statements) + len(declared)) > MAX_TESTS:
         raise UsageError(f"There are {count:,} tests, and the limit is {MAX_TESTS:,}.")
     return Suite(
-        tuple(statements),
-        "\n".join(setup),
-        tuple(declared),
-        tuple(used),
-        tuple(already_run),
-        "pytest" in source,
+        statements=tuple(statements),
+        last_setup="\n".join(setup),
+        declared=tuple(declared),
+        used=tuple(used),
+        already_run=tuple(already_run),
+        mentions_pytest="pytest" in source,
+        requires_pytest=any(map(_requires_pytest, body)),
     )
 
 
+def _requires_pytest(statement: ast.stmt) -> bool:
+    """Whether a top-level statement imports pytest or names plug-ins. An import inside `try` is optional."""
+    match statement:
+        case ast.Import(aliases):
+            return any(alias.name == "pytest" for alias in aliases)
+        case ast.ImportFrom("pytest"):
+            return True
+        case ast.Assign([ast.Name("pytest_plugins")]) | ast.AnnAssign(ast.Name("pytest_plugins")):
+            return True
+    return False
+
+
 def _without_runner(statements: list[ast.stmt], collected: Collection[str] = ()) -> Iterator[ast.stmt]:
-    """Open a file's `__main__` guard, and drop the calls that would only run its test functions."""
+    """Yield the statements without those that would run the tests, since langcode runs each test itself.
+
+    The body of `if __name__ == "__main__":` takes the place of the `if`. Calls of `unittest.main` and
+    `pytest.main` are dropped, and so are that body's plain calls of test functions, whose names are in
+    `collected`.
+    """
     for statement in statements:
         match statement:
             case ast.If(test) if ast.unparse(test) == "__name__ == '__main__'":
@@ -115,7 +146,10 @@ def _is_runner(node: ast.AST) -> bool:
 
 
 def _inline_check(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """Put the body of HumanEval's `check(candidate)` in place of its call, so that each assert is a test."""
+    """Replace the call of HumanEval's `check(candidate)` with the function's body, so that each assert is a test.
+
+    If the source never calls `check`, it is called with the solution's main function.
+    """
     check = next((s for s in statements if isinstance(s, ast.FunctionDef) and s.name == "check"), None)
     if check is None or len(check.args.args) != 1 or _is_fixture(check):
         yield from statements
@@ -140,7 +174,7 @@ def _can_inline(function: ast.FunctionDef) -> bool:
 
 
 def _keep_redefined(statements: list[ast.stmt], used: set[str]) -> Iterator[ast.stmt]:
-    """Give a second name to each test whose name a later one takes, so that both run."""
+    """If two tests have the same name, give the first a second name such as `test_a_on_line_3`, so that both run."""
     last = {each.name: each for each in statements if isinstance(each, _DEFINITIONS)}
     for statement in statements:
         if isinstance(statement, ast.ClassDef):
@@ -174,7 +208,7 @@ def _declared(statements: list[ast.stmt]) -> Iterator[str]:
 
 
 def _may_give_tests(node: ast.AST) -> bool:
-    """Whether collection could find a test through this: by its name, by inheritance or by an import."""
+    """Whether collection might find a test here: in a definition of one, in a subclass, or in an import."""
     match node:
         case ast.ClassDef(bases=[_, *_]) | ast.alias("*"):
             return True
@@ -184,7 +218,7 @@ def _may_give_tests(node: ast.AST) -> bool:
 
 
 def _asserting_functions(functions: dict[str, ast.FunctionDef | ast.AsyncFunctionDef]) -> set[str]:
-    """The functions that are tests, or that assert something themselves or through another."""
+    """Return the names of the functions that are tests, that assert something, or that call a function which does."""
     found: set[str] = set()
     for name, function in [*functions.items(), *reversed(functions.items())]:
         if _is_test(function) or _asserts(function, found):

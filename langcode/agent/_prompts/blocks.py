@@ -1,4 +1,9 @@
-"""The blocks of code in a reply, and which of them make up its program."""
+"""Finding the blocks of code in a reply, and choosing those that make up its program.
+
+A reply may hold several blocks: steps that belong together, a draft followed by its correction, lines that are
+quoted to explain them, or the output that the model imagines. Running them all could do a thing twice. They are
+told apart by the names that they bind and read, and by the words that introduce them.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +14,11 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from langcode.agent._source import assigned, names, parse_cell
+from langcode.agent._source import assigned, bound_and_needed_names, needed_names, parse_cell
 
 _PYTHON = re.compile(r"i?py(thon)?[\d.]*|tool_code")
 _TAGS = "code|python|i?py|ipython|execute|execute_i?python|code_interpreter|tool_code|solution"
-# What models were trained to put around code, apart from fences. Each has its own way to close.
+# The tags that various models put around code in place of a fence: each opening pattern, with its closing one.
 _WRAPPERS = {
     rf"<(?:{_TAGS})(?: [^<>\n]*)?>(?:<code[^<>\n]*>)?": rf"(?:</code>)?</(?:{_TAGS})>(?=[ \t]*(?:</pre>)?[ \t]*$)",
     r"<pre><code[^<>\n]*>": r"</code></pre>",
@@ -27,7 +32,7 @@ _OPENING = re.compile(
     rf"|(?:^|(?<=[.:>]))[ \t]*+(?:{'|'.join(f'(?P<w{at}>{each})' for at, each in enumerate(_WRAPPERS))})",
     re.M,
 )
-_PYTHON_TEXT = "|".join(
+_COMMENT_OR_STRING = "|".join(
     [
         r"#.*|\\.",
         *(rf"{quote * 3}(?:\\[\s\S]|[^\\])*?{quote * 3}" for quote in "\"'"),
@@ -53,15 +58,15 @@ _COMPARED_CHARS = 2_000
 
 @dataclass
 class Block:
-    """A fenced or tagged part of a reply.
+    """A part of a reply that is between fences or tags.
 
     Attributes:
-        language: Its label, in lower case.
-        text: What is inside it.
-        lead: The prose between it and the block before.
-        start: Where it opens in the reply.
-        end: Where it has closed.
-        is_closed: Whether the reply holds its end.
+        language: The label after the opening fence, in lower case. Tags count as "python".
+        text: The contents.
+        lead: The prose between the previous block and this one.
+        start: The position in the reply where the block opens.
+        end: The position just after it closes.
+        is_closed: False if the reply ends before the closing fence.
     """
 
     language: str
@@ -81,7 +86,7 @@ class Block:
 
 
 def find_blocks(text: str) -> list[Block]:
-    """Every block of a reply whose lines end in a line feed."""
+    """Return every block in a reply. The caller must have replaced Windows line ends with line feeds."""
     blocks: list[Block] = []
     position = lead_start = 0
     unmatched = 0
@@ -93,10 +98,10 @@ def find_blocks(text: str) -> list[Block]:
             end, position = _find_closer(text, mark.end(), fence, label)
         else:
             label, closing = "python", next(it for at, it in enumerate(_WRAPPERS.values()) if mark[f"w{at}"])
-            # Bounded, since each search may run to the end of the reply.
+            # Each failed search reads the rest of the reply, so only a limited number are made.
             closer = re.compile(closing, re.M).search(text, mark.end()) if unmatched < _MAX_BLOCKS else None
             if closer is None or not _is_program(text[mark.end() : closer.start()]):
-                # It is a name in prose, or has a fenced block inside.
+                # The tags only mark a name in prose, as in <code>len</code>, or have a fenced block inside.
                 position, unmatched = mark.end(), unmatched + 1
                 continue
             end, position = closer.span()
@@ -107,7 +112,7 @@ def find_blocks(text: str) -> list[Block]:
 
 
 def without_code(text: str) -> str:
-    """A reply without its blocks of Python."""
+    """Return the reply's text without its blocks of Python."""
     text = text.replace("\r\n", "\n")
     edges = [at for block in find_blocks(text) if block.is_python for at in (block.start, block.end)]
     return "".join(
@@ -125,34 +130,34 @@ def _is_program(inside_tags: str) -> bool:
 
 
 def _find_closer(text: str, start: int, fence: str, language: str) -> tuple[int, int]:
-    """Where a block's closing fence starts and ends. In Python, one inside a string does not count."""
+    """Return where a block's closing fence starts and ends. Backticks in a Python string or comment do not close it."""
     run = f"{fence}{fence[0]}*+"
     pattern = rf"(?P<closer>^[ \t]*{run}(?![\w{{])|(?<!{fence[0]}){run}[ \t]*$)"
     if not language or _PYTHON.fullmatch(language):
-        pattern += "|" + _PYTHON_TEXT
+        pattern += "|" + _COMMENT_OR_STRING
     for match in re.compile(pattern, re.M).finditer(text, start):
         if match["closer"]:
             return match.span()
     return len(text), len(text)
 
 
-def too_many(blocks: Sequence[Block]) -> str:
-    """The reason to refuse these blocks, if there are more than can be compared with each other."""
+def too_many_blocks(blocks: Sequence[Block]) -> str:
+    """Return a message for the model if there are too many blocks to compare, or else an empty string."""
     return f"The reply has more than {_MAX_BLOCKS} blocks. Give one." if len(blocks) > _MAX_BLOCKS else ""
 
 
 def program(blocks: Sequence[Block]) -> str:
-    """The steps among these blocks of code, in order: without drafts, quotations and made-up output."""
+    """Join the blocks that are steps of one program, leaving out drafts, quotations and made-up output."""
     steps: list[Block] = []
     for block in blocks:
         if steps and (is_output(block) or _is_quotation(block, steps)):
             continue
-        needed = names(block.text)[1]
+        needed = needed_names(block.text)
         kept: list[Block] = []
         for earlier in reversed(steps):
             if needed & assigned(earlier.text) or not _replaces(block, earlier, is_next=earlier is steps[-1]):
                 kept.insert(0, earlier)
-                bound, read = names(earlier.text)
+                bound, read = bound_and_needed_names(earlier.text)
                 needed = (needed - bound) | read
         steps = [*kept, block]
     return "\n\n".join(step.text for step in steps)
@@ -172,7 +177,7 @@ def is_output(block: Block) -> bool:
 
 
 def _is_literal(statement: ast.stmt) -> bool:
-    """A value as Python or NumPy prints it, or a line such as `Total: 15`."""
+    """Whether a statement is really printed output, such as `[1, 2]`, `np.float64(3.5)` or `Total: 15`."""
     if not isinstance(statement, ast.Expr | ast.AnnAssign) or getattr(statement, "value", None) is None:
         return isinstance(statement, ast.AnnAssign)
     printed = {"np", "array", "dtype", "nan", "NaN", "inf", "Timestamp", "Decimal", "Counter"}
@@ -183,25 +188,29 @@ def _is_literal(statement: ast.stmt) -> bool:
 
 
 def _is_quotation(block: Block, earlier: Sequence[Block]) -> bool:
-    """A few lines of the code above, shown again to explain them, or a session at Python's prompt."""
+    """Whether a block only repeats a few earlier lines to explain them, or shows a session at the `>>>` prompt."""
     lines = {line.strip() for line in block.text.splitlines()}
     seen = {line.strip() for each in earlier for line in each.text.splitlines()}
-    is_step = re.search(r"\bagain\b", block.last_line_of_lead) or _only_shows(block.text)
+    is_step = re.search(r"\bagain\b", block.last_line_of_lead) or _only_prints(block.text)
     return block.text.startswith(">>>") or (
         lines <= seen and len(lines) <= 3 and not (is_step and earlier[1:])
     )
 
 
-def _only_shows(source: str) -> bool:
+def _only_prints(source: str) -> bool:
     return all(line.startswith(("print(", "display(", "#")) for line in source.splitlines())
 
 
 def _replaces(later: Block, earlier: Block, *, is_next: bool) -> bool:
-    """Whether a block is a new version of an earlier one, given that it uses nothing that that one makes."""
+    """Whether `later` is a new version of `earlier`, so that `earlier` should not run.
+
+    The caller has checked that `later` uses none of the variables that `earlier` sets. `is_next` says that no
+    other step lies between the two.
+    """
     old, new = parse_cell(earlier.text), parse_cell(later.text)
     repeated = set(map(ast.dump, new.body)) if new else set()
     dropped = [each for each in old.body if ast.dump(each) not in repeated] if old else None
-    is_contained = dropped == [] and (is_next or not _only_shows(earlier.text))
+    is_contained = dropped == [] and (is_next or not _only_prints(earlier.text))
     if is_contained or (is_next and _ANNOUNCES_REPLACEMENT.search(later.last_line_of_lead)):
         return True
     if dropped is None:
@@ -211,10 +220,10 @@ def _replaces(later: Block, earlier: Block, *, is_next: bool) -> bool:
         later.last_line_of_lead
     ):
         return False
-    # With no word either way, a draft is a block whose whole effect is names that the later one binds again.
+    # The prose gives no clue. The earlier block is a draft if all it does is bind names that the later one binds too.
     made = {name for each in dropped if not _is_import(each) for name in assigned(each)}
-    acts = any(not (assigned(each) or _only_shows(ast.unparse(each))) for each in dropped)
-    return bool(made) and made <= names(later.text)[0] and not acts
+    acts = any(not (assigned(each) or _only_prints(ast.unparse(each))) for each in dropped)
+    return bool(made) and made <= bound_and_needed_names(later.text)[0] and not acts
 
 
 def _is_import(statement: ast.stmt) -> bool:

@@ -1,4 +1,4 @@
-"""Finding the solution in a model's reply, however the model chose to wrap it."""
+"""Finding the program in a model's reply: in a tool call, in blocks of code, or as bare text."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import re
 import textwrap
 from typing import Any
 
-from langcode.agent._prompts.blocks import find_blocks, is_output, program, too_many
+from langcode.agent._prompts.blocks import find_blocks, is_output, program, too_many_blocks
 from langcode.agent._records import Solution
 from langcode.agent._source import parse_cell
 from langcode.models import ForcedTool, ModelReply
@@ -42,21 +42,21 @@ _OFFERS_CODE = re.compile(
     r"|again|later|next time|in (the )?future|alternatively|for reference|like this|here('s| is) how)\b",
     re.I,
 )
-_TOKEN = re.compile(r"\d+(?:\.\d+)?")
+_NUMBER = re.compile(r"\d+(?:\.\d+)?")
 
 
 class BadReply(Exception):
-    """The reply has nothing that may be run. The message is for the model, and `check` names the verdict."""
+    """The reply has no program that can be run. The message is for the model, and `check` goes on the verdict."""
 
     check = "reply"
 
 
 class NoCode(BadReply):
-    """The reply is whole, and is prose."""
+    """The reply is complete, but is only prose. In a chat, that is the answer."""
 
 
 class Uncomputed(BadReply):
-    """The reply is an answer that no code supports."""
+    """The reply is a chat's answer that a check doubted, because no code computed what it says."""
 
     check = "computed"
 
@@ -66,8 +66,9 @@ def read_solution(reply: ModelReply, *, labelled_only: bool = False, until_outpu
 
     Args:
         reply: What the model wrote.
-        labelled_only: Take only a block that is marked as Python, since prose is an answer too.
-        until_output: Leave out all after the first made-up output, since the model will be shown the real one.
+        labelled_only: Accept only blocks that are marked as Python. In a chat, other text is the answer.
+        until_output: If the model made up a cell's output, ignore the code after that. The model wrote that code
+            for the made-up output, and will be shown the real one.
     """
     if not reply.is_whole:
         is_too_long = reply.finish == "length" and not reply.ran_out_thinking
@@ -86,7 +87,7 @@ def read_solution(reply: ModelReply, *, labelled_only: bool = False, until_outpu
 
 
 def solution_or_problem(reply: ModelReply, **options: bool) -> Solution | BadReply:
-    """`read_solution`, returning its error."""
+    """Like `read_solution`, but return the `BadReply` rather than raise it."""
     try:
         return read_solution(reply, **options)
     except BadReply as problem:
@@ -94,14 +95,17 @@ def solution_or_problem(reply: ModelReply, **options: bool) -> Solution | BadRep
 
 
 def quotes_example(text: str, last_output: str) -> bool:
-    """Whether a chat's reply is a final answer that shows some code, and no request to run that code."""
+    """Whether a chat's reply is a final answer that shows some code, rather than a request to run that code.
+
+    Only the prose before the code can tell: "For example:" introduces a quotation, and "Let me check:" a request.
+    """
     text = text.replace("\r\n", "\n")
     first = next((block for block in find_blocks(text) if block.is_python), None)
     if first is None or _INTENDS_TO_RUN.search(before := text[: first.start]):
         return False
     if _OFFERS_EXAMPLE.search(first.last_line_of_lead):
         return True
-    states_result = bool(set(_TOKEN.findall(before)) & set(_TOKEN.findall(last_output)))
+    states_result = bool(set(_NUMBER.findall(before)) & set(_NUMBER.findall(last_output)))
     has_answered = states_result or bool(last_output and re.search(r"[.!]\s+\S", before))
     return has_answered and _OFFERS_CODE.search(first.last_line_of_lead) is not None
 
@@ -111,7 +115,7 @@ def _from_text(reply: ModelReply, labelled_only: bool, until_output: bool) -> So
     if not text.strip():
         raise BadReply("The reply was empty.")
     blocks = find_blocks(text)
-    if problem := too_many(blocks):
+    if problem := too_many_blocks(blocks):
         raise BadReply(problem)
     python = [block for block in blocks if block.is_python]
     if not python and (not labelled_only or _TOOL_CALL.search(text)):
@@ -124,7 +128,7 @@ def _from_text(reply: ModelReply, labelled_only: bool, until_output: bool) -> So
             return solution
     if not python:
         raise NoCode("The reply had no Python code in a fenced block.")
-    # Small models often end a whole reply without closing its fence.
+    # Small models often omit the closing fence. That is accepted if the server says that the reply is complete.
     if not python[-1].is_closed and not reply.finish_is_known:
         raise BadReply(_CUT_OFF)
     if until_output:
@@ -134,7 +138,7 @@ def _from_text(reply: ModelReply, labelled_only: bool, until_output: bool) -> So
 
 
 def _from_bare_text(text: str) -> Solution | None:
-    """A program with no fence. One with a syntax error counts too, so that the model is told of that."""
+    """Find a program that has no fence. One with a syntax error counts too, so that the model is told of the error."""
     parts = textwrap.dedent(text).strip().split("\n\n")
     code = [at for at, part in enumerate(parts) if not _SENTENCE.match(part) or parse_cell(part) is not None]
     if not code:
@@ -154,7 +158,11 @@ def _does_nothing(statement: ast.stmt) -> bool:
 
 
 def _find_fields(call: Any, depth: int = 0) -> dict[str, Any] | None:
-    """A solution's fields, in any of the envelopes in which models and servers write a tool call."""
+    """Find the dict with a solution's fields in a tool call, which may be JSON text and may be nested.
+
+    Models and servers differ: one gives `{"code": ...}`, and another `{"function": {"arguments": {"code":
+    ...}}}`.
+    """
     if isinstance(call, str):
         if not (opening := re.search(r"^[ \t]*+(?:<[\w|=]+>|\[\w+\])?[ \t]*+\[?(?=\{)", call, re.M)):
             return None
@@ -171,6 +179,7 @@ def _find_fields(call: Any, depth: int = 0) -> dict[str, Any] | None:
 
 
 def _from_fields(fields: dict[str, Any]) -> Solution:
+    """Make a solution from a tool call's fields. Models fill `imports` loosely, as with "None" or "pandas as pd"."""
     prefix, imports, code = (_as_text(fields.get(name)) for name in Solution.model_fields)
     if not (code := _unfenced(code)):
         raise BadReply("The reply's code was empty.")
@@ -187,8 +196,9 @@ def _as_text(value: object) -> str:
 
 
 def _unfenced(text: str) -> str:
+    """Remove the fence that a model may put around the code even inside a tool call."""
     if parse_cell(text) is None:
         blocks = [each for each in find_blocks(text) if not each.language or each.is_python]
-        if blocks and not too_many(blocks):
+        if blocks and not too_many_blocks(blocks):
             return program(blocks)
     return textwrap.dedent(text).strip()

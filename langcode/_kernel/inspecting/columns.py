@@ -1,4 +1,8 @@
-"""Describing a table's columns, so that the model need not guess their names, types, gaps or spelling."""
+"""Describing a table's columns to the model, so that it need not guess their names, types, gaps or formats.
+
+The table is either rows that were read from a file, or a DataFrame in a variable. Example values are quoted only
+from files, which the question named. A variable's values reach the model only if its code prints them.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +13,17 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from .. import tables
+
 SAMPLE_ROWS = 1_000
 COLUMNS_SHOWN = 60
-_FRAMES = 5
+_MAX_FRAMES = 5
 _CELLS_COUNTED = 2_000_000
-_CATEGORIES = 6
+_MAX_CATEGORIES = 6
 _VALUE_CHARS = 40
 
 _GAPS = {"", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A"}
-_WHOLE = re.compile(r"\s*[-+]?\d+\s*")
+_INTEGER = re.compile(r"\s*[-+]?\d+\s*")
 _NUMBER = re.compile(r"\s*[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[Ii]nf)\s*")
 _FORMATTED_NUMBER = re.compile(r"\s*[-+(]?[$€£¥]?\s?-?\d[\d,. \xa0]*\s?[%$€£)]?\s*")
 _DECIMAL_COMMA = re.compile(r",(\d{1,2}|\d{4,})\D*$")
@@ -31,7 +37,11 @@ _DATE = re.compile(
 
 
 def describe_rows(header: Sequence[Any], rows: Sequence[Sequence[Any]], *, is_text: bool = False) -> str:
-    """A line for each column. With `is_text`, as in a CSV file, a reader would turn plain numbers into numbers."""
+    """Describe each column of these rows in a line.
+
+    With `is_text`, every cell is a string, as in a CSV file. A column is then described as pandas would read it:
+    "12" counts as a number, and "NA" as missing.
+    """
     lines = []
     for at, name in enumerate(header[:COLUMNS_SHOWN]):
         cells = [row[at] if at < len(row) else None for row in rows]
@@ -40,17 +50,17 @@ def describe_rows(header: Sequence[Any], rows: Sequence[Sequence[Any]], *, is_te
         if not values:
             kind = "empty"
         elif is_text and all(map(_NUMBER.fullmatch, values)):
-            kind = "int" if all(map(_WHOLE.fullmatch, values)) else "float"
+            kind = "int" if all(map(_INTEGER.fullmatch, values)) else "float"
         elif "str" in kinds:
             kind = _describe_text(list(map(str, values)))
         else:
             kind = "float" if kinds == {"int", "float"} else " or ".join(sorted(kinds))
-        lines.append(_line(name, kind, len(cells) - len(values)))
+        lines.append(_column_line(name, kind, len(cells) - len(values)))
     return column_list(lines, len(header))
 
 
 def ends_in_total(rows: Sequence[Sequence[Any]]) -> bool:
-    """Whether the last row is labelled as a total, or has a gap and a number that is its column's sum."""
+    """Whether the last row seems to hold totals: it has a label such as "Total", or a gap and a column's sum."""
     if len(rows) < 3:
         return False
     *data, last = rows
@@ -60,72 +70,72 @@ def ends_in_total(rows: Sequence[Sequence[Any]]) -> bool:
             return True
         if _NUMBER.fullmatch(str(cell)) and (None in last or "" in last):
             terms = [float(text) for text in column if _NUMBER.fullmatch(text) and float(text)]
-            # A few small whole numbers add up to the next by chance.
+            # With few or small numbers, such as 1, 2 and 3, the last may be the sum by chance.
             if len(terms) > 2 and float(cell) > 20 and math.isclose(sum(terms), float(cell)):
                 return True
     return False
 
 
 def describe_frames(namespace: dict[str, Any]) -> dict[str, str]:
-    """The newest pandas and Polars DataFrames among the variables, by name."""
+    """Describe the newest pandas and Polars DataFrames among the variables, and return the descriptions by name."""
     described: dict[str, str] = {}
     for name, value in reversed(list(namespace.items())):
-        library = type(value).__module__.partition(".")[0]
-        is_frame = type(value).__name__ == "DataFrame" and library in ("pandas", "polars")
-        if is_frame and not name.startswith("_") and len(described) < _FRAMES:
-            with contextlib.suppress(Exception):  # A column can hold anything.
-                described[name] = (
-                    f"{name} ({library} DataFrame): {len(value):,} rows, {describe_frame(value)}"
-                )
+        if (
+            type(value) in tables.frame_classes()
+            and not name.startswith("_")
+            and len(described) < _MAX_FRAMES
+        ):
+            library = "polars" if tables.is_polars(value) else "pandas"
+            with contextlib.suppress(Exception):  # A column can hold any object.
+                columns = describe_frame(value)
+                described[name] = f"{name} ({library} DataFrame): {len(value):,} rows, {columns}"
     return described
 
 
 def describe_frame(frame: Any) -> str:
-    """A line for each column of a pandas or Polars DataFrame."""
-    is_pandas, is_small = hasattr(frame, "iloc"), len(frame) * len(frame.columns) <= _CELLS_COUNTED
+    """Describe each column of a pandas or Polars DataFrame in a line, without quoting its values."""
+    is_small = len(frame) * tables.width(frame) <= _CELLS_COUNTED
     lines = []
-    for at, name in enumerate(itertools.islice(frame.columns, COLUMNS_SHOWN)):
-        column = frame.iloc[:, at] if is_pandas else frame[name]
-        sample = column.head(SAMPLE_ROWS)
-        values = (sample.dropna() if is_pandas else sample.drop_nulls()).to_list()
+    for name, column in itertools.islice(tables.each_column(frame), COLUMNS_SHOWN):
+        values = tables.first_values(column, SAMPLE_ROWS)
         kind = str(column.dtype)
         if values and all(isinstance(value, str) for value in values):
-            # The values of a variable are the user's, and go to the model only if its code prints them.
-            look, examples = _look_of(values)
-            kind += look and f", {look}{how_to_convert(examples)}"
-        lines.append(_line(name, kind, len(column) - int(column.count()) if is_small else 0))
-    return column_list(lines, len(frame.columns))
+            text_format, examples = _guess_format(values)
+            if text_format:
+                kind += f", {text_format}{how_to_convert(examples)}"
+        lines.append(_column_line(name, kind, tables.count_nulls(column) if is_small else 0))
+    return column_list(lines, tables.width(frame))
 
 
 def column_list(lines: Iterable[str], count: int) -> str:
-    """The lines of the first columns under a heading, with the number of those that are left out."""
-    more = [f"- and {count - COLUMNS_SHOWN:,} more"] * (count > COLUMNS_SHOWN)
+    """Put the lines for the first columns under a heading, and say how many of the `count` columns are left out."""
+    more = [f"- and {count - COLUMNS_SHOWN:,} more"] if count > COLUMNS_SHOWN else []
     return "\n".join(["with the columns:", *lines, *more])
 
 
-def edge_space(name: Any) -> str:
-    """A remark on a space at either end of a name, which a model overlooks even between quotes."""
+def remark_on_spaces(name: Any) -> str:
+    """Return a remark if a name begins or ends with a space, which a model overlooks even between quotes."""
     text = str(name)
     ends = [end for end, sign in (("begins", text[:1]), ("ends", text[-1:])) if sign.isspace()]
     return f" (this name {' and '.join(ends)} with a space)" if ends else ""
 
 
-def _line(name: Any, kind: str, gaps: int) -> str:
-    return f"- {repr(name)[:100]}{edge_space(name)}: {kind}" + (f" ({gaps:,} missing)" if gaps else "")
+def _column_line(name: Any, kind: str, gaps: int) -> str:
+    return f"- {repr(name)[:100]}{remark_on_spaces(name)}: {kind}" + (f" ({gaps:,} missing)" if gaps else "")
 
 
 def _describe_text(values: list[str]) -> str:
-    look, examples = _look_of(values)
-    if look:
-        return f"{look}, such as {_quoted(examples[:2])}{how_to_convert(examples)}"
+    text_format, examples = _guess_format(values)
+    if text_format:
+        return f"{text_format}, such as {_quoted(examples[:2])}{how_to_convert(examples)}"
     distinct = list(dict.fromkeys(values))
-    return (
-        f"text, one of {_quoted(distinct)}" if len(distinct) <= min(_CATEGORIES, len(values) // 2) else "text"
-    )
+    if len(distinct) <= min(_MAX_CATEGORIES, len(values) // 2):
+        return f"text, one of {_quoted(distinct)}"
+    return "text"
 
 
 def how_to_convert(examples: Sequence[Any]) -> str:
-    """Advice on the signs that keep these texts from being read as numbers, if they are numbers otherwise."""
+    """Say which `.str.replace` calls make texts such as "$1,200" or "3,5" convertible to numbers, if any are needed."""
     texts = [each for each in examples if isinstance(each, str) and not _DATE.match(each)]
     numbers = [text.strip() for text in texts if _FORMATTED_NUMBER.fullmatch(text)]
     has_decimal_comma = any(_DECIMAL_COMMA.search(text) for text in numbers)
@@ -137,12 +147,18 @@ def how_to_convert(examples: Sequence[Any]) -> str:
     return f" (apply {calls} before converting)" if calls else ""
 
 
-def _look_of(values: list[str]) -> tuple[str, list[str]]:
-    """What most of these strings seem to be, with those that a plain conversion would stumble on first."""
+def _guess_format(values: list[str]) -> tuple[str, list[str]]:
+    """Return "dates as text", "numbers as text" or nothing, for most of these strings, with some examples.
+
+    The examples are those that a plain conversion would get wrong, such as "31/01/2024" or "1,200", if there are
+    any.
+    """
     sample = values[:SAMPLE_ROWS]
     if sum(bool(_DATE.match(value)) for value in sample) > 0.8 * len(sample):
         day_first = list(filter(_DAY_FIRST.match, sample))
-        return "dates as text" + " with the day first" * bool(day_first), (day_first or sample)[:1]
+        if day_first:
+            return "dates as text with the day first", day_first[:1]
+        return "dates as text", sample[:1]
     if sum(bool(_FORMATTED_NUMBER.fullmatch(value)) for value in sample) > 0.6 * len(sample):
         odd = [value for value in dict.fromkeys(values) if not _NUMBER.fullmatch(value)]
         odd.sort(key=lambda value: not _FORMATTED_NUMBER.fullmatch(value))

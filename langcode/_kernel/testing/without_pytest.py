@@ -1,12 +1,14 @@
 """Finding test functions and classes, and running them with only the standard library.
 
-This is for a kernel that lacks pytest, and for tests that pytest passes over, as in a class with `__init__`.
+This is for a kernel that has no pytest, and for tests that pytest would drop, such as those in a class with
+`__init__`. A test that needs something from pytest, such as a fixture, is refused and never counts as passed.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import inspect
 import sys
 import unittest
@@ -19,9 +21,23 @@ from .scope import MODULE_NAME, Scope, complete
 
 Test = Callable[[], Outcome]
 
+_OLDEST_PYTEST = (7,)
+
+
+def has_pytest() -> bool:
+    """Import pytest, and return whether the kernel has a version of it that `pytest_session.py` can drive."""
+    try:
+        return bool(getattr(importlib.import_module("pytest"), "version_tuple", ()) >= _OLDEST_PYTEST)
+    except ImportError:
+        return False
+
 
 def find_tests(scope: Scope, declared: Collection[str]) -> dict[str, Test]:
-    """Each test by its name. `declared` has the names that the source gives to test functions and classes."""
+    """Return each test by its name, as a function that runs it.
+
+    `declared` has the names of the test functions in the source. Those count as tests even if a decorator has
+    turned them into some other callable.
+    """
     tests: dict[str, Test] = {}
     for name, member in list(scope.items()):
         if inspect.isclass(member):
@@ -31,8 +47,8 @@ def find_tests(scope: Scope, declared: Collection[str]) -> dict[str, Test]:
     return tests
 
 
-def parameters(function: Any) -> list[str]:
-    """The arguments that a function cannot be called without."""
+def required_parameters(function: Any) -> list[str]:
+    """The names of the parameters that a function cannot be called without."""
     each = inspect.signature(function, follow_wrapped=False).parameters.values()
     return [p.name for p in each if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
@@ -60,7 +76,7 @@ def _is_test(name: str, member: Any) -> bool:
 def _methods(name: str, cls: type, scope: Scope) -> Iterator[tuple[str, Test]]:
     is_case = issubclass(cls, unittest.TestCase)
     is_test = getattr(cls, "__test__", is_case or name.rpartition(".")[2].startswith("Test"))
-    # As a class called `ParserTests` is, unless it is a base of others.
+    # pytest ignores a class called `ParserTests`. Its tests are reported as not run, unless it is a base class.
     is_misnamed = "Test" in name and cls.__module__ == MODULE_NAME and not type.__subclasses__(cls)
     if inspect.isabstract(cls) or not (is_test or (is_misnamed and not hasattr(cls, "__test__"))):
         return
@@ -99,12 +115,14 @@ def _run_method(cls: type, name: str, scope: Scope) -> Outcome:
 
 
 def _call(function: Any, scope: Scope) -> Outcome:
-    if needed := parameters(function):
-        return outcomes.refused(
-            f"It needs the fixture {needed[0]!r}, which only pytest can give. pytest is not installed in the "
-            "kernel, or does not collect this test."
-        )
+    if needed := required_parameters(function):
+        need = f"It needs the fixture {needed[0]!r}, which only pytest can give"
+        if has_pytest():
+            return outcomes.refused(f"{need}, and pytest does not collect it, as in a class with __init__.")
+        return outcomes.refused(f"{need}. {outcomes.INSTALL_PYTEST}")
     if hasattr(function, "pytestmark"):
+        if not has_pytest():
+            return outcomes.lacks_pytest("need")
         return outcomes.refused("It has marks, but pytest does not collect it, as in a class with __init__.")
     complete(function())
     return outcomes.passed()
@@ -112,11 +130,11 @@ def _call(function: Any, scope: Scope) -> Outcome:
 
 @contextlib.contextmanager
 def _set_up(owner: Any, level: str, subject: Any = None) -> Iterator[None]:
-    """Call pytest's `setup_LEVEL` and `teardown_LEVEL` around one test, where they are defined."""
+    """Call `owner`'s pytest-style setup and teardown for a level, such as `setup_class`, around one test."""
 
     def call(name: str) -> None:
         if function := getattr(owner, name, None):
-            function(*[subject or owner][: len(parameters(function))])
+            function(*[subject or owner][: len(required_parameters(function))])
 
     call(f"setup_{level}")
     try:
@@ -151,11 +169,15 @@ class _Result(unittest.TestResult):
             self.addError(test, err)
 
     def addSkip(self, test: Any, reason: str) -> None:
-        error = sys.exc_info()[1]  # Its traceback tells whether the solution raised it.
+        error = sys.exc_info()[1]  # The traceback shows whether the skip came from the solution.
         if isinstance(error, unittest.SkipTest):
             self.outcomes.append(outcomes.of_error(error, self._scope))
         else:
             self.outcomes.append(outcomes.left_out(reason))
+
+    def addExpectedFailure(self, test: Any, err: Any) -> None:
+        if outcomes.is_failed_pytest_import(err[1]):  # That is not the failure that the author expected.
+            self.outcomes.append(outcomes.lacks_pytest())
 
     def addUnexpectedSuccess(self, test: Any) -> None:
         self.outcomes.append(

@@ -1,4 +1,4 @@
-"""`returns=`: asking for a value of a type, reading it from the kernel, and validating it."""
+"""`returns=`: describing the wanted type to the model, reading the value from the kernel, and validating it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import json
 import math
 import reprlib
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
@@ -21,20 +21,23 @@ from langcode._kernel.transfer.wire import Refusal
 from langcode._support.kernel_calls import Call, kernel_side
 from langcode._support.loops import call_user
 from langcode._support.text import clip
-from langcode.agent._checks.context import CheckContext, KernelCallFailed
-from langcode.agent._checks.kinds import Check
-from langcode.agent._records import Solution, Verdict
-from langcode.agent._source import assigned, names, parse_cell
+from langcode.agent._source import assigned, bound_and_needed_names, parse_cell
 from langcode.errors import UsageTypeError
 
-_MISFITS_SHOWN = 5
+_ERRORS_SHOWN = 5
 _TEXT_CHARS = 2_000
 _TYPE_NAMES = {"number": "float", "integer": "int", "string": "str", "boolean": "bool", "null": "None"}
 _BOUNDS = {"minimum": ">=", "maximum": "<=", "exclusiveMinimum": ">", "exclusiveMaximum": "<"}
 _CONVERSIONS = ("round", "float", "int", "str", "bool", "dict", "list", "tuple")
 
 
+class WrongValue(Exception):
+    """The value in the kernel is missing, is not plain data, or has the wrong type. The message is for the model."""
+
+
 class _SchemaWithTables(GenerateJsonSchema):
+    """Lets a JSON Schema name a class of pandas, Polars or NumPy, under the made-up type "class"."""
+
     def is_instance_schema(self, schema: Any) -> dict[str, Any]:
         kind = schema["cls"]
         library = kind.__module__.partition(".")[0]
@@ -44,7 +47,11 @@ class _SchemaWithTables(GenerateJsonSchema):
 
 
 class Returns:
-    """The type that a caller asked for. The code gives its value by setting the variable called `name`."""
+    """The type of value that the caller asked for.
+
+    The program gives the value by setting the variable called `name`. For a type with fields, it may instead set
+    one variable for each field.
+    """
 
     def __init__(self, kind: Any) -> None:
         if not (
@@ -54,7 +61,7 @@ class Returns:
                 f"returns must be a type, such as float or a pydantic model, not {kind!r:.80}."
             )
         try:
-            # In a tuple, because pydantic refuses a config for a type that could carry its own.
+            # The type is wrapped in a tuple, because pydantic refuses a config for a model, dataclass or TypedDict.
             self._adapter = TypeAdapter(tuple[kind], config=ConfigDict(arbitrary_types_allowed=True))
             whole = self._adapter.json_schema(schema_generator=_SchemaWithTables)
         except (PydanticUserError, SchemaError) as error:
@@ -65,51 +72,32 @@ class Returns:
 
     @property
     def request(self) -> str:
-        """Tells the model which variable to set, and to what."""
+        """The text that tells the model which variable to set, and to what."""
         lead = f"End the code by setting the variable `{self.name}` to the computed result"
         if "properties" not in self._schema:
-            return f"{lead}: {self._described(self._schema)}."
+            return f"{lead}: {self._describe_field(self._schema)}."
         fields = self._schema["properties"].items()
-        lines = "".join(f"    {json.dumps(key)}: ...,  # {self._described(each)}\n" for key, each in fields)
+        lines = "".join(
+            f"    {json.dumps(key)}: ...,  # {self._describe_field(each)}\n" for key, each in fields
+        )
         return f"{lead}, as a dict with these keys:\n{self.name} = {{\n{lines}}}"
 
-    def check(self, *, is_required: bool) -> Check:
-        """The check that reads the value. Unless `is_required`, it has no verdict on a cell that sets none."""
+    def stale_variables(self, source: str) -> list[str]:
+        """Return the variable to delete before this program runs, if the program sets it without reading it.
 
-        async def judge(solution: Solution, context: CheckContext) -> Verdict | None:
-            if variables := self._variables(solution.source):
-                return await self._read(variables, context)
-            return (
-                Verdict(False, f"The code did not set `{self.name}`. {self.request}") if is_required else None
-            )
-
-        return Check("value", judge)
-
-    def stale(self, source: str) -> list[str]:
-        """The variable, if this cell makes it anew. An earlier value must not pass for the cell's own."""
-        bound, needed = names(source)
+        Otherwise, if the line that sets it is never reached, an earlier question's value would pass for this one's.
+        """
+        bound, needed = bound_and_needed_names(source)
         return [self.name] if self.name in bound - needed else []
 
-    def doubts(self, source: str, value: Any) -> list[str]:
-        """A sentence for each sign that a value of the right type is no real result."""
-        found = []
-        if typed := self.typed_in(source):
-            listed = clip(", ".join(map(repr, typed)), 200)
-            found.append(f"`{self.name}` holds {listed}, which the code did not compute: it was typed in.")
-        if any(isinstance(leaf, float) and not math.isfinite(leaf) for leaf in _leaves(_as_data(value))):
-            found.append(
-                f"`{self.name}` holds NaN or infinity. The data may have gaps, or no rows may have matched."
-            )
-        return found
-
     def typed_in(self, source: str) -> list[Any]:
-        """The constants that the cell puts straight into the value."""
-        tree, variables = parse_cell(source), self._variables(source)
+        """Return the constants that the program puts straight into the value, such as 41 in `answer = round(41, 2)`."""
+        tree, variables = parse_cell(source), self.variables_set_by(source)
         if tree is None or not variables:
             return []
         roots = variables if isinstance(variables, list) else [variables]
         constants = [each for name in roots for each in _constants(ast.Name(name), tree, set())]
-        # A string that the code also uses, such as a column's name, is a label.
+        # A string that the program also uses elsewhere, such as a column's name, is a label and not a guess.
         others = [
             node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and node not in constants
         ]
@@ -117,51 +105,53 @@ class Returns:
             each.value for each in constants if not (isinstance(each.value, str) and each.value in others)
         ]
 
-    def _variables(self, source: str) -> str | list[str]:
-        """Where the cell leaves the value: in `name`, or else in a variable for each field."""
+    def variables_set_by(self, source: str) -> str | list[str]:
+        """Return `name` if the program sets it, or else the fields that it sets, or [] if a required one is missing."""
         changed = assigned(source)
         if self.name in changed:
             return self.name
         fields = [key for key in self._schema.get("properties", ()) if key in changed]
         return fields if set(fields) >= set(self._schema.get("required", ())) else []
 
-    async def _read(self, variables: str | list[str], context: CheckContext) -> Verdict:
-        schema, has_arrow = (
-            self._schema | {"$defs": self._definitions},
-            bool(importlib.util.find_spec("pyarrow")),
-        )
+    async def read(self, variables: str | list[str], call: Callable[[Call[Any]], Awaitable[Any]]) -> Any:
+        """Fetch the value from the kernel, and validate it. Raises `WrongValue`.
+
+        Args:
+            variables: What `variables_set_by` returned.
+            call: Calls a kernel-side function.
+        """
+        schema = self._schema | {"$defs": self._definitions}
+        has_arrow = importlib.util.find_spec("pyarrow") is not None
+        found = await call(Call(kernel_side.inspecting.answer.read, variables, schema, arrow=has_arrow))
+        if "problem" in found:
+            raise WrongValue(found["problem"])
         try:
-            found = await context.call(
-                Call(kernel_side.inspecting.answer.read, variables, schema, arrow=has_arrow)
-            )
-            if "problem" not in found:
-                context.value = await call_user(self._validated, found["value"])
-                return Verdict(True)
-            problem = found["problem"]
-        except (KernelCallFailed, Refusal) as failure:
-            problem = str(failure)
+            return await call_user(self._validated, found["value"])
+        except Refusal as refusal:
+            raise WrongValue(str(refusal)) from None
         except ValidationError as error:
-            problem = "; ".join(map(self._misfit, error.errors()[:_MISFITS_SHOWN]))
-        return Verdict(False, f"`{self.name}` is not what was asked for: {problem}.\n{self.request}")
+            raise WrongValue("; ".join(map(self._explain_error, error.errors()[:_ERRORS_SHOWN]))) from None
 
     def _validated(self, encoded: str) -> Any:
         return self._adapter.validate_python((codec.decode(bytearray(base64.b64decode(encoded))),))[0]
 
-    def _misfit(self, error: Mapping[str, Any]) -> str:
+    def _explain_error(self, error: Mapping[str, Any]) -> str:
         place = self.name + "".join(f"[{part!r}]" for part in error["loc"][1:])
         if error["type"] == "missing":
             return f"{place} is missing"
-        # pydantic's own words would name a class that the kernel does not have.
+        # pydantic's own message would ask for an instance of a class that the kernel does not have.
         wanted = "it should be a dict" if error["type"] in ("model_type", "dataclass_type") else error["msg"]
         return f"{place} is {reprlib.repr(error['input'])} ({type(error['input']).__name__}), but {wanted}"
 
     def _resolved(self, schema: Any) -> dict[str, Any]:
+        """Follow the schema's `$ref`, if it has one."""
         if not isinstance(schema, dict):
             return {}
         rest = {key: value for key, value in schema.items() if key != "$ref"}
         return self._definitions[schema["$ref"].rpartition("/")[2]] | rest if "$ref" in schema else schema
 
-    def _described(self, schema: Any, depth: int = 4) -> str:
+    def _describe_field(self, schema: Any, depth: int = 4) -> str:
+        """Describe a schema as a type with its bounds and description, such as "float (>= 0, in euros)"."""
         schema = self._resolved(schema)
         notes = [f"{sign} {schema[key]}" for key, sign in _BOUNDS.items() if key in schema]
         notes += [
@@ -169,11 +159,11 @@ class Returns:
             for key in ("format", "pattern", "description")
             if key in schema
         ]
-        return self._type(schema, depth) + (f" ({', '.join(notes)})" if notes else "")
+        return self._describe_type(schema, depth) + (f" ({', '.join(notes)})" if notes else "")
 
-    def _type(self, schema: dict[str, Any], depth: int) -> str:
+    def _describe_type(self, schema: dict[str, Any], depth: int) -> str:
         def inner(part: Any) -> str:
-            return self._described(part, depth - 1) if depth else "..."
+            return self._describe_field(part, depth - 1) if depth else "..."
 
         match schema:
             case {"enum": values}:
@@ -198,9 +188,14 @@ class Returns:
 
 
 def as_text(value: Any) -> str:
-    """A value as the answer of a chat."""
+    """Write a value as short text, for a chat's `answer` or for the model."""
     is_plain = isinstance(value, str) or hasattr(value, "shape")
     return clip(str(value) if is_plain else json.dumps(_as_data(value), ensure_ascii=False), _TEXT_CHARS)
+
+
+def holds_nan_or_infinity(value: Any) -> bool:
+    """Whether a value is NaN or infinite, or has such a float among its items or fields."""
+    return any(isinstance(leaf, float) and not math.isfinite(leaf) for leaf in _leaves(_as_data(value)))
 
 
 def _as_data(value: Any) -> Any:
@@ -216,7 +211,10 @@ def _leaves(data: Any) -> Iterator[Any]:
 
 
 def _constants(node: ast.AST, cell: ast.Module, followed: set[str]) -> Iterator[ast.Constant]:
-    """The constants that reach an expression's value unchanged, and under no condition."""
+    """Yield the constants that certainly end up in an expression's value, with no computation on the way.
+
+    Variables are traced back to their assignments in the cell. `followed` has those that were traced already.
+    """
     parts: list[ast.expr] = []
     match node:
         case ast.Constant(value=str() | int() | float()):
@@ -229,13 +227,16 @@ def _constants(node: ast.AST, cell: ast.Module, followed: set[str]) -> Iterator[
             parts = [*arguments[:1], *(each.value for each in keywords if function == "dict")]
         case ast.Name(name) if name not in followed:
             followed.add(name)
-            parts = _only_assignments(name, cell)
+            parts = _last_assignments(name, cell)
     for part in parts:
         yield from _constants(part, cell, followed)
 
 
-def _only_assignments(name: str, cell: ast.Module) -> list[ast.expr]:
-    """What top-level statements last assign to a variable and its items, unless other code changes it after."""
+def _last_assignments(name: str, cell: ast.Module) -> list[ast.expr]:
+    """Return the expressions that the cell's top-level statements last assign to a variable and to its items.
+
+    The list is empty if other code, such as a loop or an `if`, changes the variable afterwards.
+    """
     values: dict[str, ast.expr] = {}
     for statement in cell.body:
         match statement:

@@ -1,0 +1,241 @@
+"""The three kinds of check, the built-in checks by name, and how a list of checks is run on an attempt."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from langcode._support.kernel_calls import Call, kernel_side
+from langcode.agent._checks import doubts
+from langcode.agent._checks.context import CheckContext, KernelCallFailed
+from langcode.agent._checks.returns import Returns, WrongValue
+from langcode.agent._checks.running_tests import run_tests
+from langcode.agent._checks.suite import parse_tests
+from langcode.agent._events import CheckFinished
+from langcode.agent._records import Attempt, Solution, Verdict
+from langcode.agent._source import imported, needed_names, split_imports
+from langcode.errors import CellTimeoutError, UsageError, UsageTypeError
+
+CheckName = Literal[
+    "imports",
+    "execution",
+    "search",
+    "lost_data",
+    "typed_table",
+    "nan_comparison",
+    "typed_value",
+    "nan_value",
+    "unread_file",
+    "unsupported_numbers",
+]
+Judgement = Verdict | bool | tuple[bool, str]
+CheckLike = CheckName | Callable[[Solution, Any], Judgement | Awaitable[Judgement]]
+"""An item of `checks=`: one of `DEFAULT_CHECKS`, or a sync or async function of the solution and the executor."""
+
+
+@dataclass(frozen=True, eq=False)
+class VerdictCheck:
+    """A check that a program must pass, such as "execution". `judge` returns None if it does not apply."""
+
+    name: str
+    judge: Callable[[Solution, CheckContext], Awaitable[Verdict | None]]
+
+
+@dataclass(frozen=True, eq=False)
+class WarningCheck:
+    """A check that looks at an attempt which has passed, and returns warnings about it, such as "lost_data"."""
+
+    find_warnings: Callable[[Attempt, CheckContext], Awaitable[list[str]]]
+
+
+@dataclass(frozen=True, eq=False)
+class AnswerCheck:
+    """A check of the answer that ends a chat's turn, such as "unsupported_numbers". `_chat.py` runs these."""
+
+    find_doubt: Callable[[doubts.ChatAnswer], doubts.Doubt | None]
+
+
+Check = VerdictCheck | WarningCheck | AnswerCheck
+
+
+async def run_checks(attempt: Attempt, checks: Sequence[Check], context: CheckContext, before: Any) -> None:
+    """Fill in the attempt's verdicts up to the first failure, then its changes, and then its warnings.
+
+    Args:
+        attempt: An attempt that has a program.
+        checks: The checks, in the order in which their verdicts and warnings are wanted.
+        context: Where the checks run.
+        before: A snapshot from just before the checks, or None to leave `attempt.changes` empty.
+    """
+    assert attempt.solution is not None
+    verdicts: dict[Check, Verdict] = {}
+    for check in checks:
+        if isinstance(check, VerdictCheck) and (verdict := await _judge(check, attempt.solution, context)):
+            verdicts[check] = verdict
+            attempt.verdicts.append(verdict)
+            attempt.result, attempt.value = context.result, context.value
+            attempt.state_lost = context.state_lost
+            await context.emit(CheckFinished(verdict=verdict))
+            if not verdict.passed:
+                break
+    if before is not None:
+        attempt.changes = await context.executor.changes(before)
+    if not attempt.passed:
+        return
+    for check in checks:
+        if isinstance(check, WarningCheck):
+            attempt.warnings += await check.find_warnings(attempt, context)
+        elif check in verdicts:
+            attempt.warnings += verdicts[check].warnings
+
+
+async def _judge(check: VerdictCheck, solution: Solution, context: CheckContext) -> Verdict | None:
+    """Run one check, and put its name on the verdict."""
+    if (verdict := await check.judge(solution, context)) is None:
+        return None
+    feedback = verdict.feedback or ("" if verdict.passed else f"The check {check.name} failed.")
+    return dataclasses.replace(verdict, check=check.name, feedback=feedback)
+
+
+async def _check_imports(solution: Solution, context: CheckContext) -> Verdict:
+    """Try the imports that open the program, before any of the rest runs."""
+    if not (imports := split_imports(solution.source)[0]):
+        return Verdict(True)
+    modules = [name for name, _ in imported(imports)]
+    try:
+        error = await context.call(Call(kernel_side.inspecting.imports.check, imports, modules))
+    except KernelCallFailed as failure:
+        return Verdict(False, f"{imports}\n{failure}")
+    return Verdict(True) if error is None else Verdict(False, error, await context.hints(solution.source))
+
+
+async def _check_execution(solution: Solution, context: CheckContext) -> Verdict:
+    """Run the program as a cell."""
+    result = await context.run(solution.source)
+    if not result.error:
+        return Verdict(True)
+    hints = "" if result.state_lost else await context.hints(solution.source)
+    return Verdict(False, result.text.strip(), hints)
+
+
+async def _check_search(solution: Solution, context: CheckContext) -> Verdict | None:
+    """Fail a program that searched for tools and called none, so that the model is shown what it found."""
+    if not context.searchable_tools or context.result is None:
+        return None
+    needed = needed_names(solution.source)
+    tool_variables = {name.partition(".")[0] for name in context.searchable_tools}
+    if "search_tools" not in needed or needed & tool_variables:
+        return None
+    return Verdict(False, f"That only searched for functions, and found:\n{context.result.text}")
+
+
+_BUILT_IN: dict[CheckName, Check] = {
+    "imports": VerdictCheck("imports", _check_imports),
+    "execution": VerdictCheck("execution", _check_execution),
+    "search": VerdictCheck("search", _check_search),
+    "lost_data": WarningCheck(doubts.lost_data),
+    "typed_table": WarningCheck(doubts.typed_table),
+    "nan_comparison": WarningCheck(doubts.nan_comparison),
+    "typed_value": WarningCheck(doubts.typed_value),
+    "nan_value": WarningCheck(doubts.nan_value),
+    "unread_file": AnswerCheck(doubts.unread_file),
+    "unsupported_numbers": AnswerCheck(doubts.unsupported_numbers),
+}
+
+DEFAULT_CHECKS: tuple[CheckName, ...] = tuple(_BUILT_IN)
+"""The names of the checks that an agent makes unless it is given `checks=`.
+
+Write `checks=[*DEFAULT_CHECKS, mine]` to add a check of your own. The first three can fail a program. The others
+only warn, and run once a program has passed everything else, wherever they stand in the list.
+
+- "imports": The imports that open the program work.
+- "execution": The program runs without an error.
+- "search": In `run`, the program did more than search for tools.
+- "lost_data": The program did not lose much of a table, as `dropna()` can.
+- "typed_table": The program did not replace an existing table with data that it typed in.
+- "nan_comparison": The program did not compare NaN with `<` or `>`.
+- "typed_value": The value for `returns=` was computed, and not typed in.
+- "nan_value": The value for `returns=` holds no NaN or infinity.
+- "unread_file": A chat that is asked about a data file runs some code before it answers.
+- "unsupported_numbers": Each number in a chat's answer is in an output or a question.
+"""
+
+
+def as_checks(checks: Sequence[CheckLike]) -> list[Check]:
+    """Turn the caller's `checks=` into checks. Raises `UsageError` for an item that is not one."""
+    if isinstance(checks, str) or not isinstance(checks, Sequence):
+        raise UsageTypeError(f"checks must be a list, such as ['imports', 'execution'], not {checks!r}.")
+    return [_as_check(check) for check in checks]
+
+
+def _as_check(check: CheckLike) -> Check:
+    if callable(check):
+        name = getattr(check, "__name__", type(check).__name__)
+        return VerdictCheck(name, functools.partial(_call_users_check, check))
+    if check not in DEFAULT_CHECKS:
+        raise UsageError(
+            f"{check!r} is not a check. Give a function of the solution and the kernel, "
+            f"or one of these names: {', '.join(DEFAULT_CHECKS)}."
+        )
+    return _BUILT_IN[check]
+
+
+async def _call_users_check(check: Callable[..., Any], solution: Solution, context: CheckContext) -> Verdict:
+    executor = context.executor
+    try:
+        judgement = await executor.call_while_held(check, solution, executor.for_function(check))
+    except CellTimeoutError as error:
+        return Verdict(False, error.result.text)
+    match judgement:
+        case Verdict(warnings=[*warnings]) if all(isinstance(each, str) for each in warnings):
+            return dataclasses.replace(judgement, warnings=tuple(warnings))
+        case Verdict():
+            raise UsageTypeError(
+                f"A verdict's warnings must be a tuple of strings, such as ('Few rows.',), not {judgement.warnings!r}."
+            )
+        case (passed, str() | None as feedback):
+            return Verdict(bool(passed), feedback or "")
+        case _ if judgement is not None and not isinstance(judgement, str | tuple | list):
+            return Verdict(bool(judgement))
+    raise UsageTypeError(f"A check must return a Verdict, a bool or (passed, feedback), not {judgement!r}.")
+
+
+def needs_loss_watch(checks: Sequence[Check]) -> bool:
+    """Whether the kernel has to measure tables while the program runs, which only "lost_data" needs."""
+    return _BUILT_IN["lost_data"] in checks
+
+
+def value_check(returns: Returns, *, is_required: bool) -> VerdictCheck:
+    """Make the check that reads the value for `returns=`.
+
+    Args:
+        returns: The type that was asked for.
+        is_required: Whether a program that sets no value fails. In a chat it does not, since the model may look
+            at the data first.
+    """
+
+    async def judge(solution: Solution, context: CheckContext) -> Verdict | None:
+        if not (variables := returns.variables_set_by(solution.source)):
+            feedback = f"The code did not set `{returns.name}`. {returns.request}"
+            return Verdict(False, feedback) if is_required else None
+        try:
+            context.value = await returns.read(variables, context.call)
+        except (KernelCallFailed, WrongValue) as problem:
+            feedback = f"`{returns.name}` is not what was asked for: {problem}.\n{returns.request}"
+            return Verdict(False, feedback)
+        return Verdict(True)
+
+    return VerdictCheck("value", judge)
+
+
+def suite_check(name: str, tests: str) -> VerdictCheck:
+    """Make the check that runs the tests in this source. Raises `UsageError` if the source holds no tests."""
+    suite = parse_tests(tests)
+
+    async def judge(solution: Solution, context: CheckContext) -> Verdict:
+        return await run_tests(suite, solution.source, context)
+
+    return VerdictCheck(name, judge)

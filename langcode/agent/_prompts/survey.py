@@ -1,0 +1,111 @@
+"""Asking the kernel what the model should know before it writes: the variables, the files and the libraries.
+
+`_kernel/inspecting/survey.py` is the kernel's side.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from langcode._kernel.inspecting.data_files import READERS
+from langcode._support.kernel_calls import Call, kernel_side
+from langcode.agent._checks.context import CheckContext, KernelCallFailed
+from langcode.errors import WorkspaceError
+from langcode.jupyter import Variable
+
+_VARIABLES_CHARS = 4_000
+_STRING_LITERAL = re.compile(r"""(['"])(?:\\.|(?!\1).)*+\1?(?P<is_key>:)?""")
+_DATA_SUFFIX = re.compile(f"({'|'.join(map(re.escape, READERS))})\\b", re.I)
+_MAX_FILE_MENTIONS = 20
+_PATH_CHARS = 250
+_SURVEY_SECONDS = 30
+
+
+@dataclass
+class Survey:
+    """What was found in the kernel.
+
+    Attributes:
+        data_files: A description of each data file that the question names.
+        listing: The names of the working folder's files, if the question names none.
+        frames: A description of each of the newest DataFrames, by variable name.
+        libraries: The installed data libraries with their versions, if there is any data to work on.
+        secrets: The secrets in the kernel's environment, which are masked in everything that the model is sent.
+        cell_ids: The agents' cells whose effects are still in the kernel, in order. None if the kernel did not
+            say.
+        variables: All the variables, by name.
+        problem: Why the variables could not be listed, if they could not.
+    """
+
+    data_files: list[str] = field(default_factory=list)
+    listing: str = ""
+    frames: dict[str, str] = field(default_factory=dict)
+    libraries: str = ""
+    secrets: list[str] = field(default_factory=list, repr=False)
+    cell_ids: list[str] | None = None
+    variables: Mapping[str, Variable] = field(default_factory=dict)
+    problem: str = ""
+
+    def describe_variables(self, hidden: Collection[str]) -> str:
+        """List the variables for the model, except for those in `hidden`. The contents of strings are left out."""
+        if self.problem:
+            return f"(unknown: {self.problem})"
+        # Not all may fit. DataFrames come first, since most questions are about them, and then the newest variables.
+        ranked = [each for name, each in reversed(list(self.variables.items())) if name not in hidden]
+        ranked.sort(key=lambda each: each.type != "DataFrame")
+        lines: list[str] = []
+        room = _VARIABLES_CHARS
+        for variable in ranked:
+            line = (
+                str(variable)
+                if variable.type == "DataFrame"
+                else _STRING_LITERAL.sub(_hide_string, str(variable))
+            )
+            if len(columns := self.frames.get(variable.name, line)) <= room:
+                line = columns
+            room -= len(line)
+            if room < 0:
+                return "\n".join([*lines, f"and {len(ranked) - len(lines):,} more"])
+            lines.append(line)
+        return "\n".join(lines)
+
+
+async def survey(context: CheckContext, question: str) -> Survey:
+    """Look at the kernel. Any field that the kernel fails to supply is left empty."""
+    found = Survey()
+    mentions = _file_mentions(question)
+    # The second try leaves the files out, so that a file which is slow to open does not cost the whole survey.
+    for paths in (mentions, []) if mentions else (mentions,):
+        with contextlib.suppress(KernelCallFailed):
+            call = Call(kernel_side.inspecting.survey.survey, paths)
+            found = Survey(**await context.call(call, _SURVEY_SECONDS))
+            break
+    try:
+        if context.executor.has("variables"):
+            found.variables = await context.executor.invoke("variables")
+        else:
+            rows = await context.call(Call(kernel_side.transfer.summaries.describe), _SURVEY_SECONDS)
+            found.variables = {row[0]: Variable(*row) for row in rows}
+    except (WorkspaceError, KernelCallFailed) as error:
+        found.problem = str(error)
+    return found
+
+
+def _file_mentions(question: str) -> list[list[str]]:
+    """For each data file that the question seems to name, list the paths that it could mean, longest first.
+
+    A name may have spaces in it, so "Read my data.csv" gives "Read my data.csv", "my data.csv" and "data.csv".
+    """
+    mentions = []
+    for suffix in list(_DATA_SUFFIX.finditer(question))[:_MAX_FILE_MENTIONS]:
+        text = question[max(0, suffix.start() - _PATH_CHARS) : suffix.end()]
+        mentions.append([text[start.end() :] for start in re.finditer(r"^|[\s\"'`(=:,*]", text)])
+    return mentions
+
+
+def _hide_string(text: re.Match[str]) -> str:
+    """Replace a string literal, which may be a password that nobody meant to send. A dict's keys are kept."""
+    return text[0] if text["is_key"] else "<text>"
