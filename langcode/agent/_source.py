@@ -48,7 +48,8 @@ def split_imports(source: str) -> tuple[str, str]:
         if isinstance(statement, ast.Import | ast.ImportFrom):
             end = statement.end_lineno or end
         elif not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)):
-            end = 0 if statement.lineno == end else end  # As in `import os; os.getcwd()`.
+            if statement.lineno == end:  # A line such as `import os; os.getcwd()` cannot be split.
+                end = 0
             break
     lines = source.split("\n")
     return "\n".join(lines[:end]).strip(), "\n".join(lines[end:]).strip("\n")

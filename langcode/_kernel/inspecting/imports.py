@@ -111,7 +111,7 @@ def forget_changed(wanted: Iterable[str]) -> None:
             parent, _, child = name.rpartition(".")
             getattr(sys.modules.get(parent), "__dict__", {}).pop(child, None)
     if packages - sys.modules.keys():
-        importlib.invalidate_caches()  # The cell may have written the file a moment ago.
+        importlib.invalidate_caches()  # The cell may have written the module's file a moment ago.
 
 
 def _own_modules() -> Iterator[tuple[str, Any]]:

@@ -146,7 +146,7 @@ class _PytestDriver:
         call = yield
         error = call.excinfo and call.excinfo[1]
         if not error and inspect.isgeneratorfunction(obj) and call.get_result():
-            error = TypeError(YIELDS)  # Before 8.4, pytest takes it for a test that is expected to fail.
+            error = TypeError(YIELDS)  # Before 8.4, pytest counts a generator as an expected failure.
         if error and not isinstance(error, KeyboardInterrupt):
             self._uncollected[f"{_name(collector)}.{name}".lstrip(".")] = error
             call.force_result([])

@@ -16,7 +16,7 @@ MODULE_NAME = "__tests__"
 YIELDS = "a test that yields is never run"
 
 
-class Scope(dict):  # type: ignore[type-arg]  # Older kernels cannot subscript dict.
+class Scope(dict[str, Any]):
     """The tests' globals. A name that the tests do not define is looked up in the kernel's variables.
 
     Its keys are only what the tests define, so test functions in the solution are not collected.
@@ -80,7 +80,7 @@ class Scope(dict):  # type: ignore[type-arg]  # Older kernels cannot subscript d
         return self.user_ns[self._candidate_name or ""]
 
 
-class _Builtins(dict):  # type: ignore[type-arg]
+class _Builtins(dict[str, Any]):
     """The tests' builtins, extended with the kernel's variables.
 
     Class bodies, and the conditions that `skipif` evaluates from strings, bypass `Scope.__missing__`. They do

@@ -243,7 +243,7 @@ def _last_assignments(name: str, cell: ast.Module) -> list[ast.expr]:
             case ast.Assign([ast.Name(target)], value) if target == name:
                 values = {name: value}
             case ast.Assign([ast.Subscript(ast.Name(target), key)], value) if target == name:
-                # The item may replace a placeholder in the first value.
+                # `answer = {"n": 0}` may be only a placeholder for `answer["n"] = ...`, so it no longer counts.
                 values = {**{k: v for k, v in values.items() if k != name}, ast.dump(key): value}
             case _ if name in assigned(statement):
                 values = {}
