@@ -1,9 +1,8 @@
-"""A Jupyter Server of one's own, on loopback."""
+"""Launches a private Jupyter Server on 127.0.0.1."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import json
 import os
 import secrets
@@ -28,17 +27,17 @@ _POLL_SECONDS = 0.02
 _EXIT_SECONDS = 6
 _MESSAGE_BYTES = 256 << 20
 _LONGEST_IPC_FOLDER = 50
-"""A socket's whole path must fit in about 100 bytes, and the server's name for one takes half."""
+"""A Unix socket's path must fit in about 100 bytes, and the file name that the server picks takes half of that."""
 
 
 class JupyterServer:
-    """A running server, which `launch` starts. It is a context manager.
+    """A running Jupyter Server. Start one with `JupyterServer.launch`, and use it as a context manager.
 
-    The server and its kernels end with `close()`, or with this process, however that ends.
+    The server and its kernels end when you call `close()`, or when your process ends, even by a crash.
 
     Attributes:
         url: The server's address, for `Jupyter.remote`.
-        token: Whoever has this can run code as you.
+        token: The server's secret. Anyone who has it can run code as you.
     """
 
     url: str
@@ -65,9 +64,10 @@ class JupyterServer:
 
         Args:
             cwd: The kernels' working folder. Default: the host's.
-            port: Default: a free one.
-            environ: Variables for the kernels, which otherwise get only an allowlist of the host's.
-            startup_timeout: How long the start may take.
+            port: The port to listen on. Default: a free one.
+            environ: Environment variables for the kernels. Of the host's own variables, they get only a few
+                harmless ones, such as `PATH`.
+            startup_timeout: How long the server may take to start, in milliseconds or as a `timedelta`.
 
         Returns:
             The server, once it answers.
@@ -75,10 +75,11 @@ class JupyterServer:
         Raises:
             RemoteError: If the server fails to start, as when the port is taken.
             MissingExtraError: If the `server` extra is not installed.
-            UsageError: If an argument cannot be right.
+            UsageError: If an argument is invalid, or `cwd` is not a folder.
         """
         with needs_extra("server", "Launching a Jupyter server"):
             import_module("jupyter_server")
+        import_module("httpx2")  # On the event loop's thread, this slow import would hold up other sessions.
         if port is not None:
             check_count("port", port, 0, 65535)
         root = os.path.abspath(os.path.expanduser(cwd or "."))
@@ -127,7 +128,7 @@ class JupyterServer:
                 config.write_text(json.dumps(_config(root, port, self.token, folder)))
                 process = self._process = processes.new_process()
                 await process.spawn(
-                    # -P, or the user's files could hide the server's modules.
+                    # -P keeps the working folder off `sys.path`, where its files could hide the server's modules.
                     [sys.executable, "-P", "-m", "jupyter_server", f"--config={config}"],
                     environment | {"JUPYTER_RUNTIME_DIR": str(folder)},
                     root,
@@ -137,7 +138,7 @@ class JupyterServer:
                     if process.ended.done():
                         failure = (await process.explain_failure()).replace(self.token, "...")
                         raise RemoteError(f"The Jupyter server {failure}")
-                for file in folder.iterdir():  # They hold the token, and the server has read them.
+                for file in folder.iterdir():  # These files hold the token, and are no longer needed.
                     file.unlink()
                 self.url, self._port = f"http://127.0.0.1:{found}", found
                 return
@@ -156,10 +157,8 @@ class JupyterServer:
         if self._process is not None:
             with anyio.move_on_after(_EXIT_SECONDS, shield=True):
                 if self._port is not None and not self._process.ended.done():
-                    login = f"Authorization: token {self.token}"
                     await _is_answered(
-                        self._port,
-                        f"POST /api/shutdown HTTP/1.0\r\nHost: 127.0.0.1\r\n{login}\r\nContent-Length: 0",
+                        "POST", self._port, "shutdown", {"authorization": f"token {self.token}"}
                     )
                     await self._wait()
             await self._process.end()
@@ -168,7 +167,7 @@ class JupyterServer:
 
 
 def _config(root: str, port: int, token: str, folder: Path) -> dict[str, Any]:
-    """The server's settings. They go in a file, where neither `ps` nor a kernel's environment shows the token."""
+    """Return the server's settings. They are passed in a file, so that `ps` and kernels do not see the token."""
     from langcode.jupyter._backends.local.channels import has_ipc
 
     fits_ipc = has_ipc() and len(os.fsencode(folder)) <= _LONGEST_IPC_FOLDER
@@ -186,24 +185,30 @@ def _config(root: str, port: int, token: str, folder: Path) -> dict[str, Any]:
             "tornado_settings": {"websocket_max_message_size": _MESSAGE_BYTES},
         },
         "ZMQChannelsWebsocketConnection": {"limit_rate": False},
-        # Any user of the machine can read a kernel's output from a TCP port, and ports race when many start.
+        # Unix sockets are preferred. Any user of the machine can read a kernel's output from an unencrypted TCP
+        # port, and kernels that start at the same time can pick the same port.
         "KernelManager": {"transport": "ipc"} if fits_ipc else {"transport_encryption": "auto"},
         "KernelRestarter": {"time_to_dead": 0.25},
     }
 
 
 async def _port_once_answering(folder: Path) -> int | None:
-    """The server writes down its port some time before it answers."""
+    """Return the server's port if it answers there, or None. It writes the port to a file before it listens."""
     try:
         port: int = json.loads(next(folder.glob("jpserver-*.json")).read_bytes())["port"]
     except (OSError, ValueError, StopIteration):
         return None
-    return port if await _is_answered(port, "GET /api HTTP/1.0") else None
+    return port if await _is_answered("GET", port, "") else None
 
 
-async def _is_answered(port: int, request: str) -> bool:
-    with contextlib.suppress(OSError, anyio.EndOfStream, anyio.BrokenResourceError):
-        async with await anyio.connect_tcp("127.0.0.1", port) as stream:
-            await stream.send(f"{request}\r\n\r\n".encode())
-            return bool(await stream.receive())
-    return False
+async def _is_answered(method: str, port: int, path: str, headers: dict[str, str] | None = None) -> bool:
+    """Send a request to the server's API, and return whether any response came. The caller limits the time."""
+    import httpx2
+
+    # There is no TLS here, and `verify=False` saves loading the system's certificates for each request.
+    async with httpx2.AsyncClient(trust_env=False, verify=False, timeout=None) as client:
+        try:
+            await client.request(method, f"http://127.0.0.1:{port}/api/{path}", headers=headers)
+        except httpx2.TransportError:
+            return False
+    return True

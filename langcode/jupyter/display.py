@@ -1,8 +1,20 @@
-"""Showing what cells put out: in a page, a notebook file, or a notebook of your own."""
+"""Show the output of cells in your own page, terminal or notebook, or write it to a notebook file.
 
-from langcode.jupyter._output.bundles import image_of, readable
-from langcode.jupyter._output.display import TrustedBundle, inert, markdown_html, show_events
-from langcode.jupyter._output.notebook import Outputs, write_notebook
+- As plain text or a picture: `readable` and `image_of`.
+- As HTML that is safe to show: `inert` for a display, and `markdown_html` for a model's answer.
+- In the notebook that you are working in: `show_events`.
+- In an .ipynb file: `Outputs` and `write_notebook`.
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from langcode._support.files import replacing
+from langcode._support.shortage import naming_shortage
+from langcode.jupyter._output.bundles import readable
+from langcode.jupyter._output.display import TrustedBundle, inert, markdown_html
+from langcode.jupyter._output.events import Outputs, image_of, show_events
 
 __all__ = [
     "Outputs",
@@ -14,3 +26,22 @@ __all__ = [
     "show_events",
     "write_notebook",
 ]
+
+
+def write_notebook(notebook: dict[str, Any], path: str | os.PathLike[str]) -> Path:
+    """Write a notebook to an .ipynb file. An existing file is replaced only once the new one is complete.
+
+    Args:
+        notebook: The notebook in version 4 of the format, with `cells`, `metadata`, `nbformat` and
+            `nbformat_minor`. `Outputs` makes the `outputs` of its cells.
+        path: Where to write it.
+
+    Returns:
+        The file's path.
+    """
+    import nbformat
+
+    text = nbformat.writes(nbformat.from_dict(notebook))
+    with naming_shortage(), replacing(path) as file:
+        file.write(text.encode() + b"\n")
+    return Path(path)

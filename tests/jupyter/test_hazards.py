@@ -196,7 +196,7 @@ def test_a_kernel_that_is_killed_in_mid_restore_is_started_again(jupyter, tmp_pa
         for number in range(kills):
             (tmp_path / str(number)).touch()
         if kills == 3:
-            with pytest.raises(CheckpointError, match="can still be used"):
+            with pytest.raises(CheckpointError, match="The checkpoint is intact"):
                 jupyter.restore(point)
         jupyter.restore(point)
     assert run(jupyter, "die_if_asked.__name__, os.listdir()") == "('die_if_asked', [])"

@@ -1,4 +1,4 @@
-"""The start of a template: check the interpreter, build the kernel, and import what is to be preloaded."""
+"""Starts a template: checks the versions of ipykernel and IPython, builds the kernel, and preloads modules."""
 
 from __future__ import annotations
 
@@ -12,18 +12,24 @@ from typing import Any
 
 from ..confinement import packages
 from ..process.link import Link
-from .imports import noting_variables
+from .imports import recording_environment_reads
 
 
 def main(profile_folder: str, module_folder: str, *preload: str) -> None:
-    """Become a template, or tell the host why not. The link is standard input."""
-    gc.disable()  # Importing makes many objects and little garbage.
+    """Become a template, or tell the host why that failed. Standard input is the link to the host.
+
+    Args:
+        profile_folder: Where IPython may keep its own files.
+        module_folder: The folder to work in while importing, so that its modules can be preloaded. May be "".
+        preload: The names of the modules to import.
+    """
+    gc.disable()  # Imports make many objects and little garbage, so collecting would only slow the start.
     link = Link(os.dup(0))
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     packages.activate()
-    with noting_variables() as names:
-        outcome = _build_interpreter(profile_folder, module_folder, preload)
+    with recording_environment_reads() as names:
+        outcome = _build_kernel(profile_folder, module_folder, preload)
     if isinstance(outcome, dict):
         link.send({**outcome, "variables_read": sorted(names)})
         return
@@ -33,8 +39,8 @@ def main(profile_folder: str, module_folder: str, *preload: str) -> None:
     Lifecycle(outcome, link).run(pid=os.getpid(), variables_read=sorted(names))
 
 
-def _build_interpreter(profile_folder: str, module_folder: str, preload: Sequence[str]) -> Any:
-    """Return the `ForkableKernel`, or a message for the host that says why there is none."""
+def _build_kernel(profile_folder: str, module_folder: str, preload: Sequence[str]) -> Any:
+    """Return a `ForkableKernel`, or a message for the host that says why none could be built."""
     try:
         ipykernel, ipython = import_module("ipykernel"), import_module("IPython")
     except ModuleNotFoundError as error:
@@ -45,19 +51,22 @@ def _build_interpreter(profile_folder: str, module_folder: str, preload: Sequenc
     from ..shell.ipython import ForkableKernel
 
     os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
-    interpreter = ForkableKernel(profile_folder)
+    kernel = ForkableKernel(profile_folder)
     if module_folder:
-        interpreter.enter_folder(module_folder)
+        kernel.enter_folder(module_folder)
     for name in preload:
         try:
             import_module(name)
         except BaseException as error:
             reason = "".join(traceback.format_exception_only(type(error), error)).strip()
             return {"error": f"preload could not import {name!r} in {sys.executable}: {reason}"}
-    interpreter.rehearse()
-    return interpreter
+    kernel.rehearse()
+    return kernel
 
 
 def _is_tested(ipykernel: tuple[object, ...], ipython: tuple[object, ...]) -> bool:
-    """Whether the private parts that the kernel relies on are known. If not, the host starts a stock one."""
+    """Whether our kernel, which uses private parts of both libraries, is known to work with these versions.
+
+    If it is not, the host starts a stock ipykernel instead.
+    """
     return ((6, 29) <= ipykernel[:2] < (7, 0) or (7, 1) <= ipykernel[:2] < (8, 0)) and ipython[0] in (8, 9)

@@ -1,4 +1,4 @@
-"""This process's open files, and how a forked copy gets its own."""
+"""Lists this process's open file descriptors, and stops a fork from sharing them with the original."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _HARMLESS_DEVICES = {"/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"}
 
 
 def list_open() -> set[int]:
-    """Return the open descriptors, without the one that the listing itself takes."""
+    """Return the open descriptors, without the one that is opened just to list them."""
     return {number for number in map(int, os.listdir("/dev/fd")) if is_open(number)}
 
 
@@ -30,9 +30,9 @@ def is_open(descriptor: int) -> bool:
 
 @contextlib.contextmanager
 def as_socket(descriptor: int) -> Iterator[socket.socket]:
-    """Lend a descriptor as a socket, to ask for its addresses.
+    """Yield a socket object for a descriptor, to read its addresses. The descriptor stays open afterwards.
 
-    Declaring it non-blocking keeps the constructor from changing its mode.
+    `SOCK_NONBLOCK` stops the constructor from changing the descriptor's blocking mode.
     """
     view = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=descriptor)
     try:
@@ -42,13 +42,13 @@ def as_socket(descriptor: int) -> Iterator[socket.socket]:
 
 
 def replace(descriptor: int, fresh: int) -> None:
-    """Move `fresh` to the number `descriptor`."""
+    """Make `descriptor` refer to the file that `fresh` refers to, and close `fresh`."""
     os.dup2(fresh, descriptor, inheritable=os.get_inheritable(descriptor))
     os.close(fresh)
 
 
 class OpenDescriptor(NamedTuple):
-    """A descriptor as it was before a fork."""
+    """What a descriptor referred to at one moment. `target` is a path, or a name such as "pipe:[123]"."""
 
     descriptor: int
     target: str
@@ -59,8 +59,11 @@ class OpenDescriptor(NamedTuple):
     locked: bool
 
     @property
-    def is_current(self) -> bool:
-        """A library's own fork handler may have closed it, and the number been given out again."""
+    def is_still_open(self) -> bool:
+        """Whether the descriptor still refers to the same file.
+
+        A library's fork handler may have closed it, and its number may have been used again.
+        """
         return is_open(self.descriptor) and os.fstat(self.descriptor).st_ino == self.inode
 
     @property
@@ -73,7 +76,7 @@ class OpenDescriptor(NamedTuple):
 
 
 def survey(descriptors: set[int]) -> list[OpenDescriptor]:
-    """Describe what the descriptors refer to, apart from devices that any number of processes can share."""
+    """Describe each descriptor. Devices that are safe to share, such as /dev/null, are left out."""
     files = []
     for descriptor in sorted(descriptors):
         try:
@@ -93,8 +96,8 @@ def survey(descriptors: set[int]) -> list[OpenDescriptor]:
     return files
 
 
-def inner_pipes(files: list[OpenDescriptor]) -> list[list[OpenDescriptor]]:
-    """Pipes with both ends in this process, such as those that libraries use to wake their own threads."""
+def internal_pipes(files: list[OpenDescriptor]) -> list[list[OpenDescriptor]]:
+    """Return the ends of each pipe that has both ends in this process. Libraries use these to wake threads."""
     ends: dict[str, list[OpenDescriptor]] = {}
     for file in files:
         if file.target.startswith("pipe:"):
@@ -103,7 +106,7 @@ def inner_pipes(files: list[OpenDescriptor]) -> list[list[OpenDescriptor]]:
 
 
 def flush_python_files() -> None:
-    """Flush every file object. This walks the whole heap, so it is slow in a large one."""
+    """Flush every open file object. This searches all objects, so it is slow when there are many."""
     kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
     for candidate in gc.get_objects():
         if type(candidate) in kinds:
@@ -112,9 +115,13 @@ def flush_python_files() -> None:
 
 
 def make_private(files: list[OpenDescriptor]) -> None:
-    """In a fork: reopen each file at its saved offset, renew inner pipes, and cut every other connection."""
-    files = [file for file in files if file.is_current]
-    pipes = inner_pipes(files)
+    """In a fork, replace each descriptor with one that the original process does not share.
+
+    A file is opened again at its recorded offset. An internal pipe becomes a new pipe. A socket, or a pipe to
+    another process, becomes a closed connection, so that the fork cannot take the original's data.
+    """
+    files = [file for file in files if file.is_still_open]
+    pipes = internal_pipes(files)
     for pipe in pipes:
         read, write = os.pipe()
         for end in pipe:

@@ -1,13 +1,14 @@
-"""The life of a kernel process. It is either waiting to be forked (a template or a checkpoint) or serving.
+"""Follows the host's orders in a template, a kernel or a checkpoint.
 
     template --fork--> kernel --fork--> checkpoint --fork--> kernel ...
     template --fork--> a sandbox's supervisor, which is also its template --fork--> kernel ...
 
-Each copy returns to the one loop in `Lifecycle.run`, so the stack is no deeper after many generations.
+Every fork returns to the one loop in `Lifecycle.run`, so the stack does not grow with each generation.
 
-An order to fork brings only a tag and a new link. On that link the new process reads its settings and answers,
-or the old one says why there is no new one. So a template never holds one session's settings, where the next
-session's kernel could find them.
+An order to fork carries only a new link, and a tag by which the supervisor will recognise the new process. The
+new process reads its settings from that link, and answers on it. If no fork is made, the old process gives the
+reason there instead. So a template never holds a session's settings, such as its environment variables, where a
+later session's kernel could find them.
 """
 
 from __future__ import annotations
@@ -32,45 +33,48 @@ from ..process.supervisor import Supervisor
 from ..shell.ipython import ForkableKernel
 from ..shell.sockets import Sockets
 from . import descriptors
-from .imports import Imports
-from .state import ForkState, fork, fork_orphan, reap
+from .imports import ImportedFiles
+from .state import ForkPreparation, fork, fork_orphan, reap
 
 _SPARE_SECONDS = 0.001
-"""A fork whose settings have not come by now was ordered ahead of its session."""
+"""If its settings take longer than this to arrive, a new kernel is a spare, ordered before a session needs it."""
 
 
 class Lifecycle:
-    """Starts as a template."""
+    """The role of this process, which starts as a template, and the steps from one role to the next."""
 
-    def __init__(self, interpreter: ForkableKernel, link: Link) -> None:
-        self._interpreter = interpreter
+    def __init__(self, kernel: ForkableKernel, link: Link) -> None:
+        self._kernel = kernel
         self._link = link
-        self._imports: Imports | None = Imports()
-        """None once this process is no longer a template."""
-        self._state: ForkState | None = None
-        """None in a template that cannot be forked, and in a kernel."""
+        self._imported_files: ImportedFiles | None = ImportedFiles()
+        """What a template checks before each fork. None in a kernel or a checkpoint."""
+        self._preparation: ForkPreparation | None = None
+        """Set while this process waits to be forked. None in a kernel, and in a template that has hazards."""
         self._supervisor: Supervisor | None = None
-        """Only in a sandbox's first process."""
+        """Set only in a sandbox's first process, which supervises the sandbox while it waits."""
         self._sockets: Sockets | None = None
-        """Only in a kernel that the host has asked to listen."""
+        """Set only in a kernel that the host has asked to open Jupyter's ZeroMQ sockets."""
         self._stderr = -1
         self._has_filter = False
-        """Whether this process, or the one that it is a fork of, has loaded the filter that pauses writes."""
+        """Whether the seccomp filter that reports file writes is loaded. A fork inherits the filter."""
 
     def run(self, **greeting: object) -> NoReturn:
-        """Tell the host that the template is ready, and follow its orders until it closes the link."""
-        self._state = ForkState(self._interpreter.shell)
-        if self._state.prepare(self._own_descriptors().__contains__):
-            self._state.resume()
-            self._state = None
+        """Tell the host that the template is ready, and follow the host's orders until it closes the link.
+
+        `greeting` has extra fields for that first message.
+        """
+        self._preparation = ForkPreparation(self._kernel.shell)
+        if self._preparation.prepare(self._own_descriptors().__contains__):
+            self._preparation.resume_original()
+            self._preparation = None
         gc.collect()
-        gc.freeze()  # Otherwise the first collection in each kernel would copy every page.
+        gc.freeze()  # Otherwise each kernel's first collection would write to, and so copy, every page.
         try:
-            self._link.send({"can_fork": self._state is not None, **greeting})
+            self._link.send({"can_fork": self._preparation is not None, **greeting})
             while True:
                 self._wait_to_be_forked()
                 self._become_kernel()
-                self._serve()
+                self._run_cells()
         except (EOFError, ConnectionError):
             os._exit(0)
         except BaseException as error:
@@ -80,32 +84,33 @@ class Lifecycle:
             os._exit(1)
 
     def _own_descriptors(self) -> set[int]:
-        return {0, 1, 2, self._link.fileno(), *self._interpreter.event_loop.descriptors}
+        return {0, 1, 2, self._link.fileno(), *self._kernel.event_loop.descriptors}
 
     def _fork(self, order: dict[str, Any]) -> bool:
-        """Return True in the new process, which has then taken over the order's link and tag."""
+        """Fork for an order. Returns True in the new process, and False in the old one."""
         is_orphaned = self._supervisor is None and order["op"] != "sandbox"
         try:
             pid = fork_orphan() if is_orphaned else fork()
         except OSError as error:
-            _decline(order, error=f"fork failed: {error}")
+            _close_order(order, error=f"fork failed: {error}")
             return False
         if pid:
-            _decline(order)
+            _close_order(order)
             if is_orphaned:
                 reap(pid)
             return False
         os.setsid()
-        self._take_over(order)
+        self._adopt_order(order)
         return True
 
-    def _take_over(self, order: dict[str, Any]) -> None:
+    def _adopt_order(self, order: dict[str, Any]) -> None:
+        """Become the process that the order asked for, by taking its tag and its link."""
         tags.apply(order["tag"])
         self._link.close()
         self._link = Link(order["descriptors"][0])
 
     def _wait_to_be_forked(self) -> None:
-        """Return only in a process that is to be a kernel."""
+        """As a template or a checkpoint, fork for each order. This returns only in a new kernel."""
         orders: list[dict[str, Any]] = []
         while True:
             if not orders:
@@ -114,66 +119,66 @@ class Lifecycle:
                 orders = self._link.receive()
                 continue
             order = orders.pop(0)
-            if self._state is None:
-                self._take_over(order)
+            if self._preparation is None:  # This template cannot be forked, so it becomes the kernel itself.
+                self._adopt_order(order)
                 return
             if order["op"] == "sandbox":
-                signal.signal(
-                    signal.SIGCHLD, signal.SIG_IGN
-                )  # Its child waits for bubblewrap, and reaps itself.
-            if self._imports is not None and self._imports.are_stale():
-                _decline(order, stale=True)
+                # The child waits for bubblewrap, so we do not wait for the child. This lets Linux reap it.
+                signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+            if self._imported_files is not None and self._imported_files.have_changed():
+                _close_order(order, stale=True)
             elif self._fork(order):
-                while orders:  # They are for other sessions.
-                    _decline(orders.pop())
-                self._interpreter.event_loop.detach_from_parent()
+                while orders:  # The parent will carry out the remaining orders.
+                    _close_order(orders.pop())
+                self._kernel.event_loop.detach_from_parent()
                 if order["op"] != "sandbox":
                     return
-                ours = set(self._interpreter.event_loop.descriptors)
-                self._supervisor, self._link = become_first_process(self._link, ours, self._state.files)
+                ours = set(self._kernel.event_loop.descriptors)
+                self._supervisor, self._link = become_first_process(self._link, ours, self._preparation.files)
 
     def _become_kernel(self) -> None:
+        """Read the session's settings, connect to its output pipes, and tell the host that the kernel is ready."""
         if self._supervisor is not None:
             self._supervisor.leave()
             self._supervisor = None
-            self._interpreter.event_loop.ignore_interrupts()
-        is_spare = self._imports is not None and not self._link.is_readable(_SPARE_SECONDS)
+            self._kernel.event_loop.ignore_interrupts()
+        is_spare = self._imported_files is not None and not self._link.is_readable(_SPARE_SECONDS)
         if is_spare:
-            self._interpreter.rehearse()
+            self._kernel.rehearse()
         settings = self._link.receive_one()
-        if is_spare and self._imports is not None and self._imports.are_stale():
+        if is_spare and self._imported_files is not None and self._imported_files.have_changed():
             self._link.send({"stale": True})
             os._exit(0)
         stdout, self._stderr = settings["descriptors"]
         os.dup2(stdout, 1)
         os.dup2(self._stderr, 2)
-        self._interpreter.pipe.connect(stdout, bytes.fromhex(settings["mark"]))
-        is_fresh = self._imports is not None
-        if is_fresh:
+        self._kernel.pipe.connect(stdout, bytes.fromhex(settings["mark"]))
+        is_from_template = self._imported_files is not None
+        if is_from_template:
             for name, value in settings["environ"].items():
-                os.environ.setdefault(name, value)  # What the template's imports have set stays.
-            self._interpreter.enter_folder(settings["cwd"])
+                os.environ.setdefault(name, value)  # Values that the template's imports set are kept.
+            self._kernel.enter_folder(settings["cwd"])
         if settings["sandbox"]:
-            if is_fresh:
+            if is_from_template:
                 _add_import_path(settings["sandbox"]["import_path"])
             packages.activate()
-            self._interpreter.explain = functools.partial(explain, settings["sandbox"])
-        if self._state is not None:
-            self._state.revive(fresh=is_fresh)
-        self._state = self._imports = None
+            self._kernel.explain = functools.partial(explain, settings["sandbox"])
+        if self._preparation is not None:
+            self._preparation.set_up_kernel(from_template=is_from_template)
+        self._preparation = self._imported_files = None
         self._link.send({"pid": os.getpid()})
 
-    def _serve(self) -> None:
-        """Return only in a new checkpoint."""
+    def _run_cells(self) -> None:
+        """As a kernel, answer requests and orders. This returns only in a new checkpoint."""
         while True:
             while self._sockets is not None and (request := self._sockets.receive()) is not None:
-                self._answer(self._interpreter.handle, *request)
+                self._answer(self._kernel.handle, *request)
             watched = [self._link.fileno(), *(self._sockets.signals if self._sockets else ())]
-            if self._link.fileno() not in self._interpreter.event_loop.idle(watched):
+            if self._link.fileno() not in self._kernel.event_loop.idle(watched):
                 continue
             for order in self._link.receive():
                 if order["op"] == "request":
-                    self._answer(self._interpreter.handle_from_host, order["request"])
+                    self._answer(self._kernel.handle_from_host, order["request"])
                 elif order["op"] == "listen":
                     self._listen(order["connection_file"])
                 elif order["op"] == "filter":
@@ -184,22 +189,27 @@ class Lifecycle:
                     return
 
     def _answer(self, handle: Callable[..., None], *request: object) -> None:
+        """Handle one request. Then reopen standard output and standard error if the cell closed them."""
         try:
             handle(*request)
         except SystemExit:
             self._exit(alone=False)
-        for number, copy in ((1, self._interpreter.pipe.descriptor), (2, self._stderr)):
+        for number, copy in ((1, self._kernel.pipe.descriptor), (2, self._stderr)):
             if not descriptors.is_open(number):
                 os.dup2(copy, number)
 
     def _listen(self, connection_file: str) -> None:
-        with contextlib.suppress(Exception):  # The cell then runs without a way to ask for input.
+        """Open Jupyter's ZeroMQ sockets, and tell the host whether that worked."""
+        with contextlib.suppress(Exception):  # Without sockets the cell still runs, but cannot ask for input.
             self._sockets = self._sockets or Sockets(connection_file)
-            self._interpreter.connect(self._sockets)
+            self._kernel.connect(self._sockets)
         self._link.send({"listening": self._sockets is not None})
 
     def _load_filter(self, order: dict[str, Any]) -> None:
-        """Have the supervisor told of each write from now on. The host passes the listener on to it."""
+        """Load the seccomp filter that pauses each file write until the supervisor has recorded it.
+
+        The reply carries the descriptor on which the writes are reported. The host passes it to the supervisor.
+        """
         with (
             contextlib.suppress(IndexError, OSError),
             contextlib.closing(Link(order["descriptors"][0])) as reply,
@@ -217,62 +227,70 @@ class Lifecycle:
             os.close(listener)
 
     def _checkpoint(self, order: dict[str, Any]) -> bool:
-        """Return True in the checkpoint. Whatever goes wrong, the kernel carries on."""
-        output = {self._interpreter.pipe.descriptor, self._stderr}
+        """Fork a checkpoint, or tell the host why not. Returns True in the checkpoint, and False in the kernel.
+
+        The kernel carries on whatever goes wrong.
+        """
+        output = {self._kernel.pipe.descriptor, self._stderr}
         ours = {*self._own_descriptors(), *output, *order["descriptors"]}
-        state, sockets = ForkState(self._interpreter.shell), self._sockets
+        preparation, sockets = ForkPreparation(self._kernel.shell), self._sockets
         try:
-            hazards = state.prepare(
+            hazards = preparation.prepare(
                 lambda n: n in ours or bool(sockets and sockets.holds(n)), force=order["force"]
             )
-        except BaseException as error:  # A cell's signal handler can raise anything.
-            _decline(order, error=f"{type(error).__name__}: {error}")
+        except BaseException as error:  # A signal handler that a cell installed can raise anything.
+            _close_order(order, error=f"{type(error).__name__}: {error}")
         else:
             if hazards and not order["force"]:
-                _decline(order, hazards=hazards)
+                _close_order(order, hazards=hazards)
             elif self._fork(order):
-                self._become_checkpoint(state, output)
+                self._become_checkpoint(preparation, output)
                 return True
         try:
-            state.resume()
+            preparation.resume_original()
         except Exception:
             traceback.print_exc()
         return False
 
-    def _become_checkpoint(self, state: ForkState, output: set[int]) -> None:
-        self._state = state
+    def _become_checkpoint(self, preparation: ForkPreparation, output: set[int]) -> None:
+        """Close this process's copies of the kernel's pipes and sockets, and tell the host that it is ready."""
+        self._preparation = preparation
         with open(os.devnull, "wb", buffering=0) as nothing:
             os.dup2(nothing.fileno(), 1)
             os.dup2(nothing.fileno(), 2)
-        self._interpreter.pipe.disconnect()
+        self._kernel.pipe.disconnect()
         for descriptor in output:
             os.close(descriptor)
         if self._sockets is not None:
             self._sockets.abandon()
             self._sockets = None
-            self._interpreter.connect(None)
-        state.detach()
+            self._kernel.connect(None)
+        preparation.set_up_checkpoint()
         self._link.send({"pid": os.getpid()})
 
     def _exit(self, alone: bool) -> NoReturn:
-        """Exit handlers may delete what a fork of this kernel still uses, so they run only if it is `alone`."""
+        """Flush open files and exit.
+
+        Exit handlers run only if the kernel is `alone`, which means that no forked session is still open. They
+        might delete temporary files that such a session uses.
+        """
         try:
             descriptors.flush_python_files()
             if alone:
-                self._interpreter.finalize()
+                self._kernel.finalize()
         finally:
             os._exit(0)
 
 
 def _add_import_path(entries: list[str]) -> None:
-    """A template for sandboxes could not see the folders that only this sandbox shows."""
+    """Add the import folders of this sandbox, which the template, shared by all sandboxes, could not see."""
     sys.path += [entry for entry in entries if entry not in sys.path and os.path.isdir(entry)]
     for entry in [entry for entry, finder in sys.path_importer_cache.items() if finder is None]:
         del sys.path_importer_cache[entry]
 
 
-def _decline(order: dict[str, Any], **reason: object) -> None:
-    """Close this process's copy of an order's link, after giving the reason why there is no fork, if any."""
+def _close_order(order: dict[str, Any], **reason: object) -> None:
+    """Close this process's copy of an order's link. If no fork was made, first send the host the `reason`."""
     with contextlib.closing(Link(order["descriptors"][0])) as reply, contextlib.suppress(OSError):
         if reason:
             reply.send(reason)

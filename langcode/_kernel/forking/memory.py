@@ -1,4 +1,4 @@
-"""This process's mappings: the libraries that it has loaded, and the memory that it shares with others."""
+"""Reads this process's memory map, to find its loaded libraries and the memory that it shares with others."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from typing import NamedTuple
 _MAP_FIXED = 0x10
 _STACK_BYTES = 1 << 16
 
-# A semaphore that an earlier fork made private no longer has its name.
 _renewed_semaphores: set[int] = set()
+"""The addresses of the semaphores that `renew_semaphores` replaced. They no longer have a path to know them by."""
 
 
-class Mapping(NamedTuple):
+class MemoryRegion(NamedTuple):
     """One line of /proc/self/maps."""
 
     start: int
@@ -28,44 +28,46 @@ class Mapping(NamedTuple):
         return self.path.startswith("/dev/shm/sem.") or self.start in _renewed_semaphores
 
 
-class Memory:
-    """The mappings at one moment. `shared` are those that a fork would share, and could write."""
+class MemoryMap:
+    """The memory map at one moment. `shared` lists the writable regions that a fork would share, and not copy."""
 
     def __init__(self) -> None:
         with open("/proc/self/maps", "rb", buffering=0) as file:
             self._text = os.fsdecode(file.readall())
-        self.shared = self._select(" rw-s ") + self._select(" rwxs ")
+        self.shared = self._mappings_with(" rw-s ") + self._mappings_with(" rwxs ")
         self._semaphores = [
             (mapping.start, ctypes.string_at(mapping.start, mapping.end - mapping.start))
             for mapping in self.shared
             if mapping.is_semaphore
         ]
 
-    def _select(self, part: str) -> list[Mapping]:
+    def _mappings_with(self, part: str) -> list[MemoryRegion]:
+        """Return the regions whose line in the map contains `part`, such as the permissions " r-xp "."""
         lines = self._text.split("\n") if part in self._text else []
         return [_parse(line) for line in lines if part in line]
 
     @functools.cached_property
-    def code(self) -> list[Mapping]:
-        return self._select(" r-xp ")
+    def code(self) -> list[MemoryRegion]:
+        return self._mappings_with(" r-xp ")
 
     @functools.cached_property
-    def _writable(self) -> list[Mapping]:
-        return self._select(" rw-p ") + self._select(" rwxp ")
+    def _writable(self) -> list[MemoryRegion]:
+        return self._mappings_with(" rw-p ") + self._mappings_with(" rwxp ")
 
     def libraries_named(self, part: str) -> set[str]:
         """Return the paths of the loaded libraries that have `part` in their file's name."""
-        return {found.path for found in self._select(part) if part in os.path.basename(found.path)}
+        return {found.path for found in self._mappings_with(part) if part in os.path.basename(found.path)}
 
-    def libraries_under(self, thread: int) -> set[str] | None:
-        """Return the libraries with code on a thread's stack, which is all that tells unnamed threads apart.
+    def libraries_on_stack(self, thread: int) -> set[str] | None:
+        """Return the names of the libraries that a thread's stack points into.
 
-        The stack of a thread that is running, or is newer than these mappings, cannot be found, and gives None.
+        Most native threads have no useful name, so this is the only way to tell which library started one.
+        Returns None if the stack cannot be found, because the thread is running or is newer than this map.
         """
         try:
             with open(f"/proc/self/task/{thread}/syscall") as registers, open("/proc/self/mem", "rb") as mem:
                 pointer = int(registers.read().split()[-2], 16) & ~7
-                # What lies past the stack's end is any library's data, with pointers to that library's code.
+                # Stop at the stack's end. Past it lies the data of some library, which would be counted too.
                 (end,) = (each.end for each in self._writable if each.start <= pointer < each.end)
                 stack = os.pread(mem.fileno(), min(_STACK_BYTES, end - pointer), pointer)
         except (OSError, IndexError, ValueError):
@@ -79,7 +81,10 @@ class Memory:
         return found
 
     def renew_semaphores(self) -> None:
-        """In a fork: stop sharing semaphores, such as tqdm's. The original could be killed while it holds one."""
+        """In a fork, replace each shared semaphore, such as tqdm's lock, with a private copy.
+
+        Otherwise the original could be killed while it holds the semaphore, and the fork would wait for ever.
+        """
         if not self._semaphores:
             return
         map_memory = ctypes.CDLL(None).mmap
@@ -92,7 +97,7 @@ class Memory:
         _renewed_semaphores.update(start for start, _ in self._semaphores)
 
 
-def _parse(line: str) -> Mapping:
+def _parse(line: str) -> MemoryRegion:
     span, _, _, _, _, *path = line.rstrip("\n").split(maxsplit=5)
     start, end = span.split("-")
-    return Mapping(int(start, 16), int(end, 16), "".join(path))
+    return MemoryRegion(int(start, 16), int(end, 16), "".join(path))

@@ -1,4 +1,9 @@
-"""Which threads a fork can do without. It keeps only the thread that called it."""
+"""Finds the threads that make a fork unsafe.
+
+A fork has only the thread that called `os.fork`. Code that waits for any other thread would hang there. So
+every other thread is a hazard, unless it belongs to a library that is known to manage without it. A *native*
+thread is one that Python did not start.
+"""
 
 from __future__ import annotations
 
@@ -11,33 +16,34 @@ import time
 from collections.abc import Callable
 
 from .hazards import FoundHazard
-from .memory import Memory
+from .memory import MemoryMap
 
 _SAFE_LIBRARIES = re.compile(r"openblas|libarrow|libmkl|libiomp|libomp|libgomp")
-"""Each restarts its threads after a fork, or works without them."""
+"""Libraries that start their threads again after a fork, or work without them."""
 _UNSAFE_LIBRARIES = re.compile("duckdb|polars")
-"""Their threads may have called one of those."""
+"""Libraries whose threads are unsafe even if a safe library is on the stack too, because they called it."""
 _SYSTEM_LIBRARIES = re.compile(
     r"(libc|libm|libgcc_s|libstdc\+\+|libpthread|ld|libpython|python)([-.\d]|$)|\["
 )
+"""Libraries that are on every thread's stack, and so say nothing about who started the thread."""
 _SETTLE_SECONDS = 0.1
-"""For threads that have just been told to end, or are between two jobs."""
+"""How long to wait for threads that have just been told to end, or are finishing a job."""
 _SPIN_SECONDS = 0.3
-"""Intel's OpenMP workers spin for 0.2 s after each job, and until then cannot be told from any other thread."""
+"""How long to wait for busy native threads, whose stacks cannot be read. Intel's OpenMP spins 0.2 s after a job."""
 
 _libraries: dict[int, set[str]] = {}
-"""What each native thread was found to run, by its id. Reading a stack is slow."""
-_refused: set[int] = set()
-"""The threads that stood in the way of the last fork."""
+"""The libraries on each native thread's stack, by thread id. This is a cache, as reading a stack is slow."""
+_last_unsafe: set[int] = set()
+"""The ids of the threads that the last call of `find_hazards` reported."""
 
 
-def still_refused() -> set[int]:
-    """Return the threads that stood in the way of the last fork, and are still there. This is quick."""
-    return _refused & _all_ids() if _refused else set()
+def still_unsafe() -> set[int]:
+    """Return the ids of the threads that were hazards last time, and still exist. This reads no stacks."""
+    return _last_unsafe & _all_ids() if _last_unsafe else set()
 
 
-def of_library(name: str, memory: Memory) -> set[int]:
-    """Return the ids of the native threads that sleep in a library."""
+def of_library(name: str, memory: MemoryMap) -> set[int]:
+    """Return the ids of the idle native threads that have the named library on their stack."""
     return {
         thread
         for thread in _native_ids()
@@ -45,33 +51,35 @@ def of_library(name: str, memory: Memory) -> set[int]:
     }
 
 
-def find_hazards(memory: Memory, revivable: Callable[[], set[int]], *, wait: bool) -> list[FoundHazard]:
-    """Return a hazard for each thread that a fork would miss.
+def find_hazards(memory: MemoryMap, replaceable: Callable[[], set[int]], *, wait: bool) -> list[FoundHazard]:
+    """Return a hazard for each thread that a fork cannot do without.
 
-    `revivable` gives the ids of threads that are known to be replaceable. With `wait`, threads get a moment to
-    end or to fall asleep, unless they have had one before.
+    Args:
+        memory: The process's memory map.
+        replaceable: Returns the ids of threads to ignore, because a fork can replace them.
+        wait: Give the threads a moment to end or to become idle, unless one of them was a hazard last time too.
     """
     start = time.monotonic()
     while True:
-        found, unknown = _judge(memory, revivable())
-        patience = _SPIN_SECONDS if unknown == found.keys() else _SETTLE_SECONDS
-        if not (found and wait) or _refused & found.keys() or time.monotonic() - start > patience:
+        found, unknown = _unsafe_threads(memory, replaceable())
+        longest_wait = _SPIN_SECONDS if unknown == found.keys() else _SETTLE_SECONDS
+        if not (found and wait) or _last_unsafe & found.keys() or time.monotonic() - start > longest_wait:
             break
         if unknown == found.keys():
             _stop_openblas(memory)
         time.sleep(0.002)
-    _refused.clear()
-    _refused.update(found)
+    _last_unsafe.clear()
+    _last_unsafe.update(found)
     return sorted(FoundHazard("thread", description) for description in found.values())
 
 
-def _judge(memory: Memory, revivable: set[int]) -> tuple[dict[int, str], set[int]]:
-    """Return a description of each unsafe thread, and the ids of those that are unsafe only for being unknown."""
+def _unsafe_threads(memory: MemoryMap, replaceable: set[int]) -> tuple[dict[int, str], set[int]]:
+    """Return the unsafe threads' descriptions by id, and the ids of those whose stacks could not be read."""
     found, unknown = {}, set()
     for thread in _python_threads():
-        if thread is not threading.current_thread() and thread.native_id not in revivable:
+        if thread is not threading.current_thread() and thread.native_id not in replaceable:
             found[thread.native_id or 0] = f"the thread {thread.name!r} is running"
-    for number in _native_ids() - revivable:
+    for number in _native_ids() - replaceable:
         libraries = _libraries_of(number, memory)
         names = " ".join(libraries or ())
         if _SAFE_LIBRARIES.search(names) and not _UNSAFE_LIBRARIES.search(names):
@@ -84,8 +92,8 @@ def _judge(memory: Memory, revivable: set[int]) -> tuple[dict[int, str], set[int
     return found, unknown
 
 
-def _stop_openblas(memory: Memory) -> None:
-    """Its workers spin after each job. This is the function that it calls itself at every fork."""
+def _stop_openblas(memory: MemoryMap) -> None:
+    """End OpenBLAS's workers, which spin after each job. OpenBLAS calls the same function before every fork."""
     for path in memory.libraries_named("openblas"):
         with contextlib.suppress(OSError, AttributeError):
             ctypes.CDLL(path).blas_thread_shutdown_()
@@ -100,7 +108,10 @@ def _python_threads() -> list[threading.Thread]:
 
 
 def _native_ids() -> set[int]:
-    """The threads that Python did not start, apart from ZeroMQ's. A cell's sockets are found among its files."""
+    """Return the ids of the native threads, except ZeroMQ's.
+
+    The kernel itself uses ZeroMQ. If a cell does too, its sockets are reported as open files.
+    """
     ids = _all_ids() - {os.getpid()} - {thread.native_id for thread in _python_threads()}
     for gone in _libraries.keys() - ids:
         del _libraries[gone]
@@ -110,12 +121,11 @@ def _native_ids() -> set[int]:
     return {number for number in ids if _libraries.get(number) != {"ZMQbg"}}
 
 
-def _libraries_of(thread: int, memory: Memory) -> set[str] | None:
+def _libraries_of(thread: int, memory: MemoryMap) -> set[str] | None:
     if thread not in _libraries:
-        libraries = memory.libraries_under(thread)
-        if libraries is None or all(
-            map(_SYSTEM_LIBRARIES.match, libraries)
-        ):  # It may have only just started.
+        libraries = memory.libraries_on_stack(thread)
+        # A thread that has only just started has not reached its own library yet, so that answer is not kept.
+        if libraries is None or all(map(_SYSTEM_LIBRARIES.match, libraries)):
             return libraries
         _libraries[thread] = libraries
     return _libraries[thread]

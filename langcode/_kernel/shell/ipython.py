@@ -1,20 +1,27 @@
-"""ipykernel's kernel and shell, driven from one thread so that the process can be forked.
+"""langcode's own kernel: ipykernel's kernel and shell, run on a single thread so that the process can be forked.
 
-Stock ipykernel's nine threads serve its debugger, subshells and output buffering. Here there are none, and
-the kernel is built once, in a template, and only connected to the host after each fork.
+A stock ipykernel has nine threads, for its debugger, its subshells and its output. This kernel has none of
+those. It is built once, in a template, and each fork only has to be connected to the host.
+`_kernel/forking/lifecycle.py` does that, and passes each request to `ForkableKernel`.
 """
 
 from __future__ import annotations
 
+import asyncio
 import atexit
 import contextlib
 import json
 import logging
 import os
+import select
+import selectors
+import signal
+import socket
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from ipykernel.ipkernel import IPythonKernel
@@ -24,19 +31,144 @@ from jupyter_client.jsonutil import json_default
 from jupyter_client.session import Session
 from traitlets.config import Config
 
-from . import tracebacks, wire
-from .additions import Additions
-from .eventloop import EventLoop
+from .additions import Additions, error_message
 from .output import OutputPipe, TextStream
 from .sockets import Sockets
 
 _ECHOED_CHARS = 1000
+"""How much of a cell's code is repeated in the `execute_input` message."""
 _ENCODER = json.JSONEncoder(default=json_default)
 _RAISE_INTERRUPT = compile("raise KeyboardInterrupt", __file__, "exec")
 
 
+def _new_loop() -> asyncio.AbstractEventLoop:
+    # The default selector is epoll, whose state a fork would share with its parent. poll() keeps no state, so a
+    # checkpoint can keep pending tasks.
+    return asyncio.SelectorEventLoop(selectors.PollSelector())
+
+
+class EventLoop:
+    """The kernel's asyncio loop, and its handler for interrupts.
+
+    The loop runs between cells, for background tasks, and during cells that use top-level `await`. Other cells
+    run outside it, as a script does, so they can call `asyncio.run`.
+    """
+
+    def __init__(self) -> None:
+        self.loop: Any = _new_loop()
+        self._awaiting: asyncio.Future[Any] | None = None
+        self._in_cell = False
+        self._code_depth = 0
+        self._interrupt_pending = False
+        self.code_was_reached = False
+
+    @property
+    def descriptors(self) -> list[int]:
+        """The two ends of the socket pair that asyncio uses to wake the loop."""
+        return [] if self.loop.is_closed() else [self.loop._ssock.fileno(), self.loop._csock.fileno()]
+
+    def detach_from_parent(self) -> None:
+        """In a fork, replace the loop's socket pair, so that the parent process cannot take its wake-ups."""
+        for fresh, descriptor in zip(socket.socketpair(), self.descriptors):
+            with fresh:
+                fresh.setblocking(False)
+                os.dup2(fresh.fileno(), descriptor, inheritable=False)
+
+    def _usable_loop(self) -> Any:
+        """Return the loop and make it the current one. If a cell has closed it, make a new one."""
+        if self.loop.is_closed():
+            self.loop = _new_loop()
+        asyncio.set_event_loop(self.loop)  # A cell's `asyncio.run` leaves no current loop.
+        return self.loop
+
+    def idle(self, descriptors: Sequence[int]) -> set[int]:
+        """Run background tasks until one of the descriptors is readable, and return the readable ones."""
+        try:
+            return self._idle(self._usable_loop(), descriptors)
+        except BaseException:  # A task or a signal handler from an earlier cell raised it.
+            return set()
+
+    def _idle(self, loop: Any, descriptors: Sequence[int]) -> set[int]:
+        if not (loop._ready or loop._scheduled) and len(loop._selector.get_map()) == 1:
+            # There are no background tasks, so we wait without the loop, which is quicker to wake from.
+            poller = select.poll()
+            for descriptor in (*descriptors, loop._ssock.fileno()):
+                poller.register(descriptor, select.POLLIN)
+            readable = {descriptor for descriptor, _ in poller.poll()}
+            if loop._ssock.fileno() not in readable:
+                return readable
+        readable = set()
+
+        def wake(descriptor: int) -> None:
+            readable.add(descriptor)
+            loop.stop()
+
+        try:
+            for descriptor in descriptors:
+                loop.add_reader(descriptor, wake, descriptor)
+            loop.run_forever()
+        finally:
+            for descriptor in descriptors:
+                loop.remove_reader(descriptor)
+        return readable
+
+    def run(self, cell: Coroutine[Any, Any, Any]) -> Any:
+        """Run a cell that uses top-level `await`. IPython calls this as its `loop_runner`."""
+        loop = self._usable_loop()
+        task = self._awaiting = loop.create_task(cell)
+        try:
+            while not task.done():
+                try:
+                    loop.run_until_complete(task)
+                except (KeyboardInterrupt, SystemExit):  # Another task raised this, which stopped the loop.
+                    task.cancel()
+                except RuntimeError:
+                    if loop.is_running() or loop.is_closed():
+                        raise
+            return task.result()
+        finally:
+            self._awaiting = None
+
+    def ignore_interrupts(self) -> None:
+        """Ignore interrupts until the next cell. This also removes any SIGINT handler that a cell installed."""
+        self._in_cell = False
+        signal.signal(signal.SIGINT, self._on_interrupt)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+
+    def accept_interrupts(self) -> None:
+        self._usable_loop()
+        self._code_depth, self._interrupt_pending, self._in_cell = 0, False, True
+        self.code_was_reached = False
+
+    @contextlib.contextmanager
+    def running_code(self) -> Iterator[bool]:
+        """Mark the time in which the cell's own code runs. Yields True if an interrupt is already waiting."""
+        self._code_depth += 1
+        self.code_was_reached = True
+        due, self._interrupt_pending = self._interrupt_pending, False
+        try:
+            yield due
+        finally:
+            self._code_depth -= 1
+
+    def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
+        if not self._in_cell:
+            return
+        if not self._code_depth and not self._interrupt_pending:
+            # IPython's own code is running, and an exception could leave it half done. So the interrupt waits
+            # for the cell's code. A second interrupt does not wait.
+            self._interrupt_pending = True
+        elif self._awaiting is not None and self.loop.is_running() and not asyncio.current_task(self.loop):
+            self.loop.call_soon_threadsafe(self._awaiting.cancel)
+        else:
+            raise KeyboardInterrupt
+
+
 class _PipePublisher(Session):
-    """Sends what is published to the host's pipe, and to the iopub socket if anyone has subscribed."""
+    """A jupyter_client session that writes iopub messages to the host's pipe.
+
+    They also go to the iopub socket if another client has subscribed. Other messages are sent as usual.
+    """
 
     pipe: OutputPipe
     sockets: Sockets
@@ -57,12 +189,12 @@ class _PipePublisher(Session):
             parent = parent or {}
             message = {"msg_type": message, "parent_header": parent.get("header", parent), "content": content}
         if self.pipe.is_ours:
-            brief = {
+            short_message = {
                 "msg_type": message.get("msg_type") or message["header"]["msg_type"],
                 "parent_header": {"msg_id": message["parent_header"].get("msg_id")},
                 "content": message["content"],
             }
-            self.pipe.write_message(_ENCODER.encode(brief).encode())
+            self.pipe.write_message(_ENCODER.encode(short_message).encode())
             if self.pipe.echo is not None:
                 self.broadcast(msg_or_type, content, parent, *args, **kwargs)
         return message
@@ -73,13 +205,15 @@ class _PipePublisher(Session):
 
 
 class HeadlessShell(ZMQInteractiveShell):
+    """ipykernel's shell, without GUI event loops, and with our handling of interrupts."""
+
     event_loop: EventLoop
 
     def enable_gui(self, gui: object = None) -> None:
-        """There is no screen, and inline plots need no loop."""
+        """Do nothing. There is no screen, and inline plots need no GUI event loop."""
 
     def init_environment(self) -> None:
-        """ipykernel also forces colour on, which ends up in what cells capture from subprocesses."""
+        """Turn off pagers. ipykernel would also force colour on, which clutters the output of subprocesses."""
         os.environ.update(PAGER="cat", GIT_PAGER="cat")
 
     async def run_code(self, code_obj: Any, result: Any = None, *, async_: bool = False) -> Any:
@@ -90,17 +224,18 @@ class HeadlessShell(ZMQInteractiveShell):
 
 
 class ForkableKernel:
-    """All that a checkpoint keeps. It answers Jupyter requests on whichever sockets it was last given."""
+    """Answers Jupyter requests, from the host's link or from the sockets that it was last given."""
 
     def __init__(self, profile_folder: str) -> None:
         self.pipe = OutputPipe()
         self.event_loop = EventLoop()
         self.explain: Callable[[BaseException | None], str] | None = None
-        """Gives a line to print after a cell, from the cell's error if it had one."""
+        """In a sandbox, this takes a cell's error (or None) and returns a hint to print after the cell."""
         self._original_streams = sys.stdout, sys.stderr
         sys.stdout = sys.__stdout__ = TextStream(self.pipe, "stdout")  # type: ignore[misc,assignment]
         sys.stderr = sys.__stderr__ = TextStream(self.pipe, "stderr")  # type: ignore[misc,assignment]
-        self._session = _PipePublisher(check_pid=False)
+        # A history of signatures would be trimmed with the cells' own `random`, and so change their numbers.
+        self._session = _PipePublisher(check_pid=False, digest_history_size=0)
         self._session.pipe = self.pipe
         self.kernel = self._build_kernel(profile_folder)
         self.shell = self.kernel.shell
@@ -116,7 +251,8 @@ class ForkableKernel:
         config.HistoryManager.hist_file = ":memory:"
         config.InteractiveShell.ipython_dir = profile_folder
         log = logging.Logger("ipykernel", logging.CRITICAL)
-        sys.modules["debugpy"] = None  # type: ignore[assignment]  # A third of ipykernel's import time.
+        # This keeps ipykernel from importing its debugger, which takes a third of its import time.
+        sys.modules["debugpy"] = None  # type: ignore[assignment]
         try:
             return IPythonKernel.instance(
                 config=config,
@@ -130,24 +266,25 @@ class ForkableKernel:
             del sys.modules["debugpy"]
 
     def rehearse(self) -> None:
-        """Go through a cell and leave no trace, so that the first real one is quick.
+        """Run an empty cell and leave no trace of it, so that the first real cell is quick.
 
-        In a template this fills caches. In a fork it copies the pages that every cell writes.
+        In a template, this fills caches. In a fork, it makes Linux copy the memory pages that every cell writes
+        to.
         """
         compiler, content = self.shell.compile, {"code": "None", "store_history": False}
-        request = wire.compose("", "execute_request", content, {"langcode": {"stdin": None}})
+        request = self._session.msg("execute_request", content, metadata={"langcode": {"stdin": None}})
         name_source, compiler.get_code_name = compiler.get_code_name, lambda *_: "<rehearsal>"
         try:
             with open(os.devnull, "wb", buffering=0) as nothing:
                 self.pipe.connect(nothing.fileno(), b"")
-                self.handle_from_host(json.loads(json.dumps(request)))
+                self.handle_from_host(json.loads(_ENCODER.encode(request)))
                 self.shell.display_formatter.format(len(self.shell.transform_cell("1 + 1")))
         finally:
             compiler.get_code_name = name_source
             self.pipe.disconnect()
 
     def enter_folder(self, folder: str) -> None:
-        """The folder's modules can be imported, but do not hide the standard library's."""
+        """Make this the working folder. Its modules can be imported, but do not hide the standard library's."""
         os.chdir(folder)
         self.additions.folder = folder
         self.shell.history_manager.dir_hist[:] = [Path(folder)]
@@ -156,26 +293,27 @@ class ForkableKernel:
             sys.path.insert(sites[0] if sites else len(sys.path), "")
 
     def connect(self, sockets: Sockets | None) -> None:
-        """Use these sockets from now on. A new kernel has none."""
+        """Use these ZeroMQ sockets from now on, or none. A new kernel has none."""
         self.kernel.stdin_socket = sockets and sockets.by_name["stdin"]
         if sockets is not None:
             self._session.sockets, self._session.key = sockets, sockets.key
 
     def handle_from_host(self, request: dict[str, Any]) -> None:
-        """Answer an `execute_request` that came over the link. The reply follows the output through the pipe."""
+        """Answer an `execute_request` that came over the link. The reply goes through the pipe, after the output."""
         self._dispatch(None, [], {**request, "msg_type": "execute_request"})
 
     def handle(self, channel: str, frames: list[bytes]) -> None:
-        """Answer what came on one of the sockets."""
+        """Answer a message that arrived on one of the ZeroMQ sockets."""
         socket = self._session.sockets.by_name[channel]
         if channel == "hb":
             socket.send_multipart(frames)
-        elif channel == "iopub":
+        elif channel == "iopub":  # A client has subscribed (1) or unsubscribed (0).
             self.pipe.echo = self._echo if frames[0][:1] == b"\x01" else None
         else:
             try:
-                idents, request = wire.unpack(self._session.sockets.key, frames)
-            except (ValueError, TypeError, KeyError):  # Unsigned or malformed.
+                idents, parts = self._session.feed_identities(frames)
+                request = self._session.deserialize(parts)
+            except (ValueError, TypeError, LookupError):  # The message is malformed, or wrongly signed.
                 return
             self._dispatch(socket, idents, request)
 
@@ -187,16 +325,16 @@ class ForkableKernel:
         self._session.send(self.pipe, kind, content, request)
 
     def _dispatch(self, socket: Any, idents: list[bytes], request: dict[str, Any]) -> None:
+        """Handle a request, between a "busy" and an "idle" status. `socket` is None if it came over the link."""
         kind = request["msg_type"]
         self.kernel.set_parent(idents, request, "shell")
         self._publish("status", {"execution_state": "busy"}, request)
         if socket is None:
             self._publish("execute_reply", self._execute(request), request)
         elif kind == "execute_request":
-            reply = wire.compose(
-                self._session.session, "execute_reply", self._execute(request), parent=request
-            )
-            socket.send_multipart([*idents, *wire.pack(self._session.sockets.key, reply, _ENCODER)])
+            # The content is encoded here, because the session's own encoder fails on a lone surrogate.
+            reply = _ENCODER.encode(self._execute(request)).encode()
+            self._session.send(socket, "execute_reply", reply, request, ident=idents)
         elif kind == "shutdown_request":
             raise SystemExit
         elif kind in self.kernel.shell_handlers:
@@ -209,6 +347,7 @@ class ForkableKernel:
         self._publish("status", {"execution_state": "idle"}, request)
 
     def _execute(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Run the cell in an `execute_request`, and return the content of the reply."""
         shell, content = self.shell, request["content"]
         code, silent, count = content["code"], content.get("silent", False), shell.execution_count
         expressions: dict[str, Any] = {}
@@ -236,24 +375,28 @@ class ForkableKernel:
                 error = escaped
                 self.event_loop.ignore_interrupts()
         self.kernel._restore_input()
-        if not self.pipe.is_ours:  # The child of a cell's own `os.fork()`, at the end of its program.
-            os._exit(int(tracebacks.describe(error) != "0") if error is not None else 0)
+        if not self.pipe.is_ours:
+            # The cell called `os.fork()`, and this is the child. It exits, as it would at the end of a script.
+            os._exit(int(error_message(error) != "0") if error is not None else 0)
         if error is not None and not self.event_loop.code_was_reached:
-            self._check_health()
+            self._exit_if_broken()
         if self.explain is not None and not silent:
-            with contextlib.suppress(Exception):  # The cell may have patched what it calls.
+            with contextlib.suppress(Exception):  # The cell may have patched a function that `explain` uses.
                 self.pipe.write_stream("stderr", self.explain(error).encode())
         reply = {"status": "ok", "execution_count": count, "user_expressions": expressions}
         reply["payload"] = shell.payload_manager.read_payload()
         shell.payload_manager.clear_payload()
         if error is not None:
             reply.update(
-                status="error", ename=type(error).__name__, evalue=tracebacks.describe(error), traceback=[]
+                status="error", ename=type(error).__name__, evalue=error_message(error), traceback=[]
             )
         return reply
 
-    def _check_health(self) -> None:
-        """A cell can break what IPython needs to run any other. A new kernel is then the only cure."""
+    def _exit_if_broken(self) -> None:
+        """Exit if even an empty cell fails, so that the host starts a new kernel.
+
+        That happens when an earlier cell has patched or deleted something that IPython needs.
+        """
         with contextlib.suppress(BaseException):
             if self.shell.run_cell("None").success:
                 return
@@ -261,7 +404,7 @@ class ForkableKernel:
         os._exit(1)
 
     def finalize(self) -> None:
-        """What Python does at exit that a cell could be counting on."""
+        """Run exit handlers and release the variables, as Python does when a script ends."""
         with contextlib.suppress(Exception):
             atexit._run_exitfuncs()
             self.shell.user_ns.clear()

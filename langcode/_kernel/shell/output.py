@@ -1,11 +1,13 @@
-"""How a kernel's output reaches its host: in order, through the pipe that is also its standard output.
+"""Sends all output of langcode's own kernel to the host, through the pipe that is also its standard output.
 
-A write to a pipe is done when it returns. So output survives a crash in the next instruction, arrives during
-a long C call, keeps its place among what subprocesses write, and waits for a busy host instead of being
-dropped. ZeroMQ's iopub socket has none of those properties, and is left for other Jupyter clients.
+Once a write to a pipe returns, the data has left the process. So output survives a crash in the next
+instruction, arrives during a long call into C, and stays in order with what subprocesses write. If the host is
+busy, the writer waits and nothing is dropped. ZeroMQ's iopub socket does none of that, so it is used only for
+other Jupyter clients.
 
-Standard output goes as it is. Standard error, iopub messages and replies go between its bytes as frames: the
-kernel's random mark, a kind, a two-byte length and the payload, in one write small enough to be atomic.
+Standard output is written as it is. Standard error, iopub messages and replies are written in between as
+frames. A frame is the kernel's mark (random bytes that the host chose), one byte for its kind, two for its
+length, and the payload. Each is small enough to be written atomically, so a long message takes several frames.
 """
 
 from __future__ import annotations
@@ -15,30 +17,34 @@ import os
 import select
 import threading
 from collections.abc import Callable
-from os import getpid, write  # Bound now, since a cell may patch `os`.
+from os import getpid, write  # Imported by name, so that a cell that patches `os` cannot break output.
 from typing import Any
+
+from .stdio import ByteStream
 
 MARK_BYTES = 8
 HEADER_BYTES = MARK_BYTES + 3
 STDERR, MESSAGE, MESSAGE_START, MESSAGE_MIDDLE, MESSAGE_END = b"e=[+]"
+"""The kinds of frame: standard error, a whole message, and the first, a middle and the last part of a message."""
 REPLY_START = b'{"msg_type": "execute_reply"'
+"""How the JSON of a reply begins, so that the host can recognise a reply without parsing it."""
 
 _PAYLOAD_BYTES = select.PIPE_BUF - HEADER_BYTES
 _ENCODE_CHARS = 1 << 20
 
 
 class OutputPipe:
-    """The writing end of the pipe. Until `connect`, it is plain standard output without messages."""
+    """The kernel's end of the pipe. Before `connect`, both streams go to standard output, without frames."""
 
     def __init__(self) -> None:
         self.descriptor = 1
         self.echo: Callable[[str, bytes], None] | None = None
-        """Also gets stream output, by the stream's name."""
+        """If set, this is also called with the stream's name and the bytes, for other Jupyter clients."""
         self._mark = b""
         self._pid = 0
 
     def connect(self, descriptor: int, mark: bytes) -> None:
-        """Write to the host from this process, and frame messages with `mark`."""
+        """Write to `descriptor` from now on, and start each frame with `mark`."""
         self.descriptor, self._mark, self._pid = descriptor, mark, getpid()
         self._lock = threading.RLock()
         self.echo = None
@@ -48,7 +54,7 @@ class OutputPipe:
 
     @property
     def is_ours(self) -> bool:
-        """False in a process that a cell has forked."""
+        """Whether this is the process that connected. False in a child that a cell has forked."""
         return getpid() == self._pid
 
     def write_stream(self, name: str, data: bytes) -> None:
@@ -77,32 +83,15 @@ class OutputPipe:
         while data:
             try:
                 data = data[write(self.descriptor, data) :]
-            except BlockingIOError:  # A subprocess, such as Node.js, changed the mode that it shares with us.
+            except BlockingIOError:  # A subprocess, such as Node.js, made the shared pipe non-blocking.
                 os.set_blocking(self.descriptor, True)
 
 
-class _PipeByteStream(io.BufferedIOBase):
-    def __init__(self, pipe: OutputPipe, name: str) -> None:
-        self._pipe, self._name = pipe, name
-        self.name = f"<{name}>"
-
-    def write(self, data: Any) -> int:
-        whole = bytes(memoryview(data))
-        self._pipe.write_stream(self._name, whole)
-        return len(whole)
-
-    def fileno(self) -> int:
-        return 1 if self._name == "stdout" else 2
-
-    def writable(self) -> bool:
-        return True
-
-    def close(self) -> None:
-        """Later cells still need it."""
-
-
 class TextStream(io.TextIOBase):
-    """`sys.stdout` or `sys.stderr`: unbuffered, and the same object in every fork, as log handlers need."""
+    """The kernel's `sys.stdout` or `sys.stderr`, which is unbuffered.
+
+    The same object is kept in every fork, because logging handlers hold a reference to it.
+    """
 
     encoding = "utf-8"
     errors = "backslashreplace"
@@ -111,7 +100,7 @@ class TextStream(io.TextIOBase):
 
     def __init__(self, pipe: OutputPipe, name: str) -> None:
         self._pipe, self._name = pipe, name
-        self.buffer = _PipeByteStream(pipe, name)
+        self.buffer = ByteStream(name, pipe.write_stream)
         self.name = self.buffer.name
 
     def write(self, text: str) -> int:
@@ -132,7 +121,7 @@ class TextStream(io.TextIOBase):
         return self.buffer
 
     def reconfigure(self, **_: object) -> None:
-        """Scripts call this to get UTF-8 or line buffering, and have both already."""
+        """Do nothing. Scripts call this to get UTF-8 or line buffering, and the stream already has both."""
 
     def close(self) -> None:
-        """Later cells still need it."""
+        """Do nothing, because later cells need the stream."""

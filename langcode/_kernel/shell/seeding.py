@@ -1,4 +1,4 @@
-"""Giving a fork random numbers of its own."""
+"""Gives a forked session random numbers that differ from those of the session that it was forked from."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ import random
 from typing import Any
 
 from ..copying.variables import find_inside, is_a, library_class, user_variables
-from .importing import when_imported
+from .import_hooks import when_imported
 
 
 def reseed(namespace: dict[str, Any], seed: int) -> None:
-    """Seed the generators that variables hold, `random`, and NumPy and PyTorch now or when they are imported."""
+    """Seed `random`, NumPy, PyTorch, and each random generator that is found in the variables.
+
+    A library that is not imported yet is seeded when it is.
+    """
     legacy = library_class("numpy.random", "RandomState")
     kinds = (
         random.Random,
@@ -21,8 +24,10 @@ def reseed(namespace: dict[str, Any], seed: int) -> None:
         library_class("torch", "Generator"),
     )
     for generator in find_inside(user_variables(namespace).values(), kinds):
-        with contextlib.suppress(Exception):  # A subclass can break anything.
-            if is_a(generator, legacy):  # Its bit generator is found too, but it keeps one number ready.
+        with contextlib.suppress(Exception):  # A user's subclass may raise anything.
+            if is_a(generator, legacy):
+                # The search also finds the bit generator inside a RandomState, and that gets the new seed.
+                # Here we only drop the normal variate that the RandomState has cached.
                 generator.set_state({**generator.get_state(legacy=False), "has_gauss": 0})
             else:
                 _reseed_generator(generator, seed)
@@ -32,12 +37,13 @@ def reseed(namespace: dict[str, Any], seed: int) -> None:
 
 
 def _reseed_generator(generator: Any, seed: int) -> None:
-    """The new seed depends on the generator's own state, so two generators do not end up with one stream."""
+    """Seed a generator from `seed` and its own state, so that two generators do not give the same numbers."""
     if is_a(generator, random.Random):
         generator.seed(_mix(seed, generator.getrandbits(128)))
     elif is_a(generator, library_class("torch", "Generator")):
         generator.manual_seed(_mix(seed, generator.get_state().tolist()))
-    else:  # Setting its `state` would leave the children that `spawn` makes the same in every fork.
+    else:
+        # A NumPy bit generator. If we only set its `state`, `spawn` would give the same children in every fork.
         generator.__init__(_mix(seed, generator.random_raw(4).tolist()))
 
 

@@ -1,4 +1,4 @@
-"""Applies the additions to a stock ipykernel that is already running: any that was not forked from a template."""
+"""Patches a running stock ipykernel, so that it behaves like langcode's own kernel, apart from forking."""
 
 from __future__ import annotations
 
@@ -18,8 +18,7 @@ from typing import Any
 
 from jupyter_client.jsonutil import json_default
 
-from . import tracebacks
-from .additions import Additions
+from .additions import Additions, error_message
 from .relay import Relay
 
 
@@ -30,7 +29,10 @@ def set_up(
 ) -> None:
     """Get a kernel that the session has just started ready for its first cell.
 
-    It is to work in `folder`, or in the temporary folder called `private`, which is made if need be.
+    Args:
+        preload: The names of modules to import.
+        folder: The working folder. By default the kernel stays where it is.
+        private: The name of a folder to work in instead, inside the system's temporary folder. It is made if needed.
     """
     shell = sys.modules["IPython"].get_ipython()
     if private is not None:
@@ -38,7 +40,7 @@ def set_up(
         os.makedirs(folder, 0o700, exist_ok=True)
     if folder is not None:
         os.chdir(folder)
-        shell.starting_dir = os.getcwd()  # The root of `files`.
+        shell.starting_dir = os.getcwd()  # `Jupyter.files` takes its paths from here.
         shell.history_manager.dir_hist[:] = [Path.cwd()]
     _install(shell)
     for name in preload:
@@ -50,7 +52,7 @@ def set_up(
 
 
 def remove_private_folder(private: str) -> None:
-    """Remove the folder that `set_up` made."""
+    """Remove the temporary folder that `set_up` made."""
     os.chdir(tempfile.gettempdir())  # Windows cannot remove a folder that a process is in.
     shutil.rmtree(private, ignore_errors=True)
 
@@ -63,20 +65,23 @@ def _install(shell: Any) -> None:
     kernel = shell.kernel
     relay = Relay(kernel)
     relay.install()
-    _Interrupts(shell)
+    _InterruptHandler(shell)
     _surround_cells(kernel, Additions(shell), relay)
     _keep_our_input(kernel)
     _run_cells_outside_loop(shell)
-    # ipykernel's own packer fails on a lone surrogate, and the message, perhaps the reply, is never sent.
+    # The session's own encoder fails on a lone surrogate. The message, which may be the reply, is then never sent.
     kernel.session.pack = lambda value: json.dumps(value, default=json_default).encode()
-    shell.enable_tip = False  # Each `kernel_info_request` would draw one from the user's `random`.
-    shell.history_manager.db_cache_size = sys.maxsize  # Cells stay out of the user's own IPython history.
+    # IPython would pick a tip for each `kernel_info_request`, and so change the cells' random numbers.
+    shell.enable_tip = False
+    # The cache never fills, so cells are never written to the user's own IPython history.
+    shell.history_manager.db_cache_size = sys.maxsize
     os.environ["PYTHONUNBUFFERED"] = "1"
-    for name in ("FORCE_COLOR", "CLICOLOR_FORCE"):  # Colour would end up in what cells capture.
+    for name in ("FORCE_COLOR", "CLICOLOR_FORCE"):  # Cells would capture colour codes from subprocesses.
         os.environ.pop(name, None)
 
 
 def _surround_cells(kernel: Any, additions: Additions, relay: Relay) -> None:
+    """Tell the relay and the additions when each cell starts and ends."""
     do_execute = kernel.do_execute
 
     async def execute(*args: Any, **kwargs: Any) -> Any:
@@ -86,7 +91,7 @@ def _surround_cells(kernel: Any, additions: Additions, relay: Relay) -> None:
             with additions.around_cell(request):
                 return await do_execute(*args, **kwargs)
         except (Exception, KeyboardInterrupt) as error:  # ipykernel would send no reply at all.
-            failure = {"ename": type(error).__name__, "evalue": tracebacks.describe(error), "traceback": []}
+            failure = {"ename": type(error).__name__, "evalue": error_message(error), "traceback": []}
             return {"status": "error", "execution_count": kernel.shell.execution_count - 1, **failure}
         finally:
             relay.end_cell()
@@ -95,6 +100,7 @@ def _surround_cells(kernel: Any, additions: Additions, relay: Relay) -> None:
 
 
 def _keep_our_input(kernel: Any) -> None:
+    """Stop ipykernel from replacing the `input` and `getpass` of `Additions`, except in other clients' cells."""
     forward_input = kernel._forward_input
 
     def forward_input_for_others(allow_stdin: bool = False) -> None:
@@ -107,7 +113,7 @@ def _keep_our_input(kernel: Any) -> None:
 
 
 def _run_cells_outside_loop(shell: Any) -> None:
-    """ipykernel runs cells without `await` from its running loop too, where `asyncio.run` fails."""
+    """Hide ipykernel's running event loop from cells without top-level `await`, so that `asyncio.run` works."""
     run_cell = shell.run_cell
 
     def run_cell_outside_loop(*args: Any, **kwargs: Any) -> Any:
@@ -123,21 +129,24 @@ def _run_cells_outside_loop(shell: Any) -> None:
     shell.run_cell = run_cell_outside_loop
 
 
-class _Interrupts:
-    """Aims interrupts at the cell's own code. In ipykernel's, one can tear a message or end the kernel."""
+class _InterruptHandler:
+    """Delivers interrupts only to the cell's own code.
+
+    A `KeyboardInterrupt` inside ipykernel's code can leave a message half sent, or end the kernel.
+    """
 
     def __init__(self, shell: Any) -> None:
         self._kernel = shell.kernel
         self._run_code, self._evaluate = shell.run_code, shell.user_expressions
         self._awaiting: Any = None
-        self._depth, self._is_due = 0, False
+        self._code_depth, self._is_pending = 0, False
         shell.run_code, shell.user_expressions = self._run_code_interruptible, self._evaluate_interruptible
-        self._kernel.pre_handler_hook = self._arm
+        self._kernel.pre_handler_hook = self._install_handler
         self._kernel._cancel_on_sigint = self._note_task
 
-    def _arm(self) -> None:
+    def _install_handler(self) -> None:
         self._kernel.saved_sigint_handler = signal.signal(signal.SIGINT, self._on_interrupt)
-        self._depth, self._is_due = 0, False
+        self._code_depth, self._is_pending = 0, False
 
     @contextlib.contextmanager
     def _note_task(self, task: Any) -> Iterator[None]:
@@ -149,14 +158,14 @@ class _Interrupts:
 
     @contextlib.contextmanager
     def _interruptible(self) -> Iterator[None]:
-        self._depth += 1
+        self._code_depth += 1
         try:
-            if self._is_due:
-                self._is_due = False
+            if self._is_pending:
+                self._is_pending = False
                 raise KeyboardInterrupt
             yield
         finally:
-            self._depth -= 1
+            self._code_depth -= 1
 
     async def _run_code_interruptible(self, *args: Any, **kwargs: Any) -> Any:
         with self._interruptible():
@@ -168,8 +177,8 @@ class _Interrupts:
 
     def _on_interrupt(self, *_: object) -> None:
         task = self._awaiting
-        if not self._depth and not self._is_due:
-            self._is_due = True
+        if not self._code_depth and not self._is_pending:
+            self._is_pending = True  # It is raised when the cell's code starts. A second one does not wait.
         elif task is not None and asyncio.current_task(task.get_loop()) is not task:
             task.get_loop().call_soon_threadsafe(task.cancel)
         else:

@@ -1,4 +1,8 @@
-"""ipywidgets without a page. In a notebook it is the page that moves output into an `Output` widget."""
+"""Makes ipywidgets work without a browser, so that `langcode run` can save them in a notebook file.
+
+In a live notebook, the browser moves the output of `with widget:` into an `Output` widget. Here the kernel
+does.
+"""
 
 from __future__ import annotations
 
@@ -11,26 +15,26 @@ from typing import Any
 
 
 def capture() -> bool:
-    """Make `Output` widgets keep what is put out inside them. Returns whether ipywidgets is installed."""
+    """Make each `Output` widget keep the output of its `with` block. Returns False if ipywidgets is not installed."""
     try:
         kind = import_module("ipywidgets").Output
     except ImportError:
         return False
     enter, leave = kind.__enter__, kind.__exit__
     shell = sys.modules["IPython"].get_ipython()
-    entered: list[_Capture] = []
+    entered: list[_OutputCapture] = []
 
     def divert(message: dict[str, Any]) -> Any:
         return entered[-1].take(message["header"]["msg_type"], message["content"]) if entered else message
 
     def start(widget: Any) -> Any:
         value = enter(widget)
-        entered.append(_Capture(widget, shell))
+        entered.append(_OutputCapture(widget, shell))
         return value
 
     def end(widget: Any, *error: Any) -> Any:
         try:
-            return leave(widget, *error)  # It shows the traceback, and swallows the error.
+            return leave(widget, *error)  # ipywidgets shows the traceback here, and suppresses the error.
         finally:
             entered.pop().close()
 
@@ -40,17 +44,17 @@ def capture() -> bool:
 
 
 def state() -> Any:
-    """All widgets' state as a notebook stores it, or None if there are none."""
+    """Return the state of all widgets in the form that a notebook file stores, or None if there are no widgets."""
     whole = sys.modules["ipywidgets"].Widget.get_manager_state()
     return json.loads(json.dumps(whole, default=str)) if whole["state"] else None
 
 
-class _Capture:
-    """One `with widget:` block."""
+class _OutputCapture:
+    """Collects the output of one `with widget:` block."""
 
     def __init__(self, widget: Any, shell: Any) -> None:
         self._widget = widget
-        # Shared, since `clear_output` enters the widget again.
+        # Nested blocks share one list of outputs, because `widget.clear_output()` enters the widget again.
         self._is_outermost = "_captured" not in vars(widget)
         self._outputs = vars(widget).setdefault("_captured", list(widget.outputs))
         self._stack = contextlib.ExitStack()
@@ -62,6 +66,7 @@ class _Capture:
         )
 
     def take(self, kind: str, content: dict[str, Any]) -> None:
+        """Add an iopub message of this type to the widget's outputs, as a browser would."""
         fields = vars(self._widget)
         if kind == "clear_output" and content.get("wait"):
             fields["_is_clear_due"] = True
@@ -83,7 +88,7 @@ class _Capture:
 
 
 class _CapturedStream(io.TextIOBase):
-    def __init__(self, capture: _Capture, name: str) -> None:
+    def __init__(self, capture: _OutputCapture, name: str) -> None:
         self._capture, self._name = capture, name
 
     def write(self, text: str) -> int:

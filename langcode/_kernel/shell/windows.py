@@ -1,7 +1,7 @@
-"""Interrupts in a kernel on Windows.
+"""Makes interrupts work in a stock ipykernel on Windows.
 
-A Jupyter client sets an event, and a thread of ipykernel's then calls `interrupt_main`. That only leaves a note
-for the main thread, which does not see it while it sleeps or waits for a subprocess.
+To interrupt, a Jupyter client sets a Windows event, and one of ipykernel's threads then calls `interrupt_main`.
+That only sets a flag, which the main thread does not check while it sleeps or waits for a subprocess.
 """
 
 from __future__ import annotations
@@ -20,16 +20,16 @@ _UTF_8 = 65001
 
 
 def wake_on_interrupt() -> None:
-    """Make an interrupt a real SIGINT, which ends a sleep. It is safe in a console that others share."""
+    """Make an interrupt raise a real SIGINT, which ends a sleep. This is safe in a console shared with others."""
     if vars(parentpoller)["interrupt_main"] is _thread.interrupt_main:
         vars(parentpoller)["interrupt_main"] = lambda: signal.raise_signal(signal.SIGINT)
 
 
 def use_own_console() -> None:
-    """Make an interrupt a Ctrl-C, which reaches subprocesses too. The console must be this kernel's alone."""
+    """Make an interrupt send Ctrl-C, which also reaches subprocesses. The kernel must have a console of its own."""
     kernel32 = ctypes.WinDLL("kernel32")
-    kernel32.SetConsoleOutputCP(_UTF_8)  # Console programs print in this, even into a pipe.
-    kernel32.SetConsoleCtrlHandler(None, False)  # A host that ignores Ctrl-C passes that on.
+    kernel32.SetConsoleOutputCP(_UTF_8)  # Console programs use this encoding, even for a pipe.
+    kernel32.SetConsoleCtrlHandler(None, False)  # If the host ignores Ctrl-C, we have inherited that.
 
     def interrupt() -> None:
         if not kernel32.GenerateConsoleCtrlEvent(_CTRL_C_EVENT, 0):

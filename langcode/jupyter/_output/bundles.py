@@ -1,4 +1,8 @@
-"""Reading a MIME bundle: its richest form for a UI, and its plainest for a model."""
+"""Turns a MIME bundle into plain text, for a model or a terminal.
+
+A MIME bundle is how Jupyter sends a display: a dict with the same thing in several forms, such as
+`{"text/plain": " a\\n0 1", "text/html": "<table>..."}`.
+"""
 
 import contextlib
 import json
@@ -7,37 +11,25 @@ from html.parser import HTMLParser
 from typing import Any
 
 from langcode._support.terminal import without_codes
-from langcode.jupyter._output.events import ContentFormat, ContentType, ImageString
 
-_RICH_FORMS: dict[str, tuple[ContentType, ContentFormat]] = {
-    "image/png": ("image", "base64.png"),
-    "image/jpeg": ("image", "base64.jpeg"),
-    "text/html": ("code", "html"),
-    "application/javascript": ("code", "javascript"),
-}
 _PLACEHOLDER = re.compile(r"<[\w.<>]+ object(?: at 0x[0-9a-f]+)?>|<[\w.]+ at 0x[0-9a-f]+>")
+"""Matches a default repr, such as `<IPython.core.display.HTML object>`, which says nothing of the content."""
 _MARKUP_CHARS = 1 << 20
-"""Only so much markup is parsed, since that happens on the thread that reads every kernel."""
-
-
-def richest(data: dict[str, Any]) -> tuple[ContentType, ContentFormat, str] | None:
-    for mime, (content_type, content_format) in _RICH_FORMS.items():
-        if isinstance(content := data.get(mime), str):
-            return (
-                content_type,
-                content_format,
-                "".join(content.split()) if content_type == "image" else content,
-            )
-    return None
-
-
-def image_of(content_format: ContentFormat, content: str) -> ImageString | None:
-    if content_format in ("base64.png", "base64.jpeg"):
-        return ImageString(content_format, content)
-    return None
+"""Longer HTML is cut before parsing, because parsing blocks the one thread that reads from all kernels."""
 
 
 def readable(data: dict[str, Any]) -> str:
+    """Return a display as plain text, as it appears in `ExecutionResult.text`.
+
+    The plain form is used if it says something. If it is only a default repr, the text comes from the Markdown,
+    LaTeX, JSON or HTML form. A picture becomes a label such as `[image]`.
+
+    Args:
+        data: The display's forms by MIME type, such as `ExecutionEvent.data`.
+
+    Returns:
+        The text, which is empty if `data` is.
+    """
     forms = {mime: value for mime, value in data.items() if isinstance(value, str)}
     plain = forms.get("text/plain", "")
     is_placeholder = not plain or _PLACEHOLDER.fullmatch(plain) is not None
@@ -62,7 +54,9 @@ def readable(data: dict[str, Any]) -> str:
     return f"[{others}]" if others else plain
 
 
-class _TextOfMarkup(HTMLParser):
+class _TextExtractor(HTMLParser):
+    """Collects the visible text of HTML or SVG, with a line for each block and a tab after each table cell."""
+
     _HIDDEN = frozenset({"script", "style", "metadata"})
     _BLOCKS = frozenset(
         {"p", "div", "br", "li", "tr", "pre", "table", "text", "h1", "h2", "h3", "h4", "h5", "h6"}
@@ -93,8 +87,8 @@ class _TextOfMarkup(HTMLParser):
 
 
 def _markup_text(markup: str) -> str:
-    parser = _TextOfMarkup()
-    with contextlib.suppress(AssertionError):  # How the parser reports a malformed declaration.
+    parser = _TextExtractor()
+    with contextlib.suppress(AssertionError):  # HTMLParser raises this for a malformed `<!...>`.
         parser.feed(markup[:_MARKUP_CHARS])
         if len(markup) <= _MARKUP_CHARS:
             parser.close()

@@ -1,11 +1,15 @@
-"""What a cell gives back: events as it runs, and a result at its end."""
+"""What a cell gives back: events while it runs, and a result when it ends.
+
+In a notebook, both display themselves as the cell's output. `Outputs` and `show_events` do that layout.
+"""
 
 from __future__ import annotations
 
 import base64
 import inspect
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -15,8 +19,8 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 from langcode._support.events import JSON_VERSION, Event, to_record
 from langcode._support.formats import read_record
 from langcode.errors import DataError
-from langcode.jupyter._output.charts import Chart, Table, read_chart, read_table
-from langcode.jupyter._output.drawings import charts_in, table_in
+from langcode.jupyter._output.charts import Chart, Table, charts_in, read_chart, read_table, table_in
+from langcode.jupyter._output.display import inert
 
 T = TypeVar("T")
 
@@ -28,7 +32,12 @@ Status = Literal["ok", "error", "stopped", "timeout", "died", "unknown"]
 
 @dataclass
 class ImageString:
-    """A PNG or JPEG image, in base64."""
+    """A PNG or JPEG image, in base64.
+
+    Attributes:
+        content_format: Which of the two formats the image has.
+        content: The bytes of the image's file, in base64.
+    """
 
     content_format: Literal["base64.png", "base64.jpeg"]
     content: str
@@ -62,7 +71,13 @@ class ImageString:
 
 @dataclass
 class CellException:
-    """The exception that ended a cell. The traceback is plain text."""
+    """The exception that ended a cell.
+
+    Attributes:
+        name: The name of the exception's class, such as "KeyError".
+        message: The exception's message.
+        traceback: The traceback as plain text, without colour codes.
+    """
 
     name: str
     message: str
@@ -71,19 +86,21 @@ class CellException:
 
 @dataclass
 class ExecutionEvent(Event):
-    """One piece of a cell's output.
+    """One piece of a cell's output, such as some printed text, a picture or an error.
 
     Attributes:
-        msg_type: The kind of Jupyter message that it came from.
+        msg_type: The type of the Jupyter message that the event came from.
         content_type: Whether `content` is console text, an image, or code for a browser.
-        content_format: How `content` is written.
-        content: The output's richest form.
-        stream: For printed text, which stream it was printed to.
-        data: For a display, every form of it, by MIME type.
-        display_id: Names a display that later events may update.
-        cell_id: The same for all events of one cell.
-        metadata: A display's metadata; an error's `ename`, `evalue` and `traceback`; `wait` for `clear_output`.
-        time: When the host received it. None in an event that was stored without one.
+        content_format: The format of `content`. "output" means plain text.
+        content: The output. For a display with several forms, this is the first that it has of PNG, JPEG,
+            HTML, JavaScript and plain text.
+        stream: For printed text, the stream that it was printed to.
+        data: For a display, all its forms, by MIME type.
+        display_id: The name of a display that later events may update.
+        cell_id: An id that all events of one cell share.
+        metadata: For a display, its metadata. For an error, `ename`, `evalue` and `traceback`. For
+            `clear_output`, `wait`.
+        time: When the host received the output. None in an event that was stored without a time.
     """
 
     type: ClassVar[Literal["execution_event"]] = "execution_event"
@@ -100,31 +117,29 @@ class ExecutionEvent(Event):
 
     @property
     def charts(self) -> list[Chart]:
-        """What a display's plots show, as data."""
+        """The data of the plots in this display. Empty for any other event."""
         return charts_in(self.data, self.metadata)
 
     @property
     def table(self) -> Table | None:
-        """The first rows of the DataFrame that this displays, if it is one."""
+        """The first rows of the DataFrame in this display. None for any other event."""
         return table_in(self.metadata)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
-        """Read what `to_json` wrote. Raises `DataError` for anything else."""
+        """Read an event that `to_json` wrote. Raises `DataError` for any other text."""
         with _reading(text, "execution_event") as record:
             return _build(cls, record)
 
     def _ipython_display_(self) -> None:
-        from langcode.jupyter._output.display import show_events
-
         show_events([self])
 
 
 @dataclass
 class ExecutionResult:
-    """How a cell ended, and what it put out.
+    """How a cell ended, with all its output.
 
-    An executor of your own can give just what it knows, as in `ExecutionResult(text="42")` or
+    If you write an executor, fill in only the fields that you know, as in `ExecutionResult(text="42")` or
     `ExecutionResult(stdout=printed, exception=CellException(name, message, traceback))`.
 
     Attributes:
@@ -135,16 +150,17 @@ class ExecutionResult:
         images: The pictures that the cell showed.
         status: How the cell ended. If left out, it follows from `error`.
         exception: The exception that ended the cell, if one did.
-        stdout: What the cell printed.
-        stderr: What it printed to standard error.
-        duration: How long it ran.
+        stdout: What the cell printed to standard output.
+        stderr: What the cell printed to standard error.
+        duration: How long the cell ran.
         truncated: Whether some output was dropped to stay within the limits.
         state_lost: Whether the kernel's variables were lost since the last result.
         exit_code: The argument of `sys.exit`, or the exit status of a kernel that died.
-        missing: Variables that could not be copied, and were lost in a recovery or a fork, each with the reason.
-        charts: What its plots show, as data, from matplotlib, seaborn, Plotly and Altair.
-        tables: The first rows of each DataFrame that it displayed.
-        time: When the cell ended. None in a result that was stored or built without one.
+        missing: The variables that were lost in a recovery or a fork because they could not be copied. Each
+            name maps to the reason.
+        charts: The data of the cell's matplotlib, seaborn, Plotly and Altair plots.
+        tables: The first rows of each DataFrame that the cell displayed.
+        time: When the cell ended. None in a result that was stored or built without a time.
     """
 
     events: list[ExecutionEvent] = field(default_factory=list, repr=False)
@@ -170,8 +186,8 @@ class ExecutionResult:
         self.status = self.status or ("error" if self.error else "ok")
         if self.text is None:
             failure = self.exception
-            told = (failure.traceback or f"{failure.name}: {failure.message}") if failure else ""
-            self.text = self.stdout + self.stderr + told
+            failure_text = (failure.traceback or f"{failure.name}: {failure.message}") if failure else ""
+            self.text = self.stdout + self.stderr + failure_text
 
     def to_json(self) -> str:
         """Return the result, with its events, as one line of JSON."""
@@ -179,7 +195,7 @@ class ExecutionResult:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
-        """Read what `to_json` wrote. Raises `DataError` for anything else."""
+        """Read a result that `to_json` wrote. Raises `DataError` for any other text."""
         with _reading(text, "execution_result") as record:
             record["events"] = [_build(ExecutionEvent, event) for event in record["events"]]
             record["images"] = [_build(ImageString, image) for image in record["images"]]
@@ -190,13 +206,104 @@ class ExecutionResult:
             return _build(cls, record)
 
     def _ipython_display_(self) -> None:
-        from langcode.jupyter._output.display import show_result
+        if self.events:
+            show_events(self.events)
+        else:
+            print(self.text or f"[{self.status}, no output]")
 
-        show_result(self)
+
+class Outputs:
+    """Converts events to the `outputs` of cells in an .ipynb file.
+
+    Use one instance for all the cells of a notebook, in order, because a cell can update a display that an
+    earlier cell made.
+    """
+
+    def __init__(self) -> None:
+        self._displays: dict[str, list[dict[str, Any]]] = {}
+
+    def of_cell(self, events: Iterable[ExecutionEvent], count: int | None = None) -> list[dict[str, Any]]:
+        """Return one cell's outputs, as a notebook would show them when the cell has ended.
+
+        Consecutive pieces of printed text are joined, and `clear_output` is applied. An update to a display
+        changes that display in place, even in a list that an earlier call returned. Scripts are not removed.
+
+        Args:
+            events: The cell's events, in order.
+            count: The cell's execution count, which a notebook shows beside the value of the last expression.
+
+        Returns:
+            The outputs, in version 4 of the notebook format.
+        """
+        outputs: list[dict[str, Any]] = []
+        clear_on_next_output = False
+        for event in events:
+            shown = {"data": event.data or {"text/plain": event.content}, "metadata": event.metadata}
+            for earlier in self._displays.get(event.display_id or "", ()):
+                earlier.update(shown)
+            if event.msg_type == "update_display_data":
+                continue
+            is_clear = event.msg_type == "clear_output"
+            waits = is_clear and bool(event.metadata.get("wait"))
+            if (is_clear or clear_on_next_output) and not waits:
+                outputs.clear()
+            clear_on_next_output = waits
+            if event.msg_type == "stream":
+                name = event.stream or "stdout"
+                if not outputs or outputs[-1].get("name") != name:
+                    outputs.append({"output_type": "stream", "name": name, "text": []})
+                outputs[-1]["text"].append(event.content)
+            elif event.msg_type == "error":
+                blank = {"ename": "Error", "evalue": "", "traceback": [event.content]}
+                outputs.append({"output_type": "error", **blank, **event.metadata})
+            elif not is_clear:
+                number = {"execution_count": count} if event.msg_type == "execute_result" else {}
+                outputs.append({"output_type": event.msg_type, **shown, **number})
+                if event.display_id is not None:
+                    self._displays.setdefault(event.display_id, []).append(outputs[-1])
+        for output in outputs:
+            if "text" in output:
+                output["text"] = "".join(output["text"])
+        return outputs
+
+
+def show_events(events: Iterable[ExecutionEvent]) -> None:
+    """Show events as output of the notebook cell that calls this function.
+
+    Scripts are removed from displays, as by `inert`. A `clear_output` among the events clears only those before
+    it, and leaves the calling cell's other output alone.
+
+    Args:
+        events: The events of one cell, in order.
+    """
+    from IPython.display import publish_display_data
+
+    for output in Outputs().of_cell(events):
+        if output["output_type"] == "stream":
+            (sys.stderr if output["name"] == "stderr" else sys.stdout).write(output["text"])
+        elif output["output_type"] == "error":
+            print("\n".join(output["traceback"]), file=sys.stderr)
+        else:
+            publish_display_data(inert(output["data"]), output["metadata"])
+
+
+def image_of(content_format: ContentFormat, content: str) -> ImageString | None:
+    """Return the picture in an event, as in `image_of(event.content_format, event.content)`.
+
+    Args:
+        content_format: The event's `content_format`.
+        content: The event's `content`.
+
+    Returns:
+        The image, or None if the content is not a PNG or a JPEG.
+    """
+    if content_format in ("base64.png", "base64.jpeg"):
+        return ImageString(content_format, content)
+    return None
 
 
 def _build(cls: type[T], record: dict[str, Any]) -> T:
-    """Fields added by a later langcode, within the same version, are passed over."""
+    """Build a dataclass from a JSON record. Unknown keys are ignored, as a later langcode may add fields."""
     if record.get("time") is not None:
         record["time"] = datetime.fromisoformat(record["time"])
     return cls(**{name: record[name] for name in inspect.signature(cls).parameters if name in record})
@@ -204,6 +311,7 @@ def _build(cls: type[T], record: dict[str, Any]) -> T:
 
 @contextmanager
 def _reading(text: str | bytes, kind: str) -> Iterator[dict[str, Any]]:
+    """Parse a JSON record of this kind. A missing or wrong field in the `with` block becomes a `DataError`."""
     try:
         yield read_record(text, kind, JSON_VERSION)
     except KeyError as error:

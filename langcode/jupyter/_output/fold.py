@@ -1,4 +1,4 @@
-"""One cell's kernel messages, folded into events and a result. Every backend goes through here."""
+"""Turns one cell's kernel messages into events and a result. Every backend's output goes through here."""
 
 import re
 import sys
@@ -10,72 +10,93 @@ from typing import Any
 from langcode._support.events import now
 from langcode._support.terminal import without_codes
 from langcode.jupyter._limits import Limits
-from langcode.jupyter._output import bundles
 from langcode.jupyter._output.buffer import EVENT_BYTES, EventBuffer, size_of
-from langcode.jupyter._output.charts import Chart, Table
-from langcode.jupyter._output.drawings import charts_in, saved_name_in, specification_in, table_in
-from langcode.jupyter._output.events import CellException, ExecutionEvent, ExecutionResult, MsgType, Status
-from langcode.jupyter._output.page import Page
+from langcode.jupyter._output.bundles import readable
+from langcode.jupyter._output.charts import Chart, Table, charts_in, saved_name_in, specification_in, table_in
+from langcode.jupyter._output.events import (
+    CellException,
+    ContentFormat,
+    ContentType,
+    ExecutionEvent,
+    ExecutionResult,
+    MsgType,
+    Status,
+    image_of,
+)
+from langcode.jupyter._output.visible import VisibleOutput
 
 _PIECE_CHARS = 1 << 18
+"""Longer printed text is split into several events."""
 _PICTURES_COMPARED = 4
+"""How many of the latest pictures a new one is compared with, to find one that was both saved and shown."""
 _INTERRUPTS = ("KeyboardInterrupt", "CancelledError")
+_RICH_FORMS: dict[str, tuple[ContentType, ContentFormat]] = {
+    "image/png": ("image", "base64.png"),
+    "image/jpeg": ("image", "base64.jpeg"),
+    "text/html": ("code", "html"),
+    "application/javascript": ("code", "javascript"),
+}
+"""The MIME types that can become an event's `content`, best first."""
 
 
 class Fold:
-    """`emit` gets each event with its size in bytes."""
+    """Collects one cell's output. Call `feed` for each message, and `result` once at the end.
+
+    `emit` is called with each event as soon as it is made, and with the event's size in bytes.
+    """
 
     def __init__(self, cell_id: str, limits: Limits, emit: Callable[[ExecutionEvent, int], None]) -> None:
         self._cell_id = cell_id
         self._emit = emit
-        self._page = Page(limits)
+        self._visible = VisibleOutput(limits)
         self._retained = EventBuffer(limits.output_bytes)
         self._piece_chars = min(_PIECE_CHARS, limits.output_bytes // 16)
         self._clear_due = False
-        self._pictures: deque[tuple[object, bool]] = deque(maxlen=_PICTURES_COMPARED)
+        self._recent_pictures: deque[tuple[object, bool]] = deque(maxlen=_PICTURES_COMPARED)
         self._exception: CellException | None = None
         self._exit_code: int | None = None
         self._failed = False
         self.truncated = False
         self.interrupted = False
-        """Set by the cell, so that the interrupt is not shown as an error of the code's own."""
+        """Set this when the host interrupts the cell. The `KeyboardInterrupt` is then not the result's exception."""
 
     def feed(self, kind: str, content: dict[str, Any]) -> None:
-        """Take an iopub message or the reply. Kinds that carry no output are passed over."""
+        """Take the type and content of one iopub message or reply. Messages without output are ignored."""
         match kind:
             case "stream":
                 self._stream("stderr" if content["name"] == "stderr" else "stdout", content["text"])
             case "display_data" | "execute_result" | "update_display_data":
                 self._display(kind, content)
             case "clear_output":
-                self._pictures.clear()
+                self._recent_pictures.clear()
                 self._clear_due = wait = bool(content.get("wait"))
                 if not wait:
-                    self._page.clear()
+                    self._visible.clear()
                 self._add(ExecutionEvent(kind, "console", "output", "", metadata={"wait": wait}))
             case "error":
                 self._error(content)
             case "execute_reply":
                 self._reply(content)
-            case "output_dropped":  # Not Jupyter's: a backend's word that something did not get through.
+            case "output_dropped":  # langcode's own kind, for output that was lost on its way here.
                 self.truncated = True
                 self.note(content["reason"])
 
     def has_shown(self, text: str) -> bool:
-        """Whether the output so far holds this text."""
-        return text in self._page.text()
+        """Whether the cell's visible output so far contains this text."""
+        return text in self._visible.text()
 
     def note(self, text: str) -> None:
-        """A remark of ours, in its place among the output."""
-        self._page.show(f"[{text}]")
+        """Add a remark from langcode to the output, in square brackets."""
+        self._visible.show(f"[{text}]")
         self._add(
             ExecutionEvent("stream", "console", "output", f"[{text}]\n", "stderr", metadata={"note": True})
         )
 
-    def _before_output(self) -> None:
+    def _clear_if_due(self) -> None:
+        """Carry out a `clear_output(wait=True)`, which takes effect when the next output arrives."""
         if self._clear_due:
             self._clear_due = False
-            self._page.clear()
+            self._visible.clear()
 
     def _add(self, event: ExecutionEvent) -> None:
         event.cell_id, event.time = self._cell_id, now()
@@ -86,17 +107,19 @@ class Fold:
         self._emit(event, size)
 
     def _stream(self, name: Any, text: str) -> None:
-        self._before_output()
+        self._clear_if_due()
         for start in range(0, len(text), self._piece_chars):
-            piece = _well_formed(text[start : start + self._piece_chars])
-            self._page.write(piece)
+            piece = _escape_surrogates(text[start : start + self._piece_chars])
+            self._visible.write(piece)
             self._add(ExecutionEvent("stream", "console", "output", piece, name))
 
     def _display(self, kind: MsgType, content: dict[str, Any]) -> None:
-        data = {mime: _well_formed(v) if isinstance(v, str) else v for mime, v in content["data"].items()}
-        text = _well_formed(bundles.readable(data))
-        content_type, content_format, richest = bundles.richest(data) or ("console", "output", text)
-        image = bundles.image_of(content_format, richest)
+        data = {
+            mime: _escape_surrogates(v) if isinstance(v, str) else v for mime, v in content["data"].items()
+        }
+        text = _escape_surrogates(readable(data))
+        content_type, content_format, richest = _richest_form(data) or ("console", "output", text)
+        image = image_of(content_format, richest)
         display_id = (content.get("transient") or {}).get("display_id")
         metadata = content.get("metadata") or {}
         saved_as, specification = saved_name_in(metadata), specification_in(data)
@@ -105,20 +128,23 @@ class Fold:
             display_id is None and self._is_repeat(specification or image, is_saved=is_saved)
         ):
             if is_saved:
-                self.note(_well_formed(f"saved as {saved_as}"))
+                self.note(_escape_surrogates(f"saved as {saved_as}"))
             return
         charts, table = charts_in(data, metadata), table_in(metadata)
         remarks = [*map(str, charts), *([] if saved_as is None else [f"saved as {saved_as}"])]
-        lines = [text] * (specification is None or not charts) + [f"[{remark}]" for remark in remarks]
-        text = _well_formed("\n".join(lines))
+        lines = [f"[{remark}]" for remark in remarks]
+        # A Plotly or Altair chart's own text adds nothing to its data.
+        if specification is None or not charts:
+            lines.insert(0, text)
+        text = _escape_surrogates("\n".join(lines))
         if specification is not None and content_type == "console":
             richest = data["text/plain"] = text
-        facts: list[Chart | Table] = [*charts, *([table] if table else [])]
+        charts_and_tables: list[Chart | Table] = [*charts, table] if table else [*charts]
         if kind == "update_display_data" and display_id is not None:
-            self._page.update(text, image, display_id, facts)
+            self._visible.update(text, image, display_id, charts_and_tables)
         else:
-            self._before_output()
-            self._page.show(text, image, display_id, facts)
+            self._clear_if_due()
+            self._visible.show(text, image, display_id, charts_and_tables)
         self._add(
             ExecutionEvent(
                 kind, content_type, content_format, richest, None, data, display_id, None, metadata
@@ -126,17 +152,26 @@ class Fold:
         )
 
     def _is_repeat(self, picture: object, *, is_saved: bool) -> bool:
-        """Whether code has both saved and shown this very picture. Showing one twice is its own choice."""
+        """Whether the cell has already shown this picture, and one of the two showings came from saving it.
+
+        `plt.savefig(...)` followed by `plt.show()` should give one image. A picture that the cell displays
+        twice on purpose is not a repeat.
+        """
         if picture is None:
             return False
-        if any((is_saved or was_saved) and picture == earlier for earlier, was_saved in self._pictures):
+        if any(
+            (is_saved or was_saved) and picture == earlier for earlier, was_saved in self._recent_pictures
+        ):
             return True
-        self._pictures.append((picture, is_saved))
+        self._recent_pictures.append((picture, is_saved))
         return False
 
     def _error(self, content: dict[str, Any]) -> None:
-        name, message = str(content.get("ename") or "Error"), _well_formed(str(content.get("evalue", "")))
-        lines = [_well_formed(line) for line in content.get("traceback") or ()]
+        name, message = (
+            str(content.get("ename") or "Error"),
+            _escape_surrogates(str(content.get("evalue", ""))),
+        )
+        lines = [_escape_surrogates(line) for line in content.get("traceback") or ()]
         traceback = without_codes("\n".join(lines)).strip("\n") or f"{name}: {message}"
         if name == "SystemExit":
             is_number = re.fullmatch(r"-?\d{1,18}", message)
@@ -146,14 +181,14 @@ class Fold:
         self._failed = True
         if not (self.interrupted and name in _INTERRUPTS):
             self._exception = CellException(name, message, traceback)
-        self._before_output()
-        self._page.show(traceback)
+        self._clear_if_due()
+        self._visible.show(traceback)
         details = {"ename": name, "evalue": message, "traceback": lines or [traceback]}
         self._add(ExecutionEvent("error", "console", "output", traceback, metadata=details))
 
     def _reply(self, content: dict[str, Any]) -> None:
         for payload in content.get("payload") or ():
-            if payload.get("source") == "page":  # `name?` and `help`-like magics.
+            if payload.get("source") == "page":  # Help for a pager, as from `len?`.
                 self._display("display_data", payload)
         if content["status"] == "ok" or self._failed or self._exit_code is not None:
             return
@@ -163,30 +198,47 @@ class Fold:
     def result(
         self, ending: Status | None, duration: timedelta, *, state_lost: bool, exit_code: int | None = None
     ) -> ExecutionResult:
-        """`ending` is for a cell that did not end by itself."""
+        """Return the cell's result.
+
+        Args:
+            ending: The status, if the cell did not end by itself, such as "timeout". Otherwise None.
+            duration: How long the cell ran.
+            state_lost: Whether the kernel's variables were lost since the last result.
+            exit_code: The exit status of the kernel, if it died.
+        """
         status = ending or ("error" if self._failed else "ok")
         events = list(iter(self._retained.pop, None))
         printed = [event for event in events if event.stream and not event.metadata]
-        text = self._page.text()
+        text = self._visible.text()
         return ExecutionResult(
             events=events,
             error=status != "ok",
             text=text,
-            images=self._page.images,
+            images=self._visible.images,
             status=status,
             exception=self._exception,
             stdout="".join(event.content for event in printed if event.stream == "stdout"),
             stderr="".join(event.content for event in printed if event.stream == "stderr"),
             duration=duration,
-            truncated=self.truncated or self._page.truncated or self._retained.truncated,
+            truncated=self.truncated or self._visible.truncated or self._retained.truncated,
             state_lost=state_lost,
             exit_code=self._exit_code if exit_code is None else exit_code,
-            charts=[each for each in self._page.data if isinstance(each, Chart)],
-            tables=[each for each in self._page.data if isinstance(each, Table)],
+            charts=[each for each in self._visible.data if isinstance(each, Chart)],
+            tables=[each for each in self._visible.data if isinstance(each, Table)],
             time=now(),
         )
 
 
-def _well_formed(text: str) -> str:
-    """JSON can carry lone surrogates, which nothing downstream could encode."""
+def _escape_surrogates(text: str) -> str:
+    """Write lone surrogates as backslash escapes. JSON can carry them, but they cannot be encoded as UTF-8."""
     return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
+
+
+def _richest_form(data: dict[str, Any]) -> tuple[ContentType, ContentFormat, str] | None:
+    """Return the type, format and content of a display's best form for a UI, or None if only text will do."""
+    for mime, (content_type, content_format) in _RICH_FORMS.items():
+        if isinstance(content := data.get(mime), str):
+            if content_type == "image":
+                content = "".join(content.split())  # The base64 may be broken into lines.
+            return content_type, content_format, content
+    return None

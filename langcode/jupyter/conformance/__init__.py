@@ -1,10 +1,17 @@
-"""Tests that any executor can be run through, with pytest. langcode's own backends pass the same ones."""
+"""pytest cases that check whether an executor behaves as langcode expects.
 
-import pytest
+langcode's own backends pass the same cases. See `ExecutorSuite` for how to run them. This module needs the
+`testing` extra.
+"""
 
-pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("_cells", "_output", "_protocols")))
+from langcode._support.extras import needs_extra
 
-from langcode.jupyter.conformance._capabilities import CAPABILITIES, needs  # noqa: E402
-from langcode.jupyter.conformance._suite import ExecutorSuite  # noqa: E402
+with needs_extra("testing", "The conformance suite"):
+    import pytest
+
+# pytest shows the values in a failed `assert` only for modules that are registered before their import.
+pytest.register_assert_rewrite(f"{__name__}._suite")
+
+from langcode.jupyter.conformance._suite import CAPABILITIES, ExecutorSuite, needs  # noqa: E402
 
 __all__ = ["CAPABILITIES", "ExecutorSuite", "needs"]

@@ -7,7 +7,7 @@ import pytest
 
 from langcode.errors import CellTimeoutError
 from langcode.jupyter import Jupyter, Limits
-from langcode.jupyter._backends.remote import kernel as _kernel
+from langcode.jupyter._backends.remote import server_kernel
 from tests.jupyter.remote.conftest import api, exists, id_of, waiting_for
 from tests.support.processes import eventually
 
@@ -103,8 +103,8 @@ def test_a_call_of_a_host_function_survives_a_break(jupyter, proxy, direction):
 
 
 def test_a_long_outage_ends_the_cell_unsent(jupyter, proxy, monkeypatch):
-    monkeypatch.setattr(_kernel, "_OUTAGE_SECONDS", 0.3)
-    monkeypatch.setattr(_kernel, "_UNREACHED_SECONDS", 0.3)
+    monkeypatch.setattr(server_kernel, "_OUTAGE_SECONDS", 0.3)
+    monkeypatch.setattr(server_kernel, "_UNREACHED_SECONDS", 0.3)
     cut_and_keep_down(proxy, jupyter)
     result = jupyter.run_cell("runs += 2")
     monkeypatch.undo()

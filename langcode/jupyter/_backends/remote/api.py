@@ -1,4 +1,4 @@
-"""A Jupyter server's kernel API, with every failure as a `RemoteError` that names its cause."""
+"""Calls a Jupyter server's REST API for kernels. Every failure becomes a `RemoteError` that names its cause."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from websockets.asyncio.client import ClientConnection, connect
 
 from langcode.errors import RemoteError
 from langcode.jupyter._backends.remote.address import Address
-from langcode.jupyter._backends.remote.frames import BINARY_PROTOCOL
+from langcode.jupyter._backends.remote.websocket import BINARY_PROTOCOL
 
 _CONNECT_SECONDS = 10
 _PING_SECONDS = 10
@@ -23,32 +23,32 @@ _CLOSE_SECONDS = 0.25
 _DELETE_PAUSES = (0, 0.1, 0.5, 2)
 _DETAIL_CHARS = 300
 _HUB_HEADER = "x-jupyterhub-version"
-_HUB_STOPPED = (424, 503)  # The second is from hubs before version 2.
+_HUB_STOPPED = (424, 503)  # A hub can be configured to give either.
 
-# At debug level, websockets logs the handshake's headers, and so the token.
+# At debug level, websockets logs the handshake's headers, which contain the token. This logger drops them.
 _QUIET = logging.Logger("langcode.remote", logging.CRITICAL)
 
 
 class NotFoundError(RemoteError):
-    """Nothing of Jupyter's is at that path."""
+    """The server answered 404: there is no such kernel, or no Jupyter API at that path."""
 
 
-class StoppedError(NotFoundError):
+class HubServerStoppedError(NotFoundError):
     """JupyterHub says that the user's server is not running, so its kernels are gone too."""
 
 
 class UnreachableError(RemoteError):
-    """The request had no answer."""
+    """A request got no answer at all."""
 
 
-class _Connect(connect):
+class _ConnectWithoutRedirects(connect):
     def process_redirect(self, exc: Exception) -> Exception:
-        """Refuse every redirect. Following one would hand the user's headers to whoever it names."""
+        """Refuse every redirect, because following one would send the user's token to another address."""
         return exc
 
 
 class Api:
-    """Calls have no time limit of their own, apart from connecting: each caller sets the one that it needs."""
+    """An HTTP client for one server. Only connecting has a time limit, so each caller sets its own for the rest."""
 
     def __init__(self, address: Address) -> None:
         self.root = address.roots[-1]
@@ -58,20 +58,20 @@ class Api:
         self._options: dict[str, Any] = {
             "headers": address.headers,
             "verify": self._tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-            "trust_env": not address.is_loopback,  # A proxy's loopback is not ours.
+            "trust_env": not address.is_loopback,  # A proxy would connect to its own localhost, not to ours.
         }
         self._client = httpx2.AsyncClient(
             **self._options, timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS)
         )
 
     async def find_kernelspecs(self) -> dict[str, Any]:
-        """List the kernelspecs. This is the first request, so it also finds which of the possible roots is right."""
+        """List the kernelspecs. Call this first: it also sets `root`, by trying each of the address's roots."""
         refusal = None
         for root in self._address.roots:
             self.root = root
             try:
                 answer = await self._call("GET", "kernelspecs")
-            except (StoppedError, UnreachableError):
+            except (HubServerStoppedError, UnreachableError):
                 raise
             except NotFoundError:
                 continue
@@ -89,7 +89,7 @@ class Api:
         """Start a kernel in the server's root folder, and return its description."""
         model = await self._call("POST", "kernels", {"path": ""} | ({"name": name} if name else {}))
         if not isinstance(model.get("id"), str):
-            raise RemoteError(f"The server at {self.root} was asked for a kernel, and did not name one.")
+            raise RemoteError(f"The server at {self.root} started a kernel, but its answer has no id.")
         return model
 
     async def describe(self, kernel_id: str) -> dict[str, Any]:
@@ -102,7 +102,11 @@ class Api:
         await self._call("POST", f"kernels/{kernel_id}/restart", {})
 
     async def delete(self, kernel_id: str) -> None:
-        """A server answers 500, and keeps the kernel, while it is itself restarting it after a crash."""
+        """Shut a kernel down. A failure is ignored.
+
+        The request is repeated a few times, because a server that is restarting a crashed kernel answers 500
+        and keeps the kernel.
+        """
         for pause in _DELETE_PAUSES:
             await asyncio.sleep(pause)
             try:
@@ -114,7 +118,10 @@ class Api:
             return
 
     def delete_at_exit(self, kernel_id: str) -> None:
-        """Ask for the deletion without awaiting its end. This blocks: an exiting interpreter has no threads left."""
+        """Ask the server to delete a kernel, and wait only briefly for its answer.
+
+        This is not async, because the event loop's thread may be gone when the interpreter exits.
+        """
         timeout = httpx2.Timeout(_CLOSE_SECONDS, connect=1)
         with contextlib.suppress(httpx2.HTTPError), httpx2.Client(**self._options, timeout=timeout) as client:
             client.delete(f"{self.root}/api/kernels/{kernel_id}")
@@ -124,7 +131,8 @@ class Api:
         offered = self._protocols
         connection = await self._open_socket(kernel_id, session_id, max_bytes)
         if offered and connection.subprotocol is None:
-            # Some proxies pass the offer on but not the acceptance, and the two ends then speak differently.
+            # Some proxies forward our offer of the binary protocol, but not the server's acceptance. The server
+            # would then send binary while we expect JSON, so we connect again without the offer.
             self._protocols = None
             await connection.close()
             return await self._open_socket(kernel_id, session_id, max_bytes)
@@ -134,9 +142,9 @@ class Api:
         url = f"{self.root}/api/kernels/{kernel_id}/channels?session_id={session_id}"
         headers = dict(self._address.headers)
         if cookie := self._client.build_request("GET", url).headers.get("cookie"):
-            headers["cookie"] = cookie  # A load balancer's, which leads to the server that has the kernel.
+            headers["cookie"] = cookie  # A load balancer uses its cookie to find the server with the kernel.
         try:
-            return await _Connect(
+            return await _ConnectWithoutRedirects(
                 "ws" + url.removeprefix("http"),
                 subprotocols=self._protocols,
                 additional_headers=headers,
@@ -153,7 +161,7 @@ class Api:
         except InvalidStatus as error:
             raise RemoteError(
                 f"The server at {self.root} answered {error.response.status_code} to the kernel's WebSocket. "
-                "A proxy in front of it must pass WebSockets on."
+                "If it is behind a proxy, set the proxy to forward WebSockets."
             ) from None
         except (OSError, EOFError, WebSocketException) as error:
             raise self._unreachable(error) from None
@@ -165,7 +173,7 @@ class Api:
         try:
             response = await self._client.request(method, f"{self.root}/api/{path}", json=body)
             if await self._is_stopped_on_hub(response):
-                raise StoppedError(
+                raise HubServerStoppedError(
                     f"The JupyterHub server at {self.root} is stopped. Start it from the hub's home page, "
                     "or with POST /hub/api/users/NAME/server."
                 )
@@ -181,15 +189,17 @@ class Api:
         return answer
 
     async def _is_stopped_on_hub(self, response: httpx2.Response) -> bool:
-        """A hub redirects to itself whatever no running server takes. Only its answer there tells us why."""
+        """Whether this response came from a JupyterHub, because the user's own server is not running.
+
+        The hub redirects such a request to one of its own pages. Only that page's status tells us the reason.
+        """
         if (
             response.request.method != "GET"
             and response.status_code in (403, 405)
             and _HUB_HEADER in response.headers
         ):
-            response = await self._client.get(
-                f"{self.root}/api/kernelspecs"
-            )  # It redirects nothing but a GET.
+            # A hub redirects only GET requests.
+            response = await self._client.get(f"{self.root}/api/kernelspecs")
         if not (response.is_redirect and _HUB_HEADER in response.headers):
             return False
         asked = response.request.url
@@ -200,18 +210,19 @@ class Api:
 
     def _unreachable(self, error: Exception) -> UnreachableError:
         reason = self._address.without_secrets(str(error)).rstrip(".") or type(error).__name__
-        cure = "Check that it is running, and the URL's scheme and port."
+        advice = "Check that it is running, and the URL's scheme and port."
         if "certificate" in reason.lower():
-            cure = "To trust a private certificate authority, set SSL_CERT_FILE to its certificate."
+            advice = "To trust a private certificate authority, set SSL_CERT_FILE to its certificate."
         return UnreachableError(
-            f"The server at {self._address.roots[-1]} cannot be reached: {reason}. {cure}"
+            f"The server at {self._address.roots[-1]} cannot be reached: {reason}. {advice}"
         )
 
     def _refusal(self, response: httpx2.Response, request: str, answer: dict[str, Any]) -> RemoteError:
+        """Return the error for a response that is not a success, with advice where the cause can be told."""
         code = response.status_code
-        said = str(answer.get("message") or answer.get("reason") or response.reason_phrase)
-        said = self._address.without_secrets(said)[:_DETAIL_CHARS].rstrip(".")
-        text = f"The server at {self.root} answered {request} with {code} ({said})."
+        detail = str(answer.get("message") or answer.get("reason") or response.reason_phrase)
+        detail = self._address.without_secrets(detail)[:_DETAIL_CHARS].rstrip(".")
+        text = f"The server at {self.root} answered {request} with {code} ({detail})."
         if response.is_redirect and _HUB_HEADER in response.headers:
             text += (
                 " That is a JupyterHub. The URL must end in /user/NAME, that user's server must be running "

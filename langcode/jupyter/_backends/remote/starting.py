@@ -1,4 +1,4 @@
-"""A session's kernels on one server: those that it starts, or the one that it was told to attach to."""
+"""Starts a session's kernels on a Jupyter server, or attaches to an existing one, and deletes those it started."""
 
 from __future__ import annotations
 
@@ -20,22 +20,26 @@ from langcode.errors import KernelError, RemoteError, UsageError
 from langcode.jupyter._backends.interface import Backend, Kernel
 from langcode.jupyter._backends.remote.address import parse_address
 from langcode.jupyter._backends.remote.api import Api, NotFoundError
-from langcode.jupyter._backends.remote.kernel import RemoteKernel
+from langcode.jupyter._backends.remote.server_kernel import RemoteKernel
 from langcode.jupyter._limits import SANDBOX_LIMITS, Limits
 from langcode.jupyter._session.query import call_in
 
 _DELETE_SECONDS = 10
 _EXIT_SECONDS = 3
 _BUSY_PATIENCE_SECONDS = 0.2
+"""How long to wait for an attached kernel's first answer, if it is running another client's cell."""
 _IDLE_PATIENCE_SECONDS = 10
 _FRAME_BYTES = 256 << 20
 
-_started: dict[str, Api] = {}
-"""The kernels to delete at exit, by id, since a server does not end a kernel whose client has left."""
+_started_kernels: dict[str, Api] = {}
+"""The kernels to delete when the host exits, by id. A server keeps a kernel running after its client has left."""
 
 
 class RemoteBackend(Backend):
-    """Takes the arguments of `Jupyter.remote`. With `private_cwd`, its kernels share a temporary folder."""
+    """Gives a session kernels on one server. It takes the arguments of `Jupyter.remote`.
+
+    With `private_cwd`, the kernels work in a temporary folder on the server, which is removed at the end.
+    """
 
     def __init__(
         self,
@@ -70,7 +74,7 @@ class RemoteBackend(Backend):
 
     async def start(self) -> Kernel:
         await self._kernelspecs()
-        if self._attach_to is not None and (model := await self._find(self._attach_to)):
+        if self._attach_to is not None and (model := await self._describe_attached(self._attach_to)):
             is_busy = model.get("execution_state") == "busy" and not self._has_attached
             patience = _BUSY_PATIENCE_SECONDS if is_busy else _IDLE_PATIENCE_SECONDS
             return await self._connect(
@@ -79,7 +83,7 @@ class RemoteBackend(Backend):
         return await self.start_own()
 
     async def start_own(self) -> RemoteKernel:
-        """Start a new kernel, even if the session is attached to someone else's."""
+        """Start a new kernel, even if the session is attached to someone else's kernel."""
         model = await self._create(await self._kernelspecs())
         kernel = RemoteKernel(self._api, model["id"], self._frame_bytes, lambda: self._delete(model["id"]))
         await self._connect(kernel, model, None)
@@ -94,6 +98,7 @@ class RemoteBackend(Backend):
         return self._specs
 
     async def _connect(self, kernel: RemoteKernel, model: dict[str, Any], patience: float | None) -> Kernel:
+        """Connect to the kernel that the server describes in `model`, and record its kernelspec."""
         try:
             await kernel.connect(patience)
         except BaseException:
@@ -108,22 +113,23 @@ class RemoteBackend(Backend):
         return kernel
 
     async def restart(self, kernel: Kernel) -> Kernel:
-        """An attached kernel keeps its id, so that its notebook stays connected."""
+        """Replace a kernel that we started. Restart an attached one in place, so its notebook stays connected."""
         self._is_restarting = True
         try:
             await kernel.close(gently=True)
         finally:
             self._is_restarting = False
-        if kernel.is_ours:  # Also that of a fork, which must leave the attached kernel alone.
+        # This includes a forked session's kernel. A fork must not restart the attached one.
+        if kernel.is_ours:
             return await self.start_own()
         if self._attach_to is not None:
-            await self._find(self._attach_to)
+            await self._describe_attached(self._attach_to)  # If the kernel is gone, this clears `_attach_to`.
         if self._attach_to is not None:
             await self._api.restart(self._attach_to)
         return await self.start()
 
     async def _remove_folder_if_last(self, kernel: Kernel) -> None:
-        """Only a kernel can reach the folder, so the last one removes it before it is shut down."""
+        """Remove the private folder through this kernel, if it is the last. The host cannot reach the folder."""
         if self._must_remove_folder and self.sessions <= 1 and not self._is_restarting:
             with contextlib.suppress(KernelError):
                 removal = Call(kernel_side.shell.stock.remove_private_folder, str(self._private_folder))
@@ -131,7 +137,7 @@ class RemoteBackend(Backend):
                 self._must_remove_folder = False
 
     async def close(self) -> None:
-        if self._must_remove_folder:  # The last kernel was busy or dead.
+        if self._must_remove_folder:  # The last kernel was busy or dead, so a new one removes the folder.
             with anyio.move_on_after(_DELETE_SECONDS), contextlib.suppress(KernelError):
                 await (await self.start_own()).close(gently=True)
         with anyio.move_on_after(_DELETE_SECONDS):
@@ -141,8 +147,12 @@ class RemoteBackend(Backend):
             deletion.cancel()
         await self._api.close()
 
-    async def _find(self, kernel_id: str) -> dict[str, Any] | None:
-        """Describe the attached kernel. If it has gone since we attached, return None and stop using it."""
+    async def _describe_attached(self, kernel_id: str) -> dict[str, Any] | None:
+        """Return the server's description of the attached kernel.
+
+        If the kernel was deleted after we attached, return None. The session starts its own kernels from then
+        on.
+        """
         try:
             return await self._api.describe(kernel_id)
         except NotFoundError:
@@ -162,12 +172,13 @@ class RemoteBackend(Backend):
         try:
             model = await asyncio.shield(creating)
         except asyncio.CancelledError:
-            self._keep_until_close(self._undo(creating))  # The server goes on to start it.
+            # The server will start the kernel although we no longer want it.
+            self._spawn_deletion(self._delete_once_started(creating))
             raise
-        _started[model["id"]] = self._api
+        _started_kernels[model["id"]] = self._api
         return model
 
-    async def _undo(self, creating: Awaitable[dict[str, Any]]) -> None:
+    async def _delete_once_started(self, creating: Awaitable[dict[str, Any]]) -> None:
         with contextlib.suppress(RemoteError):
             await self._delete((await creating)["id"])
 
@@ -175,11 +186,12 @@ class RemoteBackend(Backend):
         async def delete() -> None:
             with anyio.move_on_after(_DELETE_SECONDS):
                 await self._api.delete(kernel_id)
-            _started.pop(kernel_id, None)
+            _started_kernels.pop(kernel_id, None)
 
-        return self._keep_until_close(delete())
+        return self._spawn_deletion(delete())
 
-    def _keep_until_close(self, work: Awaitable[None]) -> asyncio.Future[None]:
+    def _spawn_deletion(self, work: Awaitable[None]) -> asyncio.Future[None]:
+        """Run a kernel's deletion in the background. `close` waits for it."""
         deletion = core.spawn(work)
         self._deletions.add(deletion)
         deletion.add_done_callback(self._deletions.discard)
@@ -187,12 +199,12 @@ class RemoteBackend(Backend):
 
 
 @atexit.register
-def _delete_the_unclosed() -> None:
+def _delete_unclosed_kernels() -> None:
     deadline = time.monotonic() + _EXIT_SECONDS
-    for kernel_id, api in _started.copy().items():
+    for kernel_id, api in _started_kernels.copy().items():
         if time.monotonic() < deadline:
             api.delete_at_exit(kernel_id)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_started.clear)
+    os.register_at_fork(after_in_child=_started_kernels.clear)

@@ -1,4 +1,4 @@
-"""A cell's output as a notebook would finally show it, kept as text and images within the limits."""
+"""Keeps what a notebook would show of a cell at its end, as text and images, within the session's limits."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -10,33 +10,40 @@ from langcode.jupyter._output.charts import Chart, Table
 from langcode.jupyter._output.events import ImageString
 
 _UPDATABLE_DISPLAYS = 1000
+"""Only this many of the latest displays can be updated in place."""
 _DISPLAYS_WITH_DATA = 100
-"""The charts and tables of only the last so many are kept."""
+"""Charts and tables are kept for only this many of the latest displays."""
 
-Data = Sequence[Chart | Table]
+DisplayData = Sequence[Chart | Table]
 
 
 @dataclass(eq=False, slots=True)
 class _TextBlock:
     text: str
     size: int
-    """What it counted for when it was added. An update may change its text."""
+    """The length that was counted for the block when it was added. An update may change `text` later."""
 
 
-class Page:
+class VisibleOutput:
+    """The visible output of one cell, from which the result's `text`, `images`, `charts` and `tables` come.
+
+    Text is kept in two parts: a head with the first output, and a tail with the latest. What falls between them
+    is only counted, so a cell that prints without end uses bounded memory.
+    """
+
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self.clear()
 
     def clear(self) -> None:
-        self._terminal = Terminal(self._commit)
+        self._terminal = Terminal(self._add_text)
         self._head: list[_TextBlock] = []
         self._tail: deque[_TextBlock] = deque()
-        self._head_chars = self._tail_chars = self._omitted = self._image_bytes = 0
+        self._head_chars = self._tail_chars = self._omitted_chars = self._image_bytes = 0
         self._at_line_start = True
         self._updatable: deque[tuple[str, _TextBlock]] = deque(maxlen=_UPDATABLE_DISPLAYS)
         self._images: dict[_TextBlock, ImageString] = {}
-        self._data: dict[_TextBlock, Data] = {}
+        self._data: dict[_TextBlock, DisplayData] = {}
         self.truncated = False
 
     @property
@@ -44,45 +51,54 @@ class Page:
         return list(self._images.values())
 
     @property
-    def data(self) -> Data:
+    def data(self) -> DisplayData:
+        """The charts and tables of the displays that are visible."""
         return [each for data in self._data.values() for each in data]
 
     def write(self, text: str) -> None:
+        """Add printed text, which may overwrite earlier text as it would in a terminal."""
         self._terminal.write(text)
 
     def show(
-        self, text: str, image: ImageString | None = None, display_id: str | None = None, data: Data = ()
+        self,
+        text: str,
+        image: ImageString | None = None,
+        display_id: str | None = None,
+        data: DisplayData = (),
     ) -> None:
-        """Add something that takes whole lines."""
+        """Add a display, a traceback or a note, on lines of its own."""
         self._terminal.finish()
         if not self._at_line_start:
-            self._commit("\n")
+            self._add_text("\n")
         if display_id is None and image is None and not data:
-            self._commit(_as_lines(text))
+            self._add_text(_as_lines(text))
             return
         block = _TextBlock("", 0)
-        self._fill(block, text, image, data)
+        self._set_content(block, text, image, data)
         block.size = max(1, len(block.text))
         self._add(block)
         if display_id is not None:
             self._updatable.append((display_id, block))
 
-    def update(self, text: str, image: ImageString | None, display_id: str, data: Data) -> None:
-        """An update to an earlier cell's display is shown in this one."""
+    def update(self, text: str, image: ImageString | None, display_id: str, data: DisplayData) -> None:
+        """Replace the displays that have this id. If an earlier cell made the display, add it here as a new one."""
         blocks = [block for name, block in self._updatable if name == display_id]
         for block in blocks:
-            self._fill(block, text, image, data)
+            self._set_content(block, text, image, data)
         if not blocks:
             self.show(text, image, display_id, data)
 
-    def _fill(self, block: _TextBlock, text: str, image: ImageString | None, data: Data) -> None:
+    def _set_content(
+        self, block: _TextBlock, text: str, image: ImageString | None, data: DisplayData
+    ) -> None:
+        """Fill a block. If a limit is then exceeded, drop the oldest images or the oldest charts and tables."""
         if data or block in self._data:
             self._data[block] = data
             if len(self._data) > _DISPLAYS_WITH_DATA:
                 del self._data[next(iter(self._data))]
                 self.truncated = True
         self.truncated |= len(text) > self._limits.text_chars
-        block.text = _as_lines(_cut(text, "", 0, self._limits.text_chars))
+        block.text = _as_lines(_cut_middle(text, "", 0, self._limits.text_chars))
         if block in self._images:
             self._image_bytes -= len(self._images[block].content)
         if image is None:
@@ -95,13 +111,17 @@ class Page:
             self._image_bytes -= len(self._images.pop(oldest).content)
             oldest.text, self.truncated = "[image left out]\n", True
 
-    def _commit(self, text: str) -> None:
+    def _add_text(self, text: str) -> None:
         if text:
             self._at_line_start = text.endswith("\n")
             self._add(_TextBlock(text, len(text)))
 
     def _add(self, block: _TextBlock) -> None:
-        """The head and the tail each hold more than the final cut needs, so that it can be made exactly."""
+        """Add a block to the head if that has room, and otherwise to the tail.
+
+        Each part holds up to the whole limit, which is more than `text` will take from it. So `text` can cut at
+        the exact character, even after updates have made some blocks shorter.
+        """
         limit = self._limits.text_chars
         if self._head_chars < limit:
             self._head.append(block)
@@ -112,31 +132,35 @@ class Page:
         while self._tail_chars - self._tail[0].size >= limit:
             dropped = self._tail.popleft()
             self._tail_chars -= dropped.size
-            self._omitted += len(dropped.text)
+            self._omitted_chars += len(dropped.text)
 
     def text(self) -> str:
+        """Return the visible text. If it is too long, a note replaces its middle."""
         self._terminal.finish()
         head, tail = ("".join(block.text for block in blocks) for blocks in (self._head, self._tail))
         head, tail = (head, tail.removesuffix("\n")) if tail else (head.removesuffix("\n"), "")
-        self.truncated |= len(head) + self._omitted + len(tail) > self._limits.text_chars
-        return _cut(head, tail, self._omitted, self._limits.text_chars)
+        self.truncated |= len(head) + self._omitted_chars + len(tail) > self._limits.text_chars
+        return _cut_middle(head, tail, self._omitted_chars, self._limits.text_chars)
 
 
 def _as_lines(text: str) -> str:
     return text if not text or text.endswith("\n") else text + "\n"
 
 
-def _cut(head: str, tail: str, omitted: int, limit: int) -> str:
-    """At most `limit` characters of `head`, then `omitted` unknown ones, then `tail`."""
+def _cut_middle(head: str, tail: str, omitted: int, limit: int) -> str:
+    """Join `head` and `tail` into at most `limit` characters, with a note of how many are left out between them.
+
+    `omitted` is the number of characters between the two that were dropped earlier.
+    """
     total = len(head) + omitted + len(tail)
     if not omitted:
         head = tail = head + tail
         if total <= limit:
             return head
-    half = (limit - len(_gap(total))) // 2
+    half = (limit - len(_omission_note(total))) // 2
     head, tail = head[:half], tail[-half:]
-    return head + _gap(total - len(head) - len(tail)) + tail
+    return head + _omission_note(total - len(head) - len(tail)) + tail
 
 
-def _gap(count: int) -> str:
+def _omission_note(count: int) -> str:
     return f"\n[... {count:,} characters left out ...]\n"
