@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, Literal, Protocol
 
-from langcode._kernel.shell import wire
 from langcode._support.kernel_calls import Call
 from langcode.errors import CheckpointError
 
@@ -76,8 +77,26 @@ class Kernel(ABC):
         metadata: dict[str, Any] | None = None,
         parent: Message | None = None,
     ) -> Message:
-        """Build a message for `send`. `kind` is its type, such as "execute_request"."""
-        return wire.compose(self.session_id, kind, content, metadata, parent)
+        """Build a message of the type `kind`, such as "execute_request". `parent` is the message that it answers.
+
+        jupyter_client's `Session.msg` does the same job. But every cell needs a message, and the host of a forked
+        kernel would otherwise have no need for that slow import.
+        """
+        header = {
+            "msg_id": os.urandom(16).hex(),
+            "msg_type": kind,
+            "session": self.session_id,
+            "username": "langcode",
+            "date": datetime.now(UTC).isoformat(),
+            "version": "5.3",
+        }
+        parent_header = parent.get("header", {}) if parent else {}
+        return {
+            "header": header,
+            "parent_header": parent_header,
+            "metadata": metadata or {},
+            "content": content,
+        }
 
     def watch(self, request: Message, watcher: KernelListener) -> None:
         """Pass the answers to `request` to `watcher`. All other messages, such as other clients', are dropped."""

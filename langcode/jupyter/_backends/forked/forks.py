@@ -1,4 +1,4 @@
-"""The host's side of kernels and exact checkpoints that are forks. `_kernel/forking/` is their own side."""
+"""The host's side of kernels and exact checkpoints that are forks. `_kernel/forking/` runs inside them."""
 
 from __future__ import annotations
 
