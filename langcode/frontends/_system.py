@@ -1,4 +1,9 @@
-"""Commands and files on a session's machine. `_kernel/frameworks/commands.py` is the other side."""
+"""Runs commands and reads and writes files on a session's machine, for the adapters of agent frameworks.
+
+The kernel does the work, with its own rights: `_kernel/frameworks/system.py` runs commands, and
+`_kernel/transfer/folder.py` handles files. Unlike `jupyter.files`, any path is allowed, and a checkpoint treats the
+writes as a cell's.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +36,7 @@ _CALL_TIMEOUT = timedelta(minutes=1)
 
 @dataclass(frozen=True)
 class CommandResult:
-    """How a command ended. `is_cut` means that its output went past `OUTPUT_BYTES`."""
+    """How a command ended. `is_cut` means that its output went past `OUTPUT_BYTES`, and the rest was dropped."""
 
     code: int
     out: str
@@ -41,7 +46,7 @@ class CommandResult:
 
 
 class System:
-    """A fault of a path raises the `OSError` that it raised in the kernel."""
+    """The commands and files of one session. An `OSError` in the kernel is raised here with the same errno."""
 
     def __init__(self, jupyter: Jupyter | AsyncJupyter) -> None:
         if not isinstance(jupyter, Jupyter | AsyncJupyter):
@@ -51,7 +56,10 @@ class System:
         self._evaluate = functools.partial(jupyter.as_async().evaluate, timeout=_CALL_TIMEOUT)
 
     async def call(self, call: Call[T], path: str | None = None) -> T:
-        """A call is never interrupted, so that a cancelled caller leaves nothing half done."""
+        """Call a kernel-side function. `path` becomes the file name of any `OSError`.
+
+        Cancelling the caller does not interrupt the function, so that no operation is left half done.
+        """
         try:
             result: T = await wait(Job(callers, lambda: call.run(self._evaluate)).future)
         except KernelCallError as error:
@@ -63,13 +71,16 @@ class System:
     async def run(
         self, argv: Sequence[str], env: Mapping[str, str], seconds: float | None, *, joined: bool = False
     ) -> CommandResult:
-        """Run a command in the working folder. A timeout or a cancellation kills its process group."""
+        """Run a command in the working folder. A timeout or a cancellation kills its process group.
+
+        `seconds` of None or 0 means no timeout. `joined` sends the command's stderr to its stdout.
+        """
         key, commands = uuid.uuid4().hex, kernel_side.frameworks.system
         try:
             ended = await self.call(Call(commands.start, key, list(argv), dict(env), joined, OUTPUT_BYTES))
             started, timed_out = time.monotonic(), False
             while ended is None:
-                # The session is free meanwhile, and a long command is asked about less often.
+                # Other callers can use the session during this pause, which grows as the command runs longer.
                 await anyio.sleep(min((time.monotonic() - started) / 10, _LONGEST_PAUSE))
                 ended = await self.call(Call(commands.poll, key, OUTPUT_BYTES))
                 if ended is None and time.monotonic() - started >= (seconds or math.inf):

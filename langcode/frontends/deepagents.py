@@ -1,4 +1,4 @@
-"""A session for deepagents and LangGraph: as a sandbox backend, and as a tool that runs Python."""
+"""Gives a deepagents or LangGraph agent a session, as its sandbox backend and as a tool that runs Python."""
 
 from __future__ import annotations
 
@@ -32,14 +32,15 @@ _ERRORS = {
 
 
 class SandboxBackend(BaseSandbox):
-    """Pass this as `backend=`, and its `tool` in `tools=`. Commands and files are where the kernel is.
+    """A deepagents backend whose commands and files are on the kernel's machine, with the kernel's rights.
 
-    It confines nothing by itself: give it a session with `sandbox=Sandbox()`, or a remote one.
+    Pass this as `backend=`, and its `tool` in `tools=`. Despite its name, it confines nothing by itself: give it a
+    session that has `sandbox=Sandbox()`, or a remote session.
 
     Args:
-        jupyter: An open session on a POSIX system, which stays yours to close.
-        rollback: Undo a call of `tool` that fails, and tell the model so. Commands are never undone.
-        timeout: For each command and each call of `tool`. Default: the session's, or else a minute.
+        jupyter: An open session on a POSIX system, which you must close yourself.
+        rollback: Undo a call of `tool` that fails, and tell the model so. A command that fails is not undone.
+        timeout: The time limit for each command and each call of `tool`. Default: the session's, or else a minute.
     """
 
     def __init__(
@@ -77,7 +78,7 @@ class SandboxBackend(BaseSandbox):
         return callers.run(lambda: self.aexecute(command, timeout=timeout))
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
-        """`execute`, for asyncio and trio. Cancelling it kills the command."""
+        """The async form of `execute`, for asyncio and trio. Cancelling it kills the command."""
         seconds = self._steps.seconds if timeout is None else timeout
         if "\0" in command:
             return ExecuteResponse("A command cannot hold a NUL character.", 2)
@@ -97,6 +98,7 @@ class SandboxBackend(BaseSandbox):
         return [FileDownloadResponse(path, *self._try(self._system.read, path)) for path in paths]
 
     def _try(self, operation: Any, path: str, *data: bytes) -> tuple[bytes | None, str | None]:
+        """Run a file operation, and return its result and None, or None and deepagents' name for the error."""
         if not path.startswith("/") or "\0" in path:
             return None, "invalid_path"
         try:

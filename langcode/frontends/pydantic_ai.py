@@ -1,4 +1,4 @@
-"""A session for pydantic-ai: as a workspace, and as a tool that runs Python."""
+"""Gives a pydantic-ai agent a session, as its workspace and as a tool that runs Python."""
 
 from __future__ import annotations
 
@@ -31,12 +31,14 @@ __all__ = ["Capability", "WorkspaceBackend"]
 
 
 class Capability(AbstractCapability[Any]):
-    """Pass this in `capabilities=`. The model gets the tool `run_code`, and runs get the session as workspace.
+    """Gives the model the tool `run_code`, and gives runs the session as their workspace.
+
+    Pass this in an agent's `capabilities=`.
 
     Args:
-        jupyter: An open session, which stays yours to close. The model is told of its exposed functions.
+        jupyter: An open session, which you must close yourself. The model is told of its exposed functions.
         rollback: Undo a call of `run_code` that fails, and tell the model so.
-        timeout: For each call of `run_code`. Default: the session's, or else a minute.
+        timeout: The time limit for each call of `run_code`. Default: the session's, or else a minute.
     """
 
     def __init__(
@@ -60,20 +62,20 @@ class Capability(AbstractCapability[Any]):
         return FunctionToolset([Tool(run_code, name=NAME, prepare=describe, sequential=True)])
 
     def get_workspace(self, ctx: RunContext[Any], *, ref: WorkspaceRef | None) -> WorkspaceBackend | None:
-        """Return the session's workspace, unless `ref` names another."""
+        """Return the session's workspace, or None if `ref` names another workspace."""
         jupyter = self._steps.jupyter
         return WorkspaceBackend(jupyter, ref) if ref in (None, _ref_of(jupyter)) else None
 
 
 class WorkspaceBackend:
-    """Pass this as `workspace=`. Commands and file operations happen where the kernel is, with its rights.
+    """A pydantic-ai workspace whose commands and files are on the kernel's machine, with the kernel's rights.
 
-    It has pydantic-ai's protocols for commands, files and `realpath`, and raises the errors that they name.
-    The environment is gone once the session is closed.
+    Pass this as `workspace=`. It implements pydantic-ai's protocols for commands, files and `realpath`, and raises the
+    errors that they specify. Once the session is closed, every operation raises `WorkspaceUnavailableError`.
 
     Args:
-        jupyter: An open session on a POSIX system, which stays yours to close.
-        ref: An earlier backend's `ref`. If it is not this session's, the workspace is unavailable.
+        jupyter: An open session on a POSIX system, which you must close yourself.
+        ref: The `ref` of an earlier backend. If it names another session, this workspace is unavailable.
     """
 
     def __init__(self, jupyter: Jupyter | AsyncJupyter, ref: WorkspaceRef | None = None) -> None:
@@ -82,7 +84,7 @@ class WorkspaceBackend:
 
     @property
     def ref(self) -> WorkspaceRef | None:
-        """Names the session, from the first operation on."""
+        """The reference that names this session. Unless one was given, it is None until the first operation."""
         return self._ref
 
     async def working_dir(self) -> str:
@@ -97,7 +99,7 @@ class WorkspaceBackend:
         env: Mapping[str, str] | None = None,
         timeout: float | None = None,
     ) -> CommandResult:
-        """Run a list of arguments, or with `shell` a string. `timeout` is in seconds, as pydantic-ai has it."""
+        """Run a list of arguments, or a string if `shell` is set. `timeout` is in seconds, as in pydantic-ai."""
         if isinstance(command, str) != shell:
             raise TypeError("A command is a string with shell=True, or else a list of arguments.")
         argv = ["sh", "-c", command] if isinstance(command, str) else list(command)
@@ -160,6 +162,7 @@ class WorkspaceBackend:
 
     @contextlib.contextmanager
     def _attached(self) -> Iterator[None]:
+        """Surround an operation. Raises `WorkspaceUnavailableError` if the session is closed or is not `ref`'s."""
         self._ref = self._ref or self._own_ref
         if self._ref != self._own_ref:
             raise workspaces.WorkspaceUnavailableError(f"{self._ref} does not name this session.")

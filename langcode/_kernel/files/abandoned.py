@@ -1,4 +1,8 @@
-"""Journals whose session was killed. What it had not yet kept, such as a preview's writes, is undone."""
+"""Cleans up after sessions that were killed, and deletes old journals and kept files.
+
+A killed session leaves its journal on disk. If the journal has a provisional mark, the session was in the middle of a
+preview, a dry run or an attempt, and the files go back to that mark.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from .tree import reason_for
 
 
 def recover(root: str, home: str | None = None) -> list[str]:
-    """Finish the work of killed sessions in a working folder, and return what its user is to be told."""
+    """Undo the unfinished work of killed sessions in the working folder `root`. Returns notices for the user."""
     home = home or places.home()
     place, notices = places.journals_of(home, root), []
     if not os.path.isdir(place):
@@ -42,7 +46,7 @@ def recover(root: str, home: str | None = None) -> list[str]:
 
 
 def _newest_first(place: str) -> list[str]:
-    """A journal's name starts with the time at which it began."""
+    """List a folder of journals, newest first. A journal's name starts with the time at which it was created."""
     try:
         return sorted(os.listdir(place), reverse=True)
     except FileNotFoundError:
@@ -50,11 +54,13 @@ def _newest_first(place: str) -> list[str]:
 
 
 def _recover(folder: str) -> None:
+    """Restore and delete one journal, unless a live session is using it."""
     if not os.path.exists(places.journal_file(folder)):
         return
     with contextlib.closing(places.JournalLock(folder)) as lock:
         if not lock.take():
-            lock.share()  # If its supervisor is undoing it just now, no cell may start before that has ended.
+            # The killed host's supervisor may be restoring this journal. Wait, so that no cell starts meanwhile.
+            lock.share()
             return
         with contextlib.closing(Journal(folder)) as journal:
             kind = ScanTracker if journal.header["way"] == "scan" else Tracker
@@ -68,7 +74,7 @@ def _recover(folder: str) -> None:
 
 
 def expire(home: str) -> None:
-    """Delete old kept files and notices, and old journals that have nothing to undo or nowhere to undo it."""
+    """Delete the kept files, notices and journals in `home` that are older than `places.KEPT_DAYS`."""
     for path in _old_entries(os.path.join(home, "kept")):
         shutil.rmtree(path, ignore_errors=True)
     for place in _newest_first(os.path.join(home, "journals")):
@@ -92,6 +98,7 @@ def _old_entries(folder: str) -> list[str]:
 
 
 def _expire_journal(folder: str) -> None:
+    """Delete an old journal, unless it is in use or still has work to undo in a working folder that exists."""
     with contextlib.closing(places.JournalLock(folder)) as lock:
         if not lock.take():
             return

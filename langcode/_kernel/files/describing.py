@@ -1,4 +1,4 @@
-"""What cells did to files, in words."""
+"""Describes the changes to files since a mark, each with a summary and a diff, as in `preview.changes.files`."""
 
 from __future__ import annotations
 
@@ -14,15 +14,17 @@ from .versions import Entry, Source, read_at
 
 MAX_CHANGES = 10_000
 _DIFFS = 50
-"""Later files get a summary alone."""
+"""How many files get a diff. The others get only a summary."""
 _DIFF_BYTES = 1 << 20
 _COMPARED_LINES = 2_000
-"""Of those that differ. difflib's time can grow with the square."""
+"""How many lines are compared, from the first difference on. difflib's time can grow with the square of this."""
 _SHOWN_LINES = 40
 _LINE_CHARS = 200
 
 
 class _Version(NamedTuple):
+    """One side of a change. `target` is a link's target, and `lines` is None unless the file was read as text."""
+
     mode: int
     size: int
     target: str
@@ -38,7 +40,7 @@ class _Version(NamedTuple):
 
 
 def describe(journal: Journal, mark: Mark, plan: RestorePlan) -> list[list[str]]:
-    """For each path that differs from the mark: its name, the kind of change, a summary and a diff."""
+    """Return a row for each path that differs from the mark: its name, the kind of change, a summary and a diff."""
     name, rows = journal.tree.name, []
     paths = sorted((plan.steps.keys() | plan.left.keys()) & mark.earlier.keys(), key=name)
     for index, path in enumerate(paths[:MAX_CHANGES]):
@@ -70,7 +72,7 @@ def _present(journal: Journal, path: str, status: os.stat_result, with_lines: bo
 
 
 def _lines(content: contextlib.AbstractContextManager[Source]) -> list[str] | None:
-    """None for anything but short text."""
+    """Return a file's lines, or None if it is binary, too large or unreadable."""
     with contextlib.suppress(OSError, UnicodeDecodeError), content as source:
         data = read_at(source, 0, _DIFF_BYTES + 1)
         if len(data) <= _DIFF_BYTES and b"\0" not in data:
@@ -79,6 +81,7 @@ def _lines(content: contextlib.AbstractContextManager[Source]) -> list[str] | No
 
 
 def _change(old: _Version | None, new: _Version | None, has_same_content: bool) -> tuple[str, str, str]:
+    """Return the kind of change, a summary and a diff. A version is None if nothing was at the path."""
     if old is None:
         assert new is not None
         return "added", f"added, {new.describe(new.lines is not None)}", _diff([], new.lines)
@@ -101,7 +104,7 @@ def _diff(old: list[str] | None, new: list[str] | None) -> str:
     same = next((at for at, (a, b) in enumerate(zip(old, new)) if a != b), min(len(old), len(new)))
     start = max(same - 1, 0)
     end = start + _COMPARED_LINES
-    # Blank lines stand for the common start, so that the line numbers are the file's own.
+    # Blank lines replace the lines that both versions start with, so that the diff has the file's line numbers.
     before, after = ([""] * start + lines[start:end] for lines in (old, new))
     diff = list(difflib.unified_diff(before, after, n=1, lineterm=""))[2:]
     shown = [line[:_LINE_CHARS] for line in diff[:_SHOWN_LINES]]

@@ -1,4 +1,4 @@
-"""The files that this process has open for writing."""
+"""Finds the files that this process has open for writing."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ import stat
 import sys
 
 _DESCRIPTORS = 256
-"""How many are tried where the system does not list them."""
+"""How many descriptor numbers are tried on a system that has no /dev/fd to list them."""
 
 Descriptor = tuple[int, int, int]
-"""Its number, and the device and the inode of its file."""
+"""A descriptor's number, and the device and the inode of its file."""
 
 of_journals: set[int] = set()
-"""The descriptors of a journal that is kept in this process. They are no cell's."""
+"""The descriptors that journals in this process have open. They are left out, since no cell opened them."""
 
 
 def open_for_writing() -> set[Descriptor]:
-    """The descriptors of the regular files, with a name, that this process can write to."""
+    """Return the descriptors through which this process can write to a regular file that has not been deleted."""
     found = set()
     for number in map(int, os.listdir("/dev/fd")) if os.path.isdir("/dev/fd") else range(_DESCRIPTORS):
         with contextlib.suppress(OSError):
@@ -29,7 +29,7 @@ def open_for_writing() -> set[Descriptor]:
 
 
 def _is_writable(number: int) -> bool:
-    if sys.platform == "win32":  # It cannot be asked. `writers` asks the file objects.
+    if sys.platform == "win32":  # Windows does not tell a descriptor's mode.
         return True
     else:  # noqa: RET505
         import fcntl
@@ -38,5 +38,5 @@ def _is_writable(number: int) -> bool:
 
 
 def by_inode() -> dict[tuple[int, int], int]:
-    """The same files, each with one of its descriptors."""
+    """Map the device and inode of each file that is open for writing to one of its descriptors."""
     return {(device, inode): number for number, device, inode in open_for_writing()}

@@ -1,4 +1,11 @@
-"""Which paths are left out of the journal."""
+"""Decides which paths are not tracked, and so are not undone.
+
+There are three kinds of excluded path:
+
+- `CACHE`: a cache, or one of langcode's own folders. Changes to it are not reported.
+- `ENVIRONMENT`: a Python environment or `node_modules`. Any change to it makes a restore incomplete.
+- `BY_USER`: a match of `FileTracking.exclude`. Removing or moving it makes a restore incomplete.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +16,10 @@ from collections.abc import Callable, Sequence
 
 from .tree import Tree, is_within
 
-CACHE, ENVIRONMENT, CHOSEN = "cache", "environment", "chosen"
+CACHE, ENVIRONMENT, BY_USER = "cache", "environment", "chosen"
 
 BUILT_CACHES = frozenset({"__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache"})
-"""They are made from the files beside them, and so go when their folder does."""
+"""Caches that are built from the files beside them. They do not stop a restore from removing their folder."""
 _CACHES = BUILT_CACHES | {
     ".cache",
     ".ipynb_checkpoints",
@@ -29,23 +36,26 @@ _SYSTEM = ("/proc", "/sys", "/dev")
 
 
 class Exclusions:
-    """Applies a `FileTracking`. `ours` are langcode's own folders, which count as caches."""
+    """Applies the options of a `FileTracking` to paths. `ours` lists langcode's own folders, which count as caches."""
 
     def __init__(
         self, tree: Tree, exclude: Sequence[str], default_excludes: bool, ours: Sequence[str]
     ) -> None:
         self._tree, self._has_defaults, self._ours = tree, default_excludes, {*ours, *_SYSTEM}
-        self._is_chosen_name = _matcher([each for each in exclude if "/" not in each])
-        self._is_chosen_path = _matcher(
+        self._is_excluded_name = _matcher([each for each in exclude if "/" not in each])
+        self._is_excluded_path = _matcher(
             [each.strip("/") for each in exclude if "/" in each and each[:3] != "**/"]
         )
         self._has_paths = any("/" in each for each in exclude)
         self._markers = dict.fromkeys(_ENVIRONMENT_MARKERS if default_excludes else (), ENVIRONMENT)
-        self._markers.update({each[3:]: CHOSEN for each in exclude if each[:3] == "**/"})
+        self._markers.update({each[3:]: BY_USER for each in exclude if each[:3] == "**/"})
         self._folders: dict[str, tuple[str, str] | None] = {}
 
     def find(self, path: str) -> tuple[str, str] | None:
-        """For a path that is left out: of which kind it is, and the outermost path that is left out with it."""
+        """Return an excluded path's kind and the outermost path that is excluded with it. None if it is tracked.
+
+        For `/work/.venv/bin/python` that is `(ENVIRONMENT, "/work/.venv")`. A cache inside an environment is a cache.
+        """
         folder, _, name = path.rpartition(os.sep)
         folder = folder if os.sep in folder else os.path.dirname(path)
         above = self.for_content_of(folder)
@@ -61,11 +71,13 @@ class Exclusions:
         return found is not None and found[0] == CACHE
 
     def kind_of(self, path: str, name: str) -> str | None:
-        """As `find`, for something in a folder that is not left out."""
+        """Return the kind of exclusion that applies to this very path, ignoring the folders above it, or None."""
         if path in self._ours:
             return None if path == self._tree.root else CACHE
-        if self._is_chosen_name(name) or (self._has_paths and self._is_chosen_path(self._tree.name(path))):
-            kind = CHOSEN
+        if self._is_excluded_name(name) or (
+            self._has_paths and self._is_excluded_path(self._tree.name(path))
+        ):
+            kind = BY_USER
         elif self._has_defaults and (name in _CACHES or path.endswith(_CACHE_ENDINGS)):
             kind = CACHE
         elif self._has_defaults and name in _ENVIRONMENTS:
@@ -75,7 +87,7 @@ class Exclusions:
         return None if is_within(self._tree.root, path) else kind
 
     def for_content_of(self, folder: str) -> tuple[str, str] | None:
-        """As `find`, for everything in a folder. The working folder is never left out, wherever it is."""
+        """Return what `find` would for everything inside a folder. The working folder is never excluded."""
         if folder not in self._folders:
             if folder == self._tree.root or folder == os.path.dirname(folder):
                 self._folders[folder] = None
@@ -84,6 +96,7 @@ class Exclusions:
         return self._folders[folder]
 
     def _by_marker(self, folder: str) -> tuple[str, str] | None:
+        """Exclude a folder's content if the folder holds a marker file, as a virtual environment holds `pyvenv.cfg`."""
         for marker, kind in self._markers.items():
             try:
                 if not is_within(self._tree.root, folder) and self._tree.status(os.path.join(folder, marker)):
@@ -93,17 +106,17 @@ class Exclusions:
         return None
 
     def describe_loss(self, kind: str, top: str) -> str:
-        """A sentence for a change to something that is left out, and is no cache."""
+        """Return the sentence that a report has about a change to the excluded path `top`, which is not a cache."""
         if kind == ENVIRONMENT:
             return f"The cells changed the environment in {self._tree.name(top)}, which is not undone."
         return f"The cells removed or moved {self._tree.name(top)}, which is excluded, and so is not kept."
 
     def forget_folders(self) -> None:
-        """Look for the files that mark an environment again."""
+        """Forget which folders are excluded, since a marker file may have appeared or gone."""
         self._folders.clear()
 
 
 def _matcher(patterns: list[str]) -> Callable[[str], object]:
     if not any(re.search(r"[*?\[]", pattern) for pattern in patterns):
-        return frozenset(patterns).__contains__  # Several times quicker.
+        return frozenset(patterns).__contains__  # A set is several times quicker than a regular expression.
     return re.compile("|".join(map(fnmatch.translate, patterns))).match

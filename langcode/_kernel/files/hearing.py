@@ -1,8 +1,14 @@
-"""In the kernel: what Python's audit events tell of writes, programs and connections.
+"""An audit hook in the kernel, which tells listeners when Python writes a file, starts a program or connects.
 
-They miss what compiled libraries and other programs do, so this serves only where nothing better is to be had:
-to tell a scan which changes are surely the cells' (`scanning.py`), and to tell a checkpoint that does not cover
-files that some were written (`uncovered.py`). A kernel that needs neither has no hook.
+Python raises no audit event for what compiled libraries and other programs do. So the hook is used only where
+writes are not watched by the seccomp filter:
+
+- `scan_evidence.py` listens, to tell a scan which changes are certainly the cells'.
+- `uncovered.py` listens, to report writes after a checkpoint that does not cover files.
+- `refuse_connections` stops a preview from using the network.
+
+A kernel that needs none of these never installs the hook. `paths_in` and `has_unaudited_writers` help the listeners
+to guess at the writes that raise no event.
 """
 
 from __future__ import annotations
@@ -22,7 +28,7 @@ from . import descriptors
 from .tree import is_within
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-# For each event, the places of its paths, and of the descriptors that they are relative to.
+# For each path in an event's arguments: its index, and the index of the folder's descriptor that it is relative to.
 _PATHS: dict[str, list[tuple[int, int | None]]] = {
     "open": [(0, None)],
     "os.chmod": [(0, 2)],
@@ -37,7 +43,7 @@ _PATHS: dict[str, list[tuple[int, int | None]]] = {
     "os.utime": [(0, 3)],
     "sqlite3.connect": [(0, None)],
 }
-_FOLLOWING = {"open", "os.chmod", "os.chown", "os.truncate", "os.utime", "sqlite3.connect"}
+_FOLLOWS_LINKS = {"open", "os.chmod", "os.chown", "os.truncate", "os.utime", "sqlite3.connect"}
 _PROGRAMS = {
     "subprocess.Popen",
     "os.system",
@@ -47,12 +53,12 @@ _PROGRAMS = {
     "os.forkpty",
     "os.startfile",
 }
-_HEARD = {*_PATHS, *_PROGRAMS, "socket.connect"}
+_WANTED_EVENTS = {*_PATHS, *_PROGRAMS, "socket.connect"}
 _AUDITED_PACKAGES = """
     numpy pandas matplotlib scipy sklearn PIL contourpy kiwisolver pydantic_core markupsafe yaml charset_normalizer
     zmq tornado psutil debugpy orjson msgpack rpds pywin32_system32 win32
 """
-"""Their compiled code writes files only through Python's `open`."""
+"""Packages whose compiled code writes files only through Python's `open`, and so always raises an audit event."""
 _WORD = re.compile(r"""[^\s"'<>|;&=,()]+""")
 _QUOTED = re.compile(r"""(?<=["'])[^"'\n]+(?=["'])""")
 _MAX_NAMED = 300
@@ -63,8 +69,10 @@ REFUSED_CONNECTION = (
 
 
 class Listener(Protocol):
+    """Is told of each event before it happens. Add a listener to `listeners`, and call `install`."""
+
     def on_write(self, paths: list[str], event: str) -> None:
-        """Real paths that are about to change. A rename has two."""
+        """These real paths are about to change. A rename or a hard link has two: the source and the target."""
 
     def on_cell(self, code: str) -> None: ...
 
@@ -79,9 +87,10 @@ _settings = {"is_installed": False, "refuses": False, "has_refused": False}
 
 
 def install() -> None:
+    """Add the audit hook, unless it is there already. Python has no way to remove it."""
     if not _settings["is_installed"]:
         _settings["is_installed"] = True
-        sys.addaudithook(_hear)
+        sys.addaudithook(_on_event)
         sys.modules["IPython"].get_ipython().events.register("pre_run_cell", _before_cell)
 
 
@@ -90,15 +99,16 @@ def _before_cell(info: Any) -> None:
 
 
 def refuse_connections(refuses: bool) -> bool:
-    """Returns whether one has been refused since the last call."""
+    """Start or stop refusing connections. Returns whether any was refused since the last call."""
     install()
     has_refused = _settings["has_refused"]
     _settings.update(refuses=refuses, has_refused=False)
     return has_refused
 
 
-def _hear(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _HEARD or (event == "open" and not arguments[2] & _WRITE_FLAGS) or vars(_state):
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    """The audit hook. Python calls it for every audit event in the kernel, so it must return quickly from most."""
+    if event not in _WANTED_EVENTS or (event == "open" and not arguments[2] & _WRITE_FLAGS) or vars(_state):
         return
     if event == "socket.connect" and "socketpair" in sys._getframe(1).f_code.co_name:
         return  # Windows makes a pair of sockets by connecting one to the other.
@@ -122,15 +132,15 @@ def not_reported() -> Iterator[None]:
 def _tell_all(event: str, arguments: tuple[Any, ...]) -> None:
     with not_reported():
         for listener in list(listeners.values()):
-            # The call itself will fail in the same way.
+            # A path or an argument that fails here will fail in the audited call too, with a better error.
             with contextlib.suppress(OSError, ValueError, TypeError):
                 _tell(listener, event, arguments)
 
 
 def _is_for_the_host() -> bool:
-    """Whether langcode's own code is writing, as for `files.write`, `save` or a restore."""
+    """Whether the event comes from langcode's own code for journals, copies or databases, and not from a cell."""
     frame: Any = sys._getframe(2)
-    for _ in range(6):  # It may be doing so through `os.makedirs` or `tempfile`.
+    for _ in range(6):  # Look past the frames of helpers such as `os.makedirs` and `tempfile`.
         module = frame.f_globals.get("__name__", "") if frame is not None else "__main__"
         if module.startswith("_langcode"):
             return any(part in module for part in (".files.", ".copying.", ".databases."))
@@ -163,7 +173,7 @@ def _texts(values: Any) -> list[str]:
 
 
 def _address(address: Any) -> str:
-    """Empty for a socket of `multiprocessing`'s."""
+    """Return a socket's address as text. It is empty for an abstract socket or one of `multiprocessing`'s."""
     if isinstance(address, tuple):
         return ":".join(map(str, address[:2]))
     text = os.fsdecode(address)
@@ -180,7 +190,7 @@ def _real_path(given: Any, folder: int | None, event: str) -> str:
         path = path[5:].partition("?")[0]
     if folder is not None and folder >= 0:
         path = os.path.join(_path_of(folder), path)
-    if event in _FOLLOWING:
+    if event in _FOLLOWS_LINKS:
         return os.path.realpath(path)
     parent, name = os.path.split(path.rstrip("/\\"))
     return os.path.join(os.path.realpath(parent or "."), name)
@@ -195,9 +205,10 @@ def _path_of(descriptor: int) -> str:
 
 
 def paths_in(text: str, folder: str) -> list[str]:
-    """The real paths that some code or a command may name, from a folder.
+    """Guess which real paths a cell's code or a command refers to. Relative paths start from `folder`.
 
-    For code these are also the strings that its variables hold, and those of the cells' functions that it calls.
+    The guesses are the words that look like paths, and the strings from `_strings_reached`. `folder` and the folders
+    above it are left out, since they would match every file.
     """
     words = [word for word in _WORD.findall(text) if re.search(r"[/\\]|\w\.\w", word)]
     paths = []
@@ -209,6 +220,7 @@ def paths_in(text: str, folder: str) -> list[str]:
 
 
 def _strings_reached(code: str) -> list[str]:
+    """Return the strings that code quotes, that its variables hold, and that the cells' functions it calls use."""
     namespace, strings = sys.modules["IPython"].get_ipython().user_ns, _QUOTED.findall(code)
     seen = set(re.findall(r"\w+", code))
     pending = [namespace.get(name) for name in seen]
@@ -226,8 +238,8 @@ def _strings_reached(code: str) -> list[str]:
     return strings
 
 
-def has_silent_writers() -> bool:
-    """Whether compiled code is loaded that could write a file without an audit event."""
+def has_unaudited_writers() -> bool:
+    """Whether the kernel has loaded compiled code, such as Polars, that could write a file without an audit event."""
     variables = list(sys.modules["IPython"].get_ipython().user_ns.values())
     if any(type(each).__module__ == "ctypes" or each is sys.modules.get("ctypes", ()) for each in variables):
         return True
@@ -241,7 +253,7 @@ def has_silent_writers() -> bool:
 
 
 def writable_paths() -> list[str]:
-    """The files that this process has open for writing, where the system tells their paths."""
+    """Return the paths of the files that this process has open for writing. Only Linux and macOS can tell."""
     paths = []
     for descriptor in descriptors.by_inode().values():
         with contextlib.suppress(OSError):

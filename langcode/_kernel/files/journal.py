@@ -1,7 +1,11 @@
-"""What was at each path that cells have changed, for each checkpoint. It outlives any kill.
+"""The journal: for each mark, what was at the paths that cells have changed since.
 
-The file has a line of JSON for each record, written before the change that it is about. The first is the header.
-Each other one is a list: the name of an `_on_` method, and its arguments. `docs/undoing-files.md` has the format.
+The file has one line of JSON for each record. A record is written before the change that it describes, so the
+journal is usable however the process is killed. The first line is the header. Every other line is a list of a
+`RecordKind` and its arguments. Reading the file applies each record in turn, which rebuilds the `Journal` object.
+
+The format is stored data: journals from earlier versions must keep opening. The manual's page on undoing files
+specifies it.
 """
 
 from __future__ import annotations
@@ -25,18 +29,18 @@ RecordKind = Literal["mark", "drop", "change", "changed", "back", "doubt", "leav
 
 _PROVISIONAL = "provisional-"
 _SPARE_RECORDS = 10_000
-_REMARKS = 20
+_MAX_REMAINING = 20
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Mark:
-    """A checkpoint's files, as their difference from the present.
+    """How the files at one checkpoint differ from the files now.
 
     Attributes:
-        earlier: For each path that cells have changed since, what was there.
-        doubtful: Those of the paths that someone else may have written too.
-        left: For each path that will not go back, the reason, and what was there.
-        remaining: Sentences about other things that the cells did, and that cannot be undone.
+        earlier: For each path that cells have changed since, the entry for what was there, or None if nothing was.
+        doubtful: The paths in `earlier` that someone else may have written too.
+        left: For each path that will not go back, the reason and the entry for what was there.
+        remaining: Sentences about other things that the cells did and that cannot be undone, such as connecting.
     """
 
     def __init__(self) -> None:
@@ -47,15 +51,20 @@ class Mark:
 
 
 class Journal:
-    """One for a session, and for the forks that take turns with it.
+    """An open journal. A session has one, which it shares with the forks that take turns in its working folder.
 
     Attributes:
-        stamps: Each changed path as the cells left it. One that they may still be writing is missing.
-        present: What is known to be at a path now, and its stamp with the time of change. A scan knows all of them.
+        marks: The marks that have not been dropped, by number.
+        stamps: The stamp of each changed path as the cells left it. A path that they may still be writing has none.
+        present: Stored versions of paths as they are now, each with its `full_stamp`. A scan stores every path in
+            the working folder. A `WatchTracker` stores only a few large files, to avoid copying them again.
     """
 
     def __init__(self, folder: str, header: dict[str, Any] | None = None) -> None:
-        """Open the journal in a folder, or with a `header` begin one. Raises `ValueError` for another format."""
+        """Open the journal in `folder`, or create it if a `header` is given.
+
+        Raises `ValueError` if the file is not a journal, or has a newer format.
+        """
         self.folder, self._path = folder, places.journal_file(folder)
         self.marks: dict[int, Mark] = {}
         self.stamps: dict[str, Stamp] = {}
@@ -78,7 +87,8 @@ class Journal:
                 raise ValueError(f"{self._path} is not a journal of version {VERSION}. Upgrade langcode")
             self._size = len(line)
             for line in file:
-                if not line.endswith(b"\n"):  # Cut short, so the change that it was about never happened.
+                # The writer was killed in this record, so the change that the record describes never happened.
+                if not line.endswith(b"\n"):
                     break
                 kind, *arguments = json.loads(line)
                 getattr(self, f"_on_{kind}")(*arguments)
@@ -86,7 +96,7 @@ class Journal:
         return header
 
     def record(self, kind: RecordKind, *arguments: Any) -> None:
-        """Write a record and apply it. Raises `OSError`, and changes nothing, if it cannot be written."""
+        """Write a record and apply it. Raises `OSError`, and changes nothing, if the record cannot be written."""
         line = (_encode([kind, *arguments]) + "\n").encode()
         if (written := os.write(self._descriptor, line)) != len(line):
             os.ftruncate(self._descriptor, os.lseek(self._descriptor, -written, os.SEEK_CUR))
@@ -94,24 +104,25 @@ class Journal:
         self._records, self._size = self._records + 1, self._size + written
         getattr(self, f"_on_{kind}")(*arguments)
 
-    def note(self, kind: RecordKind, *arguments: Any) -> None:
-        """As `record`, for what is so even if the disk is too full to say it."""
+    def apply(self, kind: RecordKind, *arguments: Any) -> None:
+        """Apply a record, and write it if the disk allows. This is for facts that hold even when the disk is full."""
         try:
             self.record(kind, *arguments)
         except OSError:
             getattr(self, f"_on_{kind}")(*arguments)
-            self._records += _SPARE_RECORDS  # The next `tidy` writes the file anew.
+            self._records += _SPARE_RECORDS  # This makes the next `tidy` rewrite the file, with the record.
 
-    def remark(self, sentence: str) -> None:
-        """The cells did something that no restore takes back."""
+    def add_remaining(self, sentence: str) -> None:
+        """Add to every mark a sentence about something that the cells did and that no restore can undo."""
         marks = self.marks.values()
-        if any(sentence not in mark.remaining and len(mark.remaining) < _REMARKS for mark in marks):
-            self.note("remain", sentence)
+        if any(sentence not in mark.remaining and len(mark.remaining) < _MAX_REMAINING for mark in marks):
+            self.apply("remain", sentence)
 
     def set_provisional(self, number: int, is_provisional: bool) -> None:
-        """Say whether files go back to a mark if the session is killed. Only saying that they do can fail.
+        """Set whether files go back to this mark if the session is killed.
 
-        This is a file's existence and not a record, since it must be possible to take it back on a full disk.
+        The flag is an empty file beside the journal, and not a record, because it must be possible to clear it on a
+        full disk.
         """
         path = os.path.join(self.folder, f"{_PROVISIONAL}{number}")
         if is_provisional:
@@ -122,32 +133,34 @@ class Journal:
 
     @property
     def provisional(self) -> set[int]:
+        """The numbers of the provisional marks."""
         names = set(os.listdir(self.folder))
         return {number for number in self.marks if f"{_PROVISIONAL}{number}" in names}
 
-    def show_life(self) -> None:
-        """The file's time says until when its writer lived."""
+    def touch(self) -> None:
+        """Update the file's time. After a kill, that time shows until when the cells may have been writing."""
         with contextlib.suppress(OSError):
             os.utime(self._path)
 
     @property
-    def last_sign_of_life(self) -> float:
+    def last_touched(self) -> float:
         return os.stat(self._path).st_mtime
 
     @property
     def is_current(self) -> bool:
-        """False if another process has written the file since this one did."""
+        """Whether this object is up to date. It is not if another process has written the file since."""
         status = os.stat(self._path)
         return status.st_size == self._size and os.path.samestat(status, os.fstat(self._descriptor))
 
-    def lacks(self, path: str) -> bool:
-        """Whether some mark does not yet have what is at this path."""
-        for mark in self.marks.values():  # noqa: SIM110  # This runs in each paused call, and `any` is slower.
+    def needs_version(self, path: str) -> bool:
+        """Whether some mark has no entry for this path yet, so that the path must be stored before it changes."""
+        for mark in self.marks.values():  # noqa: SIM110  # `any` is slower, and every write waits for this.
             if path not in mark.earlier:
                 return True
         return False
 
-    def has(self, path: str) -> bool:
+    def has_version(self, path: str) -> bool:
+        """Whether any mark has an entry for this path."""
         return any(path in mark.earlier for mark in self.marks.values())
 
     def changed_paths(self) -> set[str]:
@@ -155,22 +168,25 @@ class Journal:
         return {path for mark in self.marks.values() for path in mark.earlier}
 
     def other_names(self, path: str, status: os.stat_result | None) -> list[str]:
-        """The changed paths that are hard links to the same file, and that nobody else has touched since."""
-        if status is None or stat.S_ISDIR(status.st_mode) or self.store.names_of(status) < 2:
+        """Return the other changed paths that are hard links to this file and still have the cells' stamp."""
+        if status is None or stat.S_ISDIR(status.st_mode) or self.store.count_names(status) < 2:
             return []
         stamp = stamp_of(status)
         return [other for other, known in self.stamps.items() if known == stamp and other != path]
 
-    def before(self, path: str, status: os.stat_result | None, *, by_copy: bool) -> Entry | None:
-        """Keep what is at a path that is about to change, if a mark needs it. Returns it, or None."""
-        if status is None or not self.lacks(path):
+    def keep_version(self, path: str, status: os.stat_result | None, *, by_copy: bool) -> Entry | None:
+        """Store what is at a path that is about to change, and return its entry.
+
+        Returns None if nothing is there, or if no mark needs it. `by_copy` is as in `VersionStore.keep`.
+        """
+        if status is None or not self.needs_version(path):
             return None
         entry, stamp = self.present.get(path, (None, ()))
         if entry is not None and not entry.refusal and stamp == full_stamp(status):
             return entry
         return self.store.keep(path, status, by_copy=by_copy)
 
-    # The records
+    # Applying each kind of record
 
     def _on_mark(self, number: int) -> None:
         self.marks.setdefault(number, Mark())
@@ -179,18 +195,19 @@ class Journal:
         self.marks.pop(number, None)
 
     def _on_change(self, path: str, entry: Any) -> None:
-        """The cells are about to change a path. `entry` is what is there, for the marks that lack it."""
+        """The cells are about to change a path. Each mark that has no entry for the path gets `entry`."""
         self.stamps.pop(path, None)
         entry = _entry(entry)
         for mark in self.marks.values():
             mark.earlier.setdefault(path, entry)
 
     def _on_changed(self, stamps: dict[str, Any]) -> None:
+        """The cells have finished changing these paths, and left them with these stamps."""
         for path, stamp in stamps.items():
             self.stamps[path] = stamp and tuple(stamp)
 
     def _on_back(self, path: str, entry: Any) -> None:
-        """The path is as `entry` says again, or never stopped being so."""
+        """The path matches `entry` again, or never changed. Marks with that entry have nothing to undo there."""
         entry = _entry(entry)
         for mark in self.marks.values():
             if path in mark.earlier and mark.earlier[path] == entry:
@@ -198,12 +215,13 @@ class Journal:
                 mark.doubtful.discard(path)
 
     def _on_doubt(self, path: str) -> None:
+        """Someone else may have written the path too."""
         for mark in self.marks.values():
             if path in mark.earlier:
                 mark.doubtful.add(path)
 
     def _on_leave(self, path: str, reason: str) -> None:
-        """What is at the path now is not, or may not be, the cells' to take back."""
+        """Someone else has changed the path, or may have, so the existing marks must leave it as it is."""
         self.stamps.pop(path, None)
         for mark in self.marks.values():
             if path in mark.earlier:
@@ -216,6 +234,7 @@ class Journal:
                 mark.remaining.append(sentence)
 
     def _on_present(self, path: str, entry: Any, stamp: Any) -> None:
+        """`entry` is the path's present version. None means that no present version is stored any more."""
         known = _entry(entry)
         if known is None:
             self.present.pop(path, None)
@@ -223,12 +242,13 @@ class Journal:
             self.present[path] = known, tuple(stamp)
 
     def _on_whole_mark(self, number: int, content: dict[str, Any]) -> None:
+        """All of one mark, as `_rewrite` writes it."""
         mark = self.marks[number] = Mark()
         mark.earlier = {path: _entry(entry) for path, entry in content["earlier"].items()}
         mark.left = {path: (reason, _entry(entry)) for path, (reason, entry) in content["left"].items()}
         mark.doubtful, mark.remaining = set(content["doubtful"]), content["remaining"]
 
-    # Size
+    # Keeping the journal small
 
     def _entries(self) -> Iterator[Entry | None]:
         yield from (entry for entry, _ in self.present.values())
@@ -237,15 +257,16 @@ class Journal:
             yield from (entry for _, entry in mark.left.values())
 
     def tidy(self) -> None:
-        """Delete the contents that nothing needs, and rewrite a file that is mostly about dropped marks."""
+        """Delete the stored contents that no entry refers to, and rewrite the file if most records are obsolete."""
         entries = list(self._entries())
-        self.stamps = {path: stamp for path, stamp in self.stamps.items() if self.has(path)}
+        self.stamps = {path: stamp for path, stamp in self.stamps.items() if self.has_version(path)}
         self.store.keep_only({entry.content for entry in entries if entry})
         if self._records > 2 * len(entries) + _SPARE_RECORDS:
             with contextlib.suppress(OSError):
                 self._rewrite()
 
     def _rewrite(self) -> None:
+        """Replace the file with the fewest records that give the present state."""
         records: list[Any] = [self.header, ["changed", self.stamps]]
         records += [["present", path, *known] for path, known in self.present.items()]
         for number, mark in self.marks.items():
@@ -256,7 +277,7 @@ class Journal:
             os.open(self._path + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | flags, 0o600), "wb"
         ) as file:
             file.write(data)
-        self._close_file()  # Windows replaces no open file.
+        self._close_file()  # Windows cannot replace a file that is open.
         try:
             os.replace(self._path + ".new", self._path)
             self._records, self._size = len(records), len(data)
@@ -275,10 +296,11 @@ class Journal:
             self._descriptor = -1
 
     def close(self) -> None:
-        """Let go of the file, which stays."""
+        """Close the file. The journal stays on disk."""
         self._close_file()
         self.tree.set_sandbox_root(None)
 
 
 def _entry(fields: Any) -> Entry | None:
+    """Turn a list that was read from JSON into an `Entry`. An `Entry` or None is returned as it is."""
     return Entry(*fields) if type(fields) is list else fields

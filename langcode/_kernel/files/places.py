@@ -1,8 +1,12 @@
-"""Where journals are on disk, who is using one, and for how long things stay there.
+"""Where journals and kept files are on disk, how long they stay, and the lock that shows a journal to be in use.
 
-HOME/journals/PLACE/ID/     a journal of a session whose working folder has the digest PLACE
-HOME/journals/PLACE/*.txt   what the next session there is to be told
-HOME/kept/DATE-ID/          the versions that one restore displaced
+HOME is `home()`, and PLACE is a digest of a working folder's path:
+
+    HOME/journals/PLACE/ID/       the journal of one session in that working folder
+    HOME/journals/PLACE/ID.txt    a notice for the next session there, of what was undone after a kill
+    HOME/kept/DATE-ID/            the versions of files that one restore kept for the user
+
+A parameter called `journal` is a journal's folder.
 """
 
 from __future__ import annotations
@@ -22,7 +26,7 @@ KEPT_DAYS = 14
 
 
 def home() -> str:
-    """The folder for journals and kept files. It is in the temporary folder for a user who has no home to write."""
+    """Return the folder for journals and kept files. It is in the temporary folder if the user's home is read-only."""
     user = os.path.expanduser("~")
     usual = (
         os.environ.get("LOCALAPPDATA") if sys.platform == "win32" else os.path.join(user, ".local", "state")
@@ -36,7 +40,11 @@ def home() -> str:
 
 
 def prepare(folder: str) -> str:
-    """Make `home()`, or check that it is this user's alone: whoever can write a journal can have any file written."""
+    """Create `home()`, and make sure that only this user can open it.
+
+    Whoever can write a journal can make a restore write any of the user's files. Raises `OSError` if the folder is a
+    link or belongs to someone else.
+    """
     os.makedirs(folder, mode=0o700, exist_ok=True)
     if sys.platform != "win32":
         status = os.lstat(folder)
@@ -50,7 +58,7 @@ def prepare(folder: str) -> str:
 
 
 def journals_of(folder: str, root: str) -> str:
-    """Where, in `home()`, the journals of a working folder are."""
+    """Return the folder that holds the journals of the working folder `root`. `folder` is `home()`."""
     return os.path.join(folder, "journals", hashlib.sha256(os.fsencode(root)).hexdigest()[:24])
 
 
@@ -74,7 +82,7 @@ def new_kept_folder(journal: str) -> str:
 
 
 def remove_journal(journal: str) -> None:
-    """The file goes first, so that a kill cannot leave a journal without its contents."""
+    """Delete a journal's folder. The records go first, so that a kill cannot leave records without their contents."""
     with contextlib.suppress(OSError):
         os.unlink(journal_file(journal))
     shutil.rmtree(journal, ignore_errors=True)
@@ -87,14 +95,14 @@ def is_expired(path: str) -> bool:
 
 
 class JournalLock:
-    """Shows that a journal is in use, for as long as this process lives."""
+    """A file lock that shows that a journal is in use. The system releases it when the process dies."""
 
     def __init__(self, journal: str) -> None:
         self._path = os.path.join(journal, "lock")
         self._descriptor = -1
 
     def share(self) -> None:
-        """Use the journal. This waits for anyone who is undoing it."""
+        """Take the lock in shared mode, as a live session does. This waits for anyone who has it exclusively."""
         self._open()
         if sys.platform != "win32":
             import fcntl
@@ -102,12 +110,12 @@ class JournalLock:
             fcntl.flock(self._descriptor, fcntl.LOCK_SH)
 
     def take(self) -> bool:
-        """Have the journal alone, if nobody else is using it."""
+        """Try to take the lock exclusively. Returns False if another process is using the journal."""
         try:
             if sys.platform == "win32":
                 self.close()
                 with contextlib.suppress(FileNotFoundError):
-                    os.unlink(self._path)  # Windows deletes no file that is open.
+                    os.unlink(self._path)  # On Windows this fails while another process has the file open.
                 self._open(os.O_EXCL)
             else:
                 import fcntl

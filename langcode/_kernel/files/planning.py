@@ -1,4 +1,9 @@
-"""Deciding which paths a restore puts back, and which it must leave."""
+"""Decides which paths a restore puts back, and which it must leave as they are.
+
+A path is left if putting it back could destroy someone else's work. Some paths form a *group* that is only valid as
+a whole: a repository such as `.git`, or a database with its `-wal` and `-journal` files. If one path of a group must
+be left, so must all the others.
+"""
 
 from __future__ import annotations
 
@@ -26,14 +31,14 @@ _REPOSITORY = re.compile(r".*?[/\\]\.(git|hg|svn|jj)(?=$|[/\\])")
 _GIT_OBJECTS = re.compile(r".*[/\\]\.git(?:[/\\].*)?[/\\]objects(?=[/\\])")
 
 
-def unit_of(path: str) -> str:
-    """What a path goes back together with: its repository, the database whose journal it is, or itself."""
+def group_of(path: str) -> str:
+    """Return the path that names this path's group: `.git` for `.git/HEAD`, `a.db` for `a.db-wal`, else the path."""
     found = _REPOSITORY.match(path)
     return found[0] if found else _DATABASE_ENDING.sub("", path)
 
 
 def is_database(journal: Journal, path: str, status: os.stat_result) -> bool:
-    """Whether a file starts as SQLite's or DuckDB's do."""
+    """Whether the file starts with the header of an SQLite or a DuckDB database."""
     if (
         not stat.S_ISREG(status.st_mode)
         or status.st_size < 512
@@ -46,15 +51,15 @@ def is_database(journal: Journal, path: str, status: os.stat_result) -> bool:
 
 
 class RestorePlan:
-    """The difference between the present and a mark. Making one changes no file.
+    """What must be done to go back to a mark. Making a plan changes no file.
 
     Attributes:
-        steps: The paths that differ and can go back, with their present status.
-        unchanged: The paths that the cells touched and that are as they were, times aside.
-        left: The paths that differ and cannot go back, with the reasons.
-        in_use: The paths that some process has open for writing, as far as is known.
-        skipped: The databases that differ, and that the kernel puts back itself.
-        doubtful: The paths whose present version is not known to be the cells' alone.
+        steps: The paths that differ from the mark and can go back, each with its present status.
+        unchanged: The paths that the cells touched but that still match the mark, apart from their times.
+        left: The paths that differ and cannot go back, each with the reason.
+        in_use: The paths that some process is known to have open for writing.
+        skipped: The databases that differ, and that the kernel puts back through its own connections.
+        doubtful: The paths that someone else may have written as well as the cells.
     """
 
     def __init__(self, journal: Journal, mark: Mark, exclusions: Exclusions) -> None:
@@ -72,7 +77,7 @@ class RestorePlan:
             except OSError as error:
                 self.left[path] = reason_for(error)
         for path, (reason, entry) in mark.left.items():
-            if path in self.steps or not (_is_index(path, entry) or self._is_same(path, entry)):
+            if path in self.steps or not (_is_sqlite_index(path, entry) or self._is_same(path, entry)):
                 self.left[path] = reason
 
     def _is_same(self, path: str, entry: Entry | None) -> bool:
@@ -82,10 +87,11 @@ class RestorePlan:
             return False
 
     def _consider(self, path: str, entry: Entry | None) -> None:
+        """Put a path in `unchanged`, `left` or `steps`, or ignore it if its change does not matter."""
         status, stamps = self._tree.status(path), self._journal.stamps
         if self._journal.store.is_same(path, status, entry):
             self.unchanged.append(path)
-        elif _is_index(path, entry) or (entry is None and self._is_harmless(path, status)):
+        elif _is_sqlite_index(path, entry) or (entry is None and self._is_harmless(path, status)):
             return
         elif path in stamps and stamps[path] != stamp_of(status):
             self.left[path] = OUTSIDE
@@ -97,73 +103,80 @@ class RestorePlan:
                 self.doubtful.add(path)
 
     def _is_harmless(self, path: str, status: os.stat_result | None) -> bool:
-        """Whether something new is to stay, and is not worth a word."""
-        # Git does not write an object that exists, so someone's later commit may rest on one that a cell made.
+        """Whether a path that the cells created should stay without being reported."""
+        # Git never writes an object twice, so someone's later commit may need an object that a cell created.
         objects = _GIT_OBJECTS.match(path)
         if objects is not None:
             return self._mark.earlier.get(objects[0], True) is not None
         if not is_folder(status):
             return False
-        # A folder such as ~/.config, that a library made on the way to its cache.
+        # A folder that holds only caches, such as the ~/.config that Matplotlib creates for its own folder.
         names = set(self._tree.names_in(path))
         inner = [os.path.join(path, name) for name in names]
         are_caches = all(each not in self.steps and self._exclusions.is_cache(each) for each in inner)
         return are_caches and not names <= BUILT_CACHES
 
-    def settle(
+    def drop_unsafe_steps(
         self, open_inodes: Collection[tuple[int, int]], skipped: Collection[str], *, spares_new: bool
     ) -> None:
-        """Take out the steps that would do damage now.
+        """Take out of `steps` the paths that are in use, and the rest of any group that cannot go back whole.
 
         Args:
-            open_inodes: The files that the kernel is writing, in a way that a restore does not put right.
+            open_inodes: The files that the kernel is writing and whose writers a restore cannot rewind.
             skipped: The databases that the kernel puts back itself.
-            spares_new: Whether an open file stays even if the cells made it.
+            spares_new: Leave an open file even if the cells created it. Otherwise such a file is removed.
         """
-        for path in [path for path in (*self.steps, *self.left) if unit_of(path) in skipped]:
-            self.skipped.add(unit_of(path))
+        for path in [path for path in (*self.steps, *self.left) if group_of(path) in skipped]:
+            self.skipped.add(group_of(path))
             self.steps.pop(path, None)
             self.left.pop(path, None)
-        # A lone file that someone changed between two cells can still go back to their version.
-        sizes = Counter(map(unit_of, self.steps.keys() | self.left.keys()))
-        blocked = {unit_of(path): path for path in self.left if sizes[unit_of(path)] > 1}
+        # A path can be in both `left` and `steps`, if someone changed it between two cells that did. Unless it is in
+        # a group with other paths, it still goes back, to that person's version.
+        sizes = Counter(map(group_of, self.steps.keys() | self.left.keys()))
+        blocked = {group_of(path): path for path in self.left if sizes[group_of(path)] > 1}
         for path, status in self.steps.items():
             is_spared = spares_new or self._mark.earlier[path] is not None
             if status is not None and is_spared and inode_of(status) in open_inodes:
                 self.left[path] = _OPEN
-                blocked[unit_of(path)] = path
-        for unit in set(map(unit_of, self.steps)) - blocked.keys():
+                blocked[group_of(path)] = path
+        for group in set(map(group_of, self.steps)) - blocked.keys():
             try:
-                obstacle = self._find_obstacle(unit)
+                obstacle = self._find_obstacle(group)
             except OSError as error:
-                obstacle = unit, reason_for(error)
+                obstacle = group, reason_for(error)
             if obstacle is not None:
-                blocked[unit], self.left[obstacle[0]] = obstacle[0], obstacle[1]
-        for path in [path for path in self.steps if unit_of(path) in blocked]:
+                blocked[group], self.left[obstacle[0]] = obstacle[0], obstacle[1]
+        for path in [path for path in self.steps if group_of(path) in blocked]:
             del self.steps[path]
-            other = blocked[unit_of(path)]
+            other = blocked[group_of(path)]
             self.left.setdefault(path, f"it can only go back together with {self._tree.name(other)}")
 
-    def _find_obstacle(self, unit: str) -> tuple[str, str] | None:
-        """Someone else's use of a database or a new repository, beyond the paths that the cells changed."""
-        status, earlier = self._tree.status(unit), self._mark.earlier
-        if is_folder(status) and _REPOSITORY.match(unit) and earlier.get(unit, True) is None:
-            return next(((path, OUTSIDE) for path in self._tree.walk(unit) if path not in earlier), None)
-        if status is None or not is_database(self._journal, unit, status):
+    def _find_obstacle(self, group: str) -> tuple[str, str] | None:
+        """Look for someone else's use of a database, or of a repository that the cells created.
+
+        Returns the path that shows such use and the reason to report, or None.
+        """
+        status, earlier = self._tree.status(group), self._mark.earlier
+        if is_folder(status) and _REPOSITORY.match(group) and earlier.get(group, True) is None:
+            return next(((path, OUTSIDE) for path in self._tree.walk(group) if path not in earlier), None)
+        if status is None or not is_database(self._journal, group, status):
             return None
-        if self._is_locked(unit, status):
-            return unit, _LOCKED
-        for log in (f"{unit}-wal", f"{unit}-journal", f"{unit}.wal"):
+        if self._is_locked(group, status):
+            return group, _LOCKED
+        for log in (f"{group}-wal", f"{group}-journal", f"{group}.wal"):
             if log not in earlier and (found := self._tree.status(log)) and found.st_size:
                 return log, OUTSIDE
         return None
 
     def _is_locked(self, path: str, status: os.stat_result) -> bool:
-        """DuckDB locks its file while it is open. SQLite does in a transaction, and always if it has a `-wal`."""
+        """Whether a program has locked the database.
+
+        DuckDB holds a lock while the file is open. SQLite holds one during a transaction, and always in WAL mode.
+        """
         if inode_of(status) in self._journal.store.open_here:
-            return True  # A process cannot see its own locks.
+            return True  # This process has it open, and a process cannot detect its own locks.
         if sys.platform == "win32":
-            return False  # Windows itself refuses to write what is locked.
+            return False  # Windows itself refuses a write to a locked file.
         import fcntl
 
         descriptor = os.open(self._tree.reach(path), os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -176,6 +189,9 @@ class RestorePlan:
         return False
 
 
-def _is_index(path: str, entry: Entry | None) -> bool:
-    """Even readers write SQLite's `-shm` file, and the next connection makes it anew."""
+def _is_sqlite_index(path: str, entry: Entry | None) -> bool:
+    """Whether this is an SQLite `-shm` file that existed at the mark.
+
+    Such a file need not go back: even readers write to it, and the next connection rebuilds it.
+    """
     return entry is not None and path.endswith("-shm")

@@ -1,4 +1,8 @@
-"""In a kernel that was forked before a restore: taking up the files and folders that the restore made anew."""
+"""Reopens the files that a restore has created anew, in the kernel that takes over after the restore.
+
+An exact checkpoint is a fork that has kept its descriptors. If a cell deleted one of those files and the restore made
+it again, the descriptor still points to the deleted file, and writes through it would be lost.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ _GONE = " (deleted)"
 
 
 def reopen(paths: list[str]) -> None:
-    """Point each descriptor of a file that was at one of these paths, and the working folder, to what is there now."""
+    """Point the descriptors of deleted files at these paths to the new files. Do the same for the current folder."""
     wanted = {path + _GONE: path for path in paths}
     with contextlib.suppress(OSError, KeyError):
         os.chdir(wanted[os.readlink("/proc/self/cwd")])

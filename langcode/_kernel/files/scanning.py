@@ -1,7 +1,12 @@
-"""Learning what cells wrote by comparing the working folder before and after them.
+"""The tracker for systems where writes cannot be watched. It compares the working folder before and after cells.
 
-What differs before a cell is someone else's work. What differs after one is undone if something ties it to the
-cell, and its displaced version is kept, since a scan is never sure. Anything else is left.
+The first scan stores a copy of every file (`Journal.present`), so that an earlier version exists for whatever changes
+later. After that:
+
+- A change that is found before a cell runs is someone else's, and is not undone.
+- A change that is found after a cell is undone if there is evidence that the cell made it, such as an audit event
+  (`scan_evidence.py`). A scan can never be certain, so the restore keeps a copy of the version that it replaces.
+- Any other change is left as it is.
 """
 
 from __future__ import annotations
@@ -18,37 +23,47 @@ from typing import Any
 
 from . import descriptors, hearing, places
 from .excluding import CACHE, ENVIRONMENT, Exclusions
-from .planning import OUTSIDE, UNKNOWN, is_database, unit_of
+from .planning import OUTSIDE, UNKNOWN, group_of, is_database
 from .tracker import Tracker
 from .tree import Tree, full_stamp, is_folder, is_within, reason_for, stamp_of
 from .versions import Entry, inode_of
-from .witness import HEARD
+from .witness import EVIDENCE_FILE
 
 _FINE_SECONDS, _COARSE_SECONDS = 0.02, 2.02
-"""How long a file system's clock may stand still, if its times have fractions of a second and if they have none."""
+"""How long a file system's clock may show one time: if its times have fractions of a second, and if they do not."""
 _LAST_WRITE_SECONDS = 2.0
-"""After a kill: a change this soon after Python announced a write is taken for that write."""
+"""After a kill, a change counts as a cell's only if it came this soon after the audit event for its path."""
 
 _MAX_DEPTH = 100
 
-Full = tuple[int, ...]
+FullStamp = tuple[int, ...]
 
 
 class _Evidence:
-    """What is known of the cells that have just run."""
+    """What is known about the cells that have just run, for deciding which changes they made.
+
+    Attributes:
+        written: The paths that Python was about to write, each with the time of the audit event.
+        written_inodes: The inodes of those paths, by which their other hard links are recognised.
+        named: The paths that the cells' code or commands mention.
+        open: The device and inode of each file that the kernel had open for writing, before or after the cells.
+        has_programs: Whether any change may be the cells', as when they ran a program or the evidence is incomplete.
+        has_unaudited_writers: Whether the cells could write without an audit event.
+        was_killed: Whether the session was killed, so that a change may have come long after the cells.
+    """
 
     def __init__(self) -> None:
         self.written: dict[str, float] = {}
         self.written_inodes: set[int] = set()
         self.named: set[str] = set()
         self.open: set[tuple[int, int]] = set()
-        self.has_programs = self.has_silent_writers = self.was_killed = False
+        self.has_programs = self.has_unaudited_writers = self.was_killed = False
 
 
 class ScanTracker(Tracker):
-    """The host calls `before_cells` and `after_cells` around all code that may write, while there are marks."""
+    """A tracker that scans. While there are marks, the host calls `before_cells` and `after_cells` around cells."""
 
-    is_never_sure = True
+    cannot_tell_authors = True
 
     def __init__(
         self, folder: str, header: dict[str, Any] | None, lock: places.JournalLock | None = None
@@ -56,15 +71,15 @@ class ScanTracker(Tracker):
         super().__init__(folder, header, lock)
         self._is_in_kernel = self.journal.header["in_kernel"]
         self._recent: dict[str, float] = dict.fromkeys(self.journal.present, time.monotonic())
-        """The files whose stamp does not yet prove that they are unchanged, and since when they have had it."""
+        """Files that changed so recently that another write might keep their stamp, with when that was seen."""
         self._excluded: dict[str, str] = {}
         self._open: set[tuple[int, int]] = set()
         self._databases: set[str] = set()
         self._reopened: dict[str, int] = {}
-        """For a database, the newest mark when the cells last connected to it. "" stands for all, after a program."""
+        """For each database, the newest mark when the cells last connected. The key "" stands for all databases."""
         self._claims_changes = False
         self._refusal: str | None = None
-        """Why the folder is not scanned."""
+        """Why the working folder cannot be scanned, or None if it can."""
 
     def mark(self, number: int, provisional: bool, strict: bool) -> None:
         if self._refusal is None or strict:
@@ -76,7 +91,7 @@ class ScanTracker(Tracker):
         super().mark(number, provisional, strict)
 
     def _keep_again(self, path: str, strict: bool) -> None:
-        """There may be room now. A file that cannot be read is no reason to refuse a checkpoint."""
+        """Try again to store a file, since there may be room now. An unreadable file is no error, even if `strict`."""
         status = self.tree.status(path)
         if status is not None and stat.S_ISREG(status.st_mode) and os.access(self.tree.reach(path), os.R_OK):
             self._note_present(path, status)
@@ -85,47 +100,52 @@ class ScanTracker(Tracker):
                 raise OSError(errno.ENOSPC, f"{self.tree.name(path)} cannot be kept: {refusal}")
 
     def before_cells(self) -> bool:
-        """Take in what others have changed. Returns whether the folder can be scanned at all."""
+        """Record what others have changed since the last scan. Returns whether the folder can be scanned at all."""
         if self._refusal is None:
             self._scan(None)
-        self._notice_outside(None)
+        self._check_unscanned_paths(None)
         return self._refusal is None
 
     def before_restoring(self) -> None:
         self.before_cells()
 
     def claim_changes(self) -> None:
-        """Whatever the next `after_cells` finds is the cells' work."""
+        """Make every change that the next `after_cells` finds count as the cells' work."""
         self._claims_changes = True
 
     def after_cells(self, kernel: dict[str, Any] | None) -> None:
-        """`kernel` is what `witness.end` returned, or None if the kernel was not heard, or not to the end."""
+        """Record what the cells changed. `kernel` is the result of `scan_evidence.end`, or None if there is none."""
         evidence = _Evidence()
-        evidence.has_programs, self._claims_changes = (
-            not (kernel and kernel["told"]) or self._claims_changes,
-            False,
+        evidence.has_programs = self._claims_changes or not (kernel and kernel["is_complete"])
+        self._claims_changes = False
+        evidence.has_unaudited_writers = (
+            kernel is None or kernel["has_unaudited_writers"] or evidence.has_programs
         )
-        evidence.has_silent_writers = kernel is None or kernel["silent_writers"] or evidence.has_programs
         opened = {(device, inode) for device, inode in kernel["open"]} if kernel else set()
         evidence.open, self._open = self._open | opened, opened
-        self._take_in(evidence)
+        self._record_cells(evidence)
 
     def after_kill(self) -> None:
         super().after_kill()
         evidence = _Evidence()
-        evidence.was_killed = evidence.has_silent_writers = True
+        evidence.was_killed = evidence.has_unaudited_writers = True
         if self.journal.provisional:
-            self._take_in(evidence)
+            self._record_cells(evidence)
 
     def note_open_files(self, inodes: list[Any]) -> None:
+        """Take the host's list of the files that the session's kernels have open for writing."""
         self._open = {(device, inode) for device, inode in inodes}
 
     def open_for_writing(self) -> Collection[tuple[int, int]]:
         return self._open
 
     def may_be_shared(self, database: str, number: int) -> bool:
-        """If only the cells' own connection can have written it, the kernel tells their commits from others'."""
-        is_others = self._is_the_hosts(database) or database in self.journal.marks[number].left
+        """Whether a program outside the cells may have written the database since the mark.
+
+        If the cells have not connected again, the answer is yes: the kernel can then tell its own connection's
+        commits from those of others, which a scan cannot.
+        """
+        is_others = self._is_open_in_host(database) or database in self.journal.marks[number].left
         return is_others or not self.may_be_reopened(database, number)
 
     def may_be_reopened(self, database: str, number: int) -> bool:
@@ -151,13 +171,14 @@ class ScanTracker(Tracker):
         self.journal.store.open_here = descriptors.by_inode()
         self.tree.forget_folders()
 
-    # What Python heard
+    # The evidence from the kernel
 
-    def _take_in(self, evidence: _Evidence) -> None:
+    def _record_cells(self, evidence: _Evidence) -> None:
+        """Complete the evidence from the kernel's file, scan with it, and delete that file."""
         self.catch_up()
         newest = max(self.journal.marks, default=-1)
-        outside: dict[str, Full | None] = {}
-        for when, kind, *arguments in self._heard():
+        outside: dict[str, FullStamp | None] = {}
+        for when, kind, *arguments in self._read_evidence():
             path = arguments[0] if arguments else ""
             if kind in ("wrote", "original"):
                 evidence.written[path] = when
@@ -166,7 +187,7 @@ class ScanTracker(Tracker):
             if kind == "original":
                 entry = arguments[1] and Entry(*arguments[1])
                 self.journal.store.adopt(entry)
-                self.journal.note("change", path, entry)
+                self.journal.apply("change", path, entry)
             elif kind == "named":
                 evidence.named.add(path)
             elif kind == "named_outside":
@@ -176,78 +197,80 @@ class ScanTracker(Tracker):
                 self._databases.add(path)
                 self._reopened[path] = newest
             elif kind == "connection":
-                self.remark(hearing.describe_connection(path))
+                self.add_remaining(hearing.describe_connection(path))
             elif kind == "excluded" and (arguments[0] == ENVIRONMENT or arguments[2]):
-                self.remark(self.exclusions.describe_loss(*arguments[:2]))
+                self.add_remaining(self.exclusions.describe_loss(*arguments[:2]))
         if evidence.has_programs:
             self._reopened[""] = newest
         if self._refusal is None:
             self._scan(evidence)
-        self._notice_outside(evidence)
-        if self._refusal is not None and evidence.has_silent_writers:
-            self.remark(f"What programs and compiled libraries wrote is not known, since {self._refusal}.")
+        self._check_unscanned_paths(evidence)
+        if self._refusal is not None and evidence.has_unaudited_writers:
+            self.add_remaining(
+                f"What programs and compiled libraries wrote is not known, since {self._refusal}."
+            )
         for path, stamp in outside.items():
             with contextlib.suppress(OSError):
                 status = self.tree.status(path)
                 if (
-                    evidence.has_silent_writers
+                    evidence.has_unaudited_writers
                     and path not in evidence.written
                     and (status and full_stamp(status)) != stamp
                 ):
-                    self.remark(
+                    self.add_remaining(
                         f"{path} has changed, and is not undone, since it is outside the working folder."
                     )
         with contextlib.suppress(OSError):
-            os.unlink(os.path.join(self.journal.folder, HEARD))
+            os.unlink(os.path.join(self.journal.folder, EVIDENCE_FILE))
 
-    def _heard(self) -> Iterator[list[Any]]:
+    def _read_evidence(self) -> Iterator[list[Any]]:
         with (
             contextlib.suppress(FileNotFoundError),
-            open(os.path.join(self.journal.folder, HEARD), "rb") as file,
+            open(os.path.join(self.journal.folder, EVIDENCE_FILE), "rb") as file,
         ):
             for line in file:
-                with contextlib.suppress(ValueError):  # A full disk cut it short.
+                with contextlib.suppress(ValueError):  # A full disk cut the line short.
                     yield json.loads(line)
 
-    def _notice_outside(self, evidence: _Evidence | None) -> None:
-        """Look at the paths that no scan covers, and that the journal has from `witness.py`."""
+    def _check_unscanned_paths(self, evidence: _Evidence | None) -> None:
+        """Look for changes to the journal's paths that no scan covers, such as those outside the working folder."""
         journal = self.journal
         for path in journal.changed_paths() - journal.present.keys():
             with contextlib.suppress(OSError):
                 status = self.tree.status(path)
                 if journal.stamps.get(path, ()) == stamp_of(status):
                     continue
-                if evidence is not None and self._is_tied(path, status, evidence):
-                    journal.note("doubt", path)
-                    journal.note("changed", {path: stamp_of(status)})
+                if evidence is not None and self._is_cells_work(path, status, evidence):
+                    journal.apply("doubt", path)
+                    journal.apply("changed", {path: stamp_of(status)})
                 else:
-                    journal.note("leave", path, OUTSIDE)
+                    journal.apply("leave", path, OUTSIDE)
 
-    # What the folder shows
+    # Scanning the folder
 
     def _scan(self, evidence: _Evidence | None) -> None:
-        """Take in what has changed. Without `evidence`, no cell has run."""
+        """Record each path that has changed since the last scan. `evidence` is None if no cell has run since."""
         self.catch_up()
         self.exclusions.forget_folders()
         header, present, started = self.journal.header, self.journal.present, time.monotonic()
         try:
-            walk = FolderListing(self.tree, self.exclusions, header["max_files"])
-            if evidence is None and not self.journal.marks and walk.bytes > header["max_bytes"]:
+            listing = FolderListing(self.tree, self.exclusions, header["max_files"])
+            if evidence is None and not self.journal.marks and listing.bytes > header["max_bytes"]:
                 raise OSError(errno.EFBIG, f"its files hold more than {header['max_bytes']:,} bytes")
         except OSError as error:
             self._refusal = f"the working folder {self.tree.root} cannot be scanned: {reason_for(error)}"
             if evidence is not None:
-                self.remark(f"Files were not put back, since {self._refusal}.")
+                self.add_remaining(f"Files were not put back, since {self._refusal}.")
             return
-        self._refusal, stamps, hidden = None, walk.stamps, tuple(walk.hidden)
+        self._refusal, stamps, hidden = None, listing.stamps, tuple(listing.hidden)
         if evidence is not None:
-            self._notice_exclusions(walk)
-            # On Windows, a write that sets the time back leaves no trace in a stamp.
+            self._notice_exclusions(listing)
+            # Compare these files by content. On Windows, a write that sets the time back keeps the stamp.
             self._recent.update({path: -math.inf for path in evidence.written if path not in self._recent})
-        self._excluded = walk.excluded
+        self._excluded = listing.excluded
         changed = [path for path, stamp in stamps.items() if path not in present or present[path][1] != stamp]
         changed += [path for path in present.keys() - stamps.keys() if not path.startswith(hidden)]
-        changed += self._rewritten_unseen(stamps, started)
+        changed += self._rewritten_with_same_stamp(stamps, started)
         for path in changed:
             with contextlib.suppress(OSError):
                 self._on_difference(path, evidence)
@@ -255,20 +278,24 @@ class ScanTracker(Tracker):
         if changed:
             self.journal.tidy()
 
-    def _notice_exclusions(self, walk: FolderListing) -> None:
+    def _notice_exclusions(self, listing: FolderListing) -> None:
+        """Report an excluded path that the cells removed, and an environment that they created."""
         for path, kind in self._excluded.items():
-            if kind != CACHE and path not in walk.excluded and path not in walk.stamps:
-                self.remark(self.exclusions.describe_loss(kind, path))
-        for path in walk.excluded.keys() - self._excluded.keys():
-            if walk.excluded[path] == ENVIRONMENT and self._excluded:
-                self.remark(self.exclusions.describe_loss(ENVIRONMENT, path))
+            if kind != CACHE and path not in listing.excluded and path not in listing.stamps:
+                self.add_remaining(self.exclusions.describe_loss(kind, path))
+        for path in listing.excluded.keys() - self._excluded.keys():
+            if listing.excluded[path] == ENVIRONMENT and self._excluded:
+                self.add_remaining(self.exclusions.describe_loss(ENVIRONMENT, path))
 
-    def _rewritten_unseen(self, stamps: dict[str, Full], now: float) -> list[str]:
-        """A file that is written twice within one step of the clock keeps its stamp. Git has the same trouble."""
+    def _rewritten_with_same_stamp(self, stamps: dict[str, FullStamp], now: float) -> list[str]:
+        """Return the recently changed files whose content differs although their stamp does not.
+
+        That happens when a file is written twice within one step of the file system's clock.
+        """
         found = []
         for path, since in list(self._recent.items()):
             entry, stamp = self.journal.present.get(path, (None, None))
-            if entry is None or not stat.S_ISREG(entry.mode) or now - since > _step_of(entry.modified):
+            if entry is None or not stat.S_ISREG(entry.mode) or now - since > _clock_step_of(entry.modified):
                 del self._recent[path]
             if entry is not None and entry.content and stamp == stamps.get(path):
                 with contextlib.suppress(OSError):
@@ -276,42 +303,48 @@ class ScanTracker(Tracker):
                         found.append(path)
         return found
 
-    def _note_recent(self, changed: list[str], stamps: dict[str, Full]) -> None:
-        """The file system's own times tell which files are recent, since its clock need not be ours."""
+    def _note_recent(self, changed: list[str], stamps: dict[str, FullStamp]) -> None:
+        """Add the newest changed files to `_recent`.
+
+        Their times are compared with each other, because the file system's clock may differ from this machine's.
+        """
         times = {path: stamps[path][2 if os.name == "nt" else 4] for path in changed if path in stamps}
         newest = max(times.values(), default=0)
-        newest = min(newest, time.time_ns()) if os.name == "nt" else newest  # A program can set that time.
+        if os.name == "nt":  # This is the time of modification, which a program can set to the future.
+            newest = min(newest, time.time_ns())
         for path, when in times.items():
-            if when >= newest - _step_of(stamps[path][2]) * 1e9:
+            if when >= newest - _clock_step_of(stamps[path][2]) * 1e9:
                 self._recent[path] = time.monotonic()
 
     def _on_difference(self, path: str, evidence: _Evidence | None) -> None:
+        """Record one changed path as the cells' work, as of unknown author, or as someone else's."""
         journal, status = self.journal, self.tree.status(path)
         old = journal.present.get(path, (None, ()))[0]
-        if journal.marks and journal.store.is_same(path, status, old):  # Only its times or its links differ.
+        if journal.marks and journal.store.is_same(path, status, old):  # Only its times or link count differ.
             if path in journal.stamps:
-                journal.note("changed", {path: stamp_of(status)})
-        elif journal.marks and evidence is not None and self._is_tied(path, status, evidence):
-            journal.note("change", path, old)
-            journal.note("doubt", path)
-            journal.note("changed", {path: stamp_of(status)})
+                journal.apply("changed", {path: stamp_of(status)})
+        elif journal.marks and evidence is not None and self._is_cells_work(path, status, evidence):
+            journal.apply("change", path, old)
+            journal.apply("doubt", path)
+            journal.apply("changed", {path: stamp_of(status)})
         elif (
             journal.marks
             and evidence is not None
-            and evidence.has_silent_writers
-            and not self._is_the_hosts(unit_of(path))
+            and evidence.has_unaudited_writers
+            and not self._is_open_in_host(group_of(path))
         ):
-            journal.note("change", path, old)
-            if status is None:  # Bringing a file back destroys nothing.
-                journal.note("changed", {path: None})
+            journal.apply("change", path, old)
+            if status is None:  # Whoever removed the file, bringing it back destroys nothing.
+                journal.apply("changed", {path: None})
             else:
-                journal.note("leave", path, UNKNOWN)
-        elif journal.has(path):
-            journal.note("leave", path, OUTSIDE)
+                journal.apply("leave", path, UNKNOWN)
+        elif journal.has_version(path):
+            journal.apply("leave", path, OUTSIDE)
         self._note_present(path, status)
 
-    def _is_tied(self, path: str, status: os.stat_result | None, evidence: _Evidence) -> bool:
-        unit = unit_of(path)
+    def _is_cells_work(self, path: str, status: os.stat_result | None, evidence: _Evidence) -> bool:
+        """Whether the evidence shows, or makes it likely, that the cells changed this path."""
+        group = group_of(path)
         if path in evidence.written:
             is_later = (
                 status is not None
@@ -319,20 +352,20 @@ class ScanTracker(Tracker):
                 and status.st_ctime > evidence.written[path] + _LAST_WRITE_SECONDS
             )
             return not (evidence.was_killed and is_later)
-        if evidence.was_killed or self._is_the_hosts(unit):
+        if evidence.was_killed or self._is_open_in_host(group):
             return False
-        if unit in self._databases or self._inode_at(unit) in evidence.open:
+        if group in self._databases or self._inode_at(group) in evidence.open:
             return True
         old = self.journal.present.get(path)
-        # It is another name of such a file.
+        # The path is a hard link to a file that Python wrote.
         if old is not None and old[0].links > 1 and old[0].inode in evidence.written_inodes:
             return True
-        if evidence.has_silent_writers and unit in evidence.named:
+        if evidence.has_unaudited_writers and group in evidence.named:
             return True
         is_near_named = any(is_within(path, each) or is_within(each, path) for each in evidence.named)
-        is_likely = evidence.has_programs or (evidence.has_silent_writers and is_near_named)
-        # Taking back another program's commit would damage more than one file's content.
-        return is_likely and not self._was_database(unit)
+        is_likely = evidence.has_programs or (evidence.has_unaudited_writers and is_near_named)
+        # "Likely" is not enough for an existing database, where a wrong guess would undo another program's commit.
+        return is_likely and not self._was_database(group)
 
     def _was_database(self, path: str) -> bool:
         status = self.tree.status(path)
@@ -342,36 +375,42 @@ class ScanTracker(Tracker):
     def _is_new(self, path: str) -> bool:
         return any(mark.earlier.get(path, True) is None for mark in self.journal.marks.values())
 
-    def _is_the_hosts(self, unit: str) -> bool:
-        """Whether the host itself has the file open, as it has its log, its output or its own database."""
-        return not self._is_in_kernel and self._inode_at(unit) in self.journal.store.open_here
+    def _is_open_in_host(self, group: str) -> bool:
+        """Whether the host itself has the file open for writing, as it may have its log or its own database."""
+        return not self._is_in_kernel and self._inode_at(group) in self.journal.store.open_here
 
     def _inode_at(self, path: str) -> tuple[int, int] | None:
         status = self.tree.status(path)
         return status and inode_of(status)
 
     def _note_present(self, path: str, status: os.stat_result | None) -> None:
+        """Store a path's present version, for the next scan to compare with."""
         if status is None:
-            self.journal.note("present", path, None, None)
+            self.journal.apply("present", path, None, None)
             return
         entry = self.journal.store.keep(path, status, by_copy=True)._replace(changed=0)
-        self.journal.note("present", path, entry, full_stamp(status))
+        self.journal.apply("present", path, entry, full_stamp(status))
         if self.journal.marks:
             self._recent[path] = time.monotonic()
 
 
-def _step_of(modified: int) -> float:
+def _clock_step_of(modified: int) -> float:
+    """Guess the step of a file system's clock, in seconds, from a time in nanoseconds that it gave a file."""
     return _FINE_SECONDS if modified % 10**9 else _COARSE_SECONDS
 
 
 class FolderListing:
-    """One listing. Making it raises `OSError` if the folder is past a limit.
+    """The stamps of everything in the working folder. Raises `OSError` if the folder is too large or too deep.
+
+    It may run in the host, with the host's rights, so it goes through `Tree` and follows no link. That is why it is
+    apart from the walk behind `files.list`, in `transfer/folder.py`.
 
     Attributes:
-        stamps: By path, as `full_stamp` gives them.
-        excluded: The outermost paths that are left out, each with its kind.
-        hidden: How the paths start that were not looked at, and so have not thereby been deleted.
-        bytes: The size of the files.
+        stamps: The `full_stamp` of each path.
+        excluded: The outermost excluded paths, each with its kind of exclusion.
+        hidden: The folders that were not looked into, each with a separator at its end. A path in one of these is
+            missing from `stamps` even if it still exists.
+        bytes: The total size of the files.
     """
 
     def __init__(self, tree: Tree, exclusions: Exclusions, max_files: int) -> None:
@@ -402,7 +441,7 @@ class FolderListing:
             raise OSError(errno.EFBIG, f"it holds more than {self._max_files:,} files")
         if depth > _MAX_DEPTH:
             raise OSError(errno.EFBIG, f"its folders are nested more than {_MAX_DEPTH} deep")
-        # This loop is nearly all of a scan's time, so an ordinary file takes the shortest way through it.
+        # This loop is nearly all of a scan's time, so `full_stamp` is written out for an ordinary file.
         stamps, kind_of, reach, folders = self.stamps, self._exclusions.kind_of, self._tree.reach, []
         start = os.path.join(os.path.dirname(reach(prefix + names[0])), "") if names else ""
         for name in names:
@@ -411,17 +450,23 @@ class FolderListing:
                 self.excluded[path] = kind
                 continue
             try:
-                it = os.lstat(start + name)
+                status = os.lstat(start + name)
             except FileNotFoundError:
                 continue
             except PermissionError:
                 self.hidden.append(prefix)
                 return
-            if stat.S_ISREG(it.st_mode):
-                stamps[path] = it.st_mode, it.st_size, it.st_mtime_ns, it.st_ino, it.st_ctime_ns
+            if stat.S_ISREG(status.st_mode):
+                stamps[path] = (
+                    status.st_mode,
+                    status.st_size,
+                    status.st_mtime_ns,
+                    status.st_ino,
+                    status.st_ctime_ns,
+                )
                 continue
-            stamps[path] = full_stamp(it)
-            if is_folder(it):
+            stamps[path] = full_stamp(status)
+            if is_folder(status):
                 folders.append(path)
         for path in folders:
             self._visit(path, depth + 1)

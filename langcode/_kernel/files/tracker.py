@@ -1,4 +1,4 @@
-"""What the host can ask of a journal. Arguments and answers are JSON data."""
+"""The requests that the host can make of a journal, such as `mark` and `restore`. Arguments and results are JSON."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .versions import inode_of
 _REPORTED_PATHS = 1_000
 _PATHS_IN_NOTICE = 8
 _LAST_WRITE_SECONDS = 0.5
-"""How long after the journal's last sign of life a cell may still have written."""
+"""After a kill, a change counts as a cell's only if it came this soon after the journal was last touched."""
 
 
 class RestoreOutcome(TypedDict):
@@ -42,14 +42,20 @@ class RestoreOutcome(TypedDict):
 
 
 class Tracker:
-    """Has a journal, and feeds it nothing. A subclass learns what cells write.
+    """Owns one journal, and takes and restores its marks.
 
-    `header` begins a journal if the folder has none: `root`, `mounts`, and the fields of `FileTracking`.
-    `lock` is for a caller that has taken the journal's lock already.
+    The subclasses `WatchTracker` and `ScanTracker` find out what cells write. This class records no writes by itself,
+    which is enough to restore the journal of a watched session that was killed.
+
+    Args:
+        folder: The journal's folder.
+        header: Used to create the journal if the folder has none. It has `root`, `mounts`, `ours` and the fields of
+            `FileTracking`.
+        lock: The journal's lock, if the caller has taken it already.
     """
 
-    is_never_sure = False
-    """Whether any change may be someone else's, so that even an open database is kept before it is put back."""
+    cannot_tell_authors = False
+    """Whether any change may be someone else's. Even an open database is then copied before the kernel restores it."""
 
     def __init__(
         self, folder: str, header: dict[str, Any] | None, lock: places.JournalLock | None = None
@@ -71,47 +77,50 @@ class Tracker:
         ours = [places.home_of(folder), *given["ours"]]
         self.exclusions = Exclusions(self.tree, given["exclude"], given["default_excludes"], ours)
 
-    # For a subclass
+    # What a subclass overrides
 
     def catch_up(self) -> None:
         """Bring the journal up to date with what cells have done."""
 
     def after_kill(self) -> None:
-        """Decide about the paths that cells were writing when the journal's last writer was killed."""
+        """Decide about the paths that cells were still writing when the journal's last owner was killed.
+
+        A file that changed after the kill is left. Any other is doubtful, and can go back.
+        """
         journal = self.journal
-        end = journal.last_sign_of_life + _LAST_WRITE_SECONDS
+        end = journal.last_touched + _LAST_WRITE_SECONDS
         for path in journal.changed_paths() - journal.stamps.keys():
             with contextlib.suppress(OSError):
                 status = self.tree.status(path)
                 if status is not None and not is_folder(status) and status.st_ctime > end:
-                    journal.note("leave", path, OUTSIDE)
+                    journal.apply("leave", path, OUTSIDE)
                 else:
-                    journal.note("doubt", path)
-                    journal.note("changed", {path: stamp_of(status)})
+                    journal.apply("doubt", path)
+                    journal.apply("changed", {path: stamp_of(status)})
 
     def after_marking(self, strict: bool) -> None:
-        """Keep what the new mark needs and will not be told of. Raises `OSError` if it cannot be had."""
+        """Store the files that may change without notice after a new mark. Raises `OSError` if that fails."""
 
     def open_for_writing(self) -> Collection[tuple[int, int]]:
-        """The inodes of the files that the cells have open for writing."""
+        """Return the device and inode of each file that the cells have open for writing."""
         return ()
 
     def may_be_shared(self, database: str, number: int) -> bool:
-        """Whether something outside the cells may have written, since a mark, a database that the kernel has open."""
+        """Whether another program may have written a database that the kernel has open, since mark `number`."""
         return True
 
     def may_be_reopened(self, database: str, number: int) -> bool:
-        """Whether the cells may have written it since a mark, but not through the connections that they had."""
+        """Whether the cells may have written a database through a connection that they made after mark `number`."""
         return True
 
     def look_for_other_writers(self, plan: RestorePlan) -> None:
-        """Add to the plan's doubts."""
+        """Mark as doubtful the plan's paths that some process has open for writing."""
 
     def before_restoring(self) -> None:
         self.catch_up()
 
     def after_restoring(self, touched: Collection[str]) -> None:
-        """The restore's own writes are nobody's work."""
+        """Take note of the paths that a restore wrote, so that they are not mistaken for someone else's changes."""
 
     def after_unlocking(self, folders: Collection[str]) -> None:
         """Record what cells did inside these folders, which could not be read until a restore unlocked them."""
@@ -129,7 +138,10 @@ class Tracker:
         return getattr(self, method)(*request.get("args", ()), **request.get("kwargs", {}))
 
     def mark(self, number: int, provisional: bool, strict: bool) -> None:
-        """Unless `strict`, files that cannot be kept are no error, and a restore names them."""
+        """Add a mark for the files as they are now.
+
+        If `strict`, a file that cannot be stored raises `OSError`. Otherwise a restore reports that file as left.
+        """
         self.catch_up()
         self.journal.record("mark", number)
         try:
@@ -140,23 +152,24 @@ class Tracker:
             raise
 
     def _match_marks(self, marks: list[list[Any]]) -> None:
-        """Take the host's word for which marks there are, and which are provisional. A request may have been lost."""
+        """Adopt the host's list of marks, each a number and whether it is provisional. A `drop` may have been lost."""
         known = dict(map(tuple, marks))
         for number in self.journal.marks.keys() - known.keys():
             self.drop(number)
         for number in self.journal.provisional:
             self.journal.set_provisional(number, known[number])
 
-    def remark(self, sentence: str) -> None:
-        self.journal.remark(sentence)
+    def add_remaining(self, sentence: str) -> None:
+        self.journal.add_remaining(sentence)
 
     def drop(self, number: int) -> None:
+        """Forget a mark, and delete the versions that only this mark needed."""
         self.journal.set_provisional(number, False)
-        self.journal.note("drop", number)
+        self.journal.apply("drop", number)
         self.journal.tidy()
 
     def changes(self, number: int) -> tuple[list[list[str]], list[str]]:
-        """The `rows` of `describing.describe`, and sentences about what is `unknown`."""
+        """Return the rows of `describing.describe` for a mark, and sentences about what the rows may be missing."""
         self.catch_up()
         mark = self.journal.marks[number]
         plan = RestorePlan(self.journal, mark, self.exclusions)
@@ -177,26 +190,25 @@ class Tracker:
         number: int,
         plain: list[str] | None = None,
         databases: Collection[str] = (),
-        making_way: bool = False,
-        offer: bool = False,
+        for_other_session: bool = False,
+        keep_earlier: bool = False,
     ) -> RestoreOutcome:
         """Undo what cells did since a mark.
 
         Args:
             number: The mark.
-            plain: The open files whose bytes may go back. None means all of them.
-            databases: The open databases that the kernel puts back itself.
-            making_way: Whether this is for another session's turn, so that even a new file stays if it is open.
-            offer: Keep the earlier version of every file that is left, since the journal is about to go.
-
-        Returns:
-            The fields of a `RestoreReport`; the paths that were `undone`, and those that were `remade`; and
-            which of the databases are `shared` with other programs.
+            plain: The open files that may be put back, because the kernel rewinds their writers. Other open files
+                are left. None lets every open file go back.
+            databases: The open databases that the kernel puts back itself, through their connections.
+            for_other_session: The restore only swaps a fork's files in or out. An open file is then left even if the
+                cells created it.
+            keep_earlier: Keep the earlier version of every file that is left, because the journal is about to be
+                deleted.
         """
         self.before_restoring()
         mark = self.journal.marks[number]
         was_provisional, restore = number in self.journal.provisional, FileRestore(self.journal, mark)
-        with contextlib.suppress(OSError):  # So that a restore that is killed is finished later.
+        with contextlib.suppress(OSError):  # If this restore is killed, the next session will finish it.
             self.journal.set_provisional(number, True)
         try:
             in_use: set[tuple[int, int]] = set()
@@ -207,13 +219,13 @@ class Tracker:
             unclear = {path for path in shared if self.may_be_reopened(path, number)}
             if restore.unlock_folders():
                 self.after_unlocking(restore.touched)
-            plan = self._plan(mark, in_use, databases, making_way)
+            plan = self._plan(mark, in_use, databases, for_other_session)
             if restore.move_folders_back(plan):
-                plan = self._plan(mark, in_use, databases, making_way)
-            if self.is_never_sure:
+                plan = self._plan(mark, in_use, databases, for_other_session)
+            if self.cannot_tell_authors:
                 shared += restore.keep_databases(plan.skipped - {*shared})
             restore.carry_out(plan)
-            restore.offer_earlier_versions(of_all=offer)
+            restore.keep_earlier_versions(of_all=keep_earlier)
             restore.left.update(dict.fromkeys(unclear & plan.skipped, "someone else may have changed it too"))
         finally:
             self.after_restoring(restore.touched)
@@ -230,21 +242,22 @@ class Tracker:
         }
 
     def _plan(
-        self, mark: Mark, in_use: set[tuple[int, int]], databases: Collection[str], making_way: bool
+        self, mark: Mark, in_use: set[tuple[int, int]], databases: Collection[str], for_other_session: bool
     ) -> RestorePlan:
         plan = RestorePlan(self.journal, mark, self.exclusions)
-        plan.settle(in_use, databases, spares_new=making_way)
+        plan.drop_unsafe_steps(in_use, databases, spares_new=for_other_session)
         self.look_for_other_writers(plan)
         return plan
 
     def _by_name(self, paths: dict[str, str]) -> dict[str, str]:
+        """Key the paths by their names for a report, sorted and cut to `_REPORTED_PATHS`."""
         named = sorted((self.tree.name(path), text) for path, text in paths.items())
         if len(named) > _REPORTED_PATHS:
             return {**dict(named[:_REPORTED_PATHS]), f"{len(named) - _REPORTED_PATHS:,} more": named[-1][1]}
         return dict(named)
 
     def release(self) -> None:
-        """Let go of the journal, which stays on disk."""
+        """Close the journal and release its lock. The journal stays on disk."""
         self.is_released = True
         self.journal.close()
         self.lock.close()
@@ -270,7 +283,7 @@ class Tracker:
         mark = self.journal.marks[number]
         for path in [path for path in mark.earlier if self.tree.is_private(path)]:
             del mark.earlier[path]  # The path vanished with its sandbox.
-        outcome = self.restore(number, offer=True)
+        outcome = self.restore(number, keep_earlier=True)
         parts = {
             "These files are back as they were": outcome["undone"],
             "These were left as they are": [f"{name} ({why})" for name, why in outcome["files_left"].items()],

@@ -1,4 +1,8 @@
-"""Reaching a path that cells wrote, without following a link that they may have put in the way."""
+"""Reaches the paths that cells wrote, without following a link that a cell may have put in the way.
+
+A tracker has the host's rights. If a cell replaced the folder `data` with a link to `~/.ssh`, restoring `data/config`
+must not write there. For a sandbox, paths are also translated from what the cells see to where they are on the host.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ import sys
 from typing import Any, Optional
 
 PRIVATE = "private"
-"""In `mounts`: a folder that exists only inside the sandbox."""
+"""The value in `Tree.mounts` for a folder that exists only inside the sandbox."""
 
 Stamp = Optional[tuple[int, ...]]
 """A path's mode, size, time of modification and inode, or None if nothing is there."""
@@ -19,12 +23,13 @@ _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
 class Tree:
-    """The files as a session's cells see them.
+    """The file system as a session's cells see it.
 
     Attributes:
         root: The working folder.
-        mounts: For a sandbox, the real path on the host of each place that it shows: `PRIVATE` if there is none,
-            and None if cells cannot write there. The longest match counts, and nothing else can be reached.
+        mounts: None unless there is a sandbox. For each folder that the sandbox shows, its real path on the host, or
+            `PRIVATE` if it has none, or None if cells cannot write there. The longest match counts, and a path with
+            no match cannot be reached.
     """
 
     def __init__(self, root: str, mounts: dict[str, str | None] | None = None) -> None:
@@ -34,13 +39,13 @@ class Tree:
         self._descriptors: dict[tuple[bool, str], int] = {}
 
     def name(self, path: str) -> str:
-        """A path as it is shown: from the working folder if it is in there."""
+        """Return a path as reports show it: relative to the working folder if it is inside, and otherwise absolute."""
         if not is_within(path, self.root):
             return path
         return path[len(self.root) :].lstrip(os.sep).replace(os.sep, "/") or "."
 
     def is_writable(self, path: str) -> bool:
-        """False if the sandbox keeps cells from writing there."""
+        """Whether the sandbox, if there is one, lets cells write at this path."""
         return self.mounts is None or self._mount_of(path)[1] is not None
 
     def is_private(self, path: str) -> bool:
@@ -48,7 +53,7 @@ class Tree:
         return self.mounts is not None and self._mount_of(path)[1] == PRIVATE
 
     def is_one_mount(self, first: str, second: str) -> bool:
-        """False if a rename from one path to the other cannot work, as the folder of one is elsewhere or missing."""
+        """Whether both paths' folders exist and are on one mount, as a rename between them requires."""
         if self.mounts is not None and self._mount_of(first)[0] != self._mount_of(second)[0]:
             return False
         try:
@@ -63,9 +68,10 @@ class Tree:
         return path, self.mounts.get(path)
 
     def reach(self, path: str) -> str:
-        """What to pass to a function of `os`, which must not follow the last part. Use it before the next call.
+        """Return the path to pass to a function of `os`, which must not follow a link at the end of it.
 
-        Raises `OSError` if a folder on the way is missing or has become a link.
+        The result may be invalid after the next call. Raises `OSError` if a folder on the way is missing or has
+        become a link.
         """
         if self.mounts is None:
             folder = path[: path.rfind(os.sep) + 1]
@@ -83,24 +89,24 @@ class Tree:
             if len(self._descriptors) >= _OPEN_FOLDERS:
                 self.forget_folders()
             self._descriptors[key] = _open_folder(folder, self._sandbox_root if source == PRIVATE else None)
-        # A sandboxed cell may swap a folder for a link at any moment. A descriptor stays with the folder.
+        # A sandboxed cell may swap a folder for a link at any moment. A descriptor keeps pointing at the folder.
         return f"/proc/self/fd/{self._descriptors[key]}/{name}"
 
     def set_sandbox_root(self, descriptor: int | None) -> None:
-        """Take over a descriptor of the sandbox's `/`, or with None let go of it."""
+        """Take over a descriptor of the sandbox's `/`, to reach its private folders. None closes the old one."""
         self.forget_folders()
         if self._sandbox_root is not None:
             os.close(self._sandbox_root)
         self._sandbox_root = descriptor
 
     def forget_folders(self) -> None:
-        """Call this when a folder may have been moved or replaced."""
+        """Forget the folders that `reach` has checked. Call this when a folder may have been moved or replaced."""
         self._real_folders.clear()
         while self._descriptors:
             os.close(self._descriptors.popitem()[1])
 
     def status(self, path: str) -> os.stat_result | None:
-        """None if nothing is there. Raises `OSError` if that cannot be told."""
+        """Return a path's `lstat`, or None if nothing is there. Raises `OSError` if that cannot be found out."""
         try:
             return os.lstat(self.reach(path))
         except OSError as error:
@@ -109,13 +115,13 @@ class Tree:
             raise
 
     def names_in(self, folder: str) -> list[str]:
-        """What a folder holds."""
+        """List the names in a folder."""
         if self.mounts is None:
             return os.listdir(self.reach(folder))
         return os.listdir(self.reach(os.path.join(folder, ".")))
 
     def walk(self, path: str) -> list[str]:
-        """The path and all that is below it, outermost first."""
+        """Return the path and everything below it, each folder before its content."""
         found = [path]
         for each in found:
             if is_folder(self.status(each)):
@@ -123,11 +129,11 @@ class Tree:
         return found
 
     def set_mode(self, path: str, mode: int) -> None:
-        """Change the permissions of something that is not a link."""
+        """Change the permissions of a path, which must not be a link."""
         if self.mounts is None:
             os.chmod(self.reach(path), stat.S_IMODE(mode))
             return
-        descriptor = os.open(self.reach(path), _ONLY_A_PLACE)
+        descriptor = os.open(self.reach(path), _PATH_ONLY)
         try:
             if not stat.S_ISLNK(os.fstat(descriptor).st_mode):
                 os.chmod(f"/proc/self/fd/{descriptor}", stat.S_IMODE(mode))
@@ -135,14 +141,15 @@ class Tree:
             os.close(descriptor)
 
 
-_ONLY_A_PLACE = getattr(os, "O_PATH", 0) | getattr(os, "O_NOFOLLOW", 0)
+_PATH_ONLY = getattr(os, "O_PATH", 0) | getattr(os, "O_NOFOLLOW", 0)
 
 
 def _open_folder(folder: str, top: int | None) -> int:
-    descriptor = os.open("/", _ONLY_A_PLACE) if top is None else os.dup(top)
+    """Open a folder one name at a time, starting from `top` or else `/`, and refuse any link on the way."""
+    descriptor = os.open("/", _PATH_ONLY) if top is None else os.dup(top)
     for name in filter(None, folder.split("/")):
         try:
-            inner = os.open(name, _ONLY_A_PLACE | getattr(os, "O_DIRECTORY", 0), dir_fd=descriptor)
+            inner = os.open(name, _PATH_ONLY | getattr(os, "O_DIRECTORY", 0), dir_fd=descriptor)
         finally:
             os.close(descriptor)
         descriptor = inner
@@ -160,7 +167,7 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def is_folder(status: os.stat_result | None) -> bool:
-    """Windows reports a junction, which is a link, as a folder."""
+    """Whether this is a real folder. Windows reports a junction as a folder, although it is a link."""
     return (
         status is not None
         and stat.S_ISDIR(status.st_mode)
@@ -169,7 +176,7 @@ def is_folder(status: os.stat_result | None) -> bool:
 
 
 def stamp_of(status: os.stat_result | None) -> Stamp:
-    """A folder's stamp is its mode alone, since the rest follows what is in it."""
+    """Return a path's stamp. A folder's has only its mode, since its size and time change with its content."""
     if status is None:
         return None
     if stat.S_ISDIR(status.st_mode):
@@ -178,13 +185,13 @@ def stamp_of(status: os.stat_result | None) -> Stamp:
 
 
 def full_stamp(status: os.stat_result) -> tuple[int, ...]:
-    """A stamp with the time of change, which no program can set back."""
+    """Return a path's stamp with its ctime added, which no program can set back."""
     if stat.S_ISDIR(status.st_mode):
         return status.st_mode, 0, 0, 0, 0
     return status.st_mode, status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
 
 
 def reason_for(error: Any) -> str:
-    """Why an operation failed, as a phrase."""
+    """Return an error's message as a phrase that can follow a colon, such as "permission denied"."""
     text = str(getattr(error, "strerror", None) or error)
     return text[:1].lower() + text[1:]

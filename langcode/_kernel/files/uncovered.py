@@ -1,4 +1,7 @@
-"""In the kernel: noticing what cells write after a checkpoint that does not cover files."""
+"""Notices what cells write after a checkpoint that does not cover files. This runs in the kernel.
+
+Such writes cannot be undone, but the report of a restore must name them, and must not claim to be complete.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,12 @@ _NAMED = 100
 
 
 class _WritesSince:
-    """What has happened since one checkpoint."""
+    """A listener of the audit hook, which notes what has happened since one checkpoint.
+
+    Attributes:
+        before: Each path that may have been written, with the stamp that it had before that.
+        sentences: What else cannot be undone. The dict serves as an ordered set.
+    """
 
     def __init__(self, exclusions: Exclusions) -> None:
         self._exclusions = exclusions
@@ -26,7 +34,8 @@ class _WritesSince:
             self.watch(path)
 
     def on_cell(self, code: str) -> None:
-        if hearing.has_silent_writers():  # They write without an event, but the cell mostly names the file.
+        # Compiled code writes without an audit event, but the cell usually names the file.
+        if hearing.has_unaudited_writers():
             for path in hearing.paths_in(code, os.getcwd()):
                 self.watch(path)
 
@@ -50,7 +59,11 @@ def _stamp(path: str) -> object:
 
 
 def begin(names: list[str], root: str | None, ours: list[str], is_new: bool) -> None:
-    """Take notes for these checkpoints and no others. A kernel that `is_new` may have its parent's notes."""
+    """Listen for the checkpoints with these `names`, and stop listening for any others.
+
+    `ours` lists langcode's own folders, which are ignored. A kernel that `is_new` starts afresh, since a fork has a
+    copy of its parent's listeners.
+    """
     for name, notes in list(hearing.listeners.items()):
         if isinstance(notes, _WritesSince) and (is_new or name not in names):
             del hearing.listeners[name]
@@ -65,7 +78,7 @@ def begin(names: list[str], root: str | None, ours: list[str], is_new: bool) -> 
 
 
 def collect(root: str | None) -> dict[str, Any]:
-    """For each checkpoint, the `paths` that have been written since, and `sentences` about the rest."""
+    """Return, for each checkpoint, the `paths` that have changed since and `sentences` about anything else."""
     name, found = Tree(working_folder(root)).name, {}
     for key, notes in hearing.listeners.items():
         if isinstance(notes, _WritesSince):

@@ -1,8 +1,13 @@
-"""Earlier versions of files.
+"""Stores the earlier versions of files that a journal's entries refer to.
 
-A file that is about to be removed, moved or given another mode is kept as a hard link, which costs no space and
-lets the very same file come back. One that is about to be written is copied: a small one into its entry, which
-is several times quicker than making a file.
+A version is stored in one of three ways:
+
+- As a hard link, if the file is about to be removed, renamed or given another mode. That takes no space, and lets the
+  very same file come back.
+- As a copy, if the file is about to be written.
+- Inside its entry, if it is about to be written and is small. That is several times quicker than creating a file.
+
+A parameter called `place` is what `Tree.reach` returned for a path, or the path of a file in the store.
 """
 
 from __future__ import annotations
@@ -23,15 +28,17 @@ _BLOCK_BYTES = 1 << 20
 _SMALL_BYTES, _ALL_SMALL_BYTES = 4 << 10, 16 << 20
 _INLINE = "="
 _SETTLED_SECONDS = 2.1
-"""Some file systems stamp files in steps of two seconds."""
-_SAFELY = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+"""How old a file's time must be before the next write is sure to change it. Some clocks move in two-second steps."""
+_NO_LINKS_OR_WAITING = (
+    getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+)
 
 Source = Union[int, bytes]
-"""A file's content, or a descriptor to read it from."""
+"""A file's content as bytes, or a descriptor to read the content from."""
 
 
 class Entry(NamedTuple):
-    """One version of a file, folder or link. Journals hold these as lists, so add fields only at the end."""
+    """One version of a file, folder or link. Journals store an entry as a list, so add fields only at the end."""
 
     mode: int
     size: int
@@ -41,20 +48,21 @@ class Entry(NamedTuple):
     owner: int
     group: int
     changed: int
-    """Its time of change, or 0 if that is too recent to prove later that nothing has happened."""
+    """The file's ctime, or 0 if that was so recent that a later change might not alter it."""
     content: str | None = None
-    """A link's target. For a file, the name of its content in the store, or "=" and the content in base64."""
+    """For a link, its target. For a file, the name of a file in the store, or "=" and the content in base64."""
     attributes: dict[str, str] | None = None
     refusal: str | None = None
-    """Why its content could not be kept."""
+    """Why the content could not be stored, or None if it was."""
 
 
 class VersionStore:
-    """A folder of contents.
+    """The folder in which one journal's versions are stored. The copies in it may take up to `max_bytes`.
 
     Attributes:
-        open_here: By inode, descriptors of files that this process has open for its own reasons. They are read
-            through those, since closing another descriptor would drop the process's locks, such as SQLite's.
+        open_here: Descriptors that this process has open for other purposes, by device and inode. Such a file is read
+            through the existing descriptor, because closing a second one would release the process's locks on the
+            file, such as SQLite's.
     """
 
     def __init__(self, folder: str, tree: Tree, max_bytes: int) -> None:
@@ -66,7 +74,7 @@ class VersionStore:
         os.makedirs(folder, mode=0o700, exist_ok=True)
 
     def adopt(self, entry: Entry | None) -> None:
-        """Count a content that another process has stored."""
+        """Take charge of an entry's content that another process has put in the folder."""
         if (
             entry is None
             or entry.content is None
@@ -85,7 +93,7 @@ class VersionStore:
         return os.path.join(self.folder, os.path.basename(entry.content or ""))
 
     def link_of(self, entry: Entry) -> str | None:
-        """Where a file's content is, if that is the file itself and not a copy."""
+        """Return the path of an entry's content if it is stored as a hard link, or None if it is a copy."""
         if entry.content is None or entry.content in self._copies:
             return None
         place = self._path_of(entry)
@@ -100,9 +108,12 @@ class VersionStore:
                 yield descriptor
 
     def keep(self, path: str, status: os.stat_result, *, by_copy: bool) -> Entry:
-        """Keep what is at a path. A failure is the entry's `refusal`."""
+        """Store what is at a path, and return its entry. If that fails, the entry's `refusal` says why.
+
+        Pass `by_copy` if the file is about to be written. Otherwise a hard link is tried first.
+        """
         mode, content, attributes, refusal = status.st_mode, None, None, None
-        links = self.names_of(status)
+        links = self.count_names(status)
         try:
             place = self._tree.reach(path)
             attributes = attributes_of(place)
@@ -121,11 +132,12 @@ class VersionStore:
         facts = mode, status.st_size, status.st_mtime_ns, status.st_ino, links, status.st_uid, status.st_gid
         return Entry(*facts, changed, content, attributes, refusal)
 
-    def names_of(self, status: os.stat_result) -> int:
-        """How many names a file has outside the store."""
+    def count_names(self, status: os.stat_result) -> int:
+        """Return how many hard links a file has outside the store."""
         return status.st_nlink - (inode_of(status) in self._links)
 
     def _link(self, place: str, status: os.stat_result) -> str | None:
+        """Store a file as a hard link and return the link's name, or return None if it cannot be linked."""
         if inode_of(status) not in self._links:
             name = os.urandom(8).hex()
             try:
@@ -139,6 +151,7 @@ class VersionStore:
         return self._links[inode_of(status)]
 
     def _copy(self, place: str, status: os.stat_result, *, may_inline: bool = False) -> str:
+        """Store a copy of a file, and return the value for `Entry.content`."""
         if self._bytes + status.st_size > self.max_bytes:
             limit = f"{self.max_bytes:,} bytes (FileTracking.max_bytes)"
             raise OSError(errno.EDQUOT, f"the earlier versions of files would take more than {limit}")
@@ -158,7 +171,10 @@ class VersionStore:
             self._inline_bytes += size if name[0] == _INLINE else 0
 
     def before_writing(self, status: os.stat_result) -> None:
-        """A file is about to be written, so a link to it must become a copy. Raises `OSError` if it cannot."""
+        """Replace the store's hard link to a file, if any, with a copy. Raises `OSError` if that fails.
+
+        Call this before the file is written, or the write would change the stored version too.
+        """
         name = self._links.get(inode_of(status))
         if name is not None:
             linked = os.path.join(self.folder, name)
@@ -169,8 +185,8 @@ class VersionStore:
 
     @contextlib.contextmanager
     def reading(self, place: str, status: os.stat_result | None = None) -> Iterator[int]:
-        """Give a descriptor of an ordinary file, for `read_at`."""
-        if status is not None and (borrowed := self._borrow(status)) is not None:
+        """Give a descriptor of an ordinary file for `read_at`. With `status`, one from `open_here` may be used."""
+        if status is not None and (borrowed := self._open_descriptor(status)) is not None:
             yield borrowed
             return
         descriptor = open_file(place, os.O_RDONLY)
@@ -179,17 +195,17 @@ class VersionStore:
         finally:
             os.close(descriptor)
 
-    def _borrow(self, status: os.stat_result) -> int | None:
-        # Windows keeps its locks.
+    def _open_descriptor(self, status: os.stat_result) -> int | None:
+        # On Windows, closing a second descriptor does not release locks, so a new one is safe.
         descriptor = None if os.name == "nt" else self.open_here.get(inode_of(status))
-        with contextlib.suppress(OSError):  # It has been closed since, or is only for writing.
+        with contextlib.suppress(OSError):  # The descriptor has been closed since, or cannot be read from.
             if descriptor is not None and os.path.samestat(os.fstat(descriptor), status):
                 read_at(descriptor, 0, 1)
                 return descriptor
         return None
 
     def has_content(self, path: str, status: os.stat_result | None, entry: Entry | None) -> bool:
-        """Whether a path holds what the entry does, whatever its permissions and times."""
+        """Whether a path has the entry's type and content, whatever its permissions and times."""
         if entry is None or status is None:
             return entry is None and status is None
         if stat.S_IFMT(status.st_mode) != stat.S_IFMT(entry.mode):
@@ -212,20 +228,20 @@ class VersionStore:
             return all(read_at(new, offset) == read_at(old, offset) for offset in offsets)
 
     def can_stay(self, path: str, status: os.stat_result | None, entry: Entry | None) -> bool:
-        """As `has_content`, unless the path has become another name of some other file."""
+        """Whether a path has the entry's content, and has not become a hard link to some other file."""
         is_file = entry is not None and status is not None and not stat.S_ISDIR(status.st_mode)
         if (
             is_file
             and entry
             and status
             and status.st_ino != entry.inode
-            and self.names_of(status) > entry.links
+            and self.count_names(status) > entry.links
         ):
             return False
         return self.has_content(path, status, entry)
 
     def is_same(self, path: str, status: os.stat_result | None, entry: Entry | None) -> bool:
-        """Whether a path is as the entry says, apart from its times."""
+        """Whether a path matches the entry in everything but its times."""
         if entry is not None and status is not None:
             facts = status.st_mode, status.st_uid, status.st_gid, attributes_of(self._tree.reach(path))
             if facts != (entry.mode, entry.owner, entry.group, entry.attributes):
@@ -233,7 +249,7 @@ class VersionStore:
         return self.can_stay(path, status, entry)
 
     def keep_only(self, needed: Collection[str | None]) -> None:
-        """Delete all other contents."""
+        """Delete every stored content whose name is not in `needed`."""
         copies, self._copies, self._bytes, self._inline_bytes = self._copies, {}, 0, 0
         for name in copies.keys() & needed:
             self._count(name, copies[name])
@@ -249,7 +265,7 @@ def inode_of(status: os.stat_result) -> tuple[int, int]:
 
 
 def attributes_of(place: str) -> dict[str, str] | None:
-    """The extended attributes that users set, with access lists, in hexadecimal."""
+    """Return a path's extended attributes in hexadecimal, or None. Access lists count, and security labels do not."""
     if sys.platform != "linux":
         return None
     try:
@@ -261,7 +277,7 @@ def attributes_of(place: str) -> dict[str, str] | None:
 
 def open_file(place: str, flags: int) -> int:
     """Open an ordinary file. A link in its place is not followed, and a named pipe does not block."""
-    descriptor = os.open(place, flags | _SAFELY, 0o600)
+    descriptor = os.open(place, flags | _NO_LINKS_OR_WAITING, 0o600)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
         raise OSError(errno.EINVAL, "it is not an ordinary file")
@@ -278,7 +294,7 @@ def read_at(source: Source, offset: int, size: int = _BLOCK_BYTES) -> bytes:
 
 
 def copy_to_new(source: Source, place: str) -> None:
-    """Make a file with a descriptor's content. A failure leaves none."""
+    """Create a file with the source's content. If that fails, no file is left."""
     target = open_file(place, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
     try:
         try:
@@ -292,7 +308,7 @@ def copy_to_new(source: Source, place: str) -> None:
 
 
 def _clone(source: int, target: int) -> bool:
-    """Btrfs and XFS can share the blocks."""
+    """Try to make the target share the source's blocks, as Btrfs and XFS can. Returns whether that worked."""
     if sys.platform == "linux":
         import fcntl
 
@@ -303,7 +319,7 @@ def _clone(source: int, target: int) -> bool:
 
 
 def copy_content(source: Source, target: int, after_block: Callable[[], object] = lambda: None) -> None:
-    """Write a file's content over another's. Only as much is read as it had at the start, since it may be growing."""
+    """Overwrite the target with the source's content. Bytes that are appended to the source meanwhile are ignored."""
     size, offset = len(source) if isinstance(source, bytes) else os.fstat(source).st_size, 0
     os.lseek(target, 0, os.SEEK_SET)
     while offset < size and (block := read_at(source, offset, min(size - offset, _BLOCK_BYTES))):

@@ -1,7 +1,18 @@
-"""In the kernel: telling a scan what Python knows of the cells' writes.
+"""Collects evidence of what cells write, for a `ScanTracker`. This runs in the kernel, and listens to the audit hook.
 
-The lines go to a file beside the journal, before each write, so they outlive the kernel and the host. Each is a
-list of the time, a kind and its arguments. For a path that no scan covers, the original is kept here too.
+Each piece of evidence is appended to a file beside the journal before the write happens, so it survives a kill of the
+kernel or the host. A line is a JSON list of the time, a kind and its arguments:
+
+    wrote, path                     Python is about to write a path that the scan covers
+    original, path, entry           the same for any other path, whose present version has been stored
+    named, path                     code or a command mentions a path that the scan covers
+    named_outside, path, stamp      the same for any other file, with its present stamp
+    database, path                  a cell connects to an SQLite database
+    program                         a cell starts a program
+    connection, address             a cell connects to a socket
+    excluded, kind, top, is_gone    a cell changes the excluded path `top`, or something in it
+
+The next session reads the file that a killed one left, so its name and these words are stored data.
 """
 
 from __future__ import annotations
@@ -17,15 +28,17 @@ from .excluding import CACHE, Exclusions
 from .tree import Tree, full_stamp, is_within
 from .versions import VersionStore
 
-HEARD = "heard.jsonl"
+EVIDENCE_FILE = "heard.jsonl"
 _BINARY = getattr(os, "O_BINARY", 0)
 
 
-class _Witness:
+class _EvidenceWriter:
+    """A listener of the audit hook, which writes the evidence for the journal in `folder`."""
+
     def __init__(self, folder: str) -> None:
         with open(places.journal_file(folder), "rb") as file:
             header = json.loads(file.readline())
-        self._path, self._tree = os.path.join(folder, HEARD), Tree(header["root"])
+        self._path, self._tree = os.path.join(folder, EVIDENCE_FILE), Tree(header["root"])
         ours = [places.home_of(folder), *header["ours"]]
         self._exclusions = Exclusions(self._tree, header["exclude"], header["default_excludes"], ours)
         self._contents, self._max_bytes = os.path.join(folder, "contents"), header["max_bytes"]
@@ -33,15 +46,16 @@ class _Witness:
         self.begin(is_scanned=True)
 
     def begin(self, is_scanned: bool) -> None:
-        self._is_scanned, self._told = is_scanned, set[str]()
+        self._is_scanned, self._recorded = is_scanned, set[str]()
         self.cells: list[str] = []
         self.is_cut_short = False
-        """Whether a line could not be written, as on a full disk."""
+        """Whether some evidence is missing because a line could not be written, as on a full disk."""
         self._store = VersionStore(self._contents, self._tree, self._max_bytes)
         self._tree.forget_folders()
         self._exclusions.forget_folders()
 
-    def _say(self, *record: Any) -> None:
+    def _append(self, *record: Any) -> None:
+        """Add a line to the file. If that raises an exception, `is_cut_short` stays set."""
         was_cut_short, self.is_cut_short = self.is_cut_short, True
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
         with open(self._path, "ab", opener=lambda path, _: os.open(path, flags | _BINARY, 0o600)) as file:
@@ -49,6 +63,7 @@ class _Witness:
         self.is_cut_short = was_cut_short
 
     def _is_covered(self, path: str) -> bool:
+        """Whether the scan will see a change to this path, and has its earlier version."""
         return self._is_scanned and is_within(path, self._tree.root) and not self._exclusions.find(path)
 
     def on_write(self, paths: list[str], event: str) -> None:
@@ -56,8 +71,8 @@ class _Witness:
         excluded = [self._exclusions.find(path) for path in paths]
         if all(excluded):
             for path, (kind, top) in zip(paths, filter(None, excluded)):
-                if kind != CACHE and top not in self._told and self._is_change(path, event):
-                    self._say(
+                if kind != CACHE and top not in self._recorded and self._is_change(path, event):
+                    self._append(
                         "excluded", kind, top, path == top and event in ("os.remove", "os.rmdir", "os.rename")
                     )
             return
@@ -65,69 +80,79 @@ class _Witness:
             inside = self._tree.walk(paths[0])
             paths = [*inside, *(paths[1] + path[len(paths[0]) :] for path in inside)]
         elif event == "sqlite3.connect":
-            self._say("database", paths[0])
+            self._append("database", paths[0])
             paths = [paths[0] + ending for ending in ("", "-journal", "-wal", "-shm")]
         for path in paths:
-            if path not in self._told:
-                self._told.add(path)
-                self._tell(path)
+            if path not in self._recorded:
+                self._recorded.add(path)
+                self._record_write(path)
 
     def _is_change(self, path: str, event: str) -> bool:
+        """False for a `mkdir` of a folder that exists, as `os.makedirs(exist_ok=True)` tries."""
         return event != "os.mkdir" or not os.path.lexists(path)
 
-    def _tell(self, path: str) -> None:
+    def _record_write(self, path: str) -> None:
         if self._is_covered(path):
-            self._say("wrote", path)
+            self._append("wrote", path)
             return
         status = self._tree.status(path)
         self._store.open_here = descriptors.by_inode() if status else {}
-        self._say("original", path, status and self._store.keep(path, status, by_copy=True))
+        self._append("original", path, status and self._store.keep(path, status, by_copy=True))
 
     def on_cell(self, code: str) -> None:
         self.cells.append(code)
-        self.name(code)
+        self.record_named_paths(code)
 
     def on_program(self, command: str) -> None:
         self.has_run_programs = True
-        self._say("program")
-        self.name(command)
+        self._append("program")
+        self.record_named_paths(command)
 
-    def name(self, text: str) -> None:
-        """What code names, it may write without an event."""
+    def record_named_paths(self, text: str) -> None:
+        """Record the paths that code or a command mentions, since it may write them without an audit event."""
         for path in hearing.paths_in(text, os.getcwd()):
             with contextlib.suppress(OSError):
                 if self._is_covered(path):
-                    self._say("named", path)
+                    self._append("named", path)
                 elif not self._exclusions.find(path) and not os.path.isdir(path):
                     status = self._tree.status(path)
-                    self._say("named_outside", path, status and full_stamp(status))
+                    self._append("named_outside", path, status and full_stamp(status))
 
     def on_connection(self, address: str) -> None:
-        self._say("connection", address)
+        self._append("connection", address)
 
 
-_witnesses: dict[str, _Witness] = {}
+_writers: dict[str, _EvidenceWriter] = {}
 
 
 def begin(folder: str, is_scanned: bool) -> None:
-    """Tell of the cells that follow. Without `is_scanned`, every original is kept here."""
-    if folder not in _witnesses:
-        _witnesses.clear()  # A fork has its parent's.
-        _witnesses[folder] = _Witness(folder)
-    _witnesses[folder].begin(is_scanned)
-    hearing.listeners["journal"] = _witnesses[folder]
+    """Start collecting evidence for the journal in `folder`.
+
+    If the working folder is too large to scan, `is_scanned` is False, and every file is stored here before it is
+    written.
+    """
+    if folder not in _writers:
+        _writers.clear()  # A fork has a copy of its parent's writer.
+        _writers[folder] = _EvidenceWriter(folder)
+    _writers[folder].begin(is_scanned)
+    hearing.listeners["journal"] = _writers[folder]
     hearing.install()
 
 
 def end() -> dict[str, Any]:
-    """Stop. Says which inodes are `open`, whether there are `silent_writers`, and whether all was `told`."""
-    witness = hearing.listeners.pop("journal", None)
-    if isinstance(witness, _Witness):
-        with contextlib.suppress(OSError):  # Their variables may hold other paths by now.
-            witness.name("\n".join(witness.cells))
-    has_run_programs = any(each.has_run_programs for each in _witnesses.values())
+    """Stop collecting evidence, and return what `ScanTracker.after_cells` needs besides the file.
+
+    That is the inodes that are `open` for writing, whether the kernel `has_unaudited_writers`, and whether the
+    evidence `is_complete`.
+    """
+    writer = hearing.listeners.pop("journal", None)
+    if isinstance(writer, _EvidenceWriter):
+        # Look at the cells' code again, since its variables may hold other paths now that it has run.
+        with contextlib.suppress(OSError):
+            writer.record_named_paths("\n".join(writer.cells))
+    has_run_programs = any(each.has_run_programs for each in _writers.values())
     return {
         "open": list(descriptors.by_inode()),
-        "silent_writers": has_run_programs or hearing.has_silent_writers(),
-        "told": isinstance(witness, _Witness) and not witness.is_cut_short,
+        "has_unaudited_writers": has_run_programs or hearing.has_unaudited_writers(),
+        "is_complete": isinstance(writer, _EvidenceWriter) and not writer.is_cut_short,
     }

@@ -1,6 +1,7 @@
-"""Commands and files, for frameworks that treat a kernel's machine as their sandbox.
+"""Runs commands for frameworks that use a kernel's machine as their sandbox. The host uses `frontends/_system.py`.
 
-They have the kernel's own rights, as a cell has. Each request is short, so that several commands can run at once.
+A command has the kernel's rights, as a cell has. The host calls `start` and then `poll` until the command has ended.
+Each of those calls is short, so that several commands and cells can run at once.
 """
 
 from __future__ import annotations
@@ -20,10 +21,12 @@ _WAIT_SECONDS = 0.05
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126
 
 _commands: dict[str, tuple[subprocess.Popen[bytes], IO[bytes], IO[bytes]]] = {}
+"""The running commands by their keys, each with the files that take its stdout and stderr."""
 
 
 def start(key: str, argv: list[str], env: dict[str, str], joined: bool, limit: int) -> Any:
-    """Output goes to files: a background child could hold a pipe open for ever."""
+    """Start a command under `key`, and return what `poll` does. `joined` sends its stderr to its stdout."""
+    # Files and not pipes, since a child that the command leaves running could hold a pipe open for ever.
     out = tempfile.TemporaryFile("a+b")  # noqa: SIM115
     err = out if joined else tempfile.TemporaryFile("a+b")  # noqa: SIM115
     search = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
@@ -41,14 +44,19 @@ def start(key: str, argv: list[str], env: dict[str, str], joined: bool, limit: i
         out.close()
         err.close()
         code = _NOT_FOUND if error.errno == errno.ENOENT else _NOT_RUNNABLE
-        said = f"{argv[0]}: {error.strerror}\n"
-        return {"code": code, "out": said if joined else "", "err": "" if joined else said, "is_cut": False}
+        message = f"{argv[0]}: {error.strerror}\n"
+        return {
+            "code": code,
+            "out": message if joined else "",
+            "err": "" if joined else message,
+            "is_cut": False,
+        }
     _commands[key] = process, out, err
     return poll(key, limit)
 
 
 def poll(key: str, limit: int, kill: bool = False) -> Any:
-    """The command's outcome, or None while it runs. It is killed once its output is past the limit."""
+    """Return a command's outcome, or None while it runs. `kill`, or over `limit` bytes of output, ends it."""
     if key not in _commands:
         return {"code": 128 + 9, "out": "", "err": "The command ended with its kernel.\n", "is_cut": False}
     process, out, err = _commands[key]

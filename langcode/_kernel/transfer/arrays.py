@@ -1,6 +1,7 @@
-"""NumPy and pandas values in the data-only format, column by column.
+"""Encodes NumPy and pandas values for `codec.py`, column by column.
 
-Arrow's own stream format would need pyarrow on both sides, and cannot hold mixed columns or repeated names.
+Arrow's own stream format is not used: it would need pyarrow on both sides, and it cannot hold a column of mixed types
+or two columns of one name.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ class NodeReader(Protocol):
 
 
 class _Library:
-    """Imported at first use, since either side may lack it."""
+    """Stands for a module, and imports it at first use, since the host or the kernel may not have it."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -50,7 +51,7 @@ _MASKED = {"b": "BooleanArray", "i": "IntegerArray", "u": "IntegerArray", "f": "
 
 
 def write(out: NodeWriter, value: Any) -> list[Any] | None:
-    """The node for a NumPy or pandas value, or None for any other."""
+    """Return the node for a NumPy or pandas value, or None for any other value."""
     if type(value).__module__ in ("builtins", "datetime", "decimal"):
         return None
     if "numpy" in sys.modules:
@@ -90,7 +91,7 @@ def _write_pandas(out: NodeWriter, value: Any) -> list[Any] | None:
 
 
 def read(source: NodeReader, tag: str, fields: list[Any]) -> Any:
-    """The value of a node that `write` made. Raises `ValueError` for an unknown tag."""
+    """Return the value of a node that `write` made. Raises `ValueError` for an unknown tag."""
     first = fields[0]
     if tag == "ndarray":
         return _read_ndarray(source, first)
@@ -104,11 +105,8 @@ def read(source: NodeReader, tag: str, fields: list[Any]) -> Any:
         rows = pd.RangeIndex(len(index))
         series = {number: _series(column, rows) for number, column in enumerate(columns)}
         frame = pd.DataFrame(series, index=rows, copy=False)
-        frame.index, frame.columns, frame.attrs = (
-            index,
-            _read_index(source, fields[2]),
-            _attrs(source, fields),
-        )
+        frame.index, frame.columns = index, _read_index(source, fields[2])
+        frame.attrs = _attrs(source, fields)
         return frame
     if tag == "series":
         single = _series(_read_column(source, first), _read_index(source, fields[1]))
@@ -189,7 +187,7 @@ def _read_index(source: NodeReader, node: list[Any]) -> Any:
     index = _read_labels(source, data)
     index.name = names[0]
     if node[3] is not None:
-        # A frequency's name may not say all (custom holidays), or may be another version's.
+        # The name of a frequency may be incomplete, as with custom holidays, or unknown to this version of pandas.
         with contextlib.suppress(ValueError):
             index.freq = node[3]
     return index
@@ -201,7 +199,7 @@ def _read_labels(source: NodeReader, node: list[Any]) -> Any:
 
 
 def _write_column(out: NodeWriter, column: Any) -> list[Any]:
-    """The values of a Series or an Index."""
+    """Return the node for the values of a Series or an Index."""
     dtype, array = column.dtype, column.array
     if isinstance(dtype, np.dtype):
         return ["numpy", _write_ndarray(out, column.to_numpy())]
@@ -267,9 +265,8 @@ def _read_column(source: NodeReader, node: list[Any]) -> Any:
 
 def _write_arrow(out: NodeWriter, column: Any) -> list[Any]:
     whole = column.__arrow_array__()
-    array = pa.concat_arrays(
-        whole.chunks or [pa.array([], whole.type)]
-    )  # A slice holds all its parent's data.
+    # Concatenating also copies a slice out of its parent, whose whole buffers would otherwise be sent.
+    array = pa.concat_arrays(whole.chunks or [pa.array([], whole.type)])
     schema = out.buffer(pa.schema([("", array.type)]).serialize())
     if not _is_flat(array.type):
         return [schema, None, out.items(array.to_pylist())]
@@ -278,7 +275,8 @@ def _write_arrow(out: NodeWriter, column: Any) -> list[Any]:
 
 def _read_arrow(source: NodeReader, node: list[Any]) -> Any:
     schema, length, data = bytes(source.buffer(node[0])), node[1], node[2]
-    if b"ARROW:extension" in schema:  # Reading one runs its class's code, which in old versions unpickles.
+    # Reading an extension type runs its class's code, which in old versions of pyarrow unpickles.
+    if b"ARROW:extension" in schema:
         raise ValueError("an Arrow extension type is not data; convert it with astype()")
     kind = pa.ipc.read_schema(pa.py_buffer(schema)).field(0).type
     if "fixed_size" in str(kind):  # Each null would take as much memory as the type says.
@@ -292,6 +290,7 @@ def _read_arrow(source: NodeReader, node: list[Any]) -> Any:
 
 
 def _is_flat(kind: Any) -> bool:
+    """Whether an Arrow type has no child arrays, so that its buffers can be sent as they are."""
     texts = pa.string(), pa.large_string(), pa.binary(), pa.large_binary()
     return not pa.types.is_null(kind) and (
         pa.types.is_primitive(kind) or pa.types.is_decimal(kind) or kind in texts

@@ -1,7 +1,10 @@
-"""Values in a format that holds only data, so that reading it runs nothing. The host imports this too.
+"""Encodes values in a format that holds only data, so that decoding runs no code. The host imports this too.
 
-A message is the length of a JSON tree, the tree, and the buffers that the tree uses, in its order. A node of
-the tree is a JSON scalar, or a list of a tag and its fields.
+Pickle is not used, because the host decodes what an untrusted kernel sends.
+
+A message has three parts: the length of a JSON tree, the tree, and the binary buffers that the tree refers to, in the
+order in which it refers to them. A node of the tree is a JSON scalar, or a list of a tag and its fields. For example,
+`{1, 2}` is `["set", ["json", [1, 2]]]`, and `b"abc"` is `["bytes", 3]` with a buffer of three bytes.
 """
 
 from __future__ import annotations
@@ -25,7 +28,7 @@ _ALIGNMENT = 64
 _LENGTH_BYTES = 8
 _JSON_TYPES = {type(None), bool, int, float, str}
 _JSON_INT_BITS = 2000
-"""Python refuses to write or read very long integers in decimal."""
+"""Longer integers go in hexadecimal, since Python refuses to convert very long integers to or from decimal."""
 
 _SCALARS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "int": (int, hex, lambda text: int(text, 16)),
@@ -42,7 +45,10 @@ _MAPPINGS: dict[str, type] = {k.__name__: k for k in (collections.Counter, colle
 
 
 def encode(value: Any, *, arrow: bool = False) -> list[Any]:
-    """The message, in parts that share the value's memory. `arrow` says that the reader has pyarrow."""
+    """Return a value's message as a list of buffers, which share the value's memory.
+
+    `arrow` says that the reader has pyarrow. Raises `Refusal` if the value is not data or is too large.
+    """
     writer = Writer(arrow)
     tree = json.dumps(writer.node(value), separators=(",", ":"), check_circular=False).encode()
     head = len(tree).to_bytes(_LENGTH_BYTES, "big") + tree
@@ -51,7 +57,7 @@ def encode(value: Any, *, arrow: bool = False) -> list[Any]:
 
 
 def decode(message: bytearray) -> Any:
-    """Arrays in the value share the message's memory."""
+    """Return the value in a message. Its arrays share the message's memory. Raises `Refusal` if it is malformed."""
     try:
         reader = Reader(message)
         length = int.from_bytes(message[:_LENGTH_BYTES], "big")
@@ -79,7 +85,7 @@ class Writer:
         return view.nbytes
 
     def node(self, value: Any) -> Any:
-        """The node for a value. Raises `Refusal` if it is not data."""
+        """Return the node for a value. Raises `Refusal` if the value is not data."""
         kind = type(value)
         if kind in _JSON_TYPES and (kind is not int or value.bit_length() < _JSON_INT_BITS):
             return value
@@ -91,7 +97,7 @@ class Writer:
         return node
 
     def items(self, values: Iterable[Any]) -> list[Any]:
-        """The node for a sequence. One whose items are all of one simple type needs no node for each."""
+        """Return the node for a sequence. If the items have simple types, they are listed without a node for each."""
         values = list(values)
         kinds = set(map(type, values))
         if kinds <= _JSON_TYPES and (
@@ -103,7 +109,7 @@ class Writer:
         return ["nodes", list(map(self.node, values))]
 
     def zone(self, zone: Any, moment: Any = None) -> Any:
-        """The node for a time zone: its name in zoneinfo, pytz or dateutil, or else its seconds from UTC."""
+        """Return the node for a time zone: its name in zoneinfo, pytz or dateutil, or else its seconds from UTC."""
         if zone is None:
             return None
         name = getattr(zone, "key", None) or getattr(zone, "zone", None)
@@ -114,7 +120,7 @@ class Writer:
         return name or offset.total_seconds()
 
     def _standard(self, value: Any) -> list[Any]:
-        """An instance of a subclass goes as the type that it extends."""
+        """Return the node for a value of a standard type. An instance of a subclass is encoded as its base type."""
         for tag, kind in _MAPPINGS.items():
             if isinstance(value, kind):
                 return [tag, self.items(value.keys()), self.items(value.values())]  # type: ignore[attr-defined]
@@ -145,9 +151,10 @@ class Writer:
 
 
 class Reader:
-    """The reverse of `Writer`, method for method.
+    """Turns a tree of nodes back into a value. Each method reads what the matching method of `Writer` wrote.
 
-    A short message cannot ask for much memory: each buffer is used once, and nothing is sized by a count alone.
+    A short message must not be able to claim much memory. So each buffer is used only once, and nothing is allocated
+    from a count alone.
     """
 
     def __init__(self, message: bytearray) -> None:

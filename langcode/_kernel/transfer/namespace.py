@@ -1,4 +1,4 @@
-"""Setting and getting the kernel's variables, a chunk at a time."""
+"""Sets and gets the kernel's variables, a chunk at a time. `jupyter/_workspace/values.py` is the host's side."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from ..copying.variables import get_shell, listed_variables
 from . import codec, unpacking
 from .wire import Refusal, chunks
 
-# By transfer, since two sessions may be attached to one kernel.
+# The unfinished values, by the id of their transfer. Two sessions may be attached to one kernel.
 _arriving: dict[str, bytearray] = {}
 _leaving: dict[str, Iterator[tuple[bytes, bool]]] = {}
 
 
 def put(transfer: str, name: str, form: str, offset: int, more: bool, chunk: bytes) -> None:
-    """Take a chunk of a value, and bind the value after the last."""
+    """Receive a chunk of a value. Unless `more` chunks follow, unpack the value and assign it to `name`."""
     if not offset:
         _arriving[transfer] = bytearray()
     _arriving[transfer] += chunk
@@ -24,7 +24,7 @@ def put(transfer: str, name: str, form: str, offset: int, more: bool, chunk: byt
 
 
 def take(transfer: str, name: str, arrow: bool, offset: int) -> tuple[bool, bytes]:
-    """Whether more follows, and the next chunk of a variable's value."""
+    """Return whether more chunks follow, and the next chunk of a variable. `arrow` says that the host has pyarrow."""
     if not offset:
         variables = get_shell().user_ns
         if name not in variables:
@@ -38,6 +38,6 @@ def take(transfer: str, name: str, arrow: bool, offset: int) -> tuple[bool, byte
 
 
 def abandon(transfer: str) -> None:
-    """Let go of a value that will not be finished."""
+    """Free the chunks of a transfer that will not be finished."""
     _arriving.pop(transfer, None)
     _leaving.pop(transfer, None)

@@ -1,4 +1,4 @@
-"""Installing packages into the kernel's own environment. This runs as a cell, so that its output streams."""
+"""Installs packages into the kernel's own environment. This runs as a cell, so that the installer's output streams."""
 
 from __future__ import annotations
 
@@ -17,24 +17,30 @@ PIP_OPTIONS = ["--no-input", "--disable-pip-version-check", "--progress-bar", "o
 
 
 def install(packages: list[str], root: str | None, host_pip: list[str] | None) -> None:
-    """Install with whatever installer there is. `root` is the folder that relative paths start from."""
+    """Install with the first installer that `_installer` finds. Relative paths start from the folder `root`."""
     _install([*_installer(host_pip), "--", *packages], root)
 
 
 def install_in_sandbox(
     packages: list[str], root: str, wheels: str, offline: bool, status: int | None
 ) -> None:
-    """Install for this sandbox alone. `wheels` is a folder that the host has filled, unless `status` is a failure."""
+    """Install packages for this sandbox alone.
+
+    The host has already tried to download wheels into the folder `wheels`, and `status` is the exit status of that.
+    """
     _check(status)
     wanted = [*sorted(glob.glob(f"{glob.escape(wheels)}/*.whl")), *packages]
     if wanted:
         pip = ["-m", "pip"] if importlib.util.find_spec("pip") else [f"{bundled_pip()}/pip"]
-        options = [*PIP_OPTIONS, "--no-cache-dir", "--find-links", wheels, *["--no-index"] * offline]
+        options = [*PIP_OPTIONS, "--no-cache-dir", "--find-links", wheels]
+        if offline:
+            options.append("--no-index")
         _install([sandbox_packages.create(), *pip, "install", *options, "--", *wanted], root)
         sandbox_packages.activate()
 
 
 def _install(command: list[str], root: str | None) -> None:
+    """Run an installer, print its output, and make the new packages importable without a restart."""
     before = _path_files()
     process = subprocess.Popen(
         command,
@@ -54,12 +60,13 @@ def _install(command: list[str], root: str | None) -> None:
             raise
     _check(process.returncode)
     importlib.invalidate_caches()
-    for path, modified in sorted(_path_files().items()):  # Python reads these only as it starts.
+    for path, modified in sorted(_path_files().items()):  # Python reads .pth files only when it starts.
         if before.get(path) != modified:
             site.addpackage(*os.path.split(path), None)
     user_site = site.getusersitepackages()
     if site.ENABLE_USER_SITE and user_site not in sys.path and os.path.isdir(user_site):
-        site.addsitedir(user_site)  # pip falls back on it, and it may not have been there at the start.
+        # pip falls back on the user's site folder, which may not have existed when Python started.
+        site.addsitedir(user_site)
 
 
 def _check(status: int | None) -> None:
@@ -68,14 +75,14 @@ def _check(status: int | None) -> None:
 
 
 def _path_files() -> dict[str, int]:
-    """The .pth files in the site folders that are in use, with their times."""
+    """Return the .pth files in the site folders on `sys.path`, each with its time of modification."""
     folders = [entry for entry in sys.path if entry.endswith("-packages")]
     paths = [path for folder in folders for path in glob.glob(os.path.join(glob.escape(folder), "*.pth"))]
     return {path: os.lstat(path).st_mtime_ns for path in paths}
 
 
 def _installer(host_pip: list[str] | None) -> list[str]:
-    """None of these adds pip to an environment that lacks it."""
+    """Return the command that installs into this environment. If the environment has no pip, none is added to it."""
     if importlib.util.find_spec("pip"):
         return [sys.executable, "-m", "pip", "install", *PIP_OPTIONS]
     if uv := shutil.which("uv"):

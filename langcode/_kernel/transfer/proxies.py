@@ -1,4 +1,10 @@
-"""The kernel's proxies for the host's functions. `jupyter/_workspace/calls.py` is the other side."""
+"""The proxies through which cells call the host's exposed functions. `jupyter/_workspace/calls.py` answers them.
+
+- `define` puts a proxy in the cells' namespace for each function, with the function's signature and docstring.
+- A proxy sends its arguments over a `Channel`, as input requests like those of `input()`. Those are the only requests
+  that a Jupyter client answers in the middle of a cell.
+- `AwaitedCalls` rewrites cells so that a proxy can also be awaited.
+"""
 
 from __future__ import annotations
 
@@ -29,11 +35,15 @@ _TAKE_AWAITABLES = {"gather", "create_task", "ensure_future", "wait_for", "as_co
 
 _channels: CallChannels | None = None
 _defined: dict[str, tuple[list[str], Any]] = {}
-"""By variable name: the ids of the host's functions, and their proxy or the module that holds their proxies."""
+"""For each variable that `define` has set: the ids of the host's functions, and their proxy or module of proxies."""
 
 
 def define(functions: dict[str, dict[str, Any]], withdrawn: list[str], arrow: bool) -> None:
-    """A restored kernel has some already, and its cells may since have used their names for other things."""
+    """Define a proxy for each function, and remove the `withdrawn` variables.
+
+    A restored kernel has some proxies already. They are not defined again, since a cell may have reused their names.
+    `arrow` says that the host has pyarrow.
+    """
     global _channels
     shell = sys.modules["IPython"].get_ipython()
     if _channels is None:
@@ -55,14 +65,14 @@ def define(functions: dict[str, dict[str, Any]], withdrawn: list[str], arrow: bo
 
 
 def _put_back(shell: Any) -> None:
-    """After `del` or `%reset`."""
+    """Define again the proxies that `del` or `%reset` has removed."""
     for variable, (_, value) in _defined.items():
         if variable not in shell.user_ns:
             shell.push({variable: value}, interactive=False)
 
 
 def _module(name: str, proxies: dict[str, Any]) -> types.ModuleType:
-    """An MCP server's tools. As a module, they get `help`, `dir` and Python's hints for a wrong name."""
+    """Put the proxies of an MCP server's tools in a module, so that `help`, `dir` and Python's name hints work."""
     members = {proxy.__name__: proxy for proxy in proxies.values()}
     module = types.ModuleType(name, "The tools of an MCP server, which run on the host.")
     vars(module).update(members, __all__=list(members))
@@ -70,11 +80,13 @@ def _module(name: str, proxies: dict[str, Any]) -> types.ModuleType:
 
 
 def _proxy(channels: CallChannels, name: str, function: dict[str, Any], arrow: bool) -> Callable[..., Any]:
+    """Make the function that calls `name` on the host. Its attribute `aio` is the async form."""
+
     def send(args: Any, kwargs: Any) -> Any:
         return _call(channels.current, name, _encode(name, (args, kwargs), arrow))
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        around = vars(call).get("around")  # A framework's adapter may set this, to act before and after.
+        around = vars(call).get("around")  # A framework's adapter may set this function to wrap each call.
         return around(send, args, kwargs) if around else send(args, kwargs)
 
     async def aio(*args: Any, **kwargs: Any) -> Any:
@@ -111,7 +123,7 @@ def _encode(name: str, arguments: Any, arrow: bool) -> list[Any]:
 
 
 def _with_dicts(value: Any) -> Any:
-    """Dataclasses and models go as dicts, so that one call's result can be another's argument."""
+    """Replace dataclasses and pydantic models with dicts, so that one call's result can be another's argument."""
     if dataclasses.is_dataclass(type(value)):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif hasattr(type(value), "model_computed_fields"):
@@ -122,12 +134,13 @@ def _with_dicts(value: Any) -> Any:
 
 
 def _call(channel: Channel, name: str, message: list[Any]) -> Any:
+    """Send the encoded arguments and return the result. If its pickle does not load, ask for it as plain data."""
     with channel.slot(name) as ask:
         for number, (chunk, more) in enumerate(chunks(message)):
             text = base64.b64encode(chunk).decode()
             answer = ask(step="arguments" if more else "call", name=name, first=not number, text=text)
             if "error" in answer:
-                raise _rebuild(**answer["error"])
+                raise _rebuild_error(**answer["error"])
         try:
             return _collect(ask, answer)
         except Refusal as refusal:
@@ -137,6 +150,7 @@ def _call(channel: Channel, name: str, message: list[Any]) -> Any:
 
 
 def _collect(ask: Callable[..., dict[str, Any]], answer: dict[str, Any]) -> Any:
+    """Fetch the remaining chunks of a result, of which `answer` has the first, and unpack it."""
     message = bytearray()
     while "error" not in answer:
         message += base64.b64decode(answer["text"])
@@ -157,8 +171,12 @@ def _annotation(text: str | None) -> Any:
     return inspect.Parameter.empty if text is None else getattr(builtins, text, Verbatim(text))
 
 
-def _rebuild(lineage: list[list[str]], message: str, args: list[Any]) -> BaseException:
-    """The host's exception, under its own name, as the nearest of its classes that this kernel has loaded."""
+def _rebuild_error(lineage: list[list[str]], message: str, args: list[Any]) -> BaseException:
+    """Make an exception like the one that the host's function raised.
+
+    `lineage` has the module and name of its class and of each base class. The new exception has the original class's
+    name, and extends the first of those classes that this kernel has imported, so that `except` clauses work.
+    """
     for module, name in lineage:
         known = getattr(sys.modules.get(module), name, None)
         if not (isinstance(known, type) and issubclass(known, Exception)):
@@ -176,7 +194,7 @@ def _rebuild(lineage: list[list[str]], message: str, args: list[Any]) -> BaseExc
 
 
 class Channel:
-    """The stdin socket, shared by the threads of one cell or query."""
+    """Carries the calls of one cell or query over the kernel's stdin socket. Several threads can use it at once."""
 
     def __init__(self, kernel: Any, request: dict[str, Any], source: str | None) -> None:
         self.request_id, self.source = request["header"]["msg_id"], source
@@ -186,18 +204,18 @@ class Channel:
         self._socket_use = threading.Condition()
         self._is_watched = False
         self._answers: dict[str, str | None] = {}
-        """By ticket, for each request that a thread waits for."""
+        """For the ticket of each request that a thread is waiting on, the host's answer, or None until it arrives."""
         self._slots: queue.LifoQueue[int] = queue.LifoQueue()
         self._slots.queue.extend(range(MAX_CALLS))
 
     @functools.cached_property
     def threads(self) -> ThreadPoolExecutor:
-        """For calls that are awaited. asyncio's own pool has too few threads on a small machine."""
+        """The threads that run awaited calls. asyncio's own pool has too few threads on a small machine."""
         return ThreadPoolExecutor(MAX_CALLS, "exposed-call")
 
     def close(self) -> None:
         self._is_open = False
-        if "threads" in vars(self):  # A thread that was left would stand in the way of a checkpoint.
+        if "threads" in vars(self):  # A leftover thread would prevent an exact checkpoint.
             self.threads.shutdown()
 
     def check(self, name: str) -> None:
@@ -218,7 +236,8 @@ class Channel:
             self._slots.put(number)
 
     def _ask(self, name: str, fields: dict[str, Any]) -> dict[str, Any]:
-        # A remote kernel repeats each slot's last request after a broken connection, and tells them by this.
+        # The ticket starts with the slot's number. After a broken connection, a remote kernel repeats the last request
+        # of each slot, and finds the slot from the ticket.
         ticket = f"{fields['slot']:02x}{os.urandom(7).hex()}"
         content = {"prompt": f"{CALL_TAG}{ticket} {json.dumps(fields)}", "password": False}
         is_sent, text = False, None
@@ -232,7 +251,10 @@ class Channel:
             self._answers.pop(ticket, None)
 
     def _send(self, name: str, content: dict[str, Any]) -> bool:
-        """Return False if the host has not connected to this socket yet. Its cell came by another one."""
+        """Send an input request. Returns False if the host has not connected to the stdin socket yet.
+
+        That can happen because the cell arrived on the shell socket, which connects separately.
+        """
         import zmq
 
         socket = self._kernel.stdin_socket
@@ -250,7 +272,7 @@ class Channel:
         return True
 
     def _receive(self, name: str, ticket: str) -> str | None:
-        """Return the answer, or wait a moment. One thread watches the socket's descriptor for all of them."""
+        """Return the answer for a ticket, or wait briefly and return None. One thread polls the socket for all."""
         import zmq
 
         socket = self._kernel.stdin_socket
@@ -260,20 +282,20 @@ class Channel:
                 with _uninterrupted():
                     _, reply = self._kernel.session.recv(socket)
                 answered, _, text = (reply["content"]["value"] if reply else "").partition(" ")
-                if answered in self._answers:  # Any other is for a call that was interrupted.
+                if answered in self._answers:  # Any other answer is for a call that was interrupted.
                     self._answers[answered] = text
                     self._socket_use.notify_all()
                 elif answered == "\x04":
                     raise RuntimeError("The session that is running this cell has exposed no functions.")
             if self._answers[ticket] is not None:
-                self._socket_use.notify_all()  # Another thread must watch now.
+                self._socket_use.notify_all()  # Another waiting thread must take over the polling.
                 return self._answers[ticket]
             if self._is_watched:
                 self._socket_use.wait(0.1)
                 return None
             self._is_watched, descriptor = True, socket.getsockopt(zmq.FD)
         try:
-            # Briefly, since another thread's use of the socket can take the descriptor's signal away.
+            # Poll only briefly: the descriptor signals just once, and another thread's send can consume that signal.
             zmq.zmq_poll([(descriptor, zmq.POLLIN)], _POLL_MILLISECONDS)
         finally:
             self._is_watched = False
@@ -281,7 +303,7 @@ class Channel:
 
 
 class CallChannels:
-    """Opens a channel for each cell or query of the shell. `current` is the latest."""
+    """Opens a `Channel` for each cell or query that the shell runs. `current` is the latest channel."""
 
     def __init__(self, shell: Any) -> None:
         self._kernel = shell.kernel
@@ -292,7 +314,7 @@ class CallChannels:
         shell.user_expressions = functools.partial(self._evaluate, shell.user_expressions)
 
     def _evaluate(self, evaluate: Callable[[Any], Any], expressions: Any) -> Any:
-        """An agent's tests run in queries, for which IPython has no event."""
+        """Open a channel around a query. IPython has no event for queries, and an agent's tests run in them."""
         self._open(None)
         try:
             return evaluate(expressions)
@@ -312,7 +334,7 @@ class CallChannels:
 
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """An interrupt between the frames of a message would garble the next one too, so it waits."""
+    """Delay an interrupt until the block ends. One between a message's frames would garble the next message too."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -327,7 +349,11 @@ def _uninterrupted() -> Iterator[None]:
 
 
 class AwaitedCalls(ast.NodeTransformer):
-    """One of IPython's `ast_transformers`. `exposed` holds the variables that are proxies, or modules of them."""
+    """Lets a cell await an exposed function, although a plain call of the function returns its value.
+
+    This is one of IPython's `ast_transformers`. Where a cell uses a call as an awaitable, as in `await price(item)`,
+    the call is compiled as `price.aio(item)`. `exposed` has the names of the proxies and of the modules of proxies.
+    """
 
     def __init__(self, exposed: Container[str]) -> None:
         self._exposed = exposed
@@ -343,7 +369,7 @@ class AwaitedCalls(ast.NodeTransformer):
                 awaited += _elements(each.value)
         for call in awaited:
             if isinstance(call, ast.Call) and self._is_proxy(call.func):
-                # The name may hold something else by the time that this runs.
+                # `getattr(price, "aio", price)`, since the name may hold something else when the call runs.
                 arguments = [call.func, ast.Constant("aio"), call.func]
                 call.func = ast.copy_location(ast.Call(ast.Name("getattr", ast.Load()), arguments, []), call)
         return node
@@ -354,6 +380,7 @@ class AwaitedCalls(ast.NodeTransformer):
 
 
 def _awaited(node: ast.AST) -> list[ast.expr]:
+    """Return the expressions that a node uses as awaitables, by `await` or by a function such as `asyncio.gather`."""
     if isinstance(node, ast.Await):
         return [node.value]
     if isinstance(node, ast.Call):
@@ -364,7 +391,7 @@ def _awaited(node: ast.AST) -> list[ast.expr]:
 
 
 def _elements(node: ast.expr) -> Iterator[ast.expr]:
-    """The expression itself, or those that make up the collection that it writes out."""
+    """Yield the elements of a list, a tuple or a comprehension, or else the expression itself."""
     if isinstance(node, ast.Starred):
         yield from _elements(node.value)
     elif isinstance(node, (ast.ListComp, ast.GeneratorExp)):

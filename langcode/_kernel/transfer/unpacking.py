@@ -1,4 +1,4 @@
-"""Opening what the host sends: a pickle, or the data-only format if this kernel could not load the pickle."""
+"""Reads a value that the host has sent, as a pickle or as data. `jupyter/_workspace/packing.py` is the other side."""
 
 from __future__ import annotations
 
@@ -16,16 +16,27 @@ from . import codec
 from .wire import Refusal, explain
 
 RECORD_KEY = "\0class"
-"""In the form "records", a dict with this key stands for a pydantic model or a dataclass of the host's."""
+"""A dict with this key stands for a pydantic model or a dataclass on the host. Its value is the class's name."""
 
 
 def unpack(message: bytearray, form: str) -> Any:
-    """`form` is "data", "records", "pickle", or the cache tag of the Python whose bytecode is in the pickle."""
+    """Return the value in a message. Raises `Refusal` if this kernel cannot load it.
+
+    `form` is one of:
+
+    - "data": the format of `codec.py`.
+    - "records": the same, where dicts that have `RECORD_KEY` become dataclasses.
+    - "pickle": a pickle without bytecode.
+    - A cache tag such as "cpython-311": a pickle with bytecode for that version of Python.
+    """
     if form == "data":
         return codec.decode(message)
     if form == "records":
         return _with_dataclasses(codec.decode(message))
-    if form not in ("pickle", sys.implementation.cache_tag):  # Running it could crash the kernel.
+    if form not in (
+        "pickle",
+        sys.implementation.cache_tag,
+    ):  # Another version's bytecode could crash the kernel.
         raise Refusal(
             f"it holds code compiled for {form}, and the kernel runs {sys.implementation.cache_tag}. "
             "Define it in a cell, or use expose()"
@@ -55,6 +66,8 @@ def _with_dataclasses(value: Any) -> Any:
 
 @functools.cache
 def _dataclass(name: str, fields: tuple[str, ...]) -> type:
+    """Make a dataclass that stands in for a class of the host's. It also has `record["field"]` and `model_dump`."""
+
     def as_dict(self: Any, **_: Any) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
@@ -62,10 +75,10 @@ def _dataclass(name: str, fields: tuple[str, ...]) -> type:
         return {self.mime_type: base64.b64encode(self.data).decode()} if "image/" in self.mime_type else {}
 
     methods: dict[str, Any] = {"__getitem__": lambda self, key: vars(self)[key], "model_dump": as_dict}
-    if fields == ("mime_type", "data"):  # From an MCP server.
+    if fields == ("mime_type", "data"):  # An image or other binary content from an MCP server.
         methods["_repr_mimebundle_"] = as_image
         methods["__repr__"] = lambda self: f"<{self.mime_type}, {len(self.data):,} bytes in .data>"
-    # With globals of their own, so that a saved state holds them whole and needs none of our modules.
+    # The methods get globals of their own, so that a saved state can pickle them without referring to this module.
     scope = {"__name__": "__main__", "__builtins__": builtins, "base64": base64, "dataclasses": dataclasses}
     members = {key: types.FunctionType(method.__code__, scope) for key, method in methods.items()}
     kind = dataclasses.make_dataclass(name, fields, namespace={"__module__": "__main__", **members})

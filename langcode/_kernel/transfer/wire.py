@@ -1,4 +1,4 @@
-"""What both sides agree on, below the level of values."""
+"""The limits, the error and the cutting into chunks that the host and the kernel share for every transfer."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 CHUNK_BYTES = 4 << 20
-"""In base64, this stays under the 10 MiB at which a stock Jupyter server drops the connection."""
+"""Even in base64, a chunk stays under the 10 MiB at which a stock Jupyter server drops the connection."""
 MAX_VALUE_BYTES = 2 << 30
 MAX_CALLS = 32
 """How many calls of exposed functions one cell can have running at once. Further calls wait in the kernel."""
@@ -15,17 +15,17 @@ CALL_TAG = "langcode-call:"
 
 
 class Refusal(Exception):
-    """Something cannot cross. The message says why, for the user."""
+    """A value or a file cannot be sent or copied. The message says why, to follow a colon in the user's error."""
 
 
 class Verbatim(str):
-    """Stands for a default or an annotation in a signature."""
+    """Text whose `repr` has no quotes. It shows a default or an annotation of the host's in a proxy's signature."""
 
     __repr__ = str.__str__
 
 
 def chunks(parts: Iterable[Any]) -> Iterator[tuple[bytes, bool]]:
-    """Buffers of bytes, cut and joined into chunks, each with whether more follow. There is at least one."""
+    """Regroup buffers into chunks of `CHUNK_BYTES`. Yields at least one chunk, each with whether more follow."""
     pending: list[memoryview] = []
     room = CHUNK_BYTES
     for part in parts:
@@ -44,4 +44,5 @@ def check_size(size: int) -> None:
 
 
 def explain(error: BaseException) -> str:
+    """Return an exception as a phrase for an error message. A `Refusal` is such a phrase already."""
     return str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}".rstrip(".")

@@ -1,4 +1,4 @@
-"""`jupyter.files`, on the two facades."""
+"""`jupyter.files`, in its sync and its async form. `jupyter/_workspace/working_folder.py` does the work."""
 
 from __future__ import annotations
 
@@ -27,9 +27,10 @@ async def _in_turn(work: Callable[[Kernels], Awaitable[T]], session: Session) ->
 
 
 class Files:
-    """The session's working folder, wherever its kernel is. No path or link leads out of it.
+    """The files in the session's working folder, even if the kernel is in a sandbox or on another machine.
 
-    Each method raises `WorkspaceError`, with the cause, if it cannot be done.
+    Paths are relative to the working folder, and a path or a link that leads out of it is refused. A method that
+    fails raises `WorkspaceError`, with the cause.
     """
 
     def __init__(self, handle: Handle) -> None:
@@ -39,14 +40,14 @@ class Files:
         return self._handle._run(functools.partial(_in_turn, work))
 
     def write(self, path: StrPath, data: Content) -> None:
-        """Write bytes, text, the host's file at a `Path`, or an open binary file: whole, or not at all.
+        """Write a file, either whole or not at all. Missing folders are created. A restore does not undo this.
 
-        `path` is from the working folder, and missing folders are made. A restore does not undo this.
+        `data` is bytes, text, the `Path` of a file on the host, or a file that is open in binary mode.
         """
         self._run(lambda kernels: working_folder.write(kernels, path, data))
 
     def read(self, path: StrPath, *, max_bytes: int = _IN_MEMORY_BYTES) -> bytes:
-        """Return a file's content, unless it is longer than `max_bytes`."""
+        """Return a file's content. A file that is larger than `max_bytes` is refused."""
         return self._run(lambda kernels: working_folder.read(kernels, path, max_bytes))
 
     def download(self, path: StrPath, destination: StrPath, *, max_bytes: int = _ON_DISK_BYTES) -> Path:
@@ -54,13 +55,13 @@ class Files:
         return self._run(lambda kernels: working_folder.download(kernels, path, destination, max_bytes))
 
     def list(self, folder: StrPath = ".", *, hidden: bool = False) -> builtins.list[FileInfo]:
-        """The files in a folder and below it. `hidden` adds dot files and `__pycache__`."""
+        """Return the files in a folder and its subfolders. `hidden` includes dot files and `__pycache__`."""
         return self._run(lambda kernels: working_folder.list_files(kernels, folder, hidden))
 
     def changed(
         self, since: Collection[FileInfo], folder: StrPath = ".", *, hidden: bool = False
     ) -> builtins.list[FileInfo]:
-        """The files that were made or changed after `list` returned `since`."""
+        """Return the files that were created or changed since an earlier `list`, whose result is `since`."""
         return self._run(lambda kernels: working_folder.changed(kernels, since, folder, hidden))
 
 
@@ -94,5 +95,5 @@ class AsyncFiles:
     async def changed(
         self, since: Collection[FileInfo], folder: StrPath = ".", *, hidden: bool = False
     ) -> builtins.list[FileInfo]:
-        """Return the files that were made or changed after `list` returned `since`."""
+        """Return the files that were created or changed since an earlier `list`, whose result is `since`."""
         return await self._arun(lambda kernels: working_folder.changed(kernels, since, folder, hidden))

@@ -1,4 +1,12 @@
-"""Answering a cell's calls of exposed functions. `_kernel/transfer/proxies.py` is the other side."""
+"""Answers a cell's calls of exposed functions. `_kernel/transfer/proxies.py` is the kernel's side.
+
+A call arrives as a series of input requests, whose prompts start with `CALL_TAG`. Each has one of these steps:
+
+- "arguments": a chunk of the arguments, with more to follow.
+- "call": the last chunk. The function runs, and the answer has the first chunk of its result.
+- "more": asks for the next chunk of the result.
+- "as data": asks for the result again as plain data, because the kernel could not load the pickle.
+"""
 
 from __future__ import annotations
 
@@ -29,14 +37,14 @@ if TYPE_CHECKING:
 _MESSAGE_CHARS = 100_000
 _TICKET_CHARS = 16
 PATIENCE_SECONDS = 10.0
-"""How long a call waits for a blocked event loop to start it."""
+"""How long a call waits for the function's event loop to start it, before it fails because that loop is blocked."""
 
 T = TypeVar("T")
 Answer = dict[str, Any]
 
 
 class Exposed:
-    """A tool that cells may call, with the description from which the kernel makes its proxy."""
+    """A host function that cells may call, with the `description` from which the kernel makes its proxy."""
 
     def __init__(
         self,
@@ -46,7 +54,7 @@ class Exposed:
         approve: Approver | None = None,
         read_only: bool | None = None,
     ) -> None:
-        """An async function or approver runs in `loop`, if there is one."""
+        """If the function or its approver is async, it runs in `loop`. Otherwise it runs in langcode's own loop."""
         from langcode.tools import as_tool  # pydantic is slow to import, and most sessions never need it.
 
         self.tool = tool = as_tool(function, name, approve=approve, read_only=read_only)
@@ -58,14 +66,19 @@ class Exposed:
             "id": uuid.uuid4().hex,
             "doc": tool.description,
             "parameters": [
-                [p.name, p.kind, None if p.default is p.empty else repr(p.default), _written(p.annotation)]
+                [
+                    p.name,
+                    p.kind,
+                    None if p.default is p.empty else repr(p.default),
+                    _annotation_text(p.annotation),
+                ]
                 for p in tool.signature.parameters.values()
             ],
-            "returns": _written(tool.signature.return_annotation),
+            "returns": _annotation_text(tool.signature.return_annotation),
         }
 
 
-def _written(annotation: Any) -> str | None:
+def _annotation_text(annotation: Any) -> str | None:
     if annotation is inspect.Parameter.empty:
         return None
     if typing.get_origin(annotation) is Annotated:
@@ -74,18 +87,18 @@ def _written(annotation: Any) -> str | None:
 
 
 class _Slot:
-    """Carries one call at a time: chunks of its arguments, and then requests for chunks of its result."""
+    """The state of one call in progress: the arguments received so far, and the chunks of the result still to send."""
 
     def __init__(self) -> None:
         self.arguments = bytearray()
         self.result: Any = None
         self.answers: Iterator[Answer] = iter(())
         self.turn = asyncio.Lock()
-        """A cell can break off its wait for one call and make another."""
+        """Keeps requests in order. An interrupted cell can reuse the slot while its earlier call is still running."""
 
 
 class CellCalls:
-    """One cell's calls. The kernel gives each a free slot, so the slots bound how many run at once."""
+    """Answers one cell's calls. Each call uses one of `MAX_CALLS` slots, which limits how many run at once."""
 
     def __init__(
         self,
@@ -94,12 +107,13 @@ class CellCalls:
         on_start: Callable[[str, Exposed], object],
         refuses: Callable[[Exposed], bool],
     ) -> None:
-        """`on_start` is given a function, with its name, just before it runs."""
+        """`on_start` gets a function's name and the function just before it runs. `refuses` can forbid a call."""
         self._functions, self._context, self._on_start = functions, context, on_start
         self._refuses = refuses
         self._slots: defaultdict[int, _Slot] = defaultdict(_Slot)
 
     def __call__(self, prompt: str) -> Awaitable[str] | None:
+        """Return the answer to an input request that is a call, or None if it is an ordinary `input()` prompt."""
         return self._answer(prompt) if isinstance(prompt, str) and prompt.startswith(CALL_TAG) else None
 
     async def _answer(self, prompt: str) -> str:
@@ -140,7 +154,7 @@ class CellCalls:
 
 
 async def _run_in(loop: Loop, work: Callable[[], Awaitable[T]], context: contextvars.Context) -> T:
-    """Cancellation is passed on. Once the function's loop has ended, langcode's own takes its work."""
+    """Run `work` in `loop`, or in langcode's own loop if that one has ended. Cancelling this cancels the work."""
     try:
         job = context.copy().run(Job, loop, work)
     except RuntimeError:
@@ -167,7 +181,10 @@ async def _run_in(loop: Loop, work: Callable[[], Awaitable[T]], context: context
 async def _call(
     function: Exposed, message: bytearray, on_start: Callable[[], object]
 ) -> tuple[Any, Iterator[Answer]]:
-    """Off the core loop, since validators, `__reduce__` and `__str__` are the user's code too."""
+    """Decode the arguments, run the function, and return its value with the answers that carry it to the kernel.
+
+    This must not run on the core loop, since validators, `__reduce__` and `__str__` are the user's code and may block.
+    """
     tool = function.tool
     failure: Exception
     try:
@@ -195,7 +212,10 @@ def _in_chunks(packed: Packed) -> Iterator[Answer]:
 
 
 def _failure(error: Exception) -> Answer:
-    """Without the traceback or attributes, which may hold the host's secrets, such as a request's headers."""
+    """Describe an exception for the kernel to raise again.
+
+    The traceback and attributes are left out, since they may hold the host's secrets, such as a request's headers.
+    """
     message = str(error)[:_MESSAGE_CHARS]
     is_plain = all(type(arg) in (str, int, float) and str(arg) in message for arg in error.args)
     lineage = [[kind.__module__, kind.__name__] for kind in type(error).__mro__]

@@ -1,4 +1,4 @@
-"""Packing values for a kernel. `_kernel/transfer/unpacking.py` opens them."""
+"""Turns a value into bytes for a kernel: as a pickle, or as plain data. `_kernel/transfer/unpacking.py` reads them."""
 
 import contextlib
 import dataclasses
@@ -15,28 +15,32 @@ from langcode._kernel.transfer.unpacking import RECORD_KEY
 from langcode._kernel.transfer.wire import Refusal, check_size, explain
 
 _PROTOCOL = 5
-"""The newest that Python 3.9 reads."""
+"""The newest pickle protocol that Python 3.9 reads."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Packed:
+    """A value as a list of buffers. `form` says how to read them, as `unpacking.unpack` describes."""
+
     form: str
     parts: list[Any]
 
 
 @functools.cache
 def reads_arrow() -> bool:
+    """Whether the host has pyarrow, so that a kernel may send columns of text in Arrow's format."""
     return importlib.util.find_spec("pyarrow") is not None
 
 
 def as_pickle(value: Any) -> Packed:
+    """Pickle a value. If the pickle holds bytecode, its form names this version of Python. Raises `Refusal`."""
     import cloudpickle
 
     parts: list[Any] = []
     form = "pickle"
 
     def keep(part: bytes | pickle.PickleBuffer) -> None:
-        """Large buffers come as they are, so an array is not copied."""
+        """Collect the pickler's output without joining it, so that a large array is not copied."""
         parts.append(part.raw() if isinstance(part, pickle.PickleBuffer) else part)
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -55,7 +59,10 @@ def as_pickle(value: Any) -> Packed:
 
 
 def as_data(value: Any) -> Packed:
-    """For a kernel that cannot load the pickle: it lacks a class, or its pandas is of another version."""
+    """Encode a value as plain data. Raises `Refusal` if it is not data.
+
+    This is for a kernel that cannot load the pickle, as when it lacks a class or has another version of pandas.
+    """
     try:
         return Packed("data", codec.encode(value))
     except Refusal as refusal:
@@ -69,13 +76,14 @@ def as_pickle_or_data(value: Any) -> Packed:
     try:
         return as_pickle(value)
     except Refusal as refusal:
-        with contextlib.suppress(Refusal):  # A model's private attributes, such as a client, need not go.
+        # A pydantic model with a client in a private attribute does not pickle, but its fields are data.
+        with contextlib.suppress(Refusal):
             return as_data(value)
         raise refusal from None
 
 
 def _with_records(value: Any) -> Any:
-    """A copy in which each pydantic model and dataclass is a dict of its fields, marked with its class's name."""
+    """Return a copy in which each pydantic model and dataclass is a dict of its fields and its class's name."""
     kind = type(value)
     if isinstance(value, enum.Enum):
         return _with_records(value.value)
@@ -84,11 +92,9 @@ def _with_records(value: Any) -> Any:
     for collection in (list, tuple, set, frozenset):
         if isinstance(value, collection):
             items = list(map(_with_records, value))
-            return (
-                items
-                if any(isinstance(item, dict) for item in items) and collection is not tuple
-                else collection(items)
-            )
+            if collection is not tuple and any(isinstance(item, dict) for item in items):
+                return items  # A set cannot hold dicts.
+            return collection(items)
     if getattr(kind, "__pydantic_root_model__", False):
         return _with_records(value.root)
     if hasattr(kind, "model_computed_fields"):
@@ -97,6 +103,6 @@ def _with_records(value: Any) -> Any:
         fields |= value.model_extra or {}
     elif dataclasses.is_dataclass(kind):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
-    else:  # Addresses go as text, and so do secrets, whose text is a row of stars.
+    else:  # URLs and IP addresses go as text. So do pydantic's secrets, whose text is a row of stars.
         return str(value) if kind.__module__.startswith(("pydantic", "ipaddress")) else value
     return {RECORD_KEY: kind.__name__, **_with_records(fields)}

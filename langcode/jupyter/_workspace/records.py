@@ -1,4 +1,4 @@
-"""What a workspace tells about its files and variables."""
+"""The records that `files.list` and `variables` return."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -9,8 +9,8 @@ class FileInfo:
     """A file in the working folder.
 
     Attributes:
-        path: From the working folder, with `/` between its parts.
-        size: In bytes.
+        path: Its path from the working folder, with `/` between the parts.
+        size: Its size in bytes.
         modified: When it was last written, in UTC.
     """
 
@@ -18,7 +18,7 @@ class FileInfo:
     size: int
     modified: datetime
     _stamp: str = field(default="", repr=False)
-    """Differs after any change, even one that keeps the size and sets the time back."""
+    """Makes two records of a file unequal after any change, even one that keeps the size and sets the time back."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,8 @@ class Variable:
     Attributes:
         name: Its name.
         type: The name of its value's class.
-        summary: A short value, or a size with a preview, columns or a signature. Empty for other objects.
+        summary: A short description, such as a small value, a table's size and columns, or a function's signature.
+            It is empty for objects that langcode cannot describe.
     """
 
     name: str

@@ -1,4 +1,4 @@
-"""Moving bytes between the host and a kernel, in a series of calls that each carry one chunk."""
+"""Moves bytes between the host and a kernel, in a series of calls that each carry one chunk."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ class KernelAccess(Protocol):
 
 @contextlib.contextmanager
 def failing_to(action: str) -> Iterator[None]:
-    """Turn a failure into a `WorkspaceError` that starts "Cannot {action}".
+    """Turn a failure in the block into a `WorkspaceError` whose message starts "Cannot {action}".
 
-    A kernel can send an answer of any shape, so the errors of reading one count too.
+    A kernel can send an answer of any shape, so errors such as `TypeError` are reported as a malformed answer.
     """
     try:
         yield
@@ -49,7 +49,7 @@ def failing_to(action: str) -> Iterator[None]:
 
 
 class Transfer:
-    """A series of calls whose chunks take the fastest route. The kernel keeps what it has of them under `id`."""
+    """A series of calls whose chunks take one route. The kernel files the chunks that it has so far under `id`."""
 
     def __init__(self, kernels: KernelAccess, route: Route) -> None:
         self.id = uuid.uuid4().hex
@@ -63,7 +63,7 @@ class Transfer:
 async def transferring(
     kernels: KernelAccess, abandon: Callable[[str], Call[None]] | None = None
 ) -> AsyncIterator[Transfer]:
-    """Give a transfer. If the block fails, `abandon(transfer.id)` has the kernel drop its unfinished part."""
+    """Give a `Transfer` for a block. If the block fails, the call `abandon(transfer.id)` cleans up in the kernel."""
     with contextlib.closing(_fastest_route(await kernels.ready())) as route:
         transfer = Transfer(kernels, route)
         try:
@@ -77,14 +77,14 @@ async def transferring(
 
 def _fastest_route(kernel: Kernel) -> Route:
     if kernel.shared_folder is not None:
-        with contextlib.suppress(OSError):  # The disk is full, say.
+        with contextlib.suppress(OSError):  # If the disk is full, for example, use another route.
             return _FileRoute(kernel.shared_folder)
     # Buffers come back on iopub, which would also send them to the browser of a notebook's owner.
     return _BufferRoute() if kernel.carries_buffers and kernel.is_ours else Route()
 
 
 class _BufferRoute(Route):
-    """As a Jupyter message's binary buffer."""
+    """Sends a chunk as the binary buffer of a Jupyter message, which avoids base64."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -101,7 +101,10 @@ class _BufferRoute(Route):
 
 
 class _FileRoute(Route):
-    """Through a file that the host makes. It uses only the descriptor, so a link in the file's place is harmless."""
+    """Sends a chunk through a file in a folder that the host and the kernel share.
+
+    The host creates the file and then uses only its descriptor, so a cell gains nothing by replacing it with a link.
+    """
 
     def __init__(self, folder: str) -> None:
         super().__init__()
@@ -116,11 +119,10 @@ class _FileRoute(Route):
         return ""
 
     def receive(self, text: str) -> bytes:
-        with open(
-            self._file.fileno(), "rb", closefd=False
-        ) as unbuffered:  # The kernel wrote past our buffer.
-            unbuffered.seek(0)
-            return unbuffered.read(CHUNK_BYTES)
+        # The buffer of `self._file` may still hold an earlier chunk, so read through a new file object.
+        with open(self._file.fileno(), "rb", closefd=False) as file:
+            file.seek(0)
+            return file.read(CHUNK_BYTES)
 
     def close(self) -> None:
         self._file.close()

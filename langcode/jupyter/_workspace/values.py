@@ -1,4 +1,4 @@
-"""Variables: `set`, `get` and `variables`. These run on the core loop, and do their heavy work in threads."""
+"""Sets, gets and lists a kernel's variables. This runs on the core loop, so encoding and decoding go to threads."""
 
 from __future__ import annotations
 
@@ -21,30 +21,30 @@ def _identifier(name: str) -> str:
         raise UsageError(
             f"{name!r:.80} is not a variable's name. For an expression, assign it to a name in a cell first."
         )
-    return unicodedata.normalize("NFKC", name)  # As Python does with the names in a cell.
+    return unicodedata.normalize("NFKC", name)  # Python normalises the names in a cell in the same way.
 
 
-async def put(session: KernelAccess, name: str, value: Any) -> None:
+async def put(kernels: KernelAccess, name: str, value: Any) -> None:
     """Set a variable: by pickle, or as plain data if the kernel cannot unpickle it."""
     name = _identifier(name)
     with failing_to(f"set {name!r}"):
         packed = await call_user(as_pickle, value)
         try:
-            await _send(session, name, packed)
+            await _send(kernels, name, packed)
         except KernelCallError as error:
             try:
                 packed = await call_user(as_data, value)
             except Refusal:
                 raise error from None
-            await _send(session, name, packed)
+            await _send(kernels, name, packed)
 
 
 def _abandon(transfer: str) -> Call[None]:
     return Call(kernel_side.transfer.namespace.abandon, transfer)
 
 
-async def _send(session: KernelAccess, name: str, packed: Packed) -> None:
-    async with transferring(session, _abandon) as transfer:
+async def _send(kernels: KernelAccess, name: str, packed: Packed) -> None:
+    async with transferring(kernels, _abandon) as transfer:
         offset = 0
         for chunk, more in chunks(packed.parts):
             await transfer.call(
@@ -61,12 +61,12 @@ async def _send(session: KernelAccess, name: str, packed: Packed) -> None:
             offset += len(chunk)
 
 
-async def take(session: KernelAccess, name: str) -> Any:
-    """Get a variable's value, as data only."""
+async def take(kernels: KernelAccess, name: str) -> Any:
+    """Return a variable's value. It travels as plain data, so that nothing from the kernel runs on the host."""
     name = _identifier(name)
     message, more = bytearray(), True
     with failing_to(f"get {name!r}"):
-        async with transferring(session, _abandon) as transfer:
+        async with transferring(kernels, _abandon) as transfer:
             while more:
                 more, chunk = await transfer.call(
                     Call(
@@ -78,14 +78,16 @@ async def take(session: KernelAccess, name: str) -> Any:
                     )
                 )
                 if more and len(chunk) != CHUNK_BYTES:
-                    raise ValueError("Short chunks could go on for ever.")
+                    raise ValueError(
+                        "Only the last chunk may be short, or a kernel could send chunks for ever."
+                    )
                 message += chunk
                 check_size(len(message))
         return await call_user(codec.decode, message)
 
 
-async def describe(session: KernelAccess) -> dict[str, Variable]:
+async def describe(kernels: KernelAccess) -> dict[str, Variable]:
     """List the variables, each with its type and a summary."""
     with failing_to("list the variables"):
-        rows = await session.call(Call(kernel_side.transfer.summaries.describe))
+        rows = await kernels.call(Call(kernel_side.transfer.summaries.describe))
         return {str(name): Variable(str(name), str(kind), str(summary)) for name, kind, summary in rows}

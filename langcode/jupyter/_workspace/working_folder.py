@@ -1,6 +1,7 @@
-"""Files in a kernel's working folder. The kernel does all that touches them, with its own rights.
+"""Reads, writes and lists the files in a kernel's working folder, for `jupyter.files`.
 
-So whatever links a cell has made, the host opens only the paths that its own caller names.
+Only the kernel opens those files (`_kernel/transfer/folder.py`), with its own rights. The host opens nothing but the
+paths that its own caller names, so a link that a cell has made cannot lead the host to another file.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ def _text_of(path: StrPath) -> str:
         raise UsageTypeError(f"A path is a string or a Path, not {type(path).__name__}.")
     text = path.as_posix() if isinstance(path, Path) else os.fsdecode(path)
     if not text or "\0" in text:
-        raise UsageError(f"{text!r} is not a path.")
+        raise UsageError(f"{text!r} is not a path: a path cannot be empty or hold a NUL character.")
     return text
 
 
@@ -56,18 +57,19 @@ def _opened(data: Content) -> contextlib.AbstractContextManager[IO[bytes]]:
 def _next_chunk(source: IO[bytes]) -> bytes:
     try:
         return bytes(memoryview(source.read(CHUNK_BYTES)))
-    except (ValueError, TypeError) as error:  # It is closed, or gives text.
+    except (ValueError, TypeError) as error:  # The file is closed, or its `read` returns text.
         raise Refusal(f"its source gives no bytes ({explain(error)})") from error
 
 
-async def write(session: KernelAccess, path: StrPath, data: Content) -> None:
+async def write(kernels: KernelAccess, path: StrPath, data: Content) -> None:
+    """Upload a file. The next chunk is read ahead, so that the kernel can be told which chunk is the last."""
     path = _text_of(path)
     if path.endswith("/"):
         raise UsageError(f"{path!r} names a folder. Add the file's name.")
-    in_kernel, root = kernel_side.transfer.folder, (await session.ready()).folder
+    in_kernel, root = kernel_side.transfer.folder, (await kernels.ready()).folder
     with failing_to(f"write {path!r}"), await call_user(_opened, data) as source:
         async with transferring(
-            session, lambda name: Call(in_kernel.abandon_upload, root, path, name)
+            kernels, lambda name: Call(in_kernel.abandon_upload, root, path, name)
         ) as transfer:
             offset, chunk = 0, await call_user(_next_chunk, source)
             while True:
@@ -80,27 +82,28 @@ async def write(session: KernelAccess, path: StrPath, data: Content) -> None:
                 offset, chunk = offset + len(chunk), following
 
 
-async def read(session: KernelAccess, path: StrPath, max_bytes: int) -> bytes:
+async def read(kernels: KernelAccess, path: StrPath, max_bytes: int) -> bytes:
     path, content = _text_of(path), io.BytesIO()
     with failing_to(f"read {path!r}"):
-        await _copy(session, path, content.write, max_bytes)
+        await _copy(kernels, path, content.write, max_bytes)
     return content.getvalue()
 
 
-async def download(session: KernelAccess, path: StrPath, destination: StrPath, max_bytes: int) -> Path:
+async def download(kernels: KernelAccess, path: StrPath, destination: StrPath, max_bytes: int) -> Path:
     path, target = _text_of(path), Path(_text_of(destination))
     if target.is_dir():
         raise UsageError(f"The destination {str(target)!r} is a folder. Add the file's name.")
     with failing_to(f"download {path!r}"), replacing(target) as file:
-        await _copy(session, path, file.write, max_bytes)
+        await _copy(kernels, path, file.write, max_bytes)
     return target
 
 
-async def _copy(session: KernelAccess, path: str, keep: Callable[[bytes], object], max_bytes: int) -> None:
+async def _copy(kernels: KernelAccess, path: str, keep: Callable[[bytes], object], max_bytes: int) -> None:
+    """Pass each chunk of a file to `keep`. Raises `Refusal` if the file is too large, or changes meanwhile."""
     if not isinstance(max_bytes, int | float) or not max_bytes >= 0:
         raise UsageError(f"max_bytes is a number of bytes, not {max_bytes!r}.")
-    in_kernel, root = kernel_side.transfer.folder, (await session.ready()).folder
-    async with transferring(session) as transfer:
+    in_kernel, root = kernel_side.transfer.folder, (await kernels.ready()).folder
+    async with transferring(kernels) as transfer:
         version, chunk = await transfer.call(Call(in_kernel.download, root, path, offset=0))
         size, offset, current = version[2], 0, version
         if size is None or size < 0:
@@ -116,27 +119,28 @@ async def _copy(session: KernelAccess, path: str, keep: Callable[[bytes], object
         raise Refusal("it changed while it was being read")
 
 
-async def list_files(session: KernelAccess, folder: StrPath, hidden: bool) -> list[FileInfo]:
+async def list_files(kernels: KernelAccess, folder: StrPath, hidden: bool) -> list[FileInfo]:
     folder = _text_of(folder)
     with failing_to(f"list {folder!r}"):
-        root = (await session.ready()).folder
-        rows = await session.call(Call(kernel_side.transfer.folder.list_files, root, folder, hidden))
+        root = (await kernels.ready()).folder
+        rows = await kernels.call(Call(kernel_side.transfer.folder.list_files, root, folder, hidden))
         return await call_user(_listing, rows)
 
 
 async def changed(
-    session: KernelAccess, since: Collection[FileInfo], folder: StrPath, hidden: bool
+    kernels: KernelAccess, since: Collection[FileInfo], folder: StrPath, hidden: bool
 ) -> list[FileInfo]:
     if not isinstance(since, Collection) or not all(isinstance(file, FileInfo) for file in since):
         raise UsageTypeError("since takes what files.list() returned before the cell.")
     before = set(since)
-    return [file for file in await list_files(session, folder, hidden) if file not in before]
+    return [file for file in await list_files(kernels, folder, hidden) if file not in before]
 
 
 def _listing(rows: Any) -> list[FileInfo]:
+    """Check the kernel's descriptions of files, and turn them into `FileInfo` objects, sorted by path."""
     files = []
     for path, _, size, seconds, stamp in sorted(rows):
-        # Callers join these paths to folders of their own.
+        # Callers join these paths to folders on the host, so a path such as "../x" must not get through.
         parts = set(str.split(path.replace("\\", "/") if os.name == "nt" else path, "/"))
         if parts & {"", ".", ".."} or "\0" in path or os.path.splitdrive(path)[0] or size < 0:
             raise ValueError(f"{path!r} is not a file in the working folder.")

@@ -1,8 +1,12 @@
-"""Telling the cells' writes from everyone else's.
+"""Tells the cells' writes from everyone else's.
 
-A paused call says what is about to happen, and inotify says what did. Each call entitles its path to certain events.
-An event beyond those is someone else's write, and the path is then left. If the events do not add up, as for a file
-that stays open, the path's author is in doubt, and a restore keeps what it displaces.
+A paused call says what a cell is about to do. inotify says what has happened, but not who did it. So for each path,
+a `PathActivity` counts the events that the cells' calls will cause. After a cell's `open` for writing, for example,
+any number of "modified" events are expected, and then one "closed".
+
+- An event that was not expected is someone else's write. A restore leaves that path as it is.
+- If the counts do not add up, as when two programs had the file open, the path is doubtful. A restore puts it back,
+  but keeps a copy of the version that it replaces.
 """
 
 from __future__ import annotations
@@ -20,90 +24,103 @@ from ..versions import Entry
 from . import holders, inotify
 
 MAX_PATHS = 1_000_000
-"""That cells may change under one checkpoint."""
+"""How many paths the cells may change after one mark."""
 _LARGE_BYTES, _LARGE_FILES = 1 << 20, 4
-"""The copies of this many large files that were opened and not written are kept for the next time."""
+"""Up to `_LARGE_FILES` copies of at least `_LARGE_BYTES` are reused if their file was opened but not written."""
 
 
-class Refused(Exception):
-    """A call must not go on, since what it would destroy cannot be kept."""
+class WriteRefused(Exception):
+    """A paused call must fail, because it would destroy something that cannot be stored. The message says what."""
 
 
-class Account:
-    """What the cells are doing with one path.
+class PathActivity:
+    """What the cells are doing with one path, and so which inotify events are expected for it.
 
     Attributes:
-        entry: What was there when they began.
-        opens: How many of their opens are not yet closed.
-        moves: How many creations, removals and renames are yet to be seen.
-        touches: How many changes without an open, such as by `truncate`, are yet to be seen.
-        inode: That of the file which they moved here, or 0. Linux may merge the event of their rename with that of
-            someone else's.
-        is_held: Whether it is open in a way that cannot be counted.
-        is_lent: Whether it is a database in which someone else has begun a transaction.
+        entry: What was at the path before the cells began.
+        opens: How many of the cells' opens have not been closed yet.
+        moves: How many events are still expected for creating, removing or renaming the path.
+        touches: How many "modified" events are still expected from calls that need no open, such as `truncate`.
+        inode: The inode of the file that the cells renamed to this path, or 0. Linux may merge the event of their
+            rename with that of someone else's, so the inode is checked as well.
+        is_uncounted: Whether the file is open in a way whose closes cannot be counted, such as a memory map.
+        has_outside_transaction: Whether this is a database in which another program has begun a transaction.
+        is_modified: Whether the cells have changed the path, and not only opened it.
     """
 
-    __slots__ = ("entry", "inode", "is_held", "is_lent", "is_modified", "moves", "opens", "touches")
+    __slots__ = (
+        "entry",
+        "has_outside_transaction",
+        "inode",
+        "is_modified",
+        "is_uncounted",
+        "moves",
+        "opens",
+        "touches",
+    )
 
     def __init__(self) -> None:
         self.entry: Entry | None = None
         self.opens = self.moves = self.touches = self.inode = 0
-        self.is_held = self.is_lent = self.is_modified = False
+        self.is_uncounted = self.has_outside_transaction = self.is_modified = False
 
     @property
-    def is_balanced(self) -> bool:
-        return not (self.opens or self.moves or self.is_held)
+    def is_finished(self) -> bool:
+        return not (self.opens or self.moves or self.is_uncounted)
 
 
-class Accounts:
-    """Those of one journal. An account is open from a path's first call until the cells have finished with it.
+class WriteAttribution:
+    """Decides who changed the paths of one journal.
+
+    A path has a `PathActivity` from the cells' first call on it until `close_finished` finds that they are done.
 
     Attributes:
-        just_opened: The files that `on_gap` is yet to look at.
+        just_opened: The files that the cells have opened since the last `after_burst`.
     """
 
     def __init__(self, journal: Journal, written: Callable[[], dict[str, holders.FileHolders]]) -> None:
-        """`written` gives the files that the cells have open for writing."""
-        self.journal, self.tree, self._written = journal, journal.tree, written
+        """`written` returns the files that the cells have open for writing."""
+        self.journal, self.tree, self._files_open_for_writing = journal, journal.tree, written
         self.events = inotify.FolderEvents(self.tree)
         self.just_opened: list[str] = []
-        self._accounts: dict[str, Account] = {}
+        self._activities: dict[str, PathActivity] = {}
         self._unstamped: set[str] = set()
         self._shared_after: dict[str, int] = {}
-        """For a file that someone else has used while the cells had it open, the newest mark at that time."""
+        """For each file that someone else used while the cells had it open, the newest mark at that time."""
         self._reopened_after: dict[str, int] = {}
-        """For a file that was open at a mark, the newest mark when the cells last opened it once more."""
+        """For each file that was open at a mark, the newest mark when the cells last opened it again, or -1."""
 
     @property
     def paths(self) -> Collection[str]:
-        return self._accounts.keys()
+        """The paths that the cells may still be changing."""
+        return self._activities.keys()
 
     def was_shared(self, path: str, number: int) -> bool:
-        """Whether someone else may have had open, since a mark, a file that the cells have open."""
-        return path not in self._accounts or self._shared_after.get(path, -1) >= number
+        """Whether someone else may have opened this file since mark `number`, while the cells had it open."""
+        return path not in self._activities or self._shared_after.get(path, -1) >= number
 
     def was_reopened(self, path: str, number: int) -> bool:
-        """Whether the cells have opened again, since a mark, a file that they had open."""
+        """Whether the cells have opened this file since mark `number`, besides having it open at the mark."""
         return self._reopened_after.get(path, number) >= number
 
     def clear(self) -> None:
-        """No mark is left."""
+        """Forget everything. Call this when the last mark has been dropped."""
         self.events.stop()
-        self._accounts, self._unstamped, self._shared_after, self._reopened_after = {}, set(), {}, {}
+        self._activities, self._unstamped, self._shared_after, self._reopened_after = {}, set(), {}, {}
 
-    # Opening accounts
+    # When the cells are about to change a path
 
-    def open(self, path: str, status: os.stat_result | None, *, by_copy: bool) -> Account:
-        """Have what is at a path in the journal, and return its account. Raises `Refused`."""
+    def begin(self, path: str, status: os.stat_result | None, *, by_copy: bool) -> PathActivity:
+        """Record in the journal what is at a path now, and return the path's activity. Raises `WriteRefused`."""
         self._check_inode(path, status)
-        journal, account = self.journal, self._accounts.get(path)
-        if account is None and journal.stamps.get(path, stamp := stamp_of(status)) != stamp:
-            journal.note("leave", path, OUTSIDE)
+        journal, activity = self.journal, self._activities.get(path)
+        if activity is None and journal.stamps.get(path, stamp := stamp_of(status)) != stamp:
+            journal.apply("leave", path, OUTSIDE)
         try:
             if by_copy and status is not None:
                 journal.store.before_writing(status)
-            is_lacking = journal.lacks(path)
-            entry = journal.before(path, status, by_copy=by_copy) if is_lacking else None
+            is_lacking = journal.needs_version(path)
+            entry = journal.keep_version(path, status, by_copy=by_copy) if is_lacking else None
             if entry is not None and entry.refusal:
                 raise OSError(errno.ENOSPC, entry.refusal)
             if is_lacking and len(next(iter(journal.marks.values())).earlier) >= MAX_PATHS:
@@ -113,40 +130,41 @@ class Accounts:
             if is_lacking or path in journal.stamps:
                 journal.record("change", path, entry)
         except OSError as error:
-            raise Refused(
+            raise WriteRefused(
                 f"{self.tree.name(path)} could not be kept for an undo: {reason_for(error)}"
             ) from None
-        if account is None:
-            account = self._accounts[path] = Account()
+        if activity is None:
+            activity = self._activities[path] = PathActivity()
             self.events.watch(path.rpartition("/")[0] or "/")
         if is_lacking:
-            account.entry, account.is_modified = entry, False
+            activity.entry, activity.is_modified = entry, False
         self._unstamped.add(path)
-        return account
+        return activity
 
     def _check_inode(self, path: str, status: os.stat_result | None) -> None:
-        account = self._accounts.get(path)
+        """Leave the path if the file that the cells renamed to it has since been replaced by someone else."""
+        activity = self._activities.get(path)
         if (
-            account is not None
-            and account.inode
-            and not account.moves
-            and account.inode != (status and status.st_ino)
+            activity is not None
+            and activity.inode
+            and not activity.moves
+            and activity.inode != (status and status.st_ino)
         ):
-            self._give_up(path)
+            self._leave(path)
 
     def count_open(self, path: str) -> None:
-        """The cells are about to open for writing a path that has an account."""
-        self._accounts[path].opens += 1
+        """Expect the events of an open for writing. Call `begin` for the path first."""
+        self._activities[path].opens += 1
         self.just_opened.append(path)
         if path in self._reopened_after:
             self._reopened_after[path] = max(self.journal.marks)
-        # SQLite makes a `-journal` for each transaction, which tells whose the next writes to the database are.
+        # SQLite creates a `-journal` for each transaction. The cells do so now, so the next writes are theirs.
         database = path.removesuffix("-journal")
-        if database != path and database in self._accounts and database in self._shared_after:
-            self.open(database, self.tree.status(database), by_copy=True).is_lent = False
+        if database != path and database in self._activities and database in self._shared_after:
+            self.begin(database, self.tree.status(database), by_copy=True).has_outside_transaction = False
 
-    def hold(self, path: str, holding: holders.FileHolders, strict: bool) -> None:
-        """Keep a file that is open for writing already."""
+    def keep_open_file(self, path: str, holding: holders.FileHolders, strict: bool) -> None:
+        """Store a file that the cells already have open for writing. If `strict`, a failure raises `OSError`."""
         status = self.tree.status(path) if self.tree.is_writable(path) else None
         if status is None or not stat.S_ISREG(status.st_mode):
             return
@@ -154,114 +172,128 @@ class Accounts:
         journal.store.before_writing(status)
         # A write to a mapping need not change the file's times.
         if holding.is_mapped and path in journal.present:
-            journal.note("present", path, None, None)
-        entry = journal.before(path, status, by_copy=True)
+            journal.apply("present", path, None, None)
+        entry = journal.keep_version(path, status, by_copy=True)
         if entry is not None and entry.refusal and strict:
             raise OSError(errno.ENOSPC, f"{self.tree.name(path)} is open for writing, and {entry.refusal}")
         if entry is not None and holding.is_mapped:
             entry = entry._replace(changed=0)
         elif entry is not None:
             self._keep_for_next_time(path, status, entry)
-        account = self._accounts.setdefault(path, Account())
-        if not account.is_held and account.opens < len(holding.descriptors) and journal.has(path):
-            self._note_sharing(path, before=max(journal.marks))  # Their close was taken for the cells'.
+        activity = self._activities.setdefault(path, PathActivity())
+        if (
+            not activity.is_uncounted
+            and activity.opens < len(holding.descriptors)
+            and journal.has_version(path)
+        ):
+            # The cells have more descriptors than were counted, so someone else's close was counted as theirs.
+            self._note_sharing(path, before=max(journal.marks))
         journal.record("change", path, entry)
         self._reopened_after.setdefault(path, -1)
         self.just_opened.append(path)
-        # A log is opened again by every fork, and a mapping outlives its descriptor.
-        account.is_held = holding.is_mapped or holding.is_appended_to
-        account.opens = 0 if account.is_held else max(account.opens, len(holding.descriptors))
+        # Closes cannot be counted for a log, which every fork reopens, or a mapping, which outlives its descriptor.
+        activity.is_uncounted = holding.is_mapped or holding.is_appended_to
+        activity.opens = 0 if activity.is_uncounted else max(activity.opens, len(holding.descriptors))
         if entry is not None:
-            account.entry, account.is_modified = entry, False
+            activity.entry, activity.is_modified = entry, False
         self.events.watch(os.path.dirname(path))
         self._unstamped.add(path)
 
-    # Events
+    # When inotify reports an event
 
     def read_events(self) -> None:
+        """Match each new inotify event against the events that are expected for its path."""
         for path, what in self.events.read():
-            account = self._accounts.get(path)
-            if account is None:
-                self._on_stray_event(path, what)
+            activity = self._activities.get(path)
+            if activity is None:
+                self._on_unexpected_event(path, what)
             elif what & inotify.CLOSED:
-                self._on_close(path, account)
+                self._on_close(path, activity)
             elif not what & inotify.MODIFIED:
-                if account.moves:
-                    account.moves -= 1
+                if activity.moves:
+                    activity.moves -= 1
                 elif not what & inotify.IS_FOLDER:
-                    self._on_stray_event(path, what)
-            elif account.is_lent:
-                self._give_up(path)
-            elif account.opens or account.is_held or account.touches:
-                account.touches -= not (account.opens or account.is_held)
-                self._on_own_write(path, account)
+                    self._on_unexpected_event(path, what)
+            elif activity.has_outside_transaction:
+                self._leave(path)
+            elif activity.opens or activity.is_uncounted or activity.touches:
+                if not (activity.opens or activity.is_uncounted):
+                    activity.touches -= 1
+                self._on_own_write(path, activity)
             else:
-                self._give_up(path)
+                self._leave(path)
 
-    def _on_own_write(self, path: str, account: Account) -> None:
-        account.is_modified = True
-        if path in self._shared_after and self.journal.lacks(path):
-            self.journal.remark(
+    def _on_own_write(self, path: str, activity: PathActivity) -> None:
+        activity.is_modified = True
+        if path in self._shared_after and self.journal.needs_version(path):
+            self.journal.add_remaining(
                 f"{self.tree.name(path)} was written while someone else was using it, and is not undone."
             )
 
-    def _on_close(self, path: str, account: Account) -> None:
-        if account.opens:
-            account.opens -= 1
-            is_last = not account.opens and path in self._reopened_after
-            # If the cells still have it open, that was someone else's close.
-            if is_last and (holding := self._written().get(path)) is not None:
-                account.opens = len(holding.descriptors)
+    def _on_close(self, path: str, activity: PathActivity) -> None:
+        if activity.opens:
+            activity.opens -= 1
+            is_last = not activity.opens and path in self._reopened_after
+            # If the cells still have the file open, this event was someone else's close.
+            if is_last and (holding := self._files_open_for_writing().get(path)) is not None:
+                activity.opens = len(holding.descriptors)
                 self._note_sharing(path)
         else:
             self._note_sharing(path)
 
     def _note_sharing(self, path: str, *, before: int | None = None) -> None:
-        """Someone else has had a file open for writing, or had before some mark."""
-        self._shared_after[path] = max((each for each in self.journal.marks if each != before), default=-1)
-        self.journal.note("doubt", path)
+        """Make a path doubtful, because someone else has had it open for writing.
 
-    def _on_stray_event(self, path: str, what: int) -> None:
+        `before` is a mark that was taken after that, and that `was_shared` should not count.
+        """
+        self._shared_after[path] = max((each for each in self.journal.marks if each != before), default=-1)
+        self.journal.apply("doubt", path)
+
+    def _on_unexpected_event(self, path: str, what: int) -> None:
+        """Handle an event that no call of the cells explains. An overflow loses events, so all paths are doubtful."""
         if what == inotify.OVERFLOWED:
             for each in self.journal.changed_paths():
                 self._note_sharing(each)
-            for uncounted in self._accounts.values():
-                uncounted.is_held = True
+            for uncounted in self._activities.values():
+                uncounted.is_uncounted = True
         elif what & inotify.CLOSED:
-            if self.journal.has(path):  # Someone else's close may have been taken for the cells'.
+            if self.journal.has_version(path):  # Someone else's close may have been taken for the cells'.
                 self._note_sharing(path)
         elif not what & inotify.IS_FOLDER:
-            if path.endswith("-journal") and (account := self._accounts.get(path[:-8])) is not None:
-                account.is_lent = not what & inotify.DELETED
+            if path.endswith("-journal") and (activity := self._activities.get(path[:-8])) is not None:
+                activity.has_outside_transaction = not what & inotify.DELETED
                 self._note_sharing(path[:-8])
-            self._give_up(path)
+            self._leave(path)
 
-    def _give_up(self, path: str) -> None:
-        """Someone else has changed a path."""
-        account = self._accounts.get(path)
-        if account is not None:
-            if not account.is_lent:
-                del self._accounts[path]
-            if account.entry is not None and not account.is_modified:
-                self.journal.note("back", path, account.entry)
-                account.entry = None
-        if self.journal.has(path):
-            self.journal.note("leave", path, OUTSIDE)
+    def _leave(self, path: str) -> None:
+        """Record that someone else has changed a path, so that a restore leaves it as it is."""
+        activity = self._activities.get(path)
+        if activity is not None:
+            if not activity.has_outside_transaction:
+                del self._activities[path]
+            if activity.entry is not None and not activity.is_modified:
+                self.journal.apply("back", path, activity.entry)
+                activity.entry = None
+        if self.journal.has_version(path):
+            self.journal.apply("leave", path, OUTSIDE)
 
     def skip_events_of(self, paths: Collection[str]) -> None:
-        """A restore has just written these paths."""
+        """Discard the events of paths that a restore has just written, and handle the others."""
         for path, what in self.events.read():
-            if path not in paths and path not in self._accounts:
-                self._on_stray_event(path, what)
+            if path not in paths and path not in self._activities:
+                self._on_unexpected_event(path, what)
 
-    # Closing accounts
+    # When the cells have finished with a path
 
-    def on_gap(self) -> None:
-        """A burst of calls has ended. Its files that are still open are worth the cost of a watch of their own."""
+    def after_burst(self) -> None:
+        """Give the files that are still open after a burst of calls a watch of their own, to count their closes.
+
+        Most files are closed at once, so doing this at every open would be wasted.
+        """
         self.read_events()
         while self.just_opened:
-            account = self._accounts.get(path := self.just_opened.pop())
-            if account is not None and account.opens:
+            activity = self._activities.get(path := self.just_opened.pop())
+            if activity is not None and activity.opens:
                 self.events.count_closes(path)
 
     @property
@@ -270,14 +302,15 @@ class Accounts:
         return bool(self._unstamped)
 
     def on_quiet(self) -> None:
-        """No call has come for a moment. Put on disk what a later start would need, were everything killed now."""
+        """Write the stamps of finished paths to the journal, in case of a kill. This runs when no call is waiting."""
         self.read_events()
-        self._unstamped &= self._accounts.keys()
-        self.stamp([path for path in self._unstamped if self._accounts[path].is_balanced])
+        self._unstamped &= self._activities.keys()
+        self.stamp([path for path in self._unstamped if self._activities[path].is_finished])
         if self._unstamped:
-            self.journal.show_life()
+            self.journal.touch()
 
     def stamp(self, paths: list[str]) -> dict[str, os.stat_result | None]:
+        """Record the present stamps of these paths as the ones that the cells left. Returns each path's status."""
         self.tree.forget_folders()
         statuses = {}
         for path in paths:
@@ -285,38 +318,42 @@ class Accounts:
                 statuses[path] = self.tree.status(path)
                 self._check_inode(path, statuses[path])
         if statuses:
-            self.journal.note("changed", {path: stamp_of(status) for path, status in statuses.items()})
+            self.journal.apply("changed", {path: stamp_of(status) for path, status in statuses.items()})
         self._unstamped.difference_update(paths)
         return statuses
 
     def close_finished(self) -> None:
-        """Close the accounts of the paths that the cells have finished with."""
+        """Stamp the paths that the cells no longer have open, and stop expecting events for them."""
         self.read_events()
-        unbalanced = {path for path, account in self._accounts.items() if not account.is_balanced}
-        in_use = self._written() if unbalanced else {}
+        unbalanced = {path for path, activity in self._activities.items() if not activity.is_finished}
+        in_use = self._files_open_for_writing() if unbalanced else {}
         self.read_events()
-        finished = [path for path in self._accounts if path not in unbalanced or path not in in_use]
+        finished = [path for path in self._activities if path not in unbalanced or path not in in_use]
         statuses = self.stamp(finished)
-        self.read_events()  # Someone's write may be in those stamps.
+        self.read_events()  # Someone else may have written just before those stamps were taken.
         for path in finished:
-            account = self._accounts.pop(path, None)
-            if account is not None and not account.is_balanced:
-                self.journal.note("doubt", path)
-            elif account is not None and path in statuses:
-                self._forget_if_unchanged(path, statuses[path], account)
+            activity = self._activities.pop(path, None)
+            if activity is not None and not activity.is_finished:
+                self.journal.apply("doubt", path)
+            elif activity is not None and path in statuses:
+                self._forget_if_unchanged(path, statuses[path], activity)
 
-    def _forget_if_unchanged(self, path: str, status: os.stat_result | None, account: Account) -> None:
-        entry = account.entry
+    def _forget_if_unchanged(self, path: str, status: os.stat_result | None, activity: PathActivity) -> None:
+        """Remove the entry of a path that ended as it began, such as a temporary file or one that was only opened."""
+        entry = activity.entry
         if status is None:
-            self.journal.note("back", path, None)
-        elif entry is not None and not account.is_modified and status.st_mtime_ns == entry.modified:
+            self.journal.apply("back", path, None)
+        elif entry is not None and not activity.is_modified and status.st_mtime_ns == entry.modified:
             with contextlib.suppress(OSError):
                 if self.journal.store.is_same(path, status, entry):
                     self._keep_for_next_time(path, status, entry)
-                    self.journal.note("back", path, entry)
+                    self.journal.apply("back", path, entry)
 
     def _keep_for_next_time(self, path: str, status: os.stat_result, entry: Entry) -> None:
-        """SQLite opens a database for writing even to read it, and so would have it copied for every attempt."""
+        """Keep the copy of a large unchanged file for later marks to reuse.
+
+        SQLite opens a database for writing even to read it, so it would otherwise be copied for every attempt.
+        """
         journal = self.journal
         is_worth_it = _LARGE_BYTES <= entry.size <= journal.store.max_bytes // (2 * _LARGE_FILES)
         if (
@@ -326,5 +363,5 @@ class Accounts:
             and not journal.store.link_of(entry)
         ):
             if path not in journal.present and len(journal.present) == _LARGE_FILES:
-                journal.note("present", next(iter(journal.present)), None, None)
-            journal.note("present", path, entry, full_stamp(status))
+                journal.apply("present", next(iter(journal.present)), None, None)
+            journal.apply("present", path, entry, full_stamp(status))

@@ -1,4 +1,4 @@
-"""The system calls that change files, and reading one that is paused."""
+"""Lists the system calls that the filter pauses, and reads a paused call's paths from the calling process."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ WRITE, ADJUST, BIND, CONNECT = "write", "adjust", "bind", "connect"
 
 
 class Form(NamedTuple):
-    """What a system call does, and which of its arguments say where.
+    """What a system call does, and where its arguments are.
 
     Attributes:
-        action: `WRITE` changes a file's content or times, and `ADJUST` its mode, owner or attributes.
-        paths: For each path, the place of the folder's descriptor and of the text. Either may be missing.
-        flags: The place of its flags.
+        action: One of the constants above. `WRITE` changes a file's content or times without opening it, and `ADJUST`
+            changes its mode, owner or attributes.
+        paths: For each path, the indexes of two arguments: the descriptor that the path is relative to, and the
+            path's text. An index is None if the call has no such argument.
+        flags: The index of the argument that has the flags, if any.
         follows: Whether a link at the end of the first path is followed, unless the flags say otherwise.
     """
 
@@ -75,7 +77,7 @@ def opens_new_only(flags: int) -> bool:
 
 
 class PausedCallReader:
-    """Reads the arguments of paused calls, for one thread of the supervisor."""
+    """Reads the arguments of paused calls. It reuses one buffer, so each thread needs a reader of its own."""
 
     def __init__(self) -> None:
         self._buffer = ctypes.create_string_buffer(_PATH_BYTES + 1)
@@ -89,11 +91,11 @@ class PausedCallReader:
         self._folders: dict[str, str | None] = {}
 
     def forget_folders(self) -> None:
-        """Call this when a folder or a link may have changed."""
+        """Forget the real paths of folders. Call this when a folder or a link may have changed."""
         self._folders.clear()
 
     def memory(self, pid: int, address: int, size: int) -> int:
-        """Read into the buffer, and return how much there was. Raises `OSError`."""
+        """Copy a process's memory into the buffer, and return how many bytes were read. Raises `OSError`."""
         self._ours[1], self._theirs[0], self._theirs[1] = size, address, size
         count: int = self._read(pid, self._ours, self._one, self._theirs, self._one, self._none)
         if count < 0:
@@ -109,7 +111,7 @@ class PausedCallReader:
         return 0 if form.flags is None else arguments[form.flags] & 0xFFFFFFFF
 
     def paths(self, pid: int, form: Form, flags: int, arguments: tuple[int, ...]) -> list[str | None]:
-        """The real path of each, as the process sees it. None if it is no file, or its folder is missing."""
+        """Return the call's real paths, as the process sees them. None stands for a pipe or a missing folder."""
         if form.action == OPEN:
             follows = not flags & os.O_NOFOLLOW and not opens_new_only(flags)
         elif form.action == LINK:
@@ -128,6 +130,7 @@ class PausedCallReader:
         return self._buffer.value.decode(self._encoding, "surrogateescape")
 
     def resolve(self, pid: int, descriptor: int, given: str, follows: bool) -> str | None:
+        """Return the real path of `given`, which is relative to one of the process's descriptors, or None."""
         if given[:1] != "/":
             start = _target(f"/proc/{pid}/cwd" if descriptor == _AT_FDCWD else f"/proc/{pid}/fd/{descriptor}")
             if start is None or not given:
@@ -139,7 +142,7 @@ class PausedCallReader:
         real = self._folders.get(folder) or self._walk(pid, folder)
         if real is None:
             return None
-        if not folder.startswith(("/proc", "/dev")):  # Those differ from one process to the next.
+        if not folder.startswith(("/proc", "/dev")):  # /proc/self and /dev/fd differ between processes.
             self._folders[folder] = real
         path = f"{real}/{name}" if real != "/" else f"/{name}"
         return self._walk(pid, path) if follows and self._is_link(pid, path) else path
@@ -150,7 +153,7 @@ class PausedCallReader:
         return os.access(place, os.F_OK, follow_symlinks=False) and stat.S_ISLNK(os.lstat(place).st_mode)
 
     def _walk(self, pid: int, given: str) -> str | None:
-        """`realpath`, among the process's own mounts. Only the last part may be missing."""
+        """Do `realpath` with the process's own mounts. Returns None if any part but the last is missing."""
         real, pending, links = "", given.split("/")[::-1], 0
         while pending:
             name = pending.pop()
@@ -172,7 +175,7 @@ class PausedCallReader:
         return real or "/"
 
     def address(self, pid: int, arguments: tuple[int, ...]) -> tuple[str, int | None]:
-        """A socket's host and port, or its path and None. An address of another kind is empty."""
+        """Return the host and port of a `bind` or `connect`, or a Unix socket's path and None, or else "" and None."""
         size = self.memory(pid, arguments[1], min(arguments[2] & 0xFFFFFFFF, 128))
         data = self._buffer.raw[:size]
         family, port = int.from_bytes(data[:2], sys.byteorder), int.from_bytes(data[2:4], "big")
@@ -189,11 +192,12 @@ class PausedCallReader:
 
 
 def _place(pid: int, path: str) -> str:
+    """Return the path through which the supervisor reaches what process `pid` sees at `path`."""
     return f"/proc/{pid}{path[10:]}" if path.startswith("/proc/self/") else f"/proc/{pid}/root{path}"
 
 
 def _is_path(target: str) -> bool:
-    """What /proc shows for a pipe or a deleted file is no path."""
+    """Whether the target of a link in /proc is a usable path. For a pipe or a deleted file it is not."""
     return target[:1] == "/" and not target.endswith(" (deleted)")
 
 

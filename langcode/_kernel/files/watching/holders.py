@@ -1,4 +1,8 @@
-"""Which files are open for writing. Writes through a descriptor or a mapping make no call that the filter pauses."""
+"""Finds out from /proc which files processes have open for writing.
+
+The filter does not pause writes through a descriptor or a memory map that is already open, so the tracker must know
+of those files in advance.
+"""
 
 from __future__ import annotations
 
@@ -17,16 +21,16 @@ _F_SETSIG = 10
 
 
 def processes_of(wanted: Collection[int]) -> list[int]:
-    """The processes that have one of these tags."""
+    """Return the ids of the processes that have one of these tags."""
     return [pid for pid in tags.all_pids() if tags.of(pid) in wanted]
 
 
 class FileHolders:
-    """How some processes hold one file.
+    """The ways in which some processes can write one file.
 
     Attributes:
-        descriptors: The links in /proc of those that can write it.
-        is_mapped: Whether it is mapped for writing.
+        descriptors: The descriptors that are open for writing, each as its link in /proc.
+        is_mapped: Whether the file is mapped into memory for writing.
     """
 
     def __init__(self) -> None:
@@ -46,7 +50,7 @@ class FileHolders:
 
 
 def written_by(pids: list[int]) -> dict[str, FileHolders]:
-    """The paths that these processes can write without another call."""
+    """Return the files that these processes have open or mapped for writing, by path."""
     found: defaultdict[str, FileHolders] = defaultdict(FileHolders)
     for pid in pids:
         with contextlib.suppress(OSError):
@@ -69,7 +73,7 @@ def _writable_descriptors(pid: int) -> Iterator[str]:
 
 
 def is_written_by_others(status: os.stat_result, ours: Collection[int]) -> bool:
-    """Whether a process without one of these tags has the file open for writing. This looks at them all."""
+    """Whether a process with none of the tags in `ours` has the file open for writing. This reads all of /proc."""
     for pid in tags.all_pids():
         with contextlib.suppress(OSError):
             for link in _writable_descriptors(pid) if tags.of(pid) not in ours else ():
@@ -80,15 +84,14 @@ def is_written_by_others(status: os.stat_result, ours: Collection[int]) -> bool:
 
 
 def is_being_written(place: str) -> bool:
-    """Whether any process has the file open for writing. Linux grants a lease only if none has."""
+    """Whether any process has the file open for writing. Linux grants a read lease only if none has."""
     try:
         descriptor = open_file(place, os.O_RDONLY)
     except OSError:
         return False
     try:
-        fcntl.fcntl(
-            descriptor, _F_SETSIG, signal.SIGURG
-        )  # The usual signal for a broken lease would kill us.
+        # If someone opens the file during the lease, Linux sends a signal. The default, SIGIO, would kill this process.
+        fcntl.fcntl(descriptor, _F_SETSIG, signal.SIGURG)
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     except OSError as error:
         return isinstance(error, BlockingIOError)
@@ -98,7 +101,7 @@ def is_being_written(place: str) -> bool:
 
 
 def activity_of(pid: int) -> bytes:
-    """Something that changes when a process reads or writes. It is empty once the process has gone."""
+    """Return a process's I/O counters, which change whenever it reads or writes. Empty if the process has ended."""
     try:
         with open(f"/proc/{pid}/io", "rb", buffering=0) as file:
             return file.readall()

@@ -1,4 +1,4 @@
-"""inotify: what has happened in some folders, by anyone's hand."""
+"""A small wrapper of inotify, which reports changes in folders whoever makes them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _LONGEST_EVENT = _HEAD.size + 256
 
 
 class FolderEvents:
-    """A user may have only so many of these, and of watches. A folder that cannot be watched has no events."""
+    """One inotify instance, which is opened at the first `watch`.
+
+    Linux limits how many instances and watches a user may have. A folder that cannot be watched has no events.
+    """
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
@@ -43,7 +46,10 @@ class FolderEvents:
             self._folders[libc.call("inotify_add_watch", self.descriptor, place, _WANTED)] = folder
 
     def count_closes(self, path: str) -> None:
-        """Linux merges two like events in a row. A watch on the file itself puts another between two closes."""
+        """Make two closes of this file in a row arrive as two events.
+
+        Linux merges equal events that follow each other. A second watch, on the file itself, puts an event between.
+        """
         if self.descriptor is not None:
             with contextlib.suppress(OSError):
                 place = os.fsencode(self._tree.reach(path))
@@ -55,11 +61,11 @@ class FolderEvents:
                 )
 
     def forget_folders(self) -> None:
-        """Call this when a folder may have been moved or replaced."""
+        """Let `watch` try every folder again. Call this when a folder may have been moved or replaced."""
         self._tried.clear()
 
     def _follow(self, path: str, what: int, pair: int) -> None:
-        """A watch follows its folder. The two events of a rename have the same `pair`."""
+        """Update the paths of watched folders after a rename. Its two events have the same `pair` number."""
         if what & MOVED_AWAY:
             self._leaving = pair, path
         elif what & MOVED_HERE and pair == self._leaving[0]:
@@ -69,7 +75,7 @@ class FolderEvents:
                     self._folders[number] = path + folder[len(source) :]
 
     def read(self) -> Iterator[tuple[str, int]]:
-        """Each path and what happened to it, since the last call."""
+        """Yield the events since the last call, each as a path and a mask of the constants above."""
         while self.descriptor is not None:
             try:
                 data, offset = os.read(self.descriptor, _READ_BYTES), 0
@@ -92,7 +98,7 @@ class FolderEvents:
                 return
 
     def stop(self) -> None:
-        """Watch nothing. This is quick, while closing takes Linux many milliseconds."""
+        """Remove all watches but keep the instance, since closing that takes Linux many milliseconds."""
         while self._folders:
             with contextlib.suppress(OSError):
                 libc.call("inotify_rm_watch", self.descriptor, self._folders.popitem()[0])

@@ -1,4 +1,4 @@
-"""The host's way to a journal: through the supervisor that watches the cells, or through a scan."""
+"""The host's clients of a journal. Each sends requests to the journal's tracker, wherever that runs."""
 
 from __future__ import annotations
 
@@ -54,16 +54,16 @@ _SENT_WITH_MARKS = {_name_of(Tracker.mark), _name_of(Tracker.restore), _name_of(
 
 @dataclasses.dataclass(frozen=True)
 class FileTracking:
-    """Pass this as `track_files` to choose what is tracked. `track_files=True` means `FileTracking()`.
+    """Options for undoing files. Pass this as `track_files`. `track_files=True` means `FileTracking()`.
 
     Attributes:
-        exclude: What to leave out, besides the defaults. A pattern such as `*.log` matches a name anywhere.
-            One with a `/`, such as `data/raw`, matches a path from the working folder. `**/NAME` leaves
-            out the content of every subfolder that holds a file called NAME.
+        exclude: Patterns for paths that are not tracked, besides the defaults. A pattern such as `*.log` matches a
+            name anywhere. A pattern with a `/`, such as `data/raw`, matches a path from the working folder.
+            `**/NAME` leaves out the content of every subfolder that holds a file called NAME.
         default_excludes: Leave out caches, Python environments and `node_modules`.
-        max_files: Where the working folder has to be scanned, how many files and folders it may hold.
-        max_bytes: How much the copies of earlier versions may take. Past it, a write that needs one is refused.
-            A scan copies the whole folder.
+        max_files: How many files and folders the working folder may hold, on systems where it has to be scanned.
+        max_bytes: How much space the copies of earlier versions may take. Past this limit, a write that needs a copy
+            is refused. A scan copies the whole working folder.
     """
 
     exclude: Sequence[str] = ()
@@ -83,39 +83,40 @@ class FileTracking:
 
 
 class JournalKernels(KernelAccess, Protocol):
-    """The kernels of the session that has the turn."""
+    """The part of `Kernels` that a journal uses. The caller must have that session's turn."""
 
     current: Kernel | None
     is_closed: bool
 
 
-def _live_kernel(session: JournalKernels) -> Kernel | None:
-    """Files can go back without one, so none is started for that."""
-    kernel = session.current
-    return None if session.is_closed or kernel is None or kernel.loss is not None else kernel
+def _live_kernel(kernels: JournalKernels) -> Kernel | None:
+    """Return the session's kernel, or None if it has none. Files can be restored without starting a kernel."""
+    kernel = kernels.current
+    return None if kernels.is_closed or kernel is None or kernel.loss is not None else kernel
 
 
 @dataclasses.dataclass(frozen=True)
 class MarkHandle:
-    """A moment in a journal. It lasts until it is dropped."""
+    """Names one mark of a journal. The mark exists until `SessionFiles.drop` is called for it."""
 
     journal: JournalClient[Tracker]
     number: int
 
 
 class JournalClient(ABC, Generic[Tracker_co]):
-    """One for a session, and for the forks that take turns with it. It lives on the core loop.
+    """The host's end of one journal. It must be used on the core loop.
 
     Attributes:
-        marks: By number, those that have not been dropped, and whether each is provisional.
-        failures: For a mark, a sentence that says why the journal has missed what a cell wrote since.
+        folder: The journal's folder, on the machine where the tracker runs.
+        marks: For the number of each mark that has not been dropped, whether the mark is provisional.
+        failures: For the number of a mark, a sentence that says why the journal has missed a cell since that mark.
     """
 
     needs_turn = False
     """Whether the tracker runs in the session's kernel, so that a request must wait for the session's turn."""
 
     def __init__(self, place: str, header: dict[str, Any]) -> None:
-        """`place` is the folder that holds the working folder's journals, with a separator at its end."""
+        """`place` is the folder that holds the working folder's journals. It must end with a path separator."""
         self.folder, self._header = f"{place}{time.time_ns():x}-{uuid.uuid4().hex[:8]}", header
         self.marks: dict[int, bool] = {}
         self.failures: dict[int, str] = {}
@@ -123,7 +124,7 @@ class JournalClient(ABC, Generic[Tracker_co]):
 
     async def ask(
         self,
-        session: JournalKernels,
+        kernels: JournalKernels,
         method: Callable[Concatenate[Tracker_co, P], T],
         /,
         *args: P.args,
@@ -140,7 +141,7 @@ class JournalClient(ABC, Generic[Tracker_co]):
             request["marks"] = list(self.marks.items())
         try:
             with anyio.CancelScope(shield=True):
-                answer = await self._send(session, name, request)
+                answer = await self._send(kernels, name, request)
         except (KernelError, OSError) as error:
             answer = {"error": str(error)}
         if "error" in answer:
@@ -148,66 +149,71 @@ class JournalClient(ABC, Generic[Tracker_co]):
         return cast(T, answer["value"])
 
     @abstractmethod
-    async def _send(self, session: JournalKernels, method: str, request: dict[str, Any]) -> dict[str, Any]:
+    async def _send(self, kernels: JournalKernels, method: str, request: dict[str, Any]) -> dict[str, Any]:
         """Deliver a request to `Tracker.answer`, wherever the tracker runs. The result has a `value` or an `error`."""
 
-    async def mark(self, session: JournalKernels, *, provisional: bool, strict: bool) -> MarkHandle:
+    async def mark(self, kernels: JournalKernels, *, provisional: bool, strict: bool) -> MarkHandle:
+        """Add a mark for the files as they are now. `Tracker.mark` describes the arguments."""
         number = next(self._numbers)
         self.marks[number] = provisional
         try:
-            await self.ask(session, Tracker.mark, number, provisional=provisional, strict=strict)
+            await self.ask(kernels, Tracker.mark, number, provisional=provisional, strict=strict)
         except BaseException:
-            await self.drop(session, MarkHandle(self, number))
+            await self.drop(kernels, MarkHandle(self, number))
             raise
         return MarkHandle(self, number)
 
-    async def drop(self, session: JournalKernels, mark: MarkHandle) -> None:
-        """This needs no turn of the session, unless `needs_turn`."""
+    async def drop(self, kernels: JournalKernels, mark: MarkHandle) -> None:
+        """Forget a mark. The caller needs the session's turn only if `needs_turn` is set."""
         if self.marks.pop(mark.number, None) is not None:
             self.failures.pop(mark.number, None)
-            for _ in range(2):  # The kernel that has the journal may die just then.
+            for _ in range(2):  # If the tracker's kernel dies during the request, try its successor.
                 with contextlib.suppress(CheckpointError):
-                    await self.ask(session, Tracker.drop, mark.number)
+                    await self.ask(kernels, Tracker.drop, mark.number)
                     break
 
     async def restore(
         self,
-        session: JournalKernels,
+        kernels: JournalKernels,
         mark: MarkHandle,
         plain: list[str] | None,
         databases: Sequence[str],
-        making_way: bool,
+        for_other_session: bool,
     ) -> RestoreOutcome:
         """Undo what cells did since a mark. `Tracker.restore` describes the arguments."""
-        return await self.ask(session, Tracker.restore, mark.number, plain, databases, making_way)
+        return await self.ask(kernels, Tracker.restore, mark.number, plain, databases, for_other_session)
 
-    async def changes(self, session: JournalKernels, mark: MarkHandle) -> tuple[list[list[str]], list[str]]:
+    async def changes(self, kernels: JournalKernels, mark: MarkHandle) -> tuple[list[list[str]], list[str]]:
         """List what cells did since a mark, as `Tracker.changes` does."""
-        return await self.ask(session, Tracker.changes, mark.number)
+        return await self.ask(kernels, Tracker.changes, mark.number)
 
     @abstractmethod
-    async def before_cells(self, session: JournalKernels) -> None: ...
+    async def before_cells(self, kernels: JournalKernels) -> None: ...
 
     @abstractmethod
-    async def after_cells(self, session: JournalKernels, kernel: Kernel | None) -> None:
-        """`kernel` is the one that ran them, if it still answers."""
+    async def after_cells(self, kernels: JournalKernels, kernel: Kernel | None) -> None:
+        """Let the tracker record what cells wrote. `kernel` is the kernel that ran them, or None if it was lost."""
 
     @abstractmethod
-    async def before_restoring(self, session: JournalKernels) -> None: ...
+    async def before_restoring(self, kernels: JournalKernels) -> None: ...
 
-    async def pause(self, session: JournalKernels, is_paused: bool) -> None:
-        """While it is paused, what the kernel itself writes is not the cells' work."""
+    async def pause(self, kernels: JournalKernels, is_paused: bool) -> None:
+        """Stop or resume counting the kernel's own writes as the cells'. A scan counts none outside cells anyway."""
 
-    async def close(self, session: JournalKernels, dropped: list[MarkHandle]) -> Call[object] | None:
-        """Undo what is still provisional, and delete the journal. If only a kernel can, return the call for it."""
+    async def close(self, kernels: JournalKernels, dropped: list[MarkHandle]) -> Call[object] | None:
+        """Restore the oldest provisional mark, if any, and delete the journal.
+
+        If the tracker runs in the kernel, this only returns the call that the kernel must make. `dropped` has the
+        marks that were closed but that such a tracker has not been told of.
+        """
         with contextlib.suppress(CheckpointError):
-            await self.ask(session, Tracker.close)
+            await self.ask(kernels, Tracker.close)
         self.marks.clear()
         return None
 
 
 class WatchedJournal(JournalClient["WatchTracker"]):
-    """The supervisor keeps it, and is told of each write."""
+    """A journal whose tracker runs in the supervisor, and is told of each write before it happens."""
 
     def __init__(
         self, place: str, header: dict[str, Any], watching: Watching, tell: Callable[[str], None]
@@ -217,62 +223,63 @@ class WatchedJournal(JournalClient["WatchTracker"]):
         self._kernels: weakref.WeakSet[Kernel] = weakref.WeakSet()
         watching.on_note[self.folder] = tell
 
-    async def _send(self, session: JournalKernels, method: str, request: dict[str, Any]) -> dict[str, Any]:
+    async def _send(self, kernels: JournalKernels, method: str, request: dict[str, Any]) -> dict[str, Any]:
         return await self._watching.ask(self.folder, self._header, method, request)
 
-    async def _add_kernel(self, session: JournalKernels) -> bool:
-        """Have the present kernel's writes count as the cells'. Says whether that is new."""
-        kernel = _live_kernel(session)
+    async def _add_kernel(self, kernels: JournalKernels) -> bool:
+        """Have the tracker watch the session's present kernel. Returns True if it was not watching that kernel yet."""
+        kernel = _live_kernel(kernels)
         if kernel is None or kernel in self._kernels:
             return False
         if (process := await self._watching.watch(kernel)) is None:
             await self.ask(
-                session, Tracker.remark, "A kernel could not be watched, so its writes are not known."
+                kernels, Tracker.add_remaining, "A kernel could not be watched, so its writes are not known."
             )
             return False
-        await self.ask(session, WatchTracker.add_kernel, process["tag"], process["pid"], process["is_new"])
+        await self.ask(kernels, WatchTracker.add_kernel, process["tag"], process["pid"], process["is_new"])
         self._kernels.add(kernel)
         return True
 
-    async def mark(self, session: JournalKernels, *, provisional: bool, strict: bool) -> MarkHandle:
-        await self._add_kernel(session)
-        return await super().mark(session, provisional=provisional, strict=strict)
+    async def mark(self, kernels: JournalKernels, *, provisional: bool, strict: bool) -> MarkHandle:
+        await self._add_kernel(kernels)
+        return await super().mark(kernels, provisional=provisional, strict=strict)
 
-    async def before_cells(self, session: JournalKernels) -> None:
-        if await self._add_kernel(session):
-            await self.ask(session, WatchTracker.hold_open_files)
+    async def before_cells(self, kernels: JournalKernels) -> None:
+        if await self._add_kernel(kernels):
+            await self.ask(kernels, WatchTracker.keep_open_files)
 
-    async def after_cells(self, session: JournalKernels, kernel: Kernel | None) -> None:
+    async def after_cells(self, kernels: JournalKernels, kernel: Kernel | None) -> None:
         self._watching.send(self.folder, self._header, _name_of(Tracker.catch_up))
 
-    async def before_restoring(self, session: JournalKernels) -> None:
-        await self._add_kernel(session)
+    async def before_restoring(self, kernels: JournalKernels) -> None:
+        await self._add_kernel(kernels)
 
-    async def pause(self, session: JournalKernels, is_paused: bool) -> None:
-        await self.ask(session, WatchTracker.pause, is_paused)
+    async def pause(self, kernels: JournalKernels, is_paused: bool) -> None:
+        await self.ask(kernels, WatchTracker.pause, is_paused)
 
-    async def refuse_connections(self, session: JournalKernels, refuses: bool) -> bool:
+    async def refuse_connections(self, kernels: JournalKernels, refuses: bool) -> bool:
         """Start or stop refusing the cells' connections. Returns whether any was refused since the last call."""
-        return await self.ask(session, WatchTracker.refuse_connections, refuses)
+        return await self.ask(kernels, WatchTracker.refuse_connections, refuses)
 
-    async def close(self, session: JournalKernels, dropped: list[MarkHandle]) -> Call[object] | None:
+    async def close(self, kernels: JournalKernels, dropped: list[MarkHandle]) -> Call[object] | None:
         del self._watching.on_note[self.folder]
-        return await super().close(session, dropped)
+        return await super().close(kernels, dropped)
 
 
 class ScannedJournal(JournalClient["ScanTracker"]):
-    """The working folder is compared before and after cells: by the host, or else by the kernel."""
+    """A journal whose tracker compares the working folder before and after cells, in the host or in the kernel."""
 
     def __init__(self, place: str, header: dict[str, Any], *, in_kernel: bool) -> None:
         super().__init__(place, {**header, "way": "scan", "in_kernel": in_kernel})
         self.needs_turn = in_kernel
-        self._has_witness = header["mounts"] is None  # A sandbox does not show the journal.
+        # The kernel writes its evidence in the journal's folder, which a sandbox hides.
+        self._collects_evidence = header["mounts"] is None
         self._one_at_a_time = asyncio.Lock()
         self._open: weakref.WeakKeyDictionary[Kernel, list[Any]] = weakref.WeakKeyDictionary()
 
-    async def _send(self, session: JournalKernels, method: str, request: dict[str, Any]) -> dict[str, Any]:
+    async def _send(self, kernels: JournalKernels, method: str, request: dict[str, Any]) -> dict[str, Any]:
         if self.needs_turn:
-            return dict(await session.call(self._call_in_kernel(method, request)))
+            return dict(await kernels.call(self._call_in_kernel(method, request)))
         from langcode._kernel.files.serving import answer
 
         async with self._one_at_a_time:
@@ -281,46 +288,48 @@ class ScannedJournal(JournalClient["ScanTracker"]):
     def _call_in_kernel(self, method: str, request: dict[str, Any]) -> Call[dict[str, Any]]:
         return Call(kernel_side.files.serving.answer, self.folder, self._header, method, request)
 
-    async def claim_changes(self, session: JournalKernels) -> None:
+    async def claim_changes(self, kernels: JournalKernels) -> None:
         """Make every change that the next `after_cells` finds count as the cells' work."""
-        await self.ask(session, ScanTracker.claim_changes)
+        await self.ask(kernels, ScanTracker.claim_changes)
 
-    async def before_cells(self, session: JournalKernels) -> None:
-        is_scanned = await self.ask(session, ScanTracker.before_cells)
-        if self._has_witness:
-            await session.call(Call(kernel_side.files.witness.begin, self.folder, is_scanned))
+    async def before_cells(self, kernels: JournalKernels) -> None:
+        is_scanned = await self.ask(kernels, ScanTracker.before_cells)
+        if self._collects_evidence:
+            await kernels.call(Call(kernel_side.files.witness.begin, self.folder, is_scanned))
 
-    async def after_cells(self, session: JournalKernels, kernel: Kernel | None) -> None:
-        said = None
+    async def after_cells(self, kernels: JournalKernels, kernel: Kernel | None) -> None:
+        evidence = None
         if kernel is not None:
             with contextlib.suppress(KernelError):
-                said = await self._ask_kernel(session)
-        await self.ask(session, ScanTracker.after_cells, said if self._has_witness else None)
+                evidence = await self._ask_kernel(kernels)
+        await self.ask(kernels, ScanTracker.after_cells, evidence if self._collects_evidence else None)
 
     def has_open_files(self, kernel: Kernel) -> bool:
+        """Whether the kernel had a file open for writing when it was last asked."""
         return bool(self._open.get(kernel))
 
-    async def _ask_kernel(self, session: JournalKernels) -> Any:
-        kernel = await session.ready()
-        said = await session.call(Call(kernel_side.files.witness.end))
-        self._open[kernel] = said["open"]
-        return said
+    async def _ask_kernel(self, kernels: JournalKernels) -> Any:
+        """Have the kernel stop collecting evidence, and return its summary. Remember which files it has open."""
+        kernel = await kernels.ready()
+        evidence = await kernels.call(Call(kernel_side.files.witness.end))
+        self._open[kernel] = evidence["open"]
+        return evidence
 
-    async def mark(self, session: JournalKernels, *, provisional: bool, strict: bool) -> MarkHandle:
-        mark = await super().mark(session, provisional=provisional, strict=strict)
+    async def mark(self, kernels: JournalKernels, *, provisional: bool, strict: bool) -> MarkHandle:
+        mark = await super().mark(kernels, provisional=provisional, strict=strict)
         with contextlib.suppress(KernelError, CheckpointError):
-            await self.before_restoring(session)
+            await self.before_restoring(kernels)
         return mark
 
-    async def before_restoring(self, session: JournalKernels) -> None:
-        if _live_kernel(session) is not None:
-            await self._ask_kernel(session)
+    async def before_restoring(self, kernels: JournalKernels) -> None:
+        if _live_kernel(kernels) is not None:
+            await self._ask_kernel(kernels)
         inodes = [inode for kernel, each in self._open.items() if kernel.loss is None for inode in each]
-        await self.ask(session, ScanTracker.note_open_files, inodes)
+        await self.ask(kernels, ScanTracker.note_open_files, inodes)
 
-    async def close(self, session: JournalKernels, dropped: list[MarkHandle]) -> Call[object] | None:
+    async def close(self, kernels: JournalKernels, dropped: list[MarkHandle]) -> Call[object] | None:
         if not self.needs_turn:
-            return await super().close(session, dropped)
+            return await super().close(kernels, dropped)
         gone = {mark.number for mark in dropped}
         request = {"marks": [each for each in self.marks.items() if each[0] not in gone]}
         self.marks.clear()
@@ -328,10 +337,13 @@ class ScannedJournal(JournalClient["ScanTracker"]):
 
 
 async def open_journal(
-    session: JournalKernels, backend: Backend, options: FileTracking, tell: Callable[[str], None]
+    kernels: JournalKernels, backend: Backend, options: FileTracking, tell: Callable[[str], None]
 ) -> JournalClient[Tracker]:
-    """Choose the best way that this kernel allows. `tell` gets notes for the session's next result."""
-    kernel = await session.ready()
+    """Return a client for a new journal: watched if the kernel allows that, and otherwise scanned.
+
+    `tell` is given notes for the session's next result, such as that a write was refused.
+    """
+    kernel = await kernels.ready()
     view = backend.file_view()
     header: dict[str, Any] = {**dataclasses.asdict(options), "ours": [], "mounts": None, "has_network": True}
     if view is not None:
@@ -347,7 +359,7 @@ async def open_journal(
         if view.real_root is not None:
             return ScannedJournal(place, header, in_kernel=False)
     try:
-        found = await session.call(Call(kernel_side.files.serving.locate, kernel.folder))
+        found = await kernels.call(Call(kernel_side.files.serving.locate, kernel.folder))
     except KernelError as error:
         raise CheckpointError(f"Files cannot be covered. {error}") from error
     for notice in found["notices"]:
@@ -356,7 +368,7 @@ async def open_journal(
 
 
 async def recover_killed_sessions(folder: str) -> list[str]:
-    """Undo what killed sessions left in a local working folder, and return what its user is to be told."""
+    """Undo the unfinished work of killed sessions in a local working folder. Returns notices for the user."""
     root, home = os.path.realpath(folder), places.home()
     if not os.path.isdir(places.journals_of(home, root)):
         return []
@@ -365,4 +377,6 @@ async def recover_killed_sessions(folder: str) -> list[str]:
     try:
         return await call_user(recover, root, home)
     except OSError as error:
-        return [f"What a killed session left here cannot be undone: {error}."]
+        return [
+            f"An earlier session in {root} was killed, and its unfinished writes cannot be undone: {error}."
+        ]
