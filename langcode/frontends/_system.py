@@ -1,8 +1,8 @@
 """Runs commands and reads and writes files on a session's machine, for the adapters of agent frameworks.
 
 The kernel does the work, with its own rights: `_kernel/frameworks/system.py` runs commands, and
-`_kernel/transfer/folder.py` handles files. Unlike `jupyter.files`, any path is allowed, and a checkpoint treats the
-writes as a cell's.
+`_kernel/transfer/folder.py` handles files. Unlike in `jupyter.files`, any path is allowed,
+and a checkpoint treats the writes as a cell's.
 """
 
 from __future__ import annotations

@@ -7,14 +7,18 @@ it again, the descriptor still points to the deleted file, and writes through it
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
+import sys
 
 _GONE = " (deleted)"
 
 
 def reopen(paths: list[str]) -> None:
     """Point the descriptors of deleted files at these paths to the new files. Do the same for the current folder."""
+    if sys.platform != "linux":  # Only Linux has exact checkpoints.
+        return
+    import fcntl
+
     wanted = {path + _GONE: path for path in paths}
     with contextlib.suppress(OSError, KeyError):
         os.chdir(wanted[os.readlink("/proc/self/cwd")])

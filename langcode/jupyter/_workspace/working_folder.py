@@ -1,7 +1,7 @@
 """Reads, writes and lists the files in a kernel's working folder, for `jupyter.files`.
 
-Only the kernel opens those files (`_kernel/transfer/folder.py`), with its own rights. The host opens nothing but the
-paths that its own caller names, so a link that a cell has made cannot lead the host to another file.
+Only the kernel opens those files (`_kernel/transfer/folder.py`), with its own rights. The host opens nothing
+but the paths that its own caller names, so a link that a cell has made cannot lead the host to another file.
 """
 
 from __future__ import annotations
