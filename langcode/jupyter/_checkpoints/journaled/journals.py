@@ -259,7 +259,7 @@ class WatchedJournal(JournalClient["WatchTracker"]):
 
     async def refuse_connections(self, kernels: JournalKernels, refuses: bool) -> bool:
         """Start or stop refusing the cells' connections. Returns whether any was refused since the last call."""
-        return await self.ask(kernels, WatchTracker.refuse_connections, refuses)
+        return bool(await self.ask(kernels, WatchTracker.refuse_connections, refuses))
 
     async def close(self, kernels: JournalKernels, dropped: list[MarkHandle]) -> Call[object] | None:
         del self._watching.on_note[self.folder]
