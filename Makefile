@@ -20,7 +20,7 @@ lint: $(VENV)/.for-development
 	$(BIN)/lint-imports
 
 # Leaving these out for the other systems also proves that nothing imports them there.
-LINUX_ONLY = _backends/(forked|sandbox)/|_kernel/(forking|process|confinement|files/watching)/|_kernel/files/reopening\.py|_kernel/shell/(eventloop|ipython|output)\.py
+LINUX_ONLY = _backends/(forked|sandbox)/|_kernel/(forking|process|confinement|files/watching)/|_kernel/shell/(forkable|output)\.py
 lint-systems: $(VENV)/.for-development
 	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin --exclude '$(LINUX_ONLY)'
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 --exclude '$(LINUX_ONLY)'

@@ -32,5 +32,7 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """`%load_ext langcode`."""
-    import_module("langcode.frontends._notebook").register(shell)
+    """Add the `%%ask` and `%%isolated` magics. IPython calls this for `%load_ext langcode`."""
+    from langcode.frontends._notebook import register
+
+    register(shell)

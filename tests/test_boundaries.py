@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from langcode._kernel.files.audit_hook import UNDO_PACKAGES
+
 ROOT = Path(__file__).parents[1]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -137,13 +139,17 @@ def test_no_two_classes_have_one_name():
 
 
 def test_the_files_that_docstrings_name_exist():
-    paths = [f"/{path.relative_to(ROOT).as_posix()}" for path in MODULES.values()]
+    paths = [f"/{path.relative_to(ROOT).as_posix()}" for path in [*MODULES.values(), Path(__file__)]]
     named = [
         (source.name, name)
         for source in [*MODULES.values(), ROOT / "docs" / "architecture.md"]
         for name in re.findall(r"`(\w+/[\w/]*(?:/|\.py))`", source.read_text("utf-8"))
     ]
     assert [each for each in named if not any(f"/{each[1]}" in path for path in paths)] == []
+
+
+def test_the_packages_that_the_audit_hook_names_exist():
+    assert {f"langcode._kernel.{name}" for name in UNDO_PACKAGES} <= MODULES.keys()
 
 
 def test_the_faults_are_noticed():

@@ -7,7 +7,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from langcode._support.tracing import CAPTURE_VARIABLE
+from langcode._support.telemetry import CAPTURE_VARIABLE
 from langcode.agent import CodeAgent
 from langcode.models import OpenAIModel
 from tests.support.openai_server import OpenAIServer

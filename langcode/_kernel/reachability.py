@@ -23,7 +23,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any, TypeVar
 
-from .copying.variables import (
+from .introspection import (
     INFRASTRUCTURE_PACKAGES,
     Treatment,
     get_shell,

@@ -17,7 +17,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .copying.variables import is_a, library_class
+from .introspection import is_a, library_class
 
 MAX_COLUMNS = 200
 """`columns_of` leaves out the columns after this many."""

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_serializer
 
-from langcode._support.events import Event, now
+from langcode._support.records import Event, now
 
 
 class EventModel(Event, BaseModel):

@@ -1,6 +1,6 @@
 """The one way for the host to call a function of `langcode._kernel` in a running kernel.
 
-    names = await kernels.call(Call(kernel_side.databases.servers.named, code=code))
+    names = await kernels.call(KernelCall(kernel_side.databases.servers.named, code=code))
 
 mypy checks the function's name, arguments and result. Arguments and results travel as JSON, so a tuple arrives as a
 list. A kernel that runs untrusted code can answer anything, so callers still check what they get.
@@ -31,17 +31,17 @@ from langcode.errors import EvaluationError, KernelError
 if TYPE_CHECKING:
     # Every module that the host calls.
     import langcode._kernel.changes.variables
-    import langcode._kernel.copying.letting_go
+    import langcode._kernel.copying.preparing
     import langcode._kernel.copying.restoring
     import langcode._kernel.copying.taking
     import langcode._kernel.databases.servers
-    import langcode._kernel.files.hearing
+    import langcode._kernel.files.audit_hook
     import langcode._kernel.files.reopening
-    import langcode._kernel.files.serving
+    import langcode._kernel.files.scan_evidence
+    import langcode._kernel.files.scan_requests
     import langcode._kernel.files.uncovered
-    import langcode._kernel.files.witness
     import langcode._kernel.frameworks.steps
-    import langcode._kernel.frameworks.system
+    import langcode._kernel.frameworks.subprocesses
     import langcode._kernel.inspecting.answer
     import langcode._kernel.inspecting.cell
     import langcode._kernel.inspecting.hints
@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     import langcode._kernel.shell.stock
     import langcode._kernel.shell.widgets
     import langcode._kernel.testing.steps
-    import langcode._kernel.transfer.folder
+    import langcode._kernel.transfer.file_access
     import langcode._kernel.transfer.namespace
     import langcode._kernel.transfer.packages
     import langcode._kernel.transfer.proxies
@@ -76,7 +76,7 @@ else:
 
     kernel_side = _DottedName()
 
-__all__ = ["Call", "KernelCallError", "Route", "kernel_side"]
+__all__ = ["KernelCall", "KernelCallError", "Route", "kernel_side"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -127,16 +127,18 @@ class _TakesNamespace(Protocol[P, T_co]):
     def __call__(self, namespace: dict[str, Any], *args: P.args, **kwargs: P.kwargs) -> T_co: ...
 
 
-class Call(Generic[T_co]):
+class KernelCall(Generic[T_co]):
     """A function from `kernel_side` with its arguments, which has not run yet."""
 
     @overload
     def __init__(
-        self: Call[T], function: _TakesNamespace[P, T], /, *args: P.args, **kwargs: P.kwargs
+        self: KernelCall[T], function: _TakesNamespace[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> None: ...
 
     @overload
-    def __init__(self: Call[T], function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> None: ...
+    def __init__(
+        self: KernelCall[T], function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> None: ...
 
     def __init__(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
         self._module, _, self._function = str(function).rpartition(".")

@@ -25,7 +25,7 @@ from typing import Any, Generic, TypeVar, cast
 import anyio
 import anyio.to_thread
 
-from langcode._support.shortage import naming_shortage
+from langcode._support.clear_errors import naming_shortage
 from langcode.errors import UsageError
 
 T = TypeVar("T")

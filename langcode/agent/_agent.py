@@ -15,7 +15,7 @@ from typing_extensions import TypeVar
 from langcode._support.arguments import Duration, check_count, to_seconds
 from langcode._support.loops import call_user, callers, wait
 from langcode._support.streams import AsyncStream, Emit, Stream, discard
-from langcode._support.tracing import trace_run
+from langcode._support.telemetry import trace_run
 from langcode.agent._attempt import AttemptLoop
 from langcode.agent._chat import ChatLoop
 from langcode.agent._checks.checklist import DEFAULT_CHECKS, Check, CheckLike, as_checks, suite_check

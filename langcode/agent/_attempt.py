@@ -14,11 +14,11 @@ from dataclasses import replace
 from typing import Literal
 
 from langcode._kernel.inspecting.secrets import mask
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode._support.loops import call_user
 from langcode._support.streams import Emit, discard
+from langcode._support.telemetry import trace_attempt
 from langcode._support.text import clip
-from langcode._support.tracing import trace_attempt
 from langcode.agent._checks.checklist import Check, needs_loss_watch, run_checks
 from langcode.agent._checks.context import CheckContext, KernelCallFailed
 from langcode.agent._checks.returns import Returns, as_text
@@ -228,7 +228,9 @@ class AttemptLoop(ABC):
         cover_files = None if conversation.review is None else True
         async with rolled_back(attempt, held, files=cover_files) as rollback:
             with contextlib.suppress(KernelCallFailed):
-                await context.call(Call(kernel_side.inspecting.survey.record_cell, self._cell_id(attempt)))
+                await context.call(
+                    KernelCall(kernel_side.inspecting.survey.record_cell, self._cell_id(attempt))
+                )
             if seed is not None:
                 await held.reseed(seed)
             before = await held.snapshot(rollback.point, code=attempt.solution.source)

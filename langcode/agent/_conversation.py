@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from langcode._support.formats import read_record
+from langcode._support.records import read_record
 from langcode.agent._checks.checklist import Check
 from langcode.agent._prompts.prompts import Prompts
 from langcode.agent._records import Attempt, Solution

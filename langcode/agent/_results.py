@@ -16,7 +16,7 @@ from langcode.agent._records import Attempt, Solution, StopReason
 from langcode.agent._source import parse_python, split_imports
 from langcode.errors import UsageError
 from langcode.jupyter import ExecutionEvent, ExecutionResult, ImageString
-from langcode.jupyter import display as notebooks
+from langcode.jupyter.display import Outputs, write_notebook
 from langcode.models import Usage
 
 
@@ -159,11 +159,10 @@ def _write_notebook(about: str, sources: Sequence[str], events: Sequence[Executi
         *(v4.new_code_cell(source) for source in sources[:-1]),
         # The text comes from the user and the model, so it must not become HTML or load an image.
         v4.new_markdown_cell(about.replace("<", "&lt;").replace("![", "!\\[")),
-        v4.new_code_cell(sources[-1], execution_count=count)
-        | {"outputs": notebooks.Outputs().of_cell(events, count)},
+        v4.new_code_cell(sources[-1], execution_count=count) | {"outputs": Outputs().of_cell(events, count)},
     ]
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
-    return notebooks.write_notebook(v4.new_notebook(metadata={"kernelspec": kernel}) | {"cells": cells}, path)
+    return write_notebook(v4.new_notebook(metadata={"kernelspec": kernel}) | {"cells": cells}, path)
 
 
 def _as_python(source: str) -> str:

@@ -14,7 +14,7 @@ import anyio
 
 from langcode._support.loops import Job, Loop, call_user, callers, is_async, wait
 from langcode._support.streams import Emit, discard
-from langcode._support.tracing import trace_run
+from langcode._support.telemetry import trace_run
 from langcode.autograms._memory.json_format import load, save
 from langcode.autograms._memory.undo import StateBeforeTurn
 from langcode.autograms._program.linking import Program

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from html import escape
 from importlib.resources import files
 
-from langcode._support.extras import needs_extra
+from langcode._support.clear_errors import needs_extra
 from langcode._support.text import clip
 from langcode.autograms._program.linking import LinkedNode, Program, Target, Wildcard
 from langcode.autograms._program.nodes import CHATS, SCOPES, Node, suggest

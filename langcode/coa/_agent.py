@@ -10,8 +10,8 @@ from functools import partial
 from langcode._support.arguments import Duration, check_count, to_seconds
 from langcode._support.loops import callers
 from langcode._support.streams import AsyncStream, Emit, Stream, discard
+from langcode._support.telemetry import trace_attempt, trace_run
 from langcode._support.text import printable
-from langcode._support.tracing import trace_attempt, trace_run
 from langcode.coa._execution import CallRunner, PlanLimits
 from langcode.coa._parser import Parser, parse_plan
 from langcode.coa._placeholders import as_arguments, as_literal

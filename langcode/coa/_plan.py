@@ -10,9 +10,9 @@ from typing import Any
 
 import anyio
 
-from langcode._support.log import log
 from langcode._support.loops import call_user
 from langcode._support.streams import Emit
+from langcode._support.telemetry import log
 from langcode._support.text import clip
 from langcode.coa._arguments import show_arguments
 from langcode.coa._execution import CallGraph, CallRunner, PlanLimits

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic_core import to_jsonable_python
 
-from langcode._support.events import Event, now
+from langcode._support.records import Event, now
 from langcode._support.text import clip
 from langcode.coa._drawing import CallBox, reply_html
 from langcode.coa._placeholders import as_arguments, as_literal, as_text

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from langcode._support.files import replacing
-from langcode._support.formats import check_version
+from langcode._support.records import check_version
 from langcode.context._passages import Passage
 from langcode.context._search import EmbeddingIndex, KeywordIndex
 from langcode.errors import DataError, DocsError

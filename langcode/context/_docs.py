@@ -13,9 +13,9 @@ from typing import Any, Self
 import anyio
 
 from langcode._support.arguments import Duration, check_count, describe, to_seconds
-from langcode._support.log import log
 from langcode._support.loops import call_user, callers
 from langcode._support.progress import progress_bar
+from langcode._support.telemetry import log
 from langcode.context._archive import is_archive, read_indexes, write_archive
 from langcode.context._loading import Location, Source, read_source
 from langcode.context._pages import Extractor, LoadedPages

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from langcode._support.arguments import check_count
-from langcode._support.extras import needs_extra
+from langcode._support.clear_errors import needs_extra
 from langcode._support.loops import call_user
 from langcode.context._archive import is_archive, read_pages
 from langcode.context._modules import describe_module, submodules

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self
 
-from langcode._support.extras import needs_extra
+from langcode._support.clear_errors import needs_extra
 from langcode._support.loops import call_user, wait
 from langcode.context._passages import Passage, split_page
 from langcode.errors import DocsError

@@ -18,7 +18,7 @@ from typing import Any, Literal, TypeVar
 import anyio
 
 from langcode._support.arguments import Duration, check_count, describe, from_seconds, to_seconds
-from langcode._support.extras import needs_extra
+from langcode._support.clear_errors import needs_extra
 from langcode._support.loops import callers
 from langcode._support.progress import progress_bar
 from langcode.context import Docs

@@ -12,7 +12,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from langcode._support.extras import needs_extra
+from langcode._support.clear_errors import needs_extra
 from langcode._support.files import replacing
 from langcode.evals._results_file import VALUE_FIELDS, VALUE_SCORES, ResultsFile
 from langcode.evals._summary import draw_chart, summarise, tables

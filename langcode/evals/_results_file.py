@@ -15,8 +15,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from langcode._support.extras import needs_extra
-from langcode._support.formats import check_version
+from langcode._support.clear_errors import needs_extra
+from langcode._support.records import check_version
 from langcode.errors import DataError
 from langcode.models import ModelReply
 

@@ -11,7 +11,7 @@ from itertools import cycle
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from langcode._support.extras import needs_extra
+from langcode._support.clear_errors import needs_extra
 from langcode.evals._results_file import TrialKey, TrialSummary
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.

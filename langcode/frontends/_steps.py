@@ -15,7 +15,7 @@ from typing import Any
 
 from langcode._kernel.frameworks.steps import VALUE_KEY
 from langcode._support.arguments import Duration, from_seconds, to_seconds
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode.errors import CheckpointError, UsageTypeError
 from langcode.frontends._code_tool import (
     DEFAULT_TIMEOUT,
@@ -157,7 +157,7 @@ class CodeSteps(Steps):
         for name, (function, description) in self._tools.items():
             call = self._for_cells(name, function, description)
             await self.jupyter.expose(call, name, read_only=name in self._read_only)
-        prepare = Call(kernel_side.frameworks.steps.prepare, tools=list(self._tools), final=self._final)
+        prepare = KernelCall(kernel_side.frameworks.steps.prepare, tools=list(self._tools), final=self._final)
         await prepare.run(lambda expression: self.jupyter.evaluate(expression, _PREPARE_TIMEOUT))
 
     def _for_cells(self, name: str, function: Callable[..., Any], description: str) -> Callable[..., Any]:

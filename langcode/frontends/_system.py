@@ -1,7 +1,7 @@
 """Runs commands and reads and writes files on a session's machine, for the adapters of agent frameworks.
 
-The kernel does the work, with its own rights: `_kernel/frameworks/system.py` runs commands, and
-`_kernel/transfer/folder.py` handles files. Unlike in `jupyter.files`, any path is allowed,
+The kernel does the work, with its own rights: `_kernel/frameworks/subprocesses.py` runs commands, and
+`_kernel/transfer/file_access.py` handles files. Unlike in `jupyter.files`, any path is allowed,
 and a checkpoint treats the writes as a cell's.
 """
 
@@ -21,7 +21,7 @@ from typing import TypeVar
 import anyio
 
 from langcode._kernel.transfer.wire import CHUNK_BYTES
-from langcode._support.kernel_calls import Call, KernelCallError, kernel_side
+from langcode._support.kernel_calls import KernelCall, KernelCallError, kernel_side
 from langcode._support.loops import Job, callers, wait
 from langcode.errors import LangcodeError, UsageTypeError
 from langcode.jupyter import AsyncJupyter, Jupyter
@@ -55,7 +55,7 @@ class System:
             )
         self._evaluate = functools.partial(jupyter.as_async().evaluate, timeout=_CALL_TIMEOUT)
 
-    async def call(self, call: Call[T], path: str | None = None) -> T:
+    async def call(self, call: KernelCall[T], path: str | None = None) -> T:
         """Call a kernel-side function. `path` becomes the file name of any `OSError`.
 
         Cancelling the caller does not interrupt the function, so that no operation is left half done.
@@ -75,29 +75,33 @@ class System:
 
         `seconds` of None or 0 means no timeout. `joined` sends the command's stderr to its stdout.
         """
-        key, commands = uuid.uuid4().hex, kernel_side.frameworks.system
+        key, commands = uuid.uuid4().hex, kernel_side.frameworks.subprocesses
         try:
-            ended = await self.call(Call(commands.start, key, list(argv), dict(env), joined, OUTPUT_BYTES))
+            ended = await self.call(
+                KernelCall(commands.start, key, list(argv), dict(env), joined, OUTPUT_BYTES)
+            )
             started, timed_out = time.monotonic(), False
             while ended is None:
                 # Other callers can use the session during this pause, which grows as the command runs longer.
                 await anyio.sleep(min((time.monotonic() - started) / 10, _LONGEST_PAUSE))
-                ended = await self.call(Call(commands.poll, key, OUTPUT_BYTES))
+                ended = await self.call(KernelCall(commands.poll, key, OUTPUT_BYTES))
                 if ended is None and time.monotonic() - started >= (seconds or math.inf):
                     ended, timed_out = (
-                        await self.call(Call(commands.poll, key, OUTPUT_BYTES, kill=True)),
+                        await self.call(KernelCall(commands.poll, key, OUTPUT_BYTES, kill=True)),
                         True,
                     )
         except anyio.get_cancelled_exc_class():
             with anyio.move_on_after(1, shield=True), contextlib.suppress(LangcodeError):
-                await self.call(Call(commands.poll, key, OUTPUT_BYTES, kill=True))
+                await self.call(KernelCall(commands.poll, key, OUTPUT_BYTES, kill=True))
             raise
         return CommandResult(**ended, timed_out=timed_out)
 
     async def read(self, path: str) -> bytes:
         data = bytearray()
         while len(data) <= FILE_BYTES:
-            _, chunk = await self.call(Call(kernel_side.transfer.folder.read, path, len(data)), path)
+            _, chunk = await self.call(
+                KernelCall(kernel_side.transfer.file_access.read, path, len(data)), path
+            )
             data += chunk
             if len(chunk) < CHUNK_BYTES:
                 return bytes(data)
@@ -106,4 +110,6 @@ class System:
     async def write(self, path: str, data: bytes) -> None:
         for start in range(0, len(data) or 1, CHUNK_BYTES):
             chunk = data[start : start + CHUNK_BYTES]
-            await self.call(Call(kernel_side.transfer.folder.write, path, start, chunk=chunk), path)
+            await self.call(
+                KernelCall(kernel_side.transfer.file_access.write, path, start, chunk=chunk), path
+            )

@@ -6,7 +6,7 @@ import errno
 from typing import Annotated, Any
 
 from langcode._support.arguments import Duration
-from langcode._support.extras import needs_extra
+from langcode._support.clear_errors import needs_extra
 from langcode._support.loops import callers
 from langcode.frontends._code_tool import CODE_DESCRIPTION, NAME, describe_run_code, for_model
 from langcode.frontends._steps import Steps

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from langcode._support.arguments import Duration
-from langcode._support.extras import needs_extra
+from langcode._support.clear_errors import needs_extra
 from langcode._support.loops import callers
 from langcode.errors import LangcodeError, SessionClosedError
 from langcode.frontends._steps import CodeSteps

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from langcode._support.arguments import Duration
-from langcode._support.extras import needs_extra
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.clear_errors import needs_extra
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode.errors import SessionClosedError
 from langcode.frontends._code_tool import NAME, describe_run_code, for_model
 from langcode.frontends._steps import Steps
@@ -17,7 +17,7 @@ from langcode.frontends._system import OUTPUT_BYTES, System
 from langcode.jupyter import AsyncJupyter, Jupyter
 
 if TYPE_CHECKING:
-    from langcode._kernel.transfer.folder import Description
+    from langcode._kernel.transfer.file_access import Description
 
 T = TypeVar("T")
 
@@ -89,7 +89,7 @@ class WorkspaceBackend:
 
     async def working_dir(self) -> str:
         """Return the session's working folder."""
-        return str(await self._call(Call(kernel_side.transfer.folder.home)))
+        return str(await self._call(KernelCall(kernel_side.transfer.file_access.home)))
 
     async def run(
         self,
@@ -130,33 +130,35 @@ class WorkspaceBackend:
 
     async def stat(self, path: str) -> FileEntry:
         """Describe a file or a folder."""
-        return _to_entry(await self._call(Call(kernel_side.transfer.folder.describe, path), path))
+        return _to_entry(await self._call(KernelCall(kernel_side.transfer.file_access.describe, path), path))
 
     async def list_dir(self, path: str) -> Sequence[FileEntry]:
         """Describe what is directly in a folder."""
         return [
             _to_entry(entry)
-            for entry in await self._call(Call(kernel_side.transfer.folder.list_folder, path), path)
+            for entry in await self._call(
+                KernelCall(kernel_side.transfer.file_access.list_folder, path), path
+            )
         ]
 
     async def make_dir(self, path: str) -> None:
         """Make a folder, with its parents."""
-        await self._call(Call(kernel_side.transfer.folder.make_folder, path), path)
+        await self._call(KernelCall(kernel_side.transfer.file_access.make_folder, path), path)
 
     async def remove(self, path: str) -> None:
         """Remove a file, a link, or a folder with its content."""
-        if not await self._call(Call(kernel_side.transfer.folder.remove, path), path):
+        if not await self._call(KernelCall(kernel_side.transfer.file_access.remove, path), path):
             raise ValueError(f"{path} is the working folder or holds it, and cannot be removed.")
 
     async def exists(self, path: str) -> bool:
         """Return whether there is a file or a folder at the path."""
-        return bool(await self._call(Call(kernel_side.transfer.folder.exists, path), path))
+        return bool(await self._call(KernelCall(kernel_side.transfer.file_access.exists, path), path))
 
     async def realpath(self, path: str) -> str:
         """Return the path with its links resolved."""
-        return str(await self._call(Call(kernel_side.transfer.folder.realpath, path), path))
+        return str(await self._call(KernelCall(kernel_side.transfer.file_access.realpath, path), path))
 
-    async def _call(self, call: Call[T], path: str | None = None) -> T:
+    async def _call(self, call: KernelCall[T], path: str | None = None) -> T:
         with self._attached():
             return await self._system.call(call, path)
 

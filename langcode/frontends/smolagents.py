@@ -9,7 +9,7 @@ from typing import Any
 
 from langcode._kernel.frameworks.steps import IMAGE_KEY
 from langcode._support.arguments import Duration
-from langcode._support.extras import needs_extra
+from langcode._support.clear_errors import needs_extra
 from langcode._support.loops import callers
 from langcode.frontends._code_tool import for_model
 from langcode.frontends._steps import CodeSteps

@@ -22,9 +22,9 @@ import anyio
 from aiologic import Lock
 
 from langcode._support.arguments import from_seconds
-from langcode._support.events import now
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode._support.loops import Loop, call_user, is_async
+from langcode._support.records import now
 from langcode._support.text import clip
 from langcode.errors import CellTimeoutError, CheckpointError, EvaluationError, NoAnswerError, UsageTypeError
 from langcode.jupyter._changes import Changes
@@ -148,7 +148,7 @@ class ExecutorAdapter:
         )
         raise NoAnswerError(reason, result.status == "timeout", result.state_lost or result.status == "died")
 
-    async def call(self, call: Call[T], seconds: float | None = QUERY_SECONDS) -> T:
+    async def call(self, call: KernelCall[T], seconds: float | None = QUERY_SECONDS) -> T:
         """Call a kernel-side function. Raises as `evaluate` does."""
         return await call.run(lambda expression: self.evaluate(expression, seconds))
 
@@ -189,7 +189,7 @@ class ExecutorAdapter:
 
     async def reseed(self, seed: int) -> None:
         """Seed `random`, NumPy and PyTorch in the kernel."""
-        await self.call(Call(kernel_side.shell.seeding.reseed, seed))
+        await self.call(KernelCall(kernel_side.shell.seeding.reseed, seed))
 
     async def snapshot(self, point: object = None, code: str = "") -> Any:
         """Note the state before `code` runs, for `changes`. Files count too if the checkpoint `point` covers them."""

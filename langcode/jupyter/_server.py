@@ -17,7 +17,7 @@ from typing import Any, Self
 import anyio
 
 from langcode._support.arguments import Duration, check_count, describe, to_seconds
-from langcode._support.extras import needs_extra
+from langcode._support.clear_errors import needs_extra
 from langcode._support.loops import core
 from langcode.errors import RemoteError, UsageError
 from langcode.jupyter._backends.local.environment import kernel_environment

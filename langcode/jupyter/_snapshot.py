@@ -11,14 +11,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode._support.text import clip
 from langcode.errors import CheckpointError, KernelError, SessionClosedError
 from langcode.jupyter._changes import Change, Changes
 from langcode.jupyter._checkpoints.journaled import MarkHandle
 from langcode.jupyter._session.session import Session
 
-Caller = Callable[[Call[Any]], Awaitable[Any]]
+Caller = Callable[[KernelCall[Any]], Awaitable[Any]]
 """Makes a call of kernel-side code, in a session's kernel or in another executor."""
 
 _SUMMARY_CHARS = 1000
@@ -103,7 +103,7 @@ async def survey_variables(call: Caller, code: str = "") -> Any:
     Returns:
         JSON data, which can also be compared in a fork of the kernel or after a restore.
     """
-    return await call(Call(kernel_side.changes.variables.survey, code))
+    return await call(KernelCall(kernel_side.changes.variables.survey, code))
 
 
 async def compare_variables(call: Caller, survey: Any) -> tuple[list[Change], list[str]]:
@@ -115,7 +115,7 @@ async def compare_variables(call: Caller, survey: Any) -> tuple[list[Change], li
     Raises:
         KernelError: If the kernel gave no usable answer.
     """
-    answer = await call(Call(kernel_side.changes.variables.compare, before=survey))
+    answer = await call(KernelCall(kernel_side.changes.variables.compare, before=survey))
     try:
         return [_checked_change(*row) for row in answer["changes"]], _unknown_sentences(answer["unknown"])
     except (TypeError, ValueError, KeyError) as error:

@@ -10,11 +10,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+from langcode._support.clear_errors import naming_shortage
 from langcode._support.files import replacing
-from langcode._support.shortage import naming_shortage
 from langcode.jupyter._output.bundles import readable
-from langcode.jupyter._output.display import TrustedBundle, inert, markdown_html
 from langcode.jupyter._output.events import Outputs, image_of, show_events
+from langcode.jupyter._output.inert import TrustedBundle, inert, markdown_html
 
 __all__ = [
     "Outputs",

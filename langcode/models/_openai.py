@@ -19,10 +19,9 @@ import anyio
 import anyio.to_thread
 
 from langcode._support.arguments import to_seconds
-from langcode._support.log import log
 from langcode._support.loops import Job, callers, waker
+from langcode._support.telemetry import Span, log, trace_model_call
 from langcode._support.text import clip
-from langcode._support.tracing import Span, trace_model_call
 from langcode.errors import ModelError, UsageError, UsageTypeError
 from langcode.models._protocol import ModelReply, ModelRequest, OnText, ToolRefusedError, Usage
 from langcode.models._refusals import ServerRefusal, image_ids, images_to_drop, redact, without_images

@@ -16,9 +16,9 @@ from typing import IO, Any
 import anyio
 from aiologic import Lock
 
-from langcode._support.extras import needs_extra
-from langcode._support.log import log
+from langcode._support.clear_errors import needs_extra
 from langcode._support.loops import Job, Loop, callers, wait
+from langcode._support.telemetry import log
 from langcode._support.text import clip, identifiers, printable
 from langcode.errors import ToolError, UsageError, UsageTypeError
 from langcode.tools._schemas import SchemaFunction

@@ -20,7 +20,7 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import SchemaError
 
 from langcode._support.loops import call_user
-from langcode._support.tracing import trace_tool_call
+from langcode._support.telemetry import trace_tool_call
 from langcode.errors import ToolError
 from langcode.tools._frameworks import function_of
 from langcode.tools._schemas import SchemaFunction

@@ -8,7 +8,7 @@ import pytest
 
 from langcode.errors import CellTimeoutError, DataError
 from langcode.jupyter import ExecutionEvent, ExecutionResult, ImageString
-from langcode.jupyter._output.display import inert
+from langcode.jupyter._output.inert import inert
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

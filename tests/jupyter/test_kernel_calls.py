@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from langcode._support.kernel_calls import Call, KernelCallError, kernel_side
+from langcode._support.kernel_calls import KernelCall, KernelCallError, kernel_side
 from langcode.errors import KernelError
 from langcode.jupyter import AsyncJupyter
 
@@ -26,10 +26,12 @@ Call(kernel_side.shell.seeding.reseed, seed="1")
 async def test_a_function_gets_the_namespace_and_its_error_comes_back(tmp_path):
     async with AsyncJupyter.local(cwd=tmp_path) as jupyter:
         await jupyter.run_cell("total = 7")
-        rows = await Call(kernel_side.transfer.summaries.describe).run(jupyter.evaluate)
+        rows = await KernelCall(kernel_side.transfer.summaries.describe).run(jupyter.evaluate)
         assert [row[:2] for row in rows] == [["total", "int"]]
         with pytest.raises(KernelCallError) as caught:
-            await Call(kernel_side.shell.stock.set_up, folder=str(tmp_path / "missing")).run(jupyter.evaluate)
+            await KernelCall(kernel_side.shell.stock.set_up, folder=str(tmp_path / "missing")).run(
+                jupyter.evaluate
+            )
         assert (caught.value.name, caught.value.errno) == ("FileNotFoundError", errno.ENOENT)
 
 
@@ -39,7 +41,7 @@ async def test_an_answer_of_the_wrong_shape_is_refused(answer):
         return answer
 
     with pytest.raises(KernelError, match="malformed"):
-        await Call(kernel_side.shell.seeding.reseed, 1).run(evaluate)
+        await KernelCall(kernel_side.shell.seeding.reseed, 1).run(evaluate)
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import pytest
 
-from langcode._support.tracing import CAPTURE_VARIABLE
+from langcode._support.telemetry import CAPTURE_VARIABLE
 from langcode.autograms import read_autogram
 from langcode.coa import CoAAgent
 from langcode.models import OpenAIModel

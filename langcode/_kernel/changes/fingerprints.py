@@ -25,7 +25,9 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from ..copying.variables import (
+from .. import tables
+from ..databases import alchemy, duckdb, sqlite
+from ..introspection import (
     CACHED_FUNCTION,
     HEAP_TYPE,
     INFRASTRUCTURE_PACKAGES,
@@ -34,10 +36,8 @@ from ..copying.variables import (
     library_class,
     package_of,
 )
-from ..databases import alchemy, duckdb, sqlite
 from ..reachability import names_in
 from ..time_limits import Overdue
-from . import tables
 
 _QUICK_BYTES = 1 << 18
 """A fingerprint that is not exact stops after this many bytes of pickle. Each non-plain object counts 100 more."""

@@ -8,31 +8,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..copying.variables import library_class
+from ..introspection import library_class
 from ..tables import (
     MAX_COLUMNS,
-    SAMPLE_ROWS,
     columns_of,
     count_gaps,
     is_polars,
     is_table,
-    metadata,
     sample,
-    table_classes,
     width,
 )
 from ..transfer.summaries import count, cut
-
-__all__ = [
-    "MAX_COLUMNS",
-    "SAMPLE_ROWS",
-    "columns_of",
-    "is_polars",
-    "is_table",
-    "metadata",
-    "sample",
-    "table_classes",
-]
 
 _COUNTED_CELLS = 4_000_000
 _LARGE_PART = 1 / 3

@@ -13,9 +13,10 @@ import types
 from collections import Counter
 from typing import Any, TypedDict
 
-from ..copying.variables import is_a, is_import, library_class, provided, user_variables
 from ..databases import duckdb, finding
+from ..introspection import is_a, is_import, library_class, provided, user_variables
 from ..reachability import EVERYTHING, REFLECTIVE, ValueSearch, inert_arguments, search_reachable, words_in
+from ..tables import is_polars, is_table, table_classes
 from ..time_limits import Overdue, time_limits
 from ..transfer.summaries import SHOWN_WHOLE, count, cut
 from . import database_contents, tables
@@ -365,7 +366,7 @@ def _difference(old: Entry, new: Entry) -> tuple[str, bool] | None:
 
 def _is_array_or_table(kind: type) -> bool:
     """Whether a class is that of a NumPy array or of a table."""
-    return issubclass(kind, (library_class("numpy", "ndarray"), *tables.table_classes()))
+    return issubclass(kind, (library_class("numpy", "ndarray"), *table_classes()))
 
 
 def _holders_of(namespace: dict[str, Any], changed: list[str], sampled: list[str]) -> list[str]:
@@ -392,7 +393,7 @@ def _holders_of(namespace: dict[str, Any], changed: list[str], sampled: list[str
 
 def _share_memory(one: Any, other: Any) -> bool:
     """Whether writing to one array or pandas table may have written to the other."""
-    if tables.is_table(one) and tables.is_table(other) and not _has_writable_views():
+    if is_table(one) and is_table(other) and not _has_writable_views():
         return False
     numpy = sys.modules.get("numpy")
     return numpy is not None and any(
@@ -406,6 +407,6 @@ def _has_writable_views() -> bool:
 
 
 def _arrays(value: Any) -> list[Any]:
-    is_pandas = tables.is_table(value) and not tables.is_polars(value)
+    is_pandas = is_table(value) and not is_polars(value)
     parts = [block.values for block in value._mgr.blocks] if is_pandas else [value]
     return [part for part in parts if is_a(part, library_class("numpy", "ndarray"))]

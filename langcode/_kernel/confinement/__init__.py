@@ -1,6 +1,6 @@
 """The code that runs inside a sandbox. `jupyter/_backends/sandbox/` is the host's side.
 
-A sandbox's first process is either a fork of a template, which enters the sandbox's namespaces (`forked.py`), or a
+A sandbox's first process is either a fork of a template, which enters the sandbox's namespaces (`entering.py`), or a
 new interpreter that bubblewrap starts. Either way it gives up its privileges and becomes the sandbox's supervisor
 (`confining.py`).
 

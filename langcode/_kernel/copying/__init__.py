@@ -31,7 +31,7 @@ Taking a copy (`taking.py`):
 
 Restoring a copy:
 
-1. The host calls `letting_go.py`. The kernel refuses if another client has run a cell since the copy
+1. The host calls `preparing.py`. The kernel refuses if another client has run a cell since the copy
    (`activity.py`). Otherwise it kills the processes and closes the files and databases that are newer than the
    copy.
 2. The host restores the files, if the checkpoint covers them. That is not this package's job.

@@ -22,10 +22,10 @@ from importlib import import_module
 from types import CodeType, FunctionType
 from typing import Any
 
+from ..introspection import listed_variables
 from ..reachability import EVERYTHING, all_code, has_inert_arguments, names_in, words_in
 from ..shell.seeding import reseed
 from ..transfer.wire import Refusal
-from .variables import listed_variables
 
 _PACKAGE = __name__.partition(".")[0]
 _RUN_ONCE = ("<module>", "<listcomp>", "<setcomp>", "<dictcomp>")

@@ -19,7 +19,7 @@ import weakref
 from importlib import import_module
 from typing import Any
 
-from .variables import find_inside, get_shell, is_a, library_class
+from ..introspection import find_inside, get_shell, is_a, library_class
 
 _SETTLE_SECONDS = 0.1
 """How long to wait for new threads to end before they are reported as still running."""

@@ -20,9 +20,9 @@ from ..databases import alchemy, duckdb, reconnecting, sqlite_rows
 from ..databases.database import Database, refusing
 from ..databases.finding import databases_in, databases_of, is_connection
 from ..databases.sqlite import SQLite, is_half_read
+from ..introspection import is_a, library_class, portable_path
 from ..reachability import ValueSearch
 from ..transfer.wire import Refusal
-from .variables import is_a, library_class, portable_path
 
 DEFAULT = "duckdb.sql"
 """The name under which a copy holds DuckDB's default connection, as if it were a variable. Saved states have it."""

@@ -37,9 +37,7 @@ from operator import add, not_
 from typing import Any
 
 from ..databases.reconnecting import is_handle
-from ..reachability import EVERYTHING, REFLECTIVE, all_code, names_in, nested_code
-from .activity import CodeListener
-from .variables import (
+from ..introspection import (
     HEAP_TYPE,
     INFRASTRUCTURE_PACKAGES,
     OUTPUT_NAME,
@@ -51,6 +49,8 @@ from .variables import (
     package_of,
     user_variables,
 )
+from ..reachability import EVERYTHING, REFLECTIVE, all_code, names_in, nested_code
+from .activity import CodeListener
 
 OUTPUT = "<output>"
 """The prefix of the made-up name under which a cell's result, such as `Out[3]`, is a member of a group.

@@ -16,6 +16,7 @@ from types import CodeType
 from typing import Any
 
 from ..files.descriptors import Descriptor, open_for_writing
+from ..introspection import get_shell, session_folder, user_variables
 from ..reachability import EVERYTHING, names_in
 from ..transfer.wire import Refusal
 from . import open_files, rebuilding, settings
@@ -25,7 +26,6 @@ from .connections import HeldConnections
 from .groups import Group, kernel_groups, reachable_names
 from .patches import Patch, PatchTracker
 from .pickling import VariablePickler
-from .variables import get_shell, session_folder, user_variables
 
 _PATCH_BYTES = 1 << 20
 """A changed attribute of a module is sent only if its pickle is smaller than this, as every copy pickles it again."""

@@ -12,8 +12,8 @@ import weakref
 from typing import Any, NamedTuple
 
 from ..files.descriptors import Descriptor, open_for_writing
+from ..introspection import is_a, portable_path
 from ..transfer.wire import Refusal
-from .variables import is_a, portable_path
 
 PLAIN = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 """The classes that `open` returns. Other file objects, such as a `GzipFile`, have state that cannot be copied."""

@@ -16,8 +16,8 @@ import sys
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from ..introspection import is_a, is_importable
 from ..reachability import all_code, names_in
-from .variables import is_a, is_importable
 
 Key = tuple[int, str]
 """Identifies a watched thing: `(id(owner), name)` for an attribute, or `(id(collection), "")` for a content."""

@@ -33,12 +33,7 @@ from typing import Any
 import cloudpickle
 
 from ..databases.reconnecting import is_handle
-from ..reachability import all_code
-from ..time_limits import Overdue, time_limits
-from ..transfer.wire import Refusal, explain
-from . import connections, open_files, rebuilding, reducers
-from .rebuilding import digest_of_definition
-from .variables import (
+from ..introspection import (
     CACHED_FUNCTION,
     OUTPUT_NAME,
     ModuleObjects,
@@ -48,6 +43,11 @@ from .variables import (
     package_of,
     provided,
 )
+from ..reachability import all_code
+from ..time_limits import Overdue, time_limits
+from ..transfer.wire import Refusal, explain
+from . import connections, open_files, rebuilding, reducers
+from .rebuilding import digest_of_definition
 
 MAX_BYTES = 16 << 30
 MAX_SECONDS = 60

@@ -23,8 +23,8 @@ from importlib import import_module
 from typing import Any, Literal
 
 from ..databases import reconnecting
+from ..introspection import get_shell, is_a
 from . import connections, open_files
-from .variables import get_shell, is_a
 
 MODULE = "langcode"
 """The module name that pickles use for the helpers. It is part of the stored format."""

@@ -16,8 +16,8 @@ from typing import Any
 
 import cloudpickle
 
+from ..introspection import get_shell, is_a, library_class, package_of
 from . import rebuilding
-from .variables import get_shell, is_a, library_class, package_of
 
 _VIEWS: dict[type, Any] = {
     type(method(kind())): method

@@ -22,6 +22,7 @@ from importlib import import_module
 from itertools import zip_longest
 from typing import Any, TypedDict
 
+from ..introspection import get_shell, is_a, library_class, provided, user_variables
 from ..reachability import EVERYTHING, inert_arguments
 from ..time_limits import Overdue, time_limits
 from ..transfer.wire import Refusal
@@ -29,11 +30,10 @@ from . import connections, open_files, rebuilding, settings
 from .connections import HeldDatabase
 from .groups import kernel_groups, variables_of
 from .holding import HeldCheckpoint, kernel_tracker
-from .letting_go import left_open
 from .pickling import MAX_SECONDS, VariablePickler, could_not_rebuild
+from .preparing import left_open
 from .salvaging import salvage
 from .taking import STEP_SECONDS, HostFile, digest_of, open_host_file, pieces, python_version
-from .variables import get_shell, is_a, library_class, provided, user_variables
 
 _MAX_LISTED = 8
 """How many things one sentence of the report names."""

@@ -10,12 +10,12 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+from ..introspection import get_shell
 from ..time_limits import time_limits
 from ..transfer.wire import Refusal
 from .connections import DescribedHandle
 from .pickling import MAX_SECONDS, VariablePickler, could_not_rebuild
 from .rebuilding import UnpicklingContext, reader_of
-from .variables import get_shell
 
 _MAKING = {
     pickle.REDUCE: 2,

@@ -20,7 +20,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from .variables import get_shell, is_a, portable_path, user_variables
+from ..introspection import get_shell, is_a, portable_path, user_variables
 
 Values = dict[Any, Any]
 Settings = dict[str, Values]

@@ -26,6 +26,7 @@ from collections.abc import Generator, Iterator
 from typing import Any, TypedDict
 
 from ..databases import duckdb
+from ..introspection import get_shell
 from ..reachability import inert_arguments
 from ..time_limits import time_limits
 from ..transfer.wire import CHUNK_BYTES, Refusal
@@ -33,7 +34,6 @@ from . import connections, open_files, settings
 from .groups import Group, kernel_groups, variables_of
 from .holding import HeldCheckpoint, kernel_tracker
 from .pickling import Pickled, VariablePickler
-from .variables import get_shell
 
 STEP_SECONDS = 1.0
 """A request is answered after about this long, so that only a single slow value can run into the host's timeout."""

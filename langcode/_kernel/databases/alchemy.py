@@ -7,7 +7,7 @@ import urllib.parse
 import urllib.request
 from typing import Any
 
-from ..copying.variables import is_a, library_class
+from ..introspection import is_a, library_class
 
 
 def engine_class() -> Any:

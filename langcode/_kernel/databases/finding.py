@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..copying.variables import is_a, library_class
+from ..introspection import is_a, library_class
 from ..reachability import ValueSearch
 from . import alchemy, duckdb
 from .database import Database

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from ..copying.variables import is_a, library_class
+from ..introspection import is_a, library_class
 from ..transfer.wire import Refusal
 from . import alchemy, duckdb, duckdb_rows, sqlite, sqlite_rows
 from .database import NOT_PUT_BACK, Database, literal, quoted, refusing

@@ -6,7 +6,7 @@ import socket
 import sys
 from typing import Any
 
-from ..copying.variables import is_a, library_class, package_of
+from ..introspection import is_a, library_class, package_of
 from ..reachability import ValueSearch, search_reachable
 from . import alchemy, duckdb
 from .finding import DEFAULT, is_connection

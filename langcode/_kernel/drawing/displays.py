@@ -21,7 +21,8 @@ from IPython.core.display_functions import display
 from IPython.core.pylabtools import print_figure
 
 from ..shell.import_hooks import when_imported
-from . import axes, fonts, tables
+from . import axes, fonts
+from .values import describe_table
 
 MAX_SAVED = 20
 """The most saved pictures that one cell displays. A cell that saves thousands is converting files, not plotting."""
@@ -71,7 +72,7 @@ class Displays:
         with contextlib.suppress(Exception):  # If the data cannot be read, the display is still sent.
             if is_figure:
                 metadata["langcode"] = self._figures.deliver(value, data)
-            elif data and (table := tables.describe(value)) is not None:
+            elif data and (table := describe_table(value)) is not None:
                 metadata["langcode"] = {"table": table}
         return data, metadata
 

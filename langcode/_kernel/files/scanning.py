@@ -21,13 +21,13 @@ import time
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from . import descriptors, hearing, places
+from . import audit_hook, descriptors, places
 from .excluding import CACHE, ENVIRONMENT, Exclusions
 from .planning import OUTSIDE, UNKNOWN, group_of, is_database
+from .scan_evidence import EVIDENCE_FILE
 from .tracker import Tracker
 from .tree import Tree, full_stamp, is_folder, is_within, reason_for, stamp_of
 from .versions import Entry, inode_of
-from .witness import EVIDENCE_FILE
 
 _FINE_SECONDS, _COARSE_SECONDS = 0.02, 2.02
 """How long a file system's clock may show one time: if its times have fractions of a second, and if they do not."""
@@ -197,7 +197,7 @@ class ScanTracker(Tracker):
                 self._databases.add(path)
                 self._reopened[path] = newest
             elif kind == "connection":
-                self.add_remaining(hearing.describe_connection(path))
+                self.add_remaining(audit_hook.describe_connection(path))
             elif kind == "excluded" and (arguments[0] == ENVIRONMENT or arguments[2]):
                 self.add_remaining(self.exclusions.describe_loss(*arguments[:2]))
         if evidence.has_programs:
@@ -403,7 +403,7 @@ class FolderListing:
     """The stamps of everything in the working folder. Raises `OSError` if the folder is too large or too deep.
 
     It may run in the host, with the host's rights, so it goes through `Tree` and follows no link. That is why it is
-    apart from the walk behind `files.list`, in `transfer/folder.py`.
+    apart from the walk behind `files.list`, in `_kernel/transfer/file_access.py`.
 
     Attributes:
         stamps: The `full_stamp` of each path.

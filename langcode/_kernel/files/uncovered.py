@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from . import hearing, places
+from . import audit_hook, places
 from .excluding import Exclusions
 from .tree import Tree, full_stamp, working_folder
 
@@ -35,8 +35,8 @@ class _WritesSince:
 
     def on_cell(self, code: str) -> None:
         # Compiled code writes without an audit event, but the cell usually names the file.
-        if hearing.has_unaudited_writers():
-            for path in hearing.paths_in(code, os.getcwd()):
+        if audit_hook.has_unaudited_writers():
+            for path in audit_hook.paths_in(code, os.getcwd()):
                 self.watch(path)
 
     def watch(self, path: str) -> None:
@@ -48,7 +48,7 @@ class _WritesSince:
         self.sentences["The cells ran a program, and this checkpoint does not cover what it wrote."] = None
 
     def on_connection(self, address: str) -> None:
-        self.sentences[hearing.describe_connection(address)] = None
+        self.sentences[audit_hook.describe_connection(address)] = None
 
 
 def _stamp(path: str) -> object:
@@ -64,23 +64,23 @@ def begin(names: list[str], root: str | None, ours: list[str], is_new: bool) -> 
     `ours` lists langcode's own folders, which are ignored. A kernel that `is_new` starts afresh, since a fork has a
     copy of its parent's listeners.
     """
-    for name, notes in list(hearing.listeners.items()):
+    for name, notes in list(audit_hook.listeners.items()):
         if isinstance(notes, _WritesSince) and (is_new or name not in names):
-            del hearing.listeners[name]
+            del audit_hook.listeners[name]
     exclusions = Exclusions(
         Tree(working_folder(root)), (), True, [places.home(), *map(os.path.realpath, ours)]
     )
-    for name in set(names) - hearing.listeners.keys():
-        notes = hearing.listeners[name] = _WritesSince(exclusions)
-        for path in hearing.writable_paths():
+    for name in set(names) - audit_hook.listeners.keys():
+        notes = audit_hook.listeners[name] = _WritesSince(exclusions)
+        for path in audit_hook.writable_paths():
             notes.watch(path)
-    hearing.install()
+    audit_hook.install()
 
 
 def collect(root: str | None) -> dict[str, Any]:
     """Return, for each checkpoint, the `paths` that have changed since and `sentences` about anything else."""
     name, found = Tree(working_folder(root)).name, {}
-    for key, notes in hearing.listeners.items():
+    for key, notes in audit_hook.listeners.items():
         if isinstance(notes, _WritesSince):
             paths = [name(path) for path, stamp in notes.before.items() if _stamp(path) != stamp]
             found[key] = {"paths": paths[:_NAMED], "sentences": list(notes.sentences)[:_NAMED]}

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..confinement import packages
 from ..process.link import Link
-from .imports import recording_environment_reads
+from .staleness import recording_environment_reads
 
 
 def main(profile_folder: str, module_folder: str, *preload: str) -> None:
@@ -48,7 +48,7 @@ def _build_kernel(profile_folder: str, module_folder: str, preload: Sequence[str
     if not _is_tested(ipykernel.version_info, ipython.version_info):
         return {"untested": f"ipykernel {ipykernel.__version__} with IPython {ipython.__version__}"}
 
-    from ..shell.ipython import ForkableKernel
+    from ..shell.forkable import ForkableKernel
 
     os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
     kernel = ForkableKernel(profile_folder)

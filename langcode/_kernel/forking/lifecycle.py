@@ -24,17 +24,17 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ..confinement import packages
+from ..confinement.entering import become_first_process
 from ..confinement.explaining import explain
-from ..confinement.forked import become_first_process
 from ..files.watching import filtering
 from ..process import tags
 from ..process.link import Link
 from ..process.supervisor import Supervisor
-from ..shell.ipython import ForkableKernel
+from ..shell.forkable import ForkableKernel
 from ..shell.sockets import Sockets
 from . import descriptors
-from .imports import ImportedFiles
-from .state import ForkPreparation, fork, fork_orphan, reap
+from .preparation import ForkPreparation, fork, fork_orphan, reap
+from .staleness import ImportedFiles
 
 _SPARE_SECONDS = 0.001
 """If its settings take longer than this to arrive, a new kernel is a spare, ordered before a session needs it."""

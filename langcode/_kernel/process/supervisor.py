@@ -213,12 +213,12 @@ class Supervisor:
 
     def keep_journals(self, *, descriptors: list[int]) -> None:
         """Start a thread that records a session's file writes. The one descriptor is its link to the host."""
-        from ..files.watching.keeper import Keeper  # Most sessions never need it.
+        from ..files.watching.journal_thread import JournalThread  # Most sessions never need it.
 
         # Each journal holds several descriptors here, so the limit is raised. `spawn` puts the old limit back.
         hard_limit = self._original_descriptor_limits[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-        thread = Keeper(os.dup(descriptors[0]))
+        thread = JournalThread(os.dup(descriptors[0]))
         thread.start()
         self._journal_threads = [*(each for each in self._journal_threads if each.is_alive()), thread]
 

@@ -7,7 +7,7 @@ import hashlib
 import random
 from typing import Any
 
-from ..copying.variables import find_inside, is_a, library_class, user_variables
+from ..introspection import find_inside, is_a, library_class, user_variables
 from .import_hooks import when_imported
 
 

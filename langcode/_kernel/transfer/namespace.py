@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterator
 
-from ..copying.variables import get_shell, listed_variables
+from ..introspection import get_shell, listed_variables
 from . import codec, unpacking
 from .wire import Refusal, chunks
 

@@ -1,6 +1,6 @@
 """The proxies through which cells call the host's exposed functions.
 
-`jupyter/_workspace/calls.py` is the host's side.
+`jupyter/_workspace/exposed_calls.py` is the host's side.
 
 - `define` puts a proxy in the cells' namespace for each function, with the function's signature and docstring.
 - A proxy sends its arguments over a `Channel`, as input requests like those of `input()`. Those are the only requests

@@ -12,7 +12,7 @@ import types
 from typing import Any
 
 from .. import tables
-from ..copying.variables import is_a, library_class, listed_variables
+from ..introspection import is_a, library_class, listed_variables
 from .wire import Verbatim
 
 _SUMMARY_CHARS = 1000

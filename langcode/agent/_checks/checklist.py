@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode.agent._checks import doubts
 from langcode.agent._checks.context import CheckContext, KernelCallFailed
 from langcode.agent._checks.returns import Returns, WrongValue
@@ -106,7 +106,7 @@ async def _check_imports(solution: Solution, context: CheckContext) -> Verdict:
         return Verdict(True)
     modules = [name for name, _ in imported(imports)]
     try:
-        error = await context.call(Call(kernel_side.inspecting.imports.check, imports, modules))
+        error = await context.call(KernelCall(kernel_side.inspecting.imports.check, imports, modules))
     except KernelCallFailed as failure:
         return Verdict(False, f"{imports}\n{failure}")
     return Verdict(True) if error is None else Verdict(False, error, await context.hints(solution.source))

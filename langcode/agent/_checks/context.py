@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from langcode._support.arguments import describe
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode._support.streams import Emit, discard
 from langcode.agent._checks.returns import Returns
 from langcode.agent._events import AgentEvent
@@ -55,13 +55,15 @@ class CheckContext:
     async def run(self, source: str) -> ExecutionResult:
         """Run the program as a cell. If it can, the kernel watches it as `_kernel/inspecting/cell.py` describes."""
         stale = self.returns.stale_variables(source) if self.returns else []
-        prepare = Call(kernel_side.inspecting.cell.prepare, source, stale, watch_losses=self.watches_losses)
+        prepare = KernelCall(
+            kernel_side.inspecting.cell.prepare, source, stale, watch_losses=self.watches_losses
+        )
         code = str(await self.ask(prepare, source))
         self.result = await self.executor.run_cell(code, self.seconds, self.emit)
         self.state_lost |= self.result.state_lost
         return self.result
 
-    async def call(self, call: Call[T], seconds: float | None = None) -> T:
+    async def call(self, call: KernelCall[T], seconds: float | None = None) -> T:
         """Call a kernel-side function, by default within the agent's timeout. Raises `KernelCallFailed`."""
         seconds = seconds or self.seconds
         try:
@@ -73,7 +75,7 @@ class CheckContext:
             reason = f"It did not finish in {describe(seconds)}." if error.timed_out else error.reason
             raise KernelCallFailed(reason) from None
 
-    async def ask(self, call: Call[T], default: T) -> T:
+    async def ask(self, call: KernelCall[T], default: T) -> T:
         """Call a kernel-side function that the agent can do without. Return `default` if it fails or is slow."""
         try:
             return await self.call(call, _ASK_SECONDS)
@@ -83,7 +85,7 @@ class CheckContext:
     async def hints(self, source: str) -> str:
         """Return what the kernel can say about the exception that this program has just raised."""
         needed = sorted(needed_names(source))
-        call = Call(kernel_side.inspecting.hints.for_last_error, imported(source), needed)
+        call = KernelCall(kernel_side.inspecting.hints.for_last_error, imported(source), needed)
         return "\n".join(await self.ask(call, []))
 
     async def without_library_objects(self, names: list[str]) -> list[str]:
@@ -91,5 +93,5 @@ class CheckContext:
         found = []
         if names:
             with contextlib.suppress(SessionClosedError):
-                found = await self.ask(Call(kernel_side.inspecting.survey.library_objects, names), [])
+                found = await self.ask(KernelCall(kernel_side.inspecting.survey.library_objects, names), [])
         return [name for name in names if name not in found]

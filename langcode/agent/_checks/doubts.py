@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode._support.text import clip
 from langcode.agent._checks.context import CheckContext
 from langcode.agent._checks.returns import holds_nan_or_infinity
@@ -40,7 +40,7 @@ async def lost_data(attempt: Attempt, context: CheckContext) -> list[str]:
     that of `df = df[df.n > 9]`, show only in the changes to the variables.
     """
     assert attempt.solution is not None and attempt.changes is not None
-    if context.result and (calls := await context.ask(Call(kernel_side.inspecting.cell.lost_data), [])):
+    if context.result and (calls := await context.ask(KernelCall(kernel_side.inspecting.cell.lost_data), [])):
         return list(map(str, calls))
     # Only variables that the program read count. Neither `big = df[df.n > 9]` nor loading another table into
     # `df` is a loss.
@@ -65,7 +65,7 @@ async def nan_comparison(attempt: Attempt, context: CheckContext) -> list[str]:
     assert attempt.solution is not None
     if not (context.result and (variables := compared_variables(attempt.solution.source))):
         return []
-    nans = await context.ask(Call(kernel_side.inspecting.cell.nan_variables, variables), [])
+    nans = await context.ask(KernelCall(kernel_side.inspecting.cell.nan_variables, variables), [])
     return [f"`{name}` is NaN, so comparing it tells nothing. The data may have gaps." for name in nans]
 
 

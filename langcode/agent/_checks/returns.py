@@ -18,7 +18,7 @@ from pydantic_core import SchemaError, to_jsonable_python
 
 from langcode._kernel.transfer import codec
 from langcode._kernel.transfer.wire import Refusal
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode._support.loops import call_user
 from langcode._support.text import clip
 from langcode.agent._source import assigned, bound_and_needed_names, parse_cell
@@ -113,7 +113,9 @@ class Returns:
         fields = [key for key in self._schema.get("properties", ()) if key in changed]
         return fields if set(fields) >= set(self._schema.get("required", ())) else []
 
-    async def read(self, variables: str | list[str], call: Callable[[Call[Any]], Awaitable[Any]]) -> Any:
+    async def read(
+        self, variables: str | list[str], call: Callable[[KernelCall[Any]], Awaitable[Any]]
+    ) -> Any:
         """Fetch the value from the kernel, and validate it. Raises `WrongValue`.
 
         Args:
@@ -122,7 +124,7 @@ class Returns:
         """
         schema = self._schema | {"$defs": self._definitions}
         has_arrow = importlib.util.find_spec("pyarrow") is not None
-        found = await call(Call(kernel_side.inspecting.answer.read, variables, schema, arrow=has_arrow))
+        found = await call(KernelCall(kernel_side.inspecting.answer.read, variables, schema, arrow=has_arrow))
         if "problem" in found:
             raise WrongValue(found["problem"])
         try:

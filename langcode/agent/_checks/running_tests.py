@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import anyio
 
 from langcode._support.arguments import describe
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode.agent._checks.context import CheckContext
 from langcode.agent._checks.suite import MAX_TESTS, Suite
 from langcode.agent._records import TestResult, Verdict
@@ -65,22 +65,26 @@ class _SuiteRun:
 
     async def run(self) -> None:
         suite, steps = self._suite, kernel_side.testing.steps
-        await self._prepare(Call(steps.start, main_function(self._solution_source), suite.mentions_pytest))
+        await self._prepare(
+            KernelCall(steps.start, main_function(self._solution_source), suite.mentions_pytest)
+        )
         for each in suite.statements:
-            await self._test(each.name, Call(steps.run_statement, each.setup, test=each.source))
+            await self._test(each.name, KernelCall(steps.run_statement, each.setup, test=each.source))
         if suite.last_setup and self._result_for_rest is None:
-            await self._test(_SETUP, Call(steps.run_statement, suite.last_setup, test=""))
+            await self._test(_SETUP, KernelCall(steps.run_statement, suite.last_setup, test=""))
             if self.results[-1].passed:
                 self.results.pop()
             else:
                 self._give_up("The tests' setup failed.")
-        collect = Call(steps.collect, suite.declared, suite.used, suite.already_run, suite.requires_pytest)
+        collect = KernelCall(
+            steps.collect, suite.declared, suite.used, suite.already_run, suite.requires_pytest
+        )
         names = await self._prepare(collect)
         if names and (count := len(self.results) + len(names)) > MAX_TESTS:
             self._give_up(f"There are {count:,} tests, and the limit is {MAX_TESTS:,}.")
             names = [_SETUP]
         for index, name in enumerate(suite.declared if names is None else names):
-            await self._test(name, Call(steps.run_collected, index))
+            await self._test(name, KernelCall(steps.run_collected, index))
         if (
             self._result_for_rest is not None
             and not self._result_for_rest.passed
@@ -92,9 +96,9 @@ class _SuiteRun:
     async def finish(self) -> None:
         if not self.state_lost:
             with contextlib.suppress(EvaluationError, NoAnswerError):  # Each test has its result already.
-                await self._call(Call(kernel_side.testing.steps.finish), self._pytest_seconds)
+                await self._call(KernelCall(kernel_side.testing.steps.finish), self._pytest_seconds)
 
-    async def _prepare(self, step: Call[T]) -> T | None:
+    async def _prepare(self, step: KernelCall[T]) -> T | None:
         """Run a step that is not a test, and return its answer. Return None if no more tests can run."""
         if self._result_for_rest is not None:
             return None
@@ -105,7 +109,7 @@ class _SuiteRun:
             self._give_up("The tests' setup failed.")
             return None
 
-    async def _test(self, name: str, step: Call[Any]) -> None:
+    async def _test(self, name: str, step: KernelCall[Any]) -> None:
         """Run a step that is a test, and record its result under `name`."""
         outcome: Any = None
         if self._result_for_rest is None:
@@ -129,7 +133,7 @@ class _SuiteRun:
             # The hints are about the kernel's last exception, so they cannot wait until after the next test.
             self.hints = await self._context.hints(self._solution_source)
 
-    async def _call(self, step: Call[T], seconds: float) -> T:
+    async def _call(self, step: KernelCall[T], seconds: float) -> T:
         try:
             answer = await self._context.executor.call(step, seconds)
         except NoAnswerError as error:

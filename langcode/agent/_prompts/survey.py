@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from langcode._kernel.inspecting.data_files import READERS
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode.agent._checks.context import CheckContext, KernelCallFailed
 from langcode.errors import WorkspaceError
 from langcode.jupyter import Variable
@@ -80,14 +80,14 @@ async def survey(context: CheckContext, question: str) -> Survey:
     # The second try leaves the files out, so that a file which is slow to open does not cost the whole survey.
     for paths in (mentions, []) if mentions else (mentions,):
         with contextlib.suppress(KernelCallFailed):
-            call = Call(kernel_side.inspecting.survey.survey, paths)
+            call = KernelCall(kernel_side.inspecting.survey.survey, paths)
             found = Survey(**await context.call(call, _SURVEY_SECONDS))
             break
     try:
         if context.executor.has("variables"):
             found.variables = await context.executor.invoke("variables")
         else:
-            rows = await context.call(Call(kernel_side.transfer.summaries.describe), _SURVEY_SECONDS)
+            rows = await context.call(KernelCall(kernel_side.transfer.summaries.describe), _SURVEY_SECONDS)
             found.variables = {row[0]: Variable(*row) for row in rows}
     except (WorkspaceError, KernelCallFailed) as error:
         found.problem = str(error)

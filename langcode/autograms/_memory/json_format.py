@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from typing import Any
 
-from langcode._support.formats import read_record
+from langcode._support.records import read_record
 from langcode.autograms._memory.value_encoding import MAX_DEPTH, Decoder, Encoder, UnsavableError
 from langcode.autograms._program.linking import Program
 from langcode.autograms._program.nodes import TEMPORARY

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
 
 from langcode._support.arguments import to_seconds
-from langcode._support.log import log
 from langcode._support.streams import Emit, discard
+from langcode._support.telemetry import log
 from langcode.autograms._program.linking import LinkedNode
 from langcode.autograms._program.nodes import Node
 from langcode.autograms._program.templates import TextTemplate

@@ -17,9 +17,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from langcode._support.events import to_record
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode._support.loops import callers
+from langcode._support.records import to_record
 from langcode._support.text import printable
 from langcode.errors import CellTimeoutError, DataError, KernelError, UsageError
 from langcode.frontends._cli.printing import DEFAULT_IMAGES, EventPrinter, tracking_without_own_files
@@ -157,7 +157,7 @@ def _keeping_widgets(jupyter: Jupyter, notebook: dict[str, Any]) -> Iterator[Non
 
     def call(function: Callable[[], object]) -> Any:
         with contextlib.suppress(KernelError):  # The kernel does not run Python, or has died.
-            return callers.run(Call(function).run, evaluate)
+            return callers.run(KernelCall(function).run, evaluate)
 
     has_widgets = call(kernel_side.shell.widgets.capture)
     try:

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 import typer
 
-from langcode._support.extras import needs_extra
+from langcode._support.clear_errors import needs_extra
 from langcode.errors import UsageError
 from langcode.frontends._cli.flags import (
     CwdOption,

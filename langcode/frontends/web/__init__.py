@@ -15,7 +15,7 @@
 #
 # `_settings.py` has what the *operator*, who starts the server, has set, and what a client may change.
 
-from langcode._support.extras import needs_extra
+from langcode._support.clear_errors import needs_extra
 
 with needs_extra("web", "The web app"):
     from langcode.frontends.web._app import create_app, drain

@@ -18,7 +18,7 @@ from typing import Any
 
 from starlette.concurrency import iterate_in_threadpool
 
-from langcode._support.log import log
+from langcode._support.telemetry import log
 from langcode.frontends.web._events import BEGINNINGS, ENDINGS, Event, Gap
 from langcode.frontends.web._settings import WebLimits
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_validator
 
 from langcode._support.event_model import EventModel
-from langcode._support.events import JSON_VERSION
+from langcode._support.records import JSON_VERSION
 from langcode.agent import AgentEvent
 from langcode.jupyter import CellException, Changes, ExecutionEvent, ExecutionResult, RestoreReport, Status
 

@@ -17,7 +17,7 @@ from starlette.exceptions import HTTPException
 
 from langcode._support.arguments import to_seconds
 from langcode._support.files import replacing
-from langcode._support.log import log
+from langcode._support.telemetry import log
 from langcode.agent import History
 from langcode.errors import DataError, LangcodeError, ResourceError
 from langcode.frontends._saved_state import failed_to_load, keep_copy

@@ -15,7 +15,7 @@ from typing import IO, Literal
 from starlette.exceptions import HTTPException
 
 from langcode._support.arguments import Duration
-from langcode._support.log import log
+from langcode._support.telemetry import log
 from langcode.agent import CodeAgent, History, RunFinished
 from langcode.errors import CellTimeoutError, CheckpointError, LangcodeError
 from langcode.frontends.web import _events as events

@@ -23,9 +23,8 @@ from typing import Any, Self
 import filelock
 from starlette.exceptions import HTTPException
 
-from langcode._support.events import to_record
 from langcode._support.files import replacing
-from langcode._support.formats import read_record
+from langcode._support.records import read_record, to_record
 from langcode.errors import DataError
 
 VERSION = 1

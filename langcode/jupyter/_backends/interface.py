@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal, Protocol
 
-from langcode._support.kernel_calls import Call
+from langcode._support.kernel_calls import KernelCall
 from langcode.errors import CheckpointError
 
 Message = dict[str, Any]
@@ -55,7 +55,7 @@ class Kernel(ABC):
     """Whether a message's binary `buffers` get through, in both directions."""
     loses_nothing = False
     """Whether every message arrives even if the kernel crashes. If so, a cell that sent nothing never began."""
-    setup: Call[None] | None = None
+    setup: KernelCall[None] | None = None
     """A call that the session must make before the first cell."""
     folder: str | None = None
     """The working folder of a local kernel. None for a remote kernel, which has to be asked."""

@@ -17,7 +17,7 @@ from langcode.errors import CellTimeoutError, UsageError
 from langcode.jupyter._output.events import ExecutionEvent, ExecutionResult
 from langcode.jupyter._session.cell import Cell, Outcome
 from langcode.jupyter._session.queue import Queue
-from langcode.jupyter._workspace.state import called_by
+from langcode.jupyter._workspace.exposed_functions import called_by
 
 EventHandler = Callable[[ExecutionEvent], object]
 

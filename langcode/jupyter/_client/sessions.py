@@ -23,7 +23,6 @@ from langcode.jupyter._client.handle import Handle
 from langcode.jupyter._client.map import map_cells
 from langcode.jupyter._client.preview import AsyncPreview, Preview, try_cell
 from langcode.jupyter._output.events import ExecutionResult
-from langcode.jupyter._output.notebook import write_notebook
 from langcode.jupyter._report import RestoreReport
 from langcode.jupyter._session.cell import Cell
 from langcode.jupyter._session.install import INSTALL_TIMEOUT, Installation
@@ -31,9 +30,10 @@ from langcode.jupyter._session.kernels import Settings
 from langcode.jupyter._session.session import Session
 from langcode.jupyter._snapshot import Snapshot, changes_since
 from langcode.jupyter._workspace import values
-from langcode.jupyter._workspace.calls import Exposed
+from langcode.jupyter._workspace.exposed_calls import Exposed
+from langcode.jupyter._workspace.exposed_functions import expose_mcp
 from langcode.jupyter._workspace.records import Variable
-from langcode.jupyter._workspace.state import expose_mcp
+from langcode.jupyter.display import write_notebook
 
 if TYPE_CHECKING:
     from langcode.tools import Approver, Tool

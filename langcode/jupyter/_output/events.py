@@ -16,11 +16,10 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
-from langcode._support.events import JSON_VERSION, Event, to_record
-from langcode._support.formats import read_record
+from langcode._support.records import JSON_VERSION, Event, read_record, to_record
 from langcode.errors import DataError
 from langcode.jupyter._output.charts import Chart, Table, charts_in, read_chart, read_table, table_in
-from langcode.jupyter._output.display import inert
+from langcode.jupyter._output.inert import inert
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from langcode._support.events import now
+from langcode._support.records import now
 from langcode._support.terminal import without_codes
 from langcode.jupyter._limits import Limits
 from langcode.jupyter._output.buffer import EVENT_BYTES, EventBuffer, size_of

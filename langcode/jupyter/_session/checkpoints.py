@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 
 import anyio
 
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode.errors import CheckpointError, KernelError
 from langcode.jupyter._backends.interface import Backend, Kernel, KernelState
 from langcode.jupyter._checkpoints.copied import Copies, Copy, OpenFiles
@@ -207,7 +207,7 @@ class Checkpoints:
             done = await self._files.restore(mark, None)
             if done.remade:
                 with contextlib.suppress(KernelError):  # A kernel that has died has nothing open.
-                    await self._kernels.call(Call(kernel_side.files.reopening.reopen, [*done.remade]))
+                    await self._kernels.call(KernelCall(kernel_side.files.reopening.reopen, [*done.remade]))
         return done.report
 
     async def _restore_copy(self, copy: Copy, mark: MarkHandle | None) -> RestoreReport:
@@ -218,7 +218,7 @@ class Checkpoints:
             try:
                 await self._kernels.functions.before_cell(self._kernels)
                 async with self._files.flushing() if mark else contextlib.nullcontext():
-                    open_files = await copy.let_go(self._kernels)
+                    open_files = await copy.prepare_restore(self._kernels)
                 done = (
                     FilesRestored(RestoreReport())
                     if mark is None

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from langcode._support.arguments import Duration, to_seconds
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode._support.loops import core
 from langcode.errors import KernelError, UsageError, WorkspaceError
 from langcode.jupyter._backends.interface import Kernel, Message
@@ -44,7 +44,7 @@ class Installation(Cell):
             raise KernelError("This needs a Python kernel.")
         self._backend: Any = session.backend
         self._host_paths = [_requirement(package) for package in packages if isinstance(package, os.PathLike)]
-        self._in_sandbox: Call[None] | None = None
+        self._in_sandbox: KernelCall[None] | None = None
         code, seconds = f"%pip install {shlex.join(self._packages)}", to_seconds(timeout)
         self._install_seconds = None if seconds == math.inf else seconds
         super().__init__(code, session.settings.limits, timeout=self._install_seconds, streamed=True)
@@ -75,12 +75,14 @@ class Installation(Cell):
         )
         offline = not self._backend.sandbox.network or len(names) == len(texts) + len(left)
         install = kernel_side.transfer.packages.install_in_sandbox
-        self._in_sandbox = Call(install, texts + left, root, wheels=folder, offline=offline, status=status)
+        self._in_sandbox = KernelCall(
+            install, texts + left, root, wheels=folder, offline=offline, status=status
+        )
 
     def _request(self, kernel: Kernel) -> Message:
         has_pip = kernel.folder is not None and importlib.util.find_spec("pip")
         host_pip = [sys.executable, "-m", "pip"] if has_pip else None
-        call = self._in_sandbox or Call(
+        call = self._in_sandbox or KernelCall(
             kernel_side.transfer.packages.install, self._packages, kernel.folder, host_pip
         )
         request = super()._request(kernel)

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import anyio
 
 from langcode._support.arguments import describe
-from langcode._support.kernel_calls import Call, Route
-from langcode._support.log import log
+from langcode._support.kernel_calls import KernelCall, Route
+from langcode._support.telemetry import log
 from langcode.errors import KernelError, SessionClosedError
 from langcode.jupyter._backends.interface import Backend, Kernel
 from langcode.jupyter._checkpoints.journaled import FileTracking
@@ -23,7 +23,7 @@ from langcode.jupyter._output.events import ExecutionResult
 from langcode.jupyter._report import RestoreReport
 from langcode.jupyter._session.cell import Cell, run_to_end
 from langcode.jupyter._session.query import QUERY_SECONDS, call_in, query_cell, read_answer
-from langcode.jupyter._workspace.state import ExposedFunctions
+from langcode.jupyter._workspace.exposed_functions import ExposedFunctions
 
 T = TypeVar("T")
 
@@ -161,7 +161,9 @@ class Kernels:
 
     # Requests
 
-    async def call(self, call: Call[T], route: Route | None = None, *, seconds: float = QUERY_SECONDS) -> T:
+    async def call(
+        self, call: KernelCall[T], route: Route | None = None, *, seconds: float = QUERY_SECONDS
+    ) -> T:
         """Call a kernel-side function."""
 
         async def evaluate(source: str) -> Any:

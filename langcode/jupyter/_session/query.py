@@ -4,7 +4,7 @@ import json
 import sys
 from typing import Any, TypeVar
 
-from langcode._support.kernel_calls import Call
+from langcode._support.kernel_calls import KernelCall
 from langcode.errors import EvaluationError, KernelError, NoAnswerError
 from langcode.jupyter._backends.interface import Kernel
 from langcode.jupyter._limits import Limits
@@ -34,7 +34,7 @@ async def evaluate_in(kernel: Kernel, source: str, *, seconds: float | None) -> 
     return read_answer(cell)
 
 
-async def call_in(kernel: Kernel, call: Call[T], *, seconds: float | None) -> T:
+async def call_in(kernel: Kernel, call: KernelCall[T], *, seconds: float | None) -> T:
     """Call a kernel-side function in a kernel that has just started or is about to end."""
     return await call.run(lambda source: evaluate_in(kernel, source, seconds=seconds), is_first=True)
 

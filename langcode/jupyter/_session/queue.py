@@ -13,12 +13,12 @@ from typing import TypeVar
 
 import anyio
 
+from langcode._support.clear_errors import naming_shortage
 from langcode._support.loops import core
-from langcode._support.shortage import naming_shortage
 from langcode.errors import UsageError
 from langcode.jupyter._session.cell import Cell
 from langcode.jupyter._session.session import Session
-from langcode.jupyter._workspace.state import called_by
+from langcode.jupyter._workspace.exposed_functions import called_by
 
 T = TypeVar("T")
 

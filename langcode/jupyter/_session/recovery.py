@@ -6,8 +6,8 @@ import contextlib
 import enum
 from collections.abc import Iterator
 
-from langcode._support.log import log
 from langcode._support.loops import core
+from langcode._support.telemetry import log
 from langcode.errors import CheckpointError, KernelError, LangcodeError
 from langcode.jupyter._session.checkpoint_state import CheckpointState
 from langcode.jupyter._session.checkpoints import Checkpoints

@@ -14,10 +14,9 @@ from typing import Any, TypeVar
 
 import anyio
 
-from langcode._support.kernel_calls import Call, kernel_side
-from langcode._support.log import log
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode._support.loops import core
-from langcode._support.tracing import trace_cell
+from langcode._support.telemetry import log, trace_cell
 from langcode.errors import CheckpointError, KernelError
 from langcode.jupyter._backends.interface import Backend
 from langcode.jupyter._checkpoints import copied
@@ -233,7 +232,7 @@ class Session:
             branch._start_over(state.transcript)
             branch.kernels.notes.add_report(RestoreReport(report.missing))
             if seed is not None:
-                await branch.kernels.call(Call(kernel_side.shell.seeding.reseed, seed))
+                await branch.kernels.call(KernelCall(kernel_side.shell.seeding.reseed, seed))
         except BaseException:
             await branch.close()
             raise

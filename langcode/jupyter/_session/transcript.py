@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from langcode.jupyter._output.buffer import EVENT_BYTES, EventBuffer, size_of
-from langcode.jupyter._output.events import ExecutionEvent
-from langcode.jupyter._output.notebook import Outputs
+from langcode.jupyter._output.events import ExecutionEvent, Outputs
 
 MAX_BYTES = 256 << 20
 """The limit for a session and its forks together. Past it, cells are only counted."""

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import contextlib
 
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode.errors import CheckpointError, Hazard, KernelError
 from langcode.jupyter._backends.interface import Kernel
 from langcode.jupyter._checkpoints.journaled import SessionFiles
@@ -36,7 +36,7 @@ class TrialGuard:
         if not (await self._kernels.ready()).is_python:
             return RestoreReport()
         try:
-            found = await self._kernels.call(Call(kernel_side.databases.servers.named, code))
+            found = await self._kernels.call(KernelCall(kernel_side.databases.servers.named, code))
         except KernelError as error:
             self._kernels.check_open()
             raise CheckpointError(f"The code has not run, since it could not be checked. {error}") from error
@@ -58,7 +58,7 @@ class TrialGuard:
             await self._files.refuse_connections(True)
         else:
             self._refusing_kernel = await self._kernels.ready()
-            await self._kernels.call(Call(kernel_side.files.hearing.refuse_connections, True))
+            await self._kernels.call(KernelCall(kernel_side.files.audit_hook.refuse_connections, True))
 
     async def stop(self) -> None:
         """Stop refusing, and note on the checkpoint whether anything was refused. The caller must have the turn."""
@@ -72,5 +72,7 @@ class TrialGuard:
                 state.was_refused |= await self._files.refuse_connections(False)
             elif kernel is self._kernels.current and kernel.loss is None:
                 state.was_refused |= bool(
-                    await self._kernels.call(Call(kernel_side.files.hearing.refuse_connections, False))
+                    await self._kernels.call(
+                        KernelCall(kernel_side.files.audit_hook.refuse_connections, False)
+                    )
                 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import uuid
 
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode.errors import KernelError
 from langcode.jupyter._backends.interface import Backend, Kernel
 from langcode.jupyter._report import RestoreReport
@@ -51,7 +51,7 @@ class UncoveredWrites:
             ours, is_new = view.ours if view else [], kernel is not self._kernel
             with contextlib.suppress(KernelError):  # `collect` will then report the writes as unknown.
                 await self._kernels.call(
-                    Call(kernel_side.files.uncovered.begin, [*names], kernel.folder, ours, is_new)
+                    KernelCall(kernel_side.files.uncovered.begin, [*names], kernel.folder, ours, is_new)
                 )
             self._kernel, self._noted = kernel, names
         self._has_news = bool(names)
@@ -66,7 +66,7 @@ class UncoveredWrites:
             with contextlib.suppress(KernelError):
                 root = self._kernel.folder
                 found = await self._kernels.call(
-                    Call(kernel_side.files.uncovered.collect, root), seconds=_ANSWER_SECONDS
+                    KernelCall(kernel_side.files.uncovered.collect, root), seconds=_ANSWER_SECONDS
                 )
         for state, name in states.items():
             state.irreversible |= _report(found[name]) if name in found else _NOT_KNOWN

@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 import anyio
 
 from langcode._kernel.transfer.wire import CHUNK_BYTES, Refusal
-from langcode._support.kernel_calls import Call, KernelCallError, Route
+from langcode._support.kernel_calls import KernelCall, KernelCallError, Route
 from langcode.errors import LangcodeError, WorkspaceError
 from langcode.jupyter._backends.interface import Kernel
 
@@ -25,7 +25,7 @@ class KernelAccess(Protocol):
 
     async def ready(self) -> Kernel: ...
 
-    async def call(self, call: Call[T], route: Route | None = None) -> T: ...
+    async def call(self, call: KernelCall[T], route: Route | None = None) -> T: ...
 
 
 @contextlib.contextmanager
@@ -55,13 +55,13 @@ class Transfer:
         self.id = uuid.uuid4().hex
         self._kernels, self._route = kernels, route
 
-    async def call(self, call: Call[T]) -> T:
+    async def call(self, call: KernelCall[T]) -> T:
         return await self._kernels.call(call, self._route)
 
 
 @contextlib.asynccontextmanager
 async def transferring(
-    kernels: KernelAccess, abandon: Callable[[str], Call[None]] | None = None
+    kernels: KernelAccess, abandon: Callable[[str], KernelCall[None]] | None = None
 ) -> AsyncIterator[Transfer]:
     """Give a `Transfer` for a block. If the block fails, the call `abandon(transfer.id)` cleans up in the kernel."""
     with contextlib.closing(_fastest_route(await kernels.ready())) as route:

@@ -8,7 +8,7 @@ from typing import Any
 
 from langcode._kernel.transfer import codec
 from langcode._kernel.transfer.wire import CHUNK_BYTES, Refusal, check_size, chunks
-from langcode._support.kernel_calls import Call, KernelCallError, kernel_side
+from langcode._support.kernel_calls import KernelCall, KernelCallError, kernel_side
 from langcode._support.loops import call_user
 from langcode.errors import UsageError
 from langcode.jupyter._workspace.packing import Packed, as_data, as_pickle, reads_arrow
@@ -39,8 +39,8 @@ async def put(kernels: KernelAccess, name: str, value: Any) -> None:
             await _send(kernels, name, packed)
 
 
-def _abandon(transfer: str) -> Call[None]:
-    return Call(kernel_side.transfer.namespace.abandon, transfer)
+def _abandon(transfer: str) -> KernelCall[None]:
+    return KernelCall(kernel_side.transfer.namespace.abandon, transfer)
 
 
 async def _send(kernels: KernelAccess, name: str, packed: Packed) -> None:
@@ -48,7 +48,7 @@ async def _send(kernels: KernelAccess, name: str, packed: Packed) -> None:
         offset = 0
         for chunk, more in chunks(packed.parts):
             await transfer.call(
-                Call(
+                KernelCall(
                     kernel_side.transfer.namespace.put,
                     transfer.id,
                     name,
@@ -69,7 +69,7 @@ async def take(kernels: KernelAccess, name: str) -> Any:
         async with transferring(kernels, _abandon) as transfer:
             while more:
                 more, chunk = await transfer.call(
-                    Call(
+                    KernelCall(
                         kernel_side.transfer.namespace.take,
                         transfer.id,
                         name=name,
@@ -89,5 +89,5 @@ async def take(kernels: KernelAccess, name: str) -> Any:
 async def describe(kernels: KernelAccess) -> dict[str, Variable]:
     """List the variables, each with its type and a summary."""
     with failing_to("list the variables"):
-        rows = await kernels.call(Call(kernel_side.transfer.summaries.describe))
+        rows = await kernels.call(KernelCall(kernel_side.transfer.summaries.describe))
         return {str(name): Variable(str(name), str(kind), str(summary)) for name, kind, summary in rows}

@@ -1,6 +1,6 @@
 """Reads, writes and lists the files in a kernel's working folder, for `jupyter.files`.
 
-Only the kernel opens those files (`_kernel/transfer/folder.py`), with its own rights. The host opens nothing
+Only the kernel opens those files (`_kernel/transfer/file_access.py`), with its own rights. The host opens nothing
 but the paths that its own caller names, so a link that a cell has made cannot lead the host to another file.
 """
 
@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from langcode._kernel.transfer.wire import CHUNK_BYTES, Refusal, explain
 from langcode._support.files import replacing
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode._support.loops import call_user
 from langcode.errors import UsageError, UsageTypeError
 from langcode.jupyter._workspace.records import FileInfo
@@ -66,16 +66,18 @@ async def write(kernels: KernelAccess, path: StrPath, data: Content) -> None:
     path = _text_of(path)
     if path.endswith("/"):
         raise UsageError(f"{path!r} names a folder. Add the file's name.")
-    in_kernel, root = kernel_side.transfer.folder, (await kernels.ready()).folder
+    in_kernel, root = kernel_side.transfer.file_access, (await kernels.ready()).folder
     with failing_to(f"write {path!r}"), await call_user(_opened, data) as source:
         async with transferring(
-            kernels, lambda name: Call(in_kernel.abandon_upload, root, path, name)
+            kernels, lambda name: KernelCall(in_kernel.abandon_upload, root, path, name)
         ) as transfer:
             offset, chunk = 0, await call_user(_next_chunk, source)
             while True:
                 following = await call_user(_next_chunk, source)
                 await transfer.call(
-                    Call(in_kernel.upload, root, path, transfer.id, offset, more=bool(following), chunk=chunk)
+                    KernelCall(
+                        in_kernel.upload, root, path, transfer.id, offset, more=bool(following), chunk=chunk
+                    )
                 )
                 if not following:
                     return
@@ -102,9 +104,9 @@ async def _copy(kernels: KernelAccess, path: str, keep: Callable[[bytes], object
     """Pass each chunk of a file to `keep`. Raises `Refusal` if the file is too large, or changes meanwhile."""
     if not isinstance(max_bytes, int | float) or not max_bytes >= 0:
         raise UsageError(f"max_bytes is a number of bytes, not {max_bytes!r}.")
-    in_kernel, root = kernel_side.transfer.folder, (await kernels.ready()).folder
+    in_kernel, root = kernel_side.transfer.file_access, (await kernels.ready()).folder
     async with transferring(kernels) as transfer:
-        version, chunk = await transfer.call(Call(in_kernel.download, root, path, offset=0))
+        version, chunk = await transfer.call(KernelCall(in_kernel.download, root, path, offset=0))
         size, offset, current = version[2], 0, version
         if size is None or size < 0:
             raise ValueError(f"{size!r} is not a file's size.")
@@ -115,7 +117,7 @@ async def _copy(kernels: KernelAccess, path: str, keep: Callable[[bytes], object
             offset += len(chunk)
             if offset >= size:
                 return
-            current, chunk = await transfer.call(Call(in_kernel.download, root, path, offset=offset))
+            current, chunk = await transfer.call(KernelCall(in_kernel.download, root, path, offset=offset))
         raise Refusal("it changed while it was being read")
 
 
@@ -123,7 +125,9 @@ async def list_files(kernels: KernelAccess, folder: StrPath, hidden: bool) -> li
     folder = _text_of(folder)
     with failing_to(f"list {folder!r}"):
         root = (await kernels.ready()).folder
-        rows = await kernels.call(Call(kernel_side.transfer.folder.list_files, root, folder, hidden))
+        rows = await kernels.call(
+            KernelCall(kernel_side.transfer.file_access.list_files, root, folder, hidden)
+        )
         return await call_user(_listing, rows)
 
 

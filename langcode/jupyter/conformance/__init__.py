@@ -4,7 +4,7 @@ langcode's own backends pass the same cases. See `ExecutorSuite` for how to run 
 `testing` extra.
 """
 
-from langcode._support.extras import needs_extra
+from langcode._support.clear_errors import needs_extra
 
 with needs_extra("testing", "The conformance suite"):
     import pytest

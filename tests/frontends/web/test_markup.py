@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from langcode.jupyter._output.display import MARKDOWN_CHARS, inert, markdown_html
+from langcode.jupyter._output.inert import MARKDOWN_CHARS, inert, markdown_html
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ class Copier:
         return with_kernels(jupyter, lambda session: self.copies.take(session, **options))
 
     def report(self, jupyter, copy, put_files_back=lambda open_files: None, others=()):
-        put_files_back(with_kernels(jupyter, copy.let_go))
+        put_files_back(with_kernels(jupyter, copy.prepare_restore))
         return with_kernels(jupyter, lambda session: copy.restore(session, others))
 
     def restore(self, jupyter, copy):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from tests.jupyter.copies.conftest import with_kernels
 from tests.jupyter.workspace.conftest import run
 
@@ -62,7 +62,7 @@ def test_a_snapshot_that_names_a_variable_does_not_make_the_next_copy_read_it(fi
 def test_a_copy_sees_that_generators_were_seeded(first, second, copier):
     run(first, "import random; generator = random.Random(1)")
     copier.take(first)
-    with_kernels(first, lambda kernels: kernels.call(Call(kernel_side.shell.seeding.reseed, 7)))
+    with_kernels(first, lambda kernels: kernels.call(KernelCall(kernel_side.shell.seeding.reseed, 7)))
     copier.restore(second, copier.take(first))
     assert run(second, "generator.random()") == run(first, "generator.random()")
 

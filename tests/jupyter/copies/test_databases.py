@@ -83,7 +83,7 @@ def test_a_database_goes_back_and_forward_through_its_connection(shop, copier, k
     run(shop, f"{DOUBLE} sql('create table extra (n int)');")
     after = copier.take(shop, files=True)
     paths = (str(folder_of(shop) / "shop.db"),) if kind in IN_A_FILE else ()
-    assert with_kernels(shop, before.let_go).databases == paths
+    assert with_kernels(shop, before.prepare_restore).databases == paths
     assert copier.report(shop, before).complete
     assert run(shop, f"sql('create table extra (n int)'); {READ}, id(db) == same") == "(100, True)"
     assert copier.report(shop, after).complete

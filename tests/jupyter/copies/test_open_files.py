@@ -118,7 +118,7 @@ def test_files_with_a_state_of_their_own_are_uncopied(first, copier, folder):
     )
     copy = copier.take(first)
     assert set(copy.uncopied) == {"packed", "nameless", "looping"}
-    assert with_kernels(first, copy.let_go).plain == ()
+    assert with_kernels(first, copy.prepare_restore).plain == ()
     assert run(first, "next(looping)") == r"'b\n'"
 
 

@@ -44,7 +44,7 @@ def test_a_restore_is_refused_after_someone_elses_cell(clients, copier, act):
     run(agent, "rows.append(1); log = open('agent.log', 'w')")
     act(person)
     with pytest.raises(CheckpointError, match="someone else has run a cell"):
-        with_kernels(agent, copy.let_go)
+        with_kernels(agent, copy.prepare_restore)
     assert run(person, "rows, log.closed") == "([0, 1, 2], False)"
 
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from langcode._kernel.copying.variables import find_inside
+from langcode._kernel.introspection import find_inside
 from tests.jupyter.workspace.conftest import run
 
 GENERATORS = """

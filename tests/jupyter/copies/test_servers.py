@@ -9,7 +9,7 @@ import tempfile
 
 import pytest
 
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from tests.jupyter.copies.conftest import with_kernels
 from tests.jupyter.workspace.conftest import run
 
@@ -33,7 +33,7 @@ shop, box = Shop(), {'deep': [types.SimpleNamespace(send=live.send)]}
 
 def named(jupyter, code):
     return with_kernels(
-        jupyter, lambda session: session.call(Call(kernel_side.databases.servers.named, code))
+        jupyter, lambda session: session.call(KernelCall(kernel_side.databases.servers.named, code))
     )
 
 

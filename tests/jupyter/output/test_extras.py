@@ -8,7 +8,7 @@ from importlib import import_module
 import pytest
 
 from langcode.errors import MissingExtraError
-from langcode.jupyter._output.display import MARKDOWN_CHARS, _parser
+from langcode.jupyter._output.inert import MARKDOWN_CHARS, _parser
 from langcode.jupyter.display import inert, markdown_html
 
 

@@ -18,7 +18,7 @@ from langcode._support.loops import core
 from langcode.errors import CellTimeoutError, ToolError
 from langcode.jupyter import AsyncJupyter, Jupyter
 from langcode.jupyter._backends.local.channels import Channels
-from langcode.jupyter._workspace import calls as _calls
+from langcode.jupyter._workspace import exposed_calls
 from langcode.tools import as_tool
 from tests.jupyter.workspace.conftest import run
 
@@ -429,7 +429,7 @@ def test_a_loop_that_is_blocked_or_has_ended(jupyter, monkeypatch, backend):
     async def main():
         await jupyter.as_async().expose(double)
         with monkeypatch.context() as patch:
-            patch.setattr(_calls, "PATIENCE_SECONDS", 0.1)
+            patch.setattr(exposed_calls, "PATIENCE_SECONDS", 0.1)
             assert "has been blocked" in failure(jupyter, "double(1)")
 
     anyio.run(main, backend=backend)

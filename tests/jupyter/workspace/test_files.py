@@ -24,7 +24,7 @@ def tamper(jupyter, name, replacement):
         jupyter,
         f"""
         import os, sys
-        half = next(module for name, module in sys.modules.items() if name.endswith(".folder"))
+        half = next(module for name, module in sys.modules.items() if name.endswith(".file_access"))
         half.{name} = {replacement}
         """,
     )

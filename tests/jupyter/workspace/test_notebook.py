@@ -2,7 +2,7 @@ import nbformat
 import pytest
 
 from langcode.errors import CellTimeoutError
-from langcode.jupyter._session import transcript as _transcript
+from langcode.jupyter._session import transcript
 
 
 def written(jupyter, folder):
@@ -66,8 +66,8 @@ def test_a_timeout_a_restart_and_a_death(jupyter, tmp_path):
 
 
 def test_a_full_transcript_says_so(jupyter, tmp_path, monkeypatch):
-    monkeypatch.setattr(_transcript, "MAX_BYTES", 10)
-    monkeypatch.setattr(_transcript, "_IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(transcript, "MAX_BYTES", 10)
+    monkeypatch.setattr(transcript, "_IN_MEMORY_BYTES", 0)
     for code in "123":
         jupyter.run_cell(code)
     assert sources(jupyter, tmp_path) == [

@@ -9,7 +9,7 @@ from .. import places
 from ..excluding import CACHE, ENVIRONMENT, Exclusions
 from ..tree import is_folder, is_within, reason_for
 from ..versions import inode_of
-from . import calls
+from . import syscalls
 from .attribution import WriteAttribution, WriteRefused
 
 
@@ -33,38 +33,38 @@ class WriteRecorder:
         try:
             if path is None or not self._tree.is_writable(path):
                 return False
-            if action in (calls.MOVE, calls.LINK):
+            if action in (syscalls.MOVE, syscalls.LINK):
                 return self._on_two_paths(action, paths[0], path, flags)
             status = self._tree.status(path)
         except OSError:  # The paused call will fail with the same error, and change nothing.
             return False
         if not self._would_change(action, status, flags) or self._is_left_out(path, action, status):
-            return action == calls.REMOVE
-        is_written = action in (calls.OPEN, calls.WRITE)
+            return action == syscalls.REMOVE
+        is_written = action in (syscalls.OPEN, syscalls.WRITE)
         activity = self._attribution.begin(path, status, by_copy=is_written)
-        if action == calls.OPEN:
+        if action == syscalls.OPEN:
             self._attribution.count_open(path)
-        if status is None or action == calls.REMOVE:
+        if status is None or action == syscalls.REMOVE:
             activity.moves, activity.inode = activity.moves + 1, 0
-        if action == calls.WRITE:
+        if action == syscalls.WRITE:
             activity.touches += 1
-        activity.is_modified |= action != calls.OPEN or status is None
-        if action == calls.CREATE:
+        activity.is_modified |= action != syscalls.OPEN or status is None
+        if action == syscalls.CREATE:
             self._made_folders.add(path)
         if status is not None and status.st_nlink > 1 and not is_folder(status):
-            if action == calls.REMOVE:
+            if action == syscalls.REMOVE:
                 self._before_losing_name(path, status)
             else:
                 self._before_changing_linked(path, status, by_copy=is_written)
-        return action == calls.REMOVE and status is not None and not stat.S_ISREG(status.st_mode)
+        return action == syscalls.REMOVE and status is not None and not stat.S_ISREG(status.st_mode)
 
     def _would_change(self, action: str, status: os.stat_result | None, flags: int) -> bool:
         """False for a call that is sure to fail or to change no file, such as removing a path that does not exist."""
-        if action != calls.OPEN:
-            return (status is None) == (action == calls.CREATE)
+        if action != syscalls.OPEN:
+            return (status is None) == (action == syscalls.CREATE)
         if status is None:
             return bool(flags & os.O_CREAT)
-        is_for_writing = flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC) and not calls.opens_new_only(flags)
+        is_for_writing = flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC) and not syscalls.opens_new_only(flags)
         return bool(is_for_writing) and stat.S_ISREG(status.st_mode)
 
     def _is_left_out(self, path: str, action: str, status: os.stat_result | None) -> bool:
@@ -76,35 +76,39 @@ class WriteRecorder:
         if (found := self._exclusions.find(path)) is None or self._journal.has_version(path):
             return False
         kind, top = found
-        if path.startswith(self._journal.folder) and not (action == calls.OPEN and path.endswith("/lock")):
+        if path.startswith(self._journal.folder) and not (action == syscalls.OPEN and path.endswith("/lock")):
             raise WriteRefused(f"{path} is a part of the journal that would undo this cell")
-        if action in (calls.REMOVE, calls.MOVE) and is_within(path, places.kept_beside(self._journal.folder)):
+        if action in (syscalls.REMOVE, syscalls.MOVE) and is_within(
+            path, places.kept_beside(self._journal.folder)
+        ):
             raise WriteRefused(f"{path} is a version that an earlier undo has kept")
         if kind == ENVIRONMENT and (top in self._made_folders or (top == path and status is None)):
             return False
-        if kind == ENVIRONMENT or (kind != CACHE and path == top and action in (calls.REMOVE, calls.MOVE)):
+        if kind == ENVIRONMENT or (
+            kind != CACHE and path == top and action in (syscalls.REMOVE, syscalls.MOVE)
+        ):
             self._journal.add_remaining(self._exclusions.describe_loss(kind, top))
         return True
 
     def _on_two_paths(self, action: str, source: str | None, target: str, flags: int) -> bool:
         """Do `on_call` for a rename or a new hard link."""
         status, replaced = source and self._tree.status(source), self._tree.status(target)
-        if (action == calls.LINK and replaced is not None) or (action == calls.MOVE and not status):
+        if (action == syscalls.LINK and replaced is not None) or (action == syscalls.MOVE and not status):
             return False
         if all(
             self._exclusions.find(each) and not self._journal.has_version(each)
             for each in (source or target, target)
         ):
-            left_out = [self._is_left_out(target, calls.CREATE, replaced)]
+            left_out = [self._is_left_out(target, syscalls.CREATE, replaced)]
             left_out += [self._is_left_out(source, action, status)] if source and status else []
             if all(left_out):
                 return True
-        if source and status and action == calls.MOVE:
-            if flags & calls.NO_REPLACING and replaced is not None:
+        if source and status and action == syscalls.MOVE:
+            if flags & syscalls.NO_REPLACING and replaced is not None:
                 return False
-            if not flags & calls.EXCHANGE and not self._can_move(source, status, target, replaced):
+            if not flags & syscalls.EXCHANGE and not self._can_move(source, status, target, replaced):
                 return False
-            self._on_move(source, target, exchanges=bool(flags & calls.EXCHANGE))
+            self._on_move(source, target, exchanges=bool(flags & syscalls.EXCHANGE))
             return True
         if source and status:
             self._attribution.begin(source, status, by_copy=False)

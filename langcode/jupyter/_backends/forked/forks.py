@@ -6,8 +6,8 @@ import asyncio
 from dataclasses import dataclass
 from typing import Any
 
+from langcode._support.clear_errors import naming_shortage
 from langcode._support.loops import core
-from langcode._support.shortage import naming_shortage
 from langcode.errors import CheckpointError, Hazard, KernelError
 from langcode.jupyter._backends.forked.link import HostLink
 from langcode.jupyter._backends.forked.output_pipes import OutputPipes

@@ -12,7 +12,7 @@ import socket
 import tempfile
 from typing import Any, NamedTuple
 
-from langcode._support.log import log
+from langcode._support.telemetry import log
 from langcode.errors import SandboxError
 
 _NEWER_CALLS = {"fchmodat2": 452, "setxattrat": 463, "removexattrat": 466}
@@ -54,20 +54,20 @@ class WriteFilter(NamedTuple):
 @functools.cache
 def compile_write_filter() -> WriteFilter | None:
     """Return the filter that pauses writes, or None if libseccomp is missing or older than 2.5."""
-    from langcode._kernel.files.watching import calls
+    from langcode._kernel.files.watching import syscalls
 
     try:
         import pyseccomp as seccomp
 
         rules, names = seccomp.SyscallFilter(seccomp.ALLOW), {}
         rules.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.ALLOW)
-        for name, form in calls.FORMS.items():
+        for name, form in syscalls.FORMS.items():
             number = _NEWER_CALLS.get(name) or seccomp.resolve_syscall(seccomp.Arch.NATIVE, name)
             if number < 0:  # This CPU lacks the call. For example, ARM64 has `openat` but no `open`.
                 continue
             names[number] = name
             if name in ("open", "openat"):
-                for flag in calls.WRITE_FLAGS:
+                for flag in syscalls.WRITE_FLAGS:
                     rules.add_rule(
                         seccomp.NOTIFY, number, seccomp.Arg(form.flags, seccomp.MASKED_EQ, flag, flag)
                     )

@@ -19,7 +19,7 @@ import tempfile
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from langcode._kernel.forking.imports import EVERY_VARIABLE
+from langcode._kernel.forking.staleness import EVERY_VARIABLE
 from langcode._support.kernel_calls import kernel_side
 from langcode._support.loops import core
 from langcode.errors import KernelError

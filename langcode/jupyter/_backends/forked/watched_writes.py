@@ -15,8 +15,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from langcode._kernel.process.supervisor import Supervisor
-from langcode._support.log import log
 from langcode._support.loops import call_user, core
+from langcode._support.telemetry import log
 from langcode.errors import KernelError
 from langcode.jupyter._backends.forked.forks import ForkedKernel
 from langcode.jupyter._backends.forked.link import HostLink

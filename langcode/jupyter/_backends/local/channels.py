@@ -20,8 +20,8 @@ from jupyter_client.connect import port_names, write_connection_file
 from jupyter_client.jsonutil import json_default
 from jupyter_client.session import Session, json_unpacker
 
-from langcode._support.log import log
 from langcode._support.loops import core
+from langcode._support.telemetry import log
 from langcode.jupyter._backends.interface import Message
 
 # Plain integers, because arithmetic on pyzmq's enums is slow.

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode.errors import CheckpointError, KernelError
 from langcode.jupyter._backends.interface import (
     Backend,
@@ -128,7 +128,7 @@ class StockKernel(ProcessKernel):
         self.folder, self.limits = cwd, limits
         self.apply_limits()
         if self.is_python:
-            self.setup = Call(kernel_side.shell.stock.set_up, list(preload), folder=cwd)
+            self.setup = KernelCall(kernel_side.shell.stock.set_up, list(preload), folder=cwd)
 
     async def _greet(self) -> dict[str, Any]:
         """Wait until the kernel is ready, and return the content of its `kernel_info_reply`.

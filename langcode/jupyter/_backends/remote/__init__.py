@@ -12,7 +12,7 @@ An ipykernel that we started is patched before its first cell (`_kernel/shell/st
 attached to is not.
 """
 
-from langcode._support.extras import needs_extra
+from langcode._support.clear_errors import needs_extra
 
 with needs_extra("remote", "A remote kernel"):
     from langcode.jupyter._backends.remote.starting import RemoteBackend

@@ -14,7 +14,7 @@ from typing import Any
 
 import anyio
 
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode._support.loops import core
 from langcode.errors import KernelError, RemoteError, UsageError
 from langcode.jupyter._backends.interface import Backend, Kernel
@@ -88,7 +88,7 @@ class RemoteBackend(Backend):
         kernel = RemoteKernel(self._api, model["id"], self._frame_bytes, lambda: self._delete(model["id"]))
         await self._connect(kernel, model, None)
         if kernel.is_ipykernel:
-            kernel.setup = Call(kernel_side.shell.stock.set_up, private=self._private_folder)
+            kernel.setup = KernelCall(kernel_side.shell.stock.set_up, private=self._private_folder)
             kernel.before_gentle_close = lambda: self._remove_folder_if_last(kernel)
             self._must_remove_folder = self._private_folder is not None
         return kernel
@@ -132,7 +132,7 @@ class RemoteBackend(Backend):
         """Remove the private folder through this kernel, if it is the last. The host cannot reach the folder."""
         if self._must_remove_folder and self.sessions <= 1 and not self._is_restarting:
             with contextlib.suppress(KernelError):
-                removal = Call(kernel_side.shell.stock.remove_private_folder, str(self._private_folder))
+                removal = KernelCall(kernel_side.shell.stock.remove_private_folder, str(self._private_folder))
                 await call_in(kernel, removal, seconds=_DELETE_SECONDS)
                 self._must_remove_folder = False
 

@@ -20,8 +20,8 @@ from urllib.parse import urlsplit
 
 import h11
 
-from langcode._support.log import log
 from langcode._support.loops import core
+from langcode._support.telemetry import log
 from langcode.jupyter._backends.sandbox.hosts import AllowedHosts, canonical_name, parse_address
 
 MAX_CONNECTIONS = 128

@@ -29,7 +29,7 @@ from langcode._kernel.confinement import packages
 from langcode._kernel.files import places
 from langcode._kernel.files.tree import PRIVATE, is_within
 from langcode._support.kernel_calls import kernel_side
-from langcode._support.log import log
+from langcode._support.telemetry import log
 from langcode.errors import SandboxError
 from langcode.jupyter._backends.forked.link import HostLink
 from langcode.jupyter._backends.forked.seccomp import compile_sandbox_filter

@@ -15,7 +15,7 @@ Taking a copy (`Copies.take` in `copies.py`):
 
 Restoring a copy (driven by `jupyter/_session/checkpoints.py`):
 
-1. `Copy.let_go` has the kernel kill the processes, and close the files, that are newer than the copy.
+1. `Copy.prepare_restore` has the kernel kill the processes, and close the files, that are newer than the copy.
 2. The caller restores the files from the journal, if the checkpoint covers them.
 3. `Copy.restore` sends the manifest through `exchange.put`. The kernel answers with the records that it needs,
    which are those of the variables that have changed.

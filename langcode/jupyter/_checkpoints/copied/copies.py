@@ -15,7 +15,7 @@ from typing import Literal
 import anyio
 
 from langcode._kernel.transfer.wire import Refusal, chunks
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode._support.loops import call_user
 from langcode.errors import CheckpointError, EvaluationError, NoAnswerError, WorkspaceError
 from langcode.jupyter._backends.interface import Kernel
@@ -76,7 +76,7 @@ class Copy:
         self.name, self.uncopied = name, manifest.uncopied
         self.is_closed = False
 
-    async def let_go(self, session: KernelAccess) -> OpenFiles:
+    async def prepare_restore(self, session: KernelAccess) -> OpenFiles:
         """Do the first step of a restore, which must come before the files are restored.
 
         The kernel flushes its files, kills the processes that it has started since the copy, and closes the files
@@ -90,8 +90,8 @@ class Copy:
         kernel = await session.ready()
         with _failing_to("restore the checkpoint"):
             answer = await session.call(
-                Call(
-                    kernel_side.copying.letting_go.let_go,
+                KernelCall(
+                    kernel_side.copying.preparing.prepare_restore,
                     copy=self.name,
                     root=kernel.folder,
                     lineage=self._manifest.lineage,
@@ -107,11 +107,11 @@ class Copy:
         exposed functions first, since variables may refer to them.
 
         Args:
-            session: The session to restore in. The caller must have its turn, and have just called `let_go`.
+            session: The session to restore in. The caller must have its turn, and have just called `prepare_restore`.
             shared: The real paths of databases that a process outside the cells may have written.
 
         Raises:
-            CheckpointError: As for `let_go`, or if the copy could not be transferred to the kernel.
+            CheckpointError: As for `prepare_restore`, or if the copy could not be transferred to the kernel.
         """
         self._check_is_open()
         with _failing_to("restore the variables"):
@@ -197,7 +197,7 @@ class Copies:
             holding[:] = [copy for copy in holding if not copy.is_closed]
             with _failing_to("release a checkpoint"):
                 await session.call(
-                    Call(kernel_side.copying.taking.release, copies=[copy.name for copy in closed])
+                    KernelCall(kernel_side.copying.taking.release, copies=[copy.name for copy in closed])
                 )
 
     async def close(self) -> None:

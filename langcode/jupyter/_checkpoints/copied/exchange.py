@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Literal
 import anyio
 
 from langcode._kernel.transfer.wire import Refusal
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode._support.loops import call_user, core
 from langcode.jupyter._report import RestoreReport
 from langcode.jupyter._workspace.transfer import KernelAccess, Transfer, transferring
@@ -175,11 +175,11 @@ async def take(
     taking, root = kernel_side.copying.taking, (await session.ready()).folder
     target, offset = (await locate_for_kernel(session, file), file.tell()) if file else (None, 0)
     async with (
-        transferring(session, lambda name: Call(taking.abandon, name)) as transfer,
+        transferring(session, lambda name: KernelCall(taking.abandon, name)) as transfer,
         DiskWorker() as disk,
     ):
         answer, chunk = await transfer.call(
-            Call(
+            KernelCall(
                 taking.begin,
                 transfer.id,
                 root=root,
@@ -202,7 +202,7 @@ async def take(
                 await disk.result()
                 return Manifest.from_json(answer["manifest"])
             target = None if chunk else target
-            answer, chunk = await transfer.call(Call(taking.proceed, transfer.id, target, offset))
+            answer, chunk = await transfer.call(KernelCall(taking.proceed, transfer.id, target, offset))
 
 
 async def locate_for_kernel(session: KernelAccess, file: BinaryIO) -> HostFile | None:
@@ -235,13 +235,13 @@ async def put(
 
     async def outcome(answer: RestoreProgress | None) -> RestoreProgress:
         while answer is None:
-            answer = await transfer.call(Call(restoring.proceed, transfer.id))
+            answer = await transfer.call(KernelCall(restoring.proceed, transfer.id))
         return answer
 
-    async with transferring(session, lambda name: Call(restoring.abandon, name)) as transfer:
+    async with transferring(session, lambda name: KernelCall(restoring.abandon, name)) as transfer:
         answer = await outcome(
             await transfer.call(
-                Call(
+                KernelCall(
                     restoring.begin,
                     transfer.id,
                     manifest=manifest.to_json() | {"lineage": manifest.lineage},
@@ -267,4 +267,4 @@ async def send(transfer: Transfer, chunks: Iterator[bytes]) -> None:
         disk.start(next, chunks, None)
         while chunk := await disk.result():
             disk.start(next, chunks, None)
-            await transfer.call(Call(kernel_side.copying.restoring.receive, transfer.id, chunk=chunk))
+            await transfer.call(KernelCall(kernel_side.copying.restoring.receive, transfer.id, chunk=chunk))

@@ -17,9 +17,9 @@ from typing import Any, BinaryIO
 
 from langcode._kernel.transfer.wire import CHUNK_BYTES, Refusal
 from langcode._support.files import replacing
-from langcode._support.formats import read_record
-from langcode._support.kernel_calls import Call, KernelCallError, kernel_side
+from langcode._support.kernel_calls import KernelCall, KernelCallError, kernel_side
 from langcode._support.loops import call_user
+from langcode._support.records import read_record
 from langcode.errors import DataError, UsageError, UsageTypeError
 from langcode.jupyter._checkpoints.copied import exchange
 from langcode.jupyter._checkpoints.copied.exchange import Manifest
@@ -121,7 +121,7 @@ async def _deliver_all(
     async def kernel_reads(offset: int, count: int) -> bool:
         return source is not None and bool(
             await transfer.call(
-                Call(kernel_side.copying.restoring.read, transfer.id, source, start + offset, count)
+                KernelCall(kernel_side.copying.restoring.read, transfer.id, source, start + offset, count)
             )
         )
 

@@ -20,7 +20,7 @@ import anyio
 
 from langcode._kernel.files import places
 from langcode._support.arguments import check_count
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode._support.loops import call_user
 from langcode.errors import CheckpointError, KernelError, UsageTypeError
 from langcode.jupyter._backends.interface import Backend, Kernel, Watching
@@ -200,7 +200,7 @@ class JournalClient(ABC, Generic[Tracker_co]):
     async def pause(self, kernels: JournalKernels, is_paused: bool) -> None:
         """Stop or resume counting the kernel's own writes as the cells'. A scan counts none outside cells anyway."""
 
-    async def close(self, kernels: JournalKernels, dropped: list[MarkHandle]) -> Call[object] | None:
+    async def close(self, kernels: JournalKernels, dropped: list[MarkHandle]) -> KernelCall[object] | None:
         """Restore the oldest provisional mark, if any, and delete the journal.
 
         If the tracker runs in the kernel, this only returns the call that the kernel must make. `dropped` has the
@@ -261,7 +261,7 @@ class WatchedJournal(JournalClient["WatchTracker"]):
         """Start or stop refusing the cells' connections. Returns whether any was refused since the last call."""
         return bool(await self.ask(kernels, WatchTracker.refuse_connections, refuses))
 
-    async def close(self, kernels: JournalKernels, dropped: list[MarkHandle]) -> Call[object] | None:
+    async def close(self, kernels: JournalKernels, dropped: list[MarkHandle]) -> KernelCall[object] | None:
         del self._watching.on_note[self.folder]
         return await super().close(kernels, dropped)
 
@@ -280,13 +280,13 @@ class ScannedJournal(JournalClient["ScanTracker"]):
     async def _send(self, kernels: JournalKernels, method: str, request: dict[str, Any]) -> dict[str, Any]:
         if self.needs_turn:
             return dict(await kernels.call(self._call_in_kernel(method, request)))
-        from langcode._kernel.files.serving import answer
+        from langcode._kernel.files.scan_requests import answer
 
         async with self._one_at_a_time:
             return await call_user(answer, self.folder, self._header, method, request)
 
-    def _call_in_kernel(self, method: str, request: dict[str, Any]) -> Call[dict[str, Any]]:
-        return Call(kernel_side.files.serving.answer, self.folder, self._header, method, request)
+    def _call_in_kernel(self, method: str, request: dict[str, Any]) -> KernelCall[dict[str, Any]]:
+        return KernelCall(kernel_side.files.scan_requests.answer, self.folder, self._header, method, request)
 
     async def claim_changes(self, kernels: JournalKernels) -> None:
         """Make every change that the next `after_cells` finds count as the cells' work."""
@@ -295,7 +295,7 @@ class ScannedJournal(JournalClient["ScanTracker"]):
     async def before_cells(self, kernels: JournalKernels) -> None:
         is_scanned = await self.ask(kernels, ScanTracker.before_cells)
         if self._collects_evidence:
-            await kernels.call(Call(kernel_side.files.witness.begin, self.folder, is_scanned))
+            await kernels.call(KernelCall(kernel_side.files.scan_evidence.begin, self.folder, is_scanned))
 
     async def after_cells(self, kernels: JournalKernels, kernel: Kernel | None) -> None:
         evidence = None
@@ -311,7 +311,7 @@ class ScannedJournal(JournalClient["ScanTracker"]):
     async def _ask_kernel(self, kernels: JournalKernels) -> Any:
         """Have the kernel stop collecting evidence, and return its summary. Remember which files it has open."""
         kernel = await kernels.ready()
-        evidence = await kernels.call(Call(kernel_side.files.witness.end))
+        evidence = await kernels.call(KernelCall(kernel_side.files.scan_evidence.end))
         self._open[kernel] = evidence["open"]
         return evidence
 
@@ -327,7 +327,7 @@ class ScannedJournal(JournalClient["ScanTracker"]):
         inodes = [inode for kernel, each in self._open.items() if kernel.loss is None for inode in each]
         await self.ask(kernels, ScanTracker.note_open_files, inodes)
 
-    async def close(self, kernels: JournalKernels, dropped: list[MarkHandle]) -> Call[object] | None:
+    async def close(self, kernels: JournalKernels, dropped: list[MarkHandle]) -> KernelCall[object] | None:
         if not self.needs_turn:
             return await super().close(kernels, dropped)
         gone = {mark.number for mark in dropped}
@@ -359,7 +359,7 @@ async def open_journal(
         if view.real_root is not None:
             return ScannedJournal(place, header, in_kernel=False)
     try:
-        found = await kernels.call(Call(kernel_side.files.serving.locate, kernel.folder))
+        found = await kernels.call(KernelCall(kernel_side.files.scan_requests.locate, kernel.folder))
     except KernelError as error:
         raise CheckpointError(f"Files cannot be covered. {error}") from error
     for notice in found["notices"]:

@@ -17,8 +17,8 @@ from typing import Any, cast
 
 import anyio
 
-from langcode._support.kernel_calls import Call
-from langcode._support.log import log
+from langcode._support.kernel_calls import KernelCall
+from langcode._support.telemetry import log
 from langcode.errors import CheckpointError, KernelError
 from langcode.jupyter._backends.interface import Backend, Kernel
 from langcode.jupyter._changes import Change
@@ -326,7 +326,7 @@ class SessionFiles:
         changes = [Change(name, cast(Any, kind), summary, diff) for name, kind, summary, diff in rows]
         return changes, _with_failure(unknown, mark)
 
-    async def close(self) -> Call[object] | None:
+    async def close(self) -> KernelCall[object] | None:
         """Stop using the journal, and delete it if no other session uses it.
 
         If the tracker runs in the kernel, this returns the call that deletes the journal, for the caller to make.

@@ -1,8 +1,10 @@
-"""What the events of kernels, agents and the web app have in common."""
+"""Versioned JSON records: the base class of events, and writing and reading a record with its `type` and `version`."""
 
 import json
 from datetime import UTC, datetime, timedelta
 from typing import Any
+
+from langcode.errors import DataError
 
 JSON_VERSION = 1
 
@@ -35,3 +37,21 @@ def _simplify(value: Any) -> Any:
     if isinstance(value, timedelta):
         return value / timedelta(milliseconds=1)
     return value.model_dump() if hasattr(value, "model_dump") else vars(value)
+
+
+def read_record(text: str | bytes, kind: str, version: int) -> dict[str, Any]:
+    """Parse a record. Raises `DataError` if it has another type or a later version. Other errors are the caller's
+    to explain.
+    """
+    record: dict[str, Any] = json.loads(text.lstrip("\ufeff") if isinstance(text, str) else text)
+    if record["type"] != kind:
+        raise DataError(f"This JSON has the type {record['type']!r}, not {kind!r}.")
+    check_version(f"This {kind}", record["version"], version)
+    return record
+
+
+def check_version(subject: str, found: int, version: int) -> None:
+    if found > version:
+        raise DataError(
+            f"{subject} has version {found}, and this langcode reads up to {version}. Upgrade langcode."
+        )

@@ -15,7 +15,7 @@ import sys
 import tempfile
 from typing import IO, Any
 
-from ..transfer.folder import home
+from ..transfer.file_access import home
 
 _WAIT_SECONDS = 0.05
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126

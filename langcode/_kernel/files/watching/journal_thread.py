@@ -20,9 +20,9 @@ from typing import Any
 
 from ...process import tags
 from ...process.link import Link
-from .. import abandoned, hearing, places
+from .. import abandoned, audit_hook, places
 from ..tree import reason_for
-from . import calls, holders
+from . import holders, syscalls
 from .attribution import WriteRefused
 from .watcher import WatchTracker
 
@@ -36,7 +36,7 @@ _NOT_SERVERS = ("/run/nscd/", "/run/systemd/", "/run/dbus/", "/var/lib/sss/", "/
 """System sockets that the C library and others use to look up users and hosts, or to log. Connecting is harmless."""
 
 
-class Keeper(threading.Thread):
+class JournalThread(threading.Thread):
     """Serves the host on the socket `descriptor`, until the host closes it or dies.
 
     A request's "op" is "probe" or "listen", which set up a kernel's filter, or else a method of `WatchTracker`.
@@ -45,7 +45,7 @@ class Keeper(threading.Thread):
     def __init__(self, descriptor: int) -> None:
         super().__init__(daemon=True)
         self._link = Link(descriptor)
-        self._reader = calls.PausedCallReader()
+        self._reader = syscalls.PausedCallReader()
         self._poller = select.poll()
         self._poller.register(descriptor, select.POLLIN)
         self._listeners: set[int] = set()
@@ -138,7 +138,7 @@ class Keeper(threading.Thread):
 
     def _handle_call(self, tracker: WatchTracker, pid: int, name: str, arguments: tuple[int, ...]) -> int:
         """Record what a paused call is about to change. Returns the errno that it must fail with, or else 0."""
-        form, reader = calls.FORMS[name], self._reader
+        form, reader = syscalls.FORMS[name], self._reader
         if tracker.is_paused and os.getsid(pid) == pid:  # Only the kernel's main thread leads its session.
             return 0
         if not form.paths:
@@ -154,12 +154,14 @@ class Keeper(threading.Thread):
         self, tracker: WatchTracker, pid: int, action: str, host: str, port: int | None
     ) -> int:
         """Record a `bind`, or report or refuse a `connect`. A Unix socket has its path as `host`, and no `port`."""
-        path = self._reader.socket_path(pid, host, action == calls.CONNECT) if host and port is None else None
-        if action == calls.BIND:
+        path = (
+            self._reader.socket_path(pid, host, action == syscalls.CONNECT) if host and port is None else None
+        )
+        if action == syscalls.BIND:
             if path is not None:
                 self._own_sockets.add(path)
                 if tracker.journal.marks:
-                    tracker.writes.on_call(calls.CREATE, [path], 0)
+                    tracker.writes.on_call(syscalls.CREATE, [path], 0)
             return 0
         if port is None:
             is_harmless = (
@@ -172,10 +174,10 @@ class Keeper(threading.Thread):
             return 0
         address = str(path) if port is None else f"{host}:{port}"
         if not tracker.refuses_connections:
-            tracker.journal.add_remaining(hearing.describe_connection(address))
+            tracker.journal.add_remaining(audit_hook.describe_connection(address))
             return 0
         tracker.has_refused_connection = True
-        note = f"A connection to {address} was refused. {hearing.REFUSED_CONNECTION}."
+        note = f"A connection to {address} was refused. {audit_hook.REFUSED_CONNECTION}."
         self._link.send({"note": note, "folder": tracker.journal.folder})
         return errno.EPERM
 

@@ -18,13 +18,13 @@ from ..databases import alchemy, duckdb, duckdb_rows, sqlite_rows
 from ..databases.database import Database, quoted
 from ..databases.finding import databases_of
 from ..files.descriptors import Descriptor, open_for_writing
+from ..introspection import find_inside, get_shell, is_a, library_class, user_variables
 from ..reachability import inert_arguments
 from . import open_files
 from .activity import Lineage
 from .connections import HeldConnections, handles_in
 from .groups import held_by_last_error
 from .holding import HeldCheckpoint, kernel_tracker
-from .variables import find_inside, get_shell, is_a, library_class, user_variables
 
 _HAS_DESCRIPTORS = sys.platform != "win32"
 """Whether an open database's file shows among the file descriptors. On Windows it is opened as a system handle."""
@@ -45,7 +45,7 @@ class StillOpen(TypedDict):
 
 
 @inert_arguments
-def let_go(copy: str, root: str | None, lineage: Lineage, is_attached: bool) -> StillOpen:
+def prepare_restore(copy: str, root: str | None, lineage: Lineage, is_attached: bool) -> StillOpen:
     """Prepare the kernel for restoring a copy.
 
     Args:
@@ -87,7 +87,7 @@ def let_go(copy: str, root: str | None, lineage: Lineage, is_attached: bool) -> 
 
 
 def left_open(held: HeldCheckpoint) -> list[str]:
-    """Return the paths of the new files that `let_go` could not close, and that are still open for writing."""
+    """Return the paths of the new files that `prepare_restore` could not close, and that are still open for writing."""
     numbers = sorted(number for number, _, _ in held.unclosed & open_for_writing())
     links = {number: f"/proc/self/fd/{number}" for number in numbers}
     return [

@@ -137,13 +137,17 @@ def _tell_all(event: str, arguments: tuple[Any, ...]) -> None:
                 _tell(listener, event, arguments)
 
 
+UNDO_PACKAGES = ("files", "copying", "databases")
+"""The packages of `_kernel` that write files to take or restore a checkpoint."""
+
+
 def _is_for_the_host() -> bool:
     """Whether the event comes from langcode's own code for journals, copies or databases, and not from a cell."""
     frame: Any = sys._getframe(2)
     for _ in range(6):  # Look past the frames of helpers such as `os.makedirs` and `tempfile`.
         module = frame.f_globals.get("__name__", "") if frame is not None else "__main__"
         if module.startswith("_langcode"):
-            return any(part in module for part in (".files.", ".copying.", ".databases."))
+            return any(f".{package}." in module for package in UNDO_PACKAGES)
         if module not in ("os", "shutil", "tempfile", "pathlib", "contextlib"):
             return False
         frame = frame.f_back

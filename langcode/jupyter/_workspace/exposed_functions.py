@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode._support.loops import Loop, call_user
 from langcode.jupyter._backends.interface import Kernel
-from langcode.jupyter._workspace.calls import CellCalls, Exposed
+from langcode.jupyter._workspace.exposed_calls import CellCalls, Exposed
 from langcode.jupyter._workspace.packing import as_data, reads_arrow
 from langcode.jupyter._workspace.transfer import KernelAccess, failing_to
 
@@ -113,7 +113,7 @@ class ExposedFunctions:
     ) -> None:
         with failing_to(f"expose {next(iter(functions), 'functions')}"):
             await kernels.call(
-                Call(
+                KernelCall(
                     kernel_side.transfer.proxies.define,
                     functions={name: function.description for name, function in functions.items()},
                     withdrawn=sorted(withdrawn),

@@ -1,16 +1,21 @@
-"""OpenTelemetry spans, named by its conventions for generative AI.
+"""What the library tells operators: its logger, and OpenTelemetry spans that follow the conventions for generative AI.
 
 Nothing here imports OpenTelemetry. Spans are made only once the application has set a tracer provider.
 """
 
 import contextlib
 import json
+import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from langcode._support.text import clip
+
+log = logging.getLogger("langcode")
+"""It records starts, deaths, restores and retries, and never code, output or secrets."""
+log.addHandler(logging.NullHandler())
 
 CAPTURE_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 _CAPTURING = ("true", "span_only", "span_and_event")

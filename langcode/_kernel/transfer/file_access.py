@@ -31,7 +31,7 @@ import time
 from collections.abc import Iterator
 from typing import IO, Optional
 
-from ..files.hearing import not_reported
+from ..files.audit_hook import not_reported
 from ..files.tree import full_stamp, is_within, working_folder
 from .wire import CHUNK_BYTES, Refusal
 

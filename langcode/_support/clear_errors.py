@@ -1,10 +1,24 @@
-"""A clear error for when the host runs out of file descriptors, disk space or memory."""
+"""Context managers that turn two common failures into errors that say what to do: a missing extra, and a shortage."""
 
 import contextlib
 import errno
 from collections.abc import Iterator
+from contextlib import contextmanager
 
-from langcode.errors import KernelError, LangcodeError, ResourceError
+from langcode.errors import KernelError, LangcodeError, MissingExtraError, ResourceError
+
+
+@contextmanager
+def needs_extra(extra: str, feature: str) -> Iterator[None]:
+    """Turn a failed import in the block into an error that gives the install command."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"{feature} needs the package {error.name!r}, which comes with langcode's {extra!r} extra. "
+            f'In the langcode checkout, run: pip install ".[{extra}]"'
+        ) from error
+
 
 _LACKING = {
     errno.EMFILE: "file descriptors. Close some sessions, or raise the limit with `ulimit -n`",

@@ -23,7 +23,7 @@ import os
 import time
 from typing import Any
 
-from . import descriptors, hearing, places
+from . import audit_hook, descriptors, places
 from .excluding import CACHE, Exclusions
 from .tree import Tree, full_stamp, is_within
 from .versions import VersionStore
@@ -110,7 +110,7 @@ class _EvidenceWriter:
 
     def record_named_paths(self, text: str) -> None:
         """Record the paths that code or a command mentions, since it may write them without an audit event."""
-        for path in hearing.paths_in(text, os.getcwd()):
+        for path in audit_hook.paths_in(text, os.getcwd()):
             with contextlib.suppress(OSError):
                 if self._is_covered(path):
                     self._append("named", path)
@@ -135,8 +135,8 @@ def begin(folder: str, is_scanned: bool) -> None:
         _writers.clear()  # A fork has a copy of its parent's writer.
         _writers[folder] = _EvidenceWriter(folder)
     _writers[folder].begin(is_scanned)
-    hearing.listeners["journal"] = _writers[folder]
-    hearing.install()
+    audit_hook.listeners["journal"] = _writers[folder]
+    audit_hook.install()
 
 
 def end() -> dict[str, Any]:
@@ -145,7 +145,7 @@ def end() -> dict[str, Any]:
     That is the inodes that are `open` for writing, whether the kernel `has_unaudited_writers`, and whether the
     evidence `is_complete`.
     """
-    writer = hearing.listeners.pop("journal", None)
+    writer = audit_hook.listeners.pop("journal", None)
     if isinstance(writer, _EvidenceWriter):
         # Look at the cells' code again, since its variables may hold other paths now that it has run.
         with contextlib.suppress(OSError):
@@ -153,6 +153,6 @@ def end() -> dict[str, Any]:
     has_run_programs = any(each.has_run_programs for each in _writers.values())
     return {
         "open": list(descriptors.by_inode()),
-        "has_unaudited_writers": has_run_programs or hearing.has_unaudited_writers(),
+        "has_unaudited_writers": has_run_programs or audit_hook.has_unaudited_writers(),
         "is_complete": isinstance(writer, _EvidenceWriter) and not writer.is_cut_short,
     }
