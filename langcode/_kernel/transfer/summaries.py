@@ -12,7 +12,7 @@ import types
 from typing import Any
 
 from .. import tables
-from ..introspection import is_a, library_class, listed_variables
+from ..introspection import get_shell, is_a, library_class, listed_variables
 from .wire import Verbatim
 
 _SUMMARY_CHARS = 1000
@@ -25,6 +25,9 @@ _BRACKETS = {list: "[]", tuple: "()", set: "{}", frozenset: "{}", dict: "{}"}
 
 def describe(namespace: dict[str, Any]) -> list[list[str]]:
     """Return the name, the type's name and a summary of each variable."""
+    shell = get_shell()
+    if shell is not None and namespace is shell.user_global_ns:
+        namespace = shell.user_ns  # An embedded kernel keeps the cells' variables apart from their globals.
     described = []
     for name, value in listed_variables(namespace).items():
         try:

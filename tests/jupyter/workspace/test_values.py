@@ -160,3 +160,10 @@ def test_other_languages_are_refused(kernelspecs, tmp_path):
 def test_imports_from_typing_are_not_listed_as_variables(jupyter):
     jupyter.run_cell("from typing import Any, List, Optional\nVector = List[int]\nText = 'mine'")
     assert list(jupyter.variables()) == ["Vector", "Text"]
+
+
+def test_variables_are_listed_in_a_kernel_whose_locals_are_not_its_globals(tmp_path):
+    with Jupyter.local(cwd=tmp_path) as jupyter:
+        run(jupyter, "get_ipython().user_ns = dict(globals())")  # As in `embed_kernel(local_ns=...)`.
+        run(jupyter, "total = 7")
+        assert (list(jupyter.variables()), jupyter.get("total")) == (["total"], 7)
