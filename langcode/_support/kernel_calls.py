@@ -153,7 +153,7 @@ class KernelCall(Generic[T_co]):
         Args:
             evaluate: Evaluates a Python expression in the kernel, as `AsyncJupyter.evaluate` does.
             route: How chunks of bytes travel. Default: in base64.
-            is_first: The kernel is known to lack the module, so its source is sent without asking.
+            is_first: Send the module's source at once, without first asking whether the kernel has it.
 
         Raises:
             KernelCallError: If the function raised an exception.

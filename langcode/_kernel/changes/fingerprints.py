@@ -346,10 +346,8 @@ class StateReader:
             return repr(value).startswith("<locked")
         if kind is re.Match:
             return value.re, value.regs, value.groups()
-        if kind is library_class(
-            "matplotlib.cbook", "CallbackRegistry"
-        ):  # VariablePickler it advances a counter.
-            return None
+        if kind is library_class("matplotlib.cbook", "CallbackRegistry"):
+            return None  # Pickling it advances a counter, which would look like a change.
         if package == "typing":
             return repr(value)
         if is_a(value, threading.Thread):

@@ -407,7 +407,7 @@ class VariableGroups:
         return self._groups
 
     def _code_outside_groups(self) -> list[tuple[int, Any]]:
-        """Return the cells' live code objects that are in no group, each after its id."""
+        """Return `(id, code)` for each of the cells' live code objects that is in no group."""
         held = set().union(*(group.code for group in self._groups))
         return [(key, code) for key, code in list(self.listener.live_code.items()) if key not in held]
 

@@ -1,4 +1,4 @@
-"""Taking checkpoints and going back to them. Only this file knows whether one is a fork or a copy."""
+"""Takes checkpoints and goes back to them. This file chooses whether one is a fork or a copy."""
 
 from __future__ import annotations
 

@@ -208,8 +208,9 @@ class Session:
     # Trials and forks
 
     async def begin_trial(self, code: str, *, files: bool, force: bool) -> CheckpointState:
-        """Take a checkpoint before cells that will be undone, and refuse what cannot be until it is restored or
-        released.
+        """Take a checkpoint before cells that will be undone.
+
+        Until it is restored or released, cells are refused whatever no restore could undo, unless `force` is set.
         """
         forced = await self.guard.check(code, force=force)
         state = await self.checkpoints.take(self.transcript, files=files, provisional=True, all_files=True)

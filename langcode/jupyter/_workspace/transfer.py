@@ -49,7 +49,7 @@ def failing_to(action: str) -> Iterator[None]:
 
 
 class Transfer:
-    """A series of calls whose chunks take one route. The kernel files the chunks that it has so far under `id`."""
+    """A series of calls whose chunks take one route. The kernel knows the transfer by its `id`."""
 
     def __init__(self, kernels: KernelAccess, route: Route) -> None:
         self.id = uuid.uuid4().hex

@@ -130,7 +130,7 @@ class JournalClient(ABC, Generic[Tracker_co]):
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> T:
-        """Call a method of the journal's tracker, as in `ask(session, Tracker.drop, number)`.
+        """Call a method of the journal's tracker, as in `ask(kernels, Tracker.drop, number)`.
 
         mypy checks the method's name, arguments and result, which travel as JSON. The call cannot be cancelled.
         Raises `CheckpointError` if it fails.
