@@ -13,10 +13,13 @@ from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
 from typing import Any
 
+import anyio
+
 from langcode._kernel.frameworks.steps import VALUE_KEY
 from langcode._support.arguments import Duration, from_seconds, to_seconds
 from langcode._support.kernel_calls import KernelCall, kernel_side
-from langcode.errors import CheckpointError, UsageTypeError
+from langcode._support.loops import call_user
+from langcode.errors import CellTimeoutError, CheckpointError, UsageTypeError
 from langcode.frontends._code_tool import (
     DEFAULT_TIMEOUT,
     checkpoint_for_undo,
@@ -44,28 +47,46 @@ class Steps:
         self.jupyter = jupyter.as_async()
         self.seconds = to_seconds(timeout or jupyter.timeout or DEFAULT_TIMEOUT)
         self._rollback = rollback
+        is_overridden = isinstance(jupyter, Jupyter) and type(jupyter).run_cell is not Jupyter.run_cell
+        self._own_run_cell = jupyter.run_cell if is_overridden else None
+        """The `run_cell` of a user's subclass of `Jupyter`, which the async form would skip."""
 
     async def run(self, code: str) -> ExecutionResult:
         """Run one step. A timeout is returned as a result.
 
         With `rollback`, the text of a failed result ends with a note that says whether the step was undone.
         """
-        timeout = self.seconds and from_seconds(self.seconds)
         if not self._rollback:
-            return await run_to_result(self.jupyter, code, timeout)
+            return await self._run_cell(self.jupyter, code)
         async with self.jupyter.hold() as held:
             try:
                 point = await checkpoint_for_undo(held, provisional=True)
             except CheckpointError as error:
-                result = await run_to_result(held, code, timeout)
+                result = await self._run_cell(held, code)
                 if result.error:
                     return _with_note(result, f"This step was not rolled back. {error}")
                 return result
             try:
-                result = await run_to_result(held, code, timeout)
+                result = await self._run_cell(held, code)
                 return await _undo(held, point, result) if result.error else result
             finally:
                 await point.aclose()
+
+    async def _run_cell(self, jupyter: AsyncJupyter, code: str) -> ExecutionResult:
+        timeout = self.seconds and from_seconds(self.seconds)
+        if self._own_run_cell is None:
+            return await run_to_result(jupyter, code, timeout)
+        # The hold ensures that the cell which a cancellation stops is this one, and not another caller's.
+        async with jupyter.hold() as held:
+            try:
+                with held.lend():
+                    result: ExecutionResult = await call_user(self._own_run_cell, code, timeout=timeout)
+            except CellTimeoutError as error:
+                result = error.result
+            except anyio.get_cancelled_exc_class():
+                held.stop_execution()
+                raise
+        return result
 
 
 async def _undo(held: AsyncJupyter, point: Checkpoint, result: ExecutionResult) -> ExecutionResult:

@@ -2,9 +2,11 @@
 
 import asyncio
 import importlib
+import math
 
 import pytest
 
+from langcode.frontends._steps import Steps
 from langcode.jupyter import Jupyter, KernelPool
 from tests.frontends.serving import PIXEL, SHOW_PIXEL
 
@@ -16,6 +18,36 @@ def tracked(tmp_path):
     with Jupyter.local(cwd=tmp_path) as session:
         session.run_cell("rows = [1, 2]")
         yield session
+
+
+class Recording(Jupyter):
+    def run_cell(self, code, timeout=None):
+        self.cells.append(code)
+        return super().run_cell(code, timeout)
+
+
+@pytest.mark.parametrize("rollback", [False, True])
+def test_steps_go_through_the_run_cell_of_a_subclass(rollback, tmp_path):
+    async def cancel_once_started(steps, code):
+        started = asyncio.Event()
+        loop = asyncio.get_running_loop()
+        jupyter.event_handler = lambda _: loop.call_soon_threadsafe(started.set)
+        step = asyncio.create_task(steps.run(code))
+        await started.wait()
+        step.cancel()
+        await asyncio.wait([step])
+        jupyter.event_handler = None
+
+    cells = ["rows = [1, 2]", BREAKS, "while True: pass", "print('started')\nwhile True: pass"]
+    with Recording.local(cwd=tmp_path) as jupyter:
+        jupyter.cells = []
+        steps = Steps(jupyter, rollback, None)
+        assert asyncio.run(steps.run(cells[0])).status == "ok"
+        assert asyncio.run(steps.run(cells[1])).status == "error"
+        assert asyncio.run(Steps(jupyter, rollback, 200).run(cells[2])).status == "timeout"
+        asyncio.run(cancel_once_started(Steps(jupyter, rollback, math.inf), cells[3]))
+        assert jupyter.get("rows") == ([1, 2] if rollback else [])
+        assert jupyter.cells == cells
 
 
 def smolagent(executor, steps, tools=(), **options):
