@@ -132,7 +132,7 @@ class _Crawl:
                             if len(content) >= _MAX_ROBOTS_BYTES:
                                 break
                 break
-        return Protego.parse(content[:_MAX_ROBOTS_BYTES].decode("utf-8-sig", "replace"))
+        return _parse_robots(content[:_MAX_ROBOTS_BYTES].decode("utf-8-sig", "replace"))
 
     @contextlib.asynccontextmanager
     async def _get(self, url: httpx2.URL) -> AsyncIterator[httpx2.Response]:
@@ -254,6 +254,22 @@ def _is_download(response: httpx2.Response) -> bool:
     return (
         suffix in mimetypes.types_map and suffix not in FORMATS and _media_type(response) not in _MEDIA_TYPES
     )
+
+
+def _parse_robots(text: str) -> Protego:
+    """Parse a robots.txt, in which a group applies to us only if it names `langcode`, with any version, or `*`.
+
+    Protego looks for a group's name at the start of ours, so by itself it would skip "langcode/1.0" and obey "lang".
+    """
+    lines = []
+    for line in text.splitlines():
+        field, _, value = line.partition("#")[0].lower().partition(":")
+        if field.strip() == "user-agent":
+            name = value.partition("/")[0].strip()
+            lines.append(f"User-agent: {name if name in (_USER_AGENT, '*') else 'other'}")
+        else:
+            lines.append(line)
+    return Protego.parse("\n".join(lines))
 
 
 def _format_of(response: httpx2.Response) -> Format:
