@@ -56,17 +56,16 @@ class _ExecutorLocks:
     def __init__(self) -> None:
         self.tasks = Lock()
         self.threads = threading.Lock()
-        """Held during a sync call. If its caller is cancelled, the call goes on in its thread, and the next must
-        wait.
-        """
+        """Held during a sync call, which goes on in its thread even if its caller is cancelled."""
 
 
 _locks: weakref.WeakValueDictionary[int, _ExecutorLocks] = weakref.WeakValueDictionary()
 
 
 class ExecutorAdapter:
-    """Wraps a sync or async executor. Timeouts are in seconds here. Infinity is no limit, and None the executor's
-    default.
+    """Wraps a sync or async executor.
+
+    Timeouts are in seconds here. Infinity means no limit, and None means the executor's default.
 
     Raises `UsageTypeError` if the object has no `run_cell`.
     """
@@ -78,7 +77,10 @@ class ExecutorAdapter:
             )
         self.executor = executor
         self._queues_callers = "as_async" in vars(type(executor))
-        """Whether it follows the `Queueing` protocol."""
+        """Whether it follows the `Queueing` protocol.
+
+        An inherited `as_async` does not count, since its result would skip the methods that a subclass overrides.
+        """
         self._target: Any = cast(Queueing, executor).as_async() if self._queues_callers else executor
         self._locks = _locks.setdefault(id(executor), _ExecutorLocks())
         self._lock = None if self._queues_callers else self._locks.tasks

@@ -1,4 +1,4 @@
-"""Describing the data files that a question names, or else list_folder the working folder, for the model.
+"""Describing the data files that a question names, or else listing the working folder, for the model.
 
 The separator and the header of a CSV file are guessed here from the shape of its rows, since nothing is known
 about its columns. `_support/sheets.py` has a different job: it searches for a column whose name it knows, and

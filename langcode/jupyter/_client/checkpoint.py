@@ -26,8 +26,9 @@ class Checkpoint:
     covers_files: bool
 
     def __init__(self, session: Session, state: CheckpointState, queue: Queue | None = None) -> None:
-        """Only a provisional checkpoint has a `queue`. It needs a turn there to tell a remote journal that it has
-        closed.
+        """Only a provisional checkpoint gets a `queue`.
+
+        Closing one may have to tell the journal in a remote kernel, and that call must wait its turn.
         """
         self.exact, self.uncopied = state.is_exact, state.uncopied
         self.covers_files = state.files is not None
@@ -73,7 +74,7 @@ def _release(session: Session, state: CheckpointState) -> None:
 async def take_checkpoint(
     session: Session, *, exact: bool, force: bool, files: bool | None, provisional_in: Queue | None = None
 ) -> Checkpoint:
-    """With `provisional_in`, the caller's queue, the checkpoint is provisional."""
+    """Take a checkpoint. To make it provisional, pass the caller's queue as `provisional_in`."""
     state = await session.checkpoints.take(
         session.transcript, exact=exact, force=force, files=files, provisional=provisional_in is not None
     )

@@ -147,7 +147,7 @@ class Jupyter(Handle):
         """Go back to a checkpoint, which can be used again.
 
         Returns:
-            A report, whose `complete` says whether nothing that the cells did since remains.
+            A report, whose `complete` is true if everything that the cells did since was undone.
 
         Raises:
             CheckpointError: If the checkpoint is closed or is of an unrelated session, or if someone else's
@@ -182,7 +182,7 @@ class Jupyter(Handle):
     ) -> Preview:
         """Run code on the live state, see what it changed, and leave the session as it was.
 
-        The cell really runs. What could not be taken back is refused where it can be seen coming.
+        The cell really runs. Actions that cannot be undone are refused, if langcode can detect them in time.
 
         Args:
             code: As for `run_cell`.
@@ -456,7 +456,7 @@ class AsyncJupyter(Handle):
         return await self._arun(lambda session: self._checkpoint(session, exact, force, files, provisional))
 
     async def restore(self, point: Checkpoint) -> RestoreReport:
-        """Go back to a checkpoint, and return what did not go back."""
+        """Go back to a checkpoint, and return a report of anything that was not undone."""
         return await self._arun(lambda session: session.restore(state_of(point)))
 
     async def fork(self, *, force: bool = False, exact: bool = True, seed: int | None = None) -> Self:
