@@ -26,7 +26,7 @@ def answer(
         if request["chunk"] is not None:
             kwargs["chunk"] = _receive(route, request["chunk"])
         value = function(*args, **kwargs)
-        if isinstance(value, tuple) and isinstance(value[-1], bytes):
+        if isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], bytes):
             return {"value": value[0], "chunk": _send(route, value[1])}
         return {"value": value}
     except Exception as error:

@@ -14,12 +14,12 @@ from langcode.jupyter import AsyncJupyter
 pytestmark = pytest.mark.anyio
 
 MISTAKES = """
-from langcode._support.kernel_calls import Call, kernel_side
+from langcode._support.kernel_calls import KernelCall, kernel_side
 
-Call(kernel_side.shell.seeding.reseed, seed=1)
-Call(kernel_side.shell.seeding.renamed, seed=1)
-Call(kernel_side.shell.seeding.reseed, renamed=1)
-Call(kernel_side.shell.seeding.reseed, seed="1")
+KernelCall(kernel_side.shell.seeding.reseed, seed=1)
+KernelCall(kernel_side.shell.seeding.renamed, seed=1)
+KernelCall(kernel_side.shell.seeding.reseed, renamed=1)
+KernelCall(kernel_side.shell.seeding.reseed, seed="1")
 """
 
 
