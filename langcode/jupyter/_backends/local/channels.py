@@ -56,12 +56,10 @@ def _tcp_settings(can_encrypt: bool) -> dict[str, Any]:
 
 
 def _new_signer(key: bytes) -> Session:
-    """Return a jupyter_client `Session`, which turns messages into signed frames and back."""
-    # jupyter_client's record of past signatures costs megabytes for each kernel, and draws on the user's `random`.
-    signer = Session(key=key, digest_history_size=0)
-    # Its default packers fail on a lone surrogate. With orjson installed, it also reads huge integers as floats.
+    """Return a jupyter_client `Session`, which turns messages into signed frames."""
+    signer = Session(key=key)
+    # Its default packer fails on a lone surrogate.
     signer.pack = lambda value: json.dumps(value, default=json_default).encode()
-    signer.unpack = json_unpacker
     return signer
 
 
@@ -123,9 +121,26 @@ class Channels:
             frames = socket.recv_multipart(_NOBLOCK)
             # A cell can send anything, so a message that is malformed or wrongly signed is dropped.
             with contextlib.suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
-                _, signed_frames = self._signer.feed_identities(frames)
-                self._deliver(self._signer.deserialize(signed_frames))
+                self._deliver(self._unpack(frames))
         core.loop.call_soon(self._read, socket)
+
+    def _unpack(self, frames: list[bytes]) -> Message:
+        """Check a message's signature, and parse the parts that the host reads.
+
+        `Session.deserialize` takes four times as long, mostly to parse dates, and every line of output comes here.
+        """
+        signed_frames: Any = self._signer.feed_identities(frames)[1]
+        signature, header, parent, metadata, content, *buffers = signed_frames
+        if not secrets.compare_digest(signature, self._signer.sign([header, parent, metadata, content])):
+            raise ValueError("The message's signature is wrong.")
+        header, parent, content = (json_unpacker(part) for part in (header, parent, content))
+        return {
+            "header": header,
+            "msg_type": header["msg_type"],
+            "parent_header": parent,
+            "content": content,
+            "buffers": buffers,
+        }
 
     def close(self) -> None:
         """Deliver the messages that have already arrived, then close the sockets and remove their files."""
