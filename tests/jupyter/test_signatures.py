@@ -9,6 +9,6 @@ for key, text in [(b"another key", "forged"), (kernel.session.key, "signed")]:
 """
 
 
-def test_a_wrongly_signed_message_from_a_stock_kernel_is_dropped():
-    with Jupyter.local(kernel_name="python3") as jupyter:
+def test_a_wrongly_signed_message_from_a_stock_kernel_is_dropped(kernelspecs):
+    with Jupyter.local(kernel_name="stock") as jupyter:
         assert jupyter.run_cell(SENDS_TWO).text == "signed"
