@@ -54,7 +54,7 @@ class Exclusions:
     def find(self, path: str) -> tuple[str, str] | None:
         """Return an excluded path's kind and the outermost path that is excluded with it. None if it is tracked.
 
-        For `/work/.venv/bin/python` that is `(ENVIRONMENT, "/work/.venv")`. A cache inside an environment is a cache.
+        For `/data/.venv/bin/python` that is `(ENVIRONMENT, "/data/.venv")`. A cache inside an environment is a cache.
         """
         folder, _, name = path.rpartition(os.sep)
         folder = folder if os.sep in folder else os.path.dirname(path)

@@ -173,8 +173,8 @@ def read_only(paths: Iterable[str]) -> list[Mount]:
 def pinned(paths: Sequence[str], writable: Sequence[str]) -> list[Mount]:
     """Return mounts that keep a cell from moving any of `paths`.
 
-    If /work is writable and /work/a/b is read-only, a cell could rename /work/a, and make its own /work/a/b for the
-    host to find. A mount point cannot be renamed, so each folder like /work/a is mounted on itself.
+    If /data is writable and /data/a/b is read-only, a cell could rename /data/a, and make its own /data/a/b for the
+    host to find. A mount point cannot be renamed, so each folder like /data/a is mounted on itself.
     """
     folders = {str(folder) for path in paths for folder in Path(path).parents}
     movable = {folder for folder in folders - {*writable} if is_within_any(folder, writable)}
