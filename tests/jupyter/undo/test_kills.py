@@ -52,7 +52,8 @@ def kill_in_a_preview(folder, way, *, everything):
         for process in processes if everything else ():
             process.suspend()
         for process in processes if everything else processes[-1:]:
-            process.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):  # A sandbox's processes die with its first one.
+                process.kill()
     assert eventually(lambda: not any(is_running(each.pid) for each in processes))
 
 
