@@ -71,14 +71,9 @@ def _release(session: Session, state: CheckpointState) -> None:
         core.call_soon(lambda: core.spawn(session.checkpoints.release(state)))
 
 
-async def take_checkpoint(
-    session: Session, *, exact: bool, force: bool, files: bool | None, provisional_in: Queue | None = None
-) -> Checkpoint:
-    """Take a checkpoint. To make it provisional, pass the caller's queue as `provisional_in`."""
-    state = await session.checkpoints.take(
-        session.transcript, exact=exact, force=force, files=files, provisional=provisional_in is not None
-    )
-    return Checkpoint(session, state, provisional_in)
+async def take_checkpoint(session: Session, *, files: bool | None) -> Checkpoint:
+    """Take a checkpoint for a preview or a `map`: a fork if that is safe, and otherwise a copy."""
+    return Checkpoint(session, await session.checkpoints.take(session.transcript, files=files))
 
 
 def state_of(point: object) -> CheckpointState:

@@ -19,7 +19,7 @@ from langcode.errors import UsageError, UsageTypeError
 from langcode.jupyter._backends.interface import Backend
 from langcode.jupyter._checkpoints.journaled import FileTracking
 from langcode.jupyter._client.cell_stream import EventHandler
-from langcode.jupyter._client.checkpoint import Checkpoint, state_of, take_checkpoint
+from langcode.jupyter._client.checkpoint import Checkpoint, state_of
 from langcode.jupyter._limits import Limits
 from langcode.jupyter._sandbox import Sandbox
 from langcode.jupyter._session.cell import Cell
@@ -307,8 +307,10 @@ class Handle:
     async def _checkpoint(
         self, session: Session, exact: bool, force: bool, files: bool | None, provisional: bool
     ) -> Checkpoint:
-        queue = self._queue if provisional else None
-        return await take_checkpoint(session, exact=exact, force=force, files=files, provisional_in=queue)
+        state = await session.checkpoints.take(
+            session.transcript, exact=exact, force=force, files=files, provisional=provisional
+        )
+        return Checkpoint(session, state, self._queue if provisional else None)
 
     async def _begin_trial(self, session: Session, code: str, force: bool) -> Checkpoint:
         return Checkpoint(session, await session.begin_trial(code, files=True, force=force), self._queue)

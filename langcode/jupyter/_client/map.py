@@ -66,7 +66,7 @@ async def map_cells(
 
 
 async def _branching_point(session: Session) -> Checkpoint:
-    return await take_checkpoint(session, exact=False, force=False, files=None)
+    return await take_checkpoint(session, files=None)
 
 
 async def _run_on_fork(session: Session, point: Checkpoint, cell: Cell, seed: int) -> ExecutionResult:

@@ -69,9 +69,7 @@ async def _look_at_outcome(
         return changes, "The cell's kernel was lost, so it left no state."
     await session.guard.stop()
     try:
-        return changes, await take_checkpoint(
-            session, exact=False, force=False, files=snapshot.files is not None
-        )
+        return changes, await take_checkpoint(session, files=snapshot.files is not None)
     except CheckpointError as error:
         return changes, str(error)
 
