@@ -309,9 +309,12 @@ def test_a_thread_that_outlives_its_cell_is_told(jupyter):
     code = """
         import concurrent.futures, time
         pending = concurrent.futures.ThreadPoolExecutor().submit(block)
+        print("submitted", flush=True)
         time.sleep(60)
     """
-    with jupyter.stream_cell(code):
+    with jupyter.stream_cell(code) as events:
+        # The thread may call `block` before the cell has assigned `pending`.
+        assert any("submitted" in event.content for event in events)
         assert begun.wait(20)
     assert "only while a cell" in run(jupyter, "pending.exception(20)")
     release.set()
