@@ -23,7 +23,7 @@ from langcode._support.loops import Job, callers, waker
 from langcode._support.telemetry import Span, log, trace_model_call
 from langcode._support.text import clip
 from langcode.errors import ModelError, UsageError, UsageTypeError
-from langcode.models._protocol import ModelReply, ModelRequest, OnText, ToolRefusedError, Usage
+from langcode.models._protocol import ModelReply, ModelRequest, OnText, ToolRefusedError, Usage, varied
 from langcode.models._refusals import ServerRefusal, image_ids, images_to_drop, redact, without_images
 from langcode.models._thinking import ThinkingFilter
 from langcode.models._wire import ChatExchange, ErrorInAnswer, Json, ResponsesExchange
@@ -287,8 +287,10 @@ class OpenAIModel:
         import openai
 
         exchange = ResponsesExchange() if self.api == "responses" else ChatExchange()
-        request = ModelRequest([without_images(each, without) for each in request.messages], request.tool)
-        body = {"model": self.name, **exchange.body(request, self.settings)}
+        request = dataclasses.replace(
+            request, messages=[without_images(each, without) for each in request.messages]
+        )
+        body = {"model": self.name, **exchange.body(request, varied(self.settings, request))}
         if "max_tokens" in without and "max_tokens" in body:
             body.setdefault("max_completion_tokens", body.pop("max_tokens"))
 

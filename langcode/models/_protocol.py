@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, Protocol, TypedDict, runtime_checkable
 
@@ -10,6 +10,8 @@ from langcode._support.text import clip
 from langcode.errors import ModelError
 
 Finish = Literal["stop", "length", "refusal", "error"]
+
+VARIED_TEMPERATURE = 0.8
 
 
 class Message(TypedDict):
@@ -52,10 +54,27 @@ class ModelRequest:
     Attributes:
         messages: The conversation so far.
         tool: A function that the reply must call, if any.
+        variation: Above 0 if the reply should differ from earlier ones, as after a repeated failure. Each such
+            request of a question has its own number. A model may ignore it. langcode's models then sample at a
+            temperature of at least 0.8, and add the number to their `seed`, if they have these settings.
     """
 
     messages: Sequence[Message]
     tool: ForcedTool | None = None
+    variation: int = 0
+
+
+def varied(settings: Mapping[str, Any], request: ModelRequest) -> dict[str, Any]:
+    """Return a model's settings for this request, changed as its `variation` asks.
+
+    No setting is added. A server's default already samples at random, and some models refuse a temperature.
+    """
+    changed = dict(settings)
+    if request.variation and isinstance(temperature := settings.get("temperature"), int | float):
+        changed["temperature"] = max(temperature, VARIED_TEMPERATURE)
+    if request.variation and isinstance(seed := settings.get("seed"), int) and seed >= 0:
+        changed["seed"] = seed + request.variation
+    return changed
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ def ends_in_total(rows: Sequence[Sequence[Any]]) -> bool:
     return False
 
 
-def describe_frames(namespace: dict[str, Any]) -> dict[str, str]:
+def describe_frames(namespace: dict[str, Any], question: str) -> dict[str, str]:
     """Describe the newest pandas and Polars DataFrames among the variables, and return the descriptions by name."""
     described: dict[str, str] = {}
     for name, value in reversed(list(namespace.items())):

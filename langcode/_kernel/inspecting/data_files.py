@@ -34,7 +34,7 @@ _FOLDERS_SEARCHED = 50
 _SKIPPED_FOLDERS = ("__pycache__", "node_modules", "site-packages")
 
 
-def describe_files(mentions: list[list[str]]) -> list[str]:
+def describe_files(mentions: list[list[str]], question: str) -> list[str]:
     """Describe each mentioned file that exists, or say why it cannot be read.
 
     Each mention is a list of the paths that it could mean. The first that exists is taken.

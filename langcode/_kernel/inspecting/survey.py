@@ -17,14 +17,16 @@ _CELL_IDS = "_langcode_cells"
 _LIBRARIES = ("pandas", "polars", "numpy", "scipy", "scikit-learn", "statsmodels", "matplotlib", "seaborn")
 
 
-def survey(namespace: dict[str, Any], paths: list[list[str]]) -> dict[str, Any]:
+def survey(namespace: dict[str, Any], paths: list[list[str]], question: str) -> dict[str, Any]:
     """Return the fields of the host's `Survey`, apart from the variables.
 
     Args:
         namespace: The cells' variables.
         paths: For each file that the question mentions, the paths that it could mean.
+        question: The question, whose words decide which details are worth telling.
     """
-    described, frames = data_files.describe_files(paths), columns.describe_frames(namespace)
+    described = data_files.describe_files(paths, question)
+    frames = columns.describe_frames(namespace, question)
     listing, has_data = ("", True) if described else data_files.list_folder()
     return {
         "data_files": described,

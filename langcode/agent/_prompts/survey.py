@@ -80,7 +80,7 @@ async def survey(context: CheckContext, question: str) -> Survey:
     # The second try leaves the files out, so that a file which is slow to open does not cost the whole survey.
     for paths in (mentions, []) if mentions else (mentions,):
         with contextlib.suppress(KernelCallFailed):
-            call = KernelCall(kernel_side.inspecting.survey.survey, paths)
+            call = KernelCall(kernel_side.inspecting.survey.survey, paths, question)
             found = Survey(**await context.call(call, _SURVEY_SECONDS))
             break
     try:
