@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -37,6 +37,8 @@ class CheckContext:
         returns: The type of value that the caller asked for, if any.
         searchable_tools: The names of the tools, if there are so many that the model has to search them.
         watches_losses: Whether the kernel measures tables around calls such as `dropna` while the program runs.
+        question: What the caller asked.
+        data_files: What the model was told about each data file that the question names.
         result: The result of the program's cell, once it has run.
         state_lost: Whether the kernel has lost its variables.
         value: The validated value for `returns=`, once it has been read.
@@ -48,6 +50,8 @@ class CheckContext:
     returns: Returns | None = None
     searchable_tools: Collection[str] = ()
     watches_losses: bool = False
+    question: str = ""
+    data_files: Sequence[str] = ()
     result: ExecutionResult | None = None
     state_lost: bool = False
     value: Any = None
