@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 
 _MAGIC = re.compile(r"^([ \t]*+)(?:([\w, ]++=)[ \t]*)?(?:%{1,2}[A-Za-z]|![^=]).*", re.M)
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _MUTATORS = ("append", "extend", "insert", "add", "update", "setdefault")
 
 
@@ -88,7 +88,7 @@ def bound_and_needed_names(source: str) -> tuple[set[str], set[str]]:
     needed_when_called: set[str] = set()
     for statement in tree.body if tree else ():
         reads, writes = _reads_and_writes(statement)
-        if isinstance(statement, _DEFINITIONS):
+        if isinstance(statement, DEFINITIONS):
             needed_when_called |= reads - writes
             bound.add(statement.name)
             continue
@@ -109,7 +109,7 @@ def assigned(code: str | ast.stmt) -> set[str]:
     pending: list[ast.AST] = [tree] if tree else []
     while pending:
         node = pending.pop()
-        if isinstance(node, _DEFINITIONS):
+        if isinstance(node, DEFINITIONS):
             found.add(node.name)
             found.update(
                 name for each in ast.walk(node) if isinstance(each, ast.Global) for name in each.names
@@ -135,7 +135,7 @@ def compared_variables(source: str) -> list[str]:
         node = pending.pop()
         if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE):
             found += [each.id for each in ast.walk(node) if isinstance(each, ast.Name)]
-        elif not isinstance(node, (*_DEFINITIONS, ast.Lambda, ast.For, ast.While)):
+        elif not isinstance(node, (*DEFINITIONS, ast.Lambda, ast.For, ast.While)):
             pending += ast.iter_child_nodes(node)
     return sorted(set(found))
 
@@ -182,14 +182,14 @@ def without_redefinitions(tests: str, solution: str) -> str:
     except SyntaxError:
         return tests
     program = parse_cell(solution)
-    defined = {each.name for each in (program.body if program else ()) if isinstance(each, _DEFINITIONS)}
+    defined = {each.name for each in (program.body if program else ()) if isinstance(each, DEFINITIONS)}
     defined = {name for name in defined if not name.lower().startswith("test")}
     for statement in list(tree.body):
         if isinstance(statement, ast.Import | ast.ImportFrom):
             statement.names = [each for each in statement.names if (each.asname or each.name) not in defined]
             if not statement.names:
                 tree.body.remove(statement)
-        elif isinstance(statement, (*_DEFINITIONS, ast.Assign)) and _bound_by(statement) & defined:
+        elif isinstance(statement, (*DEFINITIONS, ast.Assign)) and _bound_by(statement) & defined:
             tree.body.remove(statement)
     return ast.unparse(tree)
 
@@ -227,6 +227,6 @@ def _reads_and_writes(tree: ast.AST) -> tuple[set[str], set[str]]:
             writes.add(node.asname or node.name.partition(".")[0])
         elif isinstance(node, ast.arg):
             writes.add(node.arg)
-        elif isinstance(node, (*_DEFINITIONS, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)) and node.name:
+        elif isinstance(node, (*DEFINITIONS, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)) and node.name:
             writes.add(node.name)
     return reads, writes

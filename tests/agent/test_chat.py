@@ -51,18 +51,18 @@ def test_a_reply_displays_its_doubts_and_never_unrun_code_as_the_answer(agent_of
 
 
 @pytest.mark.parametrize(
-    ("lead", "is_run"),
+    ("lead", "code", "is_run"),
     [
-        ("The total is 7. For example:", False),
-        ("The total is 7. You can check it like this:", False),
-        ("The total is 7. Now let me clear it, for example:", True),
-        ("You can clear it like this:", True),
-        ("", True),
+        ("The total is 7. For example:", "xs.clear()", False),
+        ("The total is 7. Now let me clear it:", "xs.clear()", False),
+        ("The total is 7. For example:", "print(len(xs))", True),
+        ("You can clear it like this:", "xs.clear()", True),
+        ("", "xs.clear()", True),
     ],
 )
-def test_an_example_in_a_final_answer_is_prose(agent_of, lead, is_run):
-    reply = agent_of(py("xs = [7]\nsum(xs)"), f"{lead}\n{py('xs.clear()')}", "Done.")[0].chat("Total?")
-    assert (len(reply.attempts), reply.answer == "Done.") == (1 + is_run, is_run)
+def test_code_beside_a_result_runs_only_if_it_changes_nothing(agent_of, lead, code, is_run):
+    reply = agent_of(py("xs = [7]\nsum(xs)"), f"{lead}\n{py(code)}", "Done.")[0].chat("Total?")
+    assert reply.success and sum(each.result is not None for each in reply.attempts) == 1 + is_run
 
 
 def test_code_that_follows_a_made_up_output_waits_for_the_real_one(agent_of):

@@ -44,7 +44,7 @@ def read(reply):
         ("import os\nfrom os importpath", "import os\nfrom os importpath"),
         ("The name was wrong.\n\nX = 1\n\nprint(X)\n\nThis prints one.", "X = 1\n\nprint(X)"),
         ("def f():\n    return 1", "def f():\n    return 1"),
-        ("```python\nx = 1\nprint(x)\n```\nBetter:\n```python\nx = 2\nprint(x)\n```", "x = 2\nprint(x)"),
+        ("```python\nx = 1\n```\nBetter:\n```python\nx = 2\nprint(x)\n```", "x = 2\nprint(x)"),
         ("```python\ndef f(): 1\n```\nUse:\n```python\nprint(f())\n```", "def f(): 1\n\nprint(f())"),
         ("```python\ndef f(): 1\n```\n```python\ndef f(): 2\n```\n```python\nf()\n```", "def f(): 2\n\nf()"),
         ("```python\nx = 1\n```\n```python\nx = x + 1\n```\n```python\nx\n```", "x = 1\n\nx = x + 1\n\nx"),
@@ -57,32 +57,67 @@ def test_only_the_final_whole_program_is_taken(reply, source):
     assert read(reply).source == source
 
 
+PROSE = ["", "Now print the updated total:", "Oops, use this instead:", "Then, again:", "Output:", "Danach:"]
+LOAD = "import pandas as pd\ndf = pd.read_csv('a.csv')\n"
+SHOW = "def show(n):\n    lines = []\n    lines.append(n)\n    print(lines)"
+
+
 @pytest.mark.parametrize(
-    ("parts", "kept"),
+    ("blocks", "kept"),
     [
-        (["totals[0] = sum([4, 5, 6])", "", "print(totals[0])"], [0, 2]),
-        (["rows.sort()", "", "save(rows)", "", "print(len(rows))"], [0, 2, 4]),
-        (["totals[0] = 1", "", "totals[1] = 2"], [0, 2]),
-        (["print(a)", "", "print(b)"], [0, 2]),
-        (["df = load(1)\ndf.to_csv('a')", "", "df = load(2)\ndf.to_csv('b')"], [0, 2]),
-        (["n = 1\nprint(n)", "Next, the second:", "n = 2\nprint(n)"], [0, 2]),
-        (["print(xs)", "Then:", "xs.sort()", "And look:", "print(xs)"], [0, 2, 4]),
-        (["import os", "", "x = (", "", "print(os.sep)"], [0, 2, 4]),
-        (["n = 1\nprint(n)", "", "n = 2\nprint(n)"], [2]),
-        (["pay(900)", "Oops, use this instead:", "pay(9)"], [2]),
-        (["start()", "Then:", "pay(900)", "Or, better:", "pay(9)"], [0, 4]),
-        (["start()", "Then:", "pay(9)", "Together:", "start()\npay(9)\nprint(1)\nprint(2)"], [4]),
-        (["print(f(3))", "Output:", "[0, 1, 5]"], [0]),
-        (["print(f(3))", "", "{'mean': np.float64(2.5)}"], [0]),
-        (["print(f(3))", "The output will be:", "mean = 2.5"], [0]),
-        (["print(df)", "This prints:", "   a  b\n0  1  2"], [0]),
-        (["x = f(3)", "To see the result:", "x.head()"], [0, 2]),
-        (["x = f(3)", "Output:", "print(x)"], [0, 2]),
+        (["prices.append(10)", "print(total())"], [0, 1]),
+        (["totals[0] = sum([4, 5, 6])", "print(totals[0])"], [0, 1]),
+        (["rows.sort()", "save(rows)", "print(len(rows))"], [0, 1, 2]),
+        (["totals[0] = 1", "totals[1] = 2"], [0, 1]),
+        (["print(a)", "print(b)"], [0, 1]),
+        (["print(xs)", "xs.sort()", "print(xs)"], [0, 1, 2]),
+        (["import os", "x = (", "print(os.sep)"], [0, 1, 2]),
+        (["x = f(3)", "x.head()"], [0, 1]),
+        (["x = f(3)", "print(x)"], [0, 1]),
+        (["x = f(3)", "X"], [0, 1]),
+        (["x = f(3)", "Report(x)"], [0, 1]),
+        (["x = f(3)", "SendMail('me')"], [0, 1]),
+        (["!pip list", "save(1)"], [0, 1]),
+        (["plt.hist(a)\nplt.show()", "plt.hist(b)\nplt.show()"], [0, 1]),
+        ([LOAD, "df['b'] = df.a * 2", "df = df.dropna()", "df.to_csv('b.csv')"], [0, 1, 2, 3]),
+        # A function, and then its uses or its output.
+        ([SHOW, "show(1)", "show(2)"], [0, 1, 2]),
+        (["def f(n): return n", "r = f(1)\nprint(r)", "r = f(2)\nprint(r)"], [0, 1, 2]),
+        (["def f(n): return n", "assert f(1) == 1", "1"], [0, 1]),
+        (["print(f(3))", "[0, 1, 5]"], [0]),
+        (["print(f(3))", "{'mean': np.float64(2.5)}"], [0]),
+        (["print(f(3))", "Result(mean=2.5)"], [0]),
+        (["print(f(3))", "The mean (in kg) is 2.5"], [0]),
+        (["mean = f(3)\nprint(f'mean = {mean}')", "mean = 2.5"], [0]),
+        (["print(df)", "   a  b\n0  1  2"], [0]),
+        (["xs = load()\nxs.sort()\nprint(xs)", "xs.sort()"], [0]),
+        # Drafts.
+        (["receipt = pay(900)", "receipt = pay(9)"], [1]),
+        (["def f(): 1\nr = f()\nprint(r)", "def f(): 2\nprint(f())"], [1]),
+        ([f"{LOAD}m = df.a.sum()\nprint(m)", f"{LOAD}m = df.a.mean()\nprint(m)"], [1]),
+        (["df['a'] *= 2", "df['a'] *= 2\nprint(df)"], [1]),
+        ([LOAD, "df.to_csv('b.csv')", f"{LOAD}df.to_csv('b.csv')\nprint(1)"], [2]),
+        # Either a draft or a step.
+        (["pay(900)", "pay(9)"], None),
+        (["pay(9)", "pay(9)"], None),
+        (["os.remove('a')", "shutil.move('a', 'b')"], None),
+        (["!rm a", "!rm b"], None),
+        (["prices.append(10)", "prices.append(20)"], None),
+        (["df['a'] = df.a * 2", "df['a'] = df.a * 3"], None),
+        (["def pay(n): bank.send(n)", "pay(900)", "pay(9)"], None),
+        (["n = 1\nprint(n)", "n = 2\nprint(n)"], None),
+        (["mean = f(3)\nprint(mean)", "mean = 2.5"], None),
+        (["df = load(1)\ndf.to_csv('a')", "df = load(2)\ndf.to_csv('b')"], None),
     ],
 )
-def test_steps_run_in_order_without_drafts_or_made_up_output(parts, kept):
-    reply = "\n".join(part if at % 2 else py(part) for at, part in enumerate(parts))
-    assert read(reply).source.split() == " ".join(parts[at] for at in kept).split()
+def test_the_code_alone_decides_which_blocks_run(blocks, kept):
+    for prose in PROSE:
+        reply = ModelReply(f"\n{prose}\n".join(map(py, blocks)))
+        if kept is None:
+            with pytest.raises(BadReply, match="in one block"):
+                read_solution(reply)
+        else:
+            assert read_solution(reply).source.split() == " ".join(blocks[at] for at in kept).split()
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ import re
 import textwrap
 from typing import Any
 
-from langcode.agent._prompts.blocks import find_blocks, is_output, program, too_many_blocks
+from langcode.agent._prompts.blocks import Block, find_blocks, too_many_blocks, without_code
+from langcode.agent._prompts.steps import UnclearBlocks, changes_something, is_output, program
 from langcode.agent._records import Solution
 from langcode.agent._source import parse_cell
 from langcode.models import ForcedTool, ModelReply
@@ -30,18 +31,18 @@ SOLUTION_TOOL = ForcedTool(
 MAX_REPLY_CHARS = 1_000_000
 
 _CUT_OFF = "The reply was cut off before its end, so none of it was run. Write a shorter one."
+_ONE_BLOCK = (
+    "The reply has several blocks of code, and a later one may either replace an earlier one or follow it. "
+    "So none of them was run. Put all the code that should run in one block."
+)
+_RUN_OR_ANSWER = (
+    "That reply has both a result and code that changes something, so the code was not run. "
+    "To run it, give only the block. To answer, give prose with no ```python block."
+)
 _TOOL_CALL = re.compile(r"^[ \t]*(<\|?(tool_call|python_tag)\|?>|\[TOOL_CALLS\])", re.M)
 _SENTENCE = re.compile(r"[A-Z][a-z']*,? [a-z`'\"]")
 _OPENS_AS_CODE = re.compile(r"^(import [\w.]+( as \w+)?$|from [\w.]+ import|def \w+\(|class \w+[(:])", re.M)
-_INTENDS_TO_RUN = re.compile(
-    r"\b(let me|let's|let us|I('ll| will| need to| am going to)|we('ll| will| need to))\b", re.I
-)
-_OFFERS_EXAMPLE = re.compile(r"\b(for (example|instance)|an example|e\.g\.|usage\b)|\bexample:", re.I)
-_OFFERS_CODE = re.compile(
-    r"\b(you (can|could|might|may|would)|yourself|reproduce|I (used|ran)|was (computed|calculated|used)"
-    r"|again|later|next time|in (the )?future|alternatively|for reference|like this|here('s| is) how)\b",
-    re.I,
-)
+_OUTPUT_LABELS = ("output", "text", "plaintext", "console", "txt", "json")
 _NUMBER = re.compile(r"\d+(?:\.\d+)?")
 
 
@@ -94,20 +95,19 @@ def solution_or_problem(reply: ModelReply, **options: bool) -> Solution | BadRep
         return problem
 
 
-def quotes_example(text: str, last_output: str) -> bool:
-    """Whether a chat's reply is a final answer that shows some code, rather than a request to run that code.
+def unclear_request(text: str, solution: Solution, last_output: str) -> BadReply | None:
+    """Object to a chat's reply that may be an answer with an example, if running that example could do harm.
 
-    Only the prose before the code can tell: "For example:" introduces a quotation, and "Let me check:" a request.
+    Such a reply states a number from the last cell's output, and has code that changes something.
     """
-    text = text.replace("\r\n", "\n")
-    first = next((block for block in find_blocks(text) if block.is_python), None)
-    if first is None or _INTENDS_TO_RUN.search(before := text[: first.start]):
-        return False
-    if _OFFERS_EXAMPLE.search(first.last_line_of_lead):
-        return True
-    states_result = bool(set(_NUMBER.findall(before)) & set(_NUMBER.findall(last_output)))
-    has_answered = states_result or bool(last_output and re.search(r"[.!]\s+\S", before))
-    return has_answered and _OFFERS_CODE.search(first.last_line_of_lead) is not None
+    states_result = set(_NUMBER.findall(without_code(text))) & set(_NUMBER.findall(last_output))
+    return BadReply(_RUN_OR_ANSWER) if states_result and changes_something(solution.source) else None
+
+
+def quotes_example(text: str, last_output: str) -> bool:
+    """Whether a chat's reply is an answer that only shows code, which `unclear_request` would not let run."""
+    found = solution_or_problem(ModelReply(text), labelled_only=True, until_output=True)
+    return isinstance(found, Solution) and unclear_request(text, found, last_output) is not None
 
 
 def _from_text(reply: ModelReply, labelled_only: bool, until_output: bool) -> Solution:
@@ -132,9 +132,25 @@ def _from_text(reply: ModelReply, labelled_only: bool, until_output: bool) -> So
     if not python[-1].is_closed and not reply.finish_is_known:
         raise BadReply(_CUT_OFF)
     if until_output:
-        guesses = [block.start for block in blocks if block.start > python[0].start and is_output(block)]
+        guesses = [
+            each.start for each in blocks if each.start > python[0].start and _is_guess(each, python[0])
+        ]
         python = [block for block in python if block.start < min(guesses, default=len(text))]
-    return Solution.from_source(program(python), text[: python[0].start].strip())
+    return Solution.from_source(_joined(python), text[: python[0].start].strip())
+
+
+def _is_guess(block: Block, code: Block) -> bool:
+    """Whether a block of any language is output that the model made up for this code."""
+    if block.language and not block.is_python:
+        return block.language in _OUTPUT_LABELS
+    return is_output(block.text, code.text)
+
+
+def _joined(blocks: list[Block]) -> str:
+    try:
+        return program([block.text for block in blocks])
+    except UnclearBlocks:
+        raise BadReply(_ONE_BLOCK) from None
 
 
 def _from_bare_text(text: str) -> Solution | None:
@@ -200,5 +216,5 @@ def _unfenced(text: str) -> str:
     if parse_cell(text) is None:
         blocks = [each for each in find_blocks(text) if not each.language or each.is_python]
         if blocks and not too_many_blocks(blocks):
-            return program(blocks)
+            return _joined(blocks)
     return textwrap.dedent(text).strip()
