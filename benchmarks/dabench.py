@@ -1,12 +1,13 @@
 """How often `chat(returns=...)` computes the right values from a table, and how often it is silently wrong.
 
-python benchmarks/dabench.py FOLDER [--out FILE] [--limit N] [--report FILE]
+python benchmarks/dabench.py FOLDER [--hard] [--candidates N] [--out FILE] [--limit N] [--report FILE]
 python benchmarks/dabench.py --show FILE [--report FILE]
 
 The questions are the easy and medium ones of InfiAgent-DABench (Hu et al., 2024; CC BY-NC 4.0), which is not
-part of this project. FOLDER has `tables/`, and `questions.jsonl` with the benchmark's fields and each
-question's `answers` as an object. They are asked in a fixed shuffled order, so that a run which is cut short
-is still a fair sample. The model is LANGCODE_MODEL, and its code runs in a sandbox.
+part of this project. `--hard` asks the hard ones instead, which are held out: do not read their transcripts. FOLDER
+has `tables/`, and `questions.jsonl` with the benchmark's fields and each question's `answers` as an object. They are
+asked in a fixed shuffled order, so that a run which is cut short is still a fair sample. The model is
+LANGCODE_MODEL, and its code runs in a sandbox.
 """
 
 import argparse
@@ -61,9 +62,9 @@ def as_question(record, folder):
     )
 
 
-def read_questions(folder):
+def read_questions(folder, hard):
     records = map(json.loads, (folder / "questions.jsonl").read_text("utf-8").splitlines())
-    questions = [as_question(record, folder) for record in records if record["level"] != "hard"]
+    questions = [as_question(record, folder) for record in records if (record["level"] == "hard") == hard]
     random.Random(0).shuffle(questions)
     return questions
 
@@ -75,18 +76,24 @@ def main():
     source.add_argument(
         "--show", metavar="FILE", help="print the figures of a run, even one that is going on"
     )
+    parser.add_argument("--hard", action="store_true", help="ask the hard questions")
+    parser.add_argument("--candidates", type=int, default=1, help="how many answers vote on each value")
     parser.add_argument("--out", default="dabench.results.jsonl", help="the results, which a run resumes")
     parser.add_argument("--limit", type=int, help="ask only the first questions")
     parser.add_argument("--concurrency", type=int, default=4)
     parser.add_argument("--report", help="write an HTML report")
     arguments = parser.parse_args()
+
+    async def chat(task):
+        return await task.agent(candidates=arguments.candidates).achat(task.question, returns=task.returns)
+
     if arguments.show:
         results = Results.load(arguments.show)
     else:
         results = evaluate(
-            read_questions(arguments.folder)[: arguments.limit],
-            OpenAIModel(temperature=0, max_tokens=500, timeout=3_600_000),
-            strategies=["chat"],
+            read_questions(arguments.folder, arguments.hard)[: arguments.limit],
+            OpenAIModel(temperature=0, seed=0, max_tokens=500, timeout=3_600_000),
+            strategies={"chat" if arguments.candidates == 1 else f"{arguments.candidates} candidates": chat},
             max_cells=5,
             reply_format="fenced",
             timeout=120_000,
