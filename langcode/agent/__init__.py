@@ -13,6 +13,9 @@ answers. An attempt is one reply of the model, and `_attempt.py` has its whole l
 5. **Keep or roll back.** An attempt that passed stays in the kernel, unless the caller's `review` function
    rejects it. Any other attempt is undone (`_rollback.py`), and the next request tells the model what went wrong.
 
+With `candidates=`, several replies share an attempt's number, and one of them is kept (`_candidates.py`). An attempt
+that is nothing new (`_repeats.py`) makes the model start afresh, with other sampling.
+
 Each step is recorded in an `Attempt` (`_records.py`) and streamed as an event (`_events.py`). The caller gets a
 `Run` or a `ChatReply` (`_results.py`), which a notebook shows with `_display.py`. What the agent remembers for the
 next question is in `_conversation.py`.

@@ -64,7 +64,8 @@ class CodeAgent(Generic[ExecutorT]):
             tool call if the model's `prefers_tool` is true.
         prompts: What the model is told, if not the default `Prompts()`.
         tools: Functions on the host that the code can call. The executor must have `expose`.
-        candidates: How many replies `run` asks for at each attempt, up to 32.
+        candidates: How many replies to ask for at each attempt, up to 32. With `returns=`, they vote on the value.
+            A chat without `returns=` always asks for one.
         write_tests: Have the model write tests too. Failing them costs an attempt, but never fails a run.
         token_budget: No attempt starts once a question has used this many tokens.
         show_images: Send the model the plots that its code made.

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -25,11 +25,22 @@ from langcode.agent._checks.returns import Returns, as_text
 from langcode.agent._conversation import Conversation, for_request, recent
 from langcode.agent._events import AgentEvent, AttemptFinished, CheckFinished, ModelText, SolutionWritten
 from langcode.agent._prompts.prompts import Brief
+from langcode.agent._prompts.reference import more_for_error
 from langcode.agent._prompts.replies import BadReply
 from langcode.agent._prompts.survey import Survey, survey
-from langcode.agent._records import DOUBTS, Attempt, Solution, StopReason, Verdict, has_value
+from langcode.agent._records import (
+    DOUBTS,
+    NOT_RUN,
+    Attempt,
+    Solution,
+    StopReason,
+    Verdict,
+    has_value,
+    progress,
+    was_judged,
+)
+from langcode.agent._repeats import fails_alike, is_same_code
 from langcode.agent._rollback import Rollback, data_left_changed, rolled_back
-from langcode.agent._source import fingerprint
 from langcode.jupyter import RestoreReport
 from langcode.jupyter._adapter import ExecutorAdapter
 from langcode.models import ForcedTool, Message, ModelReply, ModelRequest, Usage
@@ -88,9 +99,7 @@ class AttemptLoop(ABC):
         finally:
             # An attempt with no failed verdict would count as passed.
             for attempt in self._unchecked:
-                attempt.verdicts.append(
-                    Verdict(False, "The run ended before the checks did.", check="stopped")
-                )
+                attempt.verdicts.append(Verdict(False, "The run ended before the checks did.", check=NOT_RUN))
 
     @abstractmethod
     async def _loop(self, executor: ExecutorAdapter) -> StopReason:
@@ -107,11 +116,11 @@ class AttemptLoop(ABC):
     ) -> Brief:
         """Gather what the model should know: documentation, variables, files, tools and the history."""
         conversation = self.conversation
-        failure = self.attempts[-1].failure if self.attempts else None
+        failure = self._steps[-1].failure if self.attempts else None
         error = clip(mask(failure.feedback, self._secrets), 1_000) if failure else None
         docs = conversation.docs or ""
         if not isinstance(docs, str):
-            docs = await docs.acontext(self.question, error)
+            docs = await docs.acontext(self.question)
         found = await survey(CheckContext(executor, conversation.seconds), self.question)
         if self.returns is not None and self._survey is None:
             # The value must not overwrite a variable of the user's that is also called `answer`.
@@ -120,6 +129,7 @@ class AttemptLoop(ABC):
         self._survey = found
         self._secrets.update(found.secrets)
         tools = conversation.tools.callable_in(executor)
+        stubs = Catalog(tools).describe(self.question)
         wants_definition = conversation.prompts.asks_for_definition(self.question, tests)
         return Brief(
             question=self.question,
@@ -127,24 +137,48 @@ class AttemptLoop(ABC):
             docs=docs,
             variables=found.describe_variables({"search_tools", *(name.partition(".")[0] for name in tools)}),
             tables="\n\n".join(found.data_files),
-            tools=Catalog(tools).describe(f"{self.question}\n{error or ''}"),
+            tools=stubs,
             history=recent(conversation.history),
             reply_format=reply_format,
             show_images=conversation.show_images,
             files="" if wants_definition else found.listing,
             libraries=found.libraries if not wants_definition or found.data_files or found.frames else "",
             returns=self.returns.request if self.returns else "",
+            reference=await more_for_error(error, conversation.docs, tools, shown=docs + stubs)
+            if error
+            else "",
         )
 
+    @property
+    def _steps(self) -> list[Attempt]:
+        """One attempt for each number: of several candidates, the one that was chosen or got furthest."""
+        ranked = sorted(
+            self.attempts, key=lambda each: (each.number, was_judged(each), progress(each), -each.candidate)
+        )
+        return list({each.number: each for each in ranked}.values())
+
+    def _variation(self, number: int, candidate: int, *, is_new_try: bool) -> int:
+        """The `ModelRequest.variation` for an attempt, which is 0 if the model should sample as it was set to.
+
+        At temperature 0, a model that starts afresh or has just repeated itself would write the same again. All
+        the candidates of an attempt would be alike too.
+        """
+        position = (number - 1) * self.conversation.candidates + candidate - 1
+        return position if is_new_try or candidate > 1 else 0
+
     async def _ask(
-        self, messages: Sequence[Message], emit: Emit[AgentEvent], tool: ForcedTool | None = None
+        self,
+        messages: Sequence[Message],
+        emit: Emit[AgentEvent],
+        tool: ForcedTool | None = None,
+        variation: int = 0,
     ) -> ModelReply:
         """Send the messages to the model, stream the text of its reply, and count the tokens."""
 
         async def on_text(text: str) -> None:
             await emit(ModelText(text=text))
 
-        request = ModelRequest(for_request(self._masked(messages)), tool)
+        request = ModelRequest(for_request(self._masked(messages)), tool, variation)
         reply = await self.conversation.model.generate(request, None if emit is discard else on_text)
         self.usage += reply.usage
         # Some servers report no usage. The budget then counts an estimate from the length of the texts.
@@ -166,11 +200,23 @@ class AttemptLoop(ABC):
             attempt.verdicts.append(Verdict(False, str(found), check=found.check))
         else:
             attempt.solution = found
-            failed = [each for each in self.attempts if each.number < number and not each.passed]
-            attempt.repeated = any(is_same_code(found, each.solution) for each in failed)
             self._unchecked.append(attempt)
         self.attempts.append(attempt)
+        self.attempts.sort(key=lambda each: (each.number, each.candidate))
+        self._note_repeat(attempt)
         return attempt
+
+    def _note_repeat(self, attempt: Attempt) -> None:
+        attempt.repeated = self._has_failed_code(attempt) or any(
+            fails_alike(attempt, each) for each in self._failures_before(attempt)
+        )
+
+    def _has_failed_code(self, attempt: Attempt) -> bool:
+        return any(is_same_code(attempt.solution, each.solution) for each in self._failures_before(attempt))
+
+    def _failures_before(self, attempt: Attempt) -> list[Attempt]:
+        earlier = (each for each in self.attempts if each.number < attempt.number)
+        return [each for each in earlier if was_judged(each) and not each.passed]
 
     # Steps 2 to 5: approve, take a checkpoint, check, and keep or roll back.
 
@@ -179,8 +225,12 @@ class AttemptLoop(ABC):
         await self._get_approval(attempt, self.emit)
         if attempt.solution is not None:
             await self._before_checks(brief, attempt.solution)
-            async with executor.hold(self.conversation.seconds) as held:
-                await self._try(attempt, held, self.emit)
+            async with (
+                executor.hold(self.conversation.seconds) as held,
+                self._undoable(attempt, held) as rollback,
+            ):
+                await self._check(attempt, held, self.emit, rollback)
+                await self._keep_if_good(attempt, held, self.emit, rollback)
         await self.emit(finished_event(attempt))
 
     async def _get_approval(self, attempt: Attempt, emit: Emit[AgentEvent]) -> None:
@@ -202,52 +252,68 @@ class AttemptLoop(ABC):
     async def _before_checks(self, brief: Brief, solution: Solution) -> None:  # noqa: B027
         """A subclass may add to `checks` here, once a program is approved and before the session is held."""
 
-    async def _try(
-        self, attempt: Attempt, held: ExecutorAdapter, emit: Emit[AgentEvent], *, seed: int | None = None
-    ) -> Rollback:
-        """Take a checkpoint, put the program through its checks, and keep it or roll it back.
+    @contextlib.asynccontextmanager
+    async def _undoable(self, attempt: Attempt, held: ExecutorAdapter) -> AsyncIterator[Rollback]:
+        """Take a checkpoint, and restore it after the block unless `_keep_if_good` has kept the attempt.
 
-        Args:
-            attempt: An attempt whose program is approved.
-            held: The executor, which the caller holds so that nobody else's cell runs meanwhile.
-            emit: Takes the cell's output and the verdicts.
-            seed: If given, the kernel's random generators are seeded with it before the program runs.
+        `held` is the executor, which the caller holds so that nobody else's cell runs meanwhile.
         """
-        assert attempt.solution is not None
         conversation = self.conversation
+        await conversation.tools.expose(held)
+        # A caller who reviews attempts expects a rejection to undo files, even with `track_files=False`.
+        cover_files = None if conversation.review is None else True
+        async with rolled_back(attempt, held, files=cover_files) as rollback:
+            yield rollback
+            self._mark_checked(attempt)
+        if rollback.is_wanted and rollback.files_obstacle is not None:
+            self.notes.append(f"Files that a failed attempt wrote may remain. {rollback.files_obstacle}")
+        # With an executor that has no checkpoints, the caller expects no rollback.
+        if held.has("checkpoint"):
+            context = CheckContext(held, conversation.seconds)
+            self._left_changed += await context.without_library_objects(data_left_changed(attempt, rollback))
+
+    async def _check(
+        self,
+        attempt: Attempt,
+        held: ExecutorAdapter,
+        emit: Emit[AgentEvent],
+        rollback: Rollback,
+        seed: int | None = None,
+    ) -> None:
+        """Put an approved program through its checks. A `seed` is first given to the kernel's random generators."""
+        assert attempt.solution is not None
         context = CheckContext(
             held,
-            conversation.seconds,
+            self.conversation.seconds,
             emit,
             returns=self.returns,
             searchable_tools=self.searchable_tools,
             watches_losses=needs_loss_watch(self.checks),
         )
-        await conversation.tools.expose(held)
-        # A caller who reviews attempts expects a rejection to undo files, even with `track_files=False`.
-        cover_files = None if conversation.review is None else True
-        async with rolled_back(attempt, held, files=cover_files) as rollback:
-            with contextlib.suppress(KernelCallFailed):
-                await context.call(
-                    KernelCall(kernel_side.inspecting.survey.record_cell, self._cell_id(attempt))
-                )
-            if seed is not None:
-                await held.reseed(seed)
-            before = await held.snapshot(rollback.point, code=attempt.solution.source)
-            await run_checks(attempt, self.checks, context, before)
-            await self._question_doubtful_value(attempt, emit)
-            should_stay = await self._should_stay(attempt, held, rollback)
-            if should_stay and await self._passes_review(attempt, held, emit):
-                rollback.is_wanted = False
-                self._keep(attempt)
-            self._mark_checked(attempt)
-        if rollback.is_wanted and rollback.files_obstacle is not None:
-            self.notes.append(f"Files that a failed attempt wrote may remain. {rollback.files_obstacle}")
-        if held.has(
-            "checkpoint"
-        ):  # With an executor that has no checkpoints, the caller expects no rollback.
-            self._left_changed += await context.without_library_objects(data_left_changed(attempt, rollback))
-        return rollback
+        with contextlib.suppress(KernelCallFailed):
+            await context.call(KernelCall(kernel_side.inspecting.survey.record_cell, self._cell_id(attempt)))
+        if seed is not None:
+            await held.reseed(seed)
+        before = await held.snapshot(rollback.point, code=attempt.solution.source)
+        await run_checks(attempt, self.checks, context, before)
+        self._note_repeat(attempt)
+
+    async def _keep_if_good(
+        self,
+        attempt: Attempt,
+        held: ExecutorAdapter,
+        emit: Emit[AgentEvent],
+        rollback: Rollback,
+        vote_warnings: Sequence[str] = (),
+    ) -> None:
+        """Keep a checked attempt in the kernel, unless it failed, may yet be bettered, or is rejected in review."""
+        await self._question_doubtful_value(attempt, emit)
+        attempt.warnings += vote_warnings
+        if await self._should_stay(attempt, held, rollback) and await self._passes_review(
+            attempt, held, emit
+        ):
+            rollback.is_wanted = False
+            self._keep(attempt)
 
     async def _question_doubtful_value(self, attempt: Attempt, emit: Emit[AgentEvent]) -> None:
         """If a check warned about a value for `returns=`, give the model one chance to do better.
@@ -297,9 +363,9 @@ class AttemptLoop(ABC):
         return budget is not None and self._budget_used >= budget
 
     def _keeps_repeating(self) -> bool:
-        """Whether the model repeated code that had failed, was told so, and then did it again."""
-        number = self.attempts[-1].number
-        return all(each.repeated and not each.passed for each in self.attempts if each.number >= number - 1)
+        """Whether the model repeated code that had failed, and then did it again when asked for something new."""
+        latest = [each for each in self.attempts if each.number >= self.attempts[-1].number - 1]
+        return all(self._has_failed_code(each) and not each.passed for each in latest)
 
     def _outcome(self, attempt: Attempt) -> list[Message]:
         """The attempt as messages for the model: what it wrote, and what came of that."""
@@ -345,11 +411,6 @@ class AttemptLoop(ABC):
 async def _fail(attempt: Attempt, check: str, feedback: str, emit: Emit[AgentEvent]) -> None:
     attempt.verdicts.append(Verdict(False, feedback, check=check))
     await emit(CheckFinished(verdict=attempt.verdicts[-1]))
-
-
-def is_same_code(first: Solution, second: Solution | None) -> bool:
-    """Whether two solutions differ only in comments and layout."""
-    return second is not None and fingerprint(first.source) == fingerprint(second.source)
 
 
 def finished_event(attempt: Attempt) -> AttemptFinished:

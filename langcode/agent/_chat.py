@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from langcode._support.streams import Emit
-from langcode.agent._attempt import AttemptLoop, is_same_code
+import functools
+import itertools
+
+from langcode._support.streams import Emit, discard
+from langcode.agent._candidates import CandidateLoop
 from langcode.agent._checks.checklist import AnswerCheck, value_check
 from langcode.agent._checks.doubts import ChatAnswer, Doubt
 from langcode.agent._checks.returns import Returns, as_text
@@ -13,13 +16,15 @@ from langcode.agent._prompts.blocks import without_code
 from langcode.agent._prompts.prompts import Brief
 from langcode.agent._prompts.replies import BadReply, NoCode, Uncomputed, quotes_example, solution_or_problem
 from langcode.agent._records import Attempt, Solution, StopReason, has_value
+from langcode.agent._repeats import is_same_code
 from langcode.agent._results import ChatReply
 from langcode.agent._source import bound_and_needed_names, needed_names
+from langcode.agent._turns import together
 from langcode.jupyter._adapter import ExecutorAdapter
 from langcode.models import Message, ModelReply
 
 
-class ChatLoop(AttemptLoop):
+class ChatLoop(CandidateLoop):
     """Answers one chat message. Each cell is an attempt, and every cell that passes stays in the kernel."""
 
     def __init__(
@@ -52,7 +57,7 @@ class ChatLoop(AttemptLoop):
         return ChatReply(
             self._answer,
             self.reason,
-            self._cells,
+            [each for each in self.attempts if _is_cell(each)],
             self.usage,
             value,
             self._unsupported,
@@ -67,8 +72,7 @@ class ChatLoop(AttemptLoop):
 
     @property
     def _cells(self) -> list[Attempt]:
-        """The attempts, except for a prose answer that a check doubted and sent back to the model."""
-        return [each for each in self.attempts if not each.failure or each.failure.check != Uncomputed.check]
+        return list(filter(_is_cell, self._steps))
 
     async def _loop(self, executor: ExecutorAdapter) -> StopReason:
         brief = await self._brief(executor, "", "chat")
@@ -76,11 +80,11 @@ class ChatLoop(AttemptLoop):
             limit = self._limit_reached()
             if limit and self.returns is not None:
                 return "passed" if self._value_cell else limit
-            with self._tracing(len(self.attempts) + 1):
+            with self._tracing(len(self._steps) + 1):
                 if await self._step(executor, brief, is_last=limit is not None):
                     return limit or "passed"
             self._end_if_rejected()
-            last = self.attempts[-1]
+            last = self._steps[-1]
             # Other documentation may fit the error, and after a crash the variables are gone.
             if not last.passed and (self.conversation.docs or last.state_lost):
                 brief = await self._brief(executor, "", "chat")
@@ -91,15 +95,11 @@ class ChatLoop(AttemptLoop):
 
         With `is_last`, the model is told to answer, and no code of its reply runs.
         """
-        prompts, number = self.conversation.prompts, len(self.attempts) + 1
+        number = len(self._steps) + 1
+        if self.returns is not None and self.conversation.candidates > 1:
+            return await self._step_of_candidates(executor, brief, number)
         await self.emit(AttemptStarted(attempt=number))
-        steps = [message for attempt in self.attempts for message in self._outcome(attempt)]
-        if is_last:
-            steps += prompts.conclude(brief)
-        elif self.attempts:
-            steps += prompts.follow_up(brief, self._without_secrets(self.attempts[-1]))
-        reply = await self._ask([*prompts.opening(brief), *recent(steps, "assistant")], self.emit)
-        found = solution_or_problem(reply, labelled_only=self.returns is None, until_output=True)
+        reply, found = await self._generate(brief, number, 1, self.emit, is_last=is_last)
         if is_last or self._is_prose(reply, found):
             objection = None if is_last else self._objection(brief, reply.text)
             if objection is None:
@@ -109,6 +109,44 @@ class ChatLoop(AttemptLoop):
         attempt = self._add_attempt(number, 1, reply, found)
         await self._carry_out(attempt, brief, executor)
         return attempt is self._value_cell and attempt.failure is None
+
+    async def _step_of_candidates(self, executor: ExecutorAdapter, brief: Brief, number: int) -> bool:
+        """Like `_step`, with several replies that vote on the value."""
+        replies: dict[int, tuple[ModelReply, Solution | BadReply]] = {}
+
+        async def generate(candidate: int) -> None:
+            replies[candidate] = await self._generate(brief, number, candidate, discard)
+
+        await together(functools.partial(generate, n + 1) for n in range(self.conversation.candidates))
+        prose = [candidate for candidate, each in replies.items() if self._is_prose(*each)]
+        if self._value_cell and 2 * len(prose) >= len(replies):
+            return True  # Asked for a second opinion, at least half stand by the value.
+        candidates = []
+        for candidate, (reply, found) in sorted(replies.items()):
+            found = self._no_value() if candidate in prose else found
+            candidates.append(self._add_attempt(number, candidate, reply, found))
+        await self._carry_out_candidates(candidates, brief, executor)
+        return any(each is self._value_cell and each.failure is None for each in candidates)
+
+    async def _generate(
+        self, brief: Brief, number: int, candidate: int, emit: Emit[AgentEvent], *, is_last: bool = False
+    ) -> tuple[ModelReply, Solution | BadReply]:
+        """Ask the model for its next reply, after showing it the cells so far, and find the code in that reply."""
+        prompts, shown, ending = self.conversation.prompts, self._steps, []
+        is_repeat = bool(shown) and shown[-1].repeated and not shown[-1].passed
+        if is_last:
+            ending = prompts.conclude(brief)
+        elif is_repeat and shown[-1].solution is not None:
+            # The failures in a row are told as in `run`, where a model that repeats itself starts afresh.
+            failed = list(itertools.takewhile(lambda each: not each.passed, reversed(shown)))[::-1]
+            shown = shown[: -len(failed)]
+            ending = prompts.retry(brief, list(map(self._without_secrets, failed)))
+        elif shown:
+            ending = prompts.follow_up(brief, self._without_secrets(shown[-1]))
+        steps = recent([message for attempt in shown for message in self._outcome(attempt)], "assistant")
+        variation = self._variation(number, candidate, is_new_try=is_repeat and not is_last)
+        reply = await self._ask([*prompts.opening(brief), *steps, *ending], emit, variation=variation)
+        return reply, solution_or_problem(reply, labelled_only=self.returns is None, until_output=True)
 
     def _keep(self, attempt: Attempt) -> None:
         super()._keep(attempt)
@@ -130,7 +168,7 @@ class ChatLoop(AttemptLoop):
         """Whether the reply is an answer. An answer may quote an example, or the cell that has just run."""
         if not isinstance(found, Solution):
             return isinstance(found, NoCode)
-        last = self.attempts[-1] if self.attempts else None
+        last = self._steps[-1] if self.attempts else None
         if last is not None and not last.passed:
             return False
         if last is not None and is_same_code(found, last.solution):
@@ -141,16 +179,18 @@ class ChatLoop(AttemptLoop):
     def _objection(self, brief: Brief, prose: str) -> BadReply | None:
         """Why the model has to reply again after this prose, or None if the prose ends the turn."""
         if self.returns is not None:
-            if self._value_cell:
-                return None
-            return BadReply(f"That set no `{self.returns.name}`. Reply with code.")
+            return None if self._value_cell else self._no_value()
         if not without_code(prose):
             return BadReply("That code has just run. Answer in prose, or give other code.")
-        has_had_its_chance = len(self._cells) < len(self.attempts)
+        has_had_its_chance = len(self._cells) < len(self._steps)
         if has_had_its_chance or self._is_over_budget():
             return None
         doubts = self._doubts_about_prose(brief, prose)
         return Uncomputed(doubts[0].feedback) if doubts else None
+
+    def _no_value(self) -> BadReply:
+        assert self.returns is not None
+        return BadReply(f"That set no `{self.returns.name}`. Reply with code.")
 
     def _accept_prose(self, brief: Brief, reply: ModelReply) -> None:
         if self.returns is None:
@@ -188,7 +228,7 @@ class ChatLoop(AttemptLoop):
     def _sources(self) -> list[str]:
         """The texts whose numbers an answer may repeat: the questions and outputs of the whole conversation."""
         outputs = [
-            each.result.text if each.passed else each.result.stdout for each in self.attempts if each.result
+            each.result.text if each.passed else each.result.stdout for each in self._steps if each.result
         ]
         earlier = [message["content"] for message in self.conversation.history if message["role"] == "user"]
         return [self.question, *outputs, *earlier]
@@ -211,3 +251,8 @@ class ChatLoop(AttemptLoop):
                 behind.insert(0, attempt)
                 needed = (needed - bound) | read
         return behind
+
+
+def _is_cell(attempt: Attempt) -> bool:
+    """False for a prose answer that a check doubted and sent back to the model."""
+    return attempt.failure is None or attempt.failure.check != Uncomputed.check

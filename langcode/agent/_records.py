@@ -19,6 +19,10 @@ DOUBTS = "doubts"
 """The name on the verdict that sends a value back to the model, because a check warned about it."""
 ADVICE = (MODEL_TESTS, DOUBTS)
 """The verdicts that may themselves be wrong. Failing one makes the model try again, but never fails a run."""
+NOT_RUN = "stopped"
+"""The name on the verdict of a program that was skipped, or whose checks were cut short."""
+VOTE = "vote"
+"""The name on the verdict of a candidate that passed its checks, when another was chosen."""
 
 
 class Solution(BaseModel):
@@ -110,7 +114,7 @@ class Attempt:
         rolled_back: Whether the attempt was undone, so that nothing of it remains.
         rollback_error: If the attempt should have been undone and was not, what remains of it or why.
         state_lost: Whether the kernel lost its variables, as in a crash, and did not get them back.
-        repeated: Whether the same code had failed earlier in the run.
+        repeated: Whether an earlier attempt failed with the same code, or failed in the same way as this one.
         changes: What the program did to variables and files, before any rollback. None if it did not run. In
             `grade`, also None unless `checks` names a built-in check that warns.
         files_rolled_back: Whether the files that the program wrote were all put back.
@@ -156,6 +160,11 @@ class Attempt:
 def has_value(attempt: Attempt) -> bool:
     """Whether the attempt gave a value for `returns=`. `attempt.value` cannot tell, since None may be that value."""
     return any(verdict.check == "value" and verdict.passed for verdict in attempt.verdicts)
+
+
+def was_judged(attempt: Attempt) -> bool:
+    """Whether the attempt's outcome says anything about its reply. It does not if another candidate was chosen."""
+    return not any(verdict.check in (NOT_RUN, VOTE) for verdict in attempt.verdicts)
 
 
 def progress(attempt: Attempt) -> tuple[bool, bool, int, int]:

@@ -89,6 +89,29 @@ async def _roll_back(attempt: Attempt, executor: ExecutorAdapter, rollback: Roll
         attempt.warnings.append(str(RestoreReport(kept=report.kept)))
 
 
+async def set_aside(executor: ExecutorAdapter, rollback: Rollback) -> Any:
+    """Take a checkpoint of what an attempt did, so that `bring_back` can follow its rollback.
+
+    Returns None if either checkpoint falls short. The only way back to the attempt would then be to run it again.
+    """
+    if rollback.obstacle is not None:
+        return None
+    aside = await prepare_rollback(executor, files=rollback.covers_files)
+    if aside.obstacle or aside.files_obstacle or getattr(aside.point, "uncopied", None):
+        await release(aside.point)
+        return None
+    return aside.point
+
+
+async def bring_back(attempt: Attempt, point: Any, executor: ExecutorAdapter) -> list[str]:
+    """Restore the checkpoint from `set_aside`, and return any warning of that restore. Raises `CheckpointError`."""
+    with anyio.CancelScope(shield=True):
+        report = str(await executor.restore(point) or "")
+    attempt.rolled_back = attempt.files_rolled_back = False
+    attempt.rollback_error = attempt.report = None
+    return [report] if report else []
+
+
 def data_left_changed(attempt: Attempt, rollback: Rollback) -> list[str]:
     """Return the variables and files that existed before the attempt, and that its rollback left changed.
 

@@ -9,29 +9,29 @@ checkpoint of it is kept as a fallback, which is restored if no later attempt do
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import secrets
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import anyio
-
 from langcode._support.streams import Emit, discard
-from langcode.agent._attempt import AttemptLoop, Rejected, finished_event
+from langcode.agent._attempt import Rejected
+from langcode.agent._candidates import CandidateLoop
 from langcode.agent._checks.checklist import Check, suite_check, value_check
 from langcode.agent._checks.returns import Returns
 from langcode.agent._conversation import Conversation
-from langcode.agent._events import AgentEvent, AttemptStarted, CheckFinished, SolutionWritten
+from langcode.agent._events import AgentEvent, AttemptStarted
 from langcode.agent._prompts.prompts import Brief
 from langcode.agent._prompts.replies import SOLUTION_TOOL, BadReply, read_solution, solution_or_problem
-from langcode.agent._records import MODEL_TESTS, Attempt, Solution, StopReason, Verdict, progress
+from langcode.agent._records import MODEL_TESTS, Attempt, Solution, StopReason, progress, was_judged
 from langcode.agent._results import Run
-from langcode.agent._rollback import Rollback, leaves_same_start, prepare_rollback
+from langcode.agent._rollback import Rollback, bring_back, set_aside
 from langcode.agent._source import without_redefinitions
 from langcode.agent._turns import together
 from langcode.errors import CheckpointError, UsageError
 from langcode.jupyter._adapter import ExecutorAdapter, release
-from langcode.models import Message, ToolRefusedError
+from langcode.models import ModelReply, ToolRefusedError
 from langcode.tools import Catalog
 
 
@@ -50,7 +50,7 @@ class _Fallback:
     after_rollback: Any = None
 
 
-class RunLoop(AttemptLoop):
+class RunLoop(CandidateLoop):
     """Answers one question with one program. Only the attempt that passes stays in the kernel."""
 
     def __init__(
@@ -140,44 +140,10 @@ class RunLoop(AttemptLoop):
         await self._carry_out(attempt, brief, executor)
 
     async def _round_of_candidates(self, number: int, executor: ExecutorAdapter) -> None:
-        """Have the model write several programs at once, and try them in turn.
-
-        Their events would be mixed up if they were streamed, so they are sent at the end, candidate by candidate.
-        """
         brief = await self._round_brief(executor)
         start, count = len(self.attempts), self.conversation.candidates
         await together(functools.partial(self._generate, brief, number, n + 1, discard) for n in range(count))
-        latest = self.attempts[start:] = sorted(self.attempts[start:], key=lambda each: each.candidate)
-        for attempt in latest:
-            await self._get_approval(attempt, discard)
-            if attempt.solution is not None:
-                await self._before_checks(brief, attempt.solution)
-        async with executor.hold(self.conversation.seconds) as held:
-            await self._try_in_turn([attempt for attempt in latest if attempt.solution is not None], held)
-        for attempt in latest:
-            await _emit_events(attempt, self.emit)
-
-    async def _try_in_turn(self, candidates: list[Attempt], held: ExecutorAdapter) -> None:
-        """Try each candidate from the same variables and files, until one stays.
-
-        They cannot run side by side in forks, since forks share the working folder.
-        """
-        reason_to_skip = ""
-        for attempt in candidates:
-            if reason_to_skip:
-                self._mark_checked(attempt)
-                attempt.verdicts.append(Verdict(False, reason_to_skip, check="stopped"))
-                continue
-            # A rollback restores the random generators, so without a seed all would draw the same numbers.
-            seed = None if attempt is candidates[0] else secrets.randbits(32)
-            rollback = await self._try(attempt, held, discard, seed=seed)
-            if attempt is self._winner or any(each.check == "review" for each in attempt.verdicts):
-                reason_to_skip = "Another candidate passed first."
-                continue
-            if not rollback.covers_files:
-                self.notes.append("Files that other candidates wrote may remain: no checkpoint covered them.")
-            if not leaves_same_start(attempt, rollback):
-                reason_to_skip = "An earlier candidate could not be fully undone."
+        await self._carry_out_candidates(self.attempts[start:], brief, executor)
 
     async def _round_brief(self, executor: ExecutorAdapter) -> Brief:
         """Make the brief. In the first round, also note which earlier cells an exported script has to begin with."""
@@ -191,18 +157,22 @@ class RunLoop(AttemptLoop):
     async def _generate(self, brief: Brief, number: int, candidate: int, emit: Emit[AgentEvent]) -> Attempt:
         """Ask the model for a program, after telling it about the earlier rounds."""
         prompts = self.conversation.prompts
-        earlier = [each for each in self.attempts if each.number < number and _was_tried(each)]
+        earlier = [each for each in self.attempts if each.number < number and was_judged(each)]
         # The model repairs the last attempt in the list, which should be the last round's best candidate.
         failed = sorted(map(self._without_secrets, earlier), key=lambda each: (each.number, progress(each)))
 
-        def messages(brief: Brief) -> list[Message]:
-            return [*prompts.opening(brief), *(prompts.retry(brief, failed) if failed else ())]
+        async def ask(brief: Brief) -> ModelReply:
+            opening, retry = prompts.opening(brief), prompts.retry(brief, failed) if failed else []
+            is_repair = any(message["role"] == "assistant" for message in retry)
+            is_new_try = bool(failed) and (failed[-1].repeated or not is_repair)
+            variation = self._variation(number, candidate, is_new_try=is_new_try)
+            tool = SOLUTION_TOOL if brief.reply_format == "tool" else None
+            return await self._ask([*opening, *retry], emit, tool, variation)
 
-        tool = SOLUTION_TOOL if brief.reply_format == "tool" else None
         try:
-            reply = await self._ask(messages(brief), emit, tool)
+            reply = await ask(brief)
         except ToolRefusedError:
-            reply = await self._ask(messages(replace(brief, reply_format="fenced")), emit)
+            reply = await ask(replace(brief, reply_format="fenced"))
         if reply.tool_arguments is None and reply.text and reply.is_whole:
             self.conversation.reply_format = (
                 "fenced"  # The server ignores or refuses the tool, so stop asking.
@@ -228,13 +198,12 @@ class RunLoop(AttemptLoop):
             raise Rejected
         self.checks.append(check)
 
-    async def _try(
-        self, attempt: Attempt, held: ExecutorAdapter, emit: Emit[AgentEvent], *, seed: int | None = None
-    ) -> Rollback:
-        rollback = await super()._try(attempt, held, emit, seed=seed)
+    @contextlib.asynccontextmanager
+    async def _undoable(self, attempt: Attempt, held: ExecutorAdapter) -> AsyncIterator[Rollback]:
+        async with super()._undoable(attempt, held) as rollback:
+            yield rollback
         if self._fallback is not None and self._fallback.after_rollback is None:
             self._fallback.after_rollback = await held.snapshot()
-        return rollback
 
     async def _should_stay(self, attempt: Attempt, held: ExecutorAdapter, rollback: Rollback) -> bool:
         """Decide whether to keep the attempt. One that failed only advice may become the fallback instead."""
@@ -246,15 +215,12 @@ class RunLoop(AttemptLoop):
             return progress(attempt) >= progress(fallback.attempt)
         if fallback is not None and progress(attempt) <= progress(fallback.attempt):
             return False
-        if (attempt.number, attempt.candidate) == (conversation.max_attempts, conversation.candidates):
+        is_last_candidate = self.returns is not None or attempt.candidate == conversation.candidates
+        if attempt.number == conversation.max_attempts and is_last_candidate:
             return True
-        way_back = await prepare_rollback(held, files=rollback.covers_files)
-        obstacle = rollback.obstacle or way_back.obstacle or way_back.files_obstacle
-        if obstacle or getattr(way_back.point, "uncopied", None):
-            # Without a full checkpoint, the only way back to this attempt would be to run its code a second time.
-            await release(way_back.point)
+        if (point := await set_aside(held, rollback)) is None:
             return True
-        self._fallback = _Fallback(attempt, way_back.point)
+        self._fallback = _Fallback(attempt, point)
         await release(fallback and fallback.point)
         return False
 
@@ -272,29 +238,8 @@ class RunLoop(AttemptLoop):
                 raise CheckpointError(
                     "The kernel's variables have changed since, and restoring it would lose those changes."
                 )
-            with anyio.CancelScope(shield=True):
-                if report := str(await held.restore(fallback.point) or ""):
-                    self.notes.append(report)
-                attempt.rolled_back = attempt.files_rolled_back = False
-                attempt.rollback_error = attempt.report = None
-                self._keep(attempt)
+            self.notes += await bring_back(attempt, fallback.point, held)
+            self._keep(attempt)
         except CheckpointError as error:
             self.notes.append(f"The solution passed, but was rolled back and is not in the kernel. {error}")
             self._winner = attempt
-
-
-def _was_tried(attempt: Attempt) -> bool:
-    return attempt.failure is None or attempt.failure.check != "stopped"
-
-
-async def _emit_events(attempt: Attempt, emit: Emit[AgentEvent]) -> None:
-    """Send the events of an attempt that has already ended."""
-    await emit(AttemptStarted(attempt=attempt.number, candidate=attempt.candidate))
-    if attempt.solution is not None:
-        await emit(SolutionWritten(solution=attempt.solution))
-    for verdict in attempt.verdicts:
-        if verdict.check == "execution" and attempt.result:
-            for event in attempt.result.events:
-                await emit(event)
-        await emit(CheckFinished(verdict=verdict))
-    await emit(finished_event(attempt))

@@ -1,6 +1,7 @@
 import pytest
 
 from langcode.agent import Prompts
+from langcode.models import ModelReply
 from tests.agent.conftest import WithoutCheckpoints, agents_on, py, told
 
 SQUARES = "\n".join(f"assert f({n}) == {n * n}" for n in range(5))
@@ -15,9 +16,50 @@ def requests_with_code(model):
 def test_a_short_wrong_program_is_asked_for_afresh_with_the_values(agent_of):
     agent, model = agent_of(*(py(f"f = lambda x: {n}") for n in range(11, 16)), max_attempts=5)
     agent.run("Square", tests="assert f(2) == 4")
-    assert requests_with_code(model) == [False, False, True, False]
+    assert requests_with_code(model) == [False] * 4
+    assert [each.variation for each in model.requests] == [0, 1, 2, 3, 4]
     assert "got 11, expected 4" in told(model, 1) and "lambda" not in told(model, 1)
-    assert "different approach" in told(model, 1) and "plain steps" in told(model, 2)
+    assert "different approach" in told(model, 1)
+
+
+@pytest.mark.parametrize("method", ["run", "chat"])
+@pytest.mark.parametrize(
+    ("first", "second", "is_repeat"),
+    [
+        ("rows = {}\nrows['net']", "rows = {}  # Again.\nrows[ 'net' ]", True),
+        ("rows = {}\nrows['net']", "table = dict()\nprint(table['net'])", True),
+        ("raise ValueError(object())", "kept = [object(), object()]\nraise ValueError(kept[1])", True),
+        ("rows = {}\nrows['net']", "rows = {}\nrows['gross']", False),
+    ],
+    ids=["same code", "same error", "another address", "another error"],
+)
+def test_a_repeat_gets_a_fresh_start_with_other_sampling(agent_of, method, first, second, is_repeat):
+    agent, model = agent_of(py(first), py(second), py("answer = 6 * 7"))
+    result = getattr(agent, method)("How many?", returns=int)
+    assert result.value == 42 and [each.repeated for each in result.attempts] == [False, is_repeat, False]
+    assert [each.variation for each in model.requests] == [0, 0, 2 * is_repeat]
+    assert requests_with_code(model) == [True, not is_repeat]
+    assert second.splitlines()[-1] in told(model)
+
+
+def test_a_chat_that_starts_afresh_still_sees_the_cells_that_stayed(agent_of):
+    agent, model = agent_of(py("print('looked')"), py("1 / 0"), py("2 / 0"), "I cannot tell.")
+    agent.chat("How many?")
+    assert [each["role"] for each in model.requests[-1].messages] == ["system", "user", "assistant", "user"]
+    assert "Output:\nlooked" in told(model) and "Start afresh" in told(model)
+
+
+def test_the_same_wrong_values_are_a_repeat_but_do_not_end_the_run(agent_of):
+    wrong = ["f = lambda x: x + x", "def f(n): return 2 * n", "f = lambda x: sum([x, x])", "f = (2).__mul__"]
+    agent, _ = agent_of(*map(py, wrong), py("f = lambda x: x * x"), max_attempts=5)
+    run = agent.run("Square", tests=SQUARES)
+    assert run.success and [each.repeated for each in run.attempts] == [False, True, True, True, False]
+
+
+def test_a_reply_that_is_cut_off_twice_is_sampled_anew(agent_of):
+    cut = ModelReply("```python\nx = [0, 0, 0,", finish="length")
+    agent, model = agent_of(cut, cut, py("x = []"))
+    assert agent.run("Go").success and [each.variation for each in model.requests] == [0, 0, 2]
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from langcode._support.text import CODE_CHARS, OUTPUT_CHARS, clip, fence, paragraphs
-from langcode.agent._records import DOUBTS, Attempt, Solution, progress
+from langcode.agent._records import DOUBTS, Attempt, Solution
 from langcode.agent._source import outline
 from langcode.jupyter import Changes
 from langcode.models import Message
 
 _NOTHING_TO_UNDO = ", so there is nothing to undo"
-_REPEAT_NOTICE = "You gave this same code before, and it failed then too."
+_REPEAT_NOTICE = "That repeated an earlier answer that had failed."
 _SECOND_OPINION = "Fix that, and give the whole corrected code. Repeat the code only if that was intended."
 _TESTS_CHARS = 4_000
 _EARLIER_FAILURES = 3
@@ -37,7 +37,7 @@ class Brief:
     Attributes:
         question: What the caller asked.
         tests: The source of the caller's tests.
-        docs: The documentation, or the passages of it that match the question and the last error.
+        docs: The documentation, or the passages of it that match the question.
         variables: A description of the kernel's variables.
         tables: The columns and first rows of the data files that the question names.
         tools: The signatures and docstrings of the functions that the code may call.
@@ -47,6 +47,7 @@ class Brief:
         files: The names of the working folder's files, if the question names none.
         libraries: The installed data libraries and their versions, if there is any data to work on.
         returns: Which variable the code is to set, and to what, if the caller asked for a value.
+        reference: Further passages of the documentation, and further tools, that match the last error.
     """
 
     question: str
@@ -61,6 +62,7 @@ class Brief:
     files: str = ""
     libraries: str = ""
     returns: str = ""
+    reference: str = ""
 
 
 @dataclass(frozen=True)
@@ -133,14 +135,22 @@ class Prompts:
         return [{"role": "system", "content": system}, *brief.history, {"role": "user", "content": question}]
 
     def retry(self, brief: Brief, attempts: Sequence[Attempt]) -> list[Message]:
-        """Return the messages that follow the question in `run` after these attempts, oldest first, have failed."""
+        """Return the messages that follow the question after these attempts, oldest first, have failed.
+
+        `run` calls this after every failure, and `chat` after one that is a repeat. If no message is the
+        assistant's, the model is starting afresh, and is asked to vary its sampling.
+        """
         *earlier, last = attempts
         repeat = _REPEAT_NOTICE if last.repeated else ""
         leftovers = _describe_earlier_remains(earlier, last)
         if self.should_rewrite(brief, attempts):
             state = "" if last.rolled_back else _describe_rollback(last)
             text = paragraphs(
-                f"An earlier answer was wrong. {_describe_failure(last)}", repeat, state, leftovers
+                f"An earlier answer was wrong. {_describe_failure(last)}",
+                repeat,
+                state,
+                leftovers,
+                brief.reference,
             )
             return [{"role": "user", "content": paragraphs(text, self.fresh_start(brief, last))}]
         errors = dict.fromkeys(
@@ -157,7 +167,12 @@ class Prompts:
             request = "Those tests were written by a model, and may be wrong. Fix the program, or repeat it."
         told = outcome["content"].replace(_NOTHING_TO_UNDO, "") if leftovers else outcome["content"]
         outcome["content"] = paragraphs(
-            told, repeat, lines and f"Earlier attempts failed with:\n{lines}", leftovers, request
+            told,
+            repeat,
+            lines and f"Earlier attempts failed with:\n{lines}",
+            leftovers,
+            brief.reference,
+            request,
         )
         # If the last reply had no code, the model must still see the program that it is to repair.
         with_code = [] if last.solution else [each for each in earlier if each.solution][-1:]
@@ -167,7 +182,7 @@ class Prompts:
         """Return whether `retry` leaves the last program out and asks for a new one, rather than for a repair.
 
         A small model that is shown its wrong answer tends to copy it. So a program is left out if it is short and
-        seems to be on the wrong track, or if a repair has not helped. It is shown if it is worth keeping: it is
+        seems to be on the wrong track, or if it is a repeat. It is shown if it is worth keeping: it is
         long, it nearly works, or a traceback points at the line to change.
         """
         last = attempts[-1]
@@ -175,15 +190,13 @@ class Prompts:
             return False
         is_short = last.solution.source.count("\n") < self.rewrite_lines
         is_on_wrong_track = _gives_wrong_values(last) or (bool(brief.docs) and _misuses_library(last))
-        is_due_for_repair = last.number % 3 == 0  # So that a long run does not consist of fresh starts alone.
-        return (is_short and is_on_wrong_track and not is_due_for_repair) or _is_stuck(attempts)
+        return last.repeated or (is_short and is_on_wrong_track)
 
     def fresh_start(self, brief: Brief, last: Attempt) -> str:
         """Return the words that ask for a new program, when `should_rewrite` has said to leave the last one out."""
         if brief.docs and not last.tests:
             return "Start afresh. Answer the question in a few lines, with only what the documentation shows."
-        # The wording alternates, since the same request would be likely to get the same program.
-        if last.number % 2:
+        if not last.repeated:
             return "Start afresh, with a different approach."
         return "Start afresh. Write it in small, plain steps over several lines, with a comment before each step."
 
@@ -221,8 +234,6 @@ class Prompts:
             text = (
                 "Reply with one ```python block that computes and prints what you need, and nothing after it."
             )
-        elif last.failure and last.repeated:
-            text = f"{_REPEAT_NOTICE} Take another approach."
         elif last.failure and last.solution and brief.returns:
             text = self.repair
         elif last.failure and last.rolled_back and last.files_rolled_back:
@@ -232,6 +243,7 @@ class Prompts:
             text = "To correct that cell, give it again, imports included, without repeating what remains."
         elif not last.failure or not last.solution:
             text = brief.returns
+        text = paragraphs("" if last.passed else brief.reference, text)
         return [{"role": "user", "content": text}] if text else []
 
     def conclude(self, brief: Brief) -> list[Message]:
@@ -279,14 +291,6 @@ def _misuses_library(attempt: Attempt) -> bool:
         return True
     exception = attempt.result.exception if attempt.result else None
     return exception is not None and exception.name.endswith(_WRONG_INTERFACE)
-
-
-def _is_stuck(attempts: Sequence[Attempt]) -> bool:
-    """Whether the last program fails tests, and has got no further with them than an earlier one."""
-    *earlier, last = attempts
-    before = [progress(each) for each in earlier if each.number < last.number and each.tests]
-    # Only after every second attempt, so that each new program gets one repair.
-    return bool(last.tests and before) and last.number % 2 == 0 and progress(last) <= max(before)
 
 
 def _short_error(attempt: Attempt) -> str:
