@@ -289,6 +289,8 @@ class AttemptLoop(ABC):
             returns=self.returns,
             searchable_tools=self.searchable_tools,
             watches_losses=needs_loss_watch(self.checks),
+            question=self.question,
+            data_files=self._survey.data_files if self._survey else (),
         )
         with contextlib.suppress(KernelCallFailed):
             await context.call(KernelCall(kernel_side.inspecting.survey.record_cell, self._cell_id(attempt)))

@@ -61,7 +61,7 @@ def test_imports_are_looked_for_in_the_kernel_as_it_is_now(agent_of, jupyter, tm
 def test_repeating_is_pointed_out_once_and_then_ends_the_run(agent_of):
     agent, model = agent_of(py("1 / 0"), py("1/0  # again"), *[py("1 / 0")] * 8, max_attempts=10)
     assert agent.run("Go").stop_reason == "repeated"
-    assert ["same code" in told(model, n) for n in range(len(model.requests))] == [False, False, True]
+    assert ["repeated an earlier" in told(model, n) for n in range(len(model.requests))] == [False, False, True]
 
 
 def test_a_failed_attempt_is_rolled_back_and_a_passed_one_stays(agent_of, jupyter):
@@ -174,6 +174,8 @@ def test_docs_are_searched_with_the_last_error(agent_of):
     agent, model = agent_of(py("raise OSError('WobbleError')"), py("1"), docs=Docs(pages, max_chars=4_000))
     agent.run("Filler")
     assert "use steady" not in told(model, 0) and "use steady" in told(model, 1)
+    first, second = (each.messages for each in model.requests)
+    assert second[: len(first)] == first, "A server's cache of the first request must serve the second."
 
 
 @pytest.mark.parametrize("usage", [Usage(60, 50), Usage()])

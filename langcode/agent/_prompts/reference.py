@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from langcode.context import Docs
 
 _TOOLS_FOUND = 5
+_ERROR_CHARS = 600
 
 
 async def more_for_error(error: str, docs: str | Docs | None, tools: Mapping[str, Tool], shown: str) -> str:
@@ -34,7 +35,7 @@ async def _passages(error: str, docs: Docs, shown: str) -> str:
         return ""  # The model has been shown every page.
     kept: list[str] = []
     # A traceback names its cause last.
-    for passage in map(str, await docs.asearch(error[-500:])):
+    for passage in map(str, await docs.asearch(error[-_ERROR_CHARS:])):
         if passage not in shown and sum(map(len, [*kept, passage])) <= docs.max_chars // 2:
             kept.append(passage)
     return paragraphs(*kept)
