@@ -28,36 +28,11 @@ def test_a_text_table_is_described_however_it_was_saved(agent_of, tmp_path):
     (tmp_path / "my b.CSV").write_bytes(saved.replace('"5;', '"5,').encode("utf-8-sig"))
     (tmp_path / "other.csv").write_text("unnamed")
     text = first_request(agent_of, "Is a.csv like my b.CSV, or 'missing.csv'?")
-    columns = "4 rows, with the columns:\n- 'id': int\n- ' price' (this name begins with a space)"
-    columns += ": numbers as text, such as '1,200'"
-    assert ".str.replace(',', '')" in text and "exact name is 'my b.CSV'" in text
-    assert text.count(columns) == 2 and text.count("'note': text (3 missing)") == 2
-    assert (
-        "separated by ';' and has lines above its header (read it with skiprows=2)" in text
-        and 'a.csv begins:\nid, price,note\n1,"1' in text
-    )
+    columns = "4 rows, with the columns:\n- 'id': int64\n- ' price' (this name begins with a space): "
+    assert text.count(columns) == 2 and len(re.findall(r"'note': \w+ \(3 missing\)", text)) == 2
+    assert "pd.read_csv('a.csv', thousands=',')" in text and "id, price,note\n1,1200," in text
+    assert "exact name is 'my b.CSV'" in text and "pd.read_csv('my b.CSV', sep=';', skiprows=2" in text
     assert f"pandas {pd.__version__[:3]}" in text and "unnamed" not in text
-
-
-@pytest.mark.parametrize(
-    ("rows", "said", "has_total"),
-    [
-        ("a;10|b;20|Total;30", "3 rows", True),
-        ("a;10|b;20|c;12|;42", "4 rows", True),
-        ("a;10|b;20|c;12|d;42", "4 rows", False),
-        ("total;10|part;20|total;30", "3 rows", False),
-        ("a;1|   |b;inf", "2 rows, with the columns:\n- 'k': text\n- 'v': float", False),
-        ("01/02/2024;1|15/02/2024;2", "with the day first, such as '15/02/2024'", False),
-        ("01/02/2024;1|02/15/2024;2", "dates as text, such as", False),
-        ("a;1.234,5|b;2.000,25", "apply .str.replace('.', '').str.replace(',', '.') before", False),
-        ("1,5;2,5|3,5;4,5", "separated by ';' and has 2 rows", False),
-        ("a;1\xa0234|b;2\xa0000", r"apply .str.replace('\xa0', '') before", False),
-    ],
-)
-def test_the_model_is_told_what_would_silently_spoil_a_sum(agent_of, tmp_path, rows, said, has_total):
-    (tmp_path / "a.csv").write_text("k;v\n" + rows.replace("|", "\n"), "utf-8")
-    text = first_request(agent_of, "Add up a.csv")
-    assert said in text and ("The last row holds totals" in text) == has_total
 
 
 def test_other_formats_are_previewed_or_named_with_the_reason(agent_of, tmp_path):
@@ -74,7 +49,7 @@ def test_other_formats_are_previewed_or_named_with_the_reason(agent_of, tmp_path
     (tmp_path / "old.csv").write_bytes("région".encode("cp1252"))
     text = first_request(agent_of, "Compare books.xlsx, t.parquet, t.json, t.db and old.csv.")
     for part in [
-        *("sheets 'Cover', 'Data'", "'total': int", "Emma, 7", "'weight': double", "2.5", "'city': text"),
+        *("sheets 'Cover', 'Data'", "'total': int", "Emma,7", "'weight': float64", "2.5", "'city': str"),
         *("tables 'my pets'", "kind\ncat", "old.csv cannot be previewed: it is not UTF-8"),
     ]:
         assert part in text
@@ -93,7 +68,7 @@ def test_a_question_that_names_no_file_gets_a_bounded_list(agent_of, tmp_path):
 
 
 def test_a_frames_columns_are_quoted_without_its_values(analyst_of, with_pandas):
-    with_pandas.run_cell("df = pd.DataFrame({' price': ['1,200', '3,400'], 'day': ['2024-01-05', None]})")
+    with_pandas.run_cell("df = pd.DataFrame({' price': ['1,200', '3,400.5'], 'day': ['2024-01-05', None]})")
     text = first_request(analyst_of, "Total?")
     assert (
         re.search(r"' price' \(this name begins with a space\): (str|object), numbers as text", text)

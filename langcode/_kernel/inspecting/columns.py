@@ -1,79 +1,36 @@
 """Describing a table's columns to the model, so that it need not guess their names, types, gaps or formats.
 
-The table is either rows that were read from a file, or a DataFrame in a variable. Example values are quoted only
-from files, which the question named. A variable's values reach the model only if its code prints them.
+The table is a DataFrame, from a file or in a variable, or the records of a JSON file. Example values are quoted
+only from files, which the question named. Of a variable's values, the model gets only those of a text column that
+has few, and only if the question names that column.
 """
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 import re
-from collections.abc import Iterable, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .. import tables
+from . import notation, secrets
+from .layout import TOTAL
 
 SAMPLE_ROWS = 1_000
-COLUMNS_SHOWN = 60
 _MAX_FRAMES = 5
 _CELLS_COUNTED = 2_000_000
-_MAX_CATEGORIES = 6
-_VALUE_CHARS = 40
-
-_GAPS = {"", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A"}
-_INTEGER = re.compile(r"\s*[-+]?\d+\s*")
-_NUMBER = re.compile(r"\s*[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[Ii]nf)\s*")
-_FORMATTED_NUMBER = re.compile(r"\s*[-+(]?[$€£¥]?\s?-?\d[\d,. \xa0]*\s?[%$€£)]?\s*")
-_DECIMAL_COMMA = re.compile(r",(\d{1,2}|\d{4,})\D*$")
-_DAY_FIRST = re.compile(r"\s*(1[3-9]|2\d|3[01])[-/.]\d\d?[-/.]\d{4}")
-_TOTAL = re.compile(
-    r"\W*(grand |sub)?(totals?|totale?|totaal|summ?[ea]?|gesamt|итого|合计|合計|总计)\W*", re.I
-)
-_DATE = re.compile(
-    r"\s*(\d{4}-\d\d\b|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|(\d\d?[ -])?[A-Z][a-z]{2,8}[ -]\d\d?,? ?\d{2,4}\b)"
-)
-
-
-def describe_rows(header: Sequence[Any], rows: Sequence[Sequence[Any]], *, is_text: bool = False) -> str:
-    """Describe each column of these rows in a line.
-
-    With `is_text`, every cell is a string, as in a CSV file. A column is then described as pandas would read it:
-    "12" counts as a number, and "NA" as missing.
-    """
-    lines = []
-    for at, name in enumerate(header[:COLUMNS_SHOWN]):
-        cells = [row[at] if at < len(row) else None for row in rows]
-        values = [cell for cell in cells if cell is not None and not (is_text and cell in _GAPS)]
-        kinds = {type(value).__name__ for value in values}
-        if not values:
-            kind = "empty"
-        elif is_text and all(map(_NUMBER.fullmatch, values)):
-            kind = "int" if all(map(_INTEGER.fullmatch, values)) else "float"
-        elif "str" in kinds:
-            kind = _describe_text(list(map(str, values)))
-        else:
-            kind = "float" if kinds == {"int", "float"} else " or ".join(sorted(kinds))
-        lines.append(_column_line(name, kind, len(cells) - len(values)))
-    return column_list(lines, len(header))
-
-
-def ends_in_total(rows: Sequence[Sequence[Any]]) -> bool:
-    """Whether the last row seems to hold totals: it has a label such as "Total", or a gap and a column's sum."""
-    if len(rows) < 3:
-        return False
-    *data, last = rows
-    for at, cell in enumerate(last):
-        column = [str(row[at]) for row in data if at < len(row) and row[at] is not None]
-        if _TOTAL.fullmatch(str(cell)) and not any(map(_TOTAL.fullmatch, column)):
-            return True
-        if _NUMBER.fullmatch(str(cell)) and (None in last or "" in last):
-            terms = [float(text) for text in column if _NUMBER.fullmatch(text) and float(text)]
-            # With few or small numbers, such as 1, 2 and 3, the last may be the sum by chance.
-            if len(terms) > 2 and float(cell) > 20 and math.isclose(sum(terms), float(cell)):
-                return True
-    return False
+_ROWS_SEARCHED = 100_000
+"""In how many of a text column's rows its distinct values are looked for."""
+_COLUMNS_WITH_OWN_LINE = 40
+_COLUMNS_CHARS = 3_400
+_FEW_VALUES = 6
+_FEW_VALUES_IF_NAMED = 20
+_VALUE_CHARS = 60
+_DATE_NAME = re.compile(r"date|day|datum|fecha", re.I)
+_SERIAL_DAYS = (20_000, 60_000)
+"""The numbers under which a spreadsheet stores the dates from 1954 to 2064."""
 
 
 def describe_frames(namespace: dict[str, Any], question: str) -> dict[str, str]:
@@ -87,30 +44,57 @@ def describe_frames(namespace: dict[str, Any], question: str) -> dict[str, str]:
         ):
             library = "polars" if tables.is_polars(value) else "pandas"
             with contextlib.suppress(Exception):  # A column can hold any object.
-                columns = describe_frame(value)
+                columns = describe_frame(value, question, is_file=False)
                 described[name] = f"{name} ({library} DataFrame): {len(value):,} rows, {columns}"
     return described
 
 
-def describe_frame(frame: Any) -> str:
-    """Describe each column of a pandas or Polars DataFrame in a line, without quoting its values."""
-    is_small = len(frame) * tables.width(frame) <= _CELLS_COUNTED
-    lines = []
-    for name, column in itertools.islice(tables.each_column(frame), COLUMNS_SHOWN):
-        values = tables.first_values(column, SAMPLE_ROWS)
-        kind = str(column.dtype)
-        if values and all(isinstance(value, str) for value in values):
-            text_format, examples = _guess_format(values)
-            if text_format:
-                kind += f", {text_format}{how_to_convert(examples)}"
-        lines.append(_column_line(name, kind, tables.count_nulls(column) if is_small else 0))
-    return column_list(lines, tables.width(frame))
+def describe_frame(frame: Any, question: str, *, is_file: bool) -> str:
+    """Describe the columns of a pandas or Polars DataFrame, and its index if that has a name."""
+    is_small = is_file or len(frame) * tables.width(frame) <= _CELLS_COUNTED
+    is_polars = tables.is_polars(frame)
+    names = list(frame.columns)
+
+    def describe(at: int, is_named: bool) -> tuple[str, int]:
+        column = frame.to_series(at) if is_polars else frame.iloc[:, at]
+        details = [str(column.dtype)]
+        if _may_hold_text(column):
+            values = tables.first_values(column, _ROWS_SEARCHED if is_small or is_named else SAMPLE_ROWS)
+            may_list = is_named and (is_file or not secrets.NAME.search(str(names[at])))
+            details.append(_describe_text(values, may_list, is_file, len(column) <= _ROWS_SEARCHED))
+        elif is_file and _may_be_serial_dates(names[at], column):
+            details.append("perhaps a spreadsheet's dates (parse with unit='D', origin='1899-12-30')")
+        return ", ".join(filter(None, details)), tables.count_nulls(column) if is_small else 0
+
+    levels = [] if is_polars else [name for name in frame.index.names if name is not None]
+    index = f"with the index {', '.join(map(_quote_name, levels))} (not a column), and " if levels else ""
+    return index + _list_columns(names, question, describe)
 
 
-def column_list(lines: Iterable[str], count: int) -> str:
-    """Put the lines for the first columns under a heading, and say how many of the `count` columns are left out."""
-    more = [f"- and {count - COLUMNS_SHOWN:,} more"] if count > COLUMNS_SHOWN else []
-    return "\n".join(["with the columns:", *lines, *more])
+def describe_records(records: Sequence[dict[str, Any]], question: str) -> str:
+    """Describe the keys of a list of JSON objects as columns."""
+    keys = list(dict.fromkeys(key for record in records[:SAMPLE_ROWS] for key in record))
+
+    def describe(at: int, is_named: bool) -> tuple[str, int]:
+        values = [value for record in records if (value := record.get(keys[at])) is not None]
+        kinds = {type(value).__name__ for value in values}
+        kind = "float" if kinds == {"int", "float"} else " or ".join(sorted(kinds)) or "empty"
+        text = _describe_text(values[:_ROWS_SEARCHED], is_named, True, len(values) <= _ROWS_SEARCHED)
+        return ", ".join(filter(None, [kind, text])), len(records) - len(values)
+
+    return _list_columns(keys, question, describe)
+
+
+def is_named_in(question: str, name: Any) -> bool:
+    """Whether the question has this name, in any case, with spaces or underscores, and perhaps in the plural."""
+    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(name)[:100]).casefold())
+    text = question.casefold()
+    if not words or words[0][:-1] not in text:
+        return False
+    pattern = r"[\W_]*".join(words)
+    plural = f"{pattern[:-1]}(y|ies)" if pattern.endswith("y") else f"{pattern}(e?s)?"
+    # Only Latin letters continue a word, since Chinese and Japanese put no spaces around one.
+    return bool(re.search(f"(?<![a-z0-9]){plural}(?![a-z0-9])", text))
 
 
 def remark_on_spaces(name: Any) -> str:
@@ -120,51 +104,131 @@ def remark_on_spaces(name: Any) -> str:
     return f" (this name {' and '.join(ends)} with a space)" if ends else ""
 
 
-def _column_line(name: Any, kind: str, gaps: int) -> str:
-    return f"- {repr(name)[:100]}{remark_on_spaces(name)}: {kind}" + (f" ({gaps:,} missing)" if gaps else "")
-
-
-def _describe_text(values: list[str]) -> str:
-    text_format, examples = _guess_format(values)
-    if text_format:
-        return f"{text_format}, such as {_quoted(examples[:2])}{how_to_convert(examples)}"
-    distinct = list(dict.fromkeys(values))
-    if len(distinct) <= min(_MAX_CATEGORIES, len(values) // 2):
-        return f"text, one of {_quoted(distinct)}"
-    return "text"
-
-
 def how_to_convert(examples: Sequence[Any]) -> str:
-    """Say which `.str.replace` calls make texts such as "$1,200" or "3,5" convertible to numbers, if any are needed."""
-    texts = [each for each in examples if isinstance(each, str) and not _DATE.match(each)]
-    numbers = [text.strip() for text in texts if _FORMATTED_NUMBER.fullmatch(text)]
-    has_decimal_comma = any(_DECIMAL_COMMA.search(text) for text in numbers)
-    needless = " \xa0$€£¥%" + ("." if has_decimal_comma else ",")
-    signs = sorted({sign for text in numbers for sign in text if sign in needless})
-    calls = "".join(f".str.replace({sign!r}, '')" for sign in signs)
-    if has_decimal_comma:
-        return f" (the comma is a decimal point: apply {calls}.str.replace(',', '.') before converting)"
-    return f" (apply {calls} before converting)" if calls else ""
+    """Say which replacements make texts such as "$1,200" or "3,5" convertible to numbers, if any are needed.
 
-
-def _guess_format(values: list[str]) -> tuple[str, list[str]]:
-    """Return "dates as text", "numbers as text" or nothing, for most of these strings, with some examples.
-
-    The examples are those that a plain conversion would get wrong, such as "31/01/2024" or "1,200", if there are
-    any.
+    The advice is right for these examples. Give all of a column's values, since one may rule out a reading.
     """
-    sample = values[:SAMPLE_ROWS]
-    if sum(bool(_DATE.match(value)) for value in sample) > 0.8 * len(sample):
-        day_first = list(filter(_DAY_FIRST.match, sample))
-        if day_first:
-            return "dates as text with the day first", day_first[:1]
-        return "dates as text", sample[:1]
-    if sum(bool(_FORMATTED_NUMBER.fullmatch(value)) for value in sample) > 0.6 * len(sample):
-        odd = [value for value in dict.fromkeys(values) if not _NUMBER.fullmatch(value)]
-        odd.sort(key=lambda value: not _FORMATTED_NUMBER.fullmatch(value))
-        return "numbers as text", list(dict.fromkeys([*odd[:1], *odd[-1:]])) or sample
-    return "", []
+    texts = [each for each in examples if isinstance(each, str)]
+    numbers = list(filter(notation.is_number, texts))
+    advice = notation.conversion_advice(numbers, is_all_text=len(texts) == len(examples))
+    return f" ({advice})" if advice else ""
 
 
-def _quoted(values: Iterable[str]) -> str:
-    return ", ".join(repr(value[:_VALUE_CHARS]) for value in values)
+def _list_columns(names: list[Any], question: str, describe: Callable[[int, bool], tuple[str, int]]) -> str:
+    """Give each column a line. In a wide table, the columns of one kind share a line.
+
+    `describe` takes a column's position and whether the question names it. It returns the column's kind and its
+    number of gaps. If not all columns fit, those that the question names are kept.
+    """
+    named = {at for at, name in enumerate(names) if is_named_in(question, name)}
+    is_wide = len(names) > _COLUMNS_WITH_OWN_LINE
+    found: dict[int, tuple[str, str, str]] = {}
+    kinds = set()
+    room = _COLUMNS_CHARS
+    for at in sorted(range(len(names)), key=lambda at: at not in named):
+        kind, gaps = describe(at, at in named)
+        name, missing = _quote_name(names[at]), f" ({gaps:,} missing)" if gaps else ""
+        room -= len(name) + len(missing) + 2 + (0 if is_wide and kind in kinds else len(kind) + 3)
+        if room < 0:
+            break
+        kinds.add(kind)
+        found[at] = name, kind, missing
+    shown = [found[at] for at in sorted(found)]
+    if is_wide:
+        groups: dict[str, list[str]] = {}
+        for name, kind, missing in shown:
+            groups.setdefault(kind, []).append(name + missing)
+        lines = [f"- {', '.join(group)}: {kind}" for kind, group in groups.items()]
+    else:
+        lines = [f"- {name}: {kind}{missing}" for name, kind, missing in shown]
+    if rest := [name for at, name in enumerate(names) if at not in found]:
+        lines.append(f"- and {len(rest):,} more, from {_quote_name(rest[0])} to {_quote_name(rest[-1])}")
+    return "\n".join([f"with {len(names):,} columns:" if is_wide else "with the columns:", *lines])
+
+
+def _quote_name(name: Any) -> str:
+    return f"{repr(name)[:200]}{remark_on_spaces(name)}"
+
+
+def _may_hold_text(column: Any) -> bool:
+    """Whether the dtype is one for text or categories, in pandas, Polars or Arrow."""
+    return bool(re.match(r"object|(large_)?str|cat|enum|dictionary", str(column.dtype), re.I))
+
+
+def _may_be_serial_dates(name: Any, column: Any) -> bool:
+    values = tables.first_values(column, SAMPLE_ROWS) if _DATE_NAME.search(str(name)) else []
+    low, high = _SERIAL_DAYS
+    return bool(values) and all(isinstance(value, (int, float)) and low < value < high for value in values)
+
+
+def _describe_text(values: list[Any], is_named: bool, may_quote: bool, is_whole: bool) -> str:
+    """Say what the texts among a column's values are: dates, numbers, or a few that repeat. Empty if none of these.
+
+    Args:
+        values: The column's values, without its gaps.
+        is_named: Whether the question names the column. If it has few values, they are listed in any case.
+        may_quote: Whether examples may be quoted.
+        is_whole: Whether these are all of the column's values.
+    """
+    texts = list(dict.fromkeys(value for value in values if isinstance(value, str)))
+    if not texts:
+        return ""
+    others = [value for value in values if not isinstance(value, str)]
+    sample = [str(value) for value in values[:SAMPLE_ROWS]]
+    if sum(map(notation.is_date, sample)) > 0.8 * len(sample):
+        dates = list(filter(notation.is_date, texts))
+        details = [f"dates as text {notation.date_order(dates)}".strip() + _such_as(dates[:1], may_quote)]
+        is_few = False
+    elif sum(map(notation.is_number, sample)) > 0.6 * len(sample):
+        details = [_describe_numbers(texts, others, may_quote)]
+        is_few = False
+    else:
+        details = _remark_on_words(texts, may_quote)
+        is_few = may_quote and len(texts) <= min(_FEW_VALUES, len(values) // 2)
+    if not others and (is_few or (is_named and len(texts) <= _FEW_VALUES_IF_NAMED)):
+        details.append(f"{'one of' if is_whole else 'in its first rows one of'} {_quote(texts)}")
+    return ", ".join(details)
+
+
+def _describe_numbers(texts: list[str], others: list[Any], may_quote: bool) -> str:
+    if (
+        not others
+        and all(map(str.isdigit, texts))
+        and any(len(text) > 1 and text[0] == "0" for text in texts)
+    ):
+        return "codes with leading zeros"
+    odd = [text for text in texts if not notation.is_plain_number(text)]
+    words = [text for text in odd if not notation.is_number(text)]
+    formatted = list(itertools.islice(filter(notation.is_number, odd), 1))
+    numbers = f"numbers as text{_such_as(formatted, may_quote)}{how_to_convert([*texts, *others[:1]])}"
+    return f"{numbers}, and some that are not numbers{_such_as(words[:3], may_quote)}" if words else numbers
+
+
+def _remark_on_words(texts: list[str], may_quote: bool) -> list[str]:
+    """Point out what would spoil a sum by group: one value in two spellings, or rows of subtotals."""
+    remarks = []
+    if spellings := _two_spellings(texts[:SAMPLE_ROWS]):
+        remarks.append(f"with values that differ only in spelling{_such_as(spellings, may_quote)}")
+    labels = list(filter(TOTAL.fullmatch, [*texts[:SAMPLE_ROWS], texts[-1]]))
+    if labels and may_quote and len(texts) > 1:
+        remarks.append(f"where {labels[0]!r} may label a sum of other rows")
+    return remarks
+
+
+def _such_as(examples: Sequence[str], may_quote: bool) -> str:
+    return f", such as {_quote(examples)}" if may_quote and examples else ""
+
+
+def _two_spellings(texts: list[str]) -> list[str]:
+    """Return two texts that differ only in case, outer spaces, a final point or Unicode form, if there are any."""
+    seen: dict[str, str] = {}
+    for text in texts:
+        key = unicodedata.normalize("NFKC", text).casefold().strip().rstrip(".")
+        if len(key) > 1 and seen.setdefault(key, text) != text:
+            return [seen[key], text]
+    return []
+
+
+def _quote(values: Iterable[str]) -> str:
+    return ", ".join(repr(value[:_VALUE_CHARS]) + ("..." if value[_VALUE_CHARS:] else "") for value in values)

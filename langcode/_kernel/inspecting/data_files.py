@@ -1,32 +1,38 @@
 """Describing the data files that a question names, or else listing the working folder, for the model.
 
-The separator and the header of a CSV file are guessed here from the shape of its rows, since nothing is known
-about its columns. `_support/sheets.py` has a different job: it searches for a column whose name it knows, and
-refuses a file that does not have it. A wrong guess here only makes a description less useful.
+A table is described by the pandas call that loads it rightly, and by what that call gives. `pandas_calls.py` works
+the call out. If the kernel has no pandas, the file's first lines are quoted, and nothing is claimed about them.
 """
 
 from __future__ import annotations
 
 import contextlib
-import csv
 import importlib.util
-import io
 import itertools
 import json
 import os
 import pathlib
-from collections import Counter
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from .columns import COLUMNS_SHOWN, SAMPLE_ROWS, column_list, describe_frame, describe_rows, ends_in_total
+from .. import tables
+from . import pandas_calls
+from .columns import describe_frame, describe_records, is_named_in
+from .pandas_calls import LoadedTable
 
 _MAX_FILES = 5
 _DESCRIPTION_CHARS = 5_000
-_MAX_TABLES = 10
-"""How many sheets of a workbook, or tables of a database, are described."""
+_MAX_SHEETS = 10
+"""How many sheets of a workbook are described."""
+_SMALL_WORKBOOK_BYTES = 256 << 10
+_SMALL_WORKBOOK_ROWS = 10_000
+_LARGE_WORKBOOK_ROWS = 1_000
+_PARQUET_CELLS = 500_000
+_CELL_CHARS = 60
+_KEYS_SHOWN = 20
 _LINES_SHOWN = 3
-_LINE_CHARS = 500
+_LINE_CHARS = 300
 _TEXT_BYTES = 2 << 20
 _JSON_BYTES = 20 << 20
 _NAMES_LISTED = 40
@@ -46,15 +52,22 @@ def describe_files(mentions: list[list[str]], question: str) -> list[str]:
     for path in list(dict.fromkeys(filter(None, found)))[:_MAX_FILES]:
         try:
             reader = READERS.get(pathlib.Path(path).suffix.lower())
-            text = (
-                reader(path) if reader else f"{path} cannot be previewed: its format is not one that is read."
-            )
+            # What a library warns of, such as a workbook's missing style, is not for the user's output.
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                text = (
+                    reader(path, question)
+                    if reader
+                    else _cannot_preview(path, "its format is not one that is read")
+                )
         except Exception as error:
-            reason = "it is not UTF-8 text" if isinstance(error, UnicodeError) else str(error)[:200]
-            text = f"{path} cannot be previewed: {reason or type(error).__name__}."
+            text = _cannot_preview(path, error)
         if " " in path:  # Without quotes, a model takes the space for the end of the name, or for a typo.
             text = f"The file's exact name is {path!r}.\n{text}"
-        described.append(text if len(text) <= _DESCRIPTION_CHARS else f"{text[:_DESCRIPTION_CHARS]}...")
+        if len(text) > _DESCRIPTION_CHARS:  # It is cut between lines, since half a call would mislead.
+            start = text[:_DESCRIPTION_CHARS]
+            text = (start.rpartition("\n")[0] or start) + "\n..."
+        described.append(text)
     return described
 
 
@@ -81,6 +94,15 @@ def list_folder() -> tuple[str, bool]:
     return ", ".join(repr(name[:200]) for name in names[:_NAMES_LISTED]) + more, bool(data)
 
 
+def _cannot_preview(path: str, cause: Exception | str) -> str:
+    reason = "it is not UTF-8 text" if isinstance(cause, UnicodeError) else str(cause).strip()[:200]
+    return f"{path} cannot be previewed: {reason.rstrip('.') or type(cause).__name__}."
+
+
+def _is_installed(library: str) -> bool:
+    return importlib.util.find_spec(library) is not None
+
+
 def _read_start(path: str, limit: int) -> tuple[str, bool]:
     """Return the whole lines in the file's first `limit` bytes, and whether they are all of the file."""
     with open(os.path.expanduser(path), "rb") as file:
@@ -95,92 +117,117 @@ def _quote_first_lines(path: str, text: str) -> str:
     )
 
 
-def _describe_table(rows: Sequence[Sequence[Any]], is_whole: bool, *, is_text: bool = False) -> str:
-    """Find the header among the first rows, and describe the columns under it.
+def _quote_rows(rows: Iterable[Sequence[Any]]) -> str:
+    def quote(cell: Any) -> str:
+        text = "" if cell is None else str(cell)
+        text = f"{text[:_CELL_CHARS]}..." if text[_CELL_CHARS:] else text
+        return repr(text) if "," in text or not text.isprintable() else text
 
-    The header is the first row that has more than half as many filled cells as the fullest row. So a title or
-    empty rows may be above it. `is_whole` says whether these are all of the table's rows.
-    """
-    filled = [sum(map(_is_filled, row)) for row in rows[:50]]
-    if not any(filled):
-        return "is empty"
-    # An empty first cell counts as filled, since the header of a table that was saved with its index has one.
-    start = next(
-        at for at, count in enumerate(filled) if count and count + (not rows[at][0]) > max(filled) / 2
-    )
-    body = [row for row in rows[start + 1 :] if any(map(_is_filled, row))]
-    header = f"lines above its header (read it with skiprows={start}) and " if start else ""
-    columns = describe_rows(rows[start], body, is_text=is_text)
-    total = "\nThe last row holds totals, and is not data." if is_whole and ends_in_total(body) else ""
-    return f"has {header}{'' if is_whole else 'more than '}{len(body):,} rows, {columns}{total}"
+    lines = (",".join(map(quote, row)) for row in rows)
+    return "\n".join(f"{line[:_LINE_CHARS]}..." if line[_LINE_CHARS:] else line for line in lines)
 
 
-def _is_filled(cell: Any) -> bool:
-    return cell is not None and bool(str(cell).strip())
+def _describe_table(subject: str, table: LoadedTable | None, question: str, rows: int | None = None) -> str:
+    """Show the call and what it gave. `rows` is the length of a table that was read in part, if that is known."""
+    if table is None:
+        return f"{subject} is empty."
+    count = len(table.frame)
+    size = f"{count:,} rows"
+    if not table.is_whole:
+        size = f"{rows:,} rows" if rows else f"more than {size}"
+        size += f" (the types, counts and values below cover only the first {count:,})"
+    lines = [
+        f"Load {subject} with: {table.call}",
+        *table.remarks,
+        f"That gives {size}, {describe_frame(table.frame, question, is_file=True)}",
+    ]
+    head = table.frame.head(_LINES_SHOWN)
+    if not tables.is_polars(head) and not any(head.index.names):
+        head = head.reset_index(drop=True)  # Or it would be shown as a column called "index".
+    if count and (start := tables.first_rows(head, _LINES_SHOWN, tables.MAX_COLUMNS)):
+        lines += ["Its first rows:", _quote_rows([start.names, *start.rows])]
+    return "\n".join(lines)
 
 
-def _quote_first_rows(rows: Sequence[Sequence[Any]]) -> str:
-    shown = (
-        ", ".join("" if cell is None else str(cell) for cell in row)[:_LINE_CHARS]
-        for row in rows[:_LINES_SHOWN]
-    )
-    return "\nIt begins:\n" + "\n".join(shown) if rows else ""
-
-
-def _describe_csv(path: str) -> str:
+def _describe_csv(path: str, question: str) -> str:
     text, is_whole = _read_start(path, _TEXT_BYTES)
-
-    def rows(separator: str) -> Any:
-        return csv.reader(io.StringIO(text, newline=""), delimiter=separator)
-
-    def fit(separator: str) -> tuple[int, int]:
-        """Score a separator by how many rows it splits into the same number of cells, and then by that number.
-
-        Counting cells alone would pick the comma in a file with decimal commas, although it does not split the
-        header.
-        """
-        widths = Counter(len(row) for row in itertools.islice(rows(separator), 20) if row)
-        count, width = max(((count, width) for width, count in widths.items()), default=(0, 0))
-        return (count, width) if width > 1 else (0, 0)
-
-    separator = max(",\t;|", key=fit)
-    note = f"is separated by {separator!r} and " if separator != "," else ""
-    table = _describe_table(list(rows(separator)), is_whole, is_text=True)
-    return f"{path} {note}{table}\n{_quote_first_lines(path, text)}"
+    if not _is_installed("pandas"):
+        return _quote_first_lines(path, text)
+    try:
+        described = _describe_table(path, pandas_calls.load_csv(path, text, is_whole=is_whole), question)
+    except Exception as error:
+        return f"{_cannot_preview(path, error)}\n{_quote_first_lines(path, text)}"
+    return described if is_whole else f"{described}\nThe file's last line: {_last_line(path)}"
 
 
-def _describe_workbook(path: str) -> str:
-    openpyxl = importlib.import_module("openpyxl")
+def _last_line(path: str) -> str:
+    """Return a large file's last line, which may hold totals."""
+    with open(os.path.expanduser(path), "rb") as file:
+        file.seek(-65_536, os.SEEK_END)
+        return file.read().decode(errors="replace").rstrip().rpartition("\n")[2][:_LINE_CHARS]
 
-    with contextlib.closing(openpyxl.load_workbook(os.path.expanduser(path), True, data_only=True)) as book:
-        parts = [f"{path} has the sheets {', '.join(map(repr, book.sheetnames[:100]))}."]
-        for sheet in book.worksheets[:_MAX_TABLES]:
-            rows = list(itertools.islice(sheet.iter_rows(values_only=True), SAMPLE_ROWS + 1))
-            parts.append(
-                f"The sheet {sheet.title!r} {_describe_table(rows, len(rows) <= SAMPLE_ROWS)}{_quote_first_rows(rows)}"
-            )
+
+def _describe_workbook(path: str, question: str) -> str:
+    if not _is_installed("pandas"):
+        return _quote_workbook(path)
+    import pandas
+
+    is_small = os.path.getsize(os.path.expanduser(path)) <= _SMALL_WORKBOOK_BYTES
+    max_rows = _SMALL_WORKBOOK_ROWS if is_small else _LARGE_WORKBOOK_ROWS
+    with pandas.ExcelFile(os.path.expanduser(path)) as book:
+        sheets = book.sheet_names
+        parts = [f"{path} has the sheets {', '.join(map(repr, sheets[:100]))}."] if len(sheets) > 1 else []
+        for sheet in sorted(sheets, key=lambda sheet: not is_named_in(question, sheet))[:_MAX_SHEETS]:
+            if sum(map(len, parts)) > _DESCRIPTION_CHARS:
+                break
+            subject = f"the sheet {sheet!r}" if len(sheets) > 1 else path
+            try:
+                parts.append(
+                    _describe_table(subject, pandas_calls.load_sheet(path, book, sheet, max_rows), question)
+                )
+            except Exception as error:
+                parts.append(_cannot_preview(subject, error))
     return "\n".join(parts)
 
 
-def _describe_parquet(path: str) -> str:
-    if importlib.util.find_spec("pyarrow") is None and importlib.util.find_spec("polars") is not None:
+def _quote_workbook(path: str) -> str:
+    openpyxl = importlib.import_module("openpyxl")
+
+    parts = []
+    with contextlib.closing(openpyxl.load_workbook(os.path.expanduser(path), True, data_only=True)) as book:
+        for sheet in book.worksheets[:_MAX_SHEETS]:
+            sheet.reset_dimensions()  # Some programs write a wrong size, and openpyxl would stop there.
+            rows = itertools.islice(sheet.iter_rows(values_only=True), _LINES_SHOWN)
+            parts.append(f"The sheet {sheet.title!r} of {path} begins:\n{_quote_rows(rows)}")
+    return "\n".join(parts)
+
+
+def _describe_parquet(path: str, question: str) -> str:
+    if _is_installed("polars") and not (_is_installed("pandas") and _is_installed("pyarrow")):
         import polars
 
-        frame = polars.read_parquet(path, n_rows=SAMPLE_ROWS)
-        return f"{path} is a table {describe_frame(frame)}{_quote_first_rows([frame.columns, *frame.head().rows()])}"
+        scan = polars.scan_parquet(path)
+        count = scan.select(polars.len()).collect().item()
+        frame = scan.head(_PARQUET_CELLS // max(1, len(scan.collect_schema()))).collect()
+        table = LoadedTable(f"pl.read_parquet({path!r})", frame, len(frame) == count, [])
+        return _describe_table(path, table, question, count)
     import pyarrow.parquet
 
+    # `pd.read_parquet` cannot stop early. It converts an Arrow table as this does, with the index that was stored.
     with pyarrow.parquet.ParquetFile(os.path.expanduser(path)) as file:
-        schema, batch = file.schema_arrow, next(file.iter_batches(_LINES_SHOWN, use_threads=False), None)
-        rows = [list(row.values()) for row in batch.to_pylist()] if batch else []
-        lines = [f"- {field.name!r}: {field.type}" for field in itertools.islice(schema, COLUMNS_SHOWN)]
-        columns = column_list(lines, len(schema))
-        return (
-            f"{path} has {file.metadata.num_rows:,} rows, {columns}{_quote_first_rows([schema.names, *rows])}"
-        )
+        schema, count = file.schema_arrow, file.metadata.num_rows
+        batches = file.iter_batches(_PARQUET_CELLS // max(1, len(schema)), use_threads=False)
+        start = pyarrow.Table.from_batches(itertools.islice(batches, 1), schema)
+    if not _is_installed("pandas"):
+        rows = [list(row.values()) for row in start.slice(0, _LINES_SHOWN).to_pylist()]
+        return f"{path} begins:\n{_quote_rows([schema.names, *rows])}"
+    table = LoadedTable(
+        f"pd.read_parquet({path!r})", start.to_pandas(use_threads=False), len(start) == count, []
+    )
+    return _describe_table(path, table, question, count)
 
 
-def _describe_database(path: str) -> str:
+def _describe_database(path: str, question: str) -> str:
     import sqlite3
 
     address = f"{pathlib.Path(path).expanduser().absolute().as_uri()}?mode=ro"
@@ -190,50 +237,48 @@ def _describe_database(path: str) -> str:
         parts = [
             f"{path} is an SQLite database with the tables {', '.join(map(repr, names[:100])) or 'none'}."
         ]
-        for name in names[:_MAX_TABLES]:
+        for name in names[:_MAX_SHEETS]:
             cursor = database.execute('SELECT * FROM "{}"'.format(name.replace('"', '""')))
-            rows = [[column[0] for column in cursor.description], *cursor.fetchmany(SAMPLE_ROWS)]
-            parts.append(
-                f"The table {name!r} {_describe_table(rows, len(rows) <= SAMPLE_ROWS)}{_quote_first_rows(rows)}"
-            )
+            rows = [[column[0] for column in cursor.description], *cursor.fetchmany(_LINES_SHOWN)]
+            parts.append(f"The table {name!r} begins:\n{_quote_rows(rows)}")
     return "\n".join(parts)
 
 
-def _describe_json(path: str) -> str:
+def _describe_json(path: str, question: str) -> str:
     text, is_whole = _read_start(path, _JSON_BYTES)
     if not is_whole:
         return f"{path} is larger than {_JSON_BYTES >> 20} MiB. {_quote_first_lines(path, text)}"
     value = json.loads(text)
     beginning = _quote_first_lines(path, json.dumps(value, ensure_ascii=False))
-    return f"{path} holds {_describe_structure(value)}\n{beginning}"
+    return f"{path} holds {_describe_structure(value, question)}\n{beginning}"
 
 
-def _describe_json_lines(path: str) -> str:
+def _describe_json_lines(path: str, question: str) -> str:
     text, is_whole = _read_start(path, _TEXT_BYTES)
     records = [json.loads(line) for line in text.split("\n") if line.strip()]
     verb = "holds" if is_whole else "starts with"
-    return f"{path} {verb} {_describe_structure(records)}\n{_quote_first_lines(path, text)}"
+    return f"{path} {verb} {_describe_structure(records, question)}\n{_quote_first_lines(path, text)}"
 
 
-def _describe_structure(value: Any, depth: int = 2) -> str:
+def _describe_structure(value: Any, question: str, depth: int = 2) -> str:
     if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-        keys = list(dict.fromkeys(key for item in value[:SAMPLE_ROWS] for key in item))
-        rows = [[item.get(key) for key in keys[:COLUMNS_SHOWN]] for item in value]
-        return f"a list of {len(value):,} objects, {describe_rows(keys, rows)}"
+        return f"a list of {len(value):,} objects, {describe_records(value, question)}"
     if isinstance(value, dict) and depth:
-        items = itertools.islice(value.items(), 2 * _MAX_TABLES)
-        inside = "; ".join(f"{key!r} is {_describe_structure(item, depth - 1)}" for key, item in items)
+        items = itertools.islice(value.items(), _KEYS_SHOWN)
+        inside = "; ".join(
+            f"{key!r} is {_describe_structure(item, question, depth - 1)}" for key, item in items
+        )
         return f"an object of {len(value):,} keys ({inside})"
     return f"a {type(value).__name__}" + (f" of {len(value):,}" if isinstance(value, (list, dict)) else "")
 
 
-READERS: dict[str, Callable[[str], str] | None] = {
+READERS: dict[str, Callable[[str, str], str] | None] = {
     **dict.fromkeys((".csv", ".tsv"), _describe_csv),
-    **dict.fromkeys((".xlsx", ".xlsm"), _describe_workbook),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), _describe_workbook),
     **dict.fromkeys((".parquet", ".pq"), _describe_parquet),
     **dict.fromkeys((".db", ".sqlite", ".sqlite3"), _describe_database),
     **dict.fromkeys((".jsonl", ".ndjson"), _describe_json_lines),
     ".json": _describe_json,
-    **dict.fromkeys((".xls", ".ods", ".feather", ".arrow", ".h5", ".pkl", ".npy", ".npz", ".gz", ".zip")),
+    **dict.fromkeys((".feather", ".arrow", ".h5", ".pkl", ".npy", ".npz", ".gz", ".zip")),
 }
 """The suffixes of data files, each with the function that describes such a file, or None if there is none."""
