@@ -2,7 +2,7 @@
 
 These are langcode's own inputs, such as an evaluation's questions. The header is found by a column name that the
 caller requires, and a file that is ambiguous is refused. That is why this does not share the guesswork of
-`_kernel/inspecting/data_files.py`, which describes files whose columns are unknown.
+`_kernel/inspecting/layout.py`, which finds the table in files whose columns are unknown.
 """
 
 import csv

@@ -50,7 +50,7 @@ def test_other_formats_are_previewed_or_named_with_the_reason(agent_of, tmp_path
     text = first_request(agent_of, "Compare books.xlsx, t.parquet, t.json, t.db and old.csv.")
     for part in [
         *("sheets 'Cover', 'Data'", "'total': int", "Emma,7", "'weight': float64", "2.5", "'city': str"),
-        *("tables 'my pets'", "kind\ncat", "old.csv cannot be previewed: it is not UTF-8"),
+        *('"my pets": kind', "begins:\n  cat", "old.csv cannot be previewed: it is not UTF-8"),
     ]:
         assert part in text
 

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .. import tables
-from . import pandas_calls
+from . import pandas_calls, schemas
 from .columns import describe_frame, describe_records, is_named_in
 from .pandas_calls import LoadedTable
 
@@ -227,23 +227,6 @@ def _describe_parquet(path: str, question: str) -> str:
     return _describe_table(path, table, question, count)
 
 
-def _describe_database(path: str, question: str) -> str:
-    import sqlite3
-
-    address = f"{pathlib.Path(path).expanduser().absolute().as_uri()}?mode=ro"
-    with contextlib.closing(sqlite3.connect(address, timeout=1, uri=True)) as database:
-        query = "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT LIKE 'sqlite_%'"
-        names = [name for (name,) in database.execute(query)]
-        parts = [
-            f"{path} is an SQLite database with the tables {', '.join(map(repr, names[:100])) or 'none'}."
-        ]
-        for name in names[:_MAX_SHEETS]:
-            cursor = database.execute('SELECT * FROM "{}"'.format(name.replace('"', '""')))
-            rows = [[column[0] for column in cursor.description], *cursor.fetchmany(_LINES_SHOWN)]
-            parts.append(f"The table {name!r} begins:\n{_quote_rows(rows)}")
-    return "\n".join(parts)
-
-
 def _describe_json(path: str, question: str) -> str:
     text, is_whole = _read_start(path, _JSON_BYTES)
     if not is_whole:
@@ -276,7 +259,7 @@ READERS: dict[str, Callable[[str, str], str] | None] = {
     **dict.fromkeys((".csv", ".tsv"), _describe_csv),
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), _describe_workbook),
     **dict.fromkeys((".parquet", ".pq"), _describe_parquet),
-    **dict.fromkeys((".db", ".sqlite", ".sqlite3"), _describe_database),
+    **dict.fromkeys((".db", ".sqlite", ".sqlite3", ".duckdb"), schemas.describe_file),
     **dict.fromkeys((".jsonl", ".ndjson"), _describe_json_lines),
     ".json": _describe_json,
     **dict.fromkeys((".feather", ".arrow", ".h5", ".pkl", ".npy", ".npz", ".gz", ".zip")),
