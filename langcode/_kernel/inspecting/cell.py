@@ -6,14 +6,21 @@ For that one cell:
 - An import gets the current source of a module in the working folder (`imports.py`).
 - A failed assert keeps its values (`asserts.py`).
 - Wide tables are printed with all their columns.
-- Calls that can silently lose much of a table, such as `dropna`, are measured, if the host asks for that.
-  Comparing the variables before and after the cell cannot find such a loss if the same cell loaded the table.
+
+The host also names its checks, and these four get their `findings` here:
+
+- "lost_data": Calls that can silently lose data, such as `dropna`, are measured (`losses.py`).
+- "exit_status": A command's status is read if the program drops it (`commands.py`).
+- "unpacking": A named tuple's fields are compared with the names that it is unpacked into (`unpacking.py`).
+- "typed_rows": Literal data is compared with the real file or table (`typed_rows.py`).
 """
 
 from __future__ import annotations
 
 import ast
+import builtins
 import contextlib
+import functools
 import itertools
 import linecache
 import math
@@ -21,32 +28,41 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..changes.tables import loss, measure
-from . import asserts, imports
-from .columns import how_to_convert
+from . import asserts, commands, imports, losses, typed_rows, unpacking
+from .flow import Flow
 
 _TABLE_COLUMNS = 100
 _PANDAS_OPTIONS = {"display.max_columns": _TABLE_COLUMNS, "display.expand_frame_repr": False}
 _POLARS_OPTIONS = {"POLARS_FMT_MAX_COLS": str(_TABLE_COLUMNS), "POLARS_TABLE_WIDTH": "2000"}
 # A function that the cell defines may be called later, or saved and called in a kernel that has none of this code.
 # So the rewritten call looks the watcher up each time, and does without it if it is gone.
-_WATCH = "__import__('sys').__dict__.get('_langcode_watch', lambda function, label: function)"
+_WATCH = "__import__('sys').__dict__.get({!r}, lambda value, *_: value)"
+_WATCHERS = {
+    "_langcode_watch": losses.watch,
+    "_langcode_watch_command": commands.watch,
+    "_langcode_watch_unpacking": unpacking.watch,
+    "_langcode_watch_loop": unpacking.watch_first,
+}
 _COMPILER = re.compile("jit|vectorize|compile")
 """Matches a decorator, such as Numba's, that compiles a subset of Python. Its function must not be rewritten."""
-_LOSSY_METHODS = ("dropna", "drop_nulls", "drop_nans", "map", "merge", "reindex")
-_LOSSY_OPTIONS = (("errors", "coerce"), ("strict", False))
-"""Keyword arguments that turn a value which cannot be converted into a gap, rather than an error."""
-_LABEL_CHARS = 120
-_MAX_LOSSES = 5
 
 _cell_numbers = itertools.count(1)
-_losses: list[str] = []
+_typed_rows: list[str] = []
 
 
-def prepare(namespace: dict[str, Any], source: str, stale: list[str], *, watch_losses: bool) -> str:
+def prepare(
+    namespace: dict[str, Any],
+    source: str,
+    stale: list[str],
+    *,
+    checks: Sequence[str],
+    needed: Sequence[str],
+    question: str,
+    data_files: Sequence[str],
+) -> str:
     """Get ready to watch a program, and return the code that the host should run as the cell.
 
     That is the program itself under IPython. Elsewhere, it is a call that runs the program.
@@ -55,13 +71,21 @@ def prepare(namespace: dict[str, Any], source: str, stale: list[str], *, watch_l
         namespace: The cells' variables.
         source: The program.
         stale: Variables to delete first.
-        watch_losses: Whether to measure the calls that can lose data, for `lost_data`.
+        checks: The names of the host's checks.
+        needed: The variables that the program reads without setting them first.
+        question: What the caller asked.
+        data_files: What the model was told about each data file that the question names.
     """
     for name in stale:
         namespace.pop(name, None)
     vars(sys).pop("last_value", None)
-    _losses.clear()
-    cell = _WatchedCell(namespace, watch_losses)
+    for earlier in (losses.found, unpacking.mistakes, _typed_rows):
+        earlier.clear()
+    commands.clear()
+    find_typed_rows = functools.partial(
+        typed_rows.find, namespace=namespace, needed=needed, question=question, files=data_files
+    )
+    cell = _WatchedCell(namespace, source, checks, find_typed_rows)
     shell = namespace["get_ipython"]() if "get_ipython" in namespace else None
     if shell is not None:
         cell.watch_next(shell, source)
@@ -74,9 +98,14 @@ def prepare(namespace: dict[str, Any], source: str, stale: list[str], *, watch_l
     return f"__import__('sys').__dict__.pop('_langcode_run')({source!r})"
 
 
-def lost_data() -> list[str]:
-    """Return a sentence for each call in the last program that lost much of a table."""
-    return _losses
+def findings() -> dict[str, list[str]]:
+    """Return the faults that were seen in the last program, as texts for the model, by the name of their check."""
+    return {
+        "lost_data": losses.found,
+        "exit_status": commands.failures(),
+        "unpacking": unpacking.mistakes,
+        "typed_rows": _typed_rows,
+    }
 
 
 def nan_variables(namespace: dict[str, Any], names: list[str]) -> list[str]:
@@ -88,9 +117,21 @@ def nan_variables(namespace: dict[str, Any], names: list[str]) -> list[str]:
 class _WatchedCell(ast.NodeTransformer):
     """Rewrites one cell's syntax tree, changes settings while the cell runs, and puts them back afterwards."""
 
-    def __init__(self, namespace: dict[str, Any], watch_losses: bool) -> None:
+    def __init__(
+        self,
+        namespace: dict[str, Any],
+        source: str,
+        checks: Sequence[str],
+        find_typed_rows: Callable[[ast.AST, Flow], str],
+    ) -> None:
         self._user_ns = namespace
-        self._watches_losses = watch_losses
+        self._checks = checks
+        self._find_typed_rows = find_typed_rows
+        self._reads_exit_code = "_exit_code" in source
+        # `fast = numba.njit(slow)` compiles a function that has no decorator.
+        self._may_compile = "numba" in source or "numba" in sys.modules
+        self._commands: set[ast.AST] = set()
+        self._imported: set[str] = set()
         self._undo = contextlib.ExitStack()
         self._function_depth = 0
         self._has_widened_pandas = False
@@ -131,7 +172,8 @@ class _WatchedCell(ast.NodeTransformer):
                 raise
 
     def _start(self) -> None:
-        self._set(vars(sys), "_langcode_watch", _watch_for_loss)
+        for key, watcher in _WATCHERS.items():
+            self._set(vars(sys), key, watcher)
         self._set(vars(sys), "_langcode_import", self._around_import)
         self._undo.callback(imports.note_modules)
         self._undo.callback(asserts.tidy, self._user_ns)
@@ -162,7 +204,7 @@ class _WatchedCell(ast.NodeTransformer):
                     pandas.set_option(option, value)
 
     def _check_commands(self, shell: Any) -> None:
-        """Make a failing `!command` or `%pip` raise an exception, where IPython only stores the exit code.
+        """Make a failing `!command` or `%pip` raise an exception, where IPython only stores `_exit_code`.
 
         IPython's option `system_raise_on_error` does this, but older kernels do not have it.
         """
@@ -178,11 +220,30 @@ class _WatchedCell(ast.NodeTransformer):
                 system(command)
             finally:
                 del shell.var_expand
-            if self._user_ns["_exit_code"]:
+            if self._user_ns["_exit_code"] and not self._reads_exit_code:
                 raise subprocess.CalledProcessError(self._user_ns["_exit_code"], command)
 
         self._undo.callback(setattr, shell, "system", system)
         shell.system = checked
+        if "exit_status" in self._checks:
+            # `shell.getoutput` expands the command's variables, and then calls this function of its module.
+            module: Any = sys.modules["IPython.core.interactiveshell"]
+            self._undo.callback(setattr, module, "getoutput", module.getoutput)
+            module.getoutput = functools.partial(
+                commands.captured, namespace=self._user_ns, is_status_read=self._reads_exit_code
+            )
+
+    def visit_Module(self, node: ast.Module) -> ast.AST:
+        flow = Flow(node)
+        aliases = [each for each in flow.parents if isinstance(each, ast.alias)]
+        self._imported = {each.asname or each.name.partition(".")[0] for each in aliases}
+        if "exit_status" in self._checks:
+            self._commands = commands.calls_with_unread_status(node, flow)
+        if "typed_rows" in self._checks:
+            with contextlib.suppress(Exception):  # A table can hold any object.
+                if fault := self._find_typed_rows(node, flow):
+                    _typed_rows.append(fault)
+        return self.generic_visit(node)
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> ast.AST:
         if any(_COMPILER.search(ast.unparse(each)) for each in node.decorator_list):
@@ -207,12 +268,53 @@ class _WatchedCell(ast.NodeTransformer):
         return asserts.keeping_values(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        label = _lossy_call_label(node) if self._watches_losses else ""
+        label = losses.label(node) if "lost_data" in self._checks else ""
         self.generic_visit(node)
         if label:
-            watch = _parsed(_WATCH, node.func).value
-            node.func = ast.copy_location(ast.Call(watch, [node.func, ast.Constant(label)], []), node.func)
+            node.func = _through("_langcode_watch", node.func, label)
+        elif node in self._commands:
+            node.func = _through("_langcode_watch_command", node.func)
         return node
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        names = self._unpacked_names(node.targets[0], node.value)
+        self.generic_visit(node)
+        if names:
+            node.value = _through("_langcode_watch_unpacking", node.value, names)
+        return node
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        names = self._unpacked_names(node.target, node.iter)
+        self.generic_visit(node)
+        if names:
+            node.iter = _through("_langcode_watch_loop", node.iter, names)
+        return node
+
+    def _unpacked_names(self, target: ast.AST, value: ast.AST) -> tuple[str, ...]:
+        """Return the names that a value is unpacked into, if it is worth watching.
+
+        A function may run millions of times. So in one, only what a global function or a library returns is watched.
+        """
+        if "unpacking" not in self._checks or isinstance(value, (ast.Tuple, ast.List)):
+            return ()
+        if self._function_depth:
+            root = value.func if isinstance(value, ast.Call) else None
+            while isinstance(root, ast.Attribute):
+                root = root.value
+            name = getattr(root, "id", "")
+            if (
+                self._may_compile
+                or hasattr(builtins, name)
+                or not (name in self._imported or name in self._user_ns)
+            ):
+                return ()
+        return unpacking.target_names(target)
+
+
+def _through(watcher: str, value: ast.expr, *arguments: Any) -> ast.expr:
+    """Return an expression that passes the value through one of `_WATCHERS`."""
+    function = _parsed(_WATCH.format(watcher), value).value
+    return ast.copy_location(ast.Call(function, [value, *map(ast.Constant, arguments)], []), value)
 
 
 def _parsed(statement: str, place: ast.AST) -> Any:
@@ -226,50 +328,3 @@ def _parsed(statement: str, place: ast.AST) -> Any:
 def _reset_option(pandas: Any, option: str, ours: object, earlier: object) -> None:
     if pandas.get_option(option) == ours:  # Otherwise the program has set the option itself.
         pandas.set_option(option, earlier)
-
-
-def _lossy_call_label(call: ast.Call) -> str:
-    """Return the call's source if it is a call that can lose data, or else an empty string."""
-    options = [(each.arg, getattr(each.value, "value", None)) for each in call.keywords]
-    if getattr(call.func, "attr", "") in _LOSSY_METHODS or any(each in _LOSSY_OPTIONS for each in options):
-        return ast.unparse(call)[-_LABEL_CHARS:]
-    return ""
-
-
-def _watch_for_loss(function: Callable[..., Any], label: str) -> Callable[..., Any]:
-    """Wrap a function or method, so that it adds to `_losses` if it loses much of the table that it works on."""
-    is_drop = str(getattr(function, "__name__", "")).startswith("drop")
-
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        table = getattr(function, "__self__", args[0] if args else None)
-        before = _try_to_measure(table) if len(_losses) < _MAX_LOSSES else None
-        result = function(*args, **kwargs)
-        if before is None or (
-            is_drop and before["width"] == 1
-        ):  # Dropping one column's gaps loses no values.
-            return result
-        after = _try_to_measure(
-            table if result is None else result
-        )  # With `inplace=True`, the result is None.
-        if after is not None and (lost := loss(before, after)):
-            _losses.append(f"{label} lost data: {lost}{_lost_examples(table, result)}.")
-        return result
-
-    return watched
-
-
-def _try_to_measure(value: Any) -> Any:
-    with contextlib.suppress(
-        Exception
-    ):  # A table can hold any object, and watching must never fail the cell.
-        return measure(value)
-    return None
-
-
-def _lost_examples(before: Any, after: Any) -> str:
-    """Quote some values of a pandas Series that became gaps, with advice on converting them, if that is possible."""
-    with contextlib.suppress(Exception):
-        if before.ndim == 1 and len(before) == len(after):
-            lost = before[before.notna().to_numpy() & after.isna().to_numpy()].head(100).unique().tolist()
-            return ", such as " + ", ".join(repr(value)[:40] for value in lost[:3]) + how_to_convert(lost)
-    return ""

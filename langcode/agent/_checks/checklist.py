@@ -23,6 +23,9 @@ CheckName = Literal[
     "imports",
     "execution",
     "search",
+    "exit_status",
+    "typed_rows",
+    "unpacking",
     "lost_data",
     "typed_table",
     "nan_comparison",
@@ -71,6 +74,7 @@ async def run_checks(attempt: Attempt, checks: Sequence[Check], context: CheckCo
         before: A snapshot from just before the checks, or None to leave `attempt.changes` empty.
     """
     assert attempt.solution is not None
+    context.check_names = [name for name, check in _BUILT_IN.items() if check in checks]
     verdicts: dict[Check, Verdict] = {}
     for check in checks:
         if isinstance(check, VerdictCheck) and (verdict := await _judge(check, attempt.solution, context)):
@@ -132,10 +136,26 @@ async def _check_search(solution: Solution, context: CheckContext) -> Verdict | 
     return Verdict(False, f"That only searched for functions, and found:\n{context.result.text}")
 
 
+def _watched_check(name: CheckName, advice: str = "") -> VerdictCheck:
+    """Make a check that fails if the kernel saw a fault while the program ran. Otherwise it gives no verdict."""
+
+    async def judge(solution: Solution, context: CheckContext) -> Verdict | None:
+        faults = await context.findings(name)
+        return Verdict(False, "\n".join(faults), advice) if faults else None
+
+    return VerdictCheck(name, judge)
+
+
 _BUILT_IN: dict[CheckName, Check] = {
     "imports": VerdictCheck("imports", _check_imports),
     "execution": VerdictCheck("execution", _check_execution),
     "search": VerdictCheck("search", _check_search),
+    "exit_status": _watched_check(
+        "exit_status",
+        "Correct the command. If it may fail, test its exit status in the code (`_exit_code` after `!`).",
+    ),
+    "typed_rows": _watched_check("typed_rows"),
+    "unpacking": _watched_check("unpacking"),
     "lost_data": WarningCheck(doubts.lost_data),
     "typed_table": WarningCheck(doubts.typed_table),
     "nan_comparison": WarningCheck(doubts.nan_comparison),
@@ -148,12 +168,15 @@ _BUILT_IN: dict[CheckName, Check] = {
 DEFAULT_CHECKS: tuple[CheckName, ...] = tuple(_BUILT_IN)
 """The names of the checks that an agent makes unless it is given `checks=`.
 
-Write `checks=[*DEFAULT_CHECKS, mine]` to add a check of your own. The first three can fail a program. The others
+Write `checks=[*DEFAULT_CHECKS, mine]` to add a check of your own. The first six can fail a program. The others
 only warn, and run once a program has passed everything else, wherever they stand in the list.
 
 - "imports": The imports that open the program work.
 - "execution": The program runs without an error.
 - "search": In `run`, the program did more than search for tools.
+- "exit_status": No command failed whose status the program dropped, as `os.system("cp a b")` does.
+- "typed_rows": The program works on the real file or table, and not on rows that the model typed in.
+- "unpacking": No named tuple was unpacked against its own field names, as in `p_value, _ = pearsonr(x, y)`.
 - "lost_data": The program did not lose much of a table, as `dropna()` can.
 - "typed_table": The program did not replace an existing table with data that it typed in.
 - "nan_comparison": The program did not compare NaN with `<` or `>`.

@@ -36,7 +36,7 @@ class CheckContext:
         emit: Takes the cell's output, and each verdict.
         returns: The type of value that the caller asked for, if any.
         searchable_tools: The names of the tools, if there are so many that the model has to search them.
-        watches_losses: Whether the kernel measures tables around calls such as `dropna` while the program runs.
+        check_names: The built-in checks in use. The kernel watches the program only for these.
         question: What the caller asked.
         data_files: What the model was told about each data file that the question names.
         result: The result of the program's cell, once it has run.
@@ -50,22 +50,40 @@ class CheckContext:
     returns: Returns | None = None
     searchable_tools: Collection[str] = ()
     watches_losses: bool = False
+    check_names: Sequence[str] = ()
     question: str = ""
     data_files: Sequence[str] = ()
     result: ExecutionResult | None = None
     state_lost: bool = False
     value: Any = None
+    _findings: dict[str, list[str]] | None = None
 
     async def run(self, source: str) -> ExecutionResult:
         """Run the program as a cell. If it can, the kernel watches it as `_kernel/inspecting/cell.py` describes."""
         stale = self.returns.stale_variables(source) if self.returns else []
         prepare = KernelCall(
-            kernel_side.inspecting.cell.prepare, source, stale, watch_losses=self.watches_losses
+            kernel_side.inspecting.cell.prepare,
+            source,
+            stale,
+            checks=self.check_names,
+            needed=sorted(needed_names(source)),
+            question=self.question,
+            data_files=self.data_files,
         )
         code = str(await self.ask(prepare, source))
         self.result = await self.executor.run_cell(code, self.seconds, self.emit)
         self.state_lost |= self.result.state_lost
+        self._findings = None
         return self.result
+
+    async def findings(self, check: str) -> list[str]:
+        """Return the faults that the kernel saw for this check while the program ran. One request serves all checks."""
+        if self.result is None:
+            return []
+        if self._findings is None:
+            found = await self.ask(KernelCall(kernel_side.inspecting.cell.findings), {})
+            self._findings = found if isinstance(found, dict) else {}
+        return list(map(str, self._findings.get(check, ())))
 
     async def call(self, call: KernelCall[T], seconds: float | None = None) -> T:
         """Call a kernel-side function, by default within the agent's timeout. Raises `KernelCallFailed`."""

@@ -40,8 +40,8 @@ async def lost_data(attempt: Attempt, context: CheckContext) -> list[str]:
     that of `df = df[df.n > 9]`, show only in the changes to the variables.
     """
     assert attempt.solution is not None and attempt.changes is not None
-    if context.result and (calls := await context.ask(KernelCall(kernel_side.inspecting.cell.lost_data), [])):
-        return list(map(str, calls))
+    if calls := await context.findings("lost_data"):
+        return calls
     # Only variables that the program read count. Neither `big = df[df.n > 9]` nor loading another table into
     # `df` is a loss.
     needed = needed_names(attempt.solution.source)

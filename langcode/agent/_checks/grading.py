@@ -12,7 +12,6 @@ from langcode.agent._checks.checklist import (
     CheckLike,
     WarningCheck,
     as_checks,
-    needs_loss_watch,
     run_checks,
     suite_check,
 )
@@ -54,7 +53,7 @@ async def agrade(
             point = (await stack.enter_async_context(rolled_back(attempt, held))).point
         if any(isinstance(check, WarningCheck) for check in steps):  # Only these need the changes.
             before = await held.snapshot(point, code=solution.source)
-        context = CheckContext(held, seconds, watches_losses=needs_loss_watch(steps))
+        context = CheckContext(held, seconds)
         await run_checks(attempt, steps, context, before)
     return attempt
 
