@@ -92,7 +92,8 @@ async def aevaluate(
         max_cells: How many cells `chat` may run. The default is that of `CodeAgent`.
 
     Returns:
-        All the trials in the results file. A trial that failed to run is included, with its error.
+        All the trials of these questions in the results file. A trial that failed to run is included, with its
+        error. The trials of any other question stay in the file, and count again in a run that has that question.
 
     Raises:
         UsageError: If an option has an invalid value.
@@ -152,6 +153,7 @@ async def aevaluate(
         async with _workers(evaluation, concurrency, scheduler) as workers:
             if only_verified:
                 questions = await _verified(questions, workers)
+            results_file.count_only(question.id for question in questions)
             with progress_bar("Evaluating", progress) as on_progress:
                 runner = _TrialScheduler(evaluation, workers, results_file, digests, share)
                 await runner.run(questions, trials, on_progress)
@@ -181,8 +183,8 @@ class _TrialScheduler:
         keys = product(self._digests, range(1, trials + 1), self._evaluation.strategies)
         by_id = {question.id: (position, question) for position, question in enumerate(questions)}
         wanted = [key for key in keys if key[0] in by_id]
-        # `Results` shows the whole file. So outdated scores are also renewed for strategies and trial numbers
-        # that this call did not ask for.
+        # `Results` shows every trial of these questions. So outdated scores are also renewed for strategies and
+        # trial numbers that this call did not ask for.
         stored = [
             key for key in self._results_file.summaries if key[0] in by_id and self._results_file.has_run(key)
         ]

@@ -28,7 +28,8 @@ _ERRORS_SHOWN = 3
 class Results:
     """The trials in a results file. Print it to see the tables of scores and costs.
 
-    Get one from `evaluate` or `Results.load`. The trials' attempts are read from the file only when needed.
+    Get one from `evaluate` or `Results.load`. Only the questions of the file's latest run count. The trials'
+    attempts are read from the file only when needed.
     """
 
     def __init__(
@@ -41,8 +42,9 @@ class Results:
         self._question_order = {
             id: n for n, id in enumerate(dict.fromkeys([*ids, *(key[0] for key in by_position)]))
         }
+        self._set_aside = len(results_file.set_aside)
         keys = sorted(
-            results_file.summaries,
+            (key for key in results_file.summaries if key[0] not in results_file.set_aside),
             key=lambda key: (strategies.index(key[2]), self._question_order[key[0]], key[1]),
         )
         self._trials = {key: results_file.summaries[key] for key in keys}
@@ -149,7 +151,11 @@ class Results:
         return Path(path)
 
     def _notes(self) -> list[str]:
-        return list(self._each_note()) if self._trials else ["No trial has ended yet."]
+        notes = list(self._each_note()) if self._trials else ["No trial has ended yet."]
+        if self._set_aside:
+            others = "1 other question" if self._set_aside == 1 else f"{self._set_aside:,} other questions"
+            notes.append(f"Not counted: the stored trials of {others}, which the latest run was not given.")
+        return notes
 
     def _each_note(self) -> Iterator[str]:
         yield "Calls, tokens and seconds are means for a trial."

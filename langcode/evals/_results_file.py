@@ -1,13 +1,14 @@
 """The results file, in JSON Lines: a header with the settings, and then a line for each finished trial.
 
-Lines are only appended, so an evaluation that is killed loses no finished trial and can resume.
+Lines are only appended, so an evaluation that is killed loses no finished trial and can resume. When questions leave
+the dataset or come back, a line such as `{"set_aside": ["q7"]}` names all those whose trials no longer count.
 """
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -117,10 +118,12 @@ class ResultsFile:
         self.settings: dict[str, Any] = {}
         self.summaries: dict[TrialKey, TrialSummary] = {}
         """The latest version of each trial. A trial that is run or scored again gets a new line in the file."""
+        self.set_aside: set[str] = set()
+        """The ids of the questions that have trials in the file, but that the latest run was not given."""
         self._end = 0
 
     def read(self) -> None:
-        """Read `settings` and `summaries` from the file. Raises `DataError` if it is not a valid results file."""
+        """Fill in the attributes from the file. Raises `DataError` if it is not a valid results file."""
         try:
             with self.path.open("rb") as file:
                 self._read_header(file.readline(2**20))
@@ -128,7 +131,7 @@ class ResultsFile:
                     if not line.endswith(b"\n"):
                         break  # The run was killed while it wrote this line.
                     if line.strip():
-                        self._add_summary(self._parse(line, number))
+                        self._read_line(line, number)
                     self._end += len(line)
         except OSError as error:
             raise DataError(f"Cannot read {self.path}: {error.strerror}.") from error
@@ -151,7 +154,7 @@ class ResultsFile:
             if any(map(self.has_run, self.summaries)):
                 self._check_same_settings(settings)
             else:
-                self.settings, self.summaries, self._end = settings, {}, 0
+                self.settings, self.summaries, self.set_aside, self._end = settings, {}, set(), 0
             self._file.truncate(self._end)
             if not self._end:
                 self._write(json.dumps({"type": _TYPE, "version": _VERSION, "settings": settings}))
@@ -167,6 +170,13 @@ class ResultsFile:
         # pydantic's JSON encoder refuses lone surrogates, which a cell's output can hold. `json` escapes
         # them.
         self._write(json.dumps(trial.model_dump()))
+
+    def count_only(self, ids: Iterable[str]) -> None:
+        """Set aside every question but these, and keep its trials. Call this only inside `appending`."""
+        others = {key[0] for key in self.summaries}.difference(ids)
+        if others != self.set_aside:
+            self.set_aside = others
+            self._write(json.dumps({"set_aside": sorted(others)}))
 
     def trials(self, keys: list[TrialKey]) -> Iterator[Trial]:
         """Read these trials from the file with all their fields, one at a time."""
@@ -205,9 +215,13 @@ class ResultsFile:
         check_version(str(self.path), version, _VERSION)
         self._end = len(line)
 
-    def _parse(self, line: bytes, number: int) -> Trial:
+    def _read_line(self, line: bytes, number: int) -> None:
         try:
-            return Trial.model_validate(json.loads(line))
+            match json.loads(line):
+                case {"set_aside": list(ids)}:
+                    self.set_aside = set(map(str, ids))
+                case fields:
+                    self._add_summary(Trial.model_validate(fields))
         except ValueError as error:
             raise DataError(
                 f"{self.path}, line {number}: this is not a trial. Delete the line to have it run again."

@@ -53,7 +53,8 @@ def evaluate(
         int | None, typer.Option(min=1, help="How many cells the chat strategy may run. Default: 8.")
     ] = None,
     limit: Annotated[
-        int | None, typer.Option(min=1, help="Use only this many questions, from the start of the dataset.")
+        int | None,
+        typer.Option(min=1, help="Ask and count only this many questions, from the dataset's start."),
     ] = None,
     only_verified: Annotated[
         bool,
