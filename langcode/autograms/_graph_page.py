@@ -19,7 +19,7 @@ from importlib.resources import files
 from langcode._support.clear_errors import needs_extra
 from langcode._support.text import clip
 from langcode.autograms._program.linking import LinkedNode, Program, Target, Wildcard
-from langcode.autograms._program.nodes import CHATS, SCOPES, Node, suggest
+from langcode.autograms._program.nodes import CHATS, SCOPES, Node, branch_keyword, suggest
 from langcode.errors import UsageError
 
 Point = tuple[float, float]
@@ -227,7 +227,7 @@ def _shape(linked: LinkedNode, is_start: bool) -> _Shape:
         kind = "branch"
     elif node.action == "transition" and not text:
         if node.boolean_condition:
-            text = f"{'while' if '_while' in node.name else 'if'} {node.boolean_condition}"
+            text = f"{branch_keyword(node.name)} {node.boolean_condition}"
         elif re.search(r"\.[b-z]$", node.name) and not is_named:
             text = "else"
         elif node.transitions[0].startswith("return ") and not is_named:

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from langcode._support.text import clip
-from langcode.autograms._program.nodes import TEMPORARY, Node
+from langcode.autograms._compiler.labels import without_temporaries
+from langcode.autograms._program.nodes import TEMPORARY, Node, branch_keyword
 
 _SHOWN_CHARS = 200
 _STORES_TEMPORARY = re.compile(rf"^{TEMPORARY.pattern} ?=(?!=) ?")
@@ -51,15 +52,21 @@ class GraphBuilder:
         """Return the name of a new temporary, such as `__3`. `meaning` is the code whose value it will hold."""
         name = f"__{self.number('temporary')}"
         if meaning:
-            self.shown_as[name] = self.as_written(meaning)
+            self.stands_for(name, meaning)
         return name
+
+    def stands_for(self, temporary: str, meaning: str) -> None:
+        self.shown_as[temporary] = self._with_meanings(meaning)
 
     def as_written(self, code: str) -> str:
         """Return compiled code with the author's expressions in place of the temporaries, for display."""
         if (method := _METHOD_OF_TEMPORARY.search(code)) and method[0] in self.shown_as:
             return self.shown_as[method[0]]
-        code = TEMPORARY.sub(lambda it: self.shown_as.get(it[0], it[0]), _STORES_TEMPORARY.sub("", code))
+        code = self._with_meanings(_STORES_TEMPORARY.sub("", code))
         return clip(self.statement if TEMPORARY.search(code) else code, _SHOWN_CHARS)
+
+    def _with_meanings(self, code: str) -> str:
+        return without_temporaries(code.replace("\\$", "$"), self.shown_as)
 
     def fresh_name(self, kind: str) -> str:
         stem = f"_{self.function}_{kind}" if self.function else f"_{kind}"
@@ -106,15 +113,18 @@ class GraphBuilder:
     def arm(self, name: str, condition: str = "", shown_as: str = "") -> None:
         """Add one branch of a wildcard, such as `_if1.a`. Call `detach` first if any transition is open."""
         if not shown_as and TEMPORARY.search(condition):
-            shown_as = f"{'while' if '_while' in name else 'if'} {self.as_written(condition)}"
+            shown_as = f"{branch_keyword(name)} {self.as_written(condition)}"
         self.add(Node(name=name, action="transition", boolean_condition=condition, shown_as=shown_as))
 
-    def fork(self, condition: str, shown_as: str = "") -> list[Exit]:
-        """Add a two-way branch. The next node follows if `condition` is true. Return the exits for false."""
+    def fork(self, condition: str, shown_as: str = "", *, is_negated: bool = False) -> list[Exit]:
+        """Add a two-way branch. The next node follows if `condition` is true. Return the exits for false.
+
+        `is_negated` says that the author wrote the opposite of `condition`, so `shown_as` labels the false branch.
+        """
         stem = self.wildcard("if")
-        self.arm(f"{stem}.a", condition, shown_as)
+        self.arm(f"{stem}.a", condition, "else" if is_negated else shown_as)
         true = self.detach()
-        self.arm(f"{stem}.b")
+        self.arm(f"{stem}.b", shown_as=shown_as if is_negated else "")
         false, self.open = self.open, true
         return false
 

@@ -17,6 +17,7 @@ import ast
 import builtins
 import copy
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -97,6 +98,8 @@ class ExpressionCompiler:
         if isinstance(tree, ast.NamedExpr) and tree.target.id in self.globals:
             held: ast.expr = self.hold(self.value(tree.value))
             self.assign(tree.target, held)
+            if isinstance(held, ast.Name):
+                self.graph.stands_for(held.id, ast.unparse(tree))
             return held
         is_chain = isinstance(tree, ast.Compare) and len(tree.ops) > 1
         if is_chain or self._is_node_call(tree) or isinstance(tree, (ast.BoolOp, ast.IfExp, *COMPREHENSIONS)):
@@ -188,9 +191,11 @@ class ExpressionCompiler:
             case ast.Call():
                 self._add_call_node(result, tree)
             case ast.BoolOp():
+                is_or = isinstance(tree.op, ast.Or)
                 self.assign(target, tree.values[0])
-                for operand in tree.values[1:]:
-                    done += graph.fork(result if isinstance(tree.op, ast.And) else f"not {result}")
+                for tested, operand in itertools.pairwise(tree.values):
+                    label = f"if {graph.as_written(ast.unparse(tested))}"
+                    done += graph.fork(f"not {result}" if is_or else result, label, is_negated=is_or)
                     self.assign(target, operand)
             case ast.IfExp():
                 otherwise = graph.fork(self.text(tree.test))
@@ -199,11 +204,13 @@ class ExpressionCompiler:
                 self.assign(target, tree.orelse)
             case ast.Compare():
                 left = self.hold(self.value(tree.left))
-                for index, (operator, operand) in enumerate(zip(tree.ops, tree.comparators, strict=True)):
-                    if index:
-                        done += graph.fork(result)
+                compared = None
+                for operator, operand in zip(tree.ops, tree.comparators, strict=True):
+                    if compared:
+                        done += graph.fork(result, f"if {graph.as_written(ast.unparse(compared))}")
                     right = self.hold(self.value(operand))
-                    self.assign(target, ast.Compare(left, [operator], [right]))
+                    compared = ast.Compare(left, [operator], [right])
+                    self.assign(target, compared)
                     left = right
             case ast.ListComp() | ast.SetComp() | ast.DictComp():
                 self._comprehension(result, copy.deepcopy(tree))

@@ -194,8 +194,12 @@ class _Compiler:
             case ast.AugAssign():
                 self._augmented(statement)
             case ast.Assert():
-                holds = self.graph.fork(code.text(ast.UnaryOp(ast.Not(), statement.test)))
-                code.python(ast.Assert(ast.Constant(False), statement.msg and code.value(statement.msg)))
+                label = f"assert {self.graph.as_written(ast.unparse(statement.test))}"
+                holds = self.graph.fork(
+                    code.text(ast.UnaryOp(ast.Not(), statement.test)), label, is_negated=True
+                )
+                failure = ast.Assert(ast.Constant(False), statement.msg and code.value(statement.msg))
+                code.python(failure, shown_as="the assert fails")
                 self.graph.open += holds
             case ast.Delete():
                 if shared := bound_names([statement]) & code.globals:
@@ -460,7 +464,8 @@ class _Compiler:
         done = []
         for number, case in enumerate(statement.cases, 1):
             graph.line = case.pattern.lineno
-            otherwise = graph.fork(f"{chosen} == {number}", f"case {ast.unparse(case.pattern)}")
+            guard = f" if {ast.unparse(case.guard)}" if case.guard else ""
+            otherwise = graph.fork(f"{chosen} == {number}", f"case {ast.unparse(case.pattern)}{guard}")
             self._body(case.body)
             done += graph.open
             graph.open = otherwise

@@ -161,6 +161,11 @@ def _digest(fields: Mapping[str, Any]) -> str:
     return hashlib.sha256(ascii(with_effect).encode()).hexdigest()[:12]
 
 
+def branch_keyword(name: str) -> str:
+    """Return "while" for the name that the compiler gives a loop's condition, such as `_while1.a`, or else "if"."""
+    return "while" if re.search(r"_while\d+\.a$", name) else "if"
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean ...?" with the known word that is closest, or "" if none is close."""
     close = difflib.get_close_matches(word, list(known), n=1)
