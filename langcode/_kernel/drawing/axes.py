@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .helper_lines import data_lines
 from .values import MAX_POINTS, plain, sample
 
 MAX_CHARTS, MAX_SERIES = 20, 30
@@ -108,15 +110,7 @@ class _AxesReader:
             return "box", [
                 self._series(str(name(place)), list(_QUARTILES), statistics) for place, statistics in boxes
             ]
-        bars = list(self._bars())
-        # In a bar chart, a short line without a label is an error bar, and is left out.
-        found = [
-            *bars,
-            *self._pie(),
-            *self._grids(),
-            *self._points(),
-            *self._lines(shortest=9 if bars else 1),
-        ]
+        found = [*self._bars(), *self._pie(), *self._grids(), *self._points(), *self._lines()]
         return found[0][0] if found else "other", [series for _, series in found]
 
     def _series(self, label: str, x: Any, y: Any, read: tuple[Any, Any] = (plain, plain)) -> Series:
@@ -131,22 +125,18 @@ class _AxesReader:
         label = str(artist.get_label() or "_")
         return self._legend.get(_hex_colour(colour), "") if label.startswith("_") else label
 
-    def _lines(self, shortest: int) -> Iterator[tuple[str, Series]]:
-        """Yield a series for each line. A line without a label needs at least `shortest` points."""
-        for line in self._axes.lines[: 10 * MAX_SERIES]:
-            is_named = not str(line.get_label()).startswith("_")
-            count = len(line.get_xydata())
-            if line.get_transform() == self._axes.transData and count >= (1 if is_named else shortest):
-                kind = "scatter" if line.get_linestyle() == "None" else "line"
-                label = self._label(line, line.get_color())
-                x = line.get_xdata()
-                if type(next(iter(x))).__name__ == "Period":  # pandas 2 draws regular dates as periods.
-                    x = line.get_xdata(orig=False)
-                # pandas draws an index of text at 0, 1, 2 and so on, and only labels the ticks.
-                is_zero_to_n = len(x) <= MAX_POINTS and [plain(each) for each in x] == list(range(len(x)))
-                names = [self._x_name(place) for place in x] if is_zero_to_n else [None]
-                x = names if all(isinstance(name, str) and name for name in names) else x
-                yield kind, self._series(label, x, line.get_ydata(), (self._x, self._y))
+    def _lines(self) -> Iterator[tuple[str, Series]]:
+        for line, labelled in itertools.islice(data_lines(self._axes), MAX_SERIES):
+            kind = "scatter" if line.get_linestyle() == "None" else "line"
+            label = self._label(labelled, line.get_color())
+            x = line.get_xdata()
+            if type(next(iter(x))).__name__ == "Period":  # pandas 2 draws regular dates as periods.
+                x = line.get_xdata(orig=False)
+            # pandas draws an index of text at 0, 1, 2 and so on, and only labels the ticks.
+            is_zero_to_n = len(x) <= MAX_POINTS and [plain(each) for each in x] == list(range(len(x)))
+            names = [self._x_name(place) for place in x] if is_zero_to_n else [None]
+            x = names if all(isinstance(name, str) and name for name in names) else x
+            yield kind, self._series(label, x, line.get_ydata(), (self._x, self._y))
 
     def _bars(self) -> Iterator[tuple[str, Series]]:
         for bars in self._axes.containers:

@@ -33,6 +33,8 @@ _TYPE_CODES: dict[str, Any] = dict(
     zip(("i1", "u1", "i2", "u2", "i4", "u4", "f4", "f8"), "bBhHiIfd", strict=True)
 )
 """The `struct` code for each of Plotly's names for an array's type."""
+_VEGA_HELPERS = ("errorbar", "errorband", "text")
+"""Marks that only add to another layer's data, when there is such a layer."""
 _VEGA_ROWS = 20_000
 """A chart with more rows gets no series, because grouping blocks the one thread that reads from all kernels."""
 _AGGREGATES: dict[str, Callable[[list[Any]], Any]] = {
@@ -249,14 +251,20 @@ def _plotly_array(values: Any) -> Sequence[Any]:
     return values or ()
 
 
+def _mark(view: Any) -> Any:
+    mark = view.get("mark")
+    return mark["type"] if isinstance(mark, dict) else mark
+
+
 def _vega_lite_charts(view: Any, top: Any) -> Iterator[dict[str, Any]]:
     """Yield the fields of a `Chart` for each mark in a Vega-Lite view, and in the views nested in it.
 
     `top` is the whole specification, which holds the named data sets.
     """
     inherited = {key: view[key] for key in ("data", "title", "transform", "encoding") if key in view}
+    layers = view.get("layer", ())
     for part in (
-        *view.get("layer", ()),
+        *([layer for layer in layers if _mark(layer) not in _VEGA_HELPERS] or layers),
         *view.get("hconcat", ()),
         *view.get("vconcat", ()),
         *view.get("concat", ()),
@@ -265,8 +273,7 @@ def _vega_lite_charts(view: Any, top: Any) -> Iterator[dict[str, Any]]:
     if "spec" in view:
         yield from _vega_lite_charts(inherited | view["spec"], top)
     if "mark" in view:
-        mark, encoding = view["mark"], view.get("encoding", {})
-        mark = mark["type"] if isinstance(mark, dict) else mark
+        mark, encoding = _mark(view), view.get("encoding", {})
         x, y, colour = (encoding.get(channel, {}) for channel in ("x", "y", "color"))
         if mark == "arc":
             x, y, colour = colour, encoding.get("theta", {}), {}
