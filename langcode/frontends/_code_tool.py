@@ -3,10 +3,12 @@
 This has the tool's name and description, how its cells are run and undone, and what the model is told of each.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
 from langcode._support.arguments import Duration
+from langcode._support.images import fit_images
+from langcode._support.loops import call_user
 from langcode.errors import CellTimeoutError, CheckpointError
 from langcode.jupyter import AsyncJupyter, Checkpoint, ExecutionResult, ImageString, RestoreReport
 from langcode.tools import Catalog, Tool
@@ -20,8 +22,8 @@ CODE_DESCRIPTION = "The Python source of one cell."
 DEFAULT_TIMEOUT = timedelta(minutes=1)
 
 MAX_IMAGES = 8
-MAX_IMAGE_CHARS = 5_000_000
-"""The size of one image in base64. Model providers refuse the whole request if an image is too large."""
+IMAGE_BYTES = 5_000_000
+"""The size of one cell's images together, in base64. A provider refuses a request with too large an image."""
 
 
 def describe_run_code(exposed: Mapping[str, Tool]) -> str:
@@ -40,16 +42,34 @@ async def run_to_result(jupyter: AsyncJupyter, code: str, timeout: Duration | No
         return result
 
 
-def for_model(result: ExecutionResult) -> tuple[str, list[ImageString]]:
-    """Return a cell's output as text that is never empty, and as many of its images as a request can carry."""
-    images = [image for image in result.images if len(image.content) <= MAX_IMAGE_CHARS][-MAX_IMAGES:]
+def for_model(result: ExecutionResult, image_bytes: int = IMAGE_BYTES) -> tuple[str, list[ImageString]]:
+    """Return a cell's output as text that is never empty, and its images as `fitted` gives them."""
     text = result.text if result.text.strip() else "[The cell ran, and had no output.]"
-    if left_out := len(result.images) - len(images):
-        text += (
-            f"\n[{left_out} of {len(result.images)} images left out: only the last {MAX_IMAGES} "
-            f"are sent, of up to {MAX_IMAGE_CHARS // 1_000_000} MB each in base64.]"
+    images, note = fitted(result.images, image_bytes)
+    return f"{text}\n{note}" if note else text, images
+
+
+async def afor_model(
+    result: ExecutionResult, image_bytes: int = IMAGE_BYTES
+) -> tuple[str, list[ImageString]]:
+    """The async form of `for_model`. Scaling an image can take a second, so it is done in a thread."""
+    if not result.images:
+        return for_model(result)
+    return await call_user(for_model, result, image_bytes)
+
+
+def fitted(images: Sequence[ImageString], total_bytes: int = IMAGE_BYTES) -> tuple[list[ImageString], str]:
+    """Return the last few images, scaled down if a model would refuse them, and a note of any change, or ""."""
+    urls, note = fit_images([image.data_url for image in images[-MAX_IMAGES:]], total_bytes=total_bytes)
+    if len(images) > MAX_IMAGES:
+        left_out = len(images) - MAX_IMAGES
+        note = f"[{left_out} of {len(images)} images left out: only the last {MAX_IMAGES} are sent.] {note}"
+    return [
+        ImageString(
+            "base64.png" if url.startswith("data:image/png") else "base64.jpeg", url.partition(",")[2]
         )
-    return text, images
+        for url in urls
+    ], note.strip()
 
 
 async def checkpoint_for_undo(jupyter: AsyncJupyter, *, provisional: bool = False) -> Checkpoint:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from langcode._support.arguments import Duration
 from langcode._support.clear_errors import needs_extra
 from langcode._support.loops import callers
-from langcode.frontends._code_tool import CODE_DESCRIPTION, NAME, describe_run_code, for_model
+from langcode.frontends._code_tool import CODE_DESCRIPTION, NAME, afor_model, describe_run_code
 from langcode.frontends._steps import Steps
 from langcode.frontends._system import System
 from langcode.jupyter import AsyncJupyter, Jupyter
@@ -62,7 +62,7 @@ class SandboxBackend(BaseSandbox):
         """
 
         async def arun(code: Annotated[str, CODE_DESCRIPTION]) -> Any:
-            text, images = for_model(await self._steps.run(code))
+            text, images = await afor_model(await self._steps.run(code))
             pictures = [
                 {"type": "image", "base64": each.content, "mime_type": each.mime_type} for each in images
             ]

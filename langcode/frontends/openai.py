@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from langcode._support.arguments import Duration
-from langcode._support.loops import callers
+from langcode._support.loops import call_user, callers
 from langcode.errors import UsageError, UsageTypeError
 from langcode.frontends._code_tool import (
     CODE_DESCRIPTION,
@@ -104,7 +104,8 @@ async def arun_calls(
     if timeout is None and session.timeout is None:
         timeout = DEFAULT_TIMEOUT
     api, calls = _calls_in(response)
-    return tool_messages({name: await _run(session, arguments, timeout) for name, arguments in calls}, api)
+    results = {name: await _run(session, arguments, timeout) for name, arguments in calls}
+    return await call_user(tool_messages, results, api)  # Scaling an image can take a second.
 
 
 def _calls_in(response: Any) -> tuple[_Api, list[tuple[str, str]]]:

@@ -11,7 +11,7 @@ from langcode._support.arguments import Duration
 from langcode._support.clear_errors import needs_extra
 from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode.errors import SessionClosedError
-from langcode.frontends._code_tool import NAME, describe_run_code, for_model
+from langcode.frontends._code_tool import NAME, afor_model, describe_run_code
 from langcode.frontends._steps import Steps
 from langcode.frontends._system import OUTPUT_BYTES, System
 from langcode.jupyter import AsyncJupyter, Jupyter
@@ -51,7 +51,7 @@ class Capability(AbstractCapability[Any]):
         """Return the toolset that holds `run_code`."""
 
         async def run_code(code: str) -> Any:
-            text, images = for_model(await self._steps.run(code))
+            text, images = await afor_model(await self._steps.run(code))
             pictures = [BinaryContent(each.to_bytes(), media_type=each.mime_type) for each in images]
             return [text, *pictures] if pictures else text
 

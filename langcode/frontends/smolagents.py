@@ -11,7 +11,7 @@ from langcode._kernel.frameworks.steps import IMAGE_KEY
 from langcode._support.arguments import Duration
 from langcode._support.clear_errors import needs_extra
 from langcode._support.loops import callers
-from langcode.frontends._code_tool import for_model
+from langcode.frontends._code_tool import fitted
 from langcode.frontends._steps import CodeSteps
 from langcode.jupyter import AsyncJupyter, ImageString, Jupyter
 
@@ -54,7 +54,7 @@ class Executor(PythonExecutor):  # type: ignore[misc]
         """Run one step. Raises smolagents' `InterpreterError` if it fails, times out or crashes."""
         self.state["_print_outputs"], self._images = "", []
         step = callers.run(self._steps.step, code_action)
-        _, self._images = for_model(step.result)
+        self._images = step.result.images
         if step.result.error:
             printed = step.result.stdout if step.output.startswith(step.result.stdout) else ""
             self.state["_print_outputs"] = printed
@@ -63,7 +63,10 @@ class Executor(PythonExecutor):  # type: ignore[misc]
 
     def show_images(self, step: Any) -> None:
         """Show the model each step's plots. Pass this method in `step_callbacks`, if the model can see images."""
-        images, self._images = self._images, []
+        images, note = fitted(self._images)
+        self._images = []
+        if note:
+            step.observations = "\n".join(filter(None, [step.observations, note]))
         if images:
             shown = [Image.open(io.BytesIO(each.to_bytes()), formats=["PNG", "JPEG"]) for each in images]
             step.observations_images = [*(step.observations_images or ()), *shown]

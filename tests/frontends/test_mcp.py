@@ -115,7 +115,7 @@ async def test_files(client):
     assert await call(client, "list_files", folder="data") == "data/a.json (9 bytes)"
     assert await call(client, "read_file", path="data/a.json") == '{"é": 1}'
     assert (await client.call_tool("read_file", {"path": "p"})).content[0].data == PIXEL
-    assert "run_code" in await call(client, "read_file", path="b", fails=True)
+    assert "run_code" in await call(client, "read_file", path="b")
     assert "missing.txt" in await call(client, "read_file", path="missing.txt", fails=True)
 
 

@@ -85,8 +85,9 @@ def test_images_that_a_provider_would_refuse_are_left_out_and_counted():
     images = [ImageString("base64.png", content) for content in [*"0123456789", "A" * 6_000_000]]
     (message,) = tool_messages({"call": ExecutionResult([], False, "", images)})
     text, *sent = message["output"]
-    assert "".join(part["image_url"][-1] for part in sent) == "23456789"
+    assert "".join(part["image_url"][-1] for part in sent) == "3456789"
     assert "3 of 11 images left out" in text["text"]
+    assert "image 8 was left out, since it is too large and cannot be read" in text["text"]
 
 
 def test_misuse_is_explained(jupyter):

@@ -72,7 +72,8 @@ def mcp(
         typer.Option(
             exists=True,
             dir_okay=False,
-            help='Like --expose, for each server under "mcpServers" in this JSON file.',
+            help='Like --expose, for each server under "mcpServers" in this JSON file. '
+            "${VAR} and ${VAR:-default} in it are filled in from the environment.",
         ),
     ] = None,
     http: Annotated[
@@ -85,6 +86,14 @@ def mcp(
     ] = False,
     host: Annotated[str, typer.Option(help=_HOST_HELP, rich_help_panel="HTTP")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help=_PORT_HELP, rich_help_panel="HTTP")] = 8766,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ORIGIN",
+            help="Accept requests with this Origin header too, such as https://example.com. Repeatable.",
+            rich_help_panel="HTTP",
+        ),
+    ] = None,
     max_clients: Annotated[
         int, typer.Option(min=1, help="How many clients may have a kernel at once.", rich_help_panel="HTTP")
     ] = 32,
@@ -133,7 +142,7 @@ def mcp(
             signal.signal(number, leave)
         kernels = KernelSource(pool, servers, timeout, wait, allow_force)
         if http:
-            anyio.run(_serve_http, kernels, host, port, max_clients, idle)
+            anyio.run(_serve_http, kernels, host, port, max_clients, idle, allow_origin or [])
         else:
             anyio.run(_serve_stdio, kernels)
 
@@ -148,7 +157,9 @@ async def _serve_stdio(kernels: KernelSource) -> None:
         await server.run_stdio_async()
 
 
-async def _serve_http(kernels: KernelSource, host: str, port: int, max_clients: int, idle: timedelta) -> None:
+async def _serve_http(
+    kernels: KernelSource, host: str, port: int, max_clients: int, idle: timedelta, origins: list[str]
+) -> None:
     import uvicorn
 
     from langcode.frontends._mcp.http import HttpApp
@@ -162,7 +173,7 @@ async def _serve_http(kernels: KernelSource, host: str, port: int, max_clients: 
         print(f"{address}mcp", flush=True)
         if token != os.environ.get("LANGCODE_TOKEN"):
             print(f"Authorization: Bearer {token}", flush=True)
-        app = HttpApp(kernels, exposed, token, max_clients, idle)
+        app = HttpApp(kernels, exposed, token, max_clients, idle, [address, *origins])
         config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=2)
         await uvicorn.Server(config).serve([listener])
 

@@ -1,12 +1,13 @@
-"""Serves MCP over streamable HTTP. It checks each request's token, and keeps a session for each client."""
+"""Serves MCP over streamable HTTP. It checks each request's origin and token, and keeps a session for each client."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import secrets
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
@@ -30,6 +31,7 @@ from langcode.tools import Tool
 _IDLE_CHECKS = 10
 """How often a client is checked for being idle, within one idle period."""
 _MAX_EXPIRED = 1000
+_LOOPBACK_ORIGIN = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
 
 
 class _Client:
@@ -50,7 +52,10 @@ class _Client:
 
 
 class HttpApp:
-    """An ASGI app that serves MCP at /mcp. A client's kernel starts when the client first calls a tool."""
+    """An ASGI app that serves MCP at /mcp. A client's kernel starts when the client first calls a tool.
+
+    A request with an Origin header must come from a page on this machine, or from one of `origins`.
+    """
 
     def __init__(
         self,
@@ -59,13 +64,15 @@ class HttpApp:
         token: str,
         max_clients: int,
         idle: timedelta,
+        origins: Collection[str] = (),
     ) -> None:
+        self._origins = {origin.lower().removesuffix("/") for origin in origins}
         self._kernels, self._token = kernels, token
         self._max_clients, self._idle_seconds = max_clients, idle.total_seconds()
         self._clients: dict[str, _Client] = {}
         self._expired: dict[str, None] = {}
         """The clients whose kernels were closed for being idle, and who have not been told yet. Oldest first."""
-        # DNS rebinding is harmless here, because a page on another site does not know the token.
+        # `_refusal` checks Origin before the token. Host is not checked, since a proxy may give the server any name.
         security = TransportSecuritySettings(enable_dns_rebinding_protection=False)
         server = build_server(self._tools_for, kernels, exposed)
         self._app = server.streamable_http_app(transport_security=security)
@@ -78,7 +85,10 @@ class HttpApp:
         return await self._serve(scope, receive, send)
 
     def _refusal(self, request: HTTPConnection) -> JSONResponse | None:
-        """Return an error response if the token is wrong, or if there is no way to tell which client this is."""
+        """Return an error response if the origin or the token is wrong, or if the client cannot be identified."""
+        for origin in map(str.lower, request.headers.getlist("origin")):
+            if origin not in self._origins and not _LOOPBACK_ORIGIN.fullmatch(origin):
+                return _error(403, f"The origin {origin!r:.200} is not allowed. Add it with --allow-origin.")
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not secrets.compare_digest(token.encode(), self._token.encode()):
             return _error(401, "Send the server's token in the header `Authorization: Bearer TOKEN`.")

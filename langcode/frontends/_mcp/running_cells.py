@@ -15,13 +15,11 @@ from typing import Any
 
 import anyio
 from mcp.server.mcpserver import Context
-from mcp.types import CallToolResult, ImageContent, TextContent
+from mcp.types import CallToolResult, TextContent
 
 from langcode._support.loops import Job, Loop, wait
 from langcode._support.terminal import without_codes
 from langcode.errors import UsageError
-from langcode.frontends._code_tool import for_model
-from langcode.jupyter import ExecutionResult
 
 MAX_CELLS = 32
 _PROGRESS_SECONDS = 0.25
@@ -134,13 +132,6 @@ class ClientCells:
         if printed:
             text += f"\nIts latest output:\n{printed}"
         return CallToolResult(content=[TextContent(text=text)])
-
-
-def as_tool_result(result: ExecutionResult, remark: str = "") -> CallToolResult:
-    """Turn a cell's result into a tool's answer, with `remark` added to its text."""
-    text, images = for_model(result)
-    pictures = [ImageContent(data=image.content, mime_type=image.mime_type) for image in images]
-    return CallToolResult(content=[TextContent(text=text + remark), *pictures], is_error=result.error)
 
 
 async def _report_progress(cell: RunningCell, context: Context[Any, Any]) -> None:

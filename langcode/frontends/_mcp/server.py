@@ -1,7 +1,6 @@
 """Builds the MCP server, and opens the session that each of its clients gets. Both transports use this."""
 
 import inspect
-import json
 import shlex
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -14,13 +13,13 @@ from typing import Any
 from mcp.server.mcpserver import Context, MCPServer, exceptions
 from mcp.types import CallToolResult, TextContent, ToolAnnotations
 
-from langcode._support.arguments import describe
 from langcode._support.text import identifiers
-from langcode.errors import DataError, LangcodeError, ToolError, UsageError
-from langcode.frontends._code_tool import describe_run_code
+from langcode.errors import LangcodeError, ToolError, UsageError
+from langcode.frontends._mcp.config import ServerKeywords, read_config
+from langcode.frontends._mcp.descriptions import SEARCH, instructions, run_code_description
 from langcode.frontends._mcp.tools import KernelTools
 from langcode.jupyter import AsyncJupyter, KernelPool
-from langcode.tools import Tool
+from langcode.tools import Catalog, Tool
 
 _READ_ONLY = ("wait", "variables", "list_files", "read_file")
 _TOOLS = [
@@ -46,7 +45,7 @@ class KernelSource:
     """
 
     pool: KernelPool
-    servers: dict[str, dict[str, Any]]
+    servers: dict[str, ServerKeywords]
     timeout: timedelta
     wait: timedelta
     allows_force: bool = False
@@ -58,30 +57,16 @@ class KernelSource:
                 try:
                     await jupyter.expose_mcp(name=name, **options)
                 except ToolError as error:
-                    raise ToolError(f"{name}: {error}") from error
+                    raise ToolError(f"{name}: {options.without_secrets(str(error))}") from None
+            if self.servers:
+                # A session adds this itself only past 30 tools, but even a few may not fit in a description.
+                await jupyter.expose(Catalog(jupyter.exposed).search_tool)
             yield jupyter
 
 
-def read_servers(flags: Sequence[str], config: Path | None) -> dict[str, dict[str, Any]]:
+def read_servers(flags: Sequence[str], config: Path | None) -> dict[str, ServerKeywords]:
     """Read the values of `--expose` and the file of `--expose-config`, and return `KernelSource.servers`."""
-    servers: dict[str, dict[str, Any]] = {}
-    if config is not None:
-        try:
-            whole = json.loads(config.read_bytes())
-            for name, entry in (whole.get("mcpServers") or whole["servers"]).items():
-                if entry.get("disabled"):
-                    continue
-                if "url" in entry:
-                    servers[name] = {"server": entry["url"], "headers": entry.get("headers")}
-                else:
-                    servers[name] = {
-                        "server": [entry["command"], *entry.get("args", ())],
-                        "environ": entry.get("env"),
-                    }
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise DataError(
-                f'{config} must be JSON like {{"mcpServers": {{"shop": {{"command": ...}}}}}}. ({error!r})'
-            ) from error
+    servers = {} if config is None else read_config(config)
     for flag in flags:
         name, _, target = flag.partition("=")
         try:
@@ -90,8 +75,13 @@ def read_servers(flags: Sequence[str], config: Path | None) -> dict[str, dict[st
             command = []
         if not command or not name.replace("-", "_").isidentifier():
             raise UsageError("--expose takes NAME=COMMAND or NAME=URL, such as shop='python shop.py'.")
-        servers[name] = {"server": target if target.lower().startswith(("http://", "https://")) else command}
+        is_url = target.lower().startswith(("http://", "https://"))
+        servers[name] = ServerKeywords(server=target if is_url else command)
     names = identifiers(servers)
+    if SEARCH in names.values():
+        raise UsageError(
+            f"An exposed server cannot be named {SEARCH}, which is the function that finds tools."
+        )
     return {names[name]: options for name, options in servers.items()}
 
 
@@ -100,11 +90,7 @@ def build_server(tools_for: ToolsFor, kernels: KernelSource, exposed: Mapping[st
     server: MCPServer[None] = MCPServer(
         "langcode",
         version=version("langcode"),
-        instructions=(
-            "These tools run Python in a Jupyter kernel, whose variables last from one call to the next. "
-            f"A cell may run for up to {describe(kernels.timeout.total_seconds())}. "
-            "Before a risky step, try it with preview, or call checkpoint so that restore can undo it later."
-        ),
+        instructions=instructions(kernels.timeout, exposed),
         log_level="WARNING",
     )
     for name in _TOOLS:
@@ -115,7 +101,7 @@ def build_server(tools_for: ToolsFor, kernels: KernelSource, exposed: Mapping[st
         server.add_tool(
             _tool_function(name, tools_for),
             name=name,
-            description=inspect.getdoc(getattr(KernelTools, name)) or describe_run_code(exposed),
+            description=inspect.getdoc(getattr(KernelTools, name)) or run_code_description(exposed),
             annotations=ToolAnnotations(read_only_hint=name in _READ_ONLY),
             structured_output=False,
         )

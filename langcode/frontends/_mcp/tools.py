@@ -1,31 +1,22 @@
 """The MCP server's tools."""
 
-import base64
 import contextlib
 import itertools
 from datetime import timedelta
 from typing import Annotated, Any
 
 from mcp.server.mcpserver import Context
-from mcp.types import CallToolResult, ImageContent, TextContent
+from mcp.types import CallToolResult, TextContent
 from pydantic import Field
 
 from langcode._support.text import clip
-from langcode.errors import CheckpointError, LangcodeError, WorkspaceError
-from langcode.frontends._code_tool import (
-    CODE_DESCRIPTION,
-    MAX_IMAGE_CHARS,
-    checkpoint_for_undo,
-    describe_restore,
-)
-from langcode.frontends._mcp.running_cells import ClientCells, RunningCell, as_tool_result
-from langcode.jupyter import AsyncJupyter, AsyncPreview, Checkpoint, Limits
+from langcode.errors import CheckpointError, LangcodeError
+from langcode.frontends._code_tool import CODE_DESCRIPTION, checkpoint_for_undo, describe_restore
+from langcode.frontends._mcp.answers import MAX_FILE_BYTES, TEXT_CHARS, cell_answer, file_answer
+from langcode.frontends._mcp.running_cells import ClientCells, RunningCell
+from langcode.jupyter import AsyncJupyter, AsyncPreview, Checkpoint
 
 MAX_CHECKPOINTS = 32
-_FILE_BYTES = MAX_IMAGE_CHARS * 3 // 4
-"""The largest file that `read_file` reads: an image of this size just fits once it is in base64."""
-_TEXT_CHARS = Limits().text_chars
-_IMAGE_TYPES = {b"\x89PNG\r\n": "image/png", b"\xff\xd8\xff": "image/jpeg"}
 _REFUSED = (
     "The preview tool refused a step that cannot be undone, and you cannot force that tool. "
     "Ask the user before you do it for real, as with run_code."
@@ -62,7 +53,7 @@ class KernelTools:
                     async for event in stream:
                         if event.msg_type == "stream":
                             cell.add_output(event.content)
-            return as_tool_result(stream.result)
+            return await cell_answer(stream.result)
 
         return await self.cells.start(work, context)
 
@@ -109,7 +100,8 @@ class KernelTools:
             if preview.refused:
                 advice = _REFUSED
             # The text of `changes` includes the report, so the report is not added again.
-            answer = as_tool_result(preview.result, f"\n\n[{outcome} {advice}]\n{preview.changes}")
+            changes = clip(str(preview.changes), TEXT_CHARS)
+            answer = await cell_answer(preview.result, f"\n\n[{outcome} {advice}]\n{changes}")
             answer.is_error = answer.is_error or not report.complete
             return answer
 
@@ -139,7 +131,7 @@ class KernelTools:
             said += " It does not cover files."
         if point.uncopied:
             reasons = ", ".join(f"{name} ({reason})" for name, reason in point.uncopied.items())
-            said += f" These could not be copied, and will not be rolled back: {clip(reasons, _TEXT_CHARS)}."
+            said += f" These could not be copied, and will not be rolled back: {clip(reasons, TEXT_CHARS)}."
         if len(self._checkpoints) > MAX_CHECKPOINTS:
             oldest = min(self._checkpoints)
             self._checkpoints.pop(oldest).close()
@@ -163,26 +155,23 @@ class KernelTools:
     async def variables(self) -> str:
         """List the kernel's variables, each with its type and a summary."""
         variables = await self._session_if_free().variables()
-        return clip("\n".join(map(str, variables.values())), _TEXT_CHARS) or "No variables."
+        return clip("\n".join(map(str, variables.values())), TEXT_CHARS) or "No variables."
 
     async def list_files(self, folder: FilePath = ".") -> str:
         """List the files in a folder and its subfolders, with their sizes."""
         files = await self._session_if_free().files.list(folder)
         lines = [f"{file.path} ({file.size:,} bytes)" for file in files]
-        return clip("\n".join(lines), _TEXT_CHARS) or "No files."
+        return clip("\n".join(lines), TEXT_CHARS) or "No files."
 
-    async def read_file(self, path: FilePath) -> str | ImageContent:
-        """Read a UTF-8 text file, or look at a PNG or JPEG image. Use run_code for other or large files."""
-        data = await self._session_if_free().files.read(path, max_bytes=_FILE_BYTES)
-        for start, mime_type in _IMAGE_TYPES.items():
-            if data.startswith(start):
-                return ImageContent(data=base64.b64encode(data).decode(), mime_type=mime_type)
-        try:
-            return clip(data.decode("utf-8-sig"), _TEXT_CHARS) or "[The file is empty.]"
-        except UnicodeDecodeError:
-            raise WorkspaceError(
-                f"{path} is not UTF-8 text, a PNG or a JPEG. Open it with run_code."
-            ) from None
+    async def read_file(self, path: FilePath) -> CallToolResult:
+        """Read a UTF-8 text file, look at a PNG or JPEG image, or get any other file as a resource.
+
+        Long text is cut, and a large image is scaled down. The limit is 50 MB for those, and 700 kB for a resource,
+        such as a workbook or a PDF. Use run_code for larger files, and to see what such a file holds.
+        """
+        return await file_answer(
+            path, await self._session_if_free().files.read(path, max_bytes=MAX_FILE_BYTES)
+        )
 
     async def write_file(self, path: FilePath, text: str) -> str:
         """Create or replace a text file. Any missing folders in its path are created."""
