@@ -72,6 +72,9 @@ KV = {"k": ["a", "b", "c"], "v": [10, 20, 12]}
         "k,tags|a,x;y|b,y;z",
         "k,v|a,1||   |b,inf",
         "k,v",
+        "k,v,w|Ann,absent,sick|Bo,1,2|Cy,3,4",
+        "name,note|Ann,hi|Bo|Cy|Di",
+        "id,name,,|1,Ann,x,y|2,Bo,z,w",
     ],
 )
 def test_a_clean_file_gets_the_plain_call(lines):
@@ -119,6 +122,7 @@ def test_a_clean_file_gets_the_plain_call(lines):
         ("k, v|a, 10|b, 20|c, 12", KV, ""),
         ("a,10|b,20|c,12", dict(enumerate(KV.values())), "remove header=None"),
         ("k,v|a,10|b|c,12", {**KV, "v": [10, None, 12]}, "fewer cells than the header: 1"),
+        ("k|Paris, FR|Rome|Oslo", {"k": ["Paris, FR", "Rome", "Oslo"]}, ""),
         ("k|Oslo|oslo |Rome", {"k": ["Oslo", "oslo ", "Rome"]}, "differ only in spelling"),
     ],
 )
@@ -173,7 +177,7 @@ def test_a_workbook_that_gives_a_wrong_size_is_read_whole(monkeypatch):
 
 @pytest.mark.parametrize("index", [pd.Index([7, 3, 5]), pd.Index(["x", "y", "z"], name="key")])
 def test_a_parquet_files_index_is_not_a_column(index):
-    pd.DataFrame(KV, index).to_parquet("a.parquet")
+    pd.DataFrame(KV, index).astype({"k": "category"}).to_parquet("a.parquet", row_group_size=2)
     text = describe("a.parquet")
     assert load(text) == KV and "__index" not in text
     assert ("the index 'key'" in text) if index.name else ("index" not in text)
@@ -246,6 +250,8 @@ def test_advice_on_converting_gives_the_true_numbers_or_both_readings():
         assert pytest.approx(numbers) in [converted(pd.Series(texts), calls) for calls in readings], texts
 
 
-@pytest.mark.parametrize("texts", [["1.5", "80,5"], ["$5", "€5"], ["50%", "0.5"], ["04.03.2024"], ["1,2,3"]])
+@pytest.mark.parametrize(
+    "texts", [["1.5", "80,5"], ["$5", "€5"], ["50%", "0.5"], ["50%", 0.5], ["04.03.2024"], ["1,2,3"]]
+)
 def test_no_conversion_is_advised_where_none_is_right(texts):
     assert "apply" not in how_to_convert(texts)

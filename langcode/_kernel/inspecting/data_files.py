@@ -216,8 +216,14 @@ def _describe_parquet(path: str, question: str) -> str:
     # `pd.read_parquet` cannot stop early. It converts an Arrow table as this does, with the index that was stored.
     with pyarrow.parquet.ParquetFile(os.path.expanduser(path)) as file:
         schema, count = file.schema_arrow, file.metadata.num_rows
-        batches = file.iter_batches(_PARQUET_CELLS // max(1, len(schema)), use_threads=False)
-        start = pyarrow.Table.from_batches(itertools.islice(batches, 1), schema)
+        max_rows = _PARQUET_CELLS // max(1, len(schema))
+        batches = []
+        for batch in file.iter_batches(max_rows, use_threads=False):  # A batch may end with its row group.
+            batches.append(batch)
+            max_rows -= len(batch)
+            if max_rows <= 0:
+                break
+    start = pyarrow.Table.from_batches(batches, schema)
     if not _is_installed("pandas"):
         rows = [list(row.values()) for row in start.slice(0, _LINES_SHOWN).to_pylist()]
         return f"{path} begins:\n{_quote_rows([schema.names, *rows])}"

@@ -29,6 +29,7 @@ TOTAL = re.compile(
 _TOP_ROWS = 50
 _BOTTOM_ROWS = 10
 _YEAR = re.compile(r"(19|20)\d\d")
+_NOTE = re.compile(r"\W|.*: ")
 _BESIDE_UNITS = re.compile(r"|-|[\[(].*[\])]|units?", re.I)
 
 
@@ -118,6 +119,10 @@ def _find_header(rows: Sequence[Row]) -> int:
             is_complete = all(rows[first][column] for column in _value_columns(rows[at + 1 :]) if column)
             if not is_complete or not all(counts[first:at]):
                 return at
+    # A header that leaves half of its columns unnamed is still a better one than a row of data.
+    is_data = first and counts[first - 1] > 1 and _could_be_data(rows[first], rows[first + 1 :])
+    if is_data and not _is_scale(rows[first]) and _labels_values(rows[first - 1], rows[first:]):
+        return first - 1
     return first
 
 
@@ -160,7 +165,10 @@ def _holds_units(row: Row, below: Sequence[Row]) -> bool:
     if any(other[at] in units for other in below for at in columns):
         return False
     beside = [cell for at, cell in enumerate(row) if at not in columns]
-    return len(row) > 1 and (len(units) > 1 or all(map(_BESIDE_UNITS.fullmatch, beside)))
+    are_symbols = len(units) > 1 and all(
+        len(unit) < 4 or not unit.replace(" ", "").isalpha() for unit in units
+    )
+    return len(row) > 1 and (are_symbols or all(map(_BESIDE_UNITS.fullmatch, beside)))
 
 
 def _could_be_data(header: Row, below: Sequence[Row]) -> bool:
@@ -171,7 +179,7 @@ def _could_be_data(header: Row, below: Sequence[Row]) -> bool:
 def _is_scale(header: Row) -> bool:
     """Whether the row's numbers could name columns: they are years, dates, or a series such as 0, 1, 2."""
     values = [cell for cell in header if _is_value(cell)]
-    if all(map(_YEAR.fullmatch, values)) or all(map(notation.is_date, values)):
+    if all(_YEAR.fullmatch(cell) or notation.is_date(cell) for cell in values):
         return True
     numbers = [float(cell) for cell in values if notation.is_plain_number(cell)]
     steps = {round(after - before, 6) for before, after in zip(numbers, numbers[1:])}
@@ -189,9 +197,10 @@ def _find_footer(cells: Sequence[Row], data: list[int]) -> dict[int, str]:
         end -= 1
     if _holds_totals([cells[at] for at in data[:end]]):
         return {data[end - 1]: "totals", **dict.fromkeys(data[end:], "a note")}
-    # A record may have only its first cell filled too. A note is set apart, or has no separators.
+    # A record may have only its first cell filled too. A note is set apart, or is a line such as "Source: us".
     for at in range(end, len(data)):
-        if data[at] > data[at - 1] + 1 or len(cells[data[at]]) == 1:
+        row = cells[data[at]]
+        if data[at] > data[at - 1] + 1 or (len(row) == 1 and _NOTE.match(row[0])):
             return dict.fromkeys(data[at:], "a note")
     return {}
 

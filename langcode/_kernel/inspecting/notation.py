@@ -95,7 +95,7 @@ def conversion_advice(numbers: Sequence[str], *, is_all_text: bool) -> str:
     """
     signs = set("".join(text.strip() for text in numbers))
     units = signs & set(_UNITS)
-    if len(units) > 1 or ("%" in units and not all("%" in text for text in numbers)):
+    if len(units) > 1 or ("%" in units and not (is_all_text and all("%" in text for text in numbers))):
         return "they are not all in one unit"
 
     def replace(old: str, new: str) -> str:

@@ -73,6 +73,8 @@ def _find_separator(text: str) -> str:
     """Return the separator that splits the most rows into the same number of cells."""
     start = text[:100_000]
     lines = [line for line in start.splitlines()[:200] if line.strip()]
+    if not lines:
+        return ","
     if len(lines) > 1 and "," not in lines[0] and all(map(notation.is_number, lines[1:])):
         return (
             ";" if any("," in line for line in lines) else ","
@@ -83,11 +85,14 @@ def _find_separator(text: str) -> str:
         count = max((count for width, count in widths.items() if width > 1), default=0)
         # Lines that are not split may be titles and notes. If they are most of a long file, it has one column.
         is_one_column = widths[1] > count and (count < 2 or separator not in lines[-1])
-        return 0 if is_one_column else count
+        return 0 if is_one_column and separator not in lines[0] else count
 
     # The comma loses a tie, since cells hold commas far more often than the others.
     best = max("\t;|,", key=fit)
-    return best if fit(best) else ","
+    if fit(best):
+        return best
+    # There is one column. If its cells have commas outside quotes, any other separator keeps them whole.
+    return "\t" if any(len(row) > 1 for row in itertools.islice(_split(start, ","), 200)) else ","
 
 
 def _load(
