@@ -12,6 +12,8 @@ settings.load_profile("seeded")
 # No test may reach a real model, whatever the developer has configured.
 for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "LANGCODE_MODEL", "JUPYTER_TOKEN"):
     os.environ.pop(name, None)
+for name in [name for name in os.environ if name.startswith(("ANTHROPIC_", "GEMINI_", "GOOGLE_"))]:
+    del os.environ[name]
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "true"  # Or importing DSPy fetches a list of models.
 
 # A shell starts background jobs with Ctrl-C ignored, and the programs that tests interrupt would inherit that.

@@ -3,6 +3,7 @@
 Nothing here imports OpenTelemetry. Spans are made only once the application has set a tracer provider.
 """
 
+import bisect
 import contextlib
 import json
 import logging
@@ -20,6 +21,7 @@ log.addHandler(logging.NullHandler())
 CAPTURE_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 _CAPTURING = ("true", "span_only", "span_and_event")
 _CONTENT_CHARS = 40_000
+_SHORTEST_TEXT = 20
 
 
 class Span:
@@ -42,8 +44,12 @@ class Span:
         """Record code, output or a prompt, if the user has asked for that. Anything but text goes as JSON."""
         if self.wants_content:
             try:
-                text = value if isinstance(value, str) else json.dumps(value, default=repr)
-            except (TypeError, ValueError):  # A key that is not text, or a value that contains itself.
+                text = value if isinstance(value, str) else _as_json(value)
+            except (
+                TypeError,
+                ValueError,
+                RecursionError,
+            ):  # A key that is not text, or a value that holds itself.
                 text = repr(value)
             self.set({key: clip(text, _CONTENT_CHARS).encode(errors="backslashreplace").decode()})
 
@@ -68,6 +74,32 @@ class Span:
             self._native.set_status(sys.modules["opentelemetry.trace"].StatusCode.ERROR)
 
 
+def _as_json(value: Any) -> str:
+    """JSON within the limit. What is inside the value is shortened, since cutting the text would leave it invalid."""
+    data = json.loads(json.dumps(value, default=repr), parse_constant=str)  # JSON has no NaN.
+    if len(text := json.dumps(data)) <= _CONTENT_CHARS:
+        return text
+    limits = range(_SHORTEST_TEXT, _CONTENT_CHARS)
+    fitting = bisect.bisect(
+        limits, _CONTENT_CHARS, key=lambda limit: len(json.dumps(_shortened(data, limit)))
+    )
+    return json.dumps(_shortened(data, limits[fitting - 1]) if fitting else clip(text, _CONTENT_CHARS // 4))
+
+
+def _shortened(data: Any, limit: int) -> Any:
+    """JSON data with at most `limit` characters in each text, and `limit` items in each list or dict."""
+    if isinstance(data, str):
+        return clip(data, limit)
+    if not isinstance(data, list | dict):
+        return data
+    items = list(data.items()) if isinstance(data, dict) else data
+    if len(items) > limit:
+        items = items[: limit // 2] + items[-(limit // 2) :]
+    if isinstance(data, dict):
+        return {clip(key, limit): _shortened(item, limit) for key, item in items}
+    return [_shortened(item, limit) for item in items]
+
+
 _OFF = contextlib.nullcontext(Span())
 Tracing = contextlib.AbstractContextManager[Span]
 
@@ -82,7 +114,7 @@ def trace_attempt(number: int) -> Tracing:
     return _span("attempt", {"langcode.attempt.number": number})
 
 
-def trace_model_call(model: str, provider: str = "openai") -> Tracing:
+def trace_model_call(model: str, provider: str) -> Tracing:
     """The span of one request to a model, with its retries."""
     attributes = {"gen_ai.request.model": model, "gen_ai.provider.name": provider}
     return _operation("chat", model, attributes, kind="CLIENT")

@@ -28,7 +28,7 @@ from langcode.evals._results import Results
 from langcode.evals._results_file import CODE_SCORES, VALUE_FIELDS, VALUE_SCORES, ResultsFile, Trial, TrialKey
 from langcode.evals._strategies import BUILT_IN, Strategy
 from langcode.evals._trials import Evaluation, ExecutorFactory, Scorer, TrialRequest, Workers, this_machine
-from langcode.models import ModelLike, OpenAIModel, as_model
+from langcode.models import ModelLike, OpenAIModel, ProviderModel, as_model
 
 T = TypeVar("T")
 
@@ -137,7 +137,9 @@ async def aevaluate(
         raise UsageError(f"A scorer cannot be named {taken.pop()!r}, which is a column of the results.")
     settings = {
         "model": str(getattr(evaluation.model, "name", None) or _name_of(model)),
-        "model_settings": evaluation.model.settings if isinstance(evaluation.model, OpenAIModel) else {},
+        "model_settings": evaluation.model.settings
+        if isinstance(evaluation.model, OpenAIModel | ProviderModel)
+        else {},
         "max_attempts": max_attempts,
         "max_cells": max_cells,
         "timeout": describe(seconds),

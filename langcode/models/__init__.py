@@ -1,4 +1,4 @@
-"""Language models: the `Model` protocol, a client for OpenAI's API, and a scripted model for tests.
+"""Language models: the `Model` protocol, clients for OpenAI's API and for other providers, and a scripted model.
 
 `as_model` turns whatever an agent is given as its model (a name, a function or an object) into a `Model`.
 """
@@ -14,6 +14,7 @@ from langcode.models._protocol import (
     ToolRefusedError,
     Usage,
 )
+from langcode.models._provider import ProviderModel, PydanticAIModel
 from langcode.models._resolve import ModelLike, ScriptedModel, as_model
 
 __all__ = [
@@ -25,6 +26,8 @@ __all__ = [
     "ModelRequest",
     "OnText",
     "OpenAIModel",
+    "ProviderModel",
+    "PydanticAIModel",
     "ScriptedModel",
     "ToolRefusedError",
     "Usage",

@@ -9,9 +9,7 @@ import math
 import os
 import re
 import ssl
-import warnings
-from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import parse_qsl, urlsplit
 
@@ -19,12 +17,19 @@ import anyio
 import anyio.to_thread
 
 from langcode._support.arguments import to_seconds
-from langcode._support.loops import Job, callers, waker
-from langcode._support.telemetry import Span, log, trace_model_call
-from langcode._support.text import clip
+from langcode._support.telemetry import log
 from langcode.errors import ModelError, UsageError, UsageTypeError
-from langcode.models._protocol import ModelReply, ModelRequest, OnText, ToolRefusedError, Usage, varied
-from langcode.models._refusals import ServerRefusal, image_ids, images_to_drop, redact, without_images
+from langcode.models._accounts import PROVIDERS, check_characters
+from langcode.models._calls import call_model, locate
+from langcode.models._protocol import ModelReply, ModelRequest, OnText, ToolRefusedError, varied
+from langcode.models._refusals import (
+    ServerRefusal,
+    image_ids,
+    images_to_drop,
+    quote_safely,
+    secrets_in,
+    without_images,
+)
 from langcode.models._thinking import ThinkingFilter
 from langcode.models._wire import ChatExchange, ErrorInAnswer, Json, ResponsesExchange
 
@@ -35,9 +40,6 @@ DEFAULT_MODEL = "gpt-6.2-sol"
 
 _OPENAI_URL = "https://api.openai.com/v1"
 _FIRST_RETRY_SECONDS = 0.5
-_SECRET_NAME = re.compile(r"key|token|auth|secret|sig", re.I)
-_WORD = re.compile(r"[^\W_]{1,12}")
-_SMALLEST_CONTEXT = 500
 
 
 class OpenAIModel:
@@ -73,7 +75,7 @@ class OpenAIModel:
             raise UsageError(f"api must be 'auto', 'responses' or 'chat', not {api!r}.")
         self.name = name or os.environ.get("LANGCODE_MODEL") or DEFAULT_MODEL
         self.base_url = str(base_url or os.environ.get("OPENAI_BASE_URL") or _OPENAI_URL).strip()
-        self._host, self._address = _locate(self.base_url)
+        self._host, self._address = locate(self.base_url)
         self._on_openai = f".{self._host}".endswith(".api.openai.com")
         self.api = api if api != "auto" else "responses" if self._on_openai else "chat"
         self._api_key = api_key
@@ -114,6 +116,13 @@ class OpenAIModel:
         """Whether `reply_format="auto"` asks this model for a tool call."""
         return self._on_openai
 
+    @property
+    def _marks_breakpoints(self) -> bool:
+        """Whether requests say where to cache. OpenAI's API takes that from gpt-5.6 on."""
+        version = re.match(r"gpt-(\d)(?:\.(\d+))?\b", self.name)
+        is_recent = version is not None and (int(version[1]), int(version[2] or 0)) >= (5, 6)
+        return self.api == "responses" and is_recent and "prompt_cache_options" not in self.settings
+
     def check_key(self) -> None:
         """Check the API key without making a request.
 
@@ -122,12 +131,8 @@ class OpenAIModel:
         """
         key = self._key()
         if not key and self._on_openai:
-            raise ModelError(
-                "No model is configured. For OpenAI, set OPENAI_API_KEY (and LANGCODE_MODEL to choose one).\n"
-                "For a local server, set OPENAI_BASE_URL (say http://localhost:11434/v1) and LANGCODE_MODEL."
-            )
-        if not (key.isascii() and key.isprintable()):
-            raise ModelError("The API key holds a character that no key has. Copy it again.")
+            raise ModelError(_how_to_configure(self.name))
+        check_characters(key)
 
     def _key(self) -> str:
         return (self._api_key or os.environ.get("OPENAI_API_KEY") or "").strip()
@@ -146,39 +151,15 @@ class OpenAIModel:
             ToolRefusedError: The server might take the request without its tool.
             ModelError: There is no reply, even after the retries. `status` has the server's HTTP status.
         """
-        with trace_model_call(self.name) as span:
-            # The SDK's transport leaves async generators open, which trio objects to, so it runs on our loop.
-            if on_text is None:
-                reply = await callers.arun(self._generate, request, None)
-            else:
-                reply = await _relay(functools.partial(self._generate, request), on_text)
-            self._record(span, request, reply)
-        if not _was_cut(request, reply.usage):
-            return reply
-        message = (
-            f"The server at {self._address} read only {reply.usage.input_tokens:,} tokens of a longer request, "
-            "so the model did not see all of it. Raise the server's context size (for Ollama, "
-            "OLLAMA_CONTEXT_LENGTH), or send less."
+        return await call_model(
+            self._generate,
+            request,
+            on_text,
+            name=self.name,
+            provider="openai",
+            address=self._address,
+            settings=self.settings,
         )
-        log.warning(message)
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return dataclasses.replace(reply, prompt_was_cut=True)
-
-    def _record(self, span: Span, request: ModelRequest, reply: ModelReply) -> None:
-        def message(role: str, text: str) -> Json:
-            return {"role": role, "parts": [{"type": "text", "content": text}]}
-
-        span.usage(reply.usage.input_tokens, reply.usage.output_tokens)
-        span.set({"gen_ai.response.finish_reasons": [reply.finish]})
-        span.set(
-            {f"gen_ai.request.{name}": self.settings.get(name) for name in ("max_tokens", "temperature")}
-        )
-        if span.wants_content:
-            span.content(
-                "gen_ai.input.messages", [message(m["role"], m["content"]) for m in request.messages]
-            )
-            answer = message("assistant", reply.tool_arguments or reply.text)
-            span.content("gen_ai.output.messages", [answer | {"finish_reason": reply.finish}])
 
     async def _generate(self, request: ModelRequest, on_text: OnText | None) -> ModelReply:
         self.check_key()
@@ -238,6 +219,8 @@ class OpenAIModel:
                 "max_tokens": "max_tokens" in self.settings and self.api == "chat",
                 "images": next_drop is not None,
                 "tools": request.tool is not None,
+                "phase": self.api == "responses" and any(m["role"] == "assistant" for m in request.messages),
+                "breakpoints": self._marks_breakpoints,
             }
             feature = refusal.suspect({name for name in used if used[name]} - without, self.settings)
             if feature is None or feature == "tools":
@@ -286,7 +269,12 @@ class OpenAIModel:
     ) -> ModelReply:
         import openai
 
-        exchange = ResponsesExchange() if self.api == "responses" else ChatExchange()
+        exchange: ChatExchange | ResponsesExchange = ChatExchange()
+        if self.api == "responses":
+            exchange = ResponsesExchange(
+                phase="phase" not in without,
+                breakpoints=self._marks_breakpoints and "breakpoints" not in without,
+            )
         request = dataclasses.replace(
             request, messages=[without_images(each, without) for each in request.messages]
         )
@@ -330,20 +318,9 @@ class OpenAIModel:
         return reply
 
     def _explain(self, refusal: ServerRefusal, kind: type[ModelError] = ModelError) -> ModelError:
-        server = f"The server at {self._address}"
-        if refusal.status == 401:
-            cause = f"{server} refused the API key (401). Set OPENAI_API_KEY, or pass api_key"
-        elif refusal.is_too_long:
-            cause = f"The request is too long for the context of the model {self.name!r}"
-        elif names := refusal.settings_named(self.settings):
-            cause = f"{server} refused the setting {', '.join(names)}. Change it or leave it out"
-        elif refusal.status == 404:
-            cause = f"{server} gave 404 for the model {self.name!r}. "
-            cause += "Check the name, and the URL, which usually ends in /v1"
-        elif refusal.status is None:
-            cause = f"{server} failed"
-        else:
-            cause = f"{server} gave {refusal.status} for the model {self.name!r}"
+        cause = refusal.cause(f"The server at {self._address}", self.name, self.settings, "OPENAI_API_KEY")
+        if refusal.status == 404:
+            cause += ", which usually ends in /v1"
         return kind(f"{cause}: {self._redact(refusal.message)}", status=refusal.status)
 
     def _not_a_reply(self, answer: object) -> ModelError:
@@ -352,49 +329,26 @@ class OpenAIModel:
     def _redact(self, said: object) -> str:
         """Return what the server said as one short line, with the key and the connection's other secrets hidden."""
         extras = {**self._connection.get("default_headers", {}), **self._connection.get("default_query", {})}
-        secrets = [
-            str(value).rpartition(" ")[2] for name, value in extras.items() if _SECRET_NAME.search(name)
+        return quote_safely(said, [self._key(), *secrets_in(extras, self.base_url)])
+
+
+def _how_to_configure(name: str) -> str:
+    """Say what to set when OpenAI's key is missing. If another provider's key is set, give the line that uses it."""
+    lines = [
+        f"{variable} is set. To use it, run: export LANGCODE_MODEL={prefix}:"
+        + (name if name.startswith(provider.example.partition("-")[0]) else provider.example)
+        for prefix, provider in PROVIDERS.items()
+        if provider.example and (variable := provider.variable_set())
+    ]
+    return "No model is configured. " + "\n".join(
+        [
+            *lines,
+            "For OpenAI, set OPENAI_API_KEY (and LANGCODE_MODEL to choose one).",
+            "For a local server, set OPENAI_BASE_URL (say http://localhost:11434/v1) and LANGCODE_MODEL.",
+            "For Anthropic or Google, set LANGCODE_MODEL to anthropic:NAME or google:NAME, and ANTHROPIC_API_KEY "
+            "or GEMINI_API_KEY.",
         ]
-        secrets += [self._key(), urlsplit(self.base_url).password or ""]
-        return " ".join(clip(redact(str(said)[:5000], secrets), 600).split())
-
-
-def _was_cut(request: ModelRequest, usage: Usage) -> bool:
-    """Whether the server seems to have dropped part of the request, because it counted far fewer tokens than words.
-
-    A count under 500 is ignored: no model's context is so small, and some servers send a placeholder.
-    """
-    if not isinstance(usage.input_tokens, int) or usage.input_tokens < _SMALLEST_CONTEXT:
-        return False
-    words = sum(len(_WORD.findall(message["content"])) for message in request.messages)
-    # Some gateways leave cached tokens out of the input's count.
-    cached = usage.cached_tokens or 0
-    return usage.input_tokens + (cached if cached > usage.input_tokens else 0) < 0.8 * words
-
-
-async def _relay(generate: Callable[[OnText], Awaitable[ModelReply]], on_text: OnText) -> ModelReply:
-    """Generate on the library's loop, and call `on_text` in this task."""
-    texts: deque[str] = deque()
-    wake = waker(anyio.Event())
-
-    async def hear(text: str) -> None:
-        texts.append(text)
-        wake()
-
-    job = Job(callers, functools.partial(generate, hear))
-    job.future.add_done_callback(lambda _: wake())
-    try:
-        while True:
-            news = anyio.Event()
-            wake = waker(news)
-            done = job.future.done()
-            while texts:
-                await on_text(texts.popleft())
-            if done:
-                return job.future.result()
-            await news.wait()
-    finally:
-        job.cancel()
+    )
 
 
 @functools.cache
@@ -404,15 +358,3 @@ def _load_sdk() -> ssl.SSLContext:
     import openai  # noqa: F401
 
     return httpx2.create_ssl_context()
-
-
-def _locate(url: str) -> tuple[str, str]:
-    """A URL's host, and the URL as messages show it: without a password or a query."""
-    try:
-        parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return parts.hostname, f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-    except ValueError:
-        pass
-    shown = url.rpartition("@")[2]
-    raise UsageError(f"The model's base URL must look like http://localhost:8000/v1, not {shown!r}.")

@@ -128,6 +128,7 @@ class ModelReply:
         finish_is_known: False where the model cannot say whether it ran out of tokens, as a function cannot.
         thinking: What the model wrote to itself, as far as the server shows it.
         prompt_was_cut: Whether the server counted too few tokens to have read the whole request.
+        model: The name that the server gave for the model that answered, which may add a version.
     """
 
     text: str = ""
@@ -137,6 +138,7 @@ class ModelReply:
     finish_is_known: bool = True
     thinking: str = ""
     prompt_was_cut: bool = False
+    model: str | None = field(default=None, compare=False)
 
     @property
     def is_whole(self) -> bool:

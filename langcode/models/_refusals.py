@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
+from langcode._support.text import clip
 from langcode.models._protocol import Message, ModelRequest
 
 # An error inside a stream has no HTTP status of its own, but its code or its type stands for one.
@@ -23,12 +25,15 @@ _TOO_LONG = re.compile(r"context[ _](length|window|size)|too many tokens|(prompt
 # The optional features of a request, each with the words by which a server's error would name it.
 _FEATURES = {
     "stream_options": re.compile(r"stream_options|include_usage", re.I),
+    "breakpoints": re.compile(r"prompt_cache_breakpoint", re.I),
+    "phase": re.compile(r"\bphase\b", re.I),
     "images": re.compile(r"image|vision|multi-?modal", re.I),
     "tools": re.compile(r"tool|function", re.I),
     "stream": re.compile(r"\bstream", re.I),
 }
 _IMAGE_PLACEHOLDER = "[An image was left out, since the model's server refused it.]"
 _MOST_IMAGES_TRIED = 4
+_SECRET_NAME = re.compile(r"key|token|auth|secret|sig", re.I)
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,23 @@ class ServerRefusal:
             return []
         said = re.sub("max_(output|completion)_tokens", r"\g<0> max_tokens", self.param or self.message)
         return [name for name in settings if re.search(rf"\b{re.escape(name)}\b", said)]
+
+    def cause(self, server: str, model: str, settings: Iterable[str], key_variable: str | None) -> str:
+        """The start of an error's message, which the server's own words follow."""
+        if self.status == 401:
+            cure = f". Set {key_variable}, or pass api_key" if key_variable else ""
+            return f"{server} refused the API key (401){cure}"
+        if self.is_too_long:
+            return f"The request is too long for the context of the model {model!r}"
+        if names := self.settings_named(settings):
+            return f"{server} refused the setting {', '.join(names)}. Change it or leave it out"
+        if self.status == 404:
+            return f"{server} gave 404 for the model {model!r}. Check the name, and the URL"
+        return (
+            f"{server} failed"
+            if self.status is None
+            else f"{server} gave {self.status} for the model {model!r}"
+        )
 
     def suspect(self, features: set[str], settings: Iterable[str]) -> str | None:
         """Return the one of the request's `features` that most likely caused this error, or None if none did."""
@@ -119,6 +141,17 @@ def without_images(message: Message, dropped: set[str]) -> Message:
     kept = [url for url in images if _image_id(url) not in dropped]
     notes = [_IMAGE_PLACEHOLDER] * (len(images) - len(kept))
     return {"role": message["role"], "content": "\n".join([message["content"], *notes]), "images": kept}
+
+
+def secrets_in(fields: Mapping[str, object], url: str) -> list[str]:
+    """The secrets among a connection's headers or query, and the password in its URL."""
+    values = [str(value).rpartition(" ")[2] for name, value in fields.items() if _SECRET_NAME.search(name)]
+    return [*values, urlsplit(url).password or ""]
+
+
+def quote_safely(said: object, secrets: Iterable[str]) -> str:
+    """Return what a server said as one short line, with the secrets hidden."""
+    return " ".join(clip(redact(str(said)[:5000], secrets), 600).split())
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:

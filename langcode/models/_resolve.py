@@ -2,18 +2,21 @@
 
 import dataclasses
 import functools
+import os
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any
+from typing import Any, overload
 
 from langcode._support.loops import call_user
 from langcode.errors import ModelError, UsageTypeError
+from langcode.models._calls import with_fitted_images
 from langcode.models._openai import OpenAIModel
 from langcode.models._protocol import Model, ModelReply, ModelRequest, OnText
+from langcode.models._provider import ProviderModel, PydanticAIModel, is_for_provider
 from langcode.models._thinking import ThinkingFilter
 
 ModelFunction = Callable[[list[Any]], str | Awaitable[str]]
-ModelLike = Model | ModelFunction | str
+ModelLike = Model | PydanticAIModel | ModelFunction | str
 
 
 class ScriptedModel:
@@ -76,32 +79,50 @@ class _FilteredModel:
         return await self._thinking.apply(functools.partial(self._generate, request), on_text)
 
     async def _generate(self, request: ModelRequest, on_text: OnText | None) -> ModelReply:
-        reply: object = await self._model.generate(request, on_text)
+        reply: object = await self._model.generate(await with_fitted_images(request), on_text)
         if not isinstance(reply, ModelReply):
             raise ModelError(f"A model's generate must return a ModelReply, not {type(reply).__name__}.")
         return reply if reply.text else dataclasses.replace(reply, text="")
 
 
-_FILTERING = [kind.generate for kind in (OpenAIModel, ScriptedModel, _FunctionModel, _FilteredModel)]
+_FILTERING = [
+    kind.generate for kind in (OpenAIModel, ProviderModel, ScriptedModel, _FunctionModel, _FilteredModel)
+]
 
 
-def as_model(model: ModelLike | None) -> Model:
+@overload
+def as_model(model: str | PydanticAIModel | None, **settings: Any) -> OpenAIModel | ProviderModel: ...
+@overload
+def as_model(model: ModelLike | None) -> Model: ...
+def as_model(model: ModelLike | None, **settings: Any) -> Model:
     """Turn anything that langcode takes as a model into a `Model` whose text holds no thinking.
 
     Args:
-        model: A `Model`, a function from messages to text, the name of an `OpenAIModel`, or None for the
-            one that the environment names.
+        model: A `Model`, a pydantic-ai model, a function from messages to text, a name, or None for the name in
+            `LANGCODE_MODEL`. "anthropic:NAME" and "google:NAME" are a `ProviderModel`, and any other name is an
+            `OpenAIModel`.
+        **settings: For a name or a pydantic-ai model, that class's other arguments, such as `temperature`.
 
     Returns:
         One of langcode's own models as it is, and anything else wrapped.
 
     Raises:
-        UsageTypeError: `model` is none of those.
+        UsageTypeError: `model` is none of those, or cannot take settings.
     """
     if model is None or isinstance(model, str):
-        return OpenAIModel(model)
+        model = model or os.environ.get("LANGCODE_MODEL", "")
+    if is_for_provider(model):
+        return ProviderModel(model, **settings)
+    if isinstance(model, str):
+        return OpenAIModel(model, **settings)
+    if settings:
+        raise UsageTypeError(
+            f"Only a name or a pydantic-ai model takes settings such as {next(iter(settings))}."
+        )
     if isinstance(model, Model):
         return model if getattr(model.generate, "__func__", None) in _FILTERING else _FilteredModel(model)
     if callable(model):
         return _FunctionModel(model)
-    raise UsageTypeError(f"A model is a name, a Model or a function of the messages, not {model!r}.")
+    raise UsageTypeError(
+        f"A model is a name, a Model, a pydantic-ai model or a function of the messages, not {model!r}."
+    )

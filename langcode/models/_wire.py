@@ -26,16 +26,23 @@ class ErrorInAnswer(Exception):
 
 
 def _finish(reason: str) -> Finish:
-    return next((finish for finish, words in _FINISHES.items() if reason.lower() in words.split()), "error")
+    word = (
+        reason.partition(":")[0].strip().lower()
+    )  # Gemini adds a detail, as in "content_filter: RECITATION".
+    return next((finish for finish, words in _FINISHES.items() if word in words.split()), "error")
 
 
 def _usage(counts: Json, input_name: str, output_name: str) -> Usage:
-    return Usage(
-        counts.get(input_name),
-        counts.get(output_name),
-        (counts.get(f"{input_name}_details") or {}).get("cached_tokens"),
-        (counts.get(f"{output_name}_details") or {}).get("reasoning_tokens"),
-    )
+    read, written, total = counts.get(input_name), counts.get(output_name), counts.get("total_tokens")
+    thought = (counts.get(f"{output_name}_details") or {}).get("reasoning_tokens")
+    # Gemini counts thinking only in the total, and leaves the output's count out if there was only thinking.
+    if isinstance(read, int) and isinstance(total, int) and total > read + (written or 0):
+        written, thought = total - read, thought or total - read - (written or 0)
+    return Usage(read, written, (counts.get(f"{input_name}_details") or {}).get("cached_tokens"), thought)
+
+
+def _model(answer: Json) -> str | None:
+    return str(answer["model"]) if answer.get("model") else None
 
 
 class ChatExchange:
@@ -51,6 +58,7 @@ class ChatExchange:
         self._finish: str | None = None
         self._finish_is_known = True
         self._usage = Usage()
+        self._model: str | None = None
 
     def body(self, request: ModelRequest, settings: Json) -> Json:
         body: Json = {"messages": [self._message(message) for message in request.messages]}
@@ -73,13 +81,16 @@ class ChatExchange:
             raise ErrorInAnswer(answer["error"])
         choice = answer["choices"][0]
         self._finish_is_known = bool(choice.get("finish_reason"))
-        whole = {"delta": choice["message"], "finish_reason": choice.get("finish_reason") or "stop"}
-        return self.take_event({"choices": [whole], "usage": answer.get("usage")})
+        finish = choice.get("finish_reason") or "stop"
+        # Gemini sends no message with a reply that was filtered or cut off before it began.
+        message = choice["message"] if _finish(str(finish)) == "stop" else choice.get("message")
+        return self.take_event(answer | {"choices": [{"delta": message, "finish_reason": finish}]})
 
     def take_event(self, event: Json) -> str:
         """Add one streamed event, and return the text that it brought."""
         if usage := event.get("usage"):
             self._usage = _usage(usage, "prompt_tokens", "completion_tokens")
+        self._model = _model(event) or self._model
         choice: Json = next((each for each in event.get("choices") or () if not each.get("index")), {})
         self._finish = choice.get("finish_reason") or self._finish
         delta = choice.get("delta") or {}
@@ -106,21 +117,34 @@ class ChatExchange:
             self._usage,
             self._finish_is_known,
             "".join(self._thinking),
+            model=self._model,
         )
 
 
 class ResponsesExchange:
-    """One request to Responses."""
+    """One request to Responses.
+
+    Args:
+        phase: Whether to label the assistant's messages. They are all final answers, since a reply's text holds no
+            commentary.
+        breakpoints: Whether to mark where the parts that later requests repeat end.
+    """
 
     path = "/responses"
 
-    def __init__(self) -> None:
+    def __init__(self, *, phase: bool, breakpoints: bool) -> None:
+        self._phase, self._breakpoints = phase, breakpoints
         self._reply: ModelReply | None = None
         self._limit: int | None = None
         self._in_commentary = False
 
     def body(self, request: ModelRequest, settings: Json) -> Json:
-        body: Json = {"input": [self._message(message) for message in request.messages]}
+        # The server marks the last message itself, and an assistant's message cannot be marked.
+        markable = [at for at, message in enumerate(request.messages[:-1]) if message["role"] != "assistant"]
+        marked = {*markable[:1], *markable[-1:]} if self._breakpoints else set()
+        body: Json = {
+            "input": [self._message(each, at in marked) for at, each in enumerate(request.messages)]
+        }
         if request.tool is not None:
             # With `strict` as None, the server enforces the schema wherever it can.
             body["tools"] = [{"type": "function", "strict": None, **dataclasses.asdict(request.tool)}]
@@ -136,14 +160,16 @@ class ResponsesExchange:
         self._limit = body.get("max_output_tokens")
         return body
 
-    @staticmethod
-    def _message(message: Message) -> Json:
+    def _message(self, message: Message, is_marked: bool) -> Json:
         content: Any = message["content"]
-        if images := message.get("images"):
+        if (images := message.get("images", [])) or is_marked:
             content = [{"type": "input_text", "text": content}]
             content += [{"type": "input_image", "image_url": url, "detail": "auto"} for url in images]
+        if is_marked:
+            content[-1]["prompt_cache_breakpoint"] = {"mode": "explicit"}
+        phase = {"phase": "final_answer"} if self._phase and message["role"] == "assistant" else {}
         # OpenAI can do without the type, but llama.cpp cannot on an assistant's message.
-        return {"type": "message", "role": message["role"], "content": content}
+        return {"type": "message", "role": message["role"], "content": content, **phase}
 
     def take_whole(self, answer: Json) -> str:
         """Take the finished response, and return its text."""
@@ -171,6 +197,7 @@ class ResponsesExchange:
             finish,
             usage,
             thinking="\n".join(part.get("text") or "" for part in thoughts),
+            model=_model(answer),
         )
         return self._reply.text
 

@@ -78,12 +78,13 @@ def ask(
 
     The code runs in the current folder with your permissions, unless you pass --sandbox or --url.
 
-    Set OPENAI_API_KEY first. To use another OpenAI-compatible server, set OPENAI_BASE_URL.
+    Set OPENAI_API_KEY first. To use another OpenAI-compatible server, set OPENAI_BASE_URL. For --model
+    anthropic:NAME or google:NAME, set ANTHROPIC_API_KEY or GEMINI_API_KEY.
     """
     from langcode.agent import CodeAgent, headline
     from langcode.frontends._cli.scripts import read_script
     from langcode.frontends._saved_state import StateFile
-    from langcode.models import OpenAIModel
+    from langcode.models import as_model
 
     if output is not None and output.suffix.lower() not in (".py", ".ipynb"):
         raise UsageError(f"--output must end in .py or .ipynb, not {output.name!r}.")
@@ -96,7 +97,7 @@ def ask(
         raise UsageError(
             "--review reads your answer from standard input, so the question cannot come from there."
         )
-    writer = OpenAIModel(model, max_tokens=max_tokens)
+    writer = as_model(model, max_tokens=max_tokens)
     writer.check_key()  # Report a missing API key now, and not after a slow crawl of the docs.
     question = sys.stdin.read() if question == "-" else question
     test_source = None if tests is None else read_script(str(tests))

@@ -80,13 +80,13 @@ def chat(
     """
     from langcode.autograms import MemoryObject
     from langcode.frontends._saved_state import StateFile
-    from langcode.models import OpenAIModel
+    from langcode.models import as_model
 
     flags.options()  # Report flags that clash now, even if the autogram never starts a kernel.
     autogram = _load_autogram(
         file,
         config,
-        model=OpenAIModel(model, max_tokens=max_tokens) if model or max_tokens else None,
+        model=as_model(model, max_tokens=max_tokens) if model or max_tokens else None,
         jupyter=flags.open if flags != KernelFlags() else None,
     )
     if state is not None and memory is None:

@@ -79,7 +79,7 @@ def doctor(
         print(f"Python {platform.python_version()} on {platform.system()} {platform.release()}\n", flush=True)
     remote = examine_remote(url, os.environ.get("JUPYTER_TOKEN")) if url else ()
     failed = set()
-    for finding in itertools.chain(examine_local(env), remote, examine_extras()):
+    for finding in itertools.chain(examine_local(env), remote, examine_model(), examine_extras()):
         if json_lines:
             print(json.dumps(dataclasses.asdict(finding)), flush=True)
         else:
@@ -135,6 +135,19 @@ def examine_remote(url: str, token: str | None) -> Iterator[Finding]:
     from langcode.jupyter import Jupyter
 
     yield _try("remote kernels", lambda: Jupyter.remote(url, token, timeout=_TIMEOUT), _probe_versions)
+
+
+def examine_model() -> Iterator[Finding]:
+    """Say whether the model that the environment names has its packages and its key. No request is made."""
+    from langcode.models import as_model
+
+    try:
+        model = as_model(None)
+        model.check_key()
+    except LangcodeError as error:
+        yield Finding("model", False, str(error))
+    else:
+        yield Finding("model", True, f"{model.name} is set up. No request was made to it.")
 
 
 def examine_extras() -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from langcode.errors import UsageError
-from langcode.frontends._cli.flags import KernelFlags, duration_option, with_kernel_flags
+from langcode.frontends._cli.flags import MODEL_HELP, KernelFlags, duration_option, with_kernel_flags
 
 
 def _model_option(help: str, **settings: Any) -> Any:
@@ -70,7 +70,7 @@ def evaluate(
     ] = True,
     model: Annotated[
         str | None,
-        _model_option("The model to use. Default: the environment variable LANGCODE_MODEL.", metavar="NAME"),
+        _model_option(MODEL_HELP, metavar="NAME"),
     ] = None,
     temperature: Annotated[float | None, _model_option("The model's sampling temperature.", min=0)] = None,
     max_tokens: Annotated[
@@ -134,7 +134,7 @@ def evaluate(
     """
     from langcode import evals
     from langcode.context import Docs
-    from langcode.models import OpenAIModel
+    from langcode.models import as_model
 
     out = out or Path(f"{dataset.name.removesuffix('.gz').rsplit('.', 1)[0]}.results.jsonl")
     if chart is not None and chart.suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -156,7 +156,7 @@ def evaluate(
         options["docs"] = Docs.load(*docs, **({"max_chars": docs_chars} if docs_chars else {}))
     results = evals.evaluate(
         questions,
-        OpenAIModel(model, temperature=temperature, max_tokens=max_tokens),
+        as_model(model, temperature=temperature, max_tokens=max_tokens),
         scorers=[_load_function(name) for name in scorer or []],
         trials=trials,
         out=out,

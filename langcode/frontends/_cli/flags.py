@@ -66,9 +66,13 @@ def _sandbox_option(*names: str, **settings: Any) -> Any:
     return typer.Option(*names, rich_help_panel="Sandbox", **settings)
 
 
+MODEL_HELP = (
+    "The model to use: a name on OpenAI or a compatible server, anthropic:NAME or google:NAME. "
+    "Default: the environment variable LANGCODE_MODEL."
+)
 ModelOption = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="The model to use. Default: the environment variable LANGCODE_MODEL."),
+    typer.Option(metavar="NAME", help=MODEL_HELP),
 ]
 MaxTokensOption = Annotated[
     int | None, typer.Option(min=1, help="The most tokens that the model may write in one reply.")
