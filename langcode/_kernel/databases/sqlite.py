@@ -59,7 +59,7 @@ def is_read_only(connection: Any, schema: str = "main") -> bool:
     """Whether a schema is read-only. SQLite shows that only by refusing a write, so this tries a harmless one."""
     if connection.in_transaction:  # The write would take a lock that lasts until the transaction ends.
         return False
-    with _with_pragma(connection, "busy_timeout", 0), _with_pragma(connection, "query_only", 0):
+    with with_pragma(connection, "busy_timeout", 0), with_pragma(connection, "query_only", 0):
         run(connection, "BEGIN")
         try:
             run(connection, f"PRAGMA {quoted(schema)}.incremental_vacuum(1)")
@@ -83,7 +83,7 @@ def is_half_read(cursor: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _with_pragma(connection: Any, name: str, value: int) -> Iterator[None]:
+def with_pragma(connection: Any, name: str, value: int) -> Iterator[None]:
     """Give a pragma a value for the length of the block."""
     before = pragma(connection, name)
     if before != value:
@@ -100,7 +100,7 @@ def _roll_back(connection: Any) -> None:
         run(connection, "ROLLBACK")
 
 
-def _has_uncommitted(connection: Any, schema: str) -> bool:
+def has_uncommitted(connection: Any, schema: str) -> bool:
     """Whether the open transaction has written to a schema. Only starting a backup shows that, by reporting a lock."""
 
     def stop(status: int, *_: int) -> None:
@@ -194,7 +194,7 @@ class SQLite(Database):
         committed = {path: self._committed(path) for path in self.paths()} if files else {}
         for connection in connections:
             for schema, path in schemas(connection).items():
-                if path in committed and _has_uncommitted(connection, schema):
+                if path in committed and has_uncommitted(connection, schema):
                     states[id(connection)]["pending"][schema] = rows.image(connection, schema)
         return {"files": committed, "connections": states}
 
@@ -252,7 +252,7 @@ def _dump_connection(connection: Any) -> ConnectionState:
         "counters": {path: _counters(connection, schema) for schema, path in listed.items() if path},
         "private": {schema: rows.image(connection, schema) for schema, path in listed.items() if not path},
         "uncommitted": any(
-            _has_uncommitted(connection, schema) for schema, path in listed.items() if not path
+            has_uncommitted(connection, schema) for schema, path in listed.items() if not path
         ),
         "pending": {},
     }
@@ -355,7 +355,7 @@ def _rewrite(stack: contextlib.ExitStack, work: list[tuple[Any, str, bytes]]) ->
     writers = list({id(each): each for each, _, _ in work}.values())
     for connection in writers:
         for name, value in (("foreign_keys", 0), ("query_only", 0), ("ignore_check_constraints", 1)):
-            stack.enter_context(_with_pragma(connection, name, value))
+            stack.enter_context(with_pragma(connection, name, value))
         stack.callback(_roll_back, connection)
         run(connection, "BEGIN")
     for connection, schema, content in work:

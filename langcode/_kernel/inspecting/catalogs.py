@@ -143,17 +143,18 @@ def read_sqlite(runs: dict[str, Run]) -> DatabaseCatalog:
         text = in_quotes(schema, "'")
         is_own = "m.type IN ('table', 'view') AND m.name NOT GLOB 'sqlite_*'"
         columns = f"FROM {items}, pragma_table_xinfo(m.name, {text}) c WHERE {is_own} AND c.hidden != 1"
-        select = f"SELECT {text}, m.name, m.type = 'view', c.name, c.type {columns}"
+        # A `+` makes a column an expression, to which a connection's `detect_types` applies no converter.
+        select = f"SELECT {text}, +m.name, m.type = 'view', c.name, c.type {columns}"
         catalog.add_columns(run(f"{select} AND m.rootpage > 0 ORDER BY m.name, c.cid"))
         # A view of a dropped table, or a virtual table whose module is missing, would fail a query for all of them.
-        for (number,) in run(f"SELECT m.rowid FROM {items} WHERE {is_own} AND NOT ifnull(m.rootpage, 0)"):
+        for (number,) in run(f"SELECT +m.rowid FROM {items} WHERE {is_own} AND NOT ifnull(m.rootpage, 0)"):
             with contextlib.suppress(Exception):
                 catalog.add_columns(run(f"{select} AND m.rowid = {int(number)} ORDER BY c.cid"))
-        primary = f"SELECT {text}, m.name, NULL, c.name, NULL, NULL, NULL {columns} AND m.rootpage > 0"
+        primary = f"SELECT {text}, +m.name, NULL, c.name, NULL, NULL, NULL {columns} AND m.rootpage > 0"
         catalog.add_keys(run(f"{primary} AND c.pk ORDER BY c.pk"))
         catalog.add_keys(
             run(
-                f"""SELECT {text}, m.name, k.id, k."from", {text}, k."table", k."to"
+                f"""SELECT {text}, +m.name, k.id, k."from", {text}, k."table", k."to"
                 FROM {items}, pragma_foreign_key_list(m.name, {text}) k
                 WHERE {is_own} AND m.rootpage > 0 ORDER BY k.seq"""
             )

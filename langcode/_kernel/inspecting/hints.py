@@ -24,7 +24,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
-from . import asserts, secrets
+from ..introspection import package_of, user_variables
+from . import asserts, handles, secrets
 from .columns import remark_on_spaces
 
 _NAMES_SHOWN = 30
@@ -44,8 +45,26 @@ _COMMON_MODULES = (
     "typing",
 )
 _ALIASES = {"np": "numpy", "pd": "pandas", "plt": "matplotlib.pyplot", "sns": "seaborn", "pl": "polars"}
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = 100
+_DATABASE_LIBRARIES = {"sqlite3", "duckdb", "_duckdb", "psycopg", "psycopg2", "pymysql", "sqlalchemy"}
+
+
+class MaskingRepr(reprlib.Repr):
+    """Shortens values. Secrets are masked first, since the host could not recognise a piece of one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxstring = self.maxother = 100
+
+    def repr_str(self, text: str, level: int) -> str:
+        passwords = secrets.passwords_in(text[:5_000] + text[5_000:][-5_000:])
+        return super().repr_str(secrets.mask(text, [*secrets.values(), *passwords]), level)
+
+    def repr_dict(self, items: dict[Any, Any], level: int) -> str:
+        hidden = [key for key in items if isinstance(key, str) and secrets.PASSWORD_NAME.search(key)]
+        return super().repr_dict({**items, **dict.fromkeys(hidden, secrets.MASK)} if hidden else items, level)
+
+
+_short_repr = MaskingRepr().repr
 
 
 class FailingStatement:
@@ -129,7 +148,9 @@ def for_last_error(
         _hints_for_row_label,
         _hints_for_text_as_number,
     )
+    passwords = _passwords(failing, namespace)
     for advice in (
+        _hints_for_sql(error, failing, passwords),
         *(advise(error, failing) for advise in by_kind_of_error),
         _hints_for_undefined_name(error, failing, packages),
         # The program has not reached these faults yet. Unless they are told now, each will cost another attempt.
@@ -140,12 +161,27 @@ def for_last_error(
         # Each is a generator, so it runs here. It looks at arbitrary objects, which may raise anything.
         with contextlib.suppress(Exception):
             hints.extend(advice)
-    return list(dict.fromkeys(hints))
+    return [secrets.mask(hint, [*passwords, *secrets.passwords_in(hint)]) for hint in dict.fromkeys(hints)]
 
 
-def _short_repr(value: Any) -> str:
-    # Secrets are masked before the text is shortened, since the host could not recognise a piece of one.
-    return _SHORT.repr(secrets.mask(value) if isinstance(value, str) else value)
+def _passwords(failing: FailingStatement, namespace: dict[str, Any]) -> list[str]:
+    """Return the database passwords that the kernel has now. The program may have read one since the survey."""
+    local = {} if failing.frame is None or failing.frame.f_locals is namespace else failing.frame.f_locals
+    keywords = [node for node in failing.nodes if isinstance(node, ast.keyword)]
+    given = failing.evaluate(node.value for node in keywords if secrets.PASSWORD_NAME.search(node.arg or ""))
+    found = handles.search({**user_variables(namespace), **local})[1]
+    return [*found, *(value for value in given.values() if isinstance(value, str) and value)]
+
+
+def _hints_for_sql(error: BaseException, failing: FailingStatement, passwords: list[str]) -> Iterator[str]:
+    errors = (error, error.__cause__, error.__context__)
+    is_from_driver = any(package_of(type(each)) in _DATABASE_LIBRARIES for each in errors)
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
+    if failing.frame and (is_from_driver or "pandas.io.sql" in modules):
+        from . import sql_hints
+
+        values = failing.evaluate(node for node in failing.nodes if isinstance(node, ast.expr))
+        yield from sql_hints.for_error(error, failing.frame, values, passwords)
 
 
 def _hints_for_assert(error: BaseException, failing: FailingStatement) -> Iterator[str]:

@@ -249,11 +249,15 @@ def reading_sqlite_file(path: str, schema: str = "main") -> Iterator[Run]:
     """Give a way to query a SQLite file, under this schema's name, on a read-only connection of our own."""
     import sqlite3
 
+    from ..files import audit_hook
+
     # Reading a database in WAL mode would leave two new files beside it, unless SQLite is told that nobody writes.
     is_in_use = any(os.path.exists(os.path.realpath(path) + suffix) for suffix in ("-wal", "-journal"))
     address = f"{pathlib.Path(path).absolute().as_uri()}?mode=ro{'' if is_in_use else '&immutable=1'}"
     first = address if schema == "main" else ":memory:"
-    with contextlib.closing(sqlite3.connect(first, timeout=LOCK_SECONDS, uri=True)) as connection:
+    with audit_hook.not_reported():  # The hook takes any connection to a file for a cell's write.
+        connection = sqlite3.connect(first, timeout=LOCK_SECONDS, uri=True)
+    with contextlib.closing(connection):
         connection.text_factory = lambda data: data.decode(errors="replace")
         if schema != "main":
             connection.execute("ATTACH ? AS ?", (address, schema))

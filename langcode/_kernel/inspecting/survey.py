@@ -11,7 +11,8 @@ import sysconfig
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from . import columns, data_files, secrets
+from ..introspection import user_variables
+from . import columns, data_files, handles, secrets
 
 _CELL_IDS = "_langcode_cells"
 _LIBRARIES = ("pandas", "polars", "numpy", "scipy", "scikit-learn", "statsmodels", "matplotlib", "seaborn")
@@ -28,14 +29,29 @@ def survey(namespace: dict[str, Any], paths: list[list[str]], question: str) -> 
     described = data_files.describe_files(paths, question)
     frames = columns.describe_frames(namespace, question)
     listing, has_data = ("", True) if described else data_files.list_folder()
+    found, passwords = handles.search(dict(reversed(user_variables(namespace).items())))
+    databases = _describe_databases(found, question, passwords)
     return {
         "data_files": described,
         "listing": listing,
         "frames": frames,
-        "libraries": _libraries() if has_data or frames else "",
-        "secrets": secrets.values(),
+        "databases": databases,
+        "libraries": _libraries() if has_data or frames or databases else "",
+        "secrets": [*secrets.values(), *passwords],
         "cell_ids": list(namespace.get(_CELL_IDS, ())),
     }
+
+
+def _describe_databases(found: dict[str, Any], question: str, passwords: list[str]) -> dict[str, str]:
+    public = {source: handle for source, handle in found.items() if source[0] != "_" and "._" not in source}
+    if public or "duckdb" in sys.modules:
+        with contextlib.suppress(
+            Exception
+        ):  # A handle may be of any version, or a subclass that does anything.
+            from . import connections
+
+            return connections.describe(public, question, passwords)
+    return {}
 
 
 def record_cell(namespace: dict[str, Any], cell_id: str) -> None:

@@ -18,7 +18,7 @@ from langcode.jupyter import Variable
 
 _VARIABLES_CHARS = 4_000
 _STRING_LITERAL = re.compile(r"""(['"])(?:\\.|(?!\1).)*+\1?(?P<is_key>:)?""")
-_DATA_SUFFIX = re.compile(f"({'|'.join(map(re.escape, READERS))})\\b", re.I)
+_DATA_SUFFIX = re.compile(f"({'|'.join(map(re.escape, READERS))})(?![a-z0-9_])", re.I)
 _MAX_FILE_MENTIONS = 20
 _PATH_CHARS = 250
 _SURVEY_SECONDS = 30
@@ -32,8 +32,10 @@ class Survey:
         data_files: A description of each data file that the question names.
         listing: The names of the working folder's files, if the question names none.
         frames: A description of each of the newest DataFrames, by variable name.
+        databases: A description of each database connection, by an expression that gives it, such as `shop.engine`.
         libraries: The installed data libraries with their versions, if there is any data to work on.
-        secrets: The secrets in the kernel's environment, which are masked in everything that the model is sent.
+        secrets: The secrets in the kernel's environment and its databases' passwords, which are masked in everything
+            that the model is sent.
         cell_ids: The agents' cells whose effects are still in the kernel, in order. None if the kernel did not
             say.
         variables: All the variables, by name.
@@ -43,6 +45,7 @@ class Survey:
     data_files: list[str] = field(default_factory=list)
     listing: str = ""
     frames: dict[str, str] = field(default_factory=dict)
+    databases: dict[str, str] = field(default_factory=dict)
     libraries: str = ""
     secrets: list[str] = field(default_factory=list, repr=False)
     cell_ids: list[str] | None = None
@@ -54,7 +57,9 @@ class Survey:
         if self.problem:
             return f"(unknown: {self.problem})"
         # Not all may fit. DataFrames come first, since most questions are about them, and then the newest variables.
-        ranked = [each for name, each in reversed(list(self.variables.items())) if name not in hidden]
+        # Databases have room of their own.
+        left_out = {*hidden, *self.databases}
+        ranked = [each for name, each in reversed(list(self.variables.items())) if name not in left_out]
         ranked.sort(key=lambda each: each.type != "DataFrame")
         lines: list[str] = []
         room = _VARIABLES_CHARS
@@ -68,9 +73,10 @@ class Survey:
                 line = columns
             room -= len(line)
             if room < 0:
-                return "\n".join([*lines, f"and {len(ranked) - len(lines):,} more"])
+                lines.append(f"and {len(ranked) - len(lines):,} more")
+                break
             lines.append(line)
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.databases.values()])
 
 
 async def survey(context: CheckContext, question: str) -> Survey:
@@ -98,12 +104,26 @@ def _file_mentions(question: str) -> list[list[str]]:
     """For each data file that the question seems to name, list the paths that it could mean, longest first.
 
     A name may have spaces in it, so "Read my data.csv" gives "Read my data.csv", "my data.csv" and "data.csv".
+    The kernel takes the first that exists.
     """
     mentions = []
     for suffix in list(_DATA_SUFFIX.finditer(question))[:_MAX_FILE_MENTIONS]:
-        text = question[max(0, suffix.start() - _PATH_CHARS) : suffix.end()]
-        mentions.append([text[start.end() :] for start in re.finditer(r"^|[\s\"'`(=:,*]", text)])
+        text = question[max(0, suffix.start() - _PATH_CHARS) : suffix.end()].rpartition("\n")[2]
+        starts = range(len(text) - len(suffix[0]))
+        mentions.append([text[at:] for at in starts if at == 0 or _may_start_name(text[at - 1], text[at])])
     return mentions
+
+
+def _may_start_name(before: str, first: str) -> bool:
+    """Whether a file's name may start between two characters. "data.csv" is not meant by "old_data.csv".
+
+    Scripts that put no spaces around words, such as Chinese, Japanese and Thai, have no capitals either. So a name
+    may start next to any letter that has no case.
+    """
+    if before in "/\\":
+        return False
+    is_inside_word = before in "_-.~" or before.isdigit() or before.lower() != before.upper()
+    return not is_inside_word or (first.isalpha() and first.lower() == first.upper())
 
 
 def _hide_string(text: re.Match[str]) -> str:

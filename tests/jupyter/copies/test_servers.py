@@ -1,17 +1,11 @@
 """Which variables would let a cell use a connection that no undo covers."""
 
-import glob
-import os
-import shutil
-import socket
-import subprocess
-import tempfile
-
 import pytest
 
 from langcode._support.kernel_calls import KernelCall, kernel_side
 from tests.jupyter.copies.conftest import with_kernels
 from tests.jupyter.workspace.conftest import run
+from tests.support.postgresql import postgresql_server
 
 SETUP = """
 import socket, sqlite3, sys, types, asyncio, logging, duckdb, pymysql, redis, pymongo, sqlalchemy as sa, sqlalchemy.orm
@@ -61,25 +55,8 @@ def test_connections_are_found_by_what_they_are(first):
 
 @pytest.fixture
 def postgres():
-    """The address of a server of its own."""
-    programs = sorted(glob.glob("/usr/lib/postgresql/*/bin/pg_ctl")) or [shutil.which("pg_ctl")]
-    if programs[-1] is None:
-        pytest.skip("PostgreSQL is not installed")
-    user = "nobody" if os.getuid() == 0 else None  # It refuses to run as root.
-    with tempfile.TemporaryDirectory() as folder:
-        if user:
-            shutil.chown(folder, user)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-
-        def control(*arguments):
-            command = [programs[-1], "-s", "-D", f"{folder}/data", *arguments]
-            subprocess.run(command, check=True, user=user, cwd=folder)
-
-        control("init", "-o", "-A trust -U test --no-sync")
-        control("start", "-l", f"{folder}/log", "-o", f"-h 127.0.0.1 -p {port} -k {folder}")
+    with postgresql_server() as port:
         yield f"test@127.0.0.1:{port}/postgres"
-        control("stop", "-m", "immediate")
 
 
 @pytest.mark.slow
