@@ -18,9 +18,11 @@ import sqlalchemy as sa
 import sqlalchemy.orm
 
 from langcode._kernel.inspecting import connections, hints, secrets, survey
+from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode.agent._prompts.survey import _file_mentions
 from tests.agent.conftest import py, told
 from tests.agent.test_database_files import MANY, SHOP, make
+from tests.jupyter.copies.conftest import with_kernels
 from tests.support.postgresql import postgresql_server
 
 PASSWORD = "s3 cr/et@w+rd'%"
@@ -382,3 +384,26 @@ def test_a_silent_postgresql_leaves_no_thread(silent_port):
         new=sa.create_engine(f"postgresql+psycopg{url}"), old=sa.create_engine(f"postgresql+psycopg2{url}")
     )
     assert all("timeout" in found[name] for name in ("new", "old")) and set(threading.enumerate()) <= threads
+
+
+@pytest.mark.slow
+def test_a_survey_changes_nothing_and_leaves_the_kernel_fit_to_fork(port, jupyter, tmp_path, shop):
+    def look(question):
+        call = KernelCall(kernel_side.inspecting.survey.survey, _file_mentions(question), question)
+        return with_kernels(jupyter, lambda kernels: kernels.call(call))
+
+    url = f"postgresql+psycopg://me:{QUOTED}@127.0.0.1:{port}/postgres"
+    jupyter.run_cell(f"import sqlalchemy as sa\nengine = sa.create_engine({url!r})")
+    assert "501 tables" in look("")["databases"]["engine"]
+    assert jupyter.checkpoint(exact=True) is not None
+
+    make(duckdb, tmp_path / "销售 数据.duckdb", SHOP)
+    jupyter.run_cell(
+        "import duckdb, sqlite3\nduckdb.sql('CREATE TABLE kept (x INT)')\n"
+        "lite, duck = sqlite3.connect('shop.db'), duckdb.connect()\nlite.execute('SELECT 1 FROM customers').fetchall()"
+    )
+    snapshot = jupyter.take_snapshot()
+    found = look("请分析销售 数据.duckdb的总额")
+    assert KEYS in found["data_files"][0] and "- kept: x" in found["databases"]["duckdb"]
+    changes = jupyter.changes_since(snapshot)
+    assert not changes.variables and not changes.files
