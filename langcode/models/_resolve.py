@@ -35,7 +35,9 @@ class ScriptedModel:
 
     async def generate(self, request: ModelRequest, on_text: OnText | None = None) -> ModelReply:
         """Return the next answer, streamed line by line. Raises `ModelError` when none is left."""
-        self.requests.append(ModelRequest([message.copy() for message in request.messages], request.tool))
+        self.requests.append(
+            dataclasses.replace(request, messages=[each.copy() for each in request.messages])
+        )
         if not self._answers:
             raise ModelError(f"The ScriptedModel has no answer left for request {len(self.requests)}.")
         answer = self._answers.popleft()

@@ -119,3 +119,9 @@ def test_another_providers_key_gets_the_line_that_works(variable, name, line, mo
     assert "private" not in str(caught.value)
     monkeypatch.setenv("LANGCODE_MODEL", line)
     as_model(None).check_key()
+
+
+def test_a_scripted_model_keeps_a_requests_variation():
+    model = ScriptedModel(["ok"])
+    ask(model, dataclasses.replace(HELLO, variation=3))
+    assert model.requests[0].variation == 3
