@@ -192,6 +192,7 @@ def test_each_check_can_be_left_out(agent_of, check, code):
             "pd.to_numeric(pd.Series(['5'] * 9 + ['$1,200']), errors='coerce')",
             ["1 of 10", "'$1,200'", ".str.replace"],
         ),
+        ("pd.to_numeric(pd.Series(['1.250', '80,5']), errors='coerce')", ["'80,5'", "replace('.', '')"]),
         ("pd.to_numeric(pd.Series(['5', '7 kg']), errors='coerce')", ["'7 kg'", ".str.extract"]),
         (
             "pd.DataFrame({'a': ['x', 'y']}).apply(pd.to_numeric, errors='coerce')",

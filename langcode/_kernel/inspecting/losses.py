@@ -108,7 +108,9 @@ def _describe_conversion(function: str, lost: str, table: Any, result: Any) -> s
         elif "date" in str(column.dtype).lower():
             mend = _mend_for_dates([*tables.first_values(source, _SAMPLE), *examples], source)
         elif with_digits:
-            mend = how_to_convert(examples) or ". Take the number out of such text first, with `.str.extract`"
+            # Advice for '80,5' alone would turn the '1.250' beside it into 1.25.
+            sample = [*tables.first_values(source, 100 * _SAMPLE), *examples]
+            mend = how_to_convert(sample) or ". Take the number out of such text first, with `.str.extract`"
         else:
             mend = ". Those are not numbers: unless they stand for gaps, keep the column as text"
         return f"{amount}, such as {quoted}{mend}."
