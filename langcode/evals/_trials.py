@@ -145,7 +145,10 @@ class SharedModel:
         return bool(getattr(self._model, "prefers_tool", False))
 
     async def generate(self, request: ModelRequest, on_text: OnText | None = None) -> ModelReply:
-        text = json.dumps([list(request.messages), request.tool and vars(request.tool)])
+        parts: list[object] = [list(request.messages), request.tool and vars(request.tool)]
+        if request.variation:  # Without one, the digest is the same as in results that are already stored.
+            parts.append(request.variation)
+        text = json.dumps(parts)
         digest = hashlib.sha256(text.encode()).hexdigest()[:16]
         if self._unused.get(digest):
             record = self._unused[digest].pop(0)

@@ -9,7 +9,7 @@ from langcode import Docs
 from langcode.errors import DataError, LangcodeError, ModelError, UsageError
 from langcode.evals import Question, aevaluate, evaluate
 from langcode.jupyter import Jupyter
-from langcode.models import ModelReply, ScriptedModel, Usage
+from langcode.models import ModelReply, ModelRequest, ScriptedModel, Usage
 
 DOUBLE = Question("Write double.", "double", "assert double(2) == 4", "assert double(31337) == 62674")
 CRASHES, WRONG, OVERFITS, RIGHT = (
@@ -51,6 +51,19 @@ def test_a_shared_reply_is_charged_to_each_strategy_and_trials_share_nothing():
     assert list(frame.output_tokens) == [1, 2, 1, 2]
     apart = evaluate([DOUBLE], ScriptedModel([WRONG, RIGHT]), share=False, **options)
     assert list(apart.to_dataframe().hidden_tests) == [0, 1]
+
+
+def test_a_request_for_another_sample_does_not_share_the_plain_reply():
+    def varied(task):
+        request = ModelRequest([{"role": "user", "content": "Go"}], variation=1)
+        return anyio.run(task.model.generate, request).text
+
+    def plain(task):
+        return anyio.run(task.model.generate, ModelRequest([{"role": "user", "content": "Go"}])).text
+
+    model = ScriptedModel(["x = 1", "x = 2"])
+    results = evaluate(["Go"], model, strategies=[plain, varied], concurrency=1)
+    assert list(results.to_dataframe().code) == ["x = 1", "x = 2"]
 
 
 @pytest.mark.parametrize(
