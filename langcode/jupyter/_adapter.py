@@ -28,10 +28,15 @@ from langcode._support.records import now
 from langcode._support.text import clip
 from langcode.errors import CellTimeoutError, CheckpointError, EvaluationError, NoAnswerError, UsageTypeError
 from langcode.jupyter._changes import Changes
+from langcode.jupyter._client.handle import Handle
 from langcode.jupyter._executor import Executor, Queueing
 from langcode.jupyter._output.events import ExecutionEvent, ExecutionResult
 from langcode.jupyter._session.query import QUERY_SECONDS
+from langcode.jupyter._session.session import Session
+from langcode.jupyter._session.transcript import RESEEDED, TranscriptEntry
 from langcode.jupyter._snapshot import changes_since, take_snapshot
+
+__all__ = ["ExecutorAdapter", "OnEvent", "TranscriptEntry", "release"]
 
 T = TypeVar("T")
 
@@ -192,6 +197,25 @@ class ExecutorAdapter:
     async def reseed(self, seed: int) -> None:
         """Seed `random`, NumPy and PyTorch in the kernel."""
         await self.call(KernelCall(kernel_side.shell.seeding.reseed, seed))
+        await self.record(RESEEDED)
+
+    @property
+    def transcript_id(self) -> str | None:
+        """An id that a session shares with its forks. None for other executors, which keep no transcript."""
+        return self._target._session.transcript.spool.id if isinstance(self._target, Handle) else None
+
+    async def live_entries(self) -> tuple[TranscriptEntry, ...]:
+        """Return what a session's transcript has of all that is still in the kernel. This asks the kernel nothing."""
+        return await self._target._arun(Session.live_entries) if isinstance(self._target, Handle) else ()
+
+    async def record(self, entry: TranscriptEntry) -> None:
+        """Add an entry to the transcript, if the executor keeps one."""
+
+        async def add(session: Session) -> None:
+            session.record(entry)
+
+        if isinstance(self._target, Handle):
+            await self._target._arun(add)
 
     async def snapshot(self, point: object = None, code: str = "") -> Any:
         """Note the state before `code` runs, for `changes`. Files count too if the checkpoint `point` covers them."""

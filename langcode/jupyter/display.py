@@ -3,7 +3,7 @@
 - As plain text or a picture: `readable` and `image_of`.
 - As HTML that is safe to show: `inert` for a display, and `markdown_html` for a model's answer.
 - In the notebook that you are working in: `show_events`.
-- In an .ipynb file: `Outputs` and `write_notebook`.
+- In an .ipynb file: `Notebook`, `Outputs` and `write_notebook`.
 """
 
 import os
@@ -15,8 +15,10 @@ from langcode._support.files import replacing
 from langcode.jupyter._output.bundles import readable
 from langcode.jupyter._output.events import Outputs, image_of, show_events
 from langcode.jupyter._output.inert import TrustedBundle, inert, markdown_html
+from langcode.jupyter._output.notebook import Notebook
 
 __all__ = [
+    "Notebook",
     "Outputs",
     "TrustedBundle",
     "image_of",
@@ -33,7 +35,7 @@ def write_notebook(notebook: dict[str, Any], path: str | os.PathLike[str]) -> Pa
 
     Args:
         notebook: The notebook in version 4 of the format, with `cells`, `metadata`, `nbformat` and
-            `nbformat_minor`. `Outputs` makes the `outputs` of its cells.
+            `nbformat_minor`. `Notebook` makes one, and `Outputs` makes the `outputs` of a cell.
         path: Where to write it.
 
     Returns:

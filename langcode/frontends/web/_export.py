@@ -11,11 +11,13 @@ from typing import Any
 from langcode.agent import Solution
 from langcode.frontends.web._events import BEGINNINGS, ENDINGS, report_of
 from langcode.jupyter import ExecutionEvent
-from langcode.jupyter.display import Outputs
+from langcode.jupyter.display import Notebook
 
 Record = dict[str, Any]
 Step = list[Record]
 """The events of one cell, question, restart or incomplete undo."""
+
+_STATE_LOST = "*The kernel's state was lost here.*"
 
 
 def to_notebook(history: Iterable[Record], kernel_name: str | None) -> str:
@@ -24,27 +26,11 @@ def to_notebook(history: Iterable[Record], kernel_name: str | None) -> str:
     Undone steps, discarded previews and attempts that were rolled back are left out. If one of them was not
     fully undone, a note says what remains.
     """
-    outputs, count = Outputs(), 0
-    cells: list[Record] = []
-    for step in _kept_steps(history):
-        for source, events in _cells_of(step):
-            cell: Record = {
-                "id": f"cell-{len(cells)}",
-                "cell_type": "markdown",
-                "metadata": {},
-                "source": source,
-            }
-            if events is not None:
-                count += 1
-                cell |= {
-                    "cell_type": "code",
-                    "execution_count": count,
-                    "outputs": outputs.of_cell(events, count),
-                }
-            cells.append(cell)
     kernelspec = {"name": kernel_name or "python3", "display_name": kernel_name or "Python 3"}
-    notebook = {"nbformat": 4, "nbformat_minor": 5, "metadata": {"kernelspec": kernelspec}, "cells": cells}
-    return json.dumps(notebook, indent=1)
+    notebook = Notebook(kernelspec)
+    for step in _kept_steps(history):
+        _add_step(notebook, step)
+    return json.dumps(notebook.to_dict(), indent=1)
 
 
 def _kept_steps(history: Iterable[Record]) -> list[Step]:
@@ -74,42 +60,60 @@ def _kept_steps(history: Iterable[Record]) -> list[Step]:
     return kept
 
 
-def _cells_of(step: Step) -> Iterable[tuple[str, list[ExecutionEvent] | None]]:
-    """Yield the source and the output of each notebook cell for a step. A Markdown cell's output is None."""
+def _add_step(notebook: Notebook, step: Step) -> None:
     source: str | None = step[0].get("code")
     events: list[ExecutionEvent] = []
+    has_kept_code = False
     for event in step:
         match event:
             case {"type": "restarted"}:
-                yield "*The kernel was restarted here.*", None
+                notebook.add_restart("*The kernel was restarted here.*")
             case {"type": "preview_closed", "committed": True}:
-                yield _note("That preview was kept only in part.", str(report_of(event))), None
+                notebook.add_text(_note("That preview was kept only in part.", str(report_of(event))))
             case {"type": "preview_closed" | "restored"}:
-                yield _note("Code that is left out here was not fully undone.", str(report_of(event))), None
+                sentence = "Code that is left out here was not fully undone."
+                notebook.add_text(_note(sentence, str(report_of(event))))
             case {"type": "question_started"}:
-                yield re.sub(r"(?m)^", "> ", event["question"]), None
+                notebook.add_text(re.sub(r"(?m)^", "> ", event["question"]))
             case {"type": "solution_written"}:
                 source, events = Solution(**event["solution"]).source, []
             case {"type": "execution_event"}:
                 events.append(ExecutionEvent.from_json(json.dumps(event)))
             case {"type": "gap"}:
                 events.append(ExecutionEvent("stream", "console", "output", "[output left out]\n", "stderr"))
+            case {"type": "cell_finished"} if source is not None:
+                _add_finished_cell(notebook, source, events, event)
+                source = None
             case {"type": "attempt_finished"}:
                 if error := event["rollback_error"]:
-                    yield _note("This attempt was not fully undone.", f"{source}\n\n{error}"), None
+                    notebook.add_text(_note("This attempt was not fully undone.", f"{source}\n\n{error}"))
                 elif source is not None and (event["passed"] or events) and not event["rolled_back"]:
-                    yield source, events
+                    notebook.add_cell(source, events, "ok" if event["passed"] else "error")
+                    has_kept_code = True
                 source = None
             case {"type": "run_finished", "success": False}:
-                yield f"*The agent did not succeed ({event['stop_reason']}).*", None
+                notebook.add_text(f"*The agent did not succeed ({event['stop_reason']}).*")
             case {"type": "run_finished", "answer": str(answer)}:
                 if numbers := ", ".join(event.get("unsupported", ())):
                     answer += (
                         f"\n\n*These numbers are not in any cell's output, and may be guesses: {numbers}.*"
                     )
-                yield answer, None
-    if source is not None and "code" in step[0]:
-        yield source, events
+                notebook.add_text(answer)
+            case {"type": "run_finished", "solution": dict(solution)} if not has_kept_code:
+                # The agent rolled this attempt back, and brought it back when no later one did better.
+                notebook.add_cell(Solution(**solution).source)
+    if source is not None and "code" in step[0]:  # The cell is still running, or the server failed during it.
+        notebook.add_cell(source, events, "unknown")
+
+
+def _add_finished_cell(notebook: Notebook, source: str, events: list[ExecutionEvent], ending: Record) -> None:
+    # A cell that ended by itself can only report a loss from before it began.
+    is_earlier_loss = ending["status"] in ("ok", "error")
+    if ending["state_lost"] and is_earlier_loss:
+        notebook.add_restart(_STATE_LOST)
+    notebook.add_cell(source, events, ending["status"], exited=ending["exit_code"] is not None)
+    if ending["state_lost"] and not is_earlier_loss:
+        notebook.add_restart(_STATE_LOST)
 
 
 def _note(sentence: str, details: str) -> str:

@@ -117,7 +117,7 @@ class Jupyter(Handle):
     def to_notebook(self, path: str | os.PathLike[str]) -> Path:
         """Write the session's cells and outputs to a notebook file, and return its path.
 
-        Cells that were rolled back are left out.
+        Cells that were rolled back are left out. Those that failed are tagged, so that the notebook runs to its end.
         """
         return write_notebook(self._run(Session.to_notebook), path)
 
@@ -292,7 +292,7 @@ class Jupyter(Handle):
         Raises:
             WorkspaceError: If the value does not pickle, or the kernel cannot load it.
         """
-        self._run(lambda session: session.change(lambda: values.put(session.kernels, name, value)))
+        self._run(lambda session: session.set_variable(name, value))
 
     def get(self, name: str) -> Any:
         """Return a copy of a variable that holds data: plain values, dates, decimals, NumPy or pandas objects.
@@ -517,7 +517,7 @@ class AsyncJupyter(Handle):
 
     async def set(self, name: str, value: Any) -> None:
         """Give the kernel a variable called `name`, with a copy of `value`."""
-        await self._arun(lambda session: session.change(lambda: values.put(session.kernels, name, value)))
+        await self._arun(lambda session: session.set_variable(name, value))
 
     async def get(self, name: str) -> Any:
         """Return a copy of a variable that holds data."""

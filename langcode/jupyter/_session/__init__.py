@@ -7,7 +7,7 @@ The life of a cell:
 2. `session.py` prepares: it makes sure that there is a kernel (`kernels.py`), and with `recover=True` a checkpoint.
 3. `cell.py` sends the code, collects the output, and interrupts the cell on a timeout or a stop.
 4. If the kernel died or ignored the interrupt, `kernels.py` drops it, and `recovery.py` restores what it can.
-5. The result goes to the caller, and the cell is added to `transcript.py`, from which `to_notebook` writes.
+5. The result goes to the caller, and the cell is added to `transcript.py`, from which exports are written.
 
 The life of a checkpoint is in `checkpoints.py`. A checkpoint has two parts:
 

@@ -85,6 +85,10 @@ class Cell:
         self._answers: list[asyncio.Future[None]] = []
 
     @property
+    def has_stdin(self) -> bool:
+        return bool(self._stdin)
+
+    @property
     def _has_ended(self) -> bool:
         # The reply and the output come on different channels, and either may be first.
         return self.loss is not None or (self.reply is not None and self._is_idle)

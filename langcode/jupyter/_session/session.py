@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import dataclasses
 import os
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
@@ -21,16 +22,18 @@ from langcode.errors import CheckpointError, KernelError
 from langcode.jupyter._backends.interface import Backend
 from langcode.jupyter._checkpoints import copied
 from langcode.jupyter._checkpoints.journaled import SessionFiles
-from langcode.jupyter._output.events import ExecutionResult
+from langcode.jupyter._output.events import ExecutionResult, Status
 from langcode.jupyter._report import RestoreReport
 from langcode.jupyter._session.cell import GRACE_SECONDS, Cell, run_to_end
 from langcode.jupyter._session.checkpoint_state import CheckpointState
 from langcode.jupyter._session.checkpoints import Checkpoints
 from langcode.jupyter._session.kernels import Kernels, Settings
+from langcode.jupyter._session.literals import as_assignment
 from langcode.jupyter._session.query import call_in, query_cell
 from langcode.jupyter._session.recovery import Recovery, RecoveryState
-from langcode.jupyter._session.transcript import Spool, Transcript
+from langcode.jupyter._session.transcript import RESEEDED, Spool, Transcript, TranscriptEntry
 from langcode.jupyter._session.trial import TrialGuard
+from langcode.jupyter._workspace import values
 
 T = TypeVar("T")
 
@@ -39,6 +42,7 @@ _ABOUT_SUDO = (
     "sudo does not work in a kernel whose writes are watched for an undo. Restart the kernel, "
     "and run it before any preview, attempt or checkpoint that covers files."
 )
+_ATTACHED = "The session attached to a running kernel. What other clients ran in that kernel is not known."
 
 
 class Session:
@@ -66,6 +70,8 @@ class Session:
         self.transcript: Transcript = Transcript(parent.transcript.spool if parent else Spool())
         self.version = 0
         self.side_cells: set[Cell] = set()
+        self._live_entries: tuple[TranscriptEntry, ...] = ()
+        self._calls_before_cell: Counter[str] = Counter()
         self._unfinished: set[asyncio.Future[None]] = set()
         self._closing: asyncio.Future[None] | None = None
         backend.sessions += 1
@@ -74,6 +80,7 @@ class Session:
         await self.files.recover_killed_sessions()
         if not (await self.kernels.ready()).is_ours:  # We attached to a kernel that may have variables.
             self.recovery.on_change()
+            self.record(TranscriptEntry("gap", text=_ATTACHED))
 
     # Running
 
@@ -94,7 +101,12 @@ class Session:
 
     def _add_to_transcript(self, cell: Cell, result: ExecutionResult) -> None:
         if not self.kernels.is_closed and cell.was_heard and not cell.lost_its_kernel:
-            self.transcript = self.transcript.with_cell(cell.code, result.events)
+            entry = TranscriptEntry.of_cell(cell.code, result, self._called(), had_stdin=cell.has_stdin)
+            self.transcript = self.transcript.with_entry(entry, result.events)
+
+    def _called(self) -> tuple[str, ...]:
+        """The exposed functions that the last cell called."""
+        return tuple(self.kernels.functions.calls_made - self._calls_before_cell)
 
     async def _get_ready(self) -> None:
         await self.kernels.ready()
@@ -122,6 +134,7 @@ class Session:
     async def _for_cell(self, cell: Cell) -> AsyncIterator[None]:
         if self.guard.state is not None and self.guard.state not in self.checkpoints.open:
             await self.guard.stop()
+        self._calls_before_cell = self.kernels.functions.calls_made.copy()
         async with self.files.turn(cell.waiting()), self.checkpoints.around_cells():
             yield
 
@@ -139,9 +152,28 @@ class Session:
         """
         with self._stoppable(cell := query_cell(source, seconds=seconds)):
             async with self._for_cell(cell):
-                return await self.change(lambda: self.kernels.query(cell))
+                try:
+                    return await self._change(lambda: self.kernels.query(cell))
+                finally:
+                    self._record_expression(source, cell)
 
-    async def change(self, work: Callable[[], Awaitable[T]]) -> T:
+    def _record_expression(self, source: str, cell: Cell) -> None:
+        """Add an expression to the transcript if it may have changed a variable, as `rows.pop()` does.
+
+        Agents make their calls of kernel-side functions through `evaluate` too. Those name the package `_langcode`.
+        """
+        may_change = ("(" in source or ":=" in source) and "_langcode" not in source
+        if may_change and cell.reply is not None and not self.kernels.is_closed:
+            answer = (cell.reply.get("user_expressions") or {}).get("result") or cell.reply
+            status: Status = cell.stopping or ("ok" if answer.get("status") == "ok" else "error")
+            code = source.strip() if "\n" not in source and ":=" not in source else f"({source}\n)"
+            self.record(TranscriptEntry("expression", code, names=self._called(), status=status))
+
+    async def set_variable(self, name: str, value: Any) -> None:
+        await self._change(lambda: values.put(self.kernels, name, value))
+        self.record(TranscriptEntry("set", as_assignment(name, value), names=(name,)))
+
+    async def _change(self, work: Callable[[], Awaitable[T]]) -> T:
         """Do work that is not a cell but may change the variables, such as `set`."""
         try:
             return await work()
@@ -158,16 +190,18 @@ class Session:
         async with self.checkpoints.changing_kernel(cells_follow=was_idle):
             if (point := await self.recovery.after_loss(cause, in_cell=in_cell)) is not None:
                 self.transcript = point.transcript
+                self._record_leftovers(RestoreReport(self.kernels.notes.missing))
                 return
         self.version += 1
         if before not in (RecoveryState.EMPTY, RecoveryState.DEFERRED):
-            self.transcript = self.transcript.with_note("The kernel's state was lost here.")
+            self.record(TranscriptEntry("restart", text="The kernel's state was lost here."))
 
     # Replacing the variables
 
     async def restart(self) -> None:
         async with self.checkpoints.changing_kernel():
-            self._start_over(self.transcript.with_note("The kernel was restarted here."), is_empty=True)
+            self.record(TranscriptEntry("restart", text="The kernel was restarted here."))
+            self._start_over(self.transcript, is_empty=True)
             await self.kernels.restart()
 
     async def restore(self, state: CheckpointState) -> RestoreReport:
@@ -180,6 +214,7 @@ class Session:
                 await self._on_loss("The kernel was lost, and the checkpoint could not be restored", False)
             raise
         self._start_over(state.transcript)
+        self._record_leftovers(report)
         log.info("Session %s restored a checkpoint.", self.kernels.session_id)
         with contextlib.suppress(KernelError):
             await self.recovery.protect(self.transcript)
@@ -193,7 +228,8 @@ class Session:
         await self.kernels.functions.before_cell(self.kernels)
         async with self.files.turn():
             missing = await copied.load(self.kernels, path)
-        self._start_over(self.transcript.with_note("A saved state was loaded here."))
+        self.record(TranscriptEntry("load", text="A saved state was loaded here."))
+        self._start_over(self.transcript)
         return missing
 
     def _start_over(self, transcript: Transcript, *, is_empty: bool = False) -> None:
@@ -202,8 +238,23 @@ class Session:
         self.recovery.start_over(is_empty=is_empty)
         self.kernels.notes.forget_losses()
 
+    # The transcript
+
+    def record(self, entry: TranscriptEntry) -> None:
+        self.transcript = self.transcript.with_entry(entry)
+
+    def _record_leftovers(self, report: RestoreReport) -> None:
+        """After a restore, note how the variables and files differ from those that the transcript's cells made."""
+        if left := str(RestoreReport(report.missing, report.uncopied, report.files_left)):
+            self.record(TranscriptEntry("gap", text=f"A restore of a checkpoint was not complete. {left}"))
+
+    async def live_entries(self) -> tuple[TranscriptEntry, ...]:
+        """Return what has happened since the kernel was last empty, without what a restore has undone."""
+        self._live_entries = self.transcript.live_entries(self._live_entries)
+        return self._live_entries
+
     async def to_notebook(self) -> dict[str, Any]:
-        return self.transcript.to_notebook(dict(self.backend.kernelspec))
+        return self.transcript.to_notebook(self.backend.kernelspec)
 
     # Trials and forks
 
@@ -232,8 +283,10 @@ class Session:
             report = await branch.checkpoints.restore(state)
             branch._start_over(state.transcript)
             branch.kernels.notes.add_report(RestoreReport(report.missing))
+            branch._record_leftovers(RestoreReport(report.missing))
             if seed is not None:
                 await branch.kernels.call(KernelCall(kernel_side.shell.seeding.reseed, seed))
+                branch.record(RESEEDED)
         except BaseException:
             await branch.close()
             raise

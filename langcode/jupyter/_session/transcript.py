@@ -1,16 +1,22 @@
-"""A record of the cells that led to a session's state, with their output, for `to_notebook`."""
+"""A record of what led to a session's state: its cells with their output, and whatever else changed its variables.
+
+`to_notebook` writes from it. Agents read it to export an answer, and to learn which of their cells were undone.
+"""
 
 from __future__ import annotations
 
 import json
 import tempfile
+import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, Literal, Self
 
 from langcode.jupyter._output.buffer import EVENT_BYTES, EventBuffer, size_of
-from langcode.jupyter._output.events import ExecutionEvent, Outputs
+from langcode.jupyter._output.events import ExecutionEvent, ExecutionResult, Status
+from langcode.jupyter._output.failures import Position, failure_position, split_at_failure
+from langcode.jupyter._output.notebook import Notebook
 
 MAX_BYTES = 256 << 20
 """The limit for a session and its forks together. Past it, cells are only counted."""
@@ -21,10 +27,63 @@ Place = tuple[int, int]
 """A record's offset and size."""
 
 
+@dataclass(frozen=True)
+class TranscriptEntry:
+    """One thing that happened to a session's variables.
+
+    Attributes:
+        kind: One of these:
+
+            - "cell": `code` ran as a cell. `names` has the exposed functions that it called.
+            - "expression": The same, for `code` that was given to `evaluate`.
+            - "set": The variable in `names` was set. `code` does the same, or is empty if no literal can.
+            - "restart", "load": The variables were lost, or a saved state was loaded.
+            - "missing": Entries were left out for lack of room.
+            - "gap": Something happened that no code can do again, and `text` says what. If there are `names`, it
+              matters only to code that has one of those words.
+            - "warning": An agent found that the variables in `names` hold damaged data, and `text` says how.
+        status: How the code ended.
+        exited: Whether `sys.exit` ended it.
+        position: Where it was when it failed or was interrupted, if that is known.
+        had_stdin: Whether it was given text as its standard input.
+        id: Tells it from every other entry, once it is in a transcript.
+    """
+
+    kind: Literal["cell", "expression", "set", "restart", "load", "missing", "gap", "warning"]
+    code: str = ""
+    text: str = ""
+    names: tuple[str, ...] = ()
+    status: Status = "ok"
+    exited: bool = False
+    position: Position | None = None
+    had_stdin: bool = False
+    id: str = ""
+
+    @classmethod
+    def of_cell(
+        cls, code: str, result: ExecutionResult, called: tuple[str, ...] = (), *, had_stdin: bool = False
+    ) -> Self:
+        position = failure_position(result.events) if result.error else None
+        exited = result.exit_code is not None
+        return cls("cell", code, "", called, result.status, exited, position, had_stdin)
+
+    def parts(self) -> tuple[str, str]:
+        """Return the code that ran to its end, and the code that may have run only in part."""
+        if self.status == "ok" and not self.exited:
+            return self.code, ""
+        return split_at_failure(self.code, self.position)
+
+
+RESEEDED = TranscriptEntry(
+    "gap", text="The random generators were given a new seed on the way.", names=("random", "manual_seed")
+)
+
+
 class Spool:
     """An append-only store of records. The first few stay in memory, and the rest go to a temporary file."""
 
     def __init__(self) -> None:
+        self.id = uuid.uuid4().hex
         self._head = bytearray()
         self._file: IO[bytes] | None = None
         self._file_bytes = 0
@@ -57,59 +116,70 @@ class Spool:
 
 @dataclass(frozen=True)
 class Transcript:
-    """A list of cells, stored in the spool as a chain from the last cell back to the first.
+    """A list of entries, stored in the spool as a chain from the last one back to the first.
 
-    It is immutable, and adding a cell gives a new transcript. So a checkpoint just keeps the one from its time.
+    It is immutable, and adding an entry gives a new transcript. So a checkpoint just keeps the one from its time.
+    A cell's output is stored just after its entry, so that entries can be read without it.
     """
 
     spool: Spool
     last: Place | None = None
     left_out: int = 0
-    """How many cells after `last` were left out for lack of room."""
+    """How many entries after `last` were left out for lack of room."""
 
-    def with_cell(self, code: str, events: list[ExecutionEvent]) -> Transcript:
+    def with_entry(self, entry: TranscriptEntry, events: Sequence[ExecutionEvent] = ()) -> Transcript:
         kept = EventBuffer(MAX_CELL_BYTES)
         for event in events:
             kept.append(event, EVENT_BYTES + (size_of(event.data) if event.data else len(event.content)))
-        return self._with(
-            {"code": code, "events": [vars(event) | {"time": None} for event in iter(kept.pop, None)]}
-        )
-
-    def with_note(self, text: str) -> Transcript:
-        return self._with({"note": text}) if self.last is not None else self
-
-    def _with(self, record: dict[str, Any]) -> Transcript:
+        output = json.dumps([vars(event) | {"time": None} for event in iter(kept.pop, None)]).encode()
+        record = json.dumps([self.last, self.left_out, len(output), vars(entry)]).encode()
         try:
-            return Transcript(
-                self.spool, self.spool.append(json.dumps([self.last, self.left_out, record]).encode())
-            )
+            return Transcript(self.spool, (self.spool.append(record + output)[0], len(record)))
         except OSError:  # A full disk must not fail the cell.
             return Transcript(self.spool, self.last, self.left_out + 1)
 
-    def _newest_first(self) -> Iterator[dict[str, Any]]:
+    def _newest_first(self) -> Iterator[tuple[TranscriptEntry, Place | None]]:
+        """Yield each entry, with the place of its output."""
         place, left_out = self.last, self.left_out
         while True:
             if left_out:
                 count = "One cell is" if left_out == 1 else f"{left_out:,} cells are"
-                yield {"note": f"{count} missing here: there was no room in the session's transcript."}
+                text = f"{count} missing here: there was no room in the session's transcript."
+                yield TranscriptEntry("missing", text=text), None
             if place is None:
                 return
-            place, left_out, record = json.loads(self.spool.read(*place))
-            yield record
-
-    def to_notebook(self, kernelspec: dict[str, str]) -> dict[str, Any]:
-        records = list(self._newest_first())[::-1]
-        cells: list[dict[str, Any]] = []
-        outputs, count = Outputs(), 0
-        for number, record in enumerate(records):
-            cell: dict[str, Any] = {"id": f"cell-{number}", "metadata": {}}
-            if "note" in record:
-                cells.append(cell | {"cell_type": "markdown", "source": record["note"]})
-                continue
-            count += 1
-            shown = outputs.of_cell((ExecutionEvent(**event) for event in record["events"]), count)
-            cells.append(
-                cell
-                | {"cell_type": "code", "source": record["code"], "execution_count": count, "outputs": shown}
+            offset, size = place
+            place, left_out, output_size, fields = json.loads(self.spool.read(offset, size))
+            fields |= {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
+            yield (
+                TranscriptEntry(**fields | {"id": f"{self.spool.id}-{offset}"}),
+                (offset + size, output_size),
             )
-        return {"nbformat": 4, "nbformat_minor": 5, "metadata": {"kernelspec": kernelspec}, "cells": cells}
+
+    def live_entries(self, known: tuple[TranscriptEntry, ...]) -> tuple[TranscriptEntry, ...]:
+        """Return the entries since the kernel was last empty, oldest first.
+
+        `known` is what an earlier call returned, on any transcript. Only entries that it lacks are read.
+        """
+        new: list[TranscriptEntry] = []
+        positions = {entry.id: at for at, entry in enumerate(known) if entry.id}
+        for entry, _ in self._newest_first():
+            if entry.id in positions:
+                return (*known[: positions[entry.id] + 1], *reversed(new))
+            if entry.kind == "restart":
+                break
+            new.append(entry)
+        return tuple(reversed(new))
+
+    def to_notebook(self, kernelspec: Mapping[str, str]) -> dict[str, Any]:
+        notebook, has_cells = Notebook(kernelspec), False
+        for entry, output in reversed(list(self._newest_first())):
+            if entry.kind == "cell" and output is not None:
+                events = [ExecutionEvent(**event) for event in json.loads(self.spool.read(*output))]
+                notebook.add_cell(entry.code, events, entry.status, exited=entry.exited)
+                has_cells = True
+            elif entry.kind == "restart" and has_cells:
+                notebook.add_restart(entry.text)
+            elif entry.kind == "missing" or (entry.kind == "load" and has_cells):
+                notebook.add_text(entry.text)
+        return notebook.to_dict()

@@ -62,6 +62,7 @@ def test_a_timeout_a_restart_and_a_death(jupyter, tmp_path):
         "The kernel was restarted here.",
         "import os",
         "The kernel's state was lost here.",
+        "%reset -f",
     ]
 
 
