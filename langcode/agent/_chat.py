@@ -8,13 +8,13 @@ import itertools
 from langcode._support.streams import Emit, discard
 from langcode.agent._candidates import CandidateLoop
 from langcode.agent._checks.checklist import AnswerCheck, value_check
-from langcode.agent._checks.doubts import ChatAnswer, Doubt
+from langcode.agent._checks.doubts import ChatAnswer, Doubt, find_unsupported
 from langcode.agent._checks.returns import Returns, as_text
-from langcode.agent._conversation import Conversation, recent
+from langcode.agent._conversation import Conversation, origin_of, recent
 from langcode.agent._events import AgentEvent, AttemptStarted
 from langcode.agent._prompts.blocks import without_code
 from langcode.agent._prompts.prompts import Brief
-from langcode.agent._prompts.replies import BadReply, NoCode, Uncomputed, quotes_example, solution_or_problem
+from langcode.agent._prompts.replies import BadReply, NoCode, Uncomputed, solution_or_problem, unclear_request
 from langcode.agent._records import Attempt, Solution, StopReason, has_value
 from langcode.agent._repeats import is_same_code
 from langcode.agent._results import ChatReply
@@ -40,9 +40,11 @@ class ChatLoop(CandidateLoop):
 
     def conclude(self) -> None:
         self._report(self._doubts_about_value())
+        if not any(each.passed for each in self.attempts):
+            self.notes += self._as_inherited(self._warnings_of_quoted_outputs())
         if self.attempts or self._answer:
             said: list[Message] = [{"role": "assistant", "content": self._answer}] if self._answer else []
-            cells = [message for attempt in self._cells for message in self._outcome(attempt)]
+            cells = [message for attempt in self._cells for message in self._outcome_for_history(attempt)]
             self.conversation.history.extend(
                 [{"role": "user", "content": self.question}, *cells, *self._masked(said)]
             )
@@ -50,6 +52,9 @@ class ChatLoop(CandidateLoop):
     def reply(self) -> ChatReply:
         """Return what the caller gets, once the loop has ended."""
         value = self._value_cell.value if self._value_cell and self.reason == "passed" else None
+        cells = [each for each in self.attempts if each.passed and not each.rolled_back]
+        if self._value_cell is not None:
+            cells = [each for each in cells if each.number <= self._value_cell.number]
         warnings = [
             *(text for each in self._cells_behind_answer() for text in each.warnings),
             *self._loop_warnings(),
@@ -62,6 +67,8 @@ class ChatLoop(CandidateLoop):
             value,
             self._unsupported,
             list(dict.fromkeys(warnings)),
+            self.question,
+            self._export(cells),
         )
 
     @property
@@ -100,12 +107,16 @@ class ChatLoop(CandidateLoop):
             return await self._step_of_candidates(executor, brief, number)
         await self.emit(AttemptStarted(attempt=number))
         reply, found = await self._generate(brief, number, 1, self.emit, is_last=is_last)
-        if is_last or self._is_prose(reply, found):
+        if is_last or self._is_prose(found):
             objection = None if is_last else self._objection(brief, reply.text)
             if objection is None:
                 self._accept_prose(brief, reply)
                 return True
             found = objection
+        elif isinstance(found, Solution) and self.returns is None and self.attempts:
+            last = self._steps[-1]
+            output = last.result.text if last.passed and last.result else ""
+            found = unclear_request(reply.text, found, output) or found
         attempt = self._add_attempt(number, 1, reply, found)
         await self._carry_out(attempt, brief, executor)
         return attempt is self._value_cell and attempt.failure is None
@@ -118,7 +129,7 @@ class ChatLoop(CandidateLoop):
             replies[candidate] = await self._generate(brief, number, candidate, discard)
 
         await together(functools.partial(generate, n + 1) for n in range(self.conversation.candidates))
-        prose = [candidate for candidate, each in replies.items() if self._is_prose(*each)]
+        prose = [candidate for candidate, each in replies.items() if self._is_prose(each[1])]
         if self._value_cell and 2 * len(prose) >= len(replies):
             return True  # Asked for a second opinion, at least half stand by the value.
         candidates = []
@@ -164,17 +175,12 @@ class ChatLoop(CandidateLoop):
             return "max_attempts"
         return "repeated" if self.attempts and self._keeps_repeating() else None
 
-    def _is_prose(self, reply: ModelReply, found: Solution | BadReply) -> bool:
-        """Whether the reply is an answer. An answer may quote an example, or the cell that has just run."""
+    def _is_prose(self, found: Solution | BadReply) -> bool:
+        """Whether the reply is an answer. An answer may quote the cell that has just run."""
         if not isinstance(found, Solution):
             return isinstance(found, NoCode)
         last = self._steps[-1] if self.attempts else None
-        if last is not None and not last.passed:
-            return False
-        if last is not None and is_same_code(found, last.solution):
-            return True
-        last_output = last.result.text if last and last.result else ""
-        return self.returns is None and quotes_example(reply.text, last_output)
+        return last is not None and last.passed and is_same_code(found, last.solution)
 
     def _objection(self, brief: Brief, prose: str) -> BadReply | None:
         """Why the model has to reply again after this prose, or None if the prose ends the turn."""
@@ -226,12 +232,34 @@ class ChatLoop(CandidateLoop):
                 self.notes.append(doubt.warning)
 
     def _sources(self) -> list[str]:
-        """The texts whose numbers an answer may repeat: the questions and outputs of the whole conversation."""
+        """The texts whose numbers an answer may repeat: the conversation's questions, and its outputs that hold."""
         outputs = [
             each.result.text if each.passed else each.result.stdout for each in self._steps if each.result
         ]
-        earlier = [message["content"] for message in self.conversation.history if message["role"] == "user"]
+        history = self.conversation.history
+        undone = set(self._undone(history))
+        earlier = [
+            each["content"] for each in history if each["role"] == "user" and origin_of(each) not in undone
+        ]
         return [self.question, *outputs, *earlier]
+
+    def _warnings_of_quoted_outputs(self) -> list[str]:
+        """The warnings about lost data in the earlier outputs whose numbers the answer repeats."""
+        history = self.conversation.history
+        undone = set(self._undone(history))
+        outputs = [(each["content"], origin_of(each)) for each in history if each["role"] == "user"]
+        sound = [text for text, origin in outputs if origin is None or not origin.warnings]
+        if len(sound) == len(outputs) or not (
+            numbers := find_unsupported(self._prose, [self.question, *sound])
+        ):
+            return []
+        return [
+            warning
+            for text, origin in outputs
+            if origin and origin.warnings and origin not in undone
+            if not set(numbers) <= set(find_unsupported(self._prose, [text]))
+            for warning in origin.warnings
+        ]
 
     def _cells_behind_answer(self) -> list[Attempt]:
         """The cells whose warnings bear on the answer.

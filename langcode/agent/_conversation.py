@@ -8,10 +8,11 @@ from __future__ import annotations
 import json
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from langcode._support.records import read_record
 from langcode.agent._checks.checklist import Check
+from langcode.agent._kernel_record import KernelRecord
 from langcode.agent._prompts.prompts import Prompts
 from langcode.agent._records import Attempt, Solution
 from langcode.agent._tools import AgentTools
@@ -37,7 +38,7 @@ class Conversation:
 
     Attributes:
         seconds: The `timeout` option, in seconds.
-        kept_code: The source of each attempt that stayed, by the cell id that was recorded in the kernel.
+        kernel: What is known of the cells whose effects are in the kernel.
         value_name: The variable that an earlier question's value went into. The next value may overwrite it.
     """
 
@@ -57,8 +58,44 @@ class Conversation:
     show_images: bool
     reply_format: Literal["tool", "fenced"]
     history: History
-    kept_code: dict[str, str] = field(default_factory=dict)
+    kernel: KernelRecord = field(default_factory=KernelRecord)
     value_name: str = ""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the output in a message came from.
+
+    Attributes:
+        source: The `KernelRecord.source` of the kernel.
+        entry_id: The cell, or the last entry before it if the cell was rolled back. Once that entry has been
+            undone, the output is of a state that is gone.
+        code: The cell's source if it stayed in the kernel, and otherwise "".
+        warnings: The warnings about lost data that bear on the output.
+    """
+
+    source: str
+    entry_id: str
+    code: str
+    warnings: tuple[str, ...]
+
+
+class _OutputMessage(dict[str, Any]):
+    """A message with its `origin`, which is not one of its keys, so that it is neither saved nor sent."""
+
+    origin: Origin
+
+
+def with_origin(message: Message, origin: Origin | None) -> Message:
+    if origin is None:
+        return message
+    marked = _OutputMessage(message)
+    marked.origin = origin
+    return cast(Message, marked)
+
+
+def origin_of(message: object) -> Origin | None:
+    return message.origin if isinstance(message, _OutputMessage) else None
 
 
 class History(list[Message]):
@@ -88,7 +125,7 @@ def _checked(message: Any, number: int) -> Message:
             checked: Message = {"role": role, "content": content}
             if images := message.get("images"):
                 checked["images"] = [str(image) for image in images]
-            return checked
+            return with_origin(checked, origin_of(message))
     raise DataError(
         f"Message {number} of the history needs the role 'user' or 'assistant', and text content."
     )

@@ -1,22 +1,19 @@
-"""What `run` and `chat` return, and how a run is exported as a script or a notebook."""
+"""What `run` and `chat` return."""
 
-# mypy: allow-untyped-calls
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from langcode._support.files import replacing
+from langcode._support.text import paragraphs
 from langcode.agent._display import headline, show_reply, show_run
+from langcode.agent._export import Export
 from langcode.agent._prompts.blocks import find_blocks
 from langcode.agent._records import Attempt, Solution, StopReason
-from langcode.agent._source import parse_python, split_imports
 from langcode.errors import UsageError
-from langcode.jupyter import ExecutionEvent, ExecutionResult, ImageString
-from langcode.jupyter.display import Outputs, write_notebook
+from langcode.jupyter import ExecutionResult, ImageString
 from langcode.models import Usage
 
 
@@ -39,8 +36,7 @@ class Run:
     best: Attempt | None
     attempts: list[Attempt] = field(repr=False)
     usage: Usage
-    _earlier: tuple[str, ...] = field(default=(), repr=False)
-    """The code of the conversation's earlier cells, whose variables the solution may use."""
+    _export: Export = field(default_factory=Export, repr=False, compare=False)
     value: Any = field(default=None, compare=False)
     warnings: list[str] = field(default_factory=list)
 
@@ -60,28 +56,33 @@ class Run:
         return self.best.result if self.best else None
 
     def to_script(self, path: str | os.PathLike[str]) -> Path:
-        """Write the solution as a Python file, after the conversation's earlier code, and return the path.
+        """Write a Python file that gives the same answer, and return its path.
+
+        The solution follows every cell whose effects were in the kernel when it ran, whoever ran them. A comment
+        at the top lists whatever the file cannot do again.
 
         Raises:
             UsageError: If the run has no solution.
         """
-        return _write_script(*self._exported(), Path(path))
+        return self._export.write_script(self._about(), path)
 
     def to_notebook(self, path: str | os.PathLike[str]) -> Path:
-        """Write the question, the solution and its output as a notebook, and return the path.
+        """Write what `to_script` does as a notebook, with the solution's output, and return its path.
 
         Raises:
             UsageError: If the run has no solution.
         """
-        return _write_notebook(*self._exported(), self.result.events if self.result else (), Path(path))
+        return self._export.write_notebook(self._about(), path)
 
-    def _exported(self) -> tuple[str, list[str]]:
-        """The description that heads a script or a notebook, and the source of each of its cells."""
+    def _about(self) -> str:
+        """The description that heads a script or a notebook."""
         if self.solution is None:
             raise UsageError(f"There is nothing to export: the run ended ({self.stop_reason}) with no code.")
-        failed = f"This code did not pass its checks (the run ended: {self.stop_reason})."
-        about = [self.question.strip(), "" if self.success else failed, self.solution.prefix]
-        return "\n\n".join(filter(None, about)), [*self._earlier, self.solution.source]
+        failed = (
+            "" if self.success else f"This code did not pass its checks (the run ended: {self.stop_reason})."
+        )
+        warnings = (f"Warning: {each}" for each in self.warnings)
+        return paragraphs(self.question.strip(), failed, self.solution.prefix, *warnings)
 
     def _ipython_display_(self) -> None:
         title = headline(self.stop_reason, len(self.attempts), self.usage)
@@ -110,6 +111,8 @@ class ChatReply:
     value: Any = field(default=None, compare=False)
     unsupported: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    _question: str = field(default="", repr=False, compare=False)
+    _export: Export = field(default_factory=Export, repr=False, compare=False)
 
     @property
     def success(self) -> bool:
@@ -123,6 +126,38 @@ class ChatReply:
             image for each in self.attempts if each.passed and each.result for image in each.result.images
         ]
 
+    def to_script(self, path: str | os.PathLike[str]) -> Path:
+        """Write a Python file that prints what the answer rests on, and return its path.
+
+        It has every cell whose effects were in the kernel at the answer, whoever ran them. A comment at the top
+        gives the message and the answer, and lists whatever the file cannot do again.
+
+        Raises:
+            UsageError: If no cell's effects were in the kernel.
+        """
+        return self._export.write_script(self._about(), path)
+
+    def to_notebook(self, path: str | os.PathLike[str]) -> Path:
+        """Write what `to_script` does as a notebook, with the output of this reply's cells, and return its path.
+
+        Raises:
+            UsageError: If no cell's effects were in the kernel.
+        """
+        return self._export.write_notebook(self._about(), path)
+
+    def _about(self) -> str:
+        """The description that heads a script or a notebook."""
+        if not self._export.has_code:
+            raise UsageError("There is nothing to export: no code led to this answer.")
+        return paragraphs(
+            self._question.strip(),
+            "" if self.success else f"The agent did not succeed ({self.stop_reason}).",
+            self.answer and f"Answer: {self.answer}",
+            "" if self._export.results else "No code ran for this answer. These cells ran before it.",
+            f"Nothing computed these numbers: {', '.join(self.unsupported)}." if self.unsupported else "",
+            *(f"Warning: {each}" for each in self.warnings),
+        )
+
     def _ipython_display_(self) -> None:
         title = "" if self.success else headline(self.stop_reason, len(self.attempts), self.usage)
         # A model that was told to run no more code may write some anyway, and that is no answer.
@@ -132,45 +167,3 @@ class ChatReply:
         if answer and self.unsupported:
             warnings.insert(0, f"Nothing computed these numbers: {', '.join(self.unsupported)}.")
         show_reply(title, self.attempts, answer, warnings, is_markdown=self.value is None)
-
-
-def _write_script(about: str, sources: Sequence[str], path: Path) -> Path:
-    """Write the cells one after another as a Python file, with `about` as a comment at the top."""
-    comment = "\n".join(f"# {line}".rstrip() for line in about.splitlines())
-    cells = [split_imports(_as_python(source)) for source in sources]
-    # A kernel accepts `from __future__` in any cell, but a file must begin with it.
-    futures = [
-        line for imports, _ in cells for line in imports.split("\n") if line.startswith("from __future__")
-    ]
-    parts = [comment, "\n".join(dict.fromkeys(futures))]
-    for imports, code in cells:
-        parts += ["\n".join(line for line in imports.split("\n") if line not in futures), code]
-    with replacing(path) as file:
-        file.write("\n\n".join(filter(None, parts)).encode(errors="replace") + b"\n")
-    return path
-
-
-def _write_notebook(about: str, sources: Sequence[str], events: Sequence[ExecutionEvent], path: Path) -> Path:
-    """Write the cells as a notebook. The last cell has `about` as Markdown above it, and `events` as its output."""
-    from nbformat import v4
-
-    count = len(sources)
-    cells = [
-        *(v4.new_code_cell(source) for source in sources[:-1]),
-        # The text comes from the user and the model, so it must not become HTML or load an image.
-        v4.new_markdown_cell(about.replace("<", "&lt;").replace("![", "!\\[")),
-        v4.new_code_cell(sources[-1], execution_count=count) | {"outputs": Outputs().of_cell(events, count)},
-    ]
-    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
-    return write_notebook(v4.new_notebook(metadata={"kernelspec": kernel}) | {"cells": cells}, path)
-
-
-def _as_python(source: str) -> str:
-    """Turn a cell into plain Python. Magics become calls of `get_ipython()`, as in nbconvert's scripts."""
-    try:
-        parse_python(source)
-    except SyntaxError:
-        from IPython.core.inputtransformer2 import TransformerManager
-
-        return str(TransformerManager().transform_cell(source))
-    return source

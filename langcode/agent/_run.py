@@ -68,7 +68,6 @@ class RunLoop(CandidateLoop):
         self.checks += test_checks
         self._tests = tests
         self._wants_model_tests = conversation.write_tests
-        self._earlier_code: tuple[str, ...] = ()
         self._winner: Attempt | None = None
         self._fallback: _Fallback | None = None
 
@@ -81,12 +80,12 @@ class RunLoop(CandidateLoop):
             self.reason = "passed"
         if (best := self._best) is not None:
             self.conversation.history.extend(
-                [{"role": "user", "content": self.question}, *self._outcome(best)]
+                [{"role": "user", "content": self.question}, *self._outcome_for_history(best)]
             )
 
     def run(self) -> Run:
         """Return what the caller gets, once the loop has ended."""
-        winner, warnings = self._winner, self._loop_warnings()
+        winner, best, warnings = self._winner, self._best, self._loop_warnings()
         if winner is not None:
             warnings += winner.warnings
             if any(each.check == MODEL_TESTS and not each.passed for each in winner.verdicts):
@@ -94,10 +93,10 @@ class RunLoop(CandidateLoop):
         return Run(
             self.question,
             self.reason,
-            self._best,
+            best,
             self.attempts,
             self.usage,
-            self._earlier_code,
+            self._export([best] if best and best.solution else []),
             winner.value if winner else None,
             list(dict.fromkeys(warnings)),
         )
@@ -135,24 +134,15 @@ class RunLoop(CandidateLoop):
 
     async def _single_round(self, number: int, executor: ExecutorAdapter) -> None:
         await self.emit(AttemptStarted(attempt=number))
-        brief = await self._round_brief(executor)
+        brief = await self._brief(executor, self._tests, self.conversation.reply_format)
         attempt = await self._generate(brief, number, 1, self.emit)
         await self._carry_out(attempt, brief, executor)
 
     async def _round_of_candidates(self, number: int, executor: ExecutorAdapter) -> None:
-        brief = await self._round_brief(executor)
+        brief = await self._brief(executor, self._tests, self.conversation.reply_format)
         start, count = len(self.attempts), self.conversation.candidates
         await together(functools.partial(self._generate, brief, number, n + 1, discard) for n in range(count))
         await self._carry_out_candidates(self.attempts[start:], brief, executor)
-
-    async def _round_brief(self, executor: ExecutorAdapter) -> Brief:
-        """Make the brief. In the first round, also note which earlier cells an exported script has to begin with."""
-        brief = await self._brief(executor, self._tests, self.conversation.reply_format)
-        if not self.attempts and self._survey is not None:
-            kept, in_kernel = self.conversation.kept_code, self._survey.cell_ids
-            cell_ids = kept if in_kernel is None else in_kernel
-            self._earlier_code = tuple(kept[cell_id] for cell_id in cell_ids if cell_id in kept)
-        return brief
 
     async def _generate(self, brief: Brief, number: int, candidate: int, emit: Emit[AgentEvent]) -> Attempt:
         """Ask the model for a program, after telling it about the earlier rounds."""

@@ -48,6 +48,8 @@ class Brief:
         libraries: The installed data libraries and their versions, if there is any data to work on.
         returns: Which variable the code is to set, and to what, if the caller asked for a value.
         reference: Further passages of the documentation, and further tools, that match the last error.
+        undone: The start of each cell in `history` that a restore or a restart has undone since.
+        damaged: The warnings of earlier cells that lost data, each after the variables that it still bears on.
     """
 
     question: str
@@ -63,6 +65,8 @@ class Brief:
     libraries: str = ""
     returns: str = ""
     reference: str = ""
+    undone: str = ""
+    damaged: str = ""
 
 
 @dataclass(frozen=True)
@@ -118,11 +122,15 @@ class Prompts:
             brief.tools and f"These functions are already defined. Call them freely:\n{fence(brief.tools)}",
         )
         question = paragraphs(
+            brief.undone
+            and "The kernel has been restored or restarted since these cells ran. What they did is undone, "
+            f"and their outputs above no longer hold:\n{brief.undone}",
             brief.variables and f"The kernel has these variables:\n{brief.variables}",
             # A small model that is asked for a complete program would load the table from a made-up file.
             brief.variables
             and brief.libraries
             and "These are loaded already: use them, and do not load them again.",
+            brief.damaged and f"These variables come from cells that lost data:\n{brief.damaged}",
             "The kernel has no variables now." if brief.history and not brief.variables else "",
             brief.files and f"The working folder has: {brief.files}",
             brief.libraries and f"Installed: {brief.libraries}.",

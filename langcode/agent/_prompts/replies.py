@@ -104,12 +104,6 @@ def unclear_request(text: str, solution: Solution, last_output: str) -> BadReply
     return BadReply(_RUN_OR_ANSWER) if states_result and changes_something(solution.source) else None
 
 
-def quotes_example(text: str, last_output: str) -> bool:
-    """Whether a chat's reply is an answer that only shows code, which `unclear_request` would not let run."""
-    found = solution_or_problem(ModelReply(text), labelled_only=True, until_output=True)
-    return isinstance(found, Solution) and unclear_request(text, found, last_output) is not None
-
-
 def _from_text(reply: ModelReply, labelled_only: bool, until_output: bool) -> Solution:
     text = reply.text.replace("\r\n", "\n")
     if not text.strip():
