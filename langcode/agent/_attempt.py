@@ -17,7 +17,7 @@ from langcode._support.loops import call_user
 from langcode._support.streams import Emit, discard
 from langcode._support.telemetry import trace_attempt
 from langcode._support.text import clip, fence
-from langcode.agent._checks.checklist import Check, needs_loss_watch, run_checks
+from langcode.agent._checks.checklist import Check, run_checks, warns_of_lost_data
 from langcode.agent._checks.context import CheckContext
 from langcode.agent._checks.returns import Returns, as_text
 from langcode.agent._conversation import Conversation, Origin, for_request, origin_of, recent, with_origin
@@ -174,7 +174,7 @@ class AttemptLoop(ABC):
         return "\n".join([*told, f"and {len(cells) - len(told)} later ones"] if cells[len(told) :] else told)
 
     def _describe_damage(self) -> str:
-        damaged = self.conversation.kernel.damaged_variables() if needs_loss_watch(self.checks) else {}
+        damaged = self.conversation.kernel.damaged_variables() if warns_of_lost_data(self.checks) else {}
         lines = "\n".join(f"{', '.join(names)}: {warning}" for warning, names in damaged.items())
         return clip(mask(lines, self._secrets), _DAMAGE_CHARS)
 
@@ -320,7 +320,6 @@ class AttemptLoop(ABC):
             emit,
             returns=self.returns,
             searchable_tools=self.searchable_tools,
-            watches_losses=needs_loss_watch(self.checks),
             question=self.question,
             data_files=self._survey.data_files if self._survey else (),
         )
@@ -389,7 +388,7 @@ class AttemptLoop(ABC):
     def _as_inherited(self, warnings: Iterable[str]) -> list[str]:
         """Word the warnings of earlier questions for this one, unless the caller has turned that check off."""
         lead = "This rests on data from an earlier cell, which had this warning:"
-        return [f"{lead} {each}" for each in warnings] if needs_loss_watch(self.checks) else []
+        return [f"{lead} {each}" for each in warnings] if warns_of_lost_data(self.checks) else []
 
     # After an attempt: whether to go on, and what to tell the model and the caller.
 

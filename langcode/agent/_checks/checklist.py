@@ -226,8 +226,8 @@ async def _call_users_check(check: Callable[..., Any], solution: Solution, conte
     raise UsageTypeError(f"A check must return a Verdict, a bool or (passed, feedback), not {judgement!r}.")
 
 
-def needs_loss_watch(checks: Sequence[Check]) -> bool:
-    """Whether the kernel has to measure tables while the program runs, which only "lost_data" needs."""
+def warns_of_lost_data(checks: Sequence[Check]) -> bool:
+    """Whether "lost_data" is among the checks."""
     return _BUILT_IN["lost_data"] in checks
 
 

@@ -49,7 +49,6 @@ class CheckContext:
     emit: Emit[AgentEvent] = discard
     returns: Returns | None = None
     searchable_tools: Collection[str] = ()
-    watches_losses: bool = False
     check_names: Sequence[str] = ()
     question: str = ""
     data_files: Sequence[str] = ()
