@@ -23,7 +23,7 @@ from langcode.agent._checks.returns import Returns, as_text
 from langcode.agent._conversation import Conversation, Origin, for_request, origin_of, recent, with_origin
 from langcode.agent._events import AgentEvent, AttemptFinished, CheckFinished, ModelText, SolutionWritten
 from langcode.agent._export import Export
-from langcode.agent._kernel_record import Placement
+from langcode.agent._kernel_record import CellPlacement
 from langcode.agent._prompts.prompts import Brief
 from langcode.agent._prompts.reference import more_for_error
 from langcode.agent._prompts.replies import BadReply
@@ -50,6 +50,7 @@ _CHARS_PER_TOKEN = 4
 _UNDONE_CELLS_TOLD = 10
 _UNDONE_CELL_CHARS = 200
 _DAMAGE_CHARS = 2_000
+_CHECKS_BEFORE_VALUE = "A check ran cells of its own before the value was read. They are not here."
 _ANSWER_UNDONE = "A cell that led to the answer was undone before the answer was given, and is not here."
 
 
@@ -89,7 +90,7 @@ class AttemptLoop(ABC):
         self._left_changed: list[str] = []
         """Variables and files that a rollback failed to restore. A retry could change them twice, so none runs."""
         self._budget_used = 0
-        self._placements: dict[tuple[int, int], Placement] = {}
+        self._placements: dict[tuple[int, int], CellPlacement] = {}
         """By the number and the candidate of each attempt that was checked."""
         self._first_entries: tuple[TranscriptEntry, ...] = ()
         """What was in the kernel when the question was asked."""
@@ -382,8 +383,8 @@ class AttemptLoop(ABC):
     def _mark_checked(self, attempt: Attempt) -> None:
         self._unchecked = [each for each in self._unchecked if each is not attempt]
 
-    def _placement(self, attempt: Attempt) -> Placement:
-        return self._placements.get((attempt.number, attempt.candidate)) or Placement(self._first_entries)
+    def _placement(self, attempt: Attempt) -> CellPlacement:
+        return self._placements.get((attempt.number, attempt.candidate)) or CellPlacement(self._first_entries)
 
     def _as_inherited(self, warnings: Iterable[str]) -> list[str]:
         """Word the warnings of earlier questions for this one, unless the caller has turned that check off."""
@@ -448,6 +449,8 @@ class AttemptLoop(ABC):
         value = self.returns.variables_set_by(cell.code) if self.returns and has_value(last) else ""
         if not isinstance(value, str):
             value = "{" + ", ".join(f"{name!r}: {name}" for name in value) + "}"
+        if value and any(each.kind == "cell" for each in placement.after[len(placement.before) + 1 :]):
+            entries.append(TranscriptEntry("gap", text=_CHECKS_BEFORE_VALUE))
         return Export(tuple(entries), results, value)
 
     def _masked(self, messages: Sequence[Message]) -> list[Message]:

@@ -28,7 +28,7 @@ _ONLY_OWN_CELLS = TranscriptEntry(
 
 
 @dataclass(frozen=True)
-class Placement:
+class CellPlacement:
     """Where an attempt's cell stands among the kernel's.
 
     Attributes:
@@ -86,7 +86,7 @@ class KernelRecord:
         with contextlib.suppress(KernelCallFailed):
             await context.call(KernelCall(kernel_side.inspecting.survey.record_cell, self._attempt_id))
 
-    async def after_checks(self, attempt: Attempt, held: ExecutorAdapter) -> Placement:
+    async def after_checks(self, attempt: Attempt, held: ExecutorAdapter) -> CellPlacement:
         """Find the attempt's cell, and add what later questions must know about it."""
         assert attempt.solution is not None
         source, before = attempt.solution.source, self.entries
@@ -102,10 +102,10 @@ class KernelRecord:
             (at for at in new if (self.entries[at].kind, self.entries[at].code) == ("cell", source)), None
         )
         if at is None:
-            return Placement(before, None, self.entries)
+            return CellPlacement(before, None, self.entries)
         before, cell = self.entries[:at], self.entries[at]
         if not attempt.passed:
-            return Placement(before, cell, self.entries)
+            return CellPlacement(before, cell, self.entries)
         damage = list(Damage.caused_by(attempt))
         for entry in damage:
             await self._add(entry, held)
@@ -115,7 +115,9 @@ class KernelRecord:
             await self._add(TranscriptEntry("gap", text=text), held)
         read = self._damage_after(before).read_by(source) if self._earlier_warnings else frozenset()
         inherited = sorted({each.text for each in read & self._earlier_warnings})
-        return Placement(before, cell, self.entries, tuple(each.text for each in damage), tuple(inherited))
+        return CellPlacement(
+            before, cell, self.entries, tuple(each.text for each in damage), tuple(inherited)
+        )
 
     def damaged_variables(self) -> dict[str, list[str]]:
         """For each warning of an earlier question that still holds, the variables that it bears on."""

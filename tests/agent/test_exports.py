@@ -111,6 +111,7 @@ def test_a_checks_cells_after_the_answer_are_left_out(agent_of, tmp_path):
 
     run = agent.run("Second", returns=TypedDict("Range", {"low": int, "high": int}))
     assert printed(run, tmp_path) == f"checked\n{run.value}\n" == "checked\n{'low': 2, 'high': 3}\n"
+    assert "A check ran cells" in heading(run, tmp_path)
 
 
 def test_only_the_winner_of_a_vote_is_exported(agent_of, jupyter, tmp_path):
@@ -199,9 +200,7 @@ class RandomSession:
         parent.run_cell(self.code(-n))
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))]
-)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
 def test_random_sessions(tmp_path, seed):
     with contextlib.ExitStack() as stack:
         jupyter = stack.enter_context(Jupyter.local(cwd=tmp_path, recover=bool(seed % 2)))
