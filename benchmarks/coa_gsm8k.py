@@ -18,7 +18,7 @@ from pathlib import Path
 import anyio
 
 from langcode.coa import CoAAgent
-from langcode.models import ModelReply, ModelRequest, OpenAIModel
+from langcode.models import ModelReply, ModelRequest, as_model
 
 # The same two worked problems as the default plan prompt has.
 STEP_BY_STEP = """\
@@ -128,7 +128,7 @@ async def main():
     parser.add_argument("--conditions", nargs="+", choices=conditions, default=conditions)
     options = parser.parse_args()
     lines = options.data.read_text(encoding="utf-8").splitlines()[options.first - 1 : options.last]
-    live = OpenAIModel(options.model, temperature=0, max_tokens=options.max_tokens)
+    live = as_model(options.model, temperature=0, max_tokens=options.max_tokens)
     model = Recorded(live, options.replies, [options.model, options.max_tokens])
     # One condition at a time, because a local server reuses the prompt prefix that it has just seen.
     for condition in options.conditions:

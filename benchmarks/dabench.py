@@ -20,7 +20,7 @@ from typing_extensions import TypedDict
 
 from langcode.evals import Question, Results, evaluate
 from langcode.jupyter import Sandbox
-from langcode.models import OpenAIModel
+from langcode.models import as_model
 
 # The benchmark asks for prose that holds `@name[value]`. Here each name is a field of the returned value.
 FIELD = re.compile(r"@(\w+)\[([^\]]*)\]")
@@ -92,7 +92,7 @@ def main():
     else:
         results = evaluate(
             read_questions(arguments.folder, arguments.hard)[: arguments.limit],
-            OpenAIModel(temperature=0, seed=0, max_tokens=500, timeout=3_600_000),
+            as_model(None, temperature=0, seed=0, max_tokens=500, timeout=3_600_000),
             strategies={"chat" if arguments.candidates == 1 else f"{arguments.candidates} candidates": chat},
             max_cells=5,
             reply_format="fenced",

@@ -18,7 +18,7 @@ import random
 
 from langcode.evals import Results, evaluate, read_dataset
 from langcode.jupyter import Sandbox
-from langcode.models import OpenAIModel
+from langcode.models import as_model
 
 OTHERS = ["single", "feedback", "resample"]
 WRONG_EXAMPLES = {"HumanEval/47"}
@@ -84,7 +84,7 @@ def main():
     else:
         results = evaluate(
             read_questions(arguments.dataset, arguments.held_out)[: arguments.limit],
-            OpenAIModel(temperature=0, seed=0, max_tokens=300, timeout=3_600_000),
+            as_model(None, temperature=0, seed=0, max_tokens=300, timeout=3_600_000),
             strategies=["single", "full"] if arguments.held_out else [*OTHERS, "full"],
             trials=arguments.trials,
             only_verified=True,

@@ -18,8 +18,8 @@ that is nothing new (`_repeats.py`) makes the model start afresh, with other sam
 
 Each step is recorded in an `Attempt` (`_records.py`) and streamed as an event (`_events.py`). The caller gets a
 `Run` or a `ChatReply` (`_results.py`), which a notebook shows with `_display.py`. What the agent remembers for the
-next question is in `_conversation.py`, and what it knows of the kernel's cells in `_kernel_record.py`. From those
-cells, `_export.py` writes a script or a notebook.
+next question is in `_conversation.py`, and what it knows of the kernel's cells in `_kernel_record.py`.
+`_provenance.py` picks the cells that an answer rests on, and `_export.py` writes them as a script or a notebook.
 """
 
 from langcode._support.streams import AsyncStream, Stream

@@ -8,26 +8,25 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from langcode._kernel.inspecting.secrets import mask
+from langcode._kernel.inspecting.secrets import mask, passwords_in, with_url_forms
 from langcode._support.loops import call_user
 from langcode._support.streams import Emit, discard
 from langcode._support.telemetry import trace_attempt
-from langcode._support.text import clip, fence
-from langcode.agent._checks.checklist import Check, run_checks, warns_of_lost_data
+from langcode._support.text import clip
+from langcode.agent._checks.checklist import Check, run_checks
 from langcode.agent._checks.context import CheckContext
 from langcode.agent._checks.returns import Returns, as_text
-from langcode.agent._conversation import Conversation, Origin, for_request, origin_of, recent, with_origin
+from langcode.agent._conversation import Conversation, for_request, recent, with_origin
 from langcode.agent._events import AgentEvent, AttemptFinished, CheckFinished, ModelText, SolutionWritten
-from langcode.agent._export import Export
-from langcode.agent._kernel_record import CellPlacement
 from langcode.agent._prompts.prompts import Brief
 from langcode.agent._prompts.reference import more_for_error
 from langcode.agent._prompts.replies import BadReply
 from langcode.agent._prompts.survey import Survey, survey
+from langcode.agent._provenance import Provenance
 from langcode.agent._records import (
     DOUBTS,
     NOT_RUN,
@@ -42,16 +41,11 @@ from langcode.agent._records import (
 from langcode.agent._repeats import fails_alike, is_same_code
 from langcode.agent._rollback import Rollback, data_left_changed, rolled_back
 from langcode.jupyter import RestoreReport
-from langcode.jupyter._adapter import ExecutorAdapter, TranscriptEntry
+from langcode.jupyter._adapter import ExecutorAdapter
 from langcode.models import ForcedTool, Message, ModelReply, ModelRequest, Usage
 from langcode.tools import Catalog
 
 _CHARS_PER_TOKEN = 4
-_UNDONE_CELLS_TOLD = 10
-_UNDONE_CELL_CHARS = 200
-_DAMAGE_CHARS = 2_000
-_CHECKS_BEFORE_VALUE = "A check ran cells of its own before the value was read. They are not here."
-_ANSWER_UNDONE = "A cell that led to the answer was undone before the answer was given, and is not here."
 
 
 class Rejected(Exception):
@@ -90,10 +84,7 @@ class AttemptLoop(ABC):
         self._left_changed: list[str] = []
         """Variables and files that a rollback failed to restore. A retry could change them twice, so none runs."""
         self._budget_used = 0
-        self._placements: dict[tuple[int, int], CellPlacement] = {}
-        """By the number and the candidate of each attempt that was checked."""
-        self._first_entries: tuple[TranscriptEntry, ...] = ()
-        """What was in the kernel when the question was asked."""
+        self._provenance = Provenance(conversation, self._secrets)
 
     async def execute(self, executor: ExecutorAdapter) -> None:
         """Run the loop to its end, and set `reason`."""
@@ -134,9 +125,7 @@ class AttemptLoop(ABC):
             # The value must not overwrite a variable of the user's that is also called `answer`.
             while self.returns.name in found.variables and self.returns.name != conversation.value_name:
                 self.returns.name = f"final_{self.returns.name}"
-        await conversation.kernel.look(executor, found.cell_ids, is_new_question=self._survey is None)
-        if self._survey is None:
-            self._first_entries = conversation.kernel.entries
+        await self._provenance.look(executor, found.cell_ids, is_first=self._survey is None)
         self._survey = found
         self._secrets.update(found.secrets)
         tools = conversation.tools.callable_in(executor)
@@ -150,8 +139,8 @@ class AttemptLoop(ABC):
             tables="\n\n".join(found.data_files),
             tools=stubs,
             history=recent(conversation.history),
-            undone=self._describe_undone(),
-            damaged=self._describe_damage(),
+            undone=self._provenance.describe_undone(),
+            damaged=self._provenance.describe_damage(),
             reply_format=reply_format,
             show_images=conversation.show_images,
             files="" if wants_definition else found.listing,
@@ -161,23 +150,6 @@ class AttemptLoop(ABC):
             if error
             else "",
         )
-
-    def _undone(self, messages: Sequence[Message]) -> list[Origin]:
-        """The origins of the outputs in these earlier messages that a restore or a restart has undone."""
-        origins = [each for each in map(origin_of, messages) if each and each.entry_id]
-        live = {entry.id for entry in self._first_entries} if origins else set()
-        source = self.conversation.kernel.source
-        return [each for each in origins if each.source == source and each.entry_id not in live]
-
-    def _describe_undone(self) -> str:
-        cells = [each.code for each in self._undone(recent(self.conversation.history)) if each.code]
-        told = [fence(clip(code, _UNDONE_CELL_CHARS)) for code in cells[:_UNDONE_CELLS_TOLD]]
-        return "\n".join([*told, f"and {len(cells) - len(told)} later ones"] if cells[len(told) :] else told)
-
-    def _describe_damage(self) -> str:
-        damaged = self.conversation.kernel.damaged_variables() if warns_of_lost_data(self.checks) else {}
-        lines = "\n".join(f"{', '.join(names)}: {warning}" for warning, names in damaged.items())
-        return clip(mask(lines, self._secrets), _DAMAGE_CHARS)
 
     @property
     def _steps(self) -> list[Attempt]:
@@ -329,8 +301,8 @@ class AttemptLoop(ABC):
         await self.conversation.kernel.before_checks(context)
         before = await held.snapshot(rollback.point, code=attempt.solution.source)
         await run_checks(attempt, self.checks, context, before)
-        placement = await self.conversation.kernel.after_checks(attempt, held)
-        self._placements[attempt.number, attempt.candidate] = placement
+        await self._provenance.place(attempt, held)
+        self._note_passwords(attempt)
         self._note_repeat(attempt)
 
     async def _keep_if_good(
@@ -344,7 +316,8 @@ class AttemptLoop(ABC):
         """Keep a checked attempt in the kernel, unless it failed, may yet be bettered, or is rejected in review."""
         await self._question_doubtful_value(attempt, emit)
         # The model was told of inherited warnings before it wrote, so they earn it no second chance.
-        attempt.warnings += [*vote_warnings, *self._as_inherited(self._placement(attempt).inherited)]
+        inherited = self._provenance.as_inherited(self._provenance.placement(attempt).inherited)
+        attempt.warnings += [*vote_warnings, *inherited]
         if await self._should_stay(attempt, held, rollback) and await self._passes_review(
             attempt, held, emit
         ):
@@ -376,20 +349,12 @@ class AttemptLoop(ABC):
 
     def _keep(self, attempt: Attempt) -> None:
         """Record that the attempt stays in the kernel. This is not async, so that a stop cannot interrupt it."""
-        self.conversation.kernel.entries = self._placement(attempt).after
+        self.conversation.kernel.entries = self._provenance.placement(attempt).after
         if self.returns is not None:
             self.conversation.value_name = self.returns.name
 
     def _mark_checked(self, attempt: Attempt) -> None:
         self._unchecked = [each for each in self._unchecked if each is not attempt]
-
-    def _placement(self, attempt: Attempt) -> CellPlacement:
-        return self._placements.get((attempt.number, attempt.candidate)) or CellPlacement(self._first_entries)
-
-    def _as_inherited(self, warnings: Iterable[str]) -> list[str]:
-        """Word the warnings of earlier questions for this one, unless the caller has turned that check off."""
-        lead = "This rests on data from an earlier cell, which had this warning:"
-        return [f"{lead} {each}" for each in warnings] if warns_of_lost_data(self.checks) else []
 
     # After an attempt: whether to go on, and what to tell the model and the caller.
 
@@ -414,44 +379,21 @@ class AttemptLoop(ABC):
 
     def _outcome_for_history(self, attempt: Attempt) -> list[Message]:
         """Like `_outcome`, with a note of where the output came from, since that may be undone later."""
-        placement = self._placement(attempt)
-        if attempt.passed and not attempt.rolled_back and placement.cell is not None:
-            entry_id, code = placement.cell.id, mask(placement.cell.code, self._secrets)
-        else:
-            entry_id, code = placement.before[-1].id if placement.before else "", ""
-        origin = Origin(
-            self.conversation.kernel.source, entry_id, code, placement.damage + placement.inherited
-        )
+        origin = self._provenance.origin(attempt)
         return [
             with_origin(each, origin) if each["role"] == "user" else each for each in self._outcome(attempt)
         ]
 
-    def _export(self, cells: Sequence[Attempt]) -> Export:
-        """Gather what an answer rests on: its own cells, of which the last gave it, and all that came before that."""
-        if not cells:
-            return Export(self._first_entries)
-        *earlier, last = cells
-        assert last.solution is not None
-        placement = self._placement(last)
-        # The code of a failed run is exported whole, with nothing to catch its failure.
-        cell = (
-            placement.cell
-            if last.passed and placement.cell
-            else TranscriptEntry("cell", last.solution.source)
+    def _note_passwords(self, attempt: Attempt) -> None:
+        """Mask from now on any password in the attempt's output, such as one that it read from a file.
+
+        No survey finds it once the attempt is rolled back. What the model was asked or wrote is no secret from it.
+        """
+        shown = [attempt.result.text if attempt.result else "", *(each.feedback for each in attempt.verdicts)]
+        known = f"{self.question}\n{attempt.reply}"
+        self._secrets.update(
+            with_url_forms(each for each in passwords_in("\n".join(shown)) if each not in known)
         )
-        places = {entry.id: at for at, entry in enumerate(placement.before)} if earlier else {}
-        entries, results = [*placement.before, cell], {len(placement.before): last.result}
-        for attempt in earlier:
-            if (own := self._placement(attempt).cell) and own.id in places:
-                results[places[own.id]] = attempt.result
-            elif own:
-                entries.append(TranscriptEntry("gap", text=_ANSWER_UNDONE))
-        value = self.returns.variables_set_by(cell.code) if self.returns and has_value(last) else ""
-        if not isinstance(value, str):
-            value = "{" + ", ".join(f"{name!r}: {name}" for name in value) + "}"
-        if value and any(each.kind == "cell" for each in placement.after[len(placement.before) + 1 :]):
-            entries.append(TranscriptEntry("gap", text=_CHECKS_BEFORE_VALUE))
-        return Export(tuple(entries), results, value)
 
     def _masked(self, messages: Sequence[Message]) -> list[Message]:
         return [{**message, "content": mask(message["content"], self._secrets)} for message in messages]

@@ -41,7 +41,7 @@ class ChatLoop(CandidateLoop):
     def conclude(self) -> None:
         self._report(self._doubts_about_value())
         if not any(each.passed for each in self.attempts):
-            self.notes += self._as_inherited(self._warnings_of_quoted_outputs())
+            self.notes += self._provenance.as_inherited(self._warnings_of_quoted_outputs())
         if self.attempts or self._answer:
             said: list[Message] = [{"role": "assistant", "content": self._answer}] if self._answer else []
             cells = [message for attempt in self._cells for message in self._outcome_for_history(attempt)]
@@ -68,7 +68,7 @@ class ChatLoop(CandidateLoop):
             self._unsupported,
             list(dict.fromkeys(warnings)),
             self.question,
-            self._export(cells),
+            self._provenance.export(cells, self.returns),
         )
 
     @property
@@ -237,7 +237,7 @@ class ChatLoop(CandidateLoop):
             each.result.text if each.passed else each.result.stdout for each in self._steps if each.result
         ]
         history = self.conversation.history
-        undone = set(self._undone(history))
+        undone = set(self._provenance.undone(history))
         earlier = [
             each["content"] for each in history if each["role"] == "user" and origin_of(each) not in undone
         ]
@@ -246,7 +246,7 @@ class ChatLoop(CandidateLoop):
     def _warnings_of_quoted_outputs(self) -> list[str]:
         """The warnings about lost data in the earlier outputs whose numbers the answer repeats."""
         history = self.conversation.history
-        undone = set(self._undone(history))
+        undone = set(self._provenance.undone(history))
         outputs = [(each["content"], origin_of(each)) for each in history if each["role"] == "user"]
         sound = [text for text, origin in outputs if origin is None or not origin.warnings]
         if len(sound) == len(outputs) or not (

@@ -96,7 +96,7 @@ class RunLoop(CandidateLoop):
             best,
             self.attempts,
             self.usage,
-            self._export([best] if best and best.solution else []),
+            self._provenance.export([best] if best and best.solution else [], self.returns),
             winner.value if winner else None,
             list(dict.fromkeys(warnings)),
         )

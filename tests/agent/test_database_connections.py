@@ -407,3 +407,10 @@ def test_a_survey_changes_nothing_and_leaves_the_kernel_fit_to_fork(port, jupyte
     assert KEYS in found["data_files"][0] and "- kept: x" in found["databases"]["duckdb"]
     changes = jupyter.changes_since(snapshot)
     assert not changes.variables and not changes.files
+
+
+def test_a_password_that_a_failed_attempt_read_is_masked(agent_of, tmp_path):
+    (tmp_path / "address").write_text("postgresql://me:hunter22@127.0.0.1/db")
+    agent, model = agent_of(py("print(open('address').read())\n1 / 0"), py("print(1)"))
+    agent.run("Connect.")
+    assert "me:<secret>@" in told(model) and "hunter22" not in told(model)

@@ -61,7 +61,11 @@ def test_imports_are_looked_for_in_the_kernel_as_it_is_now(agent_of, jupyter, tm
 def test_repeating_is_pointed_out_once_and_then_ends_the_run(agent_of):
     agent, model = agent_of(py("1 / 0"), py("1/0  # again"), *[py("1 / 0")] * 8, max_attempts=10)
     assert agent.run("Go").stop_reason == "repeated"
-    assert ["repeated an earlier" in told(model, n) for n in range(len(model.requests))] == [False, False, True]
+    assert ["repeated an earlier" in told(model, n) for n in range(len(model.requests))] == [
+        False,
+        False,
+        True,
+    ]
 
 
 def test_a_failed_attempt_is_rolled_back_and_a_passed_one_stays(agent_of, jupyter):
