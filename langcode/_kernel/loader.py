@@ -1,8 +1,10 @@
-"""Makes modules that the host sent as source importable. `_support/kernel_calls.py` is the host's side."""
+"""Makes modules that the host sent importable. `_support/kernel_calls.py` is the host's side."""
 
 from __future__ import annotations
 
+import binascii
 import json
+import marshal
 import sys
 from importlib import import_module
 from importlib.machinery import ModuleSpec
@@ -17,7 +19,8 @@ class Loader(ModuleType):
         super().__init__(name)
         self.__path__ = []
         self.__spec__ = ModuleSpec(name, None, is_package=True)
-        self.sources: dict[str, str] = {}
+        self.sources: dict[str, str | bytes] = {}
+        """Each module's source, or its bytecode in base64 if the host has this version of Python."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         is_package = any(each.startswith(f"{name}.") for each in self.sources)
@@ -32,7 +35,11 @@ class Loader(ModuleType):
         # Tracebacks leave out the frames of files in this folder.
         module.__file__ = f"<langcode>/{module.__name__.replace('.', '/')}.py"
         source = self.sources.get(module.__name__, "")
-        exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
+        if isinstance(source, bytes):
+            code = marshal.loads(binascii.a2b_base64(source))
+        else:
+            code = compile(source, module.__file__, "exec", dont_inherit=True)
+        exec(code, vars(module))
 
     def call(self, namespace: dict[str, Any], module: str, function: str, request: str) -> Any:
         """Call one of the functions and return the answer, or return None if its module has not been sent."""
@@ -45,7 +52,7 @@ class Loader(ModuleType):
             raise error from None  # IPython 8.18 fails to describe an error that has a cause, and never replies.
 
 
-def load(package: str, sources: dict[str, str]) -> Any:
+def load(package: str, sources: dict[str, str | bytes]) -> Any:
     """Add to the package's sources, and return its loader."""
     loader: Any = sys.modules.setdefault(package, Loader(package))
     if loader not in sys.meta_path:

@@ -9,8 +9,9 @@ list. A kernel that runs untrusted code can answer anything, so callers still ch
 - Bytes can go in an argument called `chunk`, and can come back in a result of the form `(value, bytes)`.
 - If the function raises an exception, the call raises `KernelCallError`.
 
-The kernel may be on another machine, without langcode. So each module is sent as source, once for each kernel,
-with the modules that it imports. `_kernel/loader.py` receives them, and `_kernel/answering.py` makes the call.
+The kernel may be on another machine, without langcode. So each module is sent once for each kernel, with the
+modules that it imports: as bytecode if the kernel has the host's version of Python, and otherwise as source.
+`_kernel/loader.py` receives them, and `_kernel/answering.py` makes the call.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ import functools
 import hashlib
 import importlib.util
 import json
+import marshal
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, cast, overload
@@ -86,6 +88,7 @@ _ROOT = Path(__file__).parents[1] / "_kernel"
 _LENT = ("cloudpickle",)
 """Pure-Python packages that kernel-side code may import. A kernel that lacks one gets the host's copy."""
 _REASON_CHARS = 2_000
+_BYTECODE_VERSION = "__import__('importlib.util').util.MAGIC_NUMBER.hex()"
 
 
 class KernelCallError(EvaluationError):
@@ -160,9 +163,11 @@ class KernelCall(Generic[T_co]):
             KernelError: If the kernel did not answer, or its answer has the wrong shape.
         """
         route = route or Route()
-        answer = None if is_first else await evaluate(self._expression(route, with_sources=False))
-        if answer is None:
-            answer = await evaluate(self._expression(route, with_sources=True))
+        # A kernel that lacks the module answers with the version of its bytecode.
+        answer = "" if is_first else await evaluate(f"{self._expression(route)} or {_BYTECODE_VERSION}")
+        if isinstance(answer, str):
+            loader = _loading(self._module, as_bytecode=answer == importlib.util.MAGIC_NUMBER.hex())
+            answer = await evaluate(self._expression(route, loader))
         match answer:
             case {"value": value, "chunk": str(text)}:
                 return cast(T_co, (value, route.receive(text)))
@@ -179,10 +184,10 @@ class KernelCall(Generic[T_co]):
 
     def as_cell(self) -> str:
         """The code of a cell that makes the call, so that its output streams. An exception fails the cell."""
-        return f"{self._expression(Route(), with_sources=True, raises=True)} and None"
+        return f"{self._expression(Route(), _loading(self._module), raises=True)} and None"
 
-    def _expression(self, route: Route, *, with_sources: bool, raises: bool = False) -> str:
-        """Python whose value is the answer, or None if the kernel lacks the module."""
+    def _expression(self, route: Route, loader: str = "", *, raises: bool = False) -> str:
+        """Python whose value is the answer. Without a `loader` from `_loading`, None if the kernel lacks the module."""
         request = {
             "args": self._args,
             "kwargs": self._kwargs,
@@ -190,7 +195,7 @@ class KernelCall(Generic[T_co]):
             "route": route.description,
             "raises": raises,
         }
-        loader = _loading(self._module) if with_sources else f"__import__('sys').modules.get({_package()!r})"
+        loader = loader or f"__import__('sys').modules.get({_package()!r})"
         given = (
             f"__import__('builtins').globals(), {self._module!r}, {self._function!r}, {json.dumps(request)!r}"
         )
@@ -210,19 +215,34 @@ def _package() -> str:
 
 
 @functools.cache
-def _loading(module: str) -> str:
-    """An expression that gives the kernel this module and those that it imports. Its value is the loader."""
-    sources: dict[str, str] = {}
+def _loading(module: str, *, as_bytecode: bool = False) -> str:
+    """An expression that gives the kernel this module and those that it imports. Its value is the loader.
+
+    Bytecode spares every new kernel the compiling, which would be most of the time of an agent's first attempt.
+    """
+    sources: dict[str, str | bytes] = {}
     pending = [f"{_package()}.{module}", f"{_package()}.answering"]
     while pending:
         name = pending.pop()
         if name not in sources and (path := _path_of(name)) is not None:
-            sources[name] = path.read_text("utf-8")
-            home = name if path.stem == "__init__" else name.rpartition(".")[0]
-            pending += _imported(sources[name], home)
+            sources[name] = _bytecode(name, path) if as_bytecode else path.read_text("utf-8")
+            pending += _imports_of(name, path)
     loader = (_ROOT / "loader.py").read_text("utf-8")
     run = f"b.exec(b.compile({loader!r}, '<langcode>/loader.py', 'exec'), scope)"
     return f"(lambda b, scope: {run} or scope['load']({_package()!r}, {sources!r}))(__import__('builtins'), {{}})"
+
+
+@functools.cache
+def _bytecode(name: str, path: Path) -> bytes:
+    filename = f"<langcode>/{name.replace('.', '/')}.py"  # As the loader names a module's file.
+    code = compile(path.read_bytes(), filename, "exec", dont_inherit=True, optimize=0)
+    return base64.b64encode(marshal.dumps(code))
+
+
+@functools.cache
+def _imports_of(name: str, path: Path) -> list[str]:
+    package = name if path.stem == "__init__" else name.rpartition(".")[0]
+    return list(_imported(path.read_text("utf-8"), package))
 
 
 def _path_of(name: str) -> Path | None:

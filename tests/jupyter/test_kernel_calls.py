@@ -35,6 +35,20 @@ async def test_a_function_gets_the_namespace_and_its_error_comes_back(tmp_path):
         assert (caught.value.name, caught.value.errno) == ("FileNotFoundError", errno.ENOENT)
 
 
+@pytest.mark.parametrize(("version", "kind"), [("", "bytes"), ("b'other'", "str")])
+async def test_only_a_kernel_of_the_hosts_python_is_sent_bytecode(tmp_path, version, kind):
+    async with AsyncJupyter.local(cwd=tmp_path) as jupyter:
+        await jupyter.run_cell(
+            f"import importlib.util as util, sys; {version and 'util.MAGIC_NUMBER ='} {version}"
+        )
+        assert (
+            await KernelCall(kernel_side.inspecting.imports.check, "import os", ["os"]).run(jupyter.evaluate)
+            is None
+        )
+        sent = "[s for f in sys.meta_path for n, s in getattr(f, 'sources', {}).items() if n.endswith('.imports')]"
+        assert await jupyter.evaluate(f"type({sent}[0]).__name__") == kind
+
+
 @pytest.mark.parametrize("answer", [None, 7, {}, {"error": "no"}, {"error": {"name": 1}}])
 async def test_an_answer_of_the_wrong_shape_is_refused(answer):
     async def evaluate(expression):
