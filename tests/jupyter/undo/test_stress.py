@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize(("way", "seed"), [("watched", 0), ("scanned", 1)])
+@pytest.mark.parametrize(
+    ("way", "seed"), [("watched", 0), pytest.param("scanned", 1, marks=pytest.mark.slow)]
+)
 def test_no_outside_write_is_lost_and_no_report_is_falsely_complete(bubblewrap, way, seed):
     command = [sys.executable, "-m", "tests.jupyter.undo.stress", way, f"--seed={seed}", "--rounds=25"]
     done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
