@@ -165,7 +165,7 @@ def test_prompts_can_be_replaced(agent_of):
 
     agent, model = agent_of(py("1 / 0"), py("1"), prompts=Resample(instructions="Be brief."), docs="The docs")
     agent.run("Go")
-    assert model.requests[0] == model.requests[1]
+    assert model.requests[0].messages == model.requests[1].messages and model.requests[1].variation
     assert told(model).index("The docs") < told(model).index("Be brief.")
 
 

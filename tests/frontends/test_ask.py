@@ -74,10 +74,11 @@ def test_review_shows_the_changes_and_only_a_yes_keeps_them(ask, tmp_path, answe
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out.txt", "s.state"] * is_kept
 
 
-def test_with_no_model_two_lines_say_how_to_set_one():
+def test_with_no_model_the_error_says_how_to_set_one():
     done = subprocess.run([*COMMAND, "Go"], capture_output=True, text=True)
-    openai, local = done.stderr.splitlines()
+    openai, local, others = done.stderr.splitlines()
     assert done.returncode == 2 and "OPENAI_API_KEY" in openai and "OPENAI_BASE_URL" in local
+    assert "anthropic:" in others
 
 
 @pytest.mark.parametrize(

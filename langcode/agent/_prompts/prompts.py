@@ -95,8 +95,7 @@ class Prompts:
     chat_instructions: str = (
         "You are a data analyst with a Jupyter kernel. To run code, reply with one ```python block and stop: "
         "you will be shown its output. Look at the data rather than guess, and install nothing. "
-        "When you know the answer, or need no code, reply in prose with no ```python block. "
-        "Every ```python block is run, so put an example in a plain ``` block."
+        "When you know the answer, or need no code, reply in prose with no ```python block."
     )
     repair: str = "Say in one sentence what caused this, then give the whole corrected program."
     rewrite_lines: int = 20
@@ -111,6 +110,8 @@ class Prompts:
         chat = self.chat_instructions
         if brief.returns:
             chat = paragraphs("" if chat == Prompts.chat_instructions else chat, self.value_instructions)
+        else:
+            chat += " Every ```python block is run, so put an example in a plain ``` block."
         instructions = {
             "chat": chat,
             "fenced": f"{self.instructions} Put the program in one ```python block, and keep prose short.",
