@@ -193,6 +193,8 @@ def test_each_check_can_be_left_out(agent_of, check, code):
             ["1 of 10", "'$1,200'", ".str.replace"],
         ),
         ("pd.to_numeric(pd.Series(['1.250', '80,5']), errors='coerce')", ["'80,5'", "replace('.', '')"]),
+        ("pd.cut(pd.Series([0, 5, 6, 7, 15]), [0, 10, 20])", ["1 of 5", "such as 0", "include_lowest"]),
+        ("pd.cut(pd.Series([0, 5, None]), [0, 10], right=False)", []),
         ("pd.to_numeric(pd.Series(['5', '7 kg']), errors='coerce')", ["'7 kg'", ".str.extract"]),
         (
             "pd.DataFrame({'a': ['x', 'y']}).apply(pd.to_numeric, errors='coerce')",

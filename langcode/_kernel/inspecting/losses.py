@@ -17,7 +17,7 @@ from ..changes.tables import loss, measure
 from .columns import how_to_convert
 from .flow import called_name
 
-_LOSSY_METHODS = ("dropna", "drop_nulls", "drop_nans", "map", "merge", "reindex")
+_LOSSY_METHODS = ("cut", "dropna", "drop_nulls", "drop_nans", "map", "merge", "reindex")
 _LOSSY_OPTIONS = (("errors", "coerce"), ("strict", False))
 """Keyword arguments that turn a value which cannot be converted into a gap, rather than an error."""
 _DATE_OPTIONS: tuple[dict[str, Any], ...] = ({"dayfirst": True}, {"format": "ISO8601"}, {"format": "mixed"})
@@ -105,6 +105,8 @@ def _describe_conversion(function: str, lost: str, table: Any, result: Any) -> s
         amount = lost or f"{f'`{name[:60]}`' if name else 'it'} lost {len(gone):,} of {len(source):,} values"
         if function == "map":
             mend = ". The mapping has nothing for those: add them, spelled exactly so"
+        elif function == "cut":
+            mend = ". Those are in no bin. To keep a left edge, pass `include_lowest=True` or `right=False`"
         elif "date" in str(column.dtype).lower():
             mend = _mend_for_dates([*tables.first_values(source, _SAMPLE), *examples], source)
         elif with_digits:
