@@ -25,8 +25,8 @@ if sys.platform == "linux":
 
 def pytest_generate_tests(metafunc):
     needed = {capability for mark in metafunc.definition.iter_markers("needs") for capability in mark.args}
-    # A stock kernel differs from a portable one only in how its process is kept.
-    slow = {"stock": () if "pids" in needed else pytest.mark.slow}
+    # A stock kernel differs from a portable one, and a restored from a forked one, mainly in how its process is kept.
+    slow = dict.fromkeys(["stock", "restored"], () if "pids" in needed else pytest.mark.slow)
     backends = [
         pytest.param(name, marks=slow.get(name, ())) for name, has in CAPABILITIES.items() if needed <= has
     ]

@@ -175,7 +175,9 @@ def test_a_database_that_the_host_has_open_goes_back_whole_or_not_at_all(jupyter
     assert rows(folder / "app.db") == ([1, 3] if report.complete else [3])
 
 
-@pytest.mark.parametrize("way", ["exact", "sandboxed", "scanned", "remote"])
+@pytest.mark.parametrize(
+    "way", ["exact", "sandboxed", "scanned", pytest.param("remote", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("library", ["sqlite3", "duckdb"])
 def test_rows_go_back_in_an_open_database_file_and_its_connection_works(open_session, way, library):
     pytest.importorskip(library)

@@ -115,6 +115,7 @@ def build_wheel(folder, *_, **__):
 """
 
 
+@pytest.mark.slow
 def test_a_sandbox_without_a_network_installs_for_itself_alone_and_builds_under_confinement(
     bubblewrap, wheel, tmp_path
 ):
