@@ -79,7 +79,8 @@ class CandidateLoop(AttemptLoop):
                         points[attempt.candidate] = point
                     elif attempt.passed:
                         self._skip(candidates[at + 1 :], _NOT_UNDONE)
-                        await self._elect(attempt, candidates, held, rollback, ends_vote=True)
+                        groups = await call_user(tally, [each for each in candidates if each.passed])
+                        await self._elect(attempt, candidates, groups, held, rollback, ends_vote=True)
                         return
                 if attempt.passed and not attempt.rolled_back:
                     irreversible = attempt
@@ -88,11 +89,13 @@ class CandidateLoop(AttemptLoop):
                     break
             if voters := [each for each in candidates if each.passed]:
                 # In a chat there may be no value yet, if the candidates only looked at the data.
-                groups = await call_user(tally, voters) or [voters]
-                winner = irreversible or groups[0][0]
+                groups = await call_user(tally, voters)
+                winner = irreversible or (groups[0][0] if groups else voters[0])
                 async with self._undoable(winner, held) as rollback:
                     await self._restore_candidate(winner, points[winner.candidate], held)
-                    await self._elect(winner, candidates, held, rollback, ends_vote=bool(irreversible))
+                    await self._elect(
+                        winner, candidates, groups, held, rollback, ends_vote=bool(irreversible)
+                    )
         finally:
             for point in points.values():
                 await release(point)
@@ -110,20 +113,20 @@ class CandidateLoop(AttemptLoop):
         self,
         winner: Attempt,
         candidates: Sequence[Attempt],
+        groups: Sequence[Sequence[Attempt]],
         held: ExecutorAdapter,
         rollback: Rollback,
         *,
         ends_vote: bool,
     ) -> None:
         """Fail the other candidates that passed, and keep the winner, whose effects are now in the kernel."""
-        voters = [each for each in candidates if each.passed]
-        warnings = describe_disagreement(winner, await call_user(tally, voters))
+        warnings = describe_disagreement(winner, groups)
         if ends_vote and len(candidates) > 1:
             warnings.append(
                 f"Candidate {winner.candidate} could not be undone, so it was kept without a vote."
             )
-        for attempt in voters:
-            if attempt is not winner:
+        for attempt in candidates:
+            if attempt.passed and attempt is not winner:
                 attempt.verdicts.append(
                     Verdict(False, f"Candidate {winner.candidate} was chosen.", check=VOTE)
                 )
