@@ -27,6 +27,7 @@ _IMAGE_BYTES = 4_500_000
 The limit is not for the whole request, since a later image would then change an earlier message, which is cached.
 """
 _WORD = re.compile(r"[^\W_]{1,12}")
+_FIRST_RETRY_SECONDS = 0.5
 _SMALLEST_CONTEXT = 500
 
 
@@ -134,6 +135,11 @@ async def _relay(generate: Callable[[OnText], Awaitable[ModelReply]], on_text: O
             await news.wait()
     finally:
         job.cancel()
+
+
+async def wait_to_retry(retries: int) -> None:
+    """Wait before asking again after a temporary error, twice as long for each of the first few earlier retries."""
+    await anyio.sleep(_FIRST_RETRY_SECONDS * 2 ** min(retries, 4))
 
 
 def locate(url: str) -> tuple[str, str]:

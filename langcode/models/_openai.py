@@ -20,7 +20,7 @@ from langcode._support.arguments import to_seconds
 from langcode._support.telemetry import log
 from langcode.errors import ModelError, UsageError, UsageTypeError
 from langcode.models._accounts import PROVIDERS, check_characters
-from langcode.models._calls import call_model, locate
+from langcode.models._calls import call_model, locate, wait_to_retry
 from langcode.models._protocol import ModelReply, ModelRequest, OnText, ToolRefusedError, varied
 from langcode.models._refusals import (
     ServerRefusal,
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "gpt-6.2-sol"
 
 _OPENAI_URL = "https://api.openai.com/v1"
-_FIRST_RETRY_SECONDS = 0.5
 
 
 class OpenAIModel:
@@ -261,7 +260,7 @@ class OpenAIModel:
             if delivered or not refusal.is_temporary or retries >= client.max_retries:
                 raise self._explain(refusal)
             self._log_retry(refusal.status)
-            await anyio.sleep(_FIRST_RETRY_SECONDS * 2 ** min(retries, 4))
+            await wait_to_retry(retries)
             retries += 1
 
     async def _send(

@@ -19,7 +19,7 @@ from langcode._support.clear_errors import needs_extra
 from langcode._support.telemetry import log
 from langcode.errors import ModelError, UsageError, UsageTypeError
 from langcode.models._accounts import PROVIDERS, Account, as_account, inner_models, secrets_of, with_providers
-from langcode.models._calls import call_model, locate
+from langcode.models._calls import call_model, locate, wait_to_retry
 from langcode.models._protocol import ModelReply, ModelRequest, OnText, ToolRefusedError, varied
 from langcode.models._refusals import (
     ServerRefusal,
@@ -37,7 +37,6 @@ _SAMPLING_SETTINGS = {"temperature", "top_p", "top_k"}
 _VERSION_WITH_SAMPLING = {"anthropic-version": "2023-06-01"}
 """The later version of Anthropic's API, which its SDK asks for, takes none of those settings."""
 _RETRIES = 2
-_FIRST_RETRY_SECONDS = 0.5
 _LONGEST_TIMEOUT_SECONDS = 7 * 24 * 3600  # Google's SDK cannot be told to wait for ever.
 
 
@@ -239,7 +238,7 @@ class ProviderModel:
                 dropped, next_drop = next_drop, next(drops, None)
             elif is_temporary and not delivered and retries < self._all_settings.get("max_retries", _RETRIES):
                 log.info("Asking the model %r again, after %s.", self.name, _refusal(failure).status)
-                await anyio.sleep(_FIRST_RETRY_SECONDS * 2 ** min(retries, 4))
+                await wait_to_retry(retries)
                 retries += 1
             else:
                 kind = ToolRefusedError if feature == "tools" else ModelError

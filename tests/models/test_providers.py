@@ -34,7 +34,7 @@ from langcode.models import (
     ProviderModel,
     ToolRefusedError,
     Usage,
-    _provider,
+    _calls,
     as_model,
 )
 from tests.models.test_openai import HELLO, KEY, WITH_IMAGE, WITH_TOOL, ask, both_ways
@@ -225,7 +225,7 @@ def test_a_server_that_is_down_silent_or_cut_off(prefix):
 
 
 def test_an_overload_inside_a_stream_is_retried(monkeypatch):
-    monkeypatch.setattr(_provider, "_FIRST_RETRY_SECONDS", 0)
+    monkeypatch.setattr(_calls, "_FIRST_RETRY_SECONDS", 0)
     overloaded = events_of({"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}})
     with ProviderServer([overloaded, Refuse(529), "ok", *[overloaded] * 3, "unused"]) as server:
         assert ask(named("anthropic", server), streamed=True).text == "ok"

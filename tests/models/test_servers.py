@@ -5,14 +5,14 @@ import json
 import pytest
 
 from langcode.errors import ModelError
-from langcode.models import ModelRequest, OpenAIModel, Usage, _openai
+from langcode.models import ModelRequest, OpenAIModel, Usage, _calls
 from tests.models.test_openai import HELLO, ask, both_apis, both_ways
 from tests.support.openai_server import Answer, OpenAIServer, Raw, Refuse, stream_of
 
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(_openai, "_FIRST_RETRY_SECONDS", 0)
+    monkeypatch.setattr(_calls, "_FIRST_RETRY_SECONDS", 0)
 
 
 def message(text, **fields):
