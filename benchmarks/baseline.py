@@ -1,6 +1,8 @@
 """Plain jupyter_client with a stock ipykernel, used as its documentation shows."""
 
+import contextlib
 import subprocess
+import time
 
 from jupyter_client.manager import start_new_kernel
 
@@ -20,3 +22,12 @@ class Baseline:
     def close(self):
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
+
+
+def stock_start(*codes):
+    """Start a stock kernel and run these cells. Return the seconds up to the last one's result."""
+    start = time.perf_counter()
+    with contextlib.closing(Baseline()) as kernel:
+        for code in codes:
+            kernel.run(code)
+        return time.perf_counter() - start

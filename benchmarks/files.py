@@ -1,4 +1,4 @@
-"""Undoing files, previews and `map`, each as a ratio to a baseline in the same run.
+"""Undoing files, and `map`, each as a ratio to a baseline in the same run.
 
 python benchmarks/files.py [--files 100000] [--mebibytes 2048]
 """
@@ -10,7 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from baseline import Baseline
+from baseline import Baseline, stock_start
+from table import timed
 
 from langcode.jupyter import Jupyter
 
@@ -18,12 +19,6 @@ WRITE_ONE = "_ = open('small.txt', 'w').write('x')"
 WRITE_MANY = "for n in range(1000):\n    with open(f'{batch}/{n}.txt', 'w') as file: file.write('x' * 100)"
 READ_MANY = "for n in range(1000):\n    with open(f'{batch}/{n}.txt') as file: file.read()"
 NEW_BATCH = "import os, tempfile; batch = os.path.basename(tempfile.mkdtemp(dir='.'))"
-
-
-def timed(work):
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def compare(name, ours, baseline, runs=15):
@@ -116,18 +111,7 @@ def cells(scratch):
         stock.close()
 
 
-def stock_start(*codes):
-    """The time to the last cell's result."""
-    start = time.perf_counter()
-    kernel = Baseline()
-    for code in codes:
-        kernel.run(code)
-    elapsed = time.perf_counter() - start
-    kernel.close()
-    return elapsed
-
-
-def previews(scratch, size):
+def mapping(scratch, size):
     work, data = Path(scratch, "small"), Path(scratch, "frame.pickle")
     work.mkdir()
     load = f"import pandas; frame = pandas.read_pickle({str(data)!r})"
@@ -137,13 +121,6 @@ def previews(scratch, size):
             f"import numpy, pandas; frame = pandas.DataFrame(numpy.random.rand({size // 64}, 8))"
         )
         jupyter.run_cell(f"frame.to_pickle({str(data)!r})")
-        for name, code in (("beside", "total = 1 + 1"), ("that reads", cell)):
-            compare(
-                f"A preview of a cell {name} a 1 GiB frame, against a stock start",
-                lambda code=code: timed(lambda: jupyter.preview(code).discard()),
-                lambda: stock_start("1"),
-                5,
-            )
         each = statistics.median(stock_start(load, cell) for _ in range(3))
         taken = timed(lambda: jupyter.map([cell] * 100, progress=False))
         report("map of 100 cells, against 100 stock kernels", taken, 100 * each)
@@ -158,4 +135,4 @@ if __name__ == "__main__":
         os.environ["XDG_STATE_HOME"] = os.path.join(folder, "state")
         cells(folder)
         large_folder(folder, options.files, options.mebibytes << 20)
-        previews(folder, 1 << 30)
+        mapping(folder, 1 << 30)

@@ -2,13 +2,16 @@
 
 import argparse
 import asyncio
+import atexit
 import contextlib
 import os
 import random
 import re
 import resource
+import shutil
 import signal
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
@@ -32,6 +35,13 @@ with contextlib.suppress(OSError):
         held.append(os.dup(0))
 """
 GIVE_DESCRIPTORS_BACK = "[*map(os.close, held)]; resource.setrlimit(resource.RLIMIT_NOFILE, limit)"
+MORE_WRITES = ["os.mkdir('extra')", "os.system('echo more > extra')", "os.link('saved.txt', 'extra')"]
+SHOW_SAVED = "assert not os.path.exists('extra'); print(saved, Path('saved.txt').read_text())"
+
+
+def save(tag):
+    """Return code that puts the tag in a variable and in a file."""
+    return f"import os; from pathlib import Path; saved = '{tag}'; Path('saved.txt').write_text(saved)"
 
 
 class Driver:
@@ -168,6 +178,37 @@ class Driver:
             self.jupyter = parent.fork()
         return self.cell(show)
 
+    def write(self, show):
+        self.jupyter.files.write("note.txt", self.tag.encode())
+        self.jupyter.run_cell("from pathlib import Path; Path('note.txt').replace('moved.txt')")
+        return self.jupyter.run_cell("print(Path('moved.txt').read_text())"), "ok"
+
+    def undo_writes(self, show):
+        self.jupyter.run_cell(save(self.tag))
+        with self.jupyter.checkpoint(files=True) as point:
+            self.jupyter.run_cell(f"{save('tag-changed')}; {self.random.choice(MORE_WRITES)}")
+            report = self.jupyter.restore(point)
+        assert report.complete, report
+        return self.jupyter.run_cell(SHOW_SAVED), "ok"
+
+    def preview(self, show):
+        """Preview a cell that writes, and may then fail, crash or time out. Nothing of it may remain."""
+        self.jupyter.run_cell(save(self.tag))
+        ending = self.random.choices(["", "[][3]", "os._exit(3)", WAIT], [6, 2, 2, 1])[0]
+        code = f"{save('tag-changed')}; {self.random.choice(MORE_WRITES)}; {ending}"
+        with self.jupyter.preview(code, timeout=300 if ending == WAIT else None) as tried:
+            assert tried.report.complete, tried.report
+            if not ending:
+                assert "saved" in [each.name for each in tried.changes.variables], tried.changes
+                assert "saved.txt" in [each.name for each in tried.changes.files], tried.changes
+        return self.jupyter.run_cell(SHOW_SAVED), "ok"
+
+    def commit(self, show):
+        self.jupyter.run_cell(save("tag-changed"))
+        report = self.jupyter.preview(save(self.tag)).commit()
+        assert report.complete, report
+        return self.jupyter.run_cell(SHOW_SAVED), "ok"
+
     def drive(self, operations):
         weights = {
             self.cell: 40,
@@ -187,6 +228,7 @@ class Driver:
         }
         weights |= {self.crash: 4, self.kill: 4, self.freeze: 0.3, self.hurt_template: 0.2}
         weights |= {self.no_descriptors: 1, self.no_disk: 1 if self.has_small_disk else 0}
+        weights |= {self.write: 4, self.undo_writes: 3, self.preview: 4, self.commit: 1}
         self.last_progress = time.monotonic()
         for operation in self.random.choices(list(weights), list(weights.values()), k=operations):
             self.tag = f"tag-{self.number}-{self.done.total()}."
@@ -230,16 +272,20 @@ def starve_host(chance, options, driver):
 
 
 def census(options):
-    """Count the host's processes, threads and descriptors.
+    """Count the host's processes, threads and descriptors, and the temporary files and journals on disk.
 
     A few sessions are run first, to start what is meant to stay: the supervisor, a template, a spare and some threads.
     """
     for _ in range(3):
-        Jupyter.local(**options).close()
+        with Jupyter.local(**options) as jupyter:
+            jupyter.preview("1").discard()
     time.sleep(2)
     me = psutil.Process()
     return Counter(
-        processes=len(me.children(recursive=True)), threads=me.num_threads(), descriptors=me.num_fds()
+        processes=len(me.children(recursive=True)),
+        threads=me.num_threads(),
+        descriptors=me.num_fds(),
+        files=len(list(Path(tempfile.gettempdir()).rglob("*"))),
     )
 
 
@@ -255,30 +301,15 @@ def run_round(drivers, operations):
     return sum(thread.is_alive() for thread in threads)
 
 
-def report_progress(drivers):
-    faults = [fault for driver in drivers for fault in driver.faults]
-    done = sum(driver.done.total() for driver in drivers)
-    print(f"{done:,} operations so far, {len(faults)} faults", *faults[:10], flush=True)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--operations", type=int, default=5000)
-    parser.add_argument("--sessions", type=int, default=8)
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--sandbox", action="store_true", help="run in sandboxes, whose disks are filled too")
-    arguments = parser.parse_args()
-    limits = Limits(output_bytes=1 << 20, disk_bytes=8 << 20 if arguments.sandbox else None)
-    options = {"limits": limits, "sandbox": Sandbox() if arguments.sandbox else None}
-
-    before, chance, hangs = census(options), random.Random(arguments.seed), 0
+def run_part(seed, arguments, options, before):
+    """Run the operations on new sessions, close them, and look for leaks. Return whether all was well."""
+    chance, hangs, began = random.Random(seed), 0, time.monotonic()
     with KernelPool(size=1, max_active=3, **options) as pool:
-        drivers = [Driver(number, arguments.seed, options, pool) for number in range(arguments.sessions)]
+        drivers = [Driver(number, seed, options, pool) for number in range(arguments.sessions)]
         for left in range(arguments.operations // arguments.sessions, 0, -ROUND):
             if hangs := run_round(drivers, min(left, ROUND)):
                 break
             starve_host(chance, options, drivers[0])
-            report_progress(drivers)
         for driver in drivers:
             driver.jupyter.close()
     deadline = time.monotonic() + 15  # The library's worker threads end after 10 idle seconds.
@@ -295,9 +326,31 @@ def main():
         **{f"leaked {kind}": leaks[kind] for kind in before},
     }
     done = sum((driver.done for driver in drivers), Counter())
-    print(*faults[:10], f"{done.total()} operations: {dict(done.most_common())}", sep="\n")
-    print(", ".join(f"{count} {kind}" for kind, count in counts.items()))
-    sys.exit(any(counts.values()))
+    print(
+        f"Seed {seed}, {time.monotonic() - began:.0f} s, {done.total()} operations: {dict(done.most_common())}"
+    )
+    print(*faults[:10], ", ".join(f"{count} {kind}" for kind, count in counts.items()), sep="\n", flush=True)
+    return not any(counts.values())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--operations", type=int, default=5000, help="in each part")
+    parser.add_argument(
+        "--parts", type=int, default=1, help="each has its own seed, and ends with a check for leaks"
+    )
+    parser.add_argument("--sessions", type=int, default=8)
+    parser.add_argument("--seed", type=int, default=1, help="of the first part")
+    parser.add_argument("--sandbox", action="store_true", help="run in sandboxes, whose disks are filled too")
+    arguments = parser.parse_args()
+    limits = Limits(output_bytes=1 << 20, disk_bytes=8 << 20 if arguments.sandbox else None)
+    options = {"limits": limits, "sandbox": Sandbox() if arguments.sandbox else None}
+    # Everything that the library writes goes to one folder, where it can be counted.
+    tempfile.tempdir = os.environ["TMPDIR"] = os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="soak-")
+    atexit.register(shutil.rmtree, tempfile.tempdir, ignore_errors=True)
+    before = census(options)
+    seeds = range(arguments.seed, arguments.seed + arguments.parts)
+    sys.exit(not all(run_part(seed, arguments, options, before) for seed in seeds))
 
 
 if __name__ == "__main__":
