@@ -16,6 +16,7 @@ from langcode._support.text import clip
 from langcode.errors import CheckpointError, KernelError, SessionClosedError
 from langcode.jupyter._changes import Change, Changes
 from langcode.jupyter._checkpoints.journaled import MarkHandle
+from langcode.jupyter._session.checkpoint_state import CheckpointState
 from langcode.jupyter._session.session import Session
 
 Caller = Callable[[KernelCall[Any]], Awaitable[Any]]
@@ -45,7 +46,7 @@ class Snapshot:
 
 
 async def take_snapshot(
-    call: Caller, code: str, session: Session | None = None, files: MarkHandle | None = None
+    call: Caller, code: str, session: Session | None = None, point: CheckpointState | MarkHandle | None = None
 ) -> Snapshot:
     """Record the variables, and the calls of exposed functions so far.
 
@@ -53,8 +54,9 @@ async def take_snapshot(
         call: Calls kernel-side code.
         code: The code that is about to run. Large values that it cannot reach are compared only by a sample.
         session: Without one, as for another library's executor, only variables are compared.
-        files: The mark in the session's journal from which to list changed files, if files are tracked.
+        point: A checkpoint of the present state. Changed files are listed if it covers them.
     """
+    files = point.files if isinstance(point, CheckpointState) else point
     calls = Counter(session.kernels.functions.writes_made if session else ())
     try:
         return Snapshot(await survey_variables(call, code), None, calls, files)

@@ -37,7 +37,7 @@ async def try_cell(session: Session, cell: Cell, *, files: bool, force: bool) ->
         before = await session.begin_trial(cell.code, files=files, force=force)
         try:
             with session.recovery.deferred():
-                snapshot = await take_snapshot(session.kernels.call, cell.code, session, before.files)
+                snapshot = await take_snapshot(session.kernels.call, cell.code, session, before)
                 result = await session.run_now(cell)
                 changes, after = await _look_at_outcome(session, cell, snapshot)
         finally:
