@@ -20,8 +20,8 @@ from ..process import libc
 from ..process.link import Link
 from ..process.supervisor import Supervisor
 from .confining import become_supervisor
+from .mounting import NS_GET_USERNS
 
-_NS_GET_USERNS = 0xB701
 _CLONE_NEWPID = 0x20000000
 _MS_RDONLY, _MS_NOSUID, _MS_NODEV, _MS_NOEXEC, _MS_REMOUNT, _MS_BIND = 1, 2, 4, 8, 32, 4096
 _CREDENTIALS = struct.Struct("iII")
@@ -88,7 +88,7 @@ def _enter_namespaces(holder: int) -> int:
         # For an ordinary user, bubblewrap makes two user namespaces. It makes the mounts as root of the outer one,
         # and runs the program in the inner one. Mounting /proc needs the outer one, so the inner is entered last.
         inner_user = namespaces.pop("user")
-        outer_user = close_later(fcntl.ioctl(namespaces["mnt"], _NS_GET_USERNS))
+        outer_user = close_later(fcntl.ioctl(namespaces["mnt"], NS_GET_USERNS))
         for kind in (
             "net",
             "cgroup",

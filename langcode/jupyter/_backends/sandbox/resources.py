@@ -17,10 +17,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from langcode._kernel.confinement import cgroups
 from langcode.errors import SandboxError
 from langcode.jupyter._limits import Limits
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUP_ATTEMPTS = 2
+"""The end of another sandbox can turn a controller off just as this one has turned it on."""
 _PERIOD_MICROSECONDS = 100_000
 _POOL_SIZE_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS")
 _POOLS_EXPECTED = 8
@@ -62,7 +66,8 @@ class Resources:
                 self.remove()
                 raise SandboxError(
                     f"Limits.cpus is {limits.cpus}, and a fraction cannot be enforced here: it needs a cgroup "
-                    "with the cpu controller that this process can write. Use a whole number."
+                    "with the cpu controller that this process can write. Use a whole number, or start the program "
+                    "with: systemd-run --user --scope --property=Delegate=yes"
                 )
 
     def _add_cgroup(self, controller: str, values: dict[str, int]) -> bool:
@@ -70,29 +75,39 @@ class Resources:
 
         `values` has a value for each name that the limit's file may have, since cgroups v1 and v2 name it differently.
         """
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in OWN_CGROUPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if controllers and controller not in controllers.split(","):
                 continue
             parent = CGROUP_ROOT / controllers / path.lstrip("/")
-            with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
-                if not (parent / "cgroup.procs").exists():
-                    continue
-                # A process can be in only one cgroup of a hierarchy, so two controllers there share a folder.
-                folder = next((each for each in self.cgroups if Path(each).parent == parent), None)
-                if folder is None:
-                    folder = tempfile.mkdtemp(prefix=f"langcode-{os.getpid()}-", dir=parent)
-                    on_failure.callback(os.rmdir, folder)
-                for name, value in values.items():
-                    if Path(folder, name).exists():
-                        Path(folder, name).write_text(str(value))
-                        self.cgroups = sorted({*self.cgroups, folder})
-                        on_failure.pop_all()
+            for _ in range(_CGROUP_ATTEMPTS):
+                with contextlib.suppress(OSError):
+                    if self._add_cgroup_in(parent, controller, values, is_v2=not controllers):
                         return True
+        return False
+
+    def _add_cgroup_in(self, parent: Path, controller: str, values: dict[str, int], *, is_v2: bool) -> bool:
+        if not (parent / "cgroup.procs").exists():
+            return False
+        if is_v2 and controller not in (parent / "cgroup.controllers").read_text().split():
+            return False
+        with contextlib.ExitStack() as on_failure:
+            # A process can be in only one cgroup of a hierarchy, so two controllers there share a folder.
+            folder = next((each for each in self.cgroups if Path(each).parent == parent), None)
+            if folder is None:
+                folder = tempfile.mkdtemp(prefix=f"langcode-{os.getpid()}-", dir=parent)
+                on_failure.callback(cgroups.remove, folder)
+            if is_v2:
+                cgroups.enable(controller, Path(folder))
+            for name, value in values.items():
+                if Path(folder, name).exists():
+                    Path(folder, name).write_text(str(value))
+                    self.cgroups = sorted({*self.cgroups, folder})
+                    on_failure.pop_all()
+                    return True
         return False
 
     def remove(self) -> None:
         """Remove the cgroups. This works only once the sandbox's processes have ended."""
         for folder in self.cgroups:
-            with contextlib.suppress(OSError):
-                os.rmdir(folder)
+            cgroups.remove(folder)
