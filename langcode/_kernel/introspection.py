@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import inspect
 import os
 import re
 import sys
@@ -28,13 +29,24 @@ _MODULE_NAMES = {
     )
 } | {"_exit_code", "__conditional_annotations__", "__annotate__"}
 """Names that Python or IPython puts in the namespace, and that are not the user's variables."""
-INFRASTRUCTURE_PACKAGES = {"IPython", "ipykernel", "traitlets", "zmq", "tornado", "logging", "typing"}
+INFRASTRUCTURE_PACKAGES = {
+    "IPython",
+    "ipykernel",
+    "traitlets",
+    "zmq",
+    "tornado",
+    "logging",
+    "typing",
+    "annotationlib",
+}
 """Packages whose objects refer, step by step, to most of the process. Walks through values do not enter them."""
 OUTPUT_NAME = re.compile(r"_{1,3}|_\d+|Out|_oh")
 """The names under which IPython keeps the results of cells."""
 HEAP_TYPE = 1 << 9
 """The bit of `type.__flags__` that is set for a class made at run time, as every class written in Python is."""
 CACHED_FUNCTION = type(functools.lru_cache(len))
+LAZY_IMPORT: Any = getattr(types, "LazyImportType", ())
+"""The class of what `lazy import` binds until the name is first used. Before Python 3.15, an empty tuple."""
 _HOLD_NOTHING = (str, bytes, int, float, bool, type(None), types.CodeType, types.ModuleType)
 
 Treatment = Literal["skip", "plain", "special"]
@@ -76,8 +88,10 @@ def listed_variables(namespace: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_import(name: str, value: Any) -> bool:
-    """Whether a variable is a module, or a name that was imported from `typing`."""
-    return is_a(value, types.ModuleType) or (name in typing.__all__ and vars(typing).get(name) is value)
+    """Whether a variable is a module, a `lazy import` that has not run, or a name that was imported from `typing`."""
+    return is_a(value, (types.ModuleType, LAZY_IMPORT)) or (
+        name in typing.__all__ and vars(typing).get(name) is value
+    )
 
 
 def library_class(module: str, name: str) -> Any:
@@ -105,6 +119,32 @@ def is_importable(definition: Any) -> bool:
     for part in getattr(definition, "__qualname__", "").split("."):
         found = getattr(found, part, None)
     return found is definition
+
+
+def is_module_member(value: Any) -> bool:
+    """Like `is_importable`, for an object that has a plain `__name__`, such as a `type` alias or a `TypeVar`."""
+    return (
+        value.__module__ != "__main__"
+        and getattr(sys.modules.get(value.__module__), value.__name__, None) is value
+    )
+
+
+def read_signature(
+    function: Any, *, follow_wrapped: bool = True, keep_types: bool = False
+) -> inspect.Signature:
+    """Like `inspect.signature`, but an annotation may use a name that is not defined, as it can from Python 3.14.
+
+    If one does, all the annotations are text. With `keep_types`, only that name is replaced, by a `ForwardRef`.
+    """
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        try:
+            return inspect.signature(function, follow_wrapped=follow_wrapped)
+        except (NameError, AttributeError):
+            form = Format.FORWARDREF if keep_types else Format.STRING
+            return inspect.signature(function, follow_wrapped=follow_wrapped, annotation_format=form)
+    return inspect.signature(function, follow_wrapped=follow_wrapped)
 
 
 def walk_values(

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from langcode._kernel.introspection import read_signature
+
 _NOT_API = {"test", "tests", "testing", "conftest", "setup"}
 
 
@@ -94,7 +96,7 @@ def _signature(member: Any) -> str:
         return _Unquoted(annotation) if isinstance(annotation, str) else annotation
 
     try:
-        signature = inspect.signature(member)
+        signature = read_signature(member)
     except (TypeError, ValueError):  # Some built-in functions have no signature.
         return "(...)"
     signature = signature.replace(

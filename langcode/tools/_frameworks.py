@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import sys
 from collections.abc import Callable
 from inspect import Parameter
@@ -11,6 +10,7 @@ from typing import Any
 
 import anyio
 
+from langcode._kernel.introspection import read_signature
 from langcode._support.loops import call_user, callers, is_async
 from langcode._support.text import identifiers
 from langcode.errors import ToolError
@@ -54,7 +54,7 @@ def _from_langchain(tool: Any) -> SchemaFunction:
 
 def _from_smolagents(tool: Any) -> Callable[..., Any]:
     """A smolagents tool may take any Python objects, so its arguments are not checked against a JSON Schema."""
-    declared = inspect.signature(tool.forward)
+    declared = read_signature(tool.forward, keep_types=True)
     parameters = [each for each in declared.parameters.values() if each.name in tool.inputs]
     if len(parameters) < len(tool.inputs):  # It wraps another tool, and takes whatever it is given.
         parameters = [
@@ -79,7 +79,7 @@ def _from_pydantic_ai(tool: Any, is_approved: bool) -> Callable[..., Any]:
     if tool.requires_approval and not is_approved:
         raise ToolError(f"The tool {tool.name} requires approval. Pass as_tool(tool, approve=...).")
     schema, description = tool.function_schema.json_schema, tool.description or ""
-    kinds = {each.kind for each in inspect.signature(tool.function).parameters.values()}
+    kinds = {each.kind for each in read_signature(tool.function).parameters.values()}
     if kinds == {Parameter.VAR_KEYWORD}:  # Made by `Tool.from_schema`.
         return SchemaFunction(lambda given: call_user(tool.function, **given), tool.name, description, schema)
     told = {name: {"description": each.get("description")} for name, each in schema["properties"].items()}

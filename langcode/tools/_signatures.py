@@ -14,6 +14,7 @@ from typing import Annotated, Any
 from pydantic import Field
 from pydantic.fields import FieldInfo
 
+from langcode._kernel.introspection import read_signature
 from langcode._kernel.transfer.wire import Verbatim
 
 _MODULE_PREFIX = re.compile(r"""('[^']*'|"[^"]*")|\b(?:[A-Za-z_]\w*\.|<locals>\.)+(?=[A-Za-z_])""")
@@ -35,7 +36,7 @@ def signature_of(
     default such as `Field(1)` is replaced by its value.
     """
     try:
-        signature = inspect.signature(function)
+        signature = read_signature(function, keep_types=True)
     except ValueError:  # Some builtins publish none.
         signature = inspect.signature(lambda *args, **kwargs: None)
     inner = inspect.unwrap(inner)

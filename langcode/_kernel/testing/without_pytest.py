@@ -15,6 +15,7 @@ import unittest
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+from ..introspection import read_signature
 from . import outcomes
 from .outcomes import Outcome
 from .scope import MODULE_NAME, Scope, complete
@@ -49,7 +50,7 @@ def find_tests(scope: Scope, declared: Collection[str]) -> dict[str, Test]:
 
 def required_parameters(function: Any) -> list[str]:
     """The names of the parameters that a function cannot be called without."""
-    each = inspect.signature(function, follow_wrapped=False).parameters.values()
+    each = read_signature(function, follow_wrapped=False).parameters.values()
     return [p.name for p in each if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import datetime as dt
 import decimal
 import functools
-import inspect
 import itertools
 import pathlib
 import types
 from typing import Any
 
 from .. import tables
-from ..introspection import get_shell, is_a, library_class, listed_variables
+from ..introspection import get_shell, is_a, library_class, listed_variables, read_signature
 from .wire import Verbatim
 
 _SUMMARY_CHARS = 1000
@@ -60,7 +59,7 @@ def _summarise(value: Any) -> str:
 
 
 def _signature(function: Any) -> str:
-    signature = inspect.signature(function)
+    signature = read_signature(function)
     parameters = [
         each
         if each.default is each.empty
