@@ -21,9 +21,9 @@ Taking a copy (`taking.py`):
    reused.
 2. The state of the process goes in the first two records: the working folder, environment variables, libraries'
    options and random state (`settings.py`), and what cells have assigned in modules (`patches.py`).
-3. Each group that may have changed is pickled (`pickling.py`, `reducers.py`). An open file is pickled as its path
-   and position (`open_files.py`), and a database connection as instructions for making another
-   (`connections.py`).
+3. Each group that may have changed is pickled (`pickling.py`, `reducers.py`, `lazy_types.py`). An open file is
+   pickled as its path and position (`open_files.py`), and a database connection as instructions for making
+   another (`connections.py`).
 4. Each open database is dumped into a record of its own, unless it is unchanged (`connections.py`).
 5. The host is sent the pieces that it lacks, and then the manifest.
 6. The kernel keeps a `HeldCheckpoint` (`holding.py`) with what cannot be sent: the uncopied values, the live

@@ -40,11 +40,13 @@ from ..databases.reconnecting import is_handle
 from ..introspection import (
     HEAP_TYPE,
     INFRASTRUCTURE_PACKAGES,
+    LAZY_IMPORT,
     OUTPUT_NAME,
     ModuleObjects,
     get_shell,
     is_a,
     is_importable,
+    is_module_member,
     library_class,
     package_of,
     user_variables,
@@ -65,7 +67,9 @@ _MAX_IGNORED_INDEX = 10_000
 
 _SCALARS = {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)}
 _IMMUTABLE = (dt.date, dt.time, dt.timedelta, dt.tzinfo, decimal.Decimal, pathlib.PurePath, re.Pattern)
-_NOT_ENTERED = (types.FrameType, types.TracebackType, types.GenericAlias)
+_NOT_ENTERED = (types.FrameType, types.TracebackType, LAZY_IMPORT)
+_NAMED_ONCE = (library_class("typing", "TypeAliasType"), library_class("builtins", "sentinel"))
+"""Each pickle makes its own copy of a `type` alias or a sentinel, so all that hold one must be in one group."""
 # fmt: off
 _TRANSPARENT = {
     "builtins", "collections", "_collections", "functools", "itertools", "operator", "types", "array", "datetime",
@@ -244,6 +248,8 @@ class SharingSearch:
             return self._is_safe_to_share(value.__self__)
         if is_a(value, (type, types.FunctionType)):
             return (is_a(value, type) and not value.__flags__ & HEAP_TYPE) or is_importable(value)
+        if kind in _NAMED_ONCE:
+            return is_module_member(value)
         if self._treatment(kind) in ("constant", "infrastructure"):
             return True
         return bool(self._module_objects.name_of(value))
@@ -312,6 +318,10 @@ class SharingSearch:
             return "constant"
         if is_handle(kind):  # Its database can change without any Python object changing.
             return "opaque"
+        if kind in _NAMED_ONCE or kind is library_class(
+            "typing", "Union"
+        ):  # The latter is a class from Python 3.14.
+            return "plain"
         if package in INFRASTRUCTURE_PACKAGES or issubclass(kind, (types.ModuleType, *_NOT_ENTERED)):
             return "infrastructure"
         kinds: Any

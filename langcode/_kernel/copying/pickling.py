@@ -1,8 +1,9 @@
 """Pickles variables so that they come back as they were. `rebuilding.py` reads the pickles.
 
-This builds on cloudpickle, and differs from it in four ways:
+This builds on cloudpickle, and differs from it in five ways:
 
 - A cell's function uses the live namespace after a restore, and not a frozen copy of its globals.
+- Annotations, aliases and type parameters stay as lazy as they were (`lazy_types.py`).
 - A view of a NumPy array is still a view of that array.
 - Large buffers are passed on without being copied.
 - An object that owns something outside the process, such as a temporary folder, is refused.
@@ -39,6 +40,7 @@ from ..introspection import (
     ModuleObjects,
     is_a,
     is_importable,
+    is_module_member,
     library_class,
     package_of,
     provided,
@@ -46,7 +48,7 @@ from ..introspection import (
 from ..reachability import all_code
 from ..time_limits import Overdue, time_limits
 from ..transfer.wire import Refusal, explain
-from . import connections, open_files, rebuilding, reducers
+from . import connections, lazy_types, open_files, rebuilding, reducers
 from .rebuilding import digest_of_definition
 
 MAX_BYTES = 16 << 30
@@ -68,6 +70,7 @@ _TRUSTED = {
 _CONTEXT = object()
 """A placeholder that becomes the `UnpicklingContext` when the pickle is read."""
 _FUNCTION_ATTRIBUTES = ("name", "qualname", "module", "doc", "defaults", "kwdefaults", "annotations", "dict")
+_NAMED_TYPES = {"TypeAliasType", *lazy_types.PARAMETER_PREFIXES}
 
 # Every pickle starts with these opcodes. They put the namespace, the context and the helpers in the unpickler's
 # memo, at the indexes that `_Pickler` gives them in its own memo. So a pickle never names this package, whose
@@ -260,6 +263,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         self._owner, self._pickled = owner, pickled
         self._reducers: dict[type, Any] = {}
         self._unshared: set[int] = set()
+        self._alias_parameters: dict[int, tuple[Any, int]] = {}
         self.latest: type = object
 
     def reducer_override(self, value: Any) -> Any:
@@ -295,6 +299,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             return _Pickler._reduce_block
         if issubclass(kind, BaseException) and kind.__module__ == "__main__":
             return _Pickler._reduce_error if kind.__reduce__ is BaseException.__reduce__ else None
+        if package_of(kind) in ("typing", "typing_extensions") and kind.__name__ in _NAMED_TYPES:
+            return _Pickler._reduce_named_type
         own = {
             types.FunctionType: _Pickler._reduce_function,
             types.CodeType: _Pickler._reduce_code,
@@ -305,6 +311,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             library_class("numpy", "ndarray"): _Pickler._reduce_array,
             re.Match: _Pickler._reduce_match,
             library_class("typing", "NewType"): _Pickler._reduce_new_type,
+            library_class("builtins", "sentinel"): _Pickler._reduce_sentinel,
+            library_class("annotationlib", "ForwardRef"): _Pickler._reduce_forward_reference,
             library_class("matplotlib.cbook", "CallbackRegistry"): _Pickler._reduce_callbacks,
             library_class("polars", "DataFrame"): _Pickler._reduce_polars,
         }.get(kind)
@@ -322,23 +330,58 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
         make, arguments, content, _, _, fill = reduced
+        if type(kind).__name__ == "_TypedDictMeta":
+            if name := self._owner.module_objects.name_of(
+                kind
+            ):  # The hidden base class of every `TypedDict`.
+                return getattr, (sys.modules[type(kind).__module__], name)
+            # Before Python 3.12, a subclass gives `dict` as its base, which the metaclass would refuse.
+            bases = tuple(base for base in arguments[2] if base is not dict)
+            arguments = (*arguments[:2], bases, *arguments[3:])
+        lazy_types.add_class_annotations(kind, arguments, content[0])
         if kind.__module__ == "__main__":
             definition = kind.__qualname__, digest_of_definition(kind), kind.__bases__
             make, arguments = rebuilding.make_class, (_CONTEXT, *definition, make, arguments)
         return make, arguments, (fill, content, sorted(vars(kind))), None, None, rebuilding.fill_class
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
-        scope: Any = function.__globals__
-        _check_is_not_ours(scope.get("__name__"))
+        _check_is_not_ours(function.__globals__.get("__name__"))
         if is_importable(function):
             return NotImplemented
-        if scope is not self._owner.namespace:
-            if getattr(sys.modules.get(scope.get("__name__")), "__dict__", None) is not scope:
-                return super().reducer_override(function)
-            scope = function.__globals__["__name__"]
+        return lazy_types.reduce_function(function, self._reduce_plain_function)
+
+    def _reduce_plain_function(self, function: types.FunctionType) -> Any:
+        scope = self._scope_of(function.__globals__)
+        if type(scope) is not str and scope is not self._owner.namespace:
+            return self._dynamic_function_reduce(function)
         attributes = {f"__{name}__": getattr(function, f"__{name}__") for name in _FUNCTION_ATTRIBUTES}
         arguments = function.__code__, scope, function.__closure__
         return rebuilding.make_function, arguments, attributes, None, None, rebuilding.set_attributes
+
+    def _scope_of(self, scope: dict[str, Any]) -> Any:
+        """Return what to pickle for some globals: a module's name if they are that module's, or else themselves."""
+        name: Any = scope.get("__name__")
+        is_module = getattr(sys.modules.get(name), "__dict__", None) is scope
+        return name if is_module and scope is not self._owner.namespace else scope
+
+    def _reduce_named_type(self, value: Any) -> Any:
+        if id(value) in self._alias_parameters:
+            return lazy_types.find_parameter, self._alias_parameters[id(value)]
+        if is_module_member(value):
+            return NotImplemented
+        for position, parameter in enumerate(lazy_types.own_parameters(value)):
+            self._alias_parameters[id(parameter)] = value, position
+        return lazy_types.reduce_type(value, self._scope_of)
+
+    def _reduce_forward_reference(self, reference: Any) -> Any:
+        return lazy_types.reduce_forward_reference(reference, self._scope_of)
+
+    def _reduce_sentinel(self, sentinel: Any) -> Any:
+        if is_module_member(sentinel):
+            return NotImplemented
+        options = {} if repr(sentinel) == sentinel.__name__ else {"repr": repr(sentinel)}
+        arguments = type(sentinel), sentinel.__module__, (sentinel.__name__,), options, None
+        return lazy_types.make_in_module, arguments
 
     def _reduce_code(self, code: types.CodeType) -> Any:
         self._pickled.has_code = True

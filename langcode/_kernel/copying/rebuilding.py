@@ -24,7 +24,7 @@ from typing import Any, Literal
 
 from ..databases import reconnecting
 from ..introspection import get_shell, is_a
-from . import connections, open_files
+from . import connections, lazy_types, open_files
 
 MODULE = "langcode"
 """The module name that pickles use for the helpers. It is part of the stored format."""
@@ -82,8 +82,7 @@ def _renamed(code: types.CodeType, name: str) -> types.CodeType:
 
 def make_function(code: types.CodeType, scope: Any, closure: Any) -> types.FunctionType:
     """Rebuild a function. `scope` is its globals, or the name of the module whose globals it uses."""
-    scope = vars(import_module(scope)) if isinstance(scope, str) else scope
-    return types.FunctionType(code, scope, closure=closure)
+    return types.FunctionType(code, lazy_types.globals_of(scope), closure=closure)
 
 
 def make_cell() -> Any:
@@ -136,10 +135,12 @@ def digest_of_definition(kind: type) -> str:
     """
     members = dict(vars(kind))
     slots = members.get("__slots__", ())
+    # From Python 3.14, annotations are code. That of a `TypedDict` is not the cell's, so its keys stand for it.
+    keys = sorted({*members.get("__required_keys__", ()), *members.get("__optional_keys__", ())})
     outline = [
         kind.__qualname__,
         type(kind).__qualname__,
-        list(members.get("__annotations__", ())),
+        list(members.get("__annotations__", keys)),
         members.get("_fields"),
         [slots] if isinstance(slots, str) else sorted(slots),
         [(each.name, repr(each.value)) for each in kind] if issubclass(kind, enum.Enum) else None,
@@ -232,6 +233,13 @@ def make_closed_file(name: Any, mode: str) -> Any:
     return file
 
 
+def make_lazy_import(statement: str) -> Any:
+    """Run a `lazy import` statement, and return what it binds."""
+    bound: dict[str, Any] = {}
+    exec(statement, bound)
+    return bound.popitem()[1]
+
+
 def find_provided(name: str) -> Any:
     """Return an object that the session puts in each kernel, such as an exposed function."""
     hidden = get_shell().user_ns_hidden
@@ -258,6 +266,13 @@ HELPERS = {
         make_class,
         reopen_file,
         reconnect,
+        make_lazy_import,
+        lazy_types.fill_function,
+        lazy_types.make_forward_reference,
+        lazy_types.make_in_module,
+        lazy_types.make_lazy_type,
+        lazy_types.fill_lazy_type,
+        lazy_types.find_parameter,
     )
 }
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import cloudpickle
 
-from ..introspection import get_shell, is_a, library_class, package_of
+from ..introspection import LAZY_IMPORT, get_shell, is_a, library_class, package_of
 from . import rebuilding
 
 _VIEWS: dict[type, Any] = {
@@ -32,6 +32,10 @@ def choose(kind: type) -> Any:
     """Return the reducer for a class, or None if its usual pickling will do."""
     if kind in _VIEWS or kind is types.MappingProxyType:
         return _reduce_view
+    if kind is LAZY_IMPORT:
+        return _reduce_lazy_import
+    if kind in (library_class("typing", "ParamSpecArgs"), library_class("typing", "ParamSpecKwargs")):
+        return lambda value: (kind, (value.__origin__,))
     if issubclass(kind, (library_class("polars", "LazyFrame"), library_class("polars", "Expr"))):
         return _reduce_polars_plan
     lose_attributes = (
@@ -74,6 +78,22 @@ def with_attributes(value: Any, reduced: Any = NotImplemented) -> Any:
 def _reduce_view(view: Any) -> Any:
     """Keep a view such as `d.keys()` linked to its dictionary. cloudpickle would give it a dictionary of its own."""
     return _VIEWS.get(type(view), types.MappingProxyType), (gc.get_referents(view)[0],)
+
+
+def _reduce_lazy_import(value: Any) -> Any:
+    """Pickle a `lazy import` as its statement, so that the module is still not imported.
+
+    The object refers to its source, a name, and for `from` a tuple of names. In `from a import b` and in
+    `import a.b as c`, the source is another such object, which stands for the module.
+    """
+    source, name, *_ = gc.get_referents(value)
+    if type(source) is not LAZY_IMPORT:
+        return rebuilding.make_lazy_import, (f"lazy import {name}",)
+    while type(source) is LAZY_IMPORT:
+        source, module, *rest = gc.get_referents(source)
+    is_from = tuple in map(type, rest)
+    statement = f"lazy from {module} import {name}" if is_from else f"lazy import {module} as module"
+    return rebuilding.make_lazy_import, (statement,)
 
 
 def _is_pickled_as(kind: type, builtin: type) -> bool:
