@@ -30,6 +30,7 @@ from IPython.core.error import UsageError
 
 from ..drawing.displays import Displays
 from . import stdio
+from .import_hooks import when_imported
 
 _NO_KEYBOARD = "{} has nothing to read: there is no keyboard here. {}"
 
@@ -70,6 +71,7 @@ class Additions:
         warnings.filterwarnings("ignore", "IProgress not found")  # tqdm falls back to text, as we want.
         sys.argv[:] = [""]
         sys.breakpointhook = _refuse_breakpoint
+        when_imported("multiprocessing", _start_workers_by_fork)
 
     @contextlib.contextmanager
     def around_cell(self, request: dict[str, Any]) -> Iterator[None]:
@@ -178,6 +180,16 @@ def _copy_output(process: subprocess.Popen[bytes]) -> None:
 
 def _refuse_breakpoint(*_: object, **__: object) -> NoReturn:
     raise RuntimeError(_NO_KEYBOARD.format("breakpoint()", "Print the values instead."))
+
+
+def _start_workers_by_fork(multiprocessing: Any) -> None:
+    """Keep the default that Linux had before Python 3.14, whose fork server cannot see the cells' functions.
+
+    A `Pool` would wait for ever there. Unlike `set_start_method`, this leaves a cell free to choose another method.
+    """
+    default = multiprocessing.context._default_context
+    if default._default_context.get_start_method() == "forkserver":
+        default._default_context = multiprocessing.get_context("fork")
 
 
 def _use_plain_tracebacks(shell: Any) -> None:

@@ -18,6 +18,7 @@ from typing import Any
 
 from jupyter_client.jsonutil import json_default
 
+from ..event_loop import outside_event_loop
 from .additions import Additions, error_message
 from .relay import Relay
 
@@ -68,7 +69,7 @@ def _install(shell: Any) -> None:
     _InterruptHandler(shell)
     _surround_cells(kernel, Additions(shell), relay)
     _keep_our_input(kernel)
-    _run_cells_outside_loop(shell)
+    shell.run_cell = outside_event_loop()(shell.run_cell)  # Cells with top-level `await` do not come here.
     # The session's own encoder fails on a lone surrogate. The message, which may be the reply, is then never sent.
     kernel.session.pack = lambda value: json.dumps(value, default=json_default).encode()
     # IPython would pick a tip for each `kernel_info_request`, and so change the cells' random numbers.
@@ -110,23 +111,6 @@ def _keep_our_input(kernel: Any) -> None:
             builtins.input, getpass.getpass = ours
 
     kernel._forward_input = forward_input_for_others
-
-
-def _run_cells_outside_loop(shell: Any) -> None:
-    """Hide ipykernel's running event loop from cells without top-level `await`, so that `asyncio.run` works."""
-    run_cell = shell.run_cell
-
-    def run_cell_outside_loop(*args: Any, **kwargs: Any) -> Any:
-        loop = asyncio._get_running_loop()
-        asyncio._set_running_loop(None)
-        try:
-            return run_cell(*args, **kwargs)
-        finally:
-            asyncio._set_running_loop(loop)
-            if loop is not None:
-                asyncio.set_event_loop(loop)
-
-    shell.run_cell = run_cell_outside_loop
 
 
 class _InterruptHandler:

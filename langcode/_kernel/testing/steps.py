@@ -6,7 +6,6 @@ found, and `finish`. A step returns None if the kernel has been replaced since `
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import functools
 import gc
@@ -16,6 +15,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ..event_loop import outside_event_loop
 from . import outcomes, without_pytest
 from .outcomes import Outcome
 from .scope import MODULE_NAME, Scope
@@ -145,13 +145,14 @@ def _like_a_script() -> Iterator[None]:
     Some executors deliver a step's answer as printed text, which they would cut off after a flood of other
     output.
     """
-    loop, current_test = asyncio._get_running_loop(), os.environ.get("PYTEST_CURRENT_TEST")
-    asyncio._set_running_loop(None)
+    current_test = os.environ.get("PYTEST_CURRENT_TEST")
     try:
-        with contextlib.redirect_stdout(io.TextIOWrapper(_Discard(), "utf-8", "replace")):
+        with (
+            outside_event_loop(),
+            contextlib.redirect_stdout(io.TextIOWrapper(_Discard(), "utf-8", "replace")),
+        ):
             yield
     finally:
-        asyncio._set_running_loop(loop)
         os.environ.pop("PYTEST_CURRENT_TEST", None)
         if current_test:
             os.environ["PYTEST_CURRENT_TEST"] = current_test

@@ -5,11 +5,14 @@ import dataclasses
 import enum
 import functools
 import importlib.util
+import operator
 import pickle
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
+from langcode._kernel.introspection import LAZY_IMPORT, is_importable, is_module_member, library_class
 from langcode._kernel.transfer import codec
 from langcode._kernel.transfer.unpacking import RECORD_KEY
 from langcode._kernel.transfer.wire import Refusal, check_size, explain
@@ -48,7 +51,7 @@ def as_pickle(value: Any) -> Packed:
             nonlocal form
             if isinstance(item, types.CodeType):
                 form = sys.implementation.cache_tag
-            return super().reducer_override(item)
+            return _with_annotations(item, super().reducer_override)
 
     try:
         Pickler(types.SimpleNamespace(write=keep), _PROTOCOL).dump(value)
@@ -56,6 +59,43 @@ def as_pickle(value: Any) -> Packed:
         raise Refusal(f"it does not pickle ({explain(error)})") from error
     check_size(sum(map(len, parts)))
     return Packed(form, parts)
+
+
+def _with_annotations(item: Any, reduce: Callable[[Any], Any]) -> Any:
+    """Reduce an object as cloudpickle's `reduce` does, but with the values of whatever Python evaluates lazily.
+
+    cloudpickle would drop a class's annotations, and fail on a function's if they use a name that is not defined.
+    """
+    kind = type(item)
+    if kind is LAZY_IMPORT:
+        return operator.getitem, ([item.resolve()], 0)
+    if kind is library_class("typing", "TypeAliasType") and not is_module_member(item):
+        return functools.partial(kind, type_params=item.__type_params__), (item.__name__, item.__value__)
+    if kind is library_class("annotationlib", "ForwardRef"):
+        return kind, (
+            item.__forward_arg__,
+        )  # It refers to its module's globals, which must not reach the kernel.
+    if (
+        sys.version_info >= (3, 14)
+        and isinstance(item, type | types.FunctionType)
+        and not is_importable(item)
+    ):
+        from annotationlib import Format, get_annotations
+
+        from langcode._kernel.copying.lazy_types import without_annotations
+
+        reduced = reduce(without_annotations(item) if kind is types.FunctionType else item)
+        if reduced is not NotImplemented and len(reduced) > 2:
+            members, slots = reduced[2]
+            members.pop(
+                "__classdictcell__", None
+            )  # A `NamedTuple` keeps this, with all that its body defined.
+            attributes = slots if kind is types.FunctionType else members
+            attributes["__annotations__"] = get_annotations(item, format=Format.FORWARDREF)
+            if item.__type_params__:
+                attributes["__type_params__"] = item.__type_params__
+        return reduced
+    return reduce(item)
 
 
 def as_data(value: Any) -> Packed:
