@@ -1,6 +1,7 @@
 """The same source gives the same prints, values and exceptions as under CPython."""
 
 import contextlib
+import sys
 import textwrap
 
 import pytest
@@ -252,6 +253,25 @@ def test_case(name):
     assert expected[0] or expected[2] != under_cpython("")[2] or expected[1]
     assert as_autogram(source) == expected
     assert as_autogram(source, through_json) == expected
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="The syntax is new in Python 3.15.")
+def test_unpacking_in_comprehensions():
+    source = (
+        "def pair(n):\n    return {n: 0, -n: 1}\n"
+        "print([*pair(n) for n in (1, 2)], {*pair(n) for n in (1, 2)}, {**pair(n) for n in (1, 2)})"
+    )
+    assert as_autogram(source) == under_cpython(source)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="The syntax is new in Python 3.14.")
+def test_template_strings_run_unless_they_would_have_to_be_rewritten():
+    start = "def same(x):\n    return x\nn = 1\n"
+    source = start + "print(same(t'${n + 1!r:>3}'))"
+    assert as_autogram(source) == under_cpython(source)
+    for rewritten in ("t'{n} {same(2)}'", "[same(t'{n}') for n in (2, 3)]"):
+        with pytest.raises(AutogramError, match="line 4: a t-string cannot"):
+            read_autogram(start + rewritten)
 
 
 def test_compiled_nodes_are_the_whole_program():

@@ -95,6 +95,7 @@ class ExpressionCompiler:
         """Add the nodes that an expression needs, and return a plain Python expression for its value."""
         if not self.needs_nodes(tree):
             return tree
+        _refuse_template_string(tree)
         if isinstance(tree, ast.NamedExpr) and tree.target.id in self.globals:
             held: ast.expr = self.hold(self.value(tree.value))
             self.assign(tree.target, held)
@@ -261,8 +262,15 @@ class ExpressionCompiler:
                     skipped = [exit for test in generator.ifs for exit in self.graph.fork(self.text(test))]
                     nest(depth + 1)
                     self.graph.open += skipped
-            elif isinstance(tree, ast.DictComp):
-                collect("update", ast.Dict([tree.key], [tree.value]))
+            elif isinstance(
+                tree, ast.DictComp
+            ):  # From Python 3.15, `{**each for ...}` has a key and no value.
+                collect(
+                    "update",
+                    ast.Dict([tree.key], [tree.value]) if tree.value else ast.Dict([None], [tree.key]),
+                )
+            elif isinstance(tree.elt, ast.Starred):
+                collect("extend" if isinstance(tree, ast.ListComp) else "update", tree.elt.value)
             else:
                 collect("append" if isinstance(tree, ast.ListComp) else "add", tree.elt)
 
@@ -280,6 +288,7 @@ class ExpressionCompiler:
         for node in ast.walk(tree):
             if node in outside:
                 continue
+            _refuse_template_string(node)
             if isinstance(node, ast.Name):
                 node.id = names.get(node.id, node.id)
             elif isinstance(node, ast.arg):
@@ -315,6 +324,16 @@ class ExpressionCompiler:
         added = self.graph.add(node, written=True)
         self.written.append(dataclasses.replace(added, on_error=node.on_error))
         self.graph.line = line
+
+
+def _refuse_template_string(tree: ast.AST) -> None:
+    """A `t"..."` string shows its reader the source of each expression, so the compiler cannot rewrite those."""
+    if type(tree).__name__ == "TemplateStr":
+        raise fault(
+            tree,
+            "a t-string cannot call exec_node or an autogram function, or be in a comprehension that does. "
+            "Make the call in a statement of its own.",
+        )
 
 
 def _assignable(node: Node) -> str:
