@@ -29,6 +29,7 @@ docs: $(VENV)/.for-development
 	$(BIN)/zensical build --clean --strict
 
 bench: $(VENV)/.for-development
+	$(INSTALL) --python $(VENV) --group bench
 	$(BIN)/python benchmarks/kernel.py --plot docs/images/speed.png
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/copies.py
@@ -39,6 +40,7 @@ bench: $(VENV)/.for-development
 
 soak: $(VENV)/.for-development
 	$(BIN)/python benchmarks/soak.py
+	$(BIN)/python benchmarks/soak.py --sandbox --parts 2
 	for way in watched sandboxed scanned; do for seed in 0 1; do \
 		$(BIN)/python -m tests.jupyter.undo.stress $$way --seed $$seed --rounds 500 || exit; done; done
 
@@ -59,19 +61,20 @@ test-lowest: $(VENV)/.for-development
 test-windows: $(VENV)/.for-development
 	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/windows-tests
 
-# The conformance suite and time travel on other versions. The last run has kernels on an old Python, without langcode.
-EXECUTOR = -m pytest --numprocesses 3 --dist worksteal tests/jupyter/conformance tests/jupyter/test_time_travel.py
+# What depends on the version of Python, on other versions. The last run has kernels on an old Python, without langcode.
+EXECUTOR = -m pytest --numprocesses 3 --dist worksteal tests/jupyter/conformance tests/jupyter/test_time_travel.py \
+	tests/jupyter/copies/test_types.py tests/jupyter/test_newer_pythons.py
 FOR_EXECUTOR = --editable ".[data,server]" duckdb hypothesis polars pytest pytest-timeout pytest-xdist scikit-learn
-test-all: $(VENV)/.for-development
-	$(BIN)/uv venv --quiet --clear --python 3.12 .venv-3.12
-	$(INSTALL) --python .venv-3.12 $(FOR_EXECUTOR) "ipykernel==6.29.*"
-	.venv-3.12/bin/python $(EXECUTOR)
-	$(BIN)/uv venv --quiet --clear --python 3.13 .venv-3.13
-	$(INSTALL) --python .venv-3.13 $(FOR_EXECUTOR)
-	.venv-3.13/bin/python $(EXECUTOR)
+test-all: test-on-3.12 test-on-3.13 test-on-3.14 test-on-3.15
 	$(BIN)/uv venv --quiet --clear --python 3.9 .venv-3.9
 	$(INSTALL) --python .venv-3.9 ipykernel duckdb matplotlib pandas polars pyarrow scikit-learn tqdm
 	LANGCODE_TEST_ENV=$(CURDIR)/.venv-3.9 $(BIN)/python $(EXECUTOR) -k "not remote"
+
+test-on-3.12: FOR_EXECUTOR += "ipykernel==6.29.*"
+test-on-%: $(VENV)/.for-development
+	$(BIN)/uv venv --quiet --clear --python $* .venv-$*
+	$(INSTALL) --python .venv-$* $(FOR_EXECUTOR)
+	.venv-$*/bin/python $(EXECUTOR)
 
 $(BIN)/uv:
 	python3 -m venv $(VENV)

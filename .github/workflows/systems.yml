@@ -15,7 +15,7 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-latest, macos-latest, windows-latest]
-        python: ["3.11", "3.13"]
+        python: ["3.11", "3.13", "3.14", "3.15"]
     runs-on: ${{ matrix.os }}
     timeout-minutes: 45
     steps:
@@ -32,6 +32,8 @@ jobs:
       - run: python -m pip install --editable ".[data,server,testing]" hypothesis pytest-timeout
       - run: python -m langcode doctor
       - run: python -m pytest tests/jupyter/conformance tests/jupyter/systems
+      - run: python -m pytest tests/jupyter/copies/test_types.py tests/jupyter/test_newer_pythons.py
+        if: runner.os == 'Linux'
 
   types:
     runs-on: ubuntu-latest
