@@ -8,20 +8,49 @@ from __future__ import annotations
 import base64
 import errno
 import inspect
+import json
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from .transfer.wire import explain
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_conditions: dict[object, Callable[..., bool]] = {}
+
+
+def alone_unless(condition: Callable[..., bool]) -> Callable[[_Function], _Function]:
+    """Mark a function that may share a request with others only if `condition` holds for its arguments.
+
+    Use it for a function that is usually quick, but can be slow. It then gets a request and a time limit of its own.
+    """
+
+    def mark(function: _Function) -> _Function:
+        _conditions[function] = condition
+        return function
+
+    return mark
+
+
+def is_quick(function: Callable[..., Any], namespace: dict[str, Any], request: str) -> bool:
+    """Whether this call may share a request with others."""
+    if function not in _conditions:
+        return True
+    given = json.loads(request)
+    return _conditions[function](*_arguments(function, namespace, given), **given["kwargs"])
+
+
+def _arguments(function: Callable[..., Any], namespace: dict[str, Any], request: dict[str, Any]) -> list[Any]:
+    takes_namespace = next(iter(inspect.signature(function).parameters), None) == "namespace"
+    return [namespace, *request["args"]] if takes_namespace else list(request["args"])
 
 
 def answer(
     function: Callable[..., Any], namespace: dict[str, Any], request: dict[str, Any]
 ) -> dict[str, Any]:
     """Call the function. The answer has its `value`, or else the `error` that it raised."""
-    args, kwargs, route = request["args"], request["kwargs"], request["route"]
-    if next(iter(inspect.signature(function).parameters), None) == "namespace":
-        args = [namespace, *args]
+    args, kwargs, route = _arguments(function, namespace, request), request["kwargs"], request["route"]
     try:
         if request["chunk"] is not None:
             kwargs["chunk"] = _receive(route, request["chunk"])

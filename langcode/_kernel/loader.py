@@ -1,8 +1,9 @@
-"""Makes modules that the host sent importable. `_support/kernel_calls.py` is the host's side."""
+"""Makes modules that the host sent importable. `_support/kernel_modules.py` is the host's side."""
 
 from __future__ import annotations
 
 import binascii
+import contextlib
 import json
 import marshal
 import sys
@@ -21,6 +22,8 @@ class Loader(ModuleType):
         self.__spec__ = ModuleSpec(name, None, is_package=True)
         self.sources: dict[str, str | bytes] = {}
         """Each module's source, or its bytecode in base64 if the host has this version of Python."""
+        self.present: set[str] = set()
+        """The modules that the host has asked for, such as "shell.seeding". What they import is in `sources` too."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         is_package = any(each.startswith(f"{name}.") for each in self.sources)
@@ -41,21 +44,53 @@ class Loader(ModuleType):
             code = compile(source, module.__file__, "exec", dont_inherit=True)
         exec(code, vars(module))
 
-    def call(self, namespace: dict[str, Any], module: str, function: str, request: str) -> Any:
-        """Call one of the functions and return the answer, or return None if its module has not been sent."""
-        if f"{self.__name__}.{module}" not in self.sources:
+    def call_all(self, namespace: dict[str, Any], modules: list[str], calls: list[Any]) -> list[Any] | None:
+        """Answer the first call, and then the others while they are quick. Return None if a module is lacking."""
+        if not self.present.issuperset(modules):
             return None
+        first, *others = calls
+        if others and not self._is_quick(namespace, *first):
+            others = []
+        answers = [self.call(namespace, *first)]
+        with contextlib.suppress(Exception):  # The host asks again for what it has no answer to.
+            for other in others:
+                if not self._is_quick(namespace, *other):
+                    break
+                answers.append(self.call(namespace, *other))
+        return answers
+
+    def call(self, namespace: dict[str, Any], module: str, function: str, request: str) -> Any:
+        """Call one of the functions, and return the answer."""
         try:
-            called = getattr(import_module(f"{self.__name__}.{module}"), function)
-            return import_module(f"{self.__name__}.answering").answer(called, namespace, json.loads(request))
+            called = getattr(self._module(module), function)
+            return self._module("answering").answer(called, namespace, json.loads(request))
         except BaseException as error:
             raise error from None  # IPython 8.18 fails to describe an error that has a cause, and never replies.
 
+    def _is_quick(self, namespace: dict[str, Any], module: str, function: str, request: str) -> bool:
+        try:
+            called = getattr(self._module(module), function)
+            return bool(self._module("answering").is_quick(called, namespace, request))
+        except Exception:
+            return False
 
-def load(package: str, sources: dict[str, str | bytes]) -> Any:
-    """Add to the package's sources, and return its loader."""
+    def _module(self, name: str) -> Any:
+        return import_module(f"{self.__name__}.{name}")
+
+
+def load(package: str, sources: dict[str, str | bytes], modules: list[str], expected: list[str]) -> Any:
+    """Add to the package's sources, and return its loader.
+
+    Args:
+        package: The name of the top package.
+        sources: The `modules` and all that they import, apart from the `expected` modules and what those import.
+        modules: The modules that the host wants to call.
+        expected: The modules that the host believes to be here. If any is not, nothing is added.
+    """
     loader: Any = sys.modules.setdefault(package, Loader(package))
     if loader not in sys.meta_path:
         sys.meta_path.append(loader)  # Last, so that the kernel's own copy of a lent package comes first.
-    loader.sources.update(sources)
+    if loader.present.issuperset(expected):
+        loader.sources.update(sources)
+        loader.present.update(modules)
     return loader

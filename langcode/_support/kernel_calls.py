@@ -9,26 +9,24 @@ list. A kernel that runs untrusted code can answer anything, so callers still ch
 - Bytes can go in an argument called `chunk`, and can come back in a result of the form `(value, bytes)`.
 - If the function raises an exception, the call raises `KernelCallError`.
 
-The kernel may be on another machine, without langcode. So each module is sent once for each kernel, with the
-modules that it imports: as bytecode if the kernel has the host's version of Python, and otherwise as source.
-`_kernel/loader.py` receives them, and `_kernel/answering.py` makes the call.
+`QuickCalls` lets several calls share one request.
+
+The kernel may be on another machine, without langcode. So it is sent the modules that it lacks
+(`_support/kernel_modules.py`). `_kernel/loader.py` receives them, and `_kernel/answering.py` makes the call.
 """
 
 from __future__ import annotations
 
-import ast
 import base64
+import copy
 import errno
 import functools
-import hashlib
-import importlib.util
 import json
-import marshal
-from collections.abc import Awaitable, Callable, Iterator
-from pathlib import Path
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, cast, overload
 
-from langcode.errors import EvaluationError, KernelError
+from langcode._support import kernel_modules
+from langcode.errors import EvaluationError, KernelError, NoAnswerError
 
 if TYPE_CHECKING:
     # Every module that the host calls.
@@ -44,6 +42,7 @@ if TYPE_CHECKING:
     import langcode._kernel.files.uncovered
     import langcode._kernel.frameworks.steps
     import langcode._kernel.frameworks.subprocesses
+    import langcode._kernel.importing
     import langcode._kernel.inspecting.answer
     import langcode._kernel.inspecting.cell
     import langcode._kernel.inspecting.hints
@@ -78,17 +77,17 @@ else:
 
     kernel_side = _DottedName()
 
-__all__ = ["KernelCall", "KernelCallError", "Route", "kernel_side"]
+__all__ = ["KernelCall", "KernelCallError", "QuickCalls", "Route", "kernel_side"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-_ROOT = Path(__file__).parents[1] / "_kernel"
-_LENT = ("cloudpickle",)
-"""Pure-Python packages that kernel-side code may import. A kernel that lacks one gets the host's copy."""
+Caller = Callable[["KernelCall[Any]"], Awaitable[Any]]
+_Key = tuple[str, str, str]
+
 _REASON_CHARS = 2_000
-_BYTECODE_VERSION = "__import__('importlib.util').util.MAGIC_NUMBER.hex()"
+_ERROR_NUMBERS = {name: number for number, name in errno.errorcode.items()}
 
 
 class KernelCallError(EvaluationError):
@@ -147,6 +146,18 @@ class KernelCall(Generic[T_co]):
         self._module, _, self._function = str(function).rpartition(".")
         self._chunk: bytes | None = kwargs.pop("chunk", None)
         self._args, self._kwargs = args, kwargs
+        self._modules = [self._module]
+        self._others: Sequence[KernelCall[Any]] = ()
+        """The calls that go along with this one. `_answers` gets what the kernel says to each."""
+        self._answers: dict[_Key, Any] = {}
+
+    @staticmethod
+    def importing(modules: Iterable[object]) -> KernelCall[None]:
+        """A call that only imports these modules of `kernel_side`, so that a checkpoint taken after it has them."""
+        names = sorted(set(map(str, modules)))
+        call = KernelCall(kernel_side.importing.import_modules, names)
+        call._modules += names
+        return call
 
     async def run(
         self, evaluate: Callable[[str], Awaitable[Any]], route: Route | None = None, *, is_first: bool = False
@@ -163,11 +174,14 @@ class KernelCall(Generic[T_co]):
             KernelError: If the kernel did not answer, or its answer has the wrong shape.
         """
         route = route or Route()
-        # A kernel that lacks the module answers with the version of its bytecode.
-        answer = "" if is_first else await evaluate(f"{self._expression(route)} or {_BYTECODE_VERSION}")
-        if isinstance(answer, str):
-            loader = _loading(self._module, as_bytecode=answer == importlib.util.MAGIC_NUMBER.hex())
-            answer = await evaluate(self._expression(route, loader))
+        calls = [self._request(route), *(each._key for each in self._others)]
+        modules = sorted({module for each in (self, *self._others) for module in each._modules})
+        answers = await kernel_modules.ask(evaluate, modules, calls, is_first=is_first)
+        first, *others = answers if isinstance(answers, list) and answers else [None]
+        self._answers.update(zip(calls[1:], others, strict=False))
+        return self._result(first, route)
+
+    def _result(self, answer: object, route: Route) -> T_co:
         match answer:
             case {"value": value, "chunk": str(text)}:
                 return cast(T_co, (value, route.receive(text)))
@@ -184,10 +198,16 @@ class KernelCall(Generic[T_co]):
 
     def as_cell(self) -> str:
         """The code of a cell that makes the call, so that its output streams. An exception fails the cell."""
-        return f"{self._expression(Route(), _loading(self._module), raises=True)} and None"
+        calls = [self._request(Route(), raises=True)]
+        return f"{kernel_modules.with_sources(self._modules, calls)} and None"
 
-    def _expression(self, route: Route, loader: str = "", *, raises: bool = False) -> str:
-        """Python whose value is the answer. Without a `loader` from `_loading`, None if the kernel lacks the module."""
+    @functools.cached_property
+    def _key(self) -> _Key:
+        """Equal for calls of one function with the same arguments."""
+        return self._request(Route())
+
+    def _request(self, route: Route, *, raises: bool = False) -> _Key:
+        """The call as the kernel's loader takes it: the module, the function, and the rest in JSON."""
         request = {
             "args": self._args,
             "kwargs": self._kwargs,
@@ -195,73 +215,36 @@ class KernelCall(Generic[T_co]):
             "route": route.description,
             "raises": raises,
         }
-        loader = loader or f"__import__('sys').modules.get({_package()!r})"
-        given = (
-            f"__import__('builtins').globals(), {self._module!r}, {self._function!r}, {json.dumps(request)!r}"
-        )
-        return f"(lambda loader, *given: loader and loader.call(*given))({loader}, {given})"
+        return self._module, self._function, json.dumps(request)
 
 
-_ERROR_NUMBERS = {name: number for number, name in errno.errorcode.items()}
+class QuickCalls:
+    """Calls that will be needed soon. They go along with the next call, so that one request answers them all.
 
+    The request has the time limit of the call that they go along with, so they must take next to no time. A
+    function that is quick only in some cases says in which, with `alone_unless` from `_kernel/answering.py`.
 
-@functools.cache
-def _package() -> str:
-    """The name of `_kernel` in a kernel. It depends on the code, as another version of langcode may be there too."""
-    digest = hashlib.sha256()
-    for path in sorted(_ROOT.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return f"_langcode_{digest.hexdigest()[:8]}"
+    The kernel answers in order, and stops at the first that is not quick. A call that got no answer, for whatever
+    reason, makes its own request when it is needed. Drop this object once code has run that may change the answers.
 
-
-@functools.cache
-def _loading(module: str, *, as_bytecode: bool = False) -> str:
-    """An expression that gives the kernel this module and those that it imports. Its value is the loader.
-
-    Bytecode spares every new kernel the compiling, which would be most of the time of an agent's first attempt.
+    Attributes:
+        state_lost: Whether the kernel lost its variables during a request.
     """
-    sources: dict[str, str | bytes] = {}
-    pending = [f"{_package()}.{module}", f"{_package()}.answering"]
-    while pending:
-        name = pending.pop()
-        if name not in sources and (path := _path_of(name)) is not None:
-            sources[name] = _bytecode(name, path) if as_bytecode else path.read_text("utf-8")
-            pending += _imports_of(name, path)
-    loader = (_ROOT / "loader.py").read_text("utf-8")
-    run = f"b.exec(b.compile({loader!r}, '<langcode>/loader.py', 'exec'), scope)"
-    return f"(lambda b, scope: {run} or scope['load']({_package()!r}, {sources!r}))(__import__('builtins'), {{}})"
 
+    def __init__(self, calls: Iterable[KernelCall[Any]] = ()) -> None:
+        self._waiting = {call._key: call for call in calls}
+        self._answers: dict[_Key, Any] = {}
+        self.state_lost = False
 
-@functools.cache
-def _bytecode(name: str, path: Path) -> bytes:
-    filename = f"<langcode>/{name.replace('.', '/')}.py"  # As the loader names a module's file.
-    code = compile(path.read_bytes(), filename, "exec", dont_inherit=True, optimize=0)
-    return base64.b64encode(marshal.dumps(code))
-
-
-@functools.cache
-def _imports_of(name: str, path: Path) -> list[str]:
-    package = name if path.stem == "__init__" else name.rpartition(".")[0]
-    return list(_imported(path.read_text("utf-8"), package))
-
-
-def _path_of(name: str) -> Path | None:
-    """The file of a module that is to be sent. langcode's packages are not: the loader makes empty ones."""
-    top, *parts = name.split(".")
-    if top == _package():
-        path = _ROOT.joinpath(*parts).with_suffix(".py")
-    elif top in _LENT and (spec := importlib.util.find_spec(top)) is not None and spec.origin:
-        path = Path(spec.origin).parent.joinpath(*parts or ["__init__"]).with_suffix(".py")
-    else:
-        return None
-    return path if path.is_file() else None
-
-
-def _imported(source: str, package: str) -> Iterator[str]:
-    """Every name that an import in the source could refer to a module by."""
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
+    async def call(self, caller: Caller, call: KernelCall[T]) -> T:
+        """Return the call's result. Unless the kernel has answered it already, `caller` makes the request."""
+        if call._key in self._answers:
+            return call._result(self._answers.pop(call._key), Route())
+        self._waiting.pop(call._key, None)
+        joined = copy.copy(call)
+        joined._others, joined._answers, self._waiting = list(self._waiting.values()), self._answers, {}
+        try:
+            return cast(T, await caller(joined))
+        except NoAnswerError as error:
+            self.state_lost |= error.state_lost
+            raise

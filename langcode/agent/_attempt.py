@@ -17,7 +17,7 @@ from langcode._support.loops import call_user
 from langcode._support.streams import Emit, discard
 from langcode._support.telemetry import trace_attempt
 from langcode._support.text import clip
-from langcode.agent._checks.checklist import Check, run_checks
+from langcode.agent._checks.checklist import Check, importing_call, run_checks
 from langcode.agent._checks.context import CheckContext
 from langcode.agent._checks.returns import Returns, as_text
 from langcode.agent._conversation import Conversation, for_request, recent, with_origin
@@ -120,7 +120,8 @@ class AttemptLoop(ABC):
         docs = conversation.docs or ""
         if not isinstance(docs, str):
             docs = await docs.acontext(self.question)
-        found = await survey(CheckContext(executor, conversation.seconds), self.question)
+        importing = importing_call(self.checks, lists_changes=True)
+        found = await survey(CheckContext(executor, conversation.seconds), self.question, importing)
         if self.returns is not None and self._survey is None:
             # The value must not overwrite a variable of the user's that is also called `answer`.
             while self.returns.name in found.variables and self.returns.name != conversation.value_name:
@@ -286,7 +287,6 @@ class AttemptLoop(ABC):
         seed: int | None = None,
     ) -> None:
         """Put an approved program through its checks. A `seed` is first given to the kernel's random generators."""
-        assert attempt.solution is not None
         context = CheckContext(
             held,
             self.conversation.seconds,
@@ -299,8 +299,7 @@ class AttemptLoop(ABC):
         if seed is not None:
             await held.reseed(seed)
         await self.conversation.kernel.before_checks(context)
-        before = await held.snapshot(rollback.point, code=attempt.solution.source)
-        await run_checks(attempt, self.checks, context, before)
+        await run_checks(attempt, self.checks, context, rollback.point, lists_changes=True)
         await self._provenance.place(attempt, held)
         self._note_passwords(attempt)
         self._note_repeat(attempt)

@@ -12,12 +12,34 @@ import enum
 from collections.abc import Iterator, Mapping, MappingView
 from typing import Any
 
+from ..answering import alone_unless
+from ..introspection import is_a, library_class
 from ..transfer import codec
 
 MAX_BYTES = 64 << 20
 _SCALARS = {"number", "integer", "string", "boolean"}
+_SMALL = 2_000
+"""How many items and characters a value may have, and still be read along with other calls."""
 
 
+def _is_small(namespace: dict[str, Any], names: Any, schema: dict[str, Any], arrow: bool) -> bool:
+    """Whether the value is a little plain data. Reading anything else may take long, or run the user's code."""
+    pending: list[Any] = [namespace.get(name) for name in (names if isinstance(names, list) else [names])]
+    numbers = (library_class("numpy", "number"), library_class("numpy", "bool_"))
+    room = _SMALL
+    while pending:
+        value = pending.pop()
+        if type(value) in (str, list, tuple, dict):
+            if (room := room - len(value)) < 0:
+                return False
+            if type(value) is not str:
+                pending += [*value, *value.values()] if type(value) is dict else value
+        elif type(value) not in (int, float, bool, type(None)) and not is_a(value, numbers):
+            return False
+    return True
+
+
+@alone_unless(_is_small)
 def read(namespace: dict[str, Any], names: Any, schema: dict[str, Any], arrow: bool) -> dict[str, str]:
     """Return `{"value": ...}` with the encoded value in base64, or `{"problem": ...}` with a message for the model.
 

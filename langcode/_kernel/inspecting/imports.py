@@ -5,6 +5,7 @@ A model often edits a module and then imports it. Python would give it the versi
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import importlib
 import os
@@ -14,12 +15,25 @@ import traceback
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ..answering import alone_unless
+
 _held_output: list[tuple[str, str]] = []
 """What the imports printed during their check: each stream's name, with the text."""
 _sources: dict[str, tuple[int, bytes]] = {}
 """For each module from the working folder, its `id` and the source that it was imported from."""
 
 
+def _are_loaded(imports: str, modules: list[str]) -> bool:
+    """Whether the statements would only look up what is loaded. A module of the working folder may be out of date."""
+    for statement in ast.parse(imports).body:
+        if isinstance(statement, ast.ImportFrom):
+            members = getattr(sys.modules.get(statement.module or ""), "__dict__", {})
+            if statement.level or any(alias.name not in members for alias in statement.names):
+                return False
+    return all(sys.modules.get(name) is not None for name in modules) and not any(_own_modules())
+
+
+@alone_unless(_are_loaded)
 def check(imports: str, modules: list[str]) -> str | None:
     """Run the import statements without binding their names in the kernel. Return the error, if there is one.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -39,12 +39,35 @@ CheckLike = CheckName | Callable[[Solution, Any], Judgement | Awaitable[Judgemen
 """An item of `checks=`: one of `DEFAULT_CHECKS`, or a sync or async function of the solution and the executor."""
 
 
+QuickCall = Callable[[Solution, CheckContext], KernelCall[Any] | None]
+"""Gives the quick call that a check is going to make, if any, so that the calls of several checks share a request."""
+
+_NO_CHANGES = (
+    "The kernel was lost while the program's variables were read. One of them may crash when it is pickled."
+)
+
+
+def _no_call(solution: Solution, context: CheckContext) -> None:
+    return None
+
+
 @dataclass(frozen=True, eq=False)
 class VerdictCheck:
-    """A check that a program must pass, such as "execution". `judge` returns None if it does not apply."""
+    """A check that a program must pass, such as "execution".
+
+    Attributes:
+        name: What its verdicts are called.
+        judge: Gives the verdict, or None if the check does not apply.
+        quick_call: Names the first call that `judge` makes.
+        runs_code: Whether `judge` may change the variables. What the kernel answered before it is then out of date.
+        modules: The kernel-side modules that `judge` calls.
+    """
 
     name: str
     judge: Callable[[Solution, CheckContext], Awaitable[Verdict | None]]
+    quick_call: QuickCall = _no_call
+    runs_code: bool = False
+    modules: Sequence[object] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +75,7 @@ class WarningCheck:
     """A check that looks at an attempt which has passed, and returns warnings about it, such as "lost_data"."""
 
     find_warnings: Callable[[Attempt, CheckContext], Awaitable[list[str]]]
+    quick_call: QuickCall = _no_call
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,36 +88,85 @@ class AnswerCheck:
 Check = VerdictCheck | WarningCheck | AnswerCheck
 
 
-async def run_checks(attempt: Attempt, checks: Sequence[Check], context: CheckContext, before: Any) -> None:
-    """Fill in the attempt's verdicts up to the first failure, then its changes, and then its warnings.
+def importing_call(checks: Sequence[Check], *, lists_changes: bool) -> KernelCall[None]:
+    """A call that loads the checks' modules. Make it before the checkpoint, so that a rollback keeps them."""
+    modules = [module for check in checks if isinstance(check, VerdictCheck) for module in check.modules]
+    return KernelCall.importing([*modules, kernel_side.changes.variables] if lists_changes else modules)
+
+
+async def run_checks(
+    attempt: Attempt, checks: Sequence[Check], context: CheckContext, point: object, *, lists_changes: bool
+) -> None:
+    """Fill in the attempt's verdicts up to the first failure, its changes, and then its warnings.
+
+    With the default checks, this makes one request before the program's cell and one after it. The first takes the
+    snapshot, the second lists the changes, and the checks' own calls go along with those.
 
     Args:
         attempt: An attempt that has a program.
         checks: The checks, in the order in which their verdicts and warnings are wanted.
         context: Where the checks run.
-        before: A snapshot from just before the checks, or None to leave `attempt.changes` empty.
+        point: A checkpoint from just before the checks, or None.
+        lists_changes: Whether to fill in `attempt.changes`.
     """
-    assert attempt.solution is not None
+    solution = attempt.solution
+    assert solution is not None
     context.check_names = [name for name, check in _BUILT_IN.items() if check in checks]
+    pending = [check for check in checks if isinstance(check, VerdictCheck)]
+    context.expect(_next_calls(pending, checks, solution, context))
+    before = await context.snapshot(point, solution.source) if lists_changes else None
     verdicts: dict[Check, Verdict] = {}
-    for check in checks:
-        if isinstance(check, VerdictCheck) and (verdict := await _judge(check, attempt.solution, context)):
+    while pending and (not verdicts or attempt.verdicts[-1].passed):
+        check = pending.pop(0)
+        if verdict := await _judge(check, solution, context):
             verdicts[check] = verdict
-            attempt.verdicts.append(verdict)
-            attempt.result, attempt.value = context.result, context.value
-            attempt.state_lost = context.state_lost
-            await context.emit(CheckFinished(verdict=verdict))
-            if not verdict.passed:
-                break
-    if before is not None:
-        attempt.changes = await context.executor.changes(before)
+            await _add_verdict(attempt, verdict, context)
+        if check.runs_code:
+            context.expect(
+                _next_calls(pending, checks, solution, context) if verdict and verdict.passed else ()
+            )
+            if context.result is not None and not any(each.runs_code for each in pending):
+                await _list_changes(attempt, before, context)
+    await _list_changes(attempt, before, context)
     if not attempt.passed:
         return
-    for check in checks:
-        if isinstance(check, WarningCheck):
-            attempt.warnings += await check.find_warnings(attempt, context)
-        elif check in verdicts:
-            attempt.warnings += verdicts[check].warnings
+    for each in checks:
+        if isinstance(each, WarningCheck):
+            attempt.warnings += await each.find_warnings(attempt, context)
+        elif each in verdicts:
+            attempt.warnings += verdicts[each].warnings
+
+
+def _next_calls(
+    pending: Sequence[VerdictCheck], checks: Sequence[Check], solution: Solution, context: CheckContext
+) -> Iterator[KernelCall[Any] | None]:
+    """Yield the quick calls that are made before any more code runs. Those for warnings come after all code."""
+    if not any(check.runs_code for check in pending):
+        yield from (
+            check.quick_call(solution, context) for check in checks if isinstance(check, WarningCheck)
+        )
+    for check in pending:
+        yield check.quick_call(solution, context)
+        if check.runs_code:
+            return
+
+
+async def _list_changes(attempt: Attempt, before: Any, context: CheckContext) -> None:
+    """Fill in the attempt's changes, once. If that loses the kernel, the program's work is gone, so it fails."""
+    if before is None or attempt.changes is not None:
+        return
+    was_lost = context.state_lost
+    attempt.changes = await context.changes(before)
+    if context.state_lost and not was_lost:
+        attempt.state_lost = True
+        if attempt.passed:
+            await _add_verdict(attempt, Verdict(False, _NO_CHANGES, check="changes"), context)
+
+
+async def _add_verdict(attempt: Attempt, verdict: Verdict, context: CheckContext) -> None:
+    attempt.verdicts.append(verdict)
+    attempt.result, attempt.value, attempt.state_lost = context.result, context.value, context.state_lost
+    await context.emit(CheckFinished(verdict=verdict))
 
 
 async def _judge(check: VerdictCheck, solution: Solution, context: CheckContext) -> Verdict | None:
@@ -104,15 +177,20 @@ async def _judge(check: VerdictCheck, solution: Solution, context: CheckContext)
     return dataclasses.replace(verdict, check=check.name, feedback=feedback)
 
 
+def _imports_call(solution: Solution, context: CheckContext) -> KernelCall[str | None] | None:
+    if not (imports := split_imports(solution.source)[0]):
+        return None
+    return KernelCall(kernel_side.inspecting.imports.check, imports, [name for name, _ in imported(imports)])
+
+
 async def _check_imports(solution: Solution, context: CheckContext) -> Verdict:
     """Try the imports that open the program, before any of the rest runs."""
-    if not (imports := split_imports(solution.source)[0]):
+    if (call := _imports_call(solution, context)) is None:
         return Verdict(True)
-    modules = [name for name, _ in imported(imports)]
     try:
-        error = await context.call(KernelCall(kernel_side.inspecting.imports.check, imports, modules))
+        error = await context.call(call)
     except KernelCallFailed as failure:
-        return Verdict(False, f"{imports}\n{failure}")
+        return Verdict(False, f"{split_imports(solution.source)[0]}\n{failure}")
     return Verdict(True) if error is None else Verdict(False, error, await context.hints(solution.source))
 
 
@@ -143,12 +221,24 @@ def _watched_check(name: CheckName, advice: str = "") -> VerdictCheck:
         faults = await context.findings(name)
         return Verdict(False, "\n".join(faults), advice) if faults else None
 
-    return VerdictCheck(name, judge)
+    return VerdictCheck(name, judge, _findings_call)
+
+
+def _findings_call(solution: Solution, context: CheckContext) -> KernelCall[Any] | None:
+    return context.findings_call()
 
 
 _BUILT_IN: dict[CheckName, Check] = {
-    "imports": VerdictCheck("imports", _check_imports),
-    "execution": VerdictCheck("execution", _check_execution),
+    "imports": VerdictCheck(
+        "imports", _check_imports, _imports_call, modules=[kernel_side.inspecting.imports]
+    ),
+    "execution": VerdictCheck(
+        "execution",
+        _check_execution,
+        lambda solution, context: context.preparing_call(solution.source),
+        runs_code=True,
+        modules=[kernel_side.inspecting.cell, kernel_side.inspecting.hints],
+    ),
     "search": VerdictCheck("search", _check_search),
     "exit_status": _watched_check(
         "exit_status",
@@ -156,9 +246,9 @@ _BUILT_IN: dict[CheckName, Check] = {
     ),
     "typed_rows": _watched_check("typed_rows"),
     "unpacking": _watched_check("unpacking"),
-    "lost_data": WarningCheck(doubts.lost_data),
+    "lost_data": WarningCheck(doubts.lost_data, _findings_call),
     "typed_table": WarningCheck(doubts.typed_table),
-    "nan_comparison": WarningCheck(doubts.nan_comparison),
+    "nan_comparison": WarningCheck(doubts.nan_comparison, doubts.nan_call),
     "typed_value": WarningCheck(doubts.typed_value),
     "nan_value": WarningCheck(doubts.nan_value),
     "unread_file": AnswerCheck(doubts.unread_file),
@@ -197,7 +287,7 @@ def as_checks(checks: Sequence[CheckLike]) -> list[Check]:
 def _as_check(check: CheckLike) -> Check:
     if callable(check):
         name = getattr(check, "__name__", type(check).__name__)
-        return VerdictCheck(name, functools.partial(_call_users_check, check))
+        return VerdictCheck(name, functools.partial(_call_users_check, check), runs_code=True)
     if check not in DEFAULT_CHECKS:
         raise UsageError(
             f"{check!r} is not a check. Give a function of the solution and the kernel, "
@@ -251,7 +341,11 @@ def value_check(returns: Returns, *, is_required: bool) -> VerdictCheck:
             return Verdict(False, feedback)
         return Verdict(True)
 
-    return VerdictCheck("value", judge)
+    def reading_call(solution: Solution, context: CheckContext) -> KernelCall[Any] | None:
+        variables = returns.variables_set_by(solution.source)
+        return returns.reading_call(variables) if variables else None
+
+    return VerdictCheck("value", judge, reading_call, modules=[kernel_side.inspecting.answer])
 
 
 def suite_check(name: str, tests: str) -> VerdictCheck:
@@ -261,4 +355,4 @@ def suite_check(name: str, tests: str) -> VerdictCheck:
     async def judge(solution: Solution, context: CheckContext) -> Verdict:
         return await run_tests(suite, solution.source, context)
 
-    return VerdictCheck(name, judge)
+    return VerdictCheck(name, judge, runs_code=True, modules=[kernel_side.testing.steps])

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from langcode._support.arguments import describe
-from langcode._support.kernel_calls import KernelCall, kernel_side
+from langcode._support.kernel_calls import KernelCall, QuickCalls, kernel_side
 from langcode._support.streams import Emit, discard
 from langcode.agent._checks.returns import Returns
 from langcode.agent._events import AgentEvent
 from langcode.agent._source import imported, needed_names
 from langcode.errors import EvaluationError, NoAnswerError, SessionClosedError
-from langcode.jupyter import ExecutionResult
+from langcode.jupyter import Changes, ExecutionResult
 from langcode.jupyter._adapter import ExecutorAdapter
 
 T = TypeVar("T")
@@ -56,39 +56,59 @@ class CheckContext:
     state_lost: bool = False
     value: Any = None
     _findings: dict[str, list[str]] | None = None
+    _quick: QuickCalls = field(default_factory=QuickCalls)
 
-    async def run(self, source: str) -> ExecutionResult:
-        """Run the program as a cell. If it can, the kernel watches it as `_kernel/inspecting/cell.py` describes."""
-        stale = self.returns.stale_variables(source) if self.returns else []
-        prepare = KernelCall(
+    def expect(self, calls: Iterable[KernelCall[Any] | None]) -> None:
+        """Have these quick calls go along with the next request, and forget the answers to earlier ones."""
+        self._quick = QuickCalls(filter(None, calls))
+
+    async def snapshot(self, point: object, source: str) -> Any:
+        """Note the state before the program runs. `point` is a checkpoint of that state, or None."""
+        return await self.executor.snapshot(point, source, self._quick)
+
+    async def changes(self, snapshot: Any) -> Changes:
+        """Return what has changed since the snapshot."""
+        changes = await self.executor.changes(snapshot, self._quick)
+        self.state_lost |= self._quick.state_lost
+        return changes
+
+    def preparing_call(self, source: str) -> KernelCall[str]:
+        """The call that `run` makes before the cell."""
+        return KernelCall(
             kernel_side.inspecting.cell.prepare,
             source,
-            stale,
+            self.returns.stale_variables(source) if self.returns else [],
             checks=self.check_names,
             needed=sorted(needed_names(source)),
             question=self.question,
             data_files=self.data_files,
         )
-        code = str(await self.ask(prepare, source))
+
+    async def run(self, source: str) -> ExecutionResult:
+        """Run the program as a cell. If it can, the kernel watches it as `_kernel/inspecting/cell.py` describes."""
+        code = str(await self.ask(self.preparing_call(source), source))
         self.result = await self.executor.run_cell(code, self.seconds, self.emit)
         self.state_lost |= self.result.state_lost
         self._findings = None
         return self.result
 
+    def findings_call(self) -> KernelCall[dict[str, list[str]]] | None:
+        """The call that `findings` would make now. One call serves all checks, and none is made before the cell."""
+        is_due = self.result is not None and self._findings is None
+        return KernelCall(kernel_side.inspecting.cell.findings) if is_due else None
+
     async def findings(self, check: str) -> list[str]:
-        """Return the faults that the kernel saw for this check while the program ran. One request serves all checks."""
-        if self.result is None:
-            return []
-        if self._findings is None:
-            found = await self.ask(KernelCall(kernel_side.inspecting.cell.findings), {})
+        """Return the faults that the kernel saw for this check while the program ran."""
+        if call := self.findings_call():
+            found = await self.ask(call, {})
             self._findings = found if isinstance(found, dict) else {}
-        return list(map(str, self._findings.get(check, ())))
+        return list(map(str, (self._findings or {}).get(check, ())))
 
     async def call(self, call: KernelCall[T], seconds: float | None = None) -> T:
         """Call a kernel-side function, by default within the agent's timeout. Raises `KernelCallFailed`."""
         seconds = seconds or self.seconds
         try:
-            return await self.executor.call(call, seconds)
+            return await self._quick.call(lambda joined: self.executor.call(joined, seconds), call)
         except EvaluationError as error:
             raise KernelCallFailed(f"{error.name}: {error.message}") from None
         except NoAnswerError as error:

@@ -14,7 +14,7 @@ from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode._support.text import clip
 from langcode.agent._checks.context import CheckContext
 from langcode.agent._checks.returns import holds_nan_or_infinity
-from langcode.agent._records import Attempt, has_value
+from langcode.agent._records import Attempt, Solution, has_value
 from langcode.agent._source import compared_variables, needed_names, typed_tables
 
 _NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d++)?\.?\d*+(?<=\d)(?:[eE][-+]?\d{1,3}(?!\d))?"
@@ -63,10 +63,15 @@ async def typed_table(attempt: Attempt, context: CheckContext) -> list[str]:
 async def nan_comparison(attempt: Attempt, context: CheckContext) -> list[str]:
     """Warn if the program compared a NaN, as in `p < 0.05`, which gives a believable False and no error."""
     assert attempt.solution is not None
-    if not (context.result and (variables := compared_variables(attempt.solution.source))):
-        return []
-    nans = await context.ask(KernelCall(kernel_side.inspecting.cell.nan_variables, variables), [])
+    call = nan_call(attempt.solution, context)
+    nans = await context.ask(call, []) if call else []
     return [f"`{name}` is NaN, so comparing it tells nothing. The data may have gaps." for name in nans]
+
+
+def nan_call(solution: Solution, context: CheckContext) -> KernelCall[list[str]] | None:
+    """The call that `nan_comparison` makes, if it needs one."""
+    variables = compared_variables(solution.source) if context.result else []
+    return KernelCall(kernel_side.inspecting.cell.nan_variables, variables) if variables else None
 
 
 async def typed_value(attempt: Attempt, context: CheckContext) -> list[str]:

@@ -12,6 +12,7 @@ from langcode.agent._checks.checklist import (
     CheckLike,
     WarningCheck,
     as_checks,
+    importing_call,
     run_checks,
     suite_check,
 )
@@ -44,17 +45,15 @@ async def agrade(
         steps.append(suite_check("tests", tests))
     solution = Solution.from_source(code) if isinstance(code, str) else code
     attempt = Attempt(solution=solution)
+    lists_changes = any(isinstance(check, WarningCheck) for check in steps)  # Only these need the changes.
     async with contextlib.AsyncExitStack() as stack:
-        if jupyter is None:
-            jupyter = await stack.enter_async_context(AsyncJupyter.local())
-        held = await stack.enter_async_context(ExecutorAdapter(jupyter).hold(seconds))
-        point = before = None
+        executor = await stack.enter_async_context(AsyncJupyter.local()) if jupyter is None else jupyter
+        held = await stack.enter_async_context(ExecutorAdapter(executor).hold(seconds))
+        context, point = CheckContext(held, seconds), None
         if roll_back:
+            await context.ask(importing_call(steps, lists_changes=lists_changes), None)
             point = (await stack.enter_async_context(rolled_back(attempt, held))).point
-        if any(isinstance(check, WarningCheck) for check in steps):  # Only these need the changes.
-            before = await held.snapshot(point, code=solution.source)
-        context = CheckContext(held, seconds)
-        await run_checks(attempt, steps, context, before)
+        await run_checks(attempt, steps, context, point, lists_changes=lists_changes)
     return attempt
 
 

@@ -113,6 +113,12 @@ class Returns:
         fields = [key for key in self._schema.get("properties", ()) if key in changed]
         return fields if set(fields) >= set(self._schema.get("required", ())) else []
 
+    def reading_call(self, variables: str | list[str]) -> KernelCall[dict[str, str]]:
+        """The call that `read` makes."""
+        schema = self._schema | {"$defs": self._definitions}
+        has_arrow = importlib.util.find_spec("pyarrow") is not None
+        return KernelCall(kernel_side.inspecting.answer.read, variables, schema, arrow=has_arrow)
+
     async def read(
         self, variables: str | list[str], call: Callable[[KernelCall[Any]], Awaitable[Any]]
     ) -> Any:
@@ -122,9 +128,7 @@ class Returns:
             variables: What `variables_set_by` returned.
             call: Calls a kernel-side function.
         """
-        schema = self._schema | {"$defs": self._definitions}
-        has_arrow = importlib.util.find_spec("pyarrow") is not None
-        found = await call(KernelCall(kernel_side.inspecting.answer.read, variables, schema, arrow=has_arrow))
+        found = await call(self.reading_call(variables))
         if "problem" in found:
             raise WrongValue(found["problem"])
         try:

@@ -79,22 +79,24 @@ class Survey:
         return "\n".join([*lines, *self.databases.values()])
 
 
-async def survey(context: CheckContext, question: str) -> Survey:
-    """Look at the kernel. Any field that the kernel fails to supply is left empty."""
-    found = Survey()
-    mentions = _file_mentions(question)
-    # The second try leaves the files out, so that a file which is slow to open does not cost the whole survey.
-    for paths in (mentions, []) if mentions else (mentions,):
+async def survey(context: CheckContext, question: str, also: KernelCall[None]) -> Survey:
+    """Look at the kernel. Any field that the kernel fails to supply is left empty. `also` goes in the same request."""
+    found, executor = Survey(), context.executor
+    has_own_list = executor.has("variables") and not executor.is_session
+    describe = KernelCall(kernel_side.transfer.summaries.describe)
+    context.expect([None if has_own_list else describe, also])
+    # The second try goes alone and leaves the files out, so that whatever was slow does not cost the whole survey.
+    for paths in (_file_mentions(question), []):
         with contextlib.suppress(KernelCallFailed):
             call = KernelCall(kernel_side.inspecting.survey.survey, paths, question)
             found = Survey(**await context.call(call, _SURVEY_SECONDS))
             break
     try:
-        if context.executor.has("variables"):
-            found.variables = await context.executor.invoke("variables")
+        if has_own_list:
+            found.variables = await executor.invoke("variables")
         else:
-            rows = await context.call(KernelCall(kernel_side.transfer.summaries.describe), _SURVEY_SECONDS)
-            found.variables = {row[0]: Variable(*row) for row in rows}
+            rows = await context.call(describe, _SURVEY_SECONDS)
+            found.variables = {str(row[0]): Variable(*map(str, row)) for row in rows}
     except (WorkspaceError, KernelCallFailed) as error:
         found.problem = str(error)
     return found
