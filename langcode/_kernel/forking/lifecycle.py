@@ -33,11 +33,9 @@ from ..process.supervisor import Supervisor
 from ..shell.forkable import ForkableKernel
 from ..shell.sockets import Sockets
 from . import descriptors
-from .preparation import ForkPreparation, fork, fork_orphan, reap
+from .fork_calls import fork_orphan, fork_sibling, reap
+from .preparation import ForkPreparation, fork
 from .staleness import ImportedFiles
-
-_SPARE_SECONDS = 0.001
-"""If its settings take longer than this to arrive, a new kernel is a spare, ordered before a session needs it."""
 
 
 class Lifecycle:
@@ -55,6 +53,8 @@ class Lifecycle:
         self._sockets: Sockets | None = None
         """Set only in a kernel that the host has asked to open Jupyter's ZeroMQ sockets."""
         self._stderr = -1
+        self._is_fork = False
+        """Whether this process is a fork, and so the supervisor's child. A template's parent may be a launcher."""
         self._has_filter = False
         """Whether the seccomp filter that reports file writes is loaded. A fork inherits the filter."""
 
@@ -72,8 +72,7 @@ class Lifecycle:
         try:
             self._link.send({"can_fork": self._preparation is not None, **greeting})
             while True:
-                self._wait_to_be_forked()
-                self._become_kernel()
+                self._become_kernel(self._wait_to_be_forked())
                 self._run_cells()
         except (EOFError, ConnectionError):
             os._exit(0)
@@ -88,9 +87,11 @@ class Lifecycle:
 
     def _fork(self, order: dict[str, Any]) -> bool:
         """Fork for an order. Returns True in the new process, and False in the old one."""
-        is_orphaned = self._supervisor is None and order["op"] != "sandbox"
+        pid = fork_sibling() if order["op"] == "checkpoint" and self._is_fork else None
+        is_orphaned = pid is None and self._supervisor is None and order["op"] != "sandbox"
         try:
-            pid = fork_orphan() if is_orphaned else fork()
+            if pid is None:
+                pid = fork_orphan() if is_orphaned else fork()
         except OSError as error:
             _close_order(order, error=f"fork failed: {error}")
             return False
@@ -100,6 +101,7 @@ class Lifecycle:
                 reap(pid)
             return False
         os.setsid()
+        self._is_fork = True
         self._adopt_order(order)
         return True
 
@@ -109,8 +111,8 @@ class Lifecycle:
         self._link.close()
         self._link = Link(order["descriptors"][0])
 
-    def _wait_to_be_forked(self) -> None:
-        """As a template or a checkpoint, fork for each order. This returns only in a new kernel."""
+    def _wait_to_be_forked(self) -> dict[str, Any]:
+        """As a template or a checkpoint, fork for each order. This returns only in a new kernel, with its order."""
         orders: list[dict[str, Any]] = []
         while True:
             if not orders:
@@ -121,7 +123,7 @@ class Lifecycle:
             order = orders.pop(0)
             if self._preparation is None:  # This template cannot be forked, so it becomes the kernel itself.
                 self._adopt_order(order)
-                return
+                return order
             if order["op"] == "sandbox":
                 # The child waits for bubblewrap, so we do not wait for the child. This lets Linux reap it.
                 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -132,18 +134,18 @@ class Lifecycle:
                     _close_order(orders.pop())
                 self._kernel.event_loop.detach_from_parent()
                 if order["op"] != "sandbox":
-                    return
+                    return order
                 ours = set(self._kernel.event_loop.descriptors)
                 self._supervisor, self._link = become_first_process(self._link, ours, self._preparation.files)
 
-    def _become_kernel(self) -> None:
+    def _become_kernel(self, order: dict[str, Any]) -> None:
         """Read the session's settings, connect to its output pipes, and tell the host that the kernel is ready."""
         if self._supervisor is not None:
             self._supervisor.leave()
             self._supervisor = None
             self._kernel.event_loop.ignore_interrupts()
-        is_spare = self._imported_files is not None and not self._link.is_readable(_SPARE_SECONDS)
-        if is_spare:
+        is_spare = order["op"] == "spare"
+        if is_spare and not self._link.is_readable():
             self._kernel.rehearse()
         settings = self._link.receive_one()
         if is_spare and self._imported_files is not None and self._imported_files.have_changed():
@@ -243,7 +245,7 @@ class Lifecycle:
         else:
             if hazards and not order["force"]:
                 _close_order(order, hazards=hazards)
-            elif self._fork(order):
+            elif self._fork_checkpoint(order, is_forced=bool(hazards)):
                 self._become_checkpoint(preparation, output)
                 return True
         try:
@@ -252,14 +254,18 @@ class Lifecycle:
             traceback.print_exc()
         return False
 
+    def _fork_checkpoint(self, order: dict[str, Any], *, is_forced: bool) -> bool:
+        with contextlib.nullcontext() if is_forced else self._kernel.shell.around_checkpoint():
+            return self._fork(order)
+
     def _become_checkpoint(self, preparation: ForkPreparation, output: set[int]) -> None:
         """Close this process's copies of the kernel's pipes and sockets, and tell the host that it is ready."""
         self._preparation = preparation
-        with open(os.devnull, "wb", buffering=0) as nothing:
-            os.dup2(nothing.fileno(), 1)
-            os.dup2(nothing.fileno(), 2)
+        nothing = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(nothing, 1)
+        os.dup2(nothing, 2)
         self._kernel.pipe.disconnect()
-        for descriptor in output:
+        for descriptor in (nothing, *output):
             os.close(descriptor)
         if self._sockets is not None:
             self._sockets.abandon()

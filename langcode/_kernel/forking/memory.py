@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import bisect
 import ctypes
+import errno
+import fcntl
 import functools
 import mmap
 import os
+import struct
 from typing import NamedTuple
 
 _MAP_FIXED = 0x10
 _STACK_BYTES = 1 << 16
+
+_PROCMAP_QUERY = 0xC0686611
+_WRITABLE, _SHARED, _AT_OR_AFTER_ADDRESS = 0x02, 0x08, 0x10
+_FIRST_WRITABLE_AND_SHARED = struct.pack("QQ88x", 104, _WRITABLE | _SHARED | _AT_OR_AFTER_ADDRESS)
+"""A `struct procmap_query`: its size, its flags, and zeros for the address to search from and for the answer."""
 
 _renewed_semaphores: set[int] = set()
 """The addresses of the semaphores that `renew_semaphores` replaced. They no longer have a path to know them by."""
@@ -29,17 +37,25 @@ class MemoryRegion(NamedTuple):
 
 
 class MemoryMap:
-    """The memory map at one moment. `shared` lists the writable regions that a fork would share, and not copy."""
+    """The memory map before one fork. `shared` lists the writable regions that a fork would share, and not copy.
+
+    Linux takes about as long to print the map as to fork, so it is read only if it is needed.
+    """
 
     def __init__(self) -> None:
-        with open("/proc/self/maps", "rb", buffering=0) as file:
-            self._text = os.fsdecode(file.readall())
-        self.shared = self._mappings_with(" rw-s ") + self._mappings_with(" rwxs ")
+        self.shared: list[MemoryRegion] = []
+        if _may_share_memory():
+            self.shared = self._mappings_with(" rw-s ") + self._mappings_with(" rwxs ")
         self._semaphores = [
             (mapping.start, ctypes.string_at(mapping.start, mapping.end - mapping.start))
             for mapping in self.shared
             if mapping.is_semaphore
         ]
+
+    @functools.cached_property
+    def _text(self) -> str:
+        with open("/proc/self/maps", "rb", buffering=0) as file:
+            return os.fsdecode(file.readall())
 
     def _mappings_with(self, part: str) -> list[MemoryRegion]:
         """Return the regions whose line in the map contains `part`, such as the permissions " r-xp "."""
@@ -95,6 +111,18 @@ class MemoryMap:
             ctypes.memmove(start, content, len(content))
         _renewed_semaphores.clear()
         _renewed_semaphores.update(start for start, _ in self._semaphores)
+
+
+def _may_share_memory() -> bool:
+    """Return False if Linux says that no region is both writable and shared. It can be asked since version 6.11."""
+    descriptor = os.open("/proc/self/maps", os.O_RDONLY)
+    try:
+        fcntl.ioctl(descriptor, _PROCMAP_QUERY, _FIRST_WRITABLE_AND_SHARED)
+    except OSError as error:
+        return error.errno != errno.ENOENT
+    finally:
+        os.close(descriptor)
+    return True
 
 
 def _parse(line: str) -> MemoryRegion:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import random
 import resource
@@ -69,8 +68,10 @@ class ForkPreparation:
             if found:
                 return list(dict.fromkeys(found))
         self._duckdb.pause(self._shell.user_ns, self._memory)
-        self._openmp = OpenMPWorkers(self._memory)
-        found += self._openmp.hazards + self._find_threads(set(), wait=True)
+        if threads.may_include("libgomp"):
+            self._openmp = OpenMPWorkers(self._memory)
+            found += self._openmp.hazards
+        found += self._find_threads(set(), wait=True)
         if force or not found:
             if force and any(hazard.kind == "file" for hazard in found):
                 descriptors.flush_python_files()
@@ -123,28 +124,6 @@ def fork() -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         return os.fork()
-
-
-def fork_orphan() -> int:
-    """Fork twice and end the middle process, so that the supervisor adopts the new one.
-
-    Returns 0 in the new process. In the caller it returns the id of the middle process, to pass to `reap`.
-    """
-    middle = fork()
-    if middle == 0:
-        orphan = -1
-        try:
-            orphan = os.fork()
-        finally:
-            if orphan != 0:
-                os._exit(0)
-    return middle
-
-
-def reap(pid: int) -> None:
-    """Wait for a child process to end. A SIGCHLD handler that a cell installed may have waited for it already."""
-    with contextlib.suppress(ChildProcessError):
-        os.waitpid(pid, 0)
 
 
 def _keep_temporary_paths() -> None:

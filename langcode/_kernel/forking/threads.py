@@ -51,6 +51,14 @@ def of_library(name: str, memory: MemoryMap) -> set[int]:
     }
 
 
+def may_include(name: str) -> bool:
+    """Whether some native thread has the named library on its stack, or has a stack that is not known yet."""
+    return any(
+        thread not in _libraries or any(name in each for each in _libraries[thread])
+        for thread in _native_ids()
+    )
+
+
 def find_hazards(memory: MemoryMap, replaceable: Callable[[], set[int]], *, wait: bool) -> list[FoundHazard]:
     """Return a hazard for each thread that a fork cannot do without.
 

@@ -248,7 +248,7 @@ class Supervisor:
 
         This runs on every turn of the loop, since a descendant may fork while it is being killed.
         """
-        still_alive = tags.kill(set(self._dying)) if self._dying else set()
+        still_alive = tags.kill(set(self._dying)) if self._dying and self._may_have_survivors() else set()
         for tag, (code, deadline) in list(self._dying.items()):
             if tag not in still_alive or time.monotonic() > deadline:
                 why = {"over_limit": tag in self._over_limit, "cause": self._causes.pop(tag, None)}
@@ -257,6 +257,21 @@ class Supervisor:
                 self._remove_folders(tag)
                 del self._dying[tag]
                 self._memory_limits.pop(tag, None)
+
+    def _may_have_survivors(self) -> bool:
+        """Whether a process may be left of the tags that are dying. This saves a search of every process.
+
+        When a leader ends, its children become the supervisor's. So if every child is known to have another tag,
+        the leader has left no descendants.
+        """
+        if any(code is None for code, _ in self._dying.values()):  # That tag had no leader.
+            return True
+        try:
+            with open(f"/proc/self/task/{os.getpid()}/children", "rb", buffering=0) as file:
+                others = set(map(int, file.readall().split())) - self._leaders.keys()
+        except OSError:  # Not every Linux has this file.
+            return True
+        return any(tag is None or tag in self._dying for tag in map(tags.of, others))
 
     def _remove_folders(self, tag: int) -> None:
         for folder in self._folders_to_remove.pop(tag, ()):

@@ -67,6 +67,14 @@ class EventLoop:
         """The two ends of the socket pair that asyncio uses to wake the loop."""
         return [] if self.loop.is_closed() else [self.loop._ssock.fileno(), self.loop._csock.fileno()]
 
+    @property
+    def has_work(self) -> bool:
+        """Whether background tasks or callbacks are waiting, which would run between requests."""
+        loop = self.loop
+        return not loop.is_closed() and bool(
+            loop._ready or loop._scheduled or len(loop._selector.get_map()) != 1
+        )
+
     def detach_from_parent(self) -> None:
         """In a fork, replace the loop's socket pair, so that the parent process cannot take its wake-ups."""
         for fresh, descriptor in zip(socket.socketpair(), self.descriptors):
@@ -89,7 +97,7 @@ class EventLoop:
             return set()
 
     def _idle(self, loop: Any, descriptors: Sequence[int]) -> set[int]:
-        if not (loop._ready or loop._scheduled) and len(loop._selector.get_map()) == 1:
+        if not self.has_work:
             # There are no background tasks, so we wait without the loop, which is quicker to wake from.
             poller = select.poll()
             for descriptor in (*descriptors, loop._ssock.fileno()):
@@ -240,9 +248,12 @@ class ForkableKernel:
         self.kernel = self._build_kernel(profile_folder)
         self.shell = self.kernel.shell
         self.shell.event_loop = self.event_loop
+        # This wraps the fork of a checkpoint while no other thread can run. The code in `changes/` sets it.
+        self.shell.around_checkpoint = contextlib.nullcontext
         self.shell.loop_runner = self.event_loop.run
         atexit.unregister(self.shell.atexit_operations)
         self.additions = Additions(self.shell)
+        self._own_hooks = self._hooks()
         self.event_loop.ignore_interrupts()
 
     def _build_kernel(self, profile_folder: str) -> Any:
@@ -264,6 +275,16 @@ class ForkableKernel:
             )
         finally:
             del sys.modules["debugpy"]
+
+    def _hooks(self) -> list[object]:
+        """Return what IPython calls for every cell, to which an extension such as autoreload may add."""
+        shell = self.shell
+        lists = (
+            *shell.events.callbacks.values(),
+            shell.input_transformers_cleanup,
+            shell.input_transformers_post,
+        )
+        return [hook for hooks in (*lists, shell.ast_transformers) for hook in hooks]
 
     def rehearse(self) -> None:
         """Run an empty cell and leave no trace of it, so that the first real cell is quick.
@@ -378,7 +399,8 @@ class ForkableKernel:
         if not self.pipe.is_ours:
             # The cell called `os.fork()`, and this is the child. It exits, as it would at the end of a script.
             os._exit(int(error_message(error) != "0") if error is not None else 0)
-        if error is not None and not self.event_loop.code_was_reached:
+        ran_nothing = not self.event_loop.code_was_reached  # As after a syntax error, or a cell of comments.
+        if error is not None and ran_nothing:
             self._exit_if_broken()
         if self.explain is not None and not silent:
             with contextlib.suppress(Exception):  # The cell may have patched a function that `explain` uses.
@@ -386,6 +408,8 @@ class ForkableKernel:
         reply = {"status": "ok", "execution_count": count, "user_expressions": expressions}
         reply["payload"] = shell.payload_manager.read_payload()
         shell.payload_manager.clear_payload()
+        if ran_nothing and self._hooks() == self._own_hooks:
+            reply["ran_nothing"] = True
         if error is not None:
             reply.update(
                 status="error", ename=type(error).__name__, evalue=error_message(error), traceback=[]

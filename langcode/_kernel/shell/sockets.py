@@ -1,6 +1,7 @@
 """A forked kernel's five ZeroMQ sockets of the Jupyter protocol. The kernel's main thread serves them all.
 
-The host normally sends cells over its link instead. It asks for these sockets only for a cell that may need input.
+The host normally sends cells over its link instead. It asks for these sockets only for a cell that may call an exposed
+function.
 """
 
 from __future__ import annotations

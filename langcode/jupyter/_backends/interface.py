@@ -55,6 +55,8 @@ class Kernel(ABC):
     """Whether a message's binary `buffers` get through, in both directions."""
     loses_nothing = False
     """Whether every message arrives even if the kernel crashes. If so, a cell that sent nothing never began."""
+    asks_for_stdin = True
+    """False if the kernel reads a cell's `stdin` from the request, and so never has to ask for a line of it."""
     setup: KernelCall[None] | None = None
     """A call that the session must make before the first cell."""
     folder: str | None = None
@@ -116,6 +118,9 @@ class Kernel(ABC):
             self.loss = self.loss or loss
         if self._watched is not None:
             self._watched[1].on_loss(self.loss or loss)
+
+    async def prepare_to_answer(self) -> None:  # noqa: B027
+        """Do the slow part of getting ready for a cell that may send input requests."""
 
     @abstractmethod
     def send(self, channel: Channel, message: Message) -> None:

@@ -316,8 +316,8 @@ class Handle:
         return Checkpoint(session, await session.begin_trial(code, files=True, force=force), self._queue)
 
     async def _take_snapshot(self, session: Session, code: str, point: object) -> Snapshot:
-        files = state_of(point).files if isinstance(point, Checkpoint) else None
-        return await take_snapshot(session.kernels.call, code, session, files)
+        state = state_of(point) if isinstance(point, Checkpoint) else None
+        return await take_snapshot(session.kernels.call, code, session, state)
 
     async def _with_kernels(self, work: Callable[[Kernels], Awaitable[T]]) -> T:
         return await self._arun(lambda session: work(session.kernels))

@@ -89,6 +89,11 @@ class Cell:
         return bool(self._stdin)
 
     @property
+    def changed_nothing(self) -> bool:
+        """Whether it is known that no code of the user's ran, as after a syntax error in langcode's own kernel."""
+        return self.reply is not None and self.reply.get("ran_nothing") is True
+
+    @property
     def _has_ended(self) -> bool:
         # The reply and the output come on different channels, and either may be first.
         return self.loss is not None or (self.reply is not None and self._is_idle)
@@ -109,6 +114,8 @@ class Cell:
 
     async def run(self, kernel: Kernel, answerer: Answerer | None = None) -> None:
         self._kernel, self._answerer = kernel, answerer
+        if answerer is not None:
+            await kernel.prepare_to_answer()
         self.loss, self._is_over = kernel.loss, False
         if self.stopping or self.loss:
             return
@@ -136,7 +143,7 @@ class Cell:
             "silent": self.is_query,
             "store_history": not self.is_query,
             "user_expressions": {"result": self._expression} if self.is_query else {},
-            "allow_stdin": self._stdin is not None or self._answerer is not None,
+            "allow_stdin": self._answerer is not None or (self._stdin is not None and kernel.asks_for_stdin),
             "stop_on_error": False,  # Otherwise an error would cancel the next cell too.
         }
         return kernel.compose("execute_request", content, {"langcode": {"stdin": self._stdin}})

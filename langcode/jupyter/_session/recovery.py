@@ -50,6 +50,11 @@ class Recovery:
             self.state = RecoveryState.UNPROTECTED if self._point is None else RecoveryState.BEHIND
             self._is_due = self._is_enabled
 
+    def on_unchanged(self, before: Transcript, after: Transcript) -> None:
+        """Note a cell that changed nothing. A checkpoint from just before it serves for the time after it too."""
+        if self._point is not None and self._point.transcript is before:
+            self._point.transcript = after
+
     def start_over(self, *, is_empty: bool) -> None:
         """Drop the checkpoint after a restart, restore or load, so that a crash cannot bring the old variables
         back.

@@ -102,7 +102,9 @@ class Session:
     def _add_to_transcript(self, cell: Cell, result: ExecutionResult) -> None:
         if not self.kernels.is_closed and cell.was_heard and not cell.lost_its_kernel:
             entry = TranscriptEntry.of_cell(cell.code, result, self._called(), had_stdin=cell.has_stdin)
-            self.transcript = self.transcript.with_entry(entry, result.events)
+            before, self.transcript = self.transcript, self.transcript.with_entry(entry, result.events)
+            if cell.changed_nothing:
+                self.recovery.on_unchanged(before, self.transcript)
 
     def _called(self) -> tuple[str, ...]:
         """The exposed functions that the last cell called."""
@@ -121,7 +123,11 @@ class Session:
                 if self.recovery.state is RecoveryState.EMPTY:
                     self.recovery.on_change()
                 cell.lost_its_kernel = await self.kernels.settle(cell)
-            if not cell.lost_its_kernel:
+            if cell.changed_nothing:
+                self.version += (
+                    1  # The transcript changes, and committing an older preview would drop the cell.
+                )
+            elif not cell.lost_its_kernel:
                 self._on_change()
             if "sudo" in cell.code and self.files.is_watched and cell.fold.has_shown("no new privileges"):
                 self.kernels.notes.add(_ABOUT_SUDO)

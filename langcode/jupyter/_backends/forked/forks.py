@@ -13,7 +13,6 @@ from langcode.jupyter._backends.forked.link import HostLink
 from langcode.jupyter._backends.forked.output_pipes import OutputPipes
 from langcode.jupyter._backends.forked.supervisor import SupervisedProcess, SupervisorClient
 from langcode.jupyter._backends.forked.templates import (
-    SPARE_DELAY_SECONDS,
     START_ATTEMPTS,
     Forkable,
     Templates,
@@ -57,6 +56,7 @@ class ForkedKernel(ProcessKernel):
     """A kernel that is a fork of a template or of a checkpoint."""
 
     loses_nothing = True
+    asks_for_stdin = False
     process: SupervisedProcess
 
     def __init__(self, placement: Placement, process: SupervisedProcess, link: HostLink) -> None:
@@ -80,7 +80,7 @@ class ForkedKernel(ProcessKernel):
                 template.kernels_started += 1
                 # A program that has asked for two kernels will probably ask for a third.
                 if template.kernels_started > 1 and placement.sandbox is None:
-                    core.loop.call_later(SPARE_DELAY_SECONDS, template.prepare_spare, placement.supervisor)
+                    template.prepare_spare(placement.supervisor)
                 return kernel
         raise KernelError(
             f"No kernel could be started on {spec.python} in {START_ATTEMPTS} tries. Either something kills new "
@@ -123,9 +123,9 @@ class ForkedKernel(ProcessKernel):
         self.apply_limits()
 
     def send(self, channel: Channel, message: Message) -> None:
-        """Send a request over the link, unless the cell may ask for input.
+        """Send a request over the link, unless the cell may call an exposed function.
 
-        Input goes over ZeroMQ's sockets. They are slower to set up and to use, so they are made only when needed.
+        Such calls go over ZeroMQ's sockets. They are slower to set up and to use, so they are made only when needed.
         """
         if channel == "shell" and not message["content"].get("allow_stdin"):
             self._link.send({"op": "request", "request": message})

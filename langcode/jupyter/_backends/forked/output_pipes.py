@@ -84,7 +84,8 @@ class OutputPipes:
         self.close_far_ends()
         if self._out >= 0:
             for _ in range(16):  # A pipe holds at most 1 MiB, which is 16 reads.
-                self._read_out()
+                if not self._read_out():
+                    break
             self._read_err()
             self._flush()
             for descriptor in (self._out, self._err):
@@ -107,8 +108,10 @@ class OutputPipes:
         self._add_text(_STDERR_PIPE, self._read(self._err))
         self._flush_when_due()
 
-    def _read_out(self) -> None:
-        data, position = self._unparsed + self._read(self._out), 0
+    def _read_out(self) -> bool:
+        """Take what is waiting in the pipe of standard output, and return whether there was anything."""
+        new = self._read(self._out)
+        data, position = self._unparsed + new, 0
         while (start := data.find(self.mark, position)) >= 0:
             self._add_text(_STDOUT_PIPE, data[position:start])
             # A frame's header is the mark, one byte for the kind of frame, and two for the length of its body.
@@ -128,6 +131,7 @@ class OutputPipes:
             self._add_text(_STDOUT_PIPE, rest[: len(rest) - held])
             self._unparsed = rest[len(rest) - held :]
         self._flush_when_due()
+        return bool(new)
 
     def _take_frame(self, kind: int, payload: bytes) -> None:
         if kind == output.STDERR:

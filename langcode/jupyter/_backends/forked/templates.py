@@ -108,8 +108,11 @@ class Forkable:
         spare, self._spare = self._spare, None
         if spare is not None and spare[1].is_open:
             return spare
+        return self._order_kernel("kernel", supervisor)
+
+    def _order_kernel(self, op: str, supervisor: SupervisorClient) -> tuple[SupervisedProcess, HostLink]:
         process, link = supervisor.new_process(), HostLink()
-        self.order("kernel", process, link)
+        self.order(op, process, link)
         return process, link
 
     def prepare_spare(self, supervisor: SupervisorClient) -> None:
@@ -118,9 +121,9 @@ class Forkable:
         Most of a kernel's start is spent on the fork, and on copying the memory pages that its first cell writes.
         A spare does both while it waits.
         """
-        if self.link.is_open:
+        if self.link.is_open and (self._spare is None or not self._spare[1].is_open):
             with contextlib.suppress(OSError):
-                self._spare = self.new_kernel(supervisor)
+                self._spare = self._order_kernel("spare", supervisor)
 
     def close_links(self) -> None:
         """Close the links to this process and to its spare, which makes both exit."""
@@ -131,7 +134,10 @@ class Forkable:
             spare_link.close()
 
     def order(self, op: str, child: SupervisedProcess, link: HostLink) -> None:
-        """Order a fork, which takes the tag of `child` and answers on `link`. `op` is "kernel" or "sandbox"."""
+        """Order a fork, which takes the tag of `child` and answers on `link`.
+
+        `op` is "kernel", "spare" or "sandbox".
+        """
         self.link.send({"op": op, "tag": child.tag}, [link.far_end])
         link.close_far_end()
 

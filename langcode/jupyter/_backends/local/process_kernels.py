@@ -7,16 +7,19 @@ kind of local kernel is a fork, in `forked/forks.py`.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import os
 import tempfile
 from abc import abstractmethod
 from collections.abc import Sequence
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import anyio
 
 from langcode._support.kernel_calls import KernelCall, kernel_side
+from langcode._support.loops import call_user
 from langcode.errors import CheckpointError, KernelError
 from langcode.jupyter._backends.interface import (
     Backend,
@@ -59,6 +62,12 @@ class ProcessKernel(Kernel):
         assert self.shared_folder is not None
         return Channels(self.shared_folder, self.deliver, can_encrypt=self._can_encrypt)
 
+    async def prepare_to_answer(self) -> None:
+        """Import what `channels` needs, in a thread. On the core loop, that would hold up every other session."""
+        if not _import_channels.cache_info().currsize:
+            with contextlib.suppress(RuntimeError):  # No thread can be started, so `channels` imports it.
+                await call_user(_import_channels)
+
     def apply_limits(self) -> None:
         """Enforce `Limits.memory_bytes`. The process must have started."""
         if self.limits.memory_bytes is not None:
@@ -98,6 +107,11 @@ class ProcessKernel(Kernel):
         self.report(Loss(ending.cause or cause, exit_code=ending.code))
 
 
+@functools.cache
+def _import_channels() -> None:
+    import_module("langcode.jupyter._backends.local.channels")
+
+
 class StockKernel(ProcessKernel):
     """A kernel that starts in Jupyter's ordinary way. It cannot be forked, so it has no exact checkpoints.
 
@@ -115,6 +129,7 @@ class StockKernel(ProcessKernel):
     async def launch(self, argv: Sequence[str], environment: dict[str, str], cwd: str) -> None:
         """Run the command, with "{connection_file}" filled in, and return once the kernel answers."""
         try:
+            await self.prepare_to_answer()
             argv = [word.replace("{connection_file}", self.channels.file) for word in argv]
             await self.process.spawn(argv, environment, cwd)
             self.channels.connect(("stdin", "iopub", "control", "shell"), self.session_id)
