@@ -47,6 +47,28 @@ def test_a_refusal_lists_each_hazard_with_its_kind(jupyter):
     assert "exact=False" in str(error)
 
 
+@pytest.mark.slow
+def test_a_fork_server_is_a_hazard_only_while_it_has_workers(jupyter):
+    start = "import multiprocessing; pool = multiprocessing.get_context('forkserver').Pool(1)"
+    run(jupyter, start)
+    refusal(jupyter)
+    run(jupyter, "assert pool.apply(abs, [-1]) == 1; pool.close(); pool.join(); del pool")
+    go_back(jupyter)
+    assert run(jupyter, f"{start}; pool.apply(abs, [-2])") == "2"
+
+
+def test_a_subinterpreter_is_a_hazard(jupyter):
+    if jupyter.evaluate("__import__('sys').version_info < (3, 14)"):
+        pytest.skip("Subinterpreters are new in Python 3.14.")
+    run(
+        jupyter,
+        "import concurrent.futures as c; pool = c.InterpreterPoolExecutor(1); pool.submit(int).result()",
+    )
+    assert "a subinterpreter is open" in str(refusal(jupyter))
+    run(jupyter, "pool.shutdown()")
+    go_back(jupyter)
+
+
 def test_a_thread_is_not_judged_by_the_memory_next_to_its_stack(jupyter):
     run(
         jupyter,

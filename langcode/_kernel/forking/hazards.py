@@ -71,6 +71,14 @@ def in_memory(memory: MemoryMap) -> Iterator[FoundHazard]:
             yield FoundHazard("file", f"{mapping.path or 'shared memory'} is mapped for writing")
 
 
+def in_interpreters() -> list[FoundHazard]:
+    """Return a hazard if a subinterpreter exists, as for an `InterpreterPoolExecutor`. Python cannot fork then."""
+    module = sys.modules.get("_interpreters")
+    if module is None or len(module.list_all()) == 1:
+        return []
+    return [FoundHazard("thread", "a subinterpreter is open")]
+
+
 def _describe_socket(descriptor: int) -> str:
     with contextlib.suppress(OSError), descriptors.as_socket(descriptor) as view:
         with contextlib.suppress(OSError):

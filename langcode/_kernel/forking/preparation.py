@@ -58,6 +58,7 @@ class ForkPreparation:
         found = [
             *hazards.in_files(self.files, hazards.flush_logs(self.files, self._shell.user_ns)),
             *hazards.in_memory(self._memory),
+            *hazards.in_interpreters(),
             *hazards.in_children(self._python_workers.processes),
         ]
         unsafe_threads = threads.still_unsafe()

@@ -11,6 +11,7 @@ import ctypes
 import gc
 import os
 import queue
+import signal
 import struct
 import sys
 import threading
@@ -68,7 +69,8 @@ class PythonWorkers:
     def leave_trackers(self) -> None:
         """In a checkpoint, disconnect from the original's trackers. A new one is started when it is next needed."""
         for tracker in self._trackers:
-            os.close(tracker._fd)
+            if tracker._fd is not None:  # Newer versions of Python close it themselves at a fork.
+                os.close(tracker._fd)
             tracker._fd = tracker._pid = None
 
     def reset_in_fork(self) -> None:
@@ -80,7 +82,10 @@ class PythonWorkers:
 
 
 def stop_idle_helpers(shell: Any) -> None:
-    """End tqdm's monitor, joblib's idle workers and the thread behind `%%bash`. Each restarts when needed."""
+    """End tqdm's monitor, joblib's idle workers, an idle fork server and the thread behind `%%bash`.
+
+    Each restarts when needed.
+    """
     monitor = getattr(sys.modules.get("tqdm._monitor"), "TMonitor", ())
     for thread in threading.enumerate():
         if isinstance(thread, monitor):
@@ -89,6 +94,12 @@ def stop_idle_helpers(shell: Any) -> None:
     loky = getattr(sys.modules.get("joblib.externals.loky.reusable_executor"), "_executor", None)
     if loky is not None and not loky._pending_work_items:
         loky.shutdown(wait=True)
+
+    server: Any = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
+    if getattr(server, "_forkserver_pid", None) and not sys.modules["multiprocessing"].active_children():
+        # By itself, `_stop` would wait for every process that has inherited the server's pipe.
+        os.kill(server._forkserver_pid, signal.SIGKILL)
+        server._stop()
 
     scripts = shell.magics_manager.registry.get("ScriptMagics")
     loop = getattr(scripts, "event_loop", None)
