@@ -23,6 +23,7 @@ import subprocess
 import time
 from typing import Any
 
+from ..confinement import mounting
 from . import libc, tags
 from .link import Link, encode
 
@@ -194,8 +195,13 @@ class Supervisor:
             self._memory_limits[tag] = memory_bytes
 
     def remove_afterwards(self, tag: int, folders: list[str]) -> None:
-        """Remove these empty folders once the tag's processes have ended."""
+        """Remove these cgroups once the tag's processes have ended."""
         self._folders_to_remove[tag] = folders
+
+    def mount_in_sandbox(self, tag: int, *, paths: dict[str, bool], descriptors: list[int]) -> None:
+        """Show paths in the sandbox whose first process leads `tag`. The one descriptor is a link for the outcome."""
+        for pid in [pid for pid, its_tag in self._leaders.items() if its_tag == tag]:
+            mounting.start(tag, pid, paths, descriptors[0])
 
     def send_signal(self, tag: int, number: int) -> None:
         """Send a signal to the process group of the tag's leader."""
@@ -275,8 +281,9 @@ class Supervisor:
 
     def _remove_folders(self, tag: int) -> None:
         for folder in self._folders_to_remove.pop(tag, ()):
-            with contextlib.suppress(OSError):
-                os.rmdir(folder)
+            from ..confinement import cgroups  # Most sessions never need it.
+
+            cgroups.remove(folder)
 
     # Memory limits
 

@@ -13,7 +13,6 @@ import dataclasses
 import os
 import re
 import shlex
-import shutil
 import signal
 import tempfile
 from collections.abc import AsyncIterator, Iterable, Mapping
@@ -25,7 +24,7 @@ from langcode._support.loops import core
 from langcode.errors import KernelError
 from langcode.jupyter._backends.forked.link import HostLink
 from langcode.jupyter._backends.forked.supervisor import SupervisedProcess, SupervisorClient, host_supervisor
-from langcode.jupyter._backends.local.process import ensure_folder, launch_arguments
+from langcode.jupyter._backends.local.process import ensure_folder, launch_arguments, remove_folder
 
 if TYPE_CHECKING:
     import langcode._kernel.forking.boot  # noqa: F401
@@ -186,7 +185,7 @@ class Template(Forkable):
         try:
             ensure_folder(folder, 0o700)
             profile = tempfile.mkdtemp(prefix="profile-", dir=folder)
-            self.process.ended.add_done_callback(lambda _: shutil.rmtree(profile, ignore_errors=True))
+            self.process.ended.add_done_callback(lambda _: core.spawn(remove_folder(profile)))
             ipython_folder = "/tmp/.ipython" if spec.wrapper else profile
             arguments = launch_arguments(
                 kernel_side.forking.boot.main, ipython_folder, spec.module_folder, *spec.preload

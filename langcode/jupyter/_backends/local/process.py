@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import os
 import shutil
 import signal
@@ -19,6 +20,7 @@ from typing import ParamSpec, Protocol
 
 import anyio
 
+from langcode._support.loops import core
 from langcode.errors import KernelError
 
 P = ParamSpec("P")
@@ -31,6 +33,8 @@ OUTPUT_TAIL_BYTES = 4000
 
 _LONGEST_TEMP_PATH = 50
 """A Unix socket's whole path must fit in about 100 bytes."""
+
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 _WINDOWS_CRASHES = {
     0xC0000005: "an access violation",
@@ -176,10 +180,24 @@ def ensure_folder(folder: str, mode: int = 0o777) -> None:
             os.makedirs(folder, mode, exist_ok=True)
 
 
-async def remove_folder(folder: str) -> None:
-    """Remove a folder and its contents. This uses a thread, since a cell may have left a million files."""
+async def remove_folder(folder: str, retry_seconds: float = 0.1) -> None:
+    """Remove a folder and its contents. This uses a thread, since a cell may have left a million files.
+
+    If the host is out of descriptors, memory or threads, it tries again in the background, after ever longer pauses.
+    """
     with anyio.CancelScope(shield=True):
         try:
             os.rmdir(folder)
+            return
         except OSError:
-            await anyio.to_thread.run_sync(shutil.rmtree, folder, True)
+            with contextlib.suppress(RuntimeError):  # No thread can be started.
+                if await anyio.to_thread.run_sync(_remove_tree, folder):
+                    return
+    core.loop.call_later(retry_seconds, lambda: core.spawn(remove_folder(folder, 2 * retry_seconds)))
+
+
+def _remove_tree(folder: str) -> bool:
+    """Remove as much as possible. Return False if something was left for lack of descriptors or memory."""
+    codes: list[int | None] = []
+    shutil.rmtree(folder, onerror=lambda _, __, raised: codes.append(getattr(raised[1], "errno", None)))
+    return not any(code in _SHORTAGES for code in codes)
