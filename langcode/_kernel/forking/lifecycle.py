@@ -246,7 +246,7 @@ class Lifecycle:
             if hazards and not order["force"]:
                 _close_order(order, hazards=hazards)
             elif self._fork_checkpoint(order, is_forced=bool(hazards)):
-                self._become_checkpoint(preparation, output)
+                self._become_checkpoint(preparation, output, is_forced=bool(hazards))
                 return True
         try:
             preparation.resume_original()
@@ -258,7 +258,7 @@ class Lifecycle:
         with contextlib.nullcontext() if is_forced else self._kernel.shell.around_checkpoint():
             return self._fork(order)
 
-    def _become_checkpoint(self, preparation: ForkPreparation, output: set[int]) -> None:
+    def _become_checkpoint(self, preparation: ForkPreparation, output: set[int], *, is_forced: bool) -> None:
         """Close this process's copies of the kernel's pipes and sockets, and tell the host that it is ready."""
         self._preparation = preparation
         nothing = os.open(os.devnull, os.O_WRONLY)
@@ -272,7 +272,9 @@ class Lifecycle:
             self._sockets = None
             self._kernel.connect(None)
         preparation.set_up_checkpoint()
-        self._link.send({"pid": os.getpid()})
+        self._link.send(
+            {"pid": os.getpid(), "is_at_rest": not (is_forced or self._kernel.event_loop.has_work)}
+        )
 
     def _exit(self, alone: bool) -> NoReturn:
         """Flush open files and exit.

@@ -151,6 +151,9 @@ class Kernel(ABC):
 class KernelState(Protocol):
     """The kernel's part of a checkpoint. Any number of new kernels can start from it."""
 
+    is_at_rest: bool
+    """Whether nothing ran in the background when it was taken: no asyncio task, and no hazard that `force` allows."""
+
     async def start_kernel(self) -> Kernel: ...
 
     async def close(self) -> None: ...

@@ -217,6 +217,7 @@ class ForkedKernel(ProcessKernel):
             point.link.close()  # If there is a fork, it exits when its link closes.
             raise _refusal(answer)
         point.process.adopt(int(answer["pid"]))
+        point.is_at_rest = bool(answer.get("is_at_rest"))
         return point
 
 
@@ -237,6 +238,8 @@ def _refusal(answer: dict[str, Any]) -> CheckpointError:
 
 class ForkedCheckpoint(Forkable):
     """An exact checkpoint: a fork of the kernel that does nothing but fork new kernels."""
+
+    is_at_rest = False
 
     def __init__(self, placement: Placement) -> None:
         super().__init__(HostLink(), placement.supervisor.new_process())
