@@ -14,9 +14,11 @@ def needs_extra(extra: str, feature: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
+        from langcode._support.install_advice import advise_extra
+
         raise MissingExtraError(
             f"{feature} needs the package {error.name!r}, which comes with langcode's {extra!r} extra. "
-            f'In the langcode checkout, run: pip install ".[{extra}]"'
+            f"{advise_extra(extra)}"
         ) from error
 
 

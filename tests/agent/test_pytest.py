@@ -199,9 +199,7 @@ def test_a_kernel_without_pytest_names_what_it_cannot_run(without_pytest, tests,
 def test_tests_that_need_pytest_fail_without_it_and_say_how_to_install_it(without_pytest, tests):
     graded = grade(DOUBLE, tests, without_pytest)
     assert not graded.passed
-    assert (
-        "pip install --upgrade pytest" in graded.failure.feedback and "'testing'" in graded.failure.feedback
-    )
+    assert 'jupyter.install("pytest>=7")' in graded.failure.feedback
 
 
 def test_a_pytest_that_is_too_old_does_not_let_tests_pass_without_their_fixtures(kernel):

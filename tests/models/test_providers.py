@@ -342,5 +342,5 @@ def test_a_missing_or_mangled_key_is_found_without_a_request(prefix):
 @pytest.mark.parametrize("missing", ["anthropic", "pydantic_ai.models.anthropic"])
 def test_a_missing_extra_gives_the_install_command(missing, monkeypatch):
     monkeypatch.setitem(sys.modules, missing, None)
-    with pytest.raises(MissingExtraError, match=r'pip install ".\[providers\]"'):
+    with pytest.raises(MissingExtraError, match=r"pip install .*\[providers\]"):
         as_model("anthropic:m")

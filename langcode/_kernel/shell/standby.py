@@ -18,14 +18,15 @@ def main(connection_file: str, report_file: str, *preload: str) -> None:
     """Import the `preload` modules, and run the kernel.
 
     The paths of those modules and of the site-packages folders are written to `report_file`, as JSON. If any of them
-    changes before a session takes this kernel, the host starts a new one instead.
+    changes before a session takes this kernel, the host starts a new one instead. If ipykernel cannot be imported,
+    the file names the missing module.
     """
     try:
         from ipykernel.kernelapp import IPKernelApp
     except ModuleNotFoundError as error:
-        sys.exit(
-            f'It cannot import {error.name}. To run kernels there, run: "{sys.executable}" -m pip install ipykernel'
-        )
+        with open(report_file, "w", encoding="utf-8") as file:
+            json.dump({"missing": error.name}, file)
+        return
     app: Any = IPKernelApp.instance()
     _encrypt(app, connection_file)
     if sys.platform == "win32":

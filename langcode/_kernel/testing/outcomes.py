@@ -17,8 +17,8 @@ from .scope import Scope
 Outcome = dict[str, Any]
 
 INSTALL_PYTEST = (
-    "To get pytest 7 or later, run `pip install --upgrade pytest` in the kernel's environment, "
-    "or install langcode there with its 'testing' extra."
+    """To get pytest 7 or later, call `jupyter.install("pytest>=7")` before the tests run, """
+    "or add it to the kernel's environment in the way that its other packages were added."
 )
 
 _VALUE_CHARS = 300

@@ -121,7 +121,7 @@ def test_a_ready_kernel_or_a_watchdog_that_has_died_is_replaced(portable_options
 
 def test_what_cannot_be_had_is_named(tmp_path, portable_options):
     make_environment(tmp_path / "bare", with_packages=False)
-    with pytest.raises(KernelError, match="-m pip install ipykernel"):
+    with pytest.raises(KernelError, match=r"cannot import ipykernel.*pip .*bare.* ipykernel"):
         Jupyter.local(tmp_path / "bare")
     with pytest.raises(KernelError, match=r"preload could not import 'broken'.*ZeroDivisionError"):
         (tmp_path / "broken.py").write_text("1 / 0")

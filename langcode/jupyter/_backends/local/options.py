@@ -5,12 +5,19 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from langcode.errors import KernelError, UsageError
 from langcode.jupyter._backends.interface import Backend
-from langcode.jupyter._backends.local.environment import find_python, kernel_environment
+from langcode.jupyter._backends.local.conda import Conda
+from langcode.jupyter._backends.local.environment import (
+    check_environ,
+    conda_prefix,
+    find_python,
+    kernel_environment,
+)
+from langcode.jupyter._backends.local.process import Processes
 from langcode.jupyter._limits import Limits
 from langcode.jupyter._sandbox import Sandbox
 
@@ -29,7 +36,7 @@ class LocalOptions:
 
     Attributes:
         python: The interpreter's absolute path.
-        environment: The kernel's whole environment.
+        environment: The kernel's whole environment. `activated` adds what a conda environment's files set.
         preload: Modules to import before the first cell.
         spec: The kernelspec whose command to run. None means plain ipykernel on `python`, which langcode can
             start in a faster way.
@@ -37,6 +44,7 @@ class LocalOptions:
         cwd: The working folder, or None for a private temporary one.
         limits: Bounds on output and resources.
         sandbox: What the kernel may reach, or None if it is not confined.
+        conda: The conda environment to activate, or None.
     """
 
     python: str
@@ -47,6 +55,15 @@ class LocalOptions:
     cwd: str | None
     limits: Limits
     sandbox: Sandbox | None
+    conda: Conda | None
+
+    async def activated(self, processes: Processes) -> LocalOptions:
+        """Return these options with their conda environment activated. Its scripts run unconfined, in `processes`."""
+        assert self.sandbox is None
+        if (conda := self.conda) is None:
+            return self
+        activated = await conda.activate_once(lambda: conda.activate(processes), confined=False)
+        return replace(self, environment=conda.variables(activated))
 
     @property
     def cache_folders(self) -> list[str]:
@@ -86,11 +103,11 @@ def resolve_options(
             raise UsageError(f"preload takes the names of modules, not {name!r}.")
 
     python, spec, kernelspec = find_python(env), None, Backend.kernelspec
-    defaults = dict(_SANDBOX_ENVIRONMENT) if sandbox else {}
+    overrides = check_environ(environ or {})
     if kernel_name is not None:
         spec = _find_spec(kernel_name, python)
         kernelspec = {"name": kernel_name, "display_name": spec.display_name, "language": spec.language}
-        defaults |= {key: os.path.expandvars(value) for key, value in (spec.env or {}).items()}
+        overrides = {key: os.path.expandvars(value) for key, value in (spec.env or {}).items()} | overrides
         program, *arguments = spec.argv
         if program in ("python", "python3", f"python3.{sys.version_info.minor}"):
             spec.argv = [python, *arguments]
@@ -100,14 +117,18 @@ def resolve_options(
             raise UsageError(f"preload is for Python kernels, and {kernel_name!r} runs {spec.language}.")
         if [word for word in arguments if not word.startswith("-X")] == IPYKERNEL_ARGUMENTS:
             spec = None  # The kernelspec is plain ipykernel.
-    environment = kernel_environment(python, environ or {}, inherit=inherit_environ)
-    environment |= {name: value for name, value in defaults.items() if name not in (environ or {})}
+    inherited = kernel_environment(python, _SANDBOX_ENVIRONMENT if sandbox else {}, inherit=inherit_environ)
+    # The host's own environment is activated only if it is named, since its settings often hold the host's API keys.
+    prefix = conda_prefix(python) if env is not None or python != sys.executable else None
+    conda = Conda(prefix, python, inherited, overrides) if prefix else None
 
     is_private = cwd is None and (private_cwd or sandbox is not None)
     folder = None if is_private else os.path.abspath(os.path.expanduser(cwd or os.curdir))
     if folder is not None and not os.path.isdir(folder):
         raise UsageError(f"cwd is {folder!r}, which is not a folder.")
-    return LocalOptions(python, environment, modules, spec, kernelspec, folder, limits, sandbox)
+    return LocalOptions(
+        python, inherited | overrides, modules, spec, kernelspec, folder, limits, sandbox, conda
+    )
 
 
 def _find_spec(name: str, python: str) -> KernelSpec:

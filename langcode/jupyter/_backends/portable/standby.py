@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from langcode._support.kernel_calls import kernel_side
-from langcode.errors import SandboxError, UsageError
+from langcode.errors import KernelError, SandboxError, UsageError
 from langcode.jupyter._backends.interface import Kernel
 from langcode.jupyter._backends.local.options import LocalOptions
 from langcode.jupyter._backends.local.process import launch_arguments
@@ -76,9 +76,23 @@ async def _launch(key: _StandbyKey) -> _Standby:
         await kernel.launch([key.python, *arguments], dict(key.environment), processes.folder)
         with contextlib.suppress(OSError):
             imported_paths = json.loads(report.read_bytes())
+    except KernelError:
+        _check_for_missing_module(report, key.python)
+        raise
     finally:
         report.unlink(missing_ok=True)
     return _Standby(kernel, launch_time, imported_paths)
+
+
+def _check_for_missing_module(report: Path, python: str) -> None:
+    """Raise a `KernelError` with an install command, if the report says that ipykernel could not be imported."""
+    try:
+        name = json.loads(report.read_bytes())["missing"]
+    except (OSError, ValueError, TypeError):
+        return
+    from langcode._support.install_advice import advise_ipykernel
+
+    raise KernelError(f"{python} cannot import {name}. {advise_ipykernel(python)}") from None
 
 
 @functools.cache
@@ -104,7 +118,8 @@ class PortableBackend(LocalBackend):
         super().__init__(options)
 
     async def _start(self) -> Kernel:
-        options, processes = self.options, portable_processes()
+        processes = portable_processes()
+        options = self.options = await self.options.activated(processes)
         cwd = self.working_folder(processes.folder)
         if options.spec is not None:
             return await self.start_stock(processes.new_process(), processes.folder, cwd)
