@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from langcode._kernel.files.audit_hook import UNDO_PACKAGES
+from langcode._support.kernel_modules import _with_imports
 
 ROOT = Path(__file__).parents[1]
 MODULES = {
@@ -117,6 +118,14 @@ def test_kernel_side_code_needs_only_the_standard_library_and_ipykernel():
         for name in imports(node, module)
     }
     assert {each for each in imported if each[1] not in {*sys.stdlib_module_names, *brought}} == set()
+
+
+def test_a_kernel_is_sent_every_module_that_its_code_imports():
+    for module in modules_of("_kernel"):
+        sent = set(_with_imports([module.removeprefix("langcode._kernel.")]).values())
+        names = {each for name in imports(parse(module), module) for each in (name, name.rpartition(".")[0])}
+        needed = {MODULES[name] for name in names & MODULES.keys() if MODULES[name].stem != "__init__"}
+        assert needed <= sent, module
 
 
 def test_no_modules_import_each_other():

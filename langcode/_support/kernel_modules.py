@@ -7,12 +7,12 @@ the host's version of Python, and otherwise as source.
 
 from __future__ import annotations
 
-import ast
 import base64
 import functools
 import hashlib
 import importlib.util
 import marshal
+import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,8 @@ Calls = Sequence[tuple[str, str, str]]
 _ROOT = Path(__file__).parents[1] / "_kernel"
 _LENT = ("cloudpickle",)
 """Pure-Python packages that kernel-side code may import. A kernel that lacks one gets the host's copy."""
+_IMPORT = re.compile(r"^ *(?:from ([\w.]+) import (\([^)]*|.*)|import ([\w.]+))", re.M)
+"""Finds import statements. Parsing the modules for them would hold up a program's first attempt by 0.3 s."""
 _BYTECODE_VERSION = "__import__('importlib.util').util.MAGIC_NUMBER.hex()"
 
 
@@ -129,9 +131,6 @@ def _path_of(name: str) -> Path | None:
 
 def _imported(source: str, package: str) -> Iterator[str]:
     """Every name that an import in the source could refer to a module by."""
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
+    for source_name, members, plain in _IMPORT.findall(source):
+        module = importlib.util.resolve_name(source_name or plain, package)
+        yield from (module, *(f"{module}.{member}" for member in re.findall(r"\w+", members)))

@@ -226,10 +226,10 @@ class ExecutorAdapter:
         """
         call = (quick or QuickCalls()).call
         if self.is_session:
-            files = state_of(point).files if isinstance(point, Checkpoint) else None
+            state = state_of(point) if isinstance(point, Checkpoint) else None
             return await self._target._arun(
                 lambda session: take_snapshot(
-                    functools.partial(call, session.kernels.call), code, session, files
+                    functools.partial(call, session.kernels.call), code, session, state
                 )
             )
         if self._compares:

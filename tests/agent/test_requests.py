@@ -1,7 +1,9 @@
 """How many requests an attempt makes, and that sharing a request changes no check's outcome."""
 
+import pandas as pd
 import pytest
 
+from langcode._kernel.inspecting.columns import describe_frame
 from langcode.agent import DEFAULT_CHECKS, grade
 from langcode.jupyter._session.cell import Cell
 from tests.agent.conftest import py
@@ -87,3 +89,10 @@ def test_a_program_fails_if_listing_its_changes_loses_the_kernel(jupyter, agent_
     run = agent_of(py("import library\nvalue = library.Fatal()"), max_attempts=1)[0].run("Go")
     assert not run.success and run.best.failure.check == "changes"
     assert jupyter.evaluate("kept") == 1
+
+
+def test_a_remembered_description_follows_a_change_of_one_value():
+    frame = pd.DataFrame({"day": ["01/02/2024", "03/04/2024"] * 2_000})
+    assert "two readings" in describe_frame(frame, "", is_file=False)
+    frame.loc[3_999, "day"] = "25/04/2024"
+    assert "day first (" in describe_frame(frame, "", is_file=False)

@@ -31,6 +31,10 @@ _VALUE_CHARS = 60
 _DATE_NAME = re.compile(r"date|day|datum|fecha", re.I)
 _SERIAL_DAYS = (20_000, 60_000)
 """The numbers under which a spreadsheet stores the dates from 1954 to 2064."""
+_MAX_REMEMBERED = 1_000
+
+_remembered: dict[tuple[int, bool, bool, bool], str] = {}
+"""The descriptions of columns of text, by the hash of their values and the options of `_describe_text`."""
 
 
 def describe_frames(namespace: dict[str, Any], question: str) -> dict[str, str]:
@@ -171,10 +175,23 @@ def _describe_text(values: list[Any], is_named: bool, may_quote: bool, is_whole:
         may_quote: Whether examples may be quoted.
         is_whole: Whether these are all of the column's values.
     """
-    texts = list(dict.fromkeys(value for value in values if isinstance(value, str)))
-    if not texts:
-        return ""
-    others = [value for value in values if not isinstance(value, str)]
+    if set(map(type, values)) != {str}:
+        texts = [value for value in values if isinstance(value, str)]
+        others = [value for value in values if not isinstance(value, str)]
+        return _describe_values(values, texts, others, is_named, may_quote, is_whole) if texts else ""
+    # Each survey sees the same columns again, and matching their values against patterns is most of its time.
+    key = (hash(tuple(values)), is_named, may_quote, is_whole)
+    if key not in _remembered:
+        if len(_remembered) == _MAX_REMEMBERED:
+            _remembered.clear()
+        _remembered[key] = _describe_values(values, values, [], is_named, may_quote, is_whole)
+    return _remembered[key]
+
+
+def _describe_values(
+    values: list[Any], texts: list[str], others: list[Any], is_named: bool, may_quote: bool, is_whole: bool
+) -> str:
+    texts = list(dict.fromkeys(texts))
     sample = [str(value) for value in values[:SAMPLE_ROWS]]
     if sum(map(notation.is_date, sample)) > 0.8 * len(sample):
         dates = list(filter(notation.is_date, texts))

@@ -24,7 +24,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
-from ..introspection import package_of, user_variables
+from ..introspection import package_of, read_signature, user_variables
 from . import asserts, handles, secrets
 from .columns import remark_on_spaces
 
@@ -465,7 +465,7 @@ def _signature(name: str, function: Any) -> Iterator[str]:
         return
     summary = (inspect.getdoc(function) or "").strip().partition("\n")[0][:200]
     try:
-        signature = inspect.signature(function)
+        signature = read_signature(function)
     except (TypeError, ValueError):  # Some builtins have their signature only in the docstring.
         yield f"{name}: {summary}"
         return

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import importlib
 import os
 import re
@@ -30,7 +31,7 @@ def _are_loaded(imports: str, modules: list[str]) -> bool:
             members = getattr(sys.modules.get(statement.module or ""), "__dict__", {})
             if statement.level or any(alias.name not in members for alias in statement.names):
                 return False
-    return all(sys.modules.get(name) is not None for name in modules) and not any(_own_modules())
+    return all(sys.modules.get(name) is not None for name in modules) and not _own_modules()
 
 
 @alone_unless(_are_loaded)
@@ -92,7 +93,7 @@ def print_held_output() -> None:
 def note_modules() -> dict[str, bytes]:
     """Remember the source of each newly imported module of the working folder. Return the current source of all."""
     present = {}
-    for name, module in _own_modules():
+    for name, module in _own_modules().items():
         with contextlib.suppress(OSError), open(module.__file__, "rb") as file:
             present[name] = file.read()
             if _sources.get(name, (None,))[0] != id(module):
@@ -128,16 +129,31 @@ def forget_changed(wanted: Iterable[str]) -> None:
         importlib.invalidate_caches()  # The cell may have written the module's file a moment ago.
 
 
-def _own_modules() -> Iterator[tuple[str, Any]]:
+def _own_modules() -> dict[str, Any]:
     try:
         folder = os.path.join(os.getcwd(), "")
     except OSError:  # A cell has removed the working folder.
-        return
-    for name, module in list(sys.modules.items()):
-        # `getattr` would make a lazy module import its contents.
-        path = str(vars(module).get("__file__")) if type(module) is type(sys) else ""
-        if path.startswith(folder) and path.endswith(".py") and not _is_installed(name, path):
-            yield name, module
+        return {}
+    last = None
+    with contextlib.suppress(RuntimeError):  # Another thread is importing.
+        last = next(reversed(sys.modules.values()))
+    names = _own_names(folder, len(sys.modules), last if type(last) is type(sys) else id(last))
+    return {name: sys.modules[name] for name in names if _is_own(name, sys.modules.get(name), folder)}
+
+
+@functools.lru_cache(maxsize=1)
+def _own_names(folder: str, count: int, last: object) -> list[str]:
+    """Search all modules, but only after an import, which changes their `count` or the `last` of them.
+
+    After a checkpoint the search takes milliseconds, since the system copies each page of memory that it touches.
+    """
+    return [name for name, module in list(sys.modules.items()) if _is_own(name, module, folder)]
+
+
+def _is_own(name: str, module: object, folder: str) -> bool:
+    # `getattr` would make a lazy module import its contents.
+    path = str(vars(module).get("__file__")) if type(module) is type(sys) else ""
+    return path.startswith(folder) and path.endswith(".py") and not _is_installed(name, path)
 
 
 def _is_installed(name: str, path: str) -> bool:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib.metadata
 import queue
+import re
 import sys
 import sysconfig
 from collections.abc import Collection, Iterator
@@ -16,6 +17,7 @@ from . import columns, data_files, handles, secrets
 
 _CELL_IDS = "_langcode_cells"
 _LIBRARIES = ("pandas", "polars", "numpy", "scipy", "scikit-learn", "statsmodels", "matplotlib", "seaborn")
+_VERSION = re.compile(r"^Version: (\w+(?:\.\w+)?)", re.M)
 
 
 def survey(namespace: dict[str, Any], paths: list[list[str]], question: str) -> dict[str, Any]:
@@ -82,5 +84,9 @@ def _libraries() -> str:
     found = []
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found.append(f"{name} {'.'.join(importlib.metadata.version(name).split('.')[:2])}")
+            # `version()` would parse the library's whole licence and README, which takes many times as long.
+            package = importlib.metadata.distribution(name)
+            text = package.read_text("METADATA") or package.read_text("PKG-INFO") or ""
+            if version := _VERSION.search(text):
+                found.append(f"{name} {version[1]}")
     return ", ".join(found)
