@@ -106,7 +106,7 @@ def test_a_wrong_interpreter_fails_with_its_cause_and_leaves_nothing(tmp_path):
     cases = [
         ({"env": tmp_path / "absent"}, "does not exist"),
         ({"env": tmp_path}, "no bin/python"),
-        ({"env": tmp_path / "bare"}, "bare/bin/python -m pip install ipykernel"),
+        ({"env": tmp_path / "bare"}, "cannot import ipykernel.*pip .*bare/bin/python.* ipykernel"),
         ({"env": script(tmp_path / "boom", "echo boom; exit 3")}, "(?s)code 3.*boom"),
         ({"env": script(tmp_path / "mute", "sleep 600"), "startup_timeout": 300}, "startup_timeout"),
         ({"preload": ["no_such_module"]}, "preload could not import 'no_such_module'"),

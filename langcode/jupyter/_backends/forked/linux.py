@@ -50,7 +50,8 @@ class LinuxBackend(LocalBackend):
     async def _start(self) -> Kernel:
         if self.confinement is not None:
             return await self._start_in_sandbox(self.confinement)
-        options, templates = self.options, await host_templates()
+        templates = await host_templates()
+        options = self.options = await self.options.activated(templates.supervisor)
         cwd = self.working_folder(templates.supervisor.folder)
         placement = Placement(self, templates.supervisor, cwd, options.limits, options.environment)
         spec = TemplateSpec(options.python, options.preload, cwd if options.preloaded_from(cwd) else "")

@@ -12,7 +12,6 @@ import contextlib
 import dataclasses
 import os
 import re
-import shlex
 import signal
 import tempfile
 from collections.abc import AsyncIterator, Iterable, Mapping
@@ -190,9 +189,12 @@ class Template(Forkable):
             arguments = launch_arguments(
                 kernel_side.forking.boot.main, ipython_folder, spec.module_folder, *spec.preload
             )
-            await self.process.spawn(
-                [*spec.wrapper, python, *arguments], dict(spec.environment), profile, self.link
-            )
+            argv, environment = [*spec.wrapper, python, *arguments], dict(spec.environment)
+            if spec.wrapper:
+                # bubblewrap itself runs unconfined, so it must not load the libraries that these variables name.
+                for name in [name for name in environment if name.startswith("LD_")]:
+                    argv[1:1] = ["--setenv", name, environment.pop(name)]
+            await self.process.spawn(argv, environment, profile, self.link)
             while not (await asyncio.wait([self.link.first], timeout=_SILENT_SECONDS))[0]:
                 self.process.resume()  # Imports may really take this long, so the template is not killed.
             match self.link.first.result():
@@ -200,10 +202,9 @@ class Template(Forkable):
                     self.can_fork, self.pid, self.variables_read = can_fork, pid, set(map(str, names))
                     return
                 case {"missing": name}:
-                    raise BootError(
-                        f"{python} cannot import {name}. To run kernels there, "
-                        f"run: {shlex.quote(python)} -m pip install ipykernel"
-                    )
+                    from langcode._support.install_advice import advise_ipykernel
+
+                    raise BootError(f"{python} cannot import {name}. {advise_ipykernel(python)}")
                 case {"untested": versions}:
                     raise UntestedVersionError(versions)
                 case {"error": error, "variables_read": list(names)}:
