@@ -70,6 +70,8 @@ _IMMUTABLE = (dt.date, dt.time, dt.timedelta, dt.tzinfo, decimal.Decimal, pathli
 _NOT_ENTERED = (types.FrameType, types.TracebackType, LAZY_IMPORT)
 _NAMED_ONCE = (library_class("typing", "TypeAliasType"), library_class("builtins", "sentinel"))
 """Each pickle makes its own copy of a `type` alias or a sentinel, so all that hold one must be in one group."""
+_COMPOSED_TYPES = (types.GenericAlias, library_class("types", "UnionType"))
+"""The classes of `list[int]` and `int | None`. The search enters them, since they may hold a `type` alias."""
 # fmt: off
 _TRANSPARENT = {
     "builtins", "collections", "_collections", "functools", "itertools", "operator", "types", "array", "datetime",
@@ -239,9 +241,14 @@ class SharingSearch:
             return False
         if kind in (tuple, frozenset):
             return all(type(item) in _SCALARS or self._is_safe_to_share(item) for item in value)
+        if kind in _COMPOSED_TYPES:
+            return self._is_safe_to_share(tuple(gc.get_referents(value)))
         # All the fields of dataclasses share one empty mapping as their metadata.
-        if kind is types.MappingProxyType:
+        if kind in (types.MappingProxyType, library_class("builtins", "frozendict")):
             return not value
+        # From Python 3.15, all classes share the descriptors of `__dict__` and `__weakref__`.
+        if kind is types.GetSetDescriptorType:
+            return self._is_safe_to_share(value.__objclass__)
         if kind is types.CodeType:
             return not any(id(code) in self._listener.live_code for code in all_code(value))
         if kind is types.BuiltinFunctionType:
@@ -318,9 +325,7 @@ class SharingSearch:
             return "constant"
         if is_handle(kind):  # Its database can change without any Python object changing.
             return "opaque"
-        if kind in _NAMED_ONCE or kind is library_class(
-            "typing", "Union"
-        ):  # The latter is a class from Python 3.14.
+        if kind in _NAMED_ONCE or kind in _COMPOSED_TYPES:
             return "plain"
         if package in INFRASTRUCTURE_PACKAGES or issubclass(kind, (types.ModuleType, *_NOT_ENTERED)):
             return "infrastructure"

@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from langcode._kernel.introspection import LAZY_IMPORT, is_importable, is_module_member, library_class
+from langcode._kernel.introspection import LAZY_IMPORT, is_a, is_importable, is_module_member, library_class
 from langcode._kernel.transfer import codec
 from langcode._kernel.transfer.unpacking import RECORD_KEY
 from langcode._kernel.transfer.wire import Refusal, check_size, explain
@@ -40,7 +40,7 @@ def as_pickle(value: Any) -> Packed:
     import cloudpickle
 
     parts: list[Any] = []
-    form = "pickle"
+    form, lazy_kinds = "pickle", _lazy_kinds()
 
     def keep(part: bytes | pickle.PickleBuffer) -> None:
         """Collect the pickler's output without joining it, so that a large array is not copied."""
@@ -51,7 +51,11 @@ def as_pickle(value: Any) -> Packed:
             nonlocal form
             if isinstance(item, types.CodeType):
                 form = sys.implementation.cache_tag
-            return _with_annotations(item, super().reducer_override)
+            if is_a(item, (type, types.FunctionType)):
+                return _reduce_definition(item, super().reducer_override)
+            if type(item) in lazy_kinds:
+                return lazy_kinds[type(item)](item)
+            return super().reducer_override(item)
 
     try:
         Pickler(types.SimpleNamespace(write=keep), _PROTOCOL).dump(value)
@@ -61,41 +65,46 @@ def as_pickle(value: Any) -> Packed:
     return Packed(form, parts)
 
 
-def _with_annotations(item: Any, reduce: Callable[[Any], Any]) -> Any:
-    """Reduce an object as cloudpickle's `reduce` does, but with the values of whatever Python evaluates lazily.
+def _lazy_kinds() -> dict[Any, Callable[[Any], Any]]:
+    """Return reducers for the objects that Python evaluates lazily. A kernel gets their values."""
+    return {
+        LAZY_IMPORT: lambda lazy: (operator.getitem, ([lazy.resolve()], 0)),
+        library_class("typing", "TypeAliasType"): _reduce_alias,
+        # A forward reference holds its module's globals, which must not reach the kernel.
+        library_class("annotationlib", "ForwardRef"): lambda name: (type(name), (name.__forward_arg__,)),
+    }
 
-    cloudpickle would drop a class's annotations, and fail on a function's if they use a name that is not defined.
+
+def _reduce_alias(alias: Any) -> Any:
+    if is_module_member(alias):
+        return NotImplemented
+    kind: Any = type(alias)
+    make = functools.partial(kind, type_params=alias.__type_params__)
+    return make, (alias.__name__, alias.__value__)
+
+
+def _reduce_definition(definition: Any, reduce: Callable[[Any], Any]) -> Any:
+    """Reduce a class or a function as cloudpickle's `reduce` does, but with its annotations.
+
+    From Python 3.14, cloudpickle drops those of a class, and fails if a function's use a name that is not defined.
     """
-    kind = type(item)
-    if kind is LAZY_IMPORT:
-        return operator.getitem, ([item.resolve()], 0)
-    if kind is library_class("typing", "TypeAliasType") and not is_module_member(item):
-        return functools.partial(kind, type_params=item.__type_params__), (item.__name__, item.__value__)
-    if kind is library_class("annotationlib", "ForwardRef"):
-        return kind, (
-            item.__forward_arg__,
-        )  # It refers to its module's globals, which must not reach the kernel.
-    if (
-        sys.version_info >= (3, 14)
-        and isinstance(item, type | types.FunctionType)
-        and not is_importable(item)
-    ):
+    if sys.version_info >= (3, 14) and not is_importable(definition):
         from annotationlib import Format, get_annotations
 
         from langcode._kernel.copying.lazy_types import without_annotations
 
-        reduced = reduce(without_annotations(item) if kind is types.FunctionType else item)
+        is_class = is_a(definition, type)
+        reduced = reduce(definition if is_class else without_annotations(definition))
         if reduced is not NotImplemented and len(reduced) > 2:
             members, slots = reduced[2]
-            members.pop(
-                "__classdictcell__", None
-            )  # A `NamedTuple` keeps this, with all that its body defined.
-            attributes = slots if kind is types.FunctionType else members
-            attributes["__annotations__"] = get_annotations(item, format=Format.FORWARDREF)
-            if item.__type_params__:
-                attributes["__type_params__"] = item.__type_params__
+            # A `NamedTuple` keeps this, with all that its body defined.
+            members.pop("__classdictcell__", None)
+            attributes = members if is_class else slots
+            attributes["__annotations__"] = get_annotations(definition, format=Format.FORWARDREF)
+            if definition.__type_params__:
+                attributes["__type_params__"] = definition.__type_params__
         return reduced
-    return reduce(item)
+    return reduce(definition)
 
 
 def as_data(value: Any) -> Packed:

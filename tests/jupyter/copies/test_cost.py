@@ -27,6 +27,7 @@ FRAME = "import pandas as pd; value = pd.DataFrame({'a': range(20_000), 's': 'x'
     [
         ("value = [{'n': n, 't': (1, 2)} for n in range(99)]\ndef total(): return len(value)", "len(value)"),
         ("value = [Point(1), Pair(1, [])]", "value"),
+        ("from numpy.typing import NDArray\nvalue = [1]\ndef total(n: NDArray): return value", "total(1)"),
         ("import numpy as np; value = np.ones(99); view = value[1:]", "value[:3]"),
         (FRAME, "value.head(); value.describe(); value.a"),
         (FRAME + ".astype({'s': 'category'}).set_index('a', drop=False)", "value.groupby('s').a.sum()"),
