@@ -33,24 +33,6 @@ _SHOWN_IN_ETC = """
 _SHOWN_IN_PREFIX = ("bin", "lib", "lib64", "include", "pyvenv.cfg")
 """Only these parts of a virtual environment are shown, since it may share its folder with a project's secrets."""
 
-_ADVICE_BY_SYSCTL = {
-    ("kernel/apparmor_restrict_unprivileged_userns", "1"): (
-        "AppArmor restricts user namespaces here, as on Ubuntu 24.04. Give bwrap a profile that allows `userns`, "
-        "or run: sysctl kernel.apparmor_restrict_unprivileged_userns=0"
-    ),
-    ("kernel/unprivileged_userns_clone", "0"): (
-        "User namespaces are turned off here. Run: sysctl kernel.unprivileged_userns_clone=1"
-    ),
-    ("user/max_user_namespaces", "0"): (
-        "User namespaces are turned off here. Run: sysctl user.max_user_namespaces=10000"
-    ),
-}
-_GENERAL_ADVICE = (
-    "Sandboxes need user namespaces, and sysctl user.max_user_namespaces limits how many there can be. "
-    "Docker's defaults forbid them: run the container with --security-opt seccomp=unconfined "
-    "--security-opt apparmor=unconfined --security-opt systempaths=unconfined, or use a remote kernel."
-)
-
 _PRINT_PATHS = """
 import json, site, sys
 user_site = [site.getusersitepackages()] if sys.prefix == sys.base_prefix else []
@@ -69,14 +51,14 @@ class PythonInstallation:
         import_path: Its `sys.path`, which may also name folders outside `paths`.
         detours: Folders that a path to the interpreter enters and then leaves by "..", such as /opt/a in
             /opt/a/../venv/bin/python. They must exist in the sandbox, but can be empty.
-        failed_forks: For each kind of template, the recent times at which a sandbox could not be forked from it.
+        failures: For each shortcut in starting a sandbox, such as the fork of a template, when it recently failed.
     """
 
     executable: str
     paths: list[str]
     import_path: list[str]
     detours: list[str]
-    failed_forks: dict[object, list[float]] = field(default_factory=dict)
+    failures: dict[object, list[float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._modification_times = self._read_modification_times()
@@ -181,28 +163,11 @@ def pinned(paths: Sequence[str], writable: Sequence[str]) -> list[Mount]:
     return [("--bind", folder, folder) for folder in sorted(movable) if not is_within_any(folder, paths)]
 
 
-def command(
-    installation: PythonInstallation,
-    mounts: Sequence[Mount],
-    user_paths: Sequence[str],
-    options: Sequence[str],
-) -> list[str]:
-    """Return a bubblewrap command, to which the caller appends the program to run.
+def common_mounts(installation: PythonInstallation, user_paths: Sequence[str]) -> list[Mount]:
+    """Return the mounts that every sandbox has: the system's files and those of a Python.
 
-    Args:
-        installation: The Python to show, beside the system's files.
-        mounts: What else to show. They must include /tmp.
-        user_paths: Those of the mounted paths that the user chose, such as the working folder.
-        options: Further options for bubblewrap, which are placed after the mounts.
-
-    Raises:
-        SandboxError: If bubblewrap is not installed.
+    `user_paths` are the paths that the user chose to show, such as the working folder. The caller mounts those.
     """
-    bwrap = shutil.which("bwrap")
-    if bwrap is None:
-        raise SandboxError(
-            "A sandbox needs bubblewrap, and there is no bwrap on PATH. On Debian or Ubuntu: apt install bubblewrap"
-        )
     python_paths = (*installation.paths, os.path.dirname(LAUNCHER))
     trusted = [path for path in python_paths if not is_within_any(path, _SYSTEM_FOLDERS)]
     # Mounting a symbolic link shows its target. An earlier cell may have pointed a link in the user's folders at
@@ -221,7 +186,6 @@ def command(
         ("--proc", "/proc"),
         ("--dev", "/dev"),
         *read_only(path for path in trusted if path not in links),
-        *mounts,
     ]
     links += [link for link, _ in _links_to(installation.executable) if not is_within_any(link, shown)]
     everything += [("--symlink", os.readlink(link), link) for link in links]
@@ -229,21 +193,30 @@ def command(
         # Root needs no capability to change the machine's settings there, and bubblewrap leaves them writable.
         everything += read_only(["/proc/sys"])
     everything += [("--dir", folder) for folder in installation.detours if not is_within_any(folder, shown)]
+    return everything
+
+
+def command(mounts: Sequence[Mount], options: Sequence[str]) -> list[str]:
+    """Return a bubblewrap command, to which the caller appends the program to run.
+
+    Args:
+        mounts: What to show. They must include `common_mounts` and /tmp.
+        options: Further options for bubblewrap, which are placed after the mounts.
+
+    Raises:
+        SandboxError: If bubblewrap is not installed.
+    """
+    bwrap = shutil.which("bwrap")
+    if bwrap is None:
+        raise SandboxError(
+            "A sandbox needs bubblewrap, and there is no bwrap on PATH. On Debian or Ubuntu: apt install bubblewrap"
+        )
     # A later mount covers an earlier one, so deeper paths go last, and the most specific rule wins.
-    everything.sort(key=lambda mount: mount[-1].rstrip("/").count("/"))
+    in_order = sorted(mounts, key=lambda mount: mount[-1].rstrip("/").count("/"))
     return [
         *(bwrap, "--unshare-user", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
         *("--cap-drop", "ALL", "--die-with-parent", "--new-session"),
-        *(word for mount in everything for word in mount),
+        *(word for mount in in_order for word in mount),
         *options,
         *("--remount-ro", "/", "--chdir", "/", "--"),
     ]
-
-
-def advice_after_failure() -> str:
-    """Return what to change on this machine so that bubblewrap can make a sandbox."""
-    for (name, value), advice in _ADVICE_BY_SYSCTL.items():
-        setting = Path("/proc/sys", name)
-        if setting.exists() and setting.read_text().strip() == value:
-            return advice
-    return _GENERAL_ADVICE

@@ -9,6 +9,8 @@ A sandbox's first process is its supervisor, which cells can neither signal nor 
 
 Either way the process confines itself by the same steps (`_kernel/confinement/confining.py`). It reports that it is
 ready only if every step has succeeded, so no cell ever runs in a half-made sandbox.
+
+A sandbox that is started ahead shows none of the user's folders. `add_paths` mounts them once a session takes it.
 """
 
 from __future__ import annotations
@@ -16,10 +18,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import itertools
 import os
 import socket
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +32,7 @@ import anyio
 from langcode._kernel.confinement import packages
 from langcode._kernel.files import places
 from langcode._kernel.files.tree import PRIVATE, is_within
+from langcode._kernel.process.supervisor import Supervisor
 from langcode._support.kernel_calls import kernel_side
 from langcode._support.telemetry import log
 from langcode.errors import SandboxError
@@ -46,6 +51,7 @@ from langcode.jupyter._backends.forked.templates import (
 from langcode.jupyter._backends.interface import FileView
 from langcode.jupyter._backends.local.process import launch_arguments, remove_folder
 from langcode.jupyter._backends.sandbox import bubblewrap
+from langcode.jupyter._backends.sandbox.advice import advice_after_failure
 from langcode.jupyter._backends.sandbox.bubblewrap import PythonInstallation
 from langcode.jupyter._backends.sandbox.hosts import AllowedHosts
 from langcode.jupyter._backends.sandbox.proxy import MAX_FORWARDED, Proxy
@@ -60,14 +66,27 @@ SIZE_LIMITED_CWD = "/tmp/work"
 """The working folder when `Limits.disk_bytes` is set. It exists only inside the sandbox."""
 _SHARED_FOLDER_BYTES = 32 << 20
 """When `Limits.disk_bytes` is set, the size of the folder for sockets and for chunks of files in transit."""
-_MAX_FAILED_FORKS = 2
-"""After this many sandboxes in a row could be launched but not forked, forking is no longer tried."""
+_MAX_FAILURES = 2
+"""After this many sandboxes in a row could not be forked, or be given their paths later, that is no longer tried."""
 _FAILURE_SECONDS = 30
-"""How long a failed fork counts. Its cause, such as a lack of memory or of descriptors, may pass."""
+"""How long such a failure counts. Its cause, such as a lack of memory or of descriptors, may pass."""
 _HOLDER_COMMAND = ("/bin/sh", "-c", "echo >&0; read _")
 """Keeps new namespaces alive for a fork to enter. It says on its socket that it runs, and then waits."""
 _MAX_REPORTED_DESCRIPTORS = MAX_FORWARDED + 2
 """The first process sends the host a socket for each forwarded port, one for the proxy, and the shared folder."""
+
+
+def check_paths(sandbox: Sandbox) -> None:
+    """Raise `SandboxError` if a path that the sandbox is to show does not exist."""
+    for path in (*sandbox.read, *sandbox.write):
+        if not os.path.exists(path):
+            raise SandboxError(f"Sandbox.read or Sandbox.write lists {path}, which does not exist.")
+
+
+def imports_from(paths: Sequence[str], environment: dict[str, str]) -> bool:
+    """Whether PYTHONPATH leads into the user's folders. The host's template does not see those."""
+    entries = environment.get("PYTHONPATH", "").split(os.pathsep)
+    return any(bubblewrap.is_within_any(entry, paths) for entry in entries)
 
 
 class RunningSandbox:
@@ -78,15 +97,14 @@ class RunningSandbox:
         sandbox: What the sandbox may reach.
         limits: The limits to enforce on it.
         installation: The Python that it shows.
-        cwd: Its working folder.
+        cwd: Its working folder, or "" if `add_paths` will give it one.
         environment: The session's environment variables.
         allowed: The hosts that it may connect to. If given, this overrides `sandbox.network`.
 
     Attributes:
         environment: The variables for its kernels: the session's, plus those for the proxy and the limits.
-        supervisor: The sandbox's own supervisor. `start` sets this and the next two attributes.
+        supervisor: The sandbox's own supervisor. `start` sets this and the next attribute.
         templates: The templates that this supervisor has started as programs.
-        file_view: How its cells see the files.
         own_template: The first process in its role as a template. None if the sandbox was launched, or if that
             process's imports are out of date.
         wheels: A folder on the host that the sandbox can read, for the packages that it is to install.
@@ -94,7 +112,6 @@ class RunningSandbox:
 
     supervisor: SupervisorClient
     templates: Templates
-    file_view: FileView
 
     def __init__(
         self,
@@ -106,9 +123,7 @@ class RunningSandbox:
         environment: dict[str, str],
         allowed: AllowedHosts | None = None,
     ) -> None:
-        for path in (*sandbox.read, *sandbox.write):
-            if not os.path.exists(path):
-                raise SandboxError(f"Sandbox.read or Sandbox.write lists {path}, which does not exist.")
+        check_paths(sandbox)
         self._host, self._sandbox, self._limits = host, sandbox, limits
         self.installation, self.cwd = installation, cwd
         if allowed is None and not isinstance(sandbox.network, bool) and sandbox.network:
@@ -123,6 +138,12 @@ class RunningSandbox:
         self._cleanup = contextlib.ExitStack()
         self._root = tempfile.mkdtemp(prefix="box-", dir=host.supervisor.folder)
         self._shared_folder, self.wheels = os.path.join(self._root, "run"), os.path.join(self._root, "wheels")
+        self._tmp = None if limits.disk_bytes else os.path.join(self._root, "tmp")
+        """The host's folder that is the sandbox's /tmp, if there is one."""
+        self._hidden: list[str] = []
+        """The paths at which the sandbox has an empty folder, in place of one of langcode's."""
+        self._own_mounts: list[bubblewrap.Mount] = []
+        """The mounts other than those of the user's paths."""
 
     def _set_environment(self, environment: dict[str, str]) -> None:
         environment = pool_sizes(self._limits) | environment | {packages.VARIABLE: packages.FOLDER}
@@ -139,12 +160,25 @@ class RunningSandbox:
     @property
     def writable(self) -> list[str]:
         """The host's paths that the sandbox can write."""
-        return [] if self._limits.disk_bytes else [self.cwd, *map(str, self._sandbox.write)]
+        return [] if self._limits.disk_bytes or not self.cwd else [self.cwd, *map(str, self._sandbox.write)]
 
     @property
     def readable(self) -> list[str]:
         """The host's paths in `Sandbox.read`."""
         return list(map(str, self._sandbox.read))
+
+    @property
+    def _guarded(self) -> list[str]:
+        """The paths that stay read-only even if they are inside a writable folder."""
+        return [*self._hidden, *self.readable, *self.installation.paths]
+
+    @property
+    def file_view(self) -> FileView:
+        """How its cells see the files."""
+        mounts: dict[str, str | None] = {"/tmp": self._tmp or PRIVATE, **dict.fromkeys(self._guarded)}
+        mounts |= {path: os.path.realpath(path) for path in self.writable}
+        ours = [self.environment.get("XDG_CACHE_HOME", "/tmp/.cache"), "/tmp/.ipython"]
+        return FileView(self.cwd, mounts.get(self.cwd), ours, mounts, bool(self._sandbox.network))
 
     @property
     def description(self) -> dict[str, Any]:
@@ -161,14 +195,9 @@ class RunningSandbox:
         self._resources = Resources(self._limits)
         self._cleanup.callback(self._resources.remove)
         self._command = self._prepare_folders()
-        import_path = self.environment.get("PYTHONPATH", "").split(os.pathsep)
-        # The host's template does not see the user's folders, so it could not import from them.
-        imports_user_files = any(
-            bubblewrap.is_within_any(p, self.writable + self.readable) for p in import_path
-        )
-        failures = self.installation.failed_forks.setdefault((preload, self._network_options), [])
-        failures[:] = [when for when in failures if time.monotonic() - when < _FAILURE_SECONDS]
-        if preload is None or imports_user_files or len(failures) >= _MAX_FAILED_FORKS:
+        imports_user_files = imports_from(self.writable + self.readable, self.environment)
+        failures = self._recent_failures((preload, self._network_options))
+        if preload is None or imports_user_files or len(failures) >= _MAX_FAILURES:
             await self._launch()
         elif obstacle := await self._fork(preload):
             await self._launch()
@@ -181,67 +210,105 @@ class RunningSandbox:
         else:
             failures.clear()
 
+    def _recent_failures(self, step: object) -> list[float]:
+        """Return the times at which a step has recently failed. The caller adds to the list, or clears it."""
+        failures = self.installation.failures.setdefault(step, [])
+        failures[:] = [when for when in failures if time.monotonic() - when < _FAILURE_SECONDS]
+        return failures
+
     def _prepare_folders(self) -> list[str]:
-        """Make the sandbox's own folders, set `file_view`, and return the bubblewrap command that mounts them."""
-        size, host_folder = self._limits.disk_bytes, self._host.supervisor.folder
+        """Make the sandbox's own folders, and return the bubblewrap command that mounts them and the user's."""
+        size, user_paths = self._limits.disk_bytes, self.writable + self.readable
         os.mkdir(self.wheels, 0o700)
-        options = ["--unshare-pid", "--as-pid-1", "--remount-ro", host_folder, *self._network_options]
-        mounts: list[bubblewrap.Mount]
-        tmp = None if size else os.path.join(self._root, "tmp")
-        if tmp is None:  # The size of a tmpfs enforces `Limits.disk_bytes`.
-            mounts = [("--size", str(size), "--tmpfs", folder) for folder in ("/tmp", "/dev/shm")]
+        options = ["--unshare-pid", "--as-pid-1", *self._network_options]
+        mounts = bubblewrap.common_mounts(self.installation, user_paths)
+        if self._tmp is None:  # The size of a tmpfs enforces `Limits.disk_bytes`.
+            mounts += [("--size", str(size), "--tmpfs", folder) for folder in ("/tmp", "/dev/shm")]
             mounts += [
                 ("--dir", self.cwd),
                 ("--size", str(_SHARED_FOLDER_BYTES), "--tmpfs", self._shared_folder),
             ]
             options += ["--remount-ro", "/dev"]
         else:
-            os.mkdir(tmp, 0o700)
+            os.mkdir(self._tmp, 0o700)
             os.mkdir(self._shared_folder, 0o700)
-            mounts = [("--bind", tmp, "/tmp"), ("--bind", self._shared_folder, self._shared_folder)]
-        mounts += bubblewrap.read_only([*self.readable, self.wheels])
-        mounts += [("--bind", path, path) for path in self.writable]
-        # Other kernels' sockets and all journals are hidden, even if the user shows a folder that contains them.
-        hidden = [host_folder, *self._visible_journal_folders()]
-        mounts += [("--tmpfs", folder) for folder in hidden]
-        options += [word for folder in hidden[1:] for word in ("--remount-ro", folder)]
-        guarded = [*hidden, *self.readable, *self.installation.paths]
-        mounts += bubblewrap.pinned(guarded, self.writable)
-        self.file_view = self._describe_files(guarded, tmp)
+            mounts += [("--bind", self._tmp, "/tmp"), ("--bind", self._shared_folder, self._shared_folder)]
+        mounts += bubblewrap.read_only([self.wheels])
+        self._hidden = self._folders_to_hide(user_paths)
+        # These win over a path of the user's with the same name.
+        covers: list[bubblewrap.Mount] = [("--tmpfs", folder) for folder in self._hidden]
+        options += [word for folder in self._hidden for word in ("--remount-ro", folder)]
+        covers += bubblewrap.pinned(self._guarded, self.writable)
         if self._proxy:
             hosts = Path(self._root, "hosts")
             hosts.write_text(self._proxy.hosts_file())
-            mounts.append(("--ro-bind", str(hosts), "/etc/hosts"))
+            covers.append(("--ro-bind", str(hosts), "/etc/hosts"))
         if not self._network_options:
-            mounts += bubblewrap.read_only(["/etc/resolv.conf", "/etc/hosts"])
-        return bubblewrap.command(self.installation, mounts, self.writable + self.readable, options)
+            covers += bubblewrap.read_only(["/etc/resolv.conf", "/etc/hosts"])
+        self._own_mounts = mounts + covers
+        mounts += bubblewrap.read_only(self.readable)
+        mounts += [("--bind", path, path) for path in self.writable]
+        return bubblewrap.command(mounts + covers, options)
 
-    def _visible_journal_folders(self) -> list[str]:
-        """Return the paths at which the sandbox would see the folder where journals are stored.
+    def _folders_to_hide(self, user_paths: Sequence[str]) -> list[str]:
+        """Return each path at which the sandbox would see the host's private folder, or the folder for journals.
 
-        They must be hidden: a cell that could edit a journal could make the host write anywhere during an undo.
+        The first has other kernels' sockets and files. A cell that could edit a journal could make the host write
+        anywhere during an undo.
         """
-        home, real = places.home(), {path: os.path.realpath(path) for path in self.writable + self.readable}
-        shown = [
-            os.path.normpath(os.path.join(path, os.path.relpath(home, source)))
-            for path, source in real.items()
-            if is_within(home, source)
-        ]
-        if shown:
-            places.prepare(home)  # A folder must exist before a mount can cover it.
-        return shown
+        host_folder, journals = self._host.supervisor.folder, places.home()
+        shown_journals = _seen_through(user_paths, journals)
+        if shown_journals:
+            places.prepare(journals)  # A folder must exist before a mount can cover it.
+        return list(dict.fromkeys([host_folder, *_seen_through(user_paths, host_folder), *shown_journals]))
 
-    def _describe_files(self, read_only: list[str], tmp: str | None) -> FileView:
-        mounts: dict[str, str | None] = {"/tmp": tmp or PRIVATE, **dict.fromkeys(read_only)}
-        mounts |= {path: os.path.realpath(path) for path in self.writable}
-        ours = [self.environment.get("XDG_CACHE_HOME", "/tmp/.cache"), "/tmp/.ipython"]
-        return FileView(self.cwd, mounts.get(self.cwd), ours, mounts, bool(self._sandbox.network))
+    def can_add(self, paths: Sequence[str]) -> bool:
+        """Whether `add_paths` can show these paths in a sandbox like this one.
+
+        It cannot if one is inside another, or if one overlaps something else that the sandbox shows or hides. The
+        order of the mounts then matters, so bubblewrap must make them all.
+        """
+        if not paths:
+            return True
+        others = [mount[-1] for mount in self._own_mounts]
+        pairs = [*itertools.permutations(paths, 2), *itertools.product(others, paths)]
+        pairs += [(path, other) for path in paths for other in others if other != "/tmp"]
+        return (
+            not any(is_within(inner, outer) for inner, outer in pairs)
+            and self._folders_to_hide(paths) == [self._host.supervisor.folder]
+            and len(self._recent_failures("add_paths")) < _MAX_FAILURES
+        )
+
+    async def add_paths(self, sandbox: Sandbox, cwd: str | None) -> bool:
+        """Show the paths of `sandbox`, and the working folder if it has none yet. No cell may have run here.
+
+        Returns whether that worked. If it did not, the sandbox must be closed.
+        """
+        paths = {str(path): False for path in sandbox.read}
+        paths |= {str(path): True for path in (*sandbox.write, cwd) if path}
+        if not paths:
+            return True
+        with contextlib.closing(HostLink()) as link:
+            self._host.supervisor.ask(
+                Supervisor.mount_in_sandbox, self._process.tag, paths=paths, descriptors=[link.far_end]
+            )
+            link.close_far_end()
+            answer = await asyncio.shield(link.first) or {"error": "it has ended"}
+        failures = self._recent_failures("add_paths")
+        if answer["error"] is not None:
+            log.info("A sandbox started slowly, because its spare could not be used: %s", answer["error"])
+            failures.append(time.monotonic())
+            return False
+        failures.clear()
+        self._sandbox, self.cwd = sandbox, cwd or self.cwd
+        return True
 
     async def _fork(self, preload: tuple[str, ...]) -> str | None:
         """Try to fork the sandbox from a template. Return None if that worked, and otherwise the reason."""
         # The template runs under bubblewrap too, so that its imports see the files that they would see in a sandbox.
         # It has no namespace of process ids, since its end would then kill every sandbox that was forked from it.
-        wrapper = bubblewrap.command(self.installation, [("--tmpfs", "/tmp")], [], self._network_options)
+        mounts = [*bubblewrap.common_mounts(self.installation, []), ("--tmpfs", "/tmp")]
+        wrapper = bubblewrap.command(mounts, self._network_options)
         spec = TemplateSpec(self.installation.executable, preload, wrapper=tuple(wrapper))
         for _ in range(START_ATTEMPTS):
             try:
@@ -303,7 +370,7 @@ class RunningSandbox:
         answer = await asyncio.shield(link.first)
         if answer is None:
             failure = await process.explain_failure()
-            advice = bubblewrap.advice_after_failure()
+            advice = advice_after_failure(self._command[0])
             raise SandboxError(f"The sandbox could not be set up: bwrap {failure}\n{advice}")
         self._accept_report(link, answer)
 
@@ -357,4 +424,17 @@ class RunningSandbox:
                 self._proxy.close()
             await self._process.end()
             self._cleanup.close()
+            for folder in filter(None, (self.wheels, self._shared_folder, self._tmp)):
+                with contextlib.suppress(OSError):  # They are often empty, and this needs no thread.
+                    os.rmdir(folder)
             await remove_folder(self._root)
+
+
+def _seen_through(user_paths: Sequence[str], folder: str) -> list[str]:
+    """Return the paths at which a real folder of the host's appears inside the user's paths, which may be links."""
+    real = {path: os.path.realpath(path) for path in user_paths}
+    return [
+        os.path.normpath(os.path.join(path, os.path.relpath(folder, source)))
+        for path, source in real.items()
+        if is_within(folder, source)
+    ]

@@ -14,9 +14,14 @@ from langcode.jupyter._backends.forked.templates import SPARE_DELAY_SECONDS, Tem
 from langcode.jupyter._backends.local.options import LocalOptions
 from langcode.jupyter._backends.local.process import ensure_folder, remove_folder
 from langcode.jupyter._backends.local.spares import Spares
-from langcode.jupyter._backends.sandbox import installer
+from langcode.jupyter._backends.sandbox import activation, installer
 from langcode.jupyter._backends.sandbox.bubblewrap import find_installation
-from langcode.jupyter._backends.sandbox.running import SIZE_LIMITED_CWD, RunningSandbox
+from langcode.jupyter._backends.sandbox.running import (
+    SIZE_LIMITED_CWD,
+    RunningSandbox,
+    check_paths,
+    imports_from,
+)
 from langcode.jupyter._sandbox import Sandbox
 
 _spares: weakref.WeakKeyDictionary[Templates, Spares[RunningSandbox]] = weakref.WeakKeyDictionary()
@@ -60,12 +65,15 @@ class SessionSandbox:
                 return self._running
             await self._close_sandboxes()
             host = await host_templates()
-            # Only a sandbox that shows none of the user's folders is started ahead.
-            if self._cwd or self._sandbox.read or self._sandbox.write:
-                running = await self._start(host, self._cwd)
-            else:
-                running = await self._take_spare_or_start(host)
+            self._options, conda = await activation.activate_apart(self._options, host)
+            running = await self._take_spare_or_start(host)
             self._running, self._cwd = running, running.cwd
+            if conda is not None:
+                try:
+                    await activation.activate_inside(conda, running)
+                except BaseException:
+                    await self._close_sandboxes()
+                    raise
             return running
 
     def _ensure_cwd(self, cwd: str) -> None:
@@ -73,37 +81,62 @@ class SessionSandbox:
             ensure_folder(cwd)
 
     async def _take_spare_or_start(self, host: Templates) -> RunningSandbox:
-        """Return a sandbox with a new temporary working folder, and prepare a spare if sandboxes can be forked."""
-        options, spares = self._options, _spares.setdefault(host, Spares(_close_spare, after_first_use=False))
-        key = self._sandbox, options.limits, options.python, options.preload
-        running = await spares.take(key, lambda spare: spare.change_environment(options.environment))
+        """Return a sandbox that shows the session's paths, and prepare a spare if a session like this can use one."""
+        options, sandbox = self._options, self._sandbox
+        check_paths(sandbox)
+        cwd = None if options.limits.disk_bytes else self._cwd
+        paths = [str(path) for path in (*sandbox.read, *sandbox.write, cwd) if path]
+        if cwd:
+            ensure_folder(cwd)
+        if options.spec or (cwd and self.preloads_from(cwd)) or imports_from(paths, options.environment):
+            return await self._start(host, sandbox, cwd, None)
+
+        def is_usable(spare: RunningSandbox) -> bool:
+            return spare.change_environment(options.environment) and spare.can_add(paths)
+
+        spares = _spares.setdefault(host, Spares(_close_spare, after_first_use=False))
+        bare = dataclasses.replace(sandbox, read=(), write=())
+        key = bare, options.limits, options.python, options.preload, cwd is None
+        running = await self._add_paths(await spares.take(key, is_usable), cwd)
         if running is None:
-            running = await self._start(host, None)
-        if running.own_template is not None:
-            spares.prepare(key, lambda: self._start_spare(host))
+            running = await self._start(host, sandbox, cwd, options.preload)
+        if running.own_template is not None and running.can_add(paths):
+            spares.prepare(key, lambda: self._start_spare(host, bare, None if cwd is None else ""))
         return running
 
-    async def _start_spare(self, host: Templates) -> RunningSandbox:
+    async def _add_paths(self, spare: RunningSandbox | None, cwd: str | None) -> RunningSandbox | None:
+        """Show the session's paths in a spare, and return it. If that fails, close it and return None."""
+        async with contextlib.AsyncExitStack() as on_failure:
+            if spare is not None:
+                on_failure.push_async_callback(_close_spare, spare)
+                if await spare.add_paths(self._sandbox, cwd):
+                    on_failure.pop_all()
+                    return spare
+        return None
+
+    async def _start_spare(self, host: Templates, sandbox: Sandbox, cwd: str | None) -> RunningSandbox:
         await asyncio.sleep(SPARE_DELAY_SECONDS)
-        running = await self._start(host, None)
+        running = await self._start(host, sandbox, cwd, self._options.preload)
         if running.own_template is not None:
             running.own_template.prepare_spare(running.supervisor)
         return running
 
-    async def _start(self, host: Templates, given_cwd: str | None) -> RunningSandbox:
-        """Start a sandbox. Without `given_cwd`, it gets a temporary working folder, which the caller must remove."""
+    async def _start(
+        self, host: Templates, sandbox: Sandbox, given_cwd: str | None, preload: tuple[str, ...] | None
+    ) -> RunningSandbox:
+        """Start a sandbox. If `given_cwd` is None, it gets a temporary working folder, which the caller must remove.
+
+        The other arguments are those of `RunningSandbox` and its `start`.
+        """
         options, installation = self._options, await find_installation(self._options.python)
         async with contextlib.AsyncExitStack() as on_failure:
             cwd = SIZE_LIMITED_CWD if options.limits.disk_bytes else given_cwd
             if cwd is None:
                 cwd = tempfile.mkdtemp(prefix="work-", dir=host.supervisor.folder)
                 on_failure.push_async_callback(remove_folder, cwd)
-            self._ensure_cwd(cwd)
-            running = RunningSandbox(
-                host, self._sandbox, options.limits, installation, cwd, options.environment
-            )
+            running = RunningSandbox(host, sandbox, options.limits, installation, cwd, options.environment)
             on_failure.push_async_callback(running.close)
-            await running.start(None if options.spec or self.preloads_from(cwd) else options.preload)
+            await running.start(preload)
             on_failure.pop_all()
         return running
 
