@@ -50,6 +50,8 @@ _CLASS_CACHES = {
     "__slotnames__",
     "_abc_impl",
     "__annotations__",
+    "__annotations_cache__",
+    "__annotate_func__",
     "_value2member_map_",
 }
 """Attributes of a class that Python may fill in by itself, and that would look like changes."""
@@ -348,7 +350,7 @@ class StateReader:
             return value.re, value.regs, value.groups()
         if kind is library_class("matplotlib.cbook", "CallbackRegistry"):
             return None  # Pickling it advances a counter, which would look like a change.
-        if package == "typing":
+        if package in ("typing", "annotationlib"):
             return repr(value)
         if is_a(value, threading.Thread):
             return value.name, value.ident, value.is_alive()
