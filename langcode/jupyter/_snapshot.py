@@ -6,18 +6,26 @@ in the kernel, by `_kernel/changes/`, which works in any executor. Changed files
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+import anyio
+
 from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode._support.text import clip
 from langcode.errors import CheckpointError, KernelError, SessionClosedError
+from langcode.jupyter._backends.interface import KernelState
 from langcode.jupyter._changes import Change, Changes
+from langcode.jupyter._checkpoints.copied import Copy
 from langcode.jupyter._checkpoints.journaled import MarkHandle
 from langcode.jupyter._session.checkpoint_state import CheckpointState
+from langcode.jupyter._session.query import QUERY_SECONDS, evaluate_in
 from langcode.jupyter._session.session import Session
+from langcode.jupyter._session.transcript import RESEEDED
 
 Caller = Callable[[KernelCall[Any]], Awaitable[Any]]
 """Makes a call of kernel-side code, in a session's kernel or in another executor."""
@@ -43,10 +51,12 @@ class Snapshot:
     calls: Counter[str]
     # The journal's `MarkHandle`, which is a private type, or None if files are not tracked.
     files: object
+    # The exact checkpoint that has the large arrays which the survey did not read, or None if it read them all.
+    fork: Any = None
 
 
 async def take_snapshot(
-    call: Caller, code: str, session: Session | None = None, point: CheckpointState | MarkHandle | None = None
+    call: Caller, code: str, session: Session | None = None, point: CheckpointState | None = None
 ) -> Snapshot:
     """Record the variables, and the calls of exposed functions so far.
 
@@ -56,14 +66,45 @@ async def take_snapshot(
         session: Without one, as for another library's executor, only variables are compared.
         point: A checkpoint of the present state. Changed files are listed if it covers them.
     """
-    files = point.files if isinstance(point, CheckpointState) else point
+    files = point.files if point else None
     calls = Counter(session.kernels.functions.writes_made if session else ())
+    fork = await _fork_of_present(session, point) if session and point else None
     try:
-        return Snapshot(await survey_variables(call, code), None, calls, files)
+        return Snapshot(await survey_variables(call, code, fork is not None), None, calls, files, fork)
     except SessionClosedError:
         raise
     except KernelError as error:
         return Snapshot(None, str(error), calls, files)
+
+
+async def _fork_of_present(session: Session, point: CheckpointState) -> KernelState | None:
+    """Return a checkpoint's fork, if that has the session's present values and can be expected to stay open."""
+    fork, is_kept_open = point.variables, point.is_provisional or point.files is not None
+    # Background tasks would run again in a kernel that is started from the fork, and might change its values.
+    if (
+        isinstance(fork, Copy)
+        or not fork.is_at_rest
+        or point.backend is not session.backend
+        or not is_kept_open
+    ):
+        return None
+    if point.transcript == session.transcript:
+        return fork
+    now = await session.live_entries()
+    then = point.transcript.live_entries(now)
+    is_present = now[: len(then)] == then and all(entry.text == RESEEDED.text for entry in now[len(then) :])
+    return fork if is_present else None
+
+
+async def _call_in_fork(session: Session, fork: KernelState, call: KernelCall[Any]) -> Any:
+    """Make a call in a kernel that is started from a checkpoint for this alone."""
+    async with session.kernels.changing_processes(KernelError, "Reading the checkpoint", QUERY_SECONDS):
+        kernel = await fork.start_kernel()
+        try:
+            return await call.run(functools.partial(evaluate_in, kernel, seconds=None))
+        finally:
+            with anyio.CancelScope(shield=True):
+                await kernel.close()
 
 
 async def changes_since(before: Snapshot, call: Caller, session: Session | None = None) -> Changes:
@@ -72,9 +113,10 @@ async def changes_since(before: Snapshot, call: Caller, session: Session | None 
     files: list[Change] = []
     unknown: list[str] = []
     refusal = before.refusal
+    call_in_fork = functools.partial(_call_in_fork, session, before.fork) if session and before.fork else None
     try:
         if not refusal:
-            variables, unknown = await compare_variables(call, before.variables)
+            variables, unknown = await compare_variables(call, before.variables, call_in_fork)
     except SessionClosedError:
         raise
     except KernelError as error:
@@ -94,22 +136,29 @@ async def changes_since(before: Snapshot, call: Caller, session: Session | None 
     return Changes(tuple(variables), tuple(files), tuple(calls), tuple(unknown))
 
 
-async def survey_variables(call: Caller, code: str = "") -> Any:
+async def survey_variables(call: Caller, code: str = "", has_checkpoint: bool = False) -> Any:
     """Record the variables as they are, for `compare_variables`.
 
     Args:
         call: Calls kernel-side code.
         code: The code that is about to run. The variables that it can reach are read in full, and other large
             values are sampled. If it is empty, every variable is read in full.
+        has_checkpoint: Whether an exact checkpoint has the present values. Large arrays are then left unread, and
+            `compare_variables` needs its `call_in_fork`.
 
     Returns:
         JSON data, which can also be compared in a fork of the kernel or after a restore.
     """
-    return await call(KernelCall(kernel_side.changes.variables.survey, code))
+    return await call(KernelCall(kernel_side.changes.variables.survey, code, has_checkpoint))
 
 
-async def compare_variables(call: Caller, survey: Any) -> tuple[list[Change], list[str]]:
+async def compare_variables(
+    call: Caller, survey: Any, call_in_fork: Caller | None = None
+) -> tuple[list[Change], list[str]]:
     """List the variables that were added, changed or removed since the survey. Imports are left out.
+
+    `call_in_fork` calls kernel-side code in a fork of the survey's checkpoint. It is used only if a large array may
+    have been written.
 
     Returns:
         The changes, and sentences that name the variables that the code could reach and that cannot be compared.
@@ -119,6 +168,10 @@ async def compare_variables(call: Caller, survey: Any) -> tuple[list[Change], li
     """
     answer = await call(KernelCall(kernel_side.changes.variables.compare, before=survey))
     try:
+        if call_in_fork is not None and (after := answer["unfinished"]) is not None:
+            # If the checkpoint is gone, the first answer stands. It names what could not be compared.
+            with contextlib.suppress(CheckpointError, KernelError):
+                answer = await call_in_fork(KernelCall(kernel_side.changes.variables.finish, survey, after))
         return [_checked_change(*row) for row in answer["changes"]], _unknown_sentences(answer["unknown"])
     except (TypeError, ValueError, KeyError) as error:
         raise KernelError("The kernel's list of changed variables is malformed.") from error

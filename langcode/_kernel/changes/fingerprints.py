@@ -22,7 +22,7 @@ import threading
 import types
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .. import tables
@@ -64,6 +64,13 @@ _VIEWS: tuple[type, ...] = (
 )
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
+Place = tuple[Any, ...]
+"""Where an array is in a value. Equal values have their arrays at equal places.
+
+In a table, a place starts with "columns" or "aspects" and then a name. Elsewhere, it starts with a number.
+"""
+LeaveOut = Callable[[Place, Any], bool]
+
 
 class _SampleComplete(BaseException):
     """Stops the pickler when a fingerprint that is not exact has read `_QUICK_BYTES`."""
@@ -77,19 +84,27 @@ class Fingerprint:
         columns: For a table, a checksum of each column.
         aspects: For a table, a checksum of each part that is not a column, such as its "index".
         mentions: The names that the functions in the value mention.
+        left_out: The arrays whose values are not in the checksums, by their places. See `large_arrays.py`.
         is_sample: Whether only part of a large value was read.
         why_unsure: Why the value might have changed although its checksum is equal, apart from sampling. Or "".
     """
 
-    def __init__(self, value: Any, *, exact: bool) -> None:
-        """Read a value. Unless `exact` is set, this takes a few milliseconds at most, and samples a large value."""
+    def __init__(
+        self, value: Any, *, exact: bool, leave_out: LeaveOut | None = None, place: Place = ()
+    ) -> None:
+        """Read a value. Unless `exact` is set, this takes a few milliseconds at most, and samples a large value.
+
+        `leave_out` is asked of each array and its place. `place` is this value's own, if it is part of another.
+        """
         self._exact, self._states = exact, StateReader(exact)
+        self._leave_out, self._place = leave_out, place
         self.mentions: set[str] = set()
         self.columns: dict[str, int] = {}
         self.aspects: dict[str, int] = {}
         self.is_sample, self.why_unsure = False, ""
         for uses_memo in (False, True):
-            self.checksum = self._spent = 0
+            self.checksum = self._spent = self._places_used = 0
+            self.left_out: dict[Place, Any] = {}
             self._classes: set[int] = set()
             self._instantiated: set[int] = set()
             pickler = _ChecksumPickler(self, protocol=5)
@@ -107,6 +122,7 @@ class Fingerprint:
                 raise
             except BaseException as error:  # A cycle, very deep nesting, or a panic in a Rust library.
                 is_deep = isinstance(error, RecursionError)
+        self.left_out = {}
         self.checksum, self.why_unsure = 0, "it is nested too deeply" if is_deep else "reading it failed"
 
     def write(self, data: Any) -> None:
@@ -136,9 +152,11 @@ class Fingerprint:
         if id(kind) in self._instantiated:
             return self._states.of_instance(value)
         if tables.is_table(value):
-            return self._table(value)
+            return self._table(value, self._next_place())
         if is_a(value, library_class("numpy", "ndarray")):
             return self._array(value)
+        if kind is library_class("pyarrow", "ChunkedArray") and self._leaves_out(value, self._next_place()):
+            return value.type, len(value)
         if kind is types.CodeType:
             self.mentions |= names_in(value)
             return value.co_code, value.co_consts, value.co_names, value.co_varnames
@@ -161,10 +179,25 @@ class Fingerprint:
             name: each for name, each in vars(value).items() if name not in _CLASS_CACHES
         }
 
-    def _checksum_of(self, part: Any) -> int:
-        """Return the exact checksum of one part of the value."""
-        inner = Fingerprint(part, exact=True)
+    def _next_place(self) -> Place:
+        self._places_used += 1
+        return (*self._place, self._places_used)
+
+    def _leaves_out(self, array: Any, place: Place) -> bool:
+        if self._leave_out is None or not self._leave_out(place, array):
+            return False
+        self.left_out[place] = array
+        return True
+
+    def _read_part(self, part: Any, place: Place, *, exact: bool = True) -> Fingerprint:
+        inner = Fingerprint(part, exact=exact, leave_out=self._leave_out, place=place)
         self.why_unsure = self.why_unsure or inner.why_unsure
+        self.left_out.update(inner.left_out)
+        return inner
+
+    def _checksum_of(self, part: Any, place: Place) -> int:
+        """Return the exact checksum of one part of the value."""
+        inner = self._read_part(part, place)
         self.mentions |= inner.mentions
         return inner.checksum
 
@@ -178,6 +211,8 @@ class Fingerprint:
         layout, flat = (array.shape, str(array.dtype), array.flags.writeable, extras), numpy.asarray(array)
         if array.size > _QUICK_VALUES and (not self._exact or is_a(array, numpy.memmap)):
             flat, self.is_sample = flat.flat[:: array.size // tables.SAMPLE_ROWS | 1], True
+        elif flat.ndim and self._leaves_out(flat, self._next_place()):
+            return layout
         if flat.dtype.hasobject:
             return layout, flat.tolist()
         checksum, blocks = 0, ["external_loop", "buffered", "zerosize_ok"]
@@ -186,57 +221,67 @@ class Fingerprint:
         return layout, checksum
 
     def _whole_table(self, table: Any) -> Any:
-        shape, self.columns, self.aspects = self._table(table)
+        shape, self.columns, self.aspects = self._table(table, self._place)
         return shape, self.columns, self.aspects
 
-    def _table(self, table: Any) -> tuple[Any, dict[str, int], dict[str, int]]:
+    def _table(self, table: Any, place: Place) -> tuple[Any, dict[str, int], dict[str, int]]:
         """Return a table's shape, the checksums of its columns, and the checksums of its other aspects."""
         shape, aspects = table.shape, {}
         width = shape[1] if len(shape) > 1 else 1
         for name, part in tables.metadata(table).items():
-            inner = Fingerprint(part, exact=self._exact)
-            aspects[name], self.why_unsure = inner.checksum, self.why_unsure or inner.why_unsure
+            inner = self._read_part(part, (*place, "aspects", name), exact=self._exact)
+            aspects[name] = inner.checksum
             self.is_sample |= inner.is_sample
         if not self._exact and len(table) > tables.SAMPLE_ROWS and shape[0] * width > _QUICK_VALUES:
             table, self.is_sample = tables.sample(table), True
-        columns = {name: self._column(column) for name, column in tables.columns_of(table).items()}
+        columns = {
+            name: self._column(column, (*place, "columns", name))
+            for name, column in tables.columns_of(table).items()
+        }
         if width > tables.MAX_COLUMNS and self._exact:
             every = table.get_columns() if tables.is_polars(table) else [each for _, each in table.items()]
-            aspects["values"] = self._checksum_of(
-                [self._column(each) for each in every[tables.MAX_COLUMNS :]]
-            )
+            aspects["values"] = self._columns(every[tables.MAX_COLUMNS :], (*place, "aspects", "values"))
         elif width > tables.MAX_COLUMNS:
             self.is_sample = True
         if not tables.is_polars(table):
-            aspects["index"] = self._index(table.index)
+            aspects["index"] = self._index(table.index, (*place, "aspects", "index"))
             if len(shape) > 1:
-                aspects["column labels"] = self._index(
-                    table.columns[: None if self._exact else tables.MAX_COLUMNS]
-                )
+                labels = table.columns[: None if self._exact else tables.MAX_COLUMNS]
+                aspects["column labels"] = self._index(labels, (*place, "aspects", "column labels"))
         return shape, columns, aspects
 
-    def _index(self, index: Any) -> int:
+    def _index(self, index: Any, place: Place) -> int:
         labels: Any
         if type(index).__name__ == "RangeIndex":
             labels = index.start, index.step
         else:
-            labels = [self._column(index.get_level_values(level)) for level in range(index.nlevels)]
-        return self._checksum_of([labels, list(index.names), repr(getattr(index, "freq", None))])
+            labels = self._columns(map(index.get_level_values, range(index.nlevels)), (*place, "levels"))
+        return self._checksum_of([labels, list(index.names), repr(getattr(index, "freq", None))], place)
 
-    def _column(self, column: Any) -> int:
-        return zlib.crc32(str(column.dtype).encode(errors="replace"), self._values(column))
+    def _columns(self, columns: Iterable[Any], place: Place) -> int:
+        checksums = [self._column(column, (*place, number)) for number, column in enumerate(columns)]
+        return zlib.crc32(repr(checksums).encode())
 
-    def _values(self, column: Any) -> int:
+    def _column(self, column: Any, place: Place) -> int:
+        return zlib.crc32(
+            f"{len(column)} {column.dtype}".encode(errors="replace"), self._values(column, place)
+        )
+
+    def _values(self, column: Any, place: Place) -> int:
         if tables.is_polars(column):
             if str(column.dtype) == "Object":
-                return self._checksum_of(column.to_list())
+                return self._checksum_of(column.to_list(), place)
             return int(column.to_frame("values").with_row_index().hash_rows().sum()) & 0xFFFFFFFF
         values = column.array
         content: Any = None
         if str(column.dtype) == "category":
-            content = values.codes, self._column(values.categories), values.ordered
+            content = values.codes, self._column(values.categories, (*place, "categories")), values.ordered
         elif hasattr(values, "asi8"):
             content = values.asi8
+        elif package_of(type(values)) == "pandas" and self._leaves_out(
+            getattr(values, "_ndarray", values), place
+        ):
+            return 0
         elif hasattr(values, "_mask"):
             # A nullable column. Plain `to_numpy` would give floats, which round large integers.
             content = values.isna(), values.to_numpy(column.dtype.numpy_dtype, na_value=0)
@@ -247,7 +292,7 @@ class Fingerprint:
             if not content.dtype.hasobject:
                 return zlib.crc32(sys.modules["numpy"].ascontiguousarray(content).view("u1"))
             content = content.tolist()
-        return self._checksum_of(content)
+        return self._checksum_of(content, place)
 
     @staticmethod
     def _arrow(values: Any) -> Any:

@@ -6,6 +6,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Iterable
 from typing import Any
 
 from ..introspection import library_class
@@ -28,18 +29,18 @@ Measure = dict[str, Any]
 """What `measure` returns. It is JSON data, with these keys:
 
 - `rows` and `width`: the numbers of rows and columns.
-- `columns`: by name, each column's `type` and its number of `missing` values.
+- `columns`: by name, each column's `type` and its number of `missing` values, or None if they were not counted.
 - `estimated`: whether the missing values were counted in a sample.
 - `index`, for pandas only: the names and the type of the index, as text.
 - `has_labels`, for pandas only: whether the index is anything other than 0, 1, 2 and so on.
 """
 
 
-def measure(value: Any, *, exact: bool = False) -> Measure | None:
+def measure(value: Any, *, exact: bool = False, uncounted: Container[str] = ()) -> Measure | None:
     """Return a table's size, types and missing values, or None if the value is not a table.
 
     In a table of millions of values, the missing ones are estimated from a sample unless `exact` is true. That
-    takes milliseconds.
+    takes milliseconds. In the columns that are named in `uncounted`, they are not counted at all.
     """
     if not is_table(value):
         return None
@@ -48,15 +49,37 @@ def measure(value: Any, *, exact: bool = False) -> Measure | None:
     columns = {
         name: {
             "type": cut(str(column.dtype), 40),
-            "missing": round(count_gaps(column) * rows / (len(counted) or 1)),
+            "missing": None if name in uncounted else round(count_gaps(column) * rows / (len(counted) or 1)),
         }
         for name, column in columns_of(counted).items()
     }
     measured = {"rows": rows, "width": width(value), "columns": columns, "estimated": counted is not value}
     if not is_polars(value):
         measured["index"] = f"{list(value.index.names)} {value.index.dtype}"
-        measured["has_labels"] = not value.index.equals(library_class("pandas", "RangeIndex")(rows))
+        # The last label usually settles this, without the reading of a large index.
+        index, numbers = value.index, library_class("pandas", "RangeIndex")(rows)
+        measured["has_labels"] = not (index[-1:].equals(numbers[-1:]) and index.equals(numbers))
     return measured
+
+
+def count_missing(measured: Measure, table: Any, names: Iterable[str]) -> None:
+    """Add the numbers of missing values that `measure` left uncounted, for some of a table's columns."""
+    columns = columns_of(table)
+    for name in names:
+        measured["columns"][name]["missing"] = count_gaps(columns[name])
+
+
+def counts_needed(before: Measure, after: Measure) -> list[str]:
+    """Return the uncounted columns of `before` that `loss` needs. One that has no gaps afterwards has lost nothing."""
+    old, new = before["columns"], after["columns"]
+    return [name for name in new if new[name]["missing"] and name in old and old[name]["missing"] is None]
+
+
+def may_have_lost_values(column: Any, written_rows: int) -> bool:
+    """Whether writing to this many of a column's rows could be a `loss`. It is not if enough values are left."""
+    enough = written_rows / _LARGE_PART
+    head = column.iloc[: round(4 * enough)]
+    return len(head) - count_gaps(head) < enough
 
 
 def loss(before: Measure, after: Measure) -> str:
@@ -124,6 +147,8 @@ def _lost_values(before: Measure, after: Measure) -> list[str]:
     rows, phrases = after["rows"], []
     about = "about " if before["estimated"] or after["estimated"] else ""
     for name, column in after["columns"].items():
+        if column["missing"] is None or before["columns"].get(name, column)["missing"] is None:
+            continue
         present = rows - column["missing"]
         if name in before["columns"] and before["rows"]:
             had = before["rows"] - before["columns"][name]["missing"]

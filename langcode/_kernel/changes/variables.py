@@ -1,4 +1,4 @@
-"""Surveys the variables before some code runs, and says afterwards what the code changed.
+"""Surveys the variables before some code runs, and reads them again afterwards. `differences.py` compares the two.
 
 A survey is JSON data, so it can be compared in another kernel. It never contains the text of a string variable.
 """
@@ -6,21 +6,25 @@ A survey is JSON data, so it can be compared in another kernel. It never contain
 from __future__ import annotations
 
 import collections
+import contextlib
 import re
 import sys
 import time
 import types
 from collections import Counter
-from typing import Any, TypedDict
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Any
 
 from ..databases import duckdb, finding
 from ..introspection import is_a, is_import, library_class, provided, user_variables
 from ..reachability import EVERYTHING, REFLECTIVE, ValueSearch, inert_arguments, search_reachable, words_in
-from ..tables import is_polars, is_table, table_classes
+from ..tables import columns_of, is_polars, is_table, table_classes
 from ..time_limits import Overdue, time_limits
-from ..transfer.summaries import SHOWN_WHOLE, count, cut
-from . import database_contents, tables
-from .fingerprints import Fingerprint
+from ..transfer.summaries import SHOWN_WHOLE, cut
+from . import database_contents, differences, large_arrays, tables
+from .differences import Entry, Reading, VariableComparison
+from .fingerprints import Fingerprint, LeaveOut, Place
+from .large_arrays import ArrayWatch, Pieces
 
 MAX_SECONDS = 20
 """How long one request may read values in full. Later values are sampled, and so are not known to be unchanged."""
@@ -33,42 +37,19 @@ _DEFAULTS_TO_FIVE_ROWS = re.compile(r"\.(head|tail|nlargest|nsmallest)\(")
 
 _NOT_LISTED = re.compile(r"_+|__\w+__")
 
-Entry = dict[str, Any]
-"""What a survey records of one variable, as JSON data.
-
-- `type` and `id`: the name of the value's class, and the value's id. `_outline` adds a description.
-- `checksum`, `is_sample`, `why_unsure`, `columns` and `aspects`: as in `Fingerprint`.
-- `exact`: whether the value was to be read in full.
-- `reached`: whether the code could reach the variable.
-- `databases`: the `Contents` of the databases that it holds, if the code could reach it.
-"""
-
-
-class VariableComparison(TypedDict):
-    """How the variables differ from a survey.
-
-    Attributes:
-        changes: For each change, the variable's name, the kind of change, a summary, and whether data was lost.
-        unknown: The name of each variable that the code could reach and that cannot be compared, with the reason.
-    """
-
-    changes: list[list[Any]]
-    unknown: list[list[str]]
-
 
 @inert_arguments
-def survey(namespace: dict[str, Any], code: str) -> dict[str, Any]:
+def survey(namespace: dict[str, Any], code: str, has_checkpoint: bool = False) -> Reading:
     """Record the variables as they are before `code` runs.
 
     The variables that the code mentions, directly or through functions, are read in full, and the others are
     sampled. If `code` is empty, every variable is read in full.
 
-    Returns:
-        `entries` has an `Entry` for each variable. `sources` has the variables that the code mentions, and
-        `counts` the numbers in it, both for `_addition`. `default` has the contents of DuckDB's default database,
-        if the code may use it.
+    `has_checkpoint` says that an exact checkpoint has these same values, and can be asked by `finish`. Large arrays
+    are then not read yet.
     """
     variables, entries = _compared(namespace), {}
+    watch = ArrayWatch() if has_checkpoint else None
     deadline = time.monotonic() + MAX_SECONDS
     with time_limits.enforced():
         searches, words = search_reachable(namespace, code or EVERYTHING, _is_searched_for)
@@ -88,10 +69,10 @@ def survey(namespace: dict[str, Any], code: str) -> dict[str, Any]:
             mentions: set[str] = set()
             for name in pending & variables.keys():
                 if id(variables[name]) not in read_whole:
-                    read_whole[id(variables[name])] = _entry(variables[name], deadline, mentions)
+                    read_whole[id(variables[name])] = _first_entry(variables[name], deadline, mentions, watch)
             pending = mentions - named
         for name, value in variables.items():
-            entries[name] = {**(read_whole.get(id(value)) or _entry(value)), "reached": name in reached}
+            entries[name] = {**(read_whole.get(id(value)) or _sampled(value)), "reached": name in reached}
         handles = {
             name: _handles(searches.get(name) or ValueSearch(variables[name], _is_searched_for))
             for name in named & variables.keys()
@@ -112,46 +93,66 @@ def survey(namespace: dict[str, Any], code: str) -> dict[str, Any]:
         "sources": sorted(named & variables.keys()) if code else None,
         "counts": counts,
         "default": contents.get(""),
+        "watch": watch and watch.name,
     }
 
 
 @inert_arguments
-def compare(namespace: dict[str, Any], before: dict[str, Any]) -> VariableComparison:
+def compare(namespace: dict[str, Any], before: Reading) -> VariableComparison:
     """Compare the variables with a survey that was taken `before`."""
     old, variables = before["entries"], _compared(namespace)
-    changes: list[list[Any]] = []
-    unknown: dict[str, str] = {}
-    deadline = time.monotonic() + MAX_SECONDS
+    watch, deadline = ArrayWatch.end(before["watch"]), time.monotonic() + MAX_SECONDS
     with time_limits.enforced():
         holders = (name for name, value in variables.items() if _may_hold_database(old.get(name), value))
         handles = {name: _handles(ValueSearch(variables[name], _is_searched_for)) for name in holders}
         contents = _summarise_databases(handles, with_default=before["default"] is not None)
         entries: dict[str, Entry] = {}
-        read_whole: dict[int, Entry] = {}
+        read_whole: dict[tuple[int, int], Entry] = {}
         for name, value in variables.items():
             if name in old and old[name]["exact"]:
-                entry = read_whole[id(value)] = read_whole.get(id(value)) or _entry(value, deadline)
+                if (key := (old[name]["id"], id(value))) not in read_whole:
+                    read_whole[key] = _second_entry(value, deadline, old[name], watch)
+                entry = read_whole[key]
             else:
-                entry = _entry(value)
-            entries[name] = entry = {**entry, "databases": contents.get(name, [])}
-            if name not in old:
-                changes.append([name, "added", *_addition(entry, before)])
-            elif difference := _difference(old[name], entry):
-                changes.append([name, "changed", *difference])
-            elif _may_differ(old[name], entry) and (why_unsure := _why_unsure(old[name], entry)):
-                unknown[name] = why_unsure
-        value = None  # `_holders_of` counts references, and this one would mislead it.
-        _add_overlaps(namespace, old, entries, changes, unknown)
-    if before["default"] is not None:
-        summary, loses_data, why_unsure = database_contents.difference(before["default"], contents[""])
-        if summary:
-            changes.append([finding.DEFAULT, "changed", summary, loses_data])
-        elif why_unsure:
-            unknown[finding.DEFAULT] = why_unsure
-    changes += [
-        [name, "removed", f"removed ({_describe(old[name])})", False] for name in old if name not in variables
-    ]
-    return {"changes": changes, "unknown": [[name, reason] for name, reason in unknown.items()]}
+                entry = _sampled(value)
+            entries[name] = {**entry, "databases": contents.get(name, [])}
+        value = None  # `_held_by` counts references, and this one would mislead it.
+        after: Reading = {"entries": entries, "default": contents.get(""), "overlaps": []}
+        for name, columns in differences.counts_needed(before, after).items():
+            if _is_untouched(
+                old[name], entries.get(name, {})
+            ):  # The table's counts are then still the old ones.
+                with _trying_until(deadline):
+                    tables.count_missing(old[name]["table"], variables[name], columns)
+        after["overlaps"] = _overlaps(namespace, before, after)
+    return differences.between(before, after)
+
+
+@inert_arguments
+def finish(namespace: dict[str, Any], before: Reading, after: Reading) -> VariableComparison:
+    """In a fork of the survey's checkpoint, settle what `compare` left `unfinished`, which is `after`."""
+    old, deadline = before["entries"], time.monotonic() + MAX_SECONDS
+    needed = differences.counts_needed(before, after)
+    # A table's counts may be needed for another's sake, even if it has been removed.
+    names = [name for name in old if name in needed or after["entries"].get(name, {}).get("pieces")]
+    with time_limits.enforced():
+        for name in names:
+            if name not in namespace or id(namespace[name]) != old[name]["id"]:
+                continue
+            with _trying_until(deadline):
+                if (new := after["entries"].get(name, {})).get("pieces"):
+                    new["rewritten"] = _rewritten(namespace[name], old[name], new["pieces"])
+                    del new["pieces"]
+                if name in needed:
+                    tables.count_missing(old[name]["table"], namespace[name], needed[name])
+    return differences.between(before, after)
+
+
+@contextlib.contextmanager
+def _trying_until(deadline: float) -> Iterator[None]:
+    """Wrap work that settles a doubt. If it fails or takes too long, the doubt stays, and is listed as unknown."""
+    with contextlib.suppress(Overdue, Exception), time_limits.limit(deadline - time.monotonic()):
+        yield
 
 
 def _compared(namespace: dict[str, Any]) -> dict[str, Any]:
@@ -199,82 +200,145 @@ def _summarise_databases(
     return contents
 
 
-def _add_overlaps(
-    namespace: dict[str, Any],
-    old: dict[str, Entry],
-    new: dict[str, Entry],
-    changes: list[list[Any]],
-    unknown: dict[str, str],
-) -> None:
-    """Add the sampled variables that were changed through another variable, where the sample missed the change.
-
-    One that holds the changed object goes in `changes`. One that only shares memory with it goes in `unknown`.
-    """
-    listed = {change[0] for change in changes}
-    edited = [name for name in new if name in listed and name in old and old[name]["id"] == new[name]["id"]]
+def _overlaps(namespace: dict[str, Any], before: Reading, after: Reading) -> list[tuple[str, str, bool]]:
+    """Find the sampled variables that hold one that may have been edited, or that share memory with it."""
+    old, new, found = before["entries"], after["entries"], differences.between(before, after)
+    listed, unknown = {row[0] for row in found["changes"]}, {row[0] for row in found["unknown"]}
+    kept = [name for name in new if name in old and old[name]["id"] == new[name]["id"]]
+    edited = [name for name in kept if name in listed or new[name].get("pieces")]
     sampled = [name for name in new if name not in listed and name not in unknown and new[name]["is_sample"]]
     if not edited or not sampled:
-        return
-    holders = _holders_of(namespace, edited, sampled)
-    changes += [[name, "changed", f"{_describe(new[name])}, changed", False] for name in holders]
-    for name in sampled:
-        for other in edited:
-            if name not in holders and _share_memory(namespace[name], namespace[other]):
-                unknown[name] = f"only a sample of it was read, and it shares memory with `{other}`"
+        return []
+    held = _held_by(namespace, edited, sampled)
+    return [
+        (name, other, (name, other) in held)
+        for name in sampled
+        for other in edited
+        if (name, other) in held or _share_memory(namespace[name], namespace[other])
+    ]
 
 
-def _entry(value: Any, deadline: float | None = None, mentions: set[str] | None = None) -> Entry:
-    """Record one value. It is read in full if a `deadline` is given and can be met, and is otherwise sampled.
-
-    The names that its functions mention are added to `mentions`.
-    """
-    entry: Entry = {
-        "type": cut(type(value).__name__, 60),
-        "id": id(value),
-        "is_sample": False,
-        "why_unsure": "",
-    }
-    seconds = 0.0 if deadline is None else deadline - time.monotonic()
-    entry["exact"] = exact = seconds > 0
+def _sampled(value: Any, mentions: set[str] | None = None) -> Entry:
+    """Record a value from a sample of it. The names that its functions mention are added to `mentions`."""
+    entry = _bare_entry(value, exact=False)
     try:
-        with time_limits.limit(seconds if exact else _SAMPLE_SECONDS):
-            entry.update(_outline(value, exact))
-            fingerprint = Fingerprint(value, exact=exact)
+        with time_limits.limit(_SAMPLE_SECONDS):
+            entry.update(_outline(value, exact=False))
+            fingerprint = Fingerprint(value, exact=False)
     except Overdue:
-        return (
-            _entry(value, None, mentions) if exact else {**entry, "why_unsure": "reading it takes too long"}
-        )
+        return {**entry, "why_unsure": "reading it takes too long"}
     except Exception:  # A user's subclass can break any operation.
         return {**entry, "why_unsure": "reading it failed"}
-    entry.update(
-        checksum=fingerprint.checksum, is_sample=fingerprint.is_sample, why_unsure=fingerprint.why_unsure
-    )
-    if fingerprint.aspects:
-        entry.update(columns=fingerprint.columns, aspects=fingerprint.aspects)
     if mentions is not None:
         mentions |= fingerprint.mentions
-    return entry
+    return {**entry, **_checksums(fingerprint)}
 
 
-def _may_differ(old: Entry, new: Entry) -> bool:
-    """Whether the code could reach a variable's value, or has bound the variable to another object."""
-    return bool(old["reached"] or (old["exact"] and old["id"] != new["id"]))
+def _in_full(
+    value: Any, deadline: float, read: Callable[[], Entry], mentions: set[str] | None = None
+) -> Entry:
+    """Record a value with `read` if that meets the deadline, and otherwise from a sample."""
+    if (seconds := deadline - time.monotonic()) > 0:
+        entry = _bare_entry(value, exact=True)
+        try:
+            with time_limits.limit(seconds):
+                return {**entry, **read()}
+        except Overdue:
+            pass
+        except Exception:
+            return {**entry, "why_unsure": "reading it failed"}
+    return _sampled(value, mentions)
 
 
-def _why_unsure(old: Entry, new: Entry) -> str:
-    """Return why a variable may have changed although no difference was seen, or "" if it surely has not."""
-    if old["is_sample"] or new["is_sample"] or old["exact"] != new["exact"]:
-        return "only a sample of it could be read"
-    return str(
-        old["why_unsure"]
-        or new["why_unsure"]
-        or database_contents.difference(old.get("databases", []), new["databases"])[2]
-    )
+def _first_entry(value: Any, deadline: float, mentions: set[str], watch: ArrayWatch | None) -> Entry:
+    """Record a value in full, apart from the large arrays that the watch takes on."""
+
+    def read() -> Entry:
+        fingerprint = Fingerprint(value, exact=True, leave_out=watch.leave_out if watch else None)
+        mentions.update(fingerprint.mentions)
+        left_out = [(place, large_arrays.layout_of(array)) for place, array in fingerprint.left_out.items()]
+        outline = _outline(value, exact=True, uncounted=_columns_at(fingerprint.left_out))
+        return {**outline, **_checksums(fingerprint), "left_out": left_out}
+
+    return _in_full(value, deadline, read, mentions)
 
 
-def _outline(value: Any, exact: bool) -> Entry:
+def _second_entry(value: Any, deadline: float, old: Entry, watch: ArrayWatch | None) -> Entry:
+    """Record a value in full, but of the arrays that `old` left out, read only what may have been written."""
+
+    def read() -> Entry:
+        fingerprint = Fingerprint(value, exact=True, leave_out=_as_in(old))
+        entry, layouts = _checksums(fingerprint), {tuple(place): layout for place, layout in old["left_out"]}
+        # Where the rest of a value or a column differs already, its arrays need not be read.
+        alike = {
+            place: array for place, array in fingerprint.left_out.items() if _is_alike(old, entry, place)
+        }
+        found = [large_arrays.read_again(place, alike[place], layouts[place], watch) for place in alike]
+        entry["pieces"] = [pieces for pieces in found if pieces["rows"]]
+        uncounted = _columns_at(alike) - _may_have_lost_values(value, entry["pieces"])
+        return {**_outline(value, exact=True, uncounted=uncounted), **entry}
+
+    return _in_full(value, deadline, read)
+
+
+def _rewritten(value: Any, old: Entry, found: list[Pieces]) -> list[Any]:
+    """Return the places at which the checkpoint's value differs from the pieces that were read after the code."""
+    arrays = Fingerprint(value, exact=True, leave_out=_as_in(old)).left_out
+    return [each["place"] for each in found if large_arrays.differs(arrays[tuple(each["place"])], each)]
+
+
+def _as_in(old: Entry) -> LeaveOut | None:
+    """Leave out the arrays at the same places as an earlier entry did, so that the checksums can be compared."""
+    places = {tuple(place) for place, _ in old["left_out"]}
+    return (lambda place, _: place in places) if places else None
+
+
+def _is_alike(old: Entry, new: Entry, place: Place) -> bool:
+    """Whether the checksum of the value is the same, or in a table that of the column or aspect with this place."""
+    if place[0] in ("columns", "aspects"):
+        return bool(old[place[0]][place[1]] == new[place[0]][place[1]])
+    return bool(old["checksum"] == new["checksum"])
+
+
+def _is_untouched(old: Entry, new: Entry) -> bool:
+    return new.get("pieces") == [] and old["checksum"] == new["checksum"]
+
+
+def _columns_at(places: Iterable[Sequence[Any]]) -> set[str]:
+    return {place[1] for place in places if place[0] == "columns"}
+
+
+def _may_have_lost_values(value: Any, found: list[Pieces]) -> set[str]:
+    """Return the columns in which so much may have been written that their missing values must be counted."""
+    rows: Counter[str] = Counter()
+    for pieces in found:
+        for name in _columns_at([pieces["place"]]):
+            rows[name] += sum(stop - start for start, stop, _ in pieces["rows"])
+    columns = columns_of(value) if rows else {}
+    return {name for name in rows if tables.may_have_lost_values(columns[name], rows[name])}
+
+
+def _bare_entry(value: Any, *, exact: bool) -> Entry:
+    kind = cut(type(value).__name__, 60)
+    return {
+        "type": kind,
+        "id": id(value),
+        "exact": exact,
+        "is_sample": False,
+        "why_unsure": "",
+        "left_out": [],
+    }
+
+
+def _checksums(fingerprint: Fingerprint) -> Entry:
+    parts = {"columns": fingerprint.columns, "aspects": fingerprint.aspects} if fingerprint.aspects else {}
+    doubts = {"is_sample": fingerprint.is_sample, "why_unsure": fingerprint.why_unsure}
+    return {"checksum": fingerprint.checksum, **parts, **doubts}
+
+
+def _outline(value: Any, *, exact: bool, uncounted: Container[str] = ()) -> Entry:
     """Return what can safely be shown of a value. `repr` is never used, as it may be slow or reveal a secret."""
-    if table := tables.measure(value, exact=exact):
+    if table := tables.measure(value, exact=exact, uncounted=uncounted):
         return {"table": table}
     if is_a(value, library_class("numpy", "ndarray")):
         return {"shape": f"shape {value.shape} of {cut(str(value.dtype), 40)}"}
@@ -290,105 +354,24 @@ def _outline(value: Any, exact: bool) -> Entry:
     return {}
 
 
-def _describe(entry: Entry) -> str:
-    if "table" in entry:
-        rows = count(entry["table"]["rows"], "row")
-        return f"{entry['type']} of {rows if entry['type'] == 'Series' else tables.describe(entry['table'])}"
-    if "length" in entry:
-        return f"{entry['type']} of {count(entry['length'], entry['unit'])}"
-    return str(f"array, {entry['shape']}" if "shape" in entry else entry.get("shown", entry["type"]))
-
-
-def _addition(entry: Entry, before: dict[str, Any]) -> tuple[str, bool]:
-    """Describe a new variable, and say whether data was lost in making it.
-
-    If a cell makes `clean` from `orders`, the two tables are compared to see whether rows or values were lost. Of
-    several tables that it could have come from, the smallest is used. A row count that the code asks for, as in
-    `head(10)`, is no loss.
-    """
-    summary, table = _describe(entry), entry.get("table")
-    if held := database_contents.describe(entry["databases"]):
-        return f"{summary} with {held}", False
-    names = before["entries"] if before["sources"] is None else before["sources"]
-    measures = {name: before["entries"][name].get("table") for name in names}
-    sources = {
-        name: each for name, each in measures.items() if table and each and tables.is_derived(each, table)
-    }
-    if table and sources:
-        name = min(sources, key=lambda name: sources[name]["rows"])
-        is_asked_for = 0 < table["rows"] < sources[name]["rows"] and str(table["rows"]) in before["counts"]
-        if not is_asked_for and (lost := tables.loss(sources[name], table)):
-            return f"{summary} (from `{name}`: {lost})", True
-    return summary, False
-
-
-def _differing(old: Entry, new: Entry, part: str) -> list[str]:
-    """Return the names of the "columns" or "aspects" (as `part` says) that both tables have, and that differ."""
-    was, now = old.get(part, {}), new.get(part, {})
-    return [name for name in now if was.get(name, now[name]) != now[name]]
-
-
-def _difference(old: Entry, new: Entry) -> tuple[str, bool] | None:
-    """Return a summary of how a variable changed and whether it lost data, or None if no change was seen."""
-    summary, loses_data, _ = database_contents.difference(old.get("databases", []), new["databases"])
-    if summary:
-        return summary, loses_data
-    is_comparable = "checksum" in old and "checksum" in new and old["exact"] == new["exact"]
-    is_same = not is_comparable or old["checksum"] == new["checksum"]
-    if (
-        is_same
-        and old["exact"]
-        and old["why_unsure"]
-        and old["id"] != new["id"]
-        and _describe(old) == _describe(new)
-    ):
-        return f"{_describe(new)}, replaced", False
-    if "table" in old and "table" in new and old["type"] == new["type"]:
-        rewritten = _differing(old, new, "columns") if is_comparable else []
-        phrases = tables.differences(old["table"], new["table"], rewritten)
-        if is_same and not phrases:
-            return None
-        if not phrases:
-            phrases = [f"{aspect} changed" for aspect in _differing(old, new, "aspects") or ["values"]]
-        return ", ".join(phrases), bool(tables.loss(old["table"], new["table"]))
-    if (
-        old["type"] == new["type"]
-        and old.get("length") != new.get("length")
-        and "length" in old.keys() & new.keys()
-    ):
-        return f"{old['length']:,} → {count(new['length'], new['unit'])}", False
-    if _describe(old) != _describe(new):
-        return f"{_describe(old)} → {_describe(new)}", "table" in old and new.get("shown") == "None"
-    if old["type"] != new["type"]:
-        return f"{old['type']} → {new['type']}", False
-    return None if is_same else (f"{_describe(new)}, changed", False)
-
-
 def _is_array_or_table(kind: type) -> bool:
     """Whether a class is that of a NumPy array or of a table."""
     return issubclass(kind, (library_class("numpy", "ndarray"), *table_classes()))
 
 
-def _holders_of(namespace: dict[str, Any], changed: list[str], sampled: list[str]) -> list[str]:
-    """Return those of the `sampled` variables that contain the value of a `changed` variable.
+def _held_by(namespace: dict[str, Any], changed: list[str], sampled: list[str]) -> set[tuple[str, str]]:
+    """Return the pairs of a `sampled` variable and a `changed` variable whose value it contains.
 
     Searching is slow, so it is done only if a changed value has more references than the namespace accounts for.
     """
     known = Counter(map(id, [*namespace.values(), *provided(namespace).values()]))
     probe = {"": object()}
     own = sys.getrefcount(probe[""]) - 1
-    shared = {
-        id(namespace[name])
-        for name in changed
-        if sys.getrefcount(namespace[name]) - own > known[id(namespace[name])]
-    }
+    shared = [name for name in changed if sys.getrefcount(namespace[name]) - own > known[id(namespace[name])]]
     if not shared:
-        return []
-    return [
-        name
-        for name in sampled
-        if not shared.isdisjoint(ValueSearch(namespace[name], _is_array_or_table).seen)
-    ]
+        return set()
+    searches = ((name, ValueSearch(namespace[name], _is_array_or_table).seen) for name in sampled)
+    return {(name, other) for name, seen in searches for other in shared if id(namespace[other]) in seen}
 
 
 def _share_memory(one: Any, other: Any) -> bool:

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import contextlib
 
-from langcode._support.kernel_calls import KernelCall, kernel_side
+from langcode._support.kernel_calls import KernelCall, QuickCalls, kernel_side
 from langcode.errors import CheckpointError, Hazard, KernelError
 from langcode.jupyter._backends.interface import Kernel
 from langcode.jupyter._checkpoints.journaled import SessionFiles
@@ -35,8 +35,12 @@ class TrialGuard:
         """
         if not (await self._kernels.ready()).is_python:
             return RestoreReport()
+        # What is loaded after the trial's checkpoint is lost in its restore, and so would be loaded for every trial.
+        loading = QuickCalls([KernelCall.importing([kernel_side.changes.variables])])
         try:
-            found = await self._kernels.call(KernelCall(kernel_side.databases.servers.named, code))
+            found = await loading.call(
+                self._kernels.call, KernelCall(kernel_side.databases.servers.named, code)
+            )
         except KernelError as error:
             self._kernels.check_open()
             raise CheckpointError(f"The code has not run, since it could not be checked. {error}") from error
