@@ -153,8 +153,8 @@ class RunLoop(CandidateLoop):
 
         async def ask(brief: Brief) -> ModelReply:
             opening, retry = prompts.opening(brief), prompts.retry(brief, failed) if failed else []
-            is_repair = any(message["role"] == "assistant" for message in retry)
-            is_new_try = bool(failed) and (failed[-1].repeated or not is_repair)
+            # A retry that adds nothing to the question would be sure to repeat the first attempt.
+            is_new_try = bool(failed) and (failed[-1].repeated or not retry)
             variation = self._variation(number, candidate, is_new_try=is_new_try)
             tool = SOLUTION_TOOL if brief.reply_format == "tool" else None
             return await self._ask([*opening, *retry], emit, tool, variation)

@@ -17,7 +17,7 @@ def test_a_short_wrong_program_is_asked_for_afresh_with_the_values(agent_of):
     agent, model = agent_of(*(py(f"f = lambda x: {n}") for n in range(11, 16)), max_attempts=5)
     agent.run("Square", tests="assert f(2) == 4")
     assert requests_with_code(model) == [False] * 4
-    assert [each.variation for each in model.requests] == [0, 1, 2, 3, 4]
+    assert [each.variation for each in model.requests] == [0] * 5  # Each failure is a new one.
     assert "got 11, expected 4" in told(model, 1) and "lambda" not in told(model, 1)
     assert "different approach" in told(model, 1)
 

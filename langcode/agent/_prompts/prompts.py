@@ -147,8 +147,8 @@ class Prompts:
     def retry(self, brief: Brief, attempts: Sequence[Attempt]) -> list[Message]:
         """Return the messages that follow the question after these attempts, oldest first, have failed.
 
-        `run` calls this after every failure, and `chat` after one that is a repeat. If no message is the
-        assistant's, the model is starting afresh, and is asked to vary its sampling.
+        `run` calls this after every failure, and `chat` after one that is a repeat. After a repeat, or if there
+        are no messages, the model is also asked to vary its sampling.
         """
         *earlier, last = attempts
         repeat = _REPEAT_NOTICE if last.repeated else ""
