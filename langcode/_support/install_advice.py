@@ -32,27 +32,31 @@ def advise_ipykernel(python: str) -> str:
 
 
 def advise_extra(extra: str) -> str:
-    """Return a sentence that says how to add one of langcode's extras to this program's environment."""
+    """Return a sentence that says how to add one of langcode's extras to this program's environment.
+
+    With "", it says how to add the packages that langcode always needs.
+    """
+    suffix = f"[{extra}]" if extra else ""
     # The name "langcode" alone would get someone else's package from PyPI.
-    if requirement := _own_source(extra):
+    if requirement := _own_source(suffix):
         return _advise(sys.executable, requirement, "To install it")
-    return _advise(sys.executable, [f".[{extra}]"], "In the langcode checkout")
+    return _advise(sys.executable, [f".{suffix}"], "In the langcode checkout")
 
 
-def _own_source(extra: str) -> list[str] | None:
-    """Return an installer's arguments for langcode with the extra, from where it was installed, if that is known."""
+def _own_source(suffix: str) -> list[str] | None:
+    """Return an installer's arguments for langcode from where it was installed, if known. `suffix` is like "[web]"."""
     try:
         origin = json.loads(metadata.distribution("langcode").read_text("direct_url.json") or "")
     except (metadata.PackageNotFoundError, ValueError):
         return None
     url = urlsplit(origin["url"])
     if version := origin.get("vcs_info"):
-        return [f"langcode[{extra}] @ {version['vcs']}+{origin['url']}@{version['commit_id']}"]
+        return [f"langcode{suffix} @ {version['vcs']}+{origin['url']}@{version['commit_id']}"]
     if url.scheme != "file":
-        return [f"langcode[{extra}] @ {origin['url']}"]
+        return [f"langcode{suffix} @ {origin['url']}"]
     if not os.path.exists(path := url2pathname(url.path)):
         return None
-    return [*(["--editable"] if origin.get("dir_info", {}).get("editable") else []), f"{path}[{extra}]"]
+    return [*(["--editable"] if origin.get("dir_info", {}).get("editable") else []), path + suffix]
 
 
 def _advise(python: str, requirement: list[str], purpose: str, *, for_development: bool = False) -> str:

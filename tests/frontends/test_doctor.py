@@ -1,6 +1,7 @@
 import importlib.metadata
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -38,17 +39,25 @@ def test_an_interpreter_without_ipykernel_and_a_bad_url_get_their_cures(tmp_path
         "NO  local kernels ",
         "NO  remote kernels",
     ]
-    assert "-m pip install ipykernel" in done.stdout
+    assert re.search("pip .*bare.* ipykernel", done.stdout)
     assert "timeouts" not in done.stdout
 
 
-def test_a_missing_extra_is_named(monkeypatch):
+def test_missing_extras_are_no_fault_but_a_missing_dependency_is(monkeypatch):
     requires = ["anyio>=4", "pytest>=8; extra == 'had'", "not-installed>=1; extra == 'lacked'"]
+    requires.append("for-another-system; sys_platform == 'aix'")
     monkeypatch.setattr(importlib.metadata, "requires", lambda name: requires)
-    had, lacked = doctor.examine_extras()
+    had, lacked = doctor.examine_packages()
     assert (had.works, had.detail) == (True, "had")
-    assert (lacked.works, lacked.detail, '".[lacked]"' in lacked.cure) == (
-        False,
-        "Not installed: not-installed.",
-        True,
-    )
+    assert (lacked.works, lacked.detail, "[lacked]" in lacked.cure) == (None, "Not installed: lacked.", True)
+    requires.append("needed>=1")
+    fault = next(doctor.examine_packages())
+    assert (fault.works, fault.detail) == (False, "Not installed: needed.")
+
+
+def test_a_model_is_at_fault_only_if_one_was_asked_for(monkeypatch):
+    for name in ("LANGCODE_MODEL", "OPENAI_API_KEY", "OPENAI_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    assert next(doctor.examine_model()).works is None
+    monkeypatch.setenv("LANGCODE_MODEL", "gpt-6-luna")
+    assert next(doctor.examine_model()).works is False

@@ -10,6 +10,7 @@ import json
 import os
 import platform
 import re
+import sys
 import tempfile
 import textwrap
 from collections.abc import Callable, Iterator
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 _NAME_COLUMNS = 22
 _TIMEOUT = 60_000
 _MEMORY_BYTES = 256 << 20
+_LABELS = {True: "ok", False: "NO", None: "--"}
+_MODEL_VARIABLES = ("LANGCODE_MODEL", "OPENAI_API_KEY", "OPENAI_BASE_URL")
 
 _VERSIONS = (
     "'Python {} with ipykernel {}, at {}'.format(__import__('platform').python_version(), "
@@ -42,13 +45,14 @@ class Finding:
 
     Attributes:
         name: The feature.
-        works: Whether it worked.
+        works: True if it worked, and False for a fault. None if it is optional and not set up, or is for
+            another system.
         detail: What happened. For a failure, this is the cause.
         cure: What to do about a failure. It is empty if `detail` says that already.
     """
 
     name: str
-    works: bool
+    works: bool | None
     detail: str
     cure: str = ""
 
@@ -73,20 +77,22 @@ def doctor(
 ) -> None:
     """Check which of langcode's features work on this machine, and say how to fix the others.
 
+    "NO" marks a fault. "--" marks something that is optional and not set up, or that is for another system.
+
     The exit code is 2 if a kernel cannot be started, on this machine or at --url.
     """
     if not json_lines:
         print(f"Python {platform.python_version()} on {platform.system()} {platform.release()}\n", flush=True)
     remote = examine_remote(url, os.environ.get("JUPYTER_TOKEN")) if url else ()
     failed = set()
-    for finding in itertools.chain(examine_local(env), remote, examine_model(), examine_extras()):
+    for finding in itertools.chain(examine_local(env), remote, examine_model(), examine_packages()):
         if json_lines:
             print(json.dumps(dataclasses.asdict(finding)), flush=True)
         else:
-            head = f"{'ok' if finding.works else 'NO'}  {finding.name:<{_NAME_COLUMNS}}"
+            head = f"{_LABELS[finding.works]}  {finding.name:<{_NAME_COLUMNS}}"
             text = textwrap.indent(f"{finding.detail}\n{finding.cure}".strip(), " " * len(head))
             print(head + text.lstrip(), flush=True)
-        if not finding.works:
+        if finding.works is False:
             failed.add(finding.name)
     if failed & {"local kernels", "remote kernels"}:
         raise typer.Exit(2)
@@ -111,9 +117,8 @@ def examine_local(env: str | None = None) -> Iterator[Finding]:
             _probe_timeout,
             "When a cell times out, its kernel is killed instead, and the variables are lost.",
         )
-        yield _try(
-            "exact checkpoints", connect, _probe_fork, "Agents and recover=True copy the variables instead."
-        )
+        instead = "Agents and recover=True copy the variables instead."
+        yield _linux_only(_try("exact checkpoints", connect, _probe_fork, instead))
         yield _try("checkpoints by copy", connect, _probe_copy, "Check that the temporary folder has space.")
         yield _try(
             "no orphans",
@@ -127,7 +132,7 @@ def examine_local(env: str | None = None) -> Iterator[Finding]:
             _probe_memory_limit,
             "Limit the memory of the container or the service instead.",
         )
-        yield _try("sandboxes", lambda: connect(sandbox=Sandbox()), _probe_sandbox)
+        yield _linux_only(_try("sandboxes", lambda: connect(sandbox=Sandbox()), _probe_sandbox))
 
 
 def examine_remote(url: str, token: str | None) -> Iterator[Finding]:
@@ -141,6 +146,10 @@ def examine_model() -> Iterator[Finding]:
     """Say whether the model that the environment names has its packages and its key. No request is made."""
     from langcode.models import as_model
 
+    if not any(map(os.environ.get, _MODEL_VARIABLES)):
+        cure = "To use them, set LANGCODE_MODEL to a model's name, and set its provider's API key."
+        yield Finding("model", None, "No model is set up. Only agents need one.", cure)
+        return
     try:
         model = as_model(None)
         model.check_key()
@@ -150,24 +159,38 @@ def examine_model() -> Iterator[Finding]:
         yield Finding("model", True, f"{model.name} is set up. No request was made to it.")
 
 
-def examine_extras() -> Iterator[Finding]:
-    """Say for each of langcode's extras whether its packages are installed."""
+def examine_packages() -> Iterator[Finding]:
+    """Say which of langcode's extras are installed, and name any package that it always needs but lacks."""
+    from langcode._support.install_advice import advise_extra
+
+    missing = _missing_packages()
+    missing.pop("all", None)
+    if lacking := missing.pop("", None):
+        yield Finding("dependencies", False, f"Not installed: {', '.join(lacking)}.", advise_extra(""))
+    if installed := [extra for extra, lacking in missing.items() if not lacking]:
+        yield Finding("extras", True, ", ".join(installed))
+    if others := [extra for extra, lacking in missing.items() if lacking]:
+        cure = f"Take {others[0]} as an example. {advise_extra(others[0])}"
+        yield Finding("optional extras", None, f"Not installed: {', '.join(others)}.", cure)
+
+
+def _missing_packages() -> dict[str, list[str]]:
+    """Return, for each extra, its packages that are not installed. The key "" is for those that are always needed."""
     missing: dict[str, list[str]] = {}
     # There is no metadata if langcode runs from a checkout without being installed.
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         for requirement in importlib.metadata.requires("langcode") or ():
-            # This skips a requirement that has a second condition, since that is for some systems only.
-            if found := re.fullmatch(r"([\w.-]+)[^;]*; extra == .([\w-]+).", requirement):
-                lacking = missing.setdefault(found[2], [])
+            # This skips a requirement that has any other condition, since that is for some systems only.
+            if found := re.fullmatch(r"([\w.-]+)[^;]*(?:; extra == .([\w-]+).)?", requirement):
+                lacking = missing.setdefault(found[2] or "", [])
                 if not any(importlib.metadata.distributions(name=found[1])):
                     lacking.append(found[1])
-    missing.pop("all", None)
-    if installed := [extra for extra, lacking in missing.items() if not lacking]:
-        yield Finding("extras", True, ", ".join(installed))
-    for extra, lacking in missing.items():
-        if lacking:
-            cure = f'In the checkout, run: pip install ".[{extra}]"'
-            yield Finding(f"the extra {extra}", False, f"Not installed: {', '.join(lacking)}.", cure)
+    return missing
+
+
+def _linux_only(finding: Finding) -> Finding:
+    """On another system, nothing is wrong if this feature does not work."""
+    return finding if finding.works or sys.platform == "linux" else dataclasses.replace(finding, works=None)
 
 
 def _try(
