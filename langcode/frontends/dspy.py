@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 from langcode._support.arguments import Duration
 from langcode._support.clear_errors import needs_extra
 from langcode._support.loops import callers
-from langcode.errors import LangcodeError, SessionClosedError
+from langcode.errors import LangcodeError, SessionClosedError, UsageTypeError
 from langcode.frontends._steps import CodeSteps
 from langcode.jupyter import AsyncJupyter, Jupyter, KernelPool
 
@@ -27,13 +26,16 @@ _INSTRUCTIONS = (
 )
 _SYNTAX_ERRORS = ("SyntaxError", "IndentationError", "TabError")
 
+_Source = Jupyter | AsyncJupyter | KernelPool | Callable[[], Jupyter | AsyncJupyter]
+
 
 class Interpreter:
     """A DSPy `CodeInterpreter` with a kernel of its own. Give DSPy's modules `Interpreter.factory(...)`.
 
     Args:
-        source: Where the kernel comes from: a session or a pool. A session is forked, so the interpreter starts
-            with the session's variables and exposed functions, and never changes the session's own.
+        source: Where the kernel comes from: a session, a pool, or a function that opens a new session. A session is
+            forked, so the interpreter starts with the session's variables and exposed functions, and never changes
+            the session's own. A session that a function has opened is closed with the interpreter.
         tools: Functions that the code can call, by name. They run on the host.
         output_fields: The parameters of `SUBMIT`, each as a dict with a "name". Default: one, called "output".
         rollback: Undo a step that fails, and tell the model so.
@@ -45,7 +47,7 @@ class Interpreter:
 
     def __init__(
         self,
-        source: Jupyter | AsyncJupyter | KernelPool,
+        source: _Source,
         tools: dict[str, Callable[..., Any]] | None = None,
         output_fields: list[dict[str, Any]] | None = None,
         *,
@@ -56,7 +58,7 @@ class Interpreter:
         self.tools = dict(tools or {})
         self.output_fields = output_fields
         self.callbacks = list(callbacks or ())
-        self._source, self._rollback, self._timeout = source, rollback, timeout
+        self._source, self._rollback, self._timeout = _checked(source), rollback, timeout
         self._exposed_tools: dict[str, Callable[..., Any]] | None = None
         self._resources = contextlib.ExitStack()
         self._steps: CodeSteps | None = None
@@ -65,15 +67,17 @@ class Interpreter:
     @classmethod
     def factory(
         cls,
-        source: Jupyter | AsyncJupyter | KernelPool,
+        source: _Source,
         *,
         rollback: bool = False,
         timeout: Duration | None = None,
     ) -> Callable[[], Interpreter]:
-        """Return a function to pass as a module's `interpreter_factory`. The arguments are those of `Interpreter`."""
-        make = functools.partial(cls, source, rollback=rollback, timeout=timeout)
-        vars(make)["execution_instructions"] = _INSTRUCTIONS
-        return make
+        """Return a function to pass as a module's `interpreter_factory`. The arguments are those of `Interpreter`.
+
+        Copies of the module share the source. DSPy can save the whole program if the source is a function or a
+        pool, but not if it is a session.
+        """
+        return _Factory(cls, _checked(source), rollback, timeout)
 
     @with_callbacks  # type: ignore[untyped-decorator]
     def start(self) -> None:
@@ -81,12 +85,8 @@ class Interpreter:
         if self._has_ended:
             raise CodeInterpreterError("This interpreter has been shut down.")
         if self._steps is None:
-            source = self._source
             with _as_interpreter_error():
-                opening = (
-                    source.acquire() if isinstance(source, KernelPool) else source.as_sync().fork(exact=False)
-                )
-                jupyter = self._resources.enter_context(opening)
+                jupyter = self._resources.enter_context(_open(self._source))
             self._steps = CodeSteps(
                 jupyter, self._rollback, self._timeout, "SUBMIT", ("llm_query", "llm_query_batched")
             )
@@ -168,6 +168,56 @@ class Interpreter:
             return inspect.Signature(parameters).bind(*args, **kwargs).arguments
         except TypeError as error:
             raise TypeError(f"SUBMIT({', '.join(names)}): {error}") from None
+
+
+class _Factory:
+    """What `Interpreter.factory` returns. DSPy copies it with a module, and pickles it with a program."""
+
+    execution_instructions = _INSTRUCTIONS
+
+    def __init__(
+        self, kind: type[Interpreter], source: _Source, rollback: bool, timeout: Duration | None
+    ) -> None:
+        self._kind, self._source, self._rollback, self._timeout = kind, source, rollback, timeout
+
+    def __call__(self) -> Interpreter:
+        return self._kind(self._source, rollback=self._rollback, timeout=self._timeout)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self._source, Jupyter | AsyncJupyter):
+            raise TypeError(
+                "Interpreter.factory was given a session, which cannot be saved: its variables and exposed functions "
+                "live in running processes. Give it a KernelPool, or a function that opens a session and loads its data"
+            )
+        return _Factory, (self._kind, self._source, self._rollback, self._timeout)
+
+
+def _checked(source: _Source) -> _Source:
+    if not (isinstance(source, Jupyter | AsyncJupyter | KernelPool) or callable(source)):
+        raise UsageTypeError(
+            f"source is a session, a pool or a function that opens a session, not {source!r:.80}."
+        )
+    return source
+
+
+def _open(source: _Source) -> contextlib.AbstractContextManager[Jupyter]:
+    """Return a context manager for a session of the interpreter's own."""
+    if isinstance(source, KernelPool):
+        return source.acquire()
+    if isinstance(source, Jupyter | AsyncJupyter):
+        return source.as_sync().fork(exact=False)
+    session: object = source()
+    if not isinstance(session, Jupyter | AsyncJupyter):
+        raise UsageTypeError(
+            f"The function must return a new session, such as Jupyter.local(), not {session!r:.80}."
+        )
+    return session.as_sync()
 
 
 @contextlib.contextmanager

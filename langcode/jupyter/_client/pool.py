@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import os
 from collections import deque
 from typing import Any, Self
@@ -33,6 +34,9 @@ class KernelPool:
 
     The pool is a context manager, sync or async. Entering it waits until the first kernels are ready.
 
+    A pool is pickled as its arguments, and so is loaded as a new pool. Pickling raises `TypeError` if it has `environ`
+    or a `url`, which may hold secrets.
+
     Args:
         size: How many kernels to keep ready.
         max_active: How many kernels can be in use at a time. Beyond that, `acquire` waits. None means no limit.
@@ -48,7 +52,7 @@ class KernelPool:
             check_count("max_active", max_active)
         if options.get("kernel_id") is not None:
             raise UsageError("A pool starts a fresh kernel each time, so it cannot take kernel_id.")
-        self._size, self._options = size, options
+        self._size, self._max_active, self._options = size, max_active, options
         self._slots = asyncio.Semaphore(max_active or 2**62)
         self._spares: deque[tuple[AsyncJupyter, asyncio.Future[None]]] = deque()
         """The sessions that are not taken yet, each with the task that starts its kernel."""
@@ -95,6 +99,14 @@ class KernelPool:
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        for name in ("environ", "url"):
+            if self._options.get(name):
+                raise TypeError(
+                    f"A pool with {name}= cannot be pickled or copied, since its options may hold secrets."
+                )
+        return functools.partial(type(self), self._size, self._max_active, **self._options), ()
 
     def _new_session(self) -> AsyncJupyter:
         return (_PooledJupyter.remote if "url" in self._options else _PooledJupyter.local)(**self._options)
