@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import json
 import math
@@ -23,12 +22,10 @@ from langcode.models._accounts import PROVIDERS, check_characters
 from langcode.models._calls import call_model, locate, wait_to_retry
 from langcode.models._protocol import ModelReply, ModelRequest, OnText, ToolRefusedError, varied
 from langcode.models._refusals import (
+    ImageSearch,
     ServerRefusal,
-    image_ids,
-    images_to_drop,
     quote_safely,
     secrets_in,
-    without_images,
 )
 from langcode.models._thinking import ThinkingFilter
 from langcode.models._wire import ChatExchange, ErrorInAnswer, Json, ResponsesExchange
@@ -79,7 +76,8 @@ class OpenAIModel:
         self.api = api if api != "auto" else "responses" if self._on_openai else "chat"
         self._api_key = api_key
         self._thinking = ThinkingFilter(thinks_first)
-        # What to leave out of requests, because the server has refused it: names of features, and ids of images.
+        self._refused_images: set[str] = set()
+        # The features to leave out of requests, because the server has refused them.
         # OpenAI's newer models all refuse max_tokens.
         self._refused = {"max_tokens"} if self._on_openai else set()
 
@@ -198,25 +196,27 @@ class OpenAIModel:
 
         refused = set(self._refused)
         guessed: set[str] = set()
-        dropped: set[str] = set()
-        drops = images_to_drop([each for each in image_ids(request) if each not in refused])
-        next_drop = next(drops, None)
-        last_change: set[str] = set()
+        images = ImageSearch(request, self._refused_images)
+        feature: str | None = None
         while True:
-            without = refused | guessed | dropped
+            without = refused | guessed
             try:
-                reply = await self._send_with_retries(client, request, on_text, without)
+                reply = await self._send_with_retries(client, images.request, on_text, without)
             except openai.APIStatusError as error:
                 refusal = ServerRefusal.read(error.body or error.message, error.status_code)
             else:
                 # Earlier guesses did not help, so remember only the last change and what the server named.
-                self._refused |= refused | last_change
+                self._refused |= refused
+                if feature == "images":
+                    images.succeeded()
+                elif feature is not None:
+                    self._refused.add(feature)
                 return reply
             used = {
                 "stream": on_text is not None,
                 "stream_options": on_text is not None and self.api == "chat",
                 "max_tokens": "max_tokens" in self.settings and self.api == "chat",
-                "images": next_drop is not None,
+                "images": images.can_drop,
                 "tools": request.tool is not None,
                 "phase": self.api == "responses" and any(m["role"] == "assistant" for m in request.messages),
                 "breakpoints": self._marks_breakpoints,
@@ -225,11 +225,9 @@ class OpenAIModel:
             if feature is None or feature == "tools":
                 raise self._explain(refusal, ToolRefusedError if feature else ModelError)
             log.info("Asking the model %r again, since its server refused: %s.", self.name, feature)
-            if feature == "images" and next_drop is not None:
-                last_change = dropped = next_drop
-                next_drop = next(drops, None)
+            if feature == "images":
+                images.drop()
             else:
-                last_change = {feature}
                 (refused if refusal.names_feature(feature) else guessed).add(feature)
 
     async def _send_with_retries(
@@ -274,9 +272,6 @@ class OpenAIModel:
                 phase="phase" not in without,
                 breakpoints=self._marks_breakpoints and "breakpoints" not in without,
             )
-        request = dataclasses.replace(
-            request, messages=[without_images(each, without) for each in request.messages]
-        )
         body = {"model": self.name, **exchange.body(request, varied(self.settings, request))}
         if "max_tokens" in without and "max_tokens" in body:
             body.setdefault("max_completion_tokens", body.pop("max_tokens"))

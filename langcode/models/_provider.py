@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import os
 import sys
@@ -22,12 +21,10 @@ from langcode.models._accounts import PROVIDERS, Account, as_account, inner_mode
 from langcode.models._calls import call_model, locate, wait_to_retry
 from langcode.models._protocol import ModelReply, ModelRequest, OnText, ToolRefusedError, varied
 from langcode.models._refusals import (
+    ImageSearch,
     ServerRefusal,
-    image_ids,
-    images_to_drop,
     quote_safely,
     secrets_in,
-    without_images,
 )
 from langcode.models._thinking import ThinkingFilter
 
@@ -203,9 +200,7 @@ class ProviderModel:
         """Send the request. Send it again without an image that is refused, and after a temporary error inside a
         stream, which the SDKs do not retry.
         """
-        dropped: set[str] = set()
-        drops = images_to_drop([each for each in image_ids(request) if each not in self._refused_images])
-        next_drop = next(drops, None)
+        images = ImageSearch(request, self._refused_images)
         can_stream, delivered, retries = True, False, 0
 
         async def deliver(text: str) -> None:
@@ -215,8 +210,7 @@ class ProviderModel:
                 await on_text(text)
 
         while True:
-            messages = [without_images(each, self._refused_images | dropped) for each in request.messages]
-            send = functools.partial(self._send, native, dataclasses.replace(request, messages=messages))
+            send = functools.partial(self._send, native, images.request)
             try:
                 reply = await self._thinking.apply(send, deliver if on_text and can_stream else None)
             except (ModelError, Warning):
@@ -224,18 +218,18 @@ class ProviderModel:
             except Exception as error:
                 failure = error  # It may quote the key, so our own error is raised outside this block.
             else:
-                self._refused_images |= dropped
+                images.succeeded()
                 if reply.text and not can_stream:
                     await deliver(reply.text)
                 return reply
-            used = {"images": next_drop is not None, "tools": request.tool is not None}
+            used = {"images": images.can_drop, "tools": request.tool is not None}
             feature = None if delivered else self._suspect(failure, {name for name in used if used[name]})
             is_temporary = getattr(failure, "in_stream", False) and _refusal(failure).is_temporary
             if isinstance(failure, NotImplementedError) and on_text and can_stream and not delivered:
                 can_stream = False
-            elif feature == "images" and next_drop is not None:
+            elif feature == "images":
                 log.info("Asking the model %r again, since its server refused: images.", self.name)
-                dropped, next_drop = next_drop, next(drops, None)
+                images.drop()
             elif is_temporary and not delivered and retries < self._all_settings.get("max_retries", _RETRIES):
                 log.info("Asking the model %r again, after %s.", self.name, _refusal(failure).status)
                 await wait_to_retry(retries)

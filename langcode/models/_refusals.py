@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
 from langcode._support.text import clip
@@ -114,28 +114,56 @@ class ServerRefusal:
         return feature not in _FEATURES or self._names(_FEATURES[feature])
 
 
-def image_ids(request: ModelRequest) -> list[str]:
-    """A short name for each of a request's images, the largest first."""
-    images = {url for message in request.messages for url in message.get("images", ())}
-    return [_image_id(url) for url in sorted(images, key=lambda url: (-len(url), url))]
+class ImageSearch:
+    """Finds the images that a server refuses, by trying one request without some of them. The server does not say.
+
+    Args:
+        request: The whole request.
+        refused: The ids of images that this server has refused before. They are left out, and `succeeded` adds to them.
+    """
+
+    def __init__(self, request: ModelRequest, refused: set[str]) -> None:
+        self._whole, self._refused = request, refused
+        urls = {url for message in request.messages for url in message.get("images", ())}
+        ids = [_image_id(url) for url in sorted(urls, key=lambda url: (-len(url), url))]
+        self._untried = list(_images_to_drop([each for each in ids if each not in refused]))
+        self._dropped: set[str] = set()
+
+    @property
+    def request(self) -> ModelRequest:
+        """The request to send now."""
+        without = self._refused | self._dropped
+        return replace(
+            self._whole, messages=[_without_images(each, without) for each in self._whole.messages]
+        )
+
+    @property
+    def can_drop(self) -> bool:
+        """Whether `drop` has anything left to try."""
+        return bool(self._untried)
+
+    def drop(self) -> None:
+        """Leave the next set of images out of `request`."""
+        self._dropped = self._untried.pop(0)
+
+    def succeeded(self) -> None:
+        """Leave the images that are now dropped out of later requests too."""
+        self._refused.update(self._dropped)
 
 
 def _image_id(url: str) -> str:
-    return f"image {len(url)} {zlib.crc32(url.encode())}"
+    return f"{len(url)} {zlib.crc32(url.encode())}"
 
 
-def images_to_drop(ids: list[str]) -> Iterator[set[str]]:
-    """Sets of images to try a request without, since a server does not say which one it refuses.
-
-    First each alone, then more and more of the largest, and at last all of them.
-    """
+def _images_to_drop(ids: list[str]) -> Iterator[set[str]]:
+    """Given the largest first, yield each of the first few alone, then more and more of them, and at last all."""
     yield from ({each} for each in ids[:_MOST_IMAGES_TRIED])
     for count in range(2, len(ids) + 1):
         if count < _MOST_IMAGES_TRIED or count == len(ids):
             yield set(ids[:count])
 
 
-def without_images(message: Message, dropped: set[str]) -> Message:
+def _without_images(message: Message, dropped: set[str]) -> Message:
     """The message with a line of text in the place of each image whose id is in `dropped`."""
     images = message.get("images", [])
     kept = [url for url in images if _image_id(url) not in dropped]
