@@ -126,10 +126,11 @@ def _open(path: str, flags: int) -> int:
 
 
 @contextlib.contextmanager
-def _open_for_chunk(path: str, offset: int) -> Iterator[IO[bytes]]:
-    flags = os.O_WRONLY
+def _open_for_chunk(path: str, offset: int, *, is_draft: bool = False) -> Iterator[IO[bytes]]:
+    """Open a file at `offset`, creating it for the first chunk. A draft must be a new file, and is never a link."""
+    flags = os.O_WRONLY | (getattr(os, "O_NOFOLLOW", 0) if is_draft else 0)
     if offset == 0:
-        flags |= os.O_CREAT | os.O_TRUNC
+        flags |= os.O_CREAT | (os.O_EXCL if is_draft else os.O_TRUNC)
         # If a file has the name of one of the folders, opening gives the clearer error.
         with contextlib.suppress(FileExistsError):
             os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -152,7 +153,7 @@ def upload(root: str | None, path: str, transfer: str, offset: int, more: bool, 
     mode = stat.S_IMODE(_check_is_file(target)) if os.path.lexists(target) else None
     draft = _draft(target, transfer)
     with not_reported():
-        with _open_for_chunk(draft, offset) as file:
+        with _open_for_chunk(draft, offset, is_draft=True) as file:
             # The mode comes before the content, which may be private. The next chunk must still be able to open it.
             if mode is not None:
                 os.chmod(draft, mode | stat.S_IWUSR if more else mode)

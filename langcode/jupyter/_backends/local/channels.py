@@ -1,7 +1,7 @@
 """The host's ZeroMQ sockets to one local kernel, with jupyter_client's connection file and message signing.
 
 Importing jupyter_client and pyzmq is slow, so this module is imported only when a kernel needs sockets. A forked
-kernel needs them only for a cell that may ask for input or call an exposed function.
+kernel needs them only for a cell that may call an exposed function.
 """
 
 from __future__ import annotations
@@ -43,6 +43,18 @@ def has_ipc() -> bool:
     return sys.platform != "win32" and zmq.has("ipc")
 
 
+def _write_ipc_file(path: str, stem: str, key: bytes) -> dict[str, Any]:
+    """Write a connection file for Unix sockets whose paths start with `stem`, and return its content.
+
+    A sandbox's cells can write the folder, so the file must be a new one. `write_connection_file` does not ensure that.
+    """
+    info: dict[str, Any] = {name: number for number, name in enumerate(port_names, 1)}
+    info |= {"transport": "ipc", "ip": stem, "key": key.decode(), "signature_scheme": "hmac-sha256"}
+    with open(path, "x", encoding="ascii", opener=functools.partial(os.open, mode=0o600)) as file:
+        json.dump(info, file)
+    return info
+
+
 def _tcp_settings(can_encrypt: bool) -> dict[str, Any]:
     """Return the arguments of `write_connection_file` for loopback TCP."""
     settings: dict[str, Any] = {"transport": "tcp", "ip": "127.0.0.1"}
@@ -78,12 +90,12 @@ class Channels:
         self._sockets: dict[str, Any] = {}
         stem = os.path.join(folder, secrets.token_hex(6))
         self.file = f"{stem}.json"
-        settings: dict[str, Any] = (
-            {"transport": "ipc", "ip": stem} if has_ipc() else _tcp_settings(can_encrypt)
-        )
-        self._info: dict[str, Any] = dict(
-            write_connection_file(self.file, key=self._signer.key, **settings)[1]
-        )
+        if has_ipc():
+            self._info = _write_ipc_file(self.file, stem, self._signer.key)
+        else:
+            self._info = dict(
+                write_connection_file(self.file, key=self._signer.key, **_tcp_settings(can_encrypt))[1]
+            )
         self._files = [self.file, *(f"{stem}-{self._info[port]}" for port in port_names)]
 
     def connect(self, names: Iterable[str], identity: str) -> None:
