@@ -169,3 +169,15 @@ def test_a_saved_conversation_resumes_with_its_kernels_variables(tmp_path):
     autogram.reply("bye", memory)
     before = path.read_bytes()
     assert memory.save_kernel(path) == {} and path.read_bytes() == before
+
+
+def test_a_node_that_raises_does_not_leave_the_last_nodes_success(jupyter):
+    source = f"""
+exec_node(action="run_code", instruction="price = 100")
+try:
+    exec_node(action="code_agent", instruction="Double the price.")
+except Exception:
+    {say("$_last_code_ok")}
+"""
+    model = ScriptedModel(["```python\nprice *= 2\n1 / 0\n```"])  # It has no reply for the second attempt.
+    assert read_autogram(source, model, jupyter=Plain(jupyter)).reply()[0] == "False"

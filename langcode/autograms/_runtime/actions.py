@@ -226,6 +226,7 @@ class Actions:
         raise ModelError(reply.problem)
 
     async def _run_code(self, code: str) -> str:
+        self._record_result(code, None, False)  # This stands if the program catches an exception from here.
         kernel = await self._services.kernel()
         result = await kernel.run_cell(code, to_seconds(self._config.code_timeout))
         return self._record_result(code, result, not result.error)
@@ -233,6 +234,7 @@ class Actions:
     async def _run_code_agent(self, question: str) -> str:
         from langcode.agent import CodeAgent
 
+        self._record_result(None, None, False)  # This stands if the program catches an exception from here.
         kernel = await self._services.kernel()
         agent = CodeAgent(self._services.model(), kernel.executor, timeout=self._config.code_timeout)
         run = await agent.arun(question)
