@@ -88,7 +88,7 @@ def kernel_environment(python: str, environ: Mapping[str, str], *, inherit: bool
         inherit: Whether to pass on all of the host's variables, and not only the harmless ones.
     """
     environment = {
-        name: value for name, value in os.environ.items() if inherit or _HARMLESS_VARIABLES.fullmatch(name)
+        name: os.environ[name] for name in os.environ if inherit or _HARMLESS_VARIABLES.fullmatch(name)
     }
     for name, value in environment.items():
         if not inherit and name.lower().endswith("_proxy"):
