@@ -79,7 +79,7 @@ def _installer(python: str) -> list[str]:
     """Return the start of a command that installs packages for this interpreter, and adds no pip to it."""
     prefix, host_has_pip = _prefix_of(python), importlib.util.find_spec("pip") is not None
     has_pip = any(prefix.glob("lib/python*/site-packages/pip")) or (prefix / "Lib/site-packages/pip").exists()
-    if host_has_pip if python == sys.executable else has_pip:
+    if has_pip or (host_has_pip and python == sys.executable):
         return [python, "-m", "pip", "install"]
     if uv := _find_uv():
         return [uv, "pip", "install", "--python", python]

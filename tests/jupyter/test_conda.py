@@ -1,4 +1,4 @@
-"""`env=` a conda environment. The environments here are virtual environments to which conda's files are added."""
+"""`env=` a conda environment. These tests do not need conda."""
 
 import glob
 import json
@@ -32,7 +32,9 @@ def variables(jupyter):
 
 
 @pytest.fixture
-def prefix(tmp_path):
+def prefix(tmp_path, monkeypatch):
+    """A virtual environment that stands in for a conda environment. The host does not see its pyvenv.cfg."""
+    monkeypatch.setattr("langcode.jupyter._backends.local.environment._venv_prefix", lambda _: None)
     prefix = tmp_path / "my conda's [envs]/envs/geo"
     make_environment(prefix)
     write(prefix / "conda-meta/history")
@@ -83,6 +85,12 @@ def test_a_virtual_environment_is_not_the_conda_environment_that_made_it(active_
     assert found["VIRTUAL_ENV"] == f"{tmp_path}/other"
     assert not found.keys() & {"CONDA_PREFIX", "CONDA_DEFAULT_ENV"}
     assert conda_prefix(f"{tmp_path}/plain/bin/python") == f"{tmp_path}/base"
+
+
+def test_scripts_that_a_cell_has_put_in_a_virtual_environment_are_not_run(tmp_path):
+    write(tmp_path / "pyvenv.cfg")
+    write(tmp_path / "conda-meta/history")
+    assert conda_prefix(str(write(tmp_path / "bin/python"))) is None
 
 
 def test_the_layout_of_windows(tmp_path):

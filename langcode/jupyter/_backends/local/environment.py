@@ -66,8 +66,8 @@ def find_python(env: str | os.PathLike[str] | None) -> str:
 def _find_in_folder(folder: str) -> str:
     """Return the interpreter of an environment, or of a project that keeps its environment in `.venv`, as uv does."""
     own = [shutil.which(os.path.join(folder, path)) for path in _PYTHON_PATHS]
-    found = [*filter(None, own)][:1]
-    found += filter(None, [shutil.which(os.path.join(folder, ".venv", _PYTHON_PATHS[0]))])
+    in_project = shutil.which(os.path.join(folder, ".venv", _PYTHON_PATHS[0]))
+    found = [path for path in (next(filter(None, own), None), in_project) if path]
     if len(found) > 1:  # A sandboxed cell that can write the folder may have made either of them.
         raise KernelError(
             f"{folder} has two interpreters, {found[0]} and {found[1]}. Pass one of them as env."
@@ -110,9 +110,11 @@ def kernel_environment(python: str, environ: Mapping[str, str], *, inherit: bool
 
 def conda_prefix(python: str) -> str | None:
     """Return the folder of the conda environment that the interpreter belongs to, or None."""
-    # A virtual environment's Python may be a link into a conda environment, and does not belong to it.
-    is_alias = os.path.islink(python) and not _venv_prefix(python)
-    for path in (python, os.path.realpath(python)) if is_alias else (python,):
+    # A virtual environment is never one, even if its Python is a link into one. Nor do conda's files make it one: if
+    # it is in a sandbox's working folder, a cell may have put them there.
+    if _venv_prefix(python):
+        return None
+    for path in (python, os.path.realpath(python)) if os.path.islink(python) else (python,):
         folder = os.path.dirname(path)
         prefix = os.path.dirname(folder) if os.path.basename(folder) == "bin" else folder
         if os.path.isdir(os.path.join(prefix, "conda-meta")):
