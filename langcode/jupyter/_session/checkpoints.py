@@ -140,12 +140,16 @@ class Checkpoints:
     async def release(self, state: CheckpointState) -> None:
         """Free what a checkpoint holds. The caller need not have the session's turn."""
         if state in self.open:
-            mark, state.files = state.files, None
             self._uncovered.remove(state)
-            if mark is not None:
-                await self._files.drop(mark)
+            await self.release_files(state)
             await state.variables.close()
             self.open.discard(state)
+
+    async def release_files(self, state: CheckpointState) -> None:
+        """The first step of `release`. Once it has ended, files no longer go back if the host is killed."""
+        mark, state.files = state.files, None
+        if mark is not None:
+            await self._files.drop(mark)
 
     async def release_all(self) -> None:
         await asyncio.gather(*map(self.release, list(self.open)))
