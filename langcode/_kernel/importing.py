@@ -11,4 +11,4 @@ from .reachability import inert_arguments
 def import_modules(names: list[str]) -> None:
     """Import modules such as "inspecting.hints"."""
     for name in names:
-        import_module(f".{name}", __package__)
+        import_module(f".{name}", __name__.rpartition(".")[0])

@@ -7,6 +7,7 @@ import contextlib
 import json
 import marshal
 import sys
+import zlib
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -21,7 +22,7 @@ class Loader(ModuleType):
         self.__path__ = []
         self.__spec__ = ModuleSpec(name, None, is_package=True)
         self.sources: dict[str, str | bytes] = {}
-        """Each module's source, or its bytecode in base64 if the host has this version of Python."""
+        """Each module's source, or its compressed bytecode in base64 if the host has this version of Python."""
         self.present: set[str] = set()
         """The modules that the host has asked for, such as "shell.seeding". What they import is in `sources` too."""
 
@@ -39,7 +40,7 @@ class Loader(ModuleType):
         module.__file__ = f"<langcode>/{module.__name__.replace('.', '/')}.py"
         source = self.sources.get(module.__name__, "")
         if isinstance(source, bytes):
-            code = marshal.loads(binascii.a2b_base64(source))
+            code = marshal.loads(zlib.decompress(binascii.a2b_base64(source)))
         else:
             code = compile(source, module.__file__, "exec", dont_inherit=True)
         exec(code, vars(module))

@@ -13,6 +13,7 @@ import hashlib
 import importlib.util
 import marshal
 import re
+import zlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -107,7 +108,7 @@ def _with_imports(modules: Iterable[str]) -> dict[str, Path]:
 def _bytecode(name: str, path: Path) -> bytes:
     filename = f"<langcode>/{name.replace('.', '/')}.py"  # As the loader names a module's file.
     code = compile(path.read_bytes(), filename, "exec", dont_inherit=True, optimize=0)
-    return base64.b64encode(marshal.dumps(code))
+    return base64.b64encode(zlib.compress(marshal.dumps(code), level=1))
 
 
 @functools.cache

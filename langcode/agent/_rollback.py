@@ -12,7 +12,7 @@ import anyio
 from langcode.agent._records import Attempt
 from langcode.errors import CheckpointError, SessionClosedError
 from langcode.jupyter import Changes, RestoreReport
-from langcode.jupyter._adapter import ExecutorAdapter, release
+from langcode.jupyter._adapter import ExecutorAdapter, release, release_soon
 
 
 @dataclass
@@ -65,7 +65,7 @@ async def rolled_back(
                 if rollback.is_wanted:
                     await _roll_back(attempt, executor, rollback)
             finally:
-                await release(rollback.point)
+                await release_soon(rollback.point)
 
 
 async def _roll_back(attempt: Attempt, executor: ExecutorAdapter, rollback: Rollback) -> None:

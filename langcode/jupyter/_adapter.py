@@ -38,7 +38,7 @@ from langcode.jupyter._session.session import Session
 from langcode.jupyter._session.transcript import RESEEDED, TranscriptEntry
 from langcode.jupyter._snapshot import changes_since, take_snapshot
 
-__all__ = ["ExecutorAdapter", "OnEvent", "TranscriptEntry", "release"]
+__all__ = ["ExecutorAdapter", "OnEvent", "TranscriptEntry", "release", "release_soon"]
 
 T = TypeVar("T")
 
@@ -337,6 +337,15 @@ async def release(resource: Any) -> None:
     if close := getattr(resource, "aclose", None) or getattr(resource, "close", None):
         with anyio.CancelScope(shield=True):
             await call_user(close)
+
+
+async def release_soon(point: Any) -> None:
+    """Close a checkpoint like `release`, but do not wait for the process of a session's fork to end."""
+    if isinstance(point, Checkpoint) and point.exact:
+        await point._release_files()
+        point.close()
+    else:
+        await release(point)
 
 
 class _Converted:

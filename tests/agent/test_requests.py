@@ -1,6 +1,5 @@
 """How many requests an attempt makes, and that sharing a request changes no check's outcome."""
 
-import pandas as pd
 import pytest
 
 from langcode._kernel.inspecting.columns import describe_frame
@@ -91,8 +90,10 @@ def test_a_program_fails_if_listing_its_changes_loses_the_kernel(jupyter, agent_
     assert jupyter.evaluate("kept") == 1
 
 
-def test_a_remembered_description_follows_a_change_of_one_value():
-    frame = pd.DataFrame({"day": ["01/02/2024", "03/04/2024"] * 2_000})
-    assert "two readings" in describe_frame(frame, "", is_file=False)
-    frame.loc[3_999, "day"] = "25/04/2024"
-    assert "day first (" in describe_frame(frame, "", is_file=False)
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_the_description_of_a_text_column_follows_a_change_of_its_last_value(library):
+    def describe(last):
+        days = ["01/02/2024", None, "03/04/2024"] * 2_000 + [last]
+        return describe_frame(pytest.importorskip(library).DataFrame({"day": days}), "", is_file=False)
+
+    assert "two readings" in describe("01/02/2024") and "day first (" in describe("25/04/2024")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import urllib.parse
-import urllib.request
 from typing import Any
 
 from ..introspection import is_a, library_class
@@ -70,8 +69,10 @@ def path_of(engine: Any) -> str | None:
     positional, named = connect_arguments(engine) or ([], {})
     name = str(positional[0] if positional else named.get("database") or "")
     if named.get("uri") and name.startswith("file:"):
+        from urllib.request import url2pathname  # It is slow to import, and seldom needed.
+
         address = urllib.parse.urlsplit(name)
-        name = "" if "mode=memory" in address.query else urllib.request.url2pathname(address.path)
+        name = "" if "mode=memory" in address.query else url2pathname(address.path)
     return os.path.realpath(name) if name and not name.startswith(":memory:") else None
 
 

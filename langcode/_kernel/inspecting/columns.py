@@ -63,7 +63,7 @@ def describe_frame(frame: Any, question: str, *, is_file: bool) -> str:
         column = frame.to_series(at) if is_polars else frame.iloc[:, at]
         details = [str(column.dtype)]
         if _may_hold_text(column):
-            values = tables.first_values(column, _ROWS_SEARCHED if is_small or is_named else SAMPLE_ROWS)
+            values = _text_values(column, _ROWS_SEARCHED if is_small or is_named else SAMPLE_ROWS)
             may_list = is_named and (is_file or not secrets.NAME.search(str(names[at])))
             details.append(_describe_text(values, may_list, is_file, len(column) <= _ROWS_SEARCHED))
         elif is_file and _may_be_serial_dates(names[at], column):
@@ -160,6 +160,25 @@ def _may_hold_text(column: Any) -> bool:
     return bool(re.match(r"object|(large_)?str|cat|enum|dictionary", str(column.dtype), re.I))
 
 
+def _text_values(column: Any, rows: int) -> list[Any]:
+    """The values in the first rows, without nulls. Past the sample, a column of strings gives each value only once.
+
+    Such a column has no Python objects, and its library drops repeats much faster than it could make them all.
+    """
+    if min(rows, len(column)) <= SAMPLE_ROWS or not re.match(
+        r"(large_)?str(ing)?\b", str(column.dtype), re.I
+    ):
+        return tables.first_values(column, rows)
+    if tables.is_polars(column):
+        head = column.head(rows).drop_nulls()
+        return [
+            *head.head(SAMPLE_ROWS).to_list(),
+            *head.slice(SAMPLE_ROWS).unique(maintain_order=True).to_list(),
+        ]
+    head = column.head(rows).dropna()
+    return [*head.head(SAMPLE_ROWS).to_list(), *head.iloc[SAMPLE_ROWS:].unique().tolist()]
+
+
 def _may_be_serial_dates(name: Any, column: Any) -> bool:
     values = tables.first_values(column, SAMPLE_ROWS) if _DATE_NAME.search(str(name)) else []
     low, high = _SERIAL_DAYS
@@ -170,7 +189,7 @@ def _describe_text(values: list[Any], is_named: bool, may_quote: bool, is_whole:
     """Say what the texts among a column's values are: dates, numbers, or a few that repeat. Empty if none of these.
 
     Args:
-        values: The column's values, without its gaps.
+        values: The column's values, without its gaps. Past the first `SAMPLE_ROWS`, repeats may be left out.
         is_named: Whether the question names the column. If it has few values, they are listed in any case.
         may_quote: Whether examples may be quoted.
         is_whole: Whether these are all of the column's values.

@@ -50,6 +50,11 @@ class Checkpoint:
         if self._release.detach() and not self._session.kernels.is_inherited:
             await core.finish(self._free)
 
+    async def _release_files(self) -> None:
+        """Wait for the part of closing that must not be put off: a provisional checkpoint could still undo files."""
+        if not self._session.kernels.is_inherited:
+            await core.finish(lambda: self._session.checkpoints.release_files(self._state))
+
     async def _free(self) -> None:
         await self._session.checkpoints.release(self._state)
         if self._queue is not None and self._session.files.needs_kernel:
