@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -18,6 +19,17 @@ os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "true"  # Or importing DSPy fetches
 
 # A shell starts background jobs with Ctrl-C ignored, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The tests import so many libraries that each full search for garbage would take most of a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
