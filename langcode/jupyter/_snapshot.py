@@ -10,8 +10,8 @@ import contextlib
 import functools
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -55,6 +55,20 @@ class Snapshot:
     fork: Any = None
 
 
+class VariableChanges(NamedTuple):
+    """A kernel's comparison of its variables with a survey.
+
+    Attributes:
+        changes: The variables that were added, changed or removed.
+        unknown: Sentences that name the variables that the code could reach and that cannot be compared.
+        unfinished: What the survey's checkpoint needs to settle some of those, or None if it cannot settle any.
+    """
+
+    changes: list[Change]
+    unknown: list[str]
+    unfinished: Any = None
+
+
 async def take_snapshot(
     call: Caller, code: str, session: Session | None = None, point: CheckpointState | None = None
 ) -> Snapshot:
@@ -81,12 +95,7 @@ async def _fork_of_present(session: Session, point: CheckpointState) -> KernelSt
     """Return a checkpoint's fork, if that has the session's present values and can be expected to stay open."""
     fork, is_kept_open = point.variables, point.is_provisional or point.files is not None
     # Background tasks would run again in a kernel that is started from the fork, and might change its values.
-    if (
-        isinstance(fork, Copy)
-        or not fork.is_at_rest
-        or point.backend is not session.backend
-        or not is_kept_open
-    ):
+    if isinstance(fork, Copy) or not (fork.is_at_rest and is_kept_open and point.backend is session.backend):
         return None
     if point.transcript == session.transcript:
         return fork
@@ -96,27 +105,22 @@ async def _fork_of_present(session: Session, point: CheckpointState) -> KernelSt
     return fork if is_present else None
 
 
-async def _call_in_fork(session: Session, fork: KernelState, call: KernelCall[Any]) -> Any:
-    """Make a call in a kernel that is started from a checkpoint for this alone."""
-    async with session.kernels.changing_processes(KernelError, "Reading the checkpoint", QUERY_SECONDS):
-        kernel = await fork.start_kernel()
-        try:
-            return await call.run(functools.partial(evaluate_in, kernel, seconds=None))
-        finally:
-            with anyio.CancelScope(shield=True):
-                await kernel.close()
-
-
 async def changes_since(before: Snapshot, call: Caller, session: Session | None = None) -> Changes:
     """List what has changed since a snapshot. Whatever could not be compared is named in `Changes.unknown`."""
-    variables: list[Change] = []
+    return await finish_changes(before, *await begin_changes(before, call, session))
+
+
+async def begin_changes(
+    before: Snapshot, call: Caller, session: Session | None
+) -> tuple[VariableChanges, Changes]:
+    """Do the part of `changes_since` that needs the session. Returns the variables' changes, and all the others."""
+    variables = VariableChanges([], [])
     files: list[Change] = []
     unknown: list[str] = []
     refusal = before.refusal
-    call_in_fork = functools.partial(_call_in_fork, session, before.fork) if session and before.fork else None
     try:
         if not refusal:
-            variables, unknown = await compare_variables(call, before.variables, call_in_fork)
+            variables = await compare_variables(call, before.variables)
     except SessionClosedError:
         raise
     except KernelError as error:
@@ -133,7 +137,22 @@ async def changes_since(before: Snapshot, call: Caller, session: Session | None 
             unseen = [str(error)]
         unknown += unseen
     calls = session.kernels.functions.writes_made - before.calls if session else ()
-    return Changes(tuple(variables), tuple(files), tuple(calls), tuple(unknown))
+    return variables, Changes((), tuple(files), tuple(calls), tuple(unknown))
+
+
+async def finish_changes(before: Snapshot, variables: VariableChanges, others: Changes) -> Changes:
+    """Do the rest of `changes_since`. This needs only the snapshot's checkpoint, and only if an array was written."""
+    if before.fork is not None and variables.unfinished is not None:
+        call = KernelCall(kernel_side.changes.variables.finish, before.variables, variables.unfinished)
+        # If the checkpoint is gone, the first answer stands. It names what could not be compared.
+        with anyio.move_on_after(QUERY_SECONDS), contextlib.suppress(CheckpointError, KernelError):
+            kernel = await before.fork.start_kernel()
+            try:
+                variables = _checked(await call.run(functools.partial(evaluate_in, kernel, seconds=None)))
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await kernel.close()
+    return replace(others, variables=tuple(variables.changes), unknown=(*variables.unknown, *others.unknown))
 
 
 async def survey_variables(call: Caller, code: str = "", has_checkpoint: bool = False) -> Any:
@@ -143,8 +162,7 @@ async def survey_variables(call: Caller, code: str = "", has_checkpoint: bool = 
         call: Calls kernel-side code.
         code: The code that is about to run. The variables that it can reach are read in full, and other large
             values are sampled. If it is empty, every variable is read in full.
-        has_checkpoint: Whether an exact checkpoint has the present values. Large arrays are then left unread, and
-            `compare_variables` needs its `call_in_fork`.
+        has_checkpoint: Whether an exact checkpoint has the present values. Large arrays are then left unread.
 
     Returns:
         JSON data, which can also be compared in a fork of the kernel or after a restore.
@@ -152,27 +170,19 @@ async def survey_variables(call: Caller, code: str = "", has_checkpoint: bool = 
     return await call(KernelCall(kernel_side.changes.variables.survey, code, has_checkpoint))
 
 
-async def compare_variables(
-    call: Caller, survey: Any, call_in_fork: Caller | None = None
-) -> tuple[list[Change], list[str]]:
+async def compare_variables(call: Caller, survey: Any) -> VariableChanges:
     """List the variables that were added, changed or removed since the survey. Imports are left out.
-
-    `call_in_fork` calls kernel-side code in a fork of the survey's checkpoint. It is used only if a large array may
-    have been written.
-
-    Returns:
-        The changes, and sentences that name the variables that the code could reach and that cannot be compared.
 
     Raises:
         KernelError: If the kernel gave no usable answer.
     """
-    answer = await call(KernelCall(kernel_side.changes.variables.compare, before=survey))
+    return _checked(await call(KernelCall(kernel_side.changes.variables.compare, before=survey)))
+
+
+def _checked(answer: Any) -> VariableChanges:
     try:
-        if call_in_fork is not None and (after := answer["unfinished"]) is not None:
-            # If the checkpoint is gone, the first answer stands. It names what could not be compared.
-            with contextlib.suppress(CheckpointError, KernelError):
-                answer = await call_in_fork(KernelCall(kernel_side.changes.variables.finish, survey, after))
-        return [_checked_change(*row) for row in answer["changes"]], _unknown_sentences(answer["unknown"])
+        changes = [_checked_change(*row) for row in answer["changes"]]
+        return VariableChanges(changes, _unknown_sentences(answer["unknown"]), answer["unfinished"])
     except (TypeError, ValueError, KeyError) as error:
         raise KernelError("The kernel's list of changed variables is malformed.") from error
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
+from collections.abc import Awaitable
 from typing import Self
 
 import anyio
 
+from langcode._support.loops import core
 from langcode.errors import CheckpointError
 from langcode.jupyter._changes import Changes
 from langcode.jupyter._client.checkpoint import Checkpoint, state_of, take_checkpoint
@@ -14,8 +17,11 @@ from langcode.jupyter._client.handle import Handle
 from langcode.jupyter._output.events import ExecutionResult
 from langcode.jupyter._report import RestoreReport, list_reasons
 from langcode.jupyter._session.cell import Cell
+from langcode.jupyter._session.checkpoint_state import CheckpointState
 from langcode.jupyter._session.session import Session
-from langcode.jupyter._snapshot import Snapshot, changes_since, take_snapshot
+from langcode.jupyter._snapshot import Snapshot, VariableChanges, begin_changes, finish_changes, take_snapshot
+
+_STUCK = "The cell could not be stopped."
 
 
 @dataclasses.dataclass
@@ -33,20 +39,30 @@ class PreviewOutcome:
 
 async def try_cell(session: Session, cell: Cell, *, files: bool, force: bool) -> PreviewOutcome:
     """Run a cell in the session's turn, and go back to the state before it, whatever happens."""
+    limits = session.settings.limits
     with session.finishing_before_close(cell):
         before = await session.begin_trial(cell.code, files=files, force=force)
+        listing: asyncio.Future[Changes] | None = None
         try:
-            with session.recovery.deferred():
-                snapshot = await take_snapshot(session.kernels.call, cell.code, session, before)
-                result = await session.run_now(cell)
-                changes, after = await _look_at_outcome(session, cell, snapshot)
-        finally:
-            with anyio.CancelScope(shield=True):
-                try:
+            try:
+                with session.recovery.deferred():
+                    snapshot = await take_snapshot(session.kernels.call, cell.code, session, before)
+                    result = await session.run_now(cell)
+                    listing = core.spawn(await _list_changes(session, cell, snapshot))
+                    if limits.processes or limits.total_memory_bytes:
+                        await (
+                            listing
+                        )  # It may start a kernel, which must not take the room that the restore needs.
+                    after = await _keep_outcome(session, cell, files=before.files is not None)
+            finally:
+                with anyio.CancelScope(shield=True):
                     report = await session.restore(before)
-                finally:
-                    await session.checkpoints.release(before)
-                    await session.files.drop_waiting_marks()
+            changes = await listing
+        finally:
+            if listing is not None:
+                listing.cancel()
+            with anyio.CancelScope(shield=True):
+                await _release(session, before)
     remarks = [*changes.unknown, str(dataclasses.replace(report, remaining=())), *report.remaining]
     if isinstance(after, str):
         remarks.append(after)
@@ -56,22 +72,35 @@ async def try_cell(session: Session, cell: Cell, *, files: bool, force: bool) ->
     return PreviewOutcome(result, changes, report, after, session.version, before.was_refused)
 
 
-async def _look_at_outcome(
-    session: Session, cell: Cell, snapshot: Snapshot
-) -> tuple[Changes, Checkpoint | str]:
-    """Return what the cell changed, and a checkpoint of the state that it left (or the reason why there is none)."""
+async def _list_changes(session: Session, cell: Cell, snapshot: Snapshot) -> Awaitable[Changes]:
+    """Look at what the cell changed. What is returned does the rest, and can run while the cell is undone."""
     if cell.lost_its_kernel:
         snapshot = dataclasses.replace(snapshot, refusal="The kernel was lost.")
     elif cell.is_stuck:
-        return Changes(unknown=("The cell could not be stopped.",)), "The cell could not be stopped."
-    changes = await changes_since(snapshot, session.kernels.call, session)
+        return finish_changes(snapshot, VariableChanges([], []), Changes(unknown=(_STUCK,)))
+    return finish_changes(snapshot, *await begin_changes(snapshot, session.kernels.call, session))
+
+
+async def _keep_outcome(session: Session, cell: Cell, *, files: bool) -> Checkpoint | str:
+    """Return a checkpoint of the state that the cell left, or the reason why there is none."""
+    if cell.is_stuck and not cell.lost_its_kernel:
+        return _STUCK
     if cell.loss is not None or cell.lost_its_kernel:
-        return changes, "The cell's kernel was lost, so it left no state."
+        return "The cell's kernel was lost, so it left no state."
     await session.guard.stop()
     try:
-        return changes, await take_checkpoint(session, files=snapshot.files is not None)
+        return await take_checkpoint(session, files=files)
     except CheckpointError as error:
-        return changes, str(error)
+        return str(error)
+
+
+async def _release(session: Session, before: CheckpointState) -> None:
+    """Release a trial's checkpoint. Its provisional mark must be gone at once, but its process may take its time."""
+    mark, before.files = before.files, None
+    core.spawn(session.checkpoints.release(before))
+    if mark is not None:
+        await session.files.drop(mark)
+    await session.files.drop_waiting_marks()
 
 
 class _SharedPreview:

@@ -24,7 +24,7 @@ def changes(jupyter, setup, code, told=True):
     run(jupyter, setup)
     survey = with_kernels(jupyter, lambda session: survey_variables(session.call, code if told else ""))
     run(jupyter, code)
-    found, unknown = with_kernels(jupyter, lambda session: compare_variables(session.call, survey))
+    found, unknown, _ = with_kernels(jupyter, lambda session: compare_variables(session.call, survey))
     return ["!" * change.loses_data + str(change) for change in found] + unknown
 
 
