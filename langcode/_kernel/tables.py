@@ -14,6 +14,7 @@ Four modules put what is read here into words. They are separate because each ha
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from .introspection import is_a, library_class
 MAX_COLUMNS = 200
 """`columns_of` leaves out the columns after this many."""
 SAMPLE_ROWS = 5000
-"""Roughly how many rows `sample` takes from a large table."""
+"""Roughly how many rows `sample_columns` takes from a large table."""
 
 
 def frame_classes() -> tuple[Any, ...]:
@@ -96,10 +97,36 @@ def first_values(column: Any, rows: int) -> list[Any]:
     return list((head.drop_nulls() if is_polars(column) else head.dropna()).to_list())
 
 
-def sample(table: Any) -> Any:
-    """Evenly spaced rows. The step is odd, since an even one would miss every other row of data that alternates."""
-    step = len(table) // SAMPLE_ROWS | 1
-    return table.gather_every(step) if is_polars(table) else table.iloc[::step]
+def sample_step(table: Any) -> int:
+    """The distance between sampled rows. It is odd, or it would miss every other row of data that alternates."""
+    return len(table) // SAMPLE_ROWS | 1
+
+
+def sample_columns(table: Any) -> dict[str, Any]:
+    """Like `columns_of`, but with only some evenly spaced rows."""
+    step = sample_step(table)
+    if is_polars(table):
+        return columns_of(table.gather_every(step))
+    if not any(map(is_in_arrow, table.dtypes if is_frame(table) else [table.dtype])):
+        return columns_of(table.iloc[::step])
+    return {name: _every(step, column) for name, column in columns_of(table).items()}
+
+
+def is_in_arrow(dtype: Any) -> bool:
+    """Whether pandas keeps the values of this type in PyArrow's arrays."""
+    return bool(getattr(dtype, "storage", "").startswith("pyarrow"))
+
+
+def _every(step: int, column: Any) -> Any:
+    """Return `column.iloc[::step]`, for which PyArrow would first copy all of the column's chunks into one."""
+    if not is_in_arrow(column.dtype):
+        return column.iloc[::step]
+    chunked, parts, start = column.array.__arrow_array__(), [], 0
+    for chunk in chunked.chunks:
+        parts.append(chunk[-start % step :][::step])
+        start += len(chunk)
+    values = column.dtype.__from_arrow__(sys.modules["pyarrow"].chunked_array(parts, chunked.type))
+    return sys.modules["pandas"].Series(values, copy=False)
 
 
 def metadata(table: Any) -> dict[str, Any]:

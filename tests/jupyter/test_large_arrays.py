@@ -5,13 +5,14 @@ import platform
 import random
 import re
 
+import psutil
 import pytest
 
 from langcode._support.loops import core
-from langcode.jupyter import Jupyter, Sandbox
+from langcode.jupyter import Jupyter, Limits, Sandbox
 from langcode.jupyter._snapshot import changes_since
 from tests.jupyter.workspace.conftest import run
-from tests.support.processes import KERNEL_ENV
+from tests.support.processes import KERNEL_ENV, eventually
 
 pytestmark = pytest.mark.skipif(
     not os.path.exists("/proc/self/pagemap")
@@ -96,7 +97,7 @@ y = {'untouched': np.zeros(10**6), 'table': pa.table({'a': np.ones(n)}), 'view':
     for column in (0, 1, 3, 6):
         found, rows = compare(jupyter, f"x.iloc[150_000, {column}] = 5")
         assert found == [f"x: column `{jupyter.evaluate(f'x.columns[{column}]')}` changed"]
-        assert 0 < rows < 300_000
+        assert 0 < rows < 100_000
     found, rows = compare(jupyter, "y['view'][70_000, 2] = 5")
     assert found == ["y: dict of 3 items, changed"] and 0 < rows < 10_000
     found, rows = compare(jupyter, "y['view'][70_000, 2] = 5")
@@ -307,14 +308,41 @@ def test_lost_values_are_counted_as_if_everything_had_been_read(jupyter):
     assert found[0] == "!x: `a` lost 1 of 2 values, columns `a`, `b` changed"
 
 
+def test_a_preview_lists_the_change_and_leaves_no_process(jupyter):
+    run(jupyter, ONES)
+    folder = jupyter.evaluate("os.getcwd()")
+    with jupyter.preview("x[99_999] = 2") as preview:
+        assert lines(preview.changes) == CHANGED and preview.report.complete
+    assert jupyter.evaluate("x[99_999].item()") == 1
+    assert eventually(lambda: [each.info["cwd"] for each in psutil.process_iter(["cwd"])].count(folder) == 1)
+
+
+@pytest.mark.parametrize("dtype", ["string[pyarrow]", "large_string[pyarrow]"])
+def test_a_sample_does_not_depend_on_a_columns_chunks(jupyter, dtype):
+    setup = f"""
+y = pa.array(np.arange(40_000), mask=np.arange(40_000) % 4 == 0).cast('large_string')
+y = pa.chunked_array([y[:1], y[1:1], y[1:3], y[3:20_002], y[20_002:]])
+x = pd.DataFrame({{'a': pd.api.types.pandas_dtype({dtype!r}).__from_arrow__(y)}})
+z = {OWN_MODULES.format(".changes.tables")}[0].sample_columns(x)['a']
+z.array.equals(x.a.array[::9])
+"""
+    assert run(jupyter, setup) == "True"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sandbox", "recover"])
 def test_other_kinds_of_session(request, kind):
     if kind == "sandbox":
         request.getfixturevalue("bubblewrap")
-    options = {"sandbox": Sandbox()} if kind == "sandbox" else {"recover": True}
+    options = (
+        {"sandbox": Sandbox(), "limits": Limits(total_memory_bytes=2 << 30)}
+        if kind == "sandbox"
+        else {"recover": True}
+    )
     with Jupyter.local(KERNEL_ENV, 60_000, **options) as jupyter:
-        run(jupyter, "import numpy as np; x = np.ones(5_000_000)")
+        run(jupyter, "import numpy as np, sys; x = np.ones(5_000_000)")
+        jupyter.preview("1")  # The comparing code outlasts the undo.
+        assert jupyter.evaluate(f"len({OWN_MODULES.format('.changes.variables')})") == 1
         assert compare(jupyter, "x.sum()") == ([], 0)
         found, rows = compare(jupyter, "x[2_000_000] = 2")
         assert found == ["x: array, shape (5000000,) of float64, changed"] and 0 < rows < 600_000

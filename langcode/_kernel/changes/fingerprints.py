@@ -41,7 +41,7 @@ from ..time_limits import Overdue
 
 _QUICK_BYTES = 1 << 18
 """A fingerprint that is not exact stops after this many bytes of pickle. Each non-plain object counts 100 more."""
-_QUICK_VALUES = 200_000
+QUICK_VALUES = 200_000
 """A table or an array with more values than this is sampled, unless the fingerprint is exact."""
 _BLOCK_VALUES = 1 << 20
 _CLASS_CACHES = {
@@ -209,7 +209,7 @@ class Fingerprint:
             extras = {"mask": array.mask, "fill": array.fill_value, "hard": array.hardmask}
         extras.pop("_mmap", None)
         layout, flat = (array.shape, str(array.dtype), array.flags.writeable, extras), numpy.asarray(array)
-        if array.size > _QUICK_VALUES and (not self._exact or is_a(array, numpy.memmap)):
+        if array.size > QUICK_VALUES and (not self._exact or is_a(array, numpy.memmap)):
             flat, self.is_sample = flat.flat[:: array.size // tables.SAMPLE_ROWS | 1], True
         elif flat.ndim and self._leaves_out(flat, self._next_place()):
             return layout
@@ -232,11 +232,11 @@ class Fingerprint:
             inner = self._read_part(part, (*place, "aspects", name), exact=self._exact)
             aspects[name] = inner.checksum
             self.is_sample |= inner.is_sample
-        if not self._exact and len(table) > tables.SAMPLE_ROWS and shape[0] * width > _QUICK_VALUES:
-            table, self.is_sample = tables.sample(table), True
+        is_sampled = not self._exact and len(table) > tables.SAMPLE_ROWS and shape[0] * width > QUICK_VALUES
+        self.is_sample |= is_sampled
         columns = {
             name: self._column(column, (*place, "columns", name))
-            for name, column in tables.columns_of(table).items()
+            for name, column in (tables.sample_columns if is_sampled else tables.columns_of)(table).items()
         }
         if width > tables.MAX_COLUMNS and self._exact:
             every = table.get_columns() if tables.is_polars(table) else [each for _, each in table.items()]
@@ -244,7 +244,8 @@ class Fingerprint:
         elif width > tables.MAX_COLUMNS:
             self.is_sample = True
         if not tables.is_polars(table):
-            aspects["index"] = self._index(table.index, (*place, "aspects", "index"))
+            index = table.index[:: tables.sample_step(table)] if is_sampled else table.index
+            aspects["index"] = self._index(index, (*place, "aspects", "index"))
             if len(shape) > 1:
                 labels = table.columns[: None if self._exact else tables.MAX_COLUMNS]
                 aspects["column labels"] = self._index(labels, (*place, "aspects", "column labels"))
@@ -285,7 +286,7 @@ class Fingerprint:
         elif hasattr(values, "_mask"):
             # A nullable column. Plain `to_numpy` would give floats, which round large integers.
             content = values.isna(), values.to_numpy(column.dtype.numpy_dtype, na_value=0)
-        elif getattr(column.dtype, "storage", "").startswith("pyarrow"):
+        elif tables.is_in_arrow(column.dtype):
             content = self._arrow(values)
         if content is None:
             content = column.to_numpy()

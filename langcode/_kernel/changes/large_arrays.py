@@ -23,13 +23,16 @@ from .fingerprints import Fingerprint, Place
 
 _SMALL_BYTES = 64 << 10
 """A smaller array is quicker to read than to watch."""
-_READ_AT_ONCE_BYTES = 8 << 20
+_READ_AT_ONCE_BYTES = 4 << 20
 """A survey reads this much of its arrays anyway, since that is quicker than asking the checkpoint later."""
 _OBJECT_BYTES = 256
 """Reading one Python object takes about as long as reading this many bytes."""
-_PIECE_BYTES = 256 << 10
-"""A written page is read together with its neighbours, so that scattered writes do not make countless pieces."""
+_JOINED_BYTES = 256 << 10
+"""Written pages that are this close are read as one run, so that scattered writes do not make countless pieces."""
 _PIECE_VALUES = 1 << 20
+
+Span = tuple[int, int]
+"""The address of a stretch of memory, and the address just after it."""
 
 _watches: dict[str, ArrayWatch] = {}
 """The watch of the latest survey, by its `name`, until that survey is compared."""
@@ -77,7 +80,7 @@ class ArrayWatch:
         return is_watched and (not has_objects or _holds_only_constants(array))
 
     def _start(self) -> Any:
-        if sys.platform != "linux" or "numpy" not in sys.modules:
+        if sys.platform != "linux":
             raise OSError("Pages cannot be watched here.")
         from ..forking.written_pages import PageWatch
 
@@ -94,8 +97,8 @@ class ArrayWatch:
             watch._pages.look()
         return watch
 
-    def written(self, array: Any) -> list[Any] | None:
-        """Return the addresses of the written pages in each of an array's spans, or None if they are not known."""
+    def written(self, array: Any) -> list[list[Span]] | None:
+        """Return the written parts of each of an array's spans, or None if they are not known."""
         found = [self._pages.written(*span) for span in _spans(array)]
         return None if any(each is None for each in found) else found
 
@@ -115,7 +118,7 @@ def read_again(place: Place, array: Any, layout: int, watch: ArrayWatch | None) 
     """Read what may have been written of the array that is now at a place. `layout` is that of the one before."""
     written = watch.written(array) if watch is not None and layout == layout_of(array) else None
     rows: list[tuple[int, int]] | None = None
-    if written is not None and not any(map(len, written)):
+    if written is not None and not any(written):
         rows = []
     elif written is not None and (parts := _numpy_parts(array)):
         rows = _rows_at([_in_memory_order(part) for part in parts], written)
@@ -162,27 +165,29 @@ def _in_memory_order(array: Any) -> Any:
     return array.swapaxes(0, steps.index(max(steps)))
 
 
-def _rows_at(parts: list[Any], written: list[Any]) -> list[tuple[int, int]] | None:
+def _rows_at(parts: list[Any], written: list[list[Span]]) -> list[tuple[int, int]] | None:
     """Return the runs of rows that may have values in the written pages, or None if the rows do not go forwards."""
-    numpy, runs = sys.modules["numpy"], []
-    for part, addresses in zip(parts, written):
+    runs = []
+    for part, spans in zip(parts, written):
         if (stride := part.strides[0]) <= 0:
             return None
         start, end = _span_of(part[:1])
-        for address in (numpy.unique(addresses // _PIECE_BYTES) * _PIECE_BYTES).tolist():
-            first, last = (address - end) // stride + 1, (address + _PIECE_BYTES - 1 - start) // stride
-            runs.append((max(first, 0), min(last + 1, len(part))))
-    merged: list[tuple[int, int]] = []
+        runs += [
+            (max((low - end) // stride + 1, 0), min((high - 1 - start) // stride + 1, len(part)))
+            for low, high in spans
+        ]
+    gap = _JOINED_BYTES // parts[0].strides[0]
+    joined: list[tuple[int, int]] = []
     for first, stop in sorted(runs):
-        if merged and first <= merged[-1][1]:
-            merged[-1] = merged[-1][0], max(stop, merged[-1][1])
+        if joined and first <= joined[-1][1] + gap:
+            joined[-1] = joined[-1][0], max(stop, joined[-1][1])
         else:
-            merged.append((first, stop))
-    return merged
+            joined.append((first, stop))
+    return joined
 
 
-def _spans(array: Any) -> list[tuple[int, int]]:
-    """Return the start and the end of each stretch of memory that holds the values, or none if that is not known."""
+def _spans(array: Any) -> list[Span]:
+    """Return the memory that holds an array's values, or an empty list if that is not known."""
     if (chunked := _arrow_values(array)) is None:
         return [_span_of(part) for part in _numpy_parts(array)]
     kind = chunked.type
@@ -194,8 +199,10 @@ def _spans(array: Any) -> list[tuple[int, int]]:
     return [(each.address, each.address + each.size) for each in buffers if each.size and is_in_memory]
 
 
-def _span_of(array: Any) -> tuple[int, int]:
-    start = array.__array_interface__["data"][0]
+def _span_of(array: Any) -> Span:
+    start = array.ctypes.data
+    if array.flags.forc:
+        return start, start + array.nbytes
     reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides)]
     return (
         start + sum(each for each in reaches if each < 0),

@@ -16,12 +16,12 @@ from ..tables import (
     count_gaps,
     is_polars,
     is_table,
-    sample,
+    sample_columns,
     width,
 )
 from ..transfer.summaries import count, cut
 
-_COUNTED_CELLS = 4_000_000
+COUNTED_VALUES = 4_000_000
 _LARGE_PART = 1 / 3
 _NAMES_SHOWN = 5
 
@@ -36,24 +36,26 @@ Measure = dict[str, Any]
 """
 
 
-def measure(value: Any, *, exact: bool = False, uncounted: Container[str] = ()) -> Measure | None:
+def measure(
+    value: Any, *, max_values: float = COUNTED_VALUES, uncounted: Container[str] = ()
+) -> Measure | None:
     """Return a table's size, types and missing values, or None if the value is not a table.
 
-    In a table of millions of values, the missing ones are estimated from a sample unless `exact` is true. That
-    takes milliseconds. In the columns that are named in `uncounted`, they are not counted at all.
+    In a table of more than `max_values`, the missing ones are estimated from a sample, which takes milliseconds. In
+    the columns that are named in `uncounted`, they are not counted at all.
     """
     if not is_table(value):
         return None
     rows = len(value)
-    counted = value if exact or rows * min(width(value), MAX_COLUMNS) <= _COUNTED_CELLS else sample(value)
+    is_estimated = rows * min(width(value), MAX_COLUMNS) > max_values
     columns = {
         name: {
             "type": cut(str(column.dtype), 40),
-            "missing": None if name in uncounted else round(count_gaps(column) * rows / (len(counted) or 1)),
+            "missing": None if name in uncounted else round(count_gaps(column) * rows / (len(column) or 1)),
         }
-        for name, column in columns_of(counted).items()
+        for name, column in (sample_columns if is_estimated else columns_of)(value).items()
     }
-    measured = {"rows": rows, "width": width(value), "columns": columns, "estimated": counted is not value}
+    measured = {"rows": rows, "width": width(value), "columns": columns, "estimated": is_estimated}
     if not is_polars(value):
         measured["index"] = f"{list(value.index.names)} {value.index.dtype}"
         # The last label usually settles this, without the reading of a large index.

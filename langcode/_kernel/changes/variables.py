@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 import re
 import sys
 import time
@@ -23,7 +24,7 @@ from ..time_limits import Overdue, time_limits
 from ..transfer.summaries import SHOWN_WHOLE, cut
 from . import database_contents, differences, large_arrays, tables
 from .differences import Entry, Reading, VariableComparison
-from .fingerprints import Fingerprint, LeaveOut, Place
+from .fingerprints import QUICK_VALUES, Fingerprint, LeaveOut, Place
 from .large_arrays import ArrayWatch, Pieces
 
 MAX_SECONDS = 20
@@ -113,8 +114,10 @@ def compare(namespace: dict[str, Any], before: Reading) -> VariableComparison:
                 if (key := (old[name]["id"], id(value))) not in read_whole:
                     read_whole[key] = _second_entry(value, deadline, old[name], watch)
                 entry = read_whole[key]
-            else:
+            elif name in old:
                 entry = _sampled(value)
+            else:  # What a new table has lost is worth a longer count.
+                entry = _sampled(value, max_values=tables.COUNTED_VALUES)
             entries[name] = {**entry, "databases": contents.get(name, [])}
         value = None  # `_held_by` counts references, and this one would mislead it.
         after: Reading = {"entries": entries, "default": contents.get(""), "overlaps": []}
@@ -218,12 +221,15 @@ def _overlaps(namespace: dict[str, Any], before: Reading, after: Reading) -> lis
     ]
 
 
-def _sampled(value: Any, mentions: set[str] | None = None) -> Entry:
-    """Record a value from a sample of it. The names that its functions mention are added to `mentions`."""
+def _sampled(value: Any, mentions: set[str] | None = None, max_values: int = QUICK_VALUES) -> Entry:
+    """Record a value from a sample of it. `max_values` is as in `tables.measure`.
+
+    The names that the value's functions mention are added to `mentions`.
+    """
     entry = _bare_entry(value, exact=False)
     try:
         with time_limits.limit(_SAMPLE_SECONDS):
-            entry.update(_outline(value, exact=False))
+            entry.update(_outline(value, max_values))
             fingerprint = Fingerprint(value, exact=False)
     except Overdue:
         return {**entry, "why_unsure": "reading it takes too long"}
@@ -257,7 +263,7 @@ def _first_entry(value: Any, deadline: float, mentions: set[str], watch: ArrayWa
         fingerprint = Fingerprint(value, exact=True, leave_out=watch.leave_out if watch else None)
         mentions.update(fingerprint.mentions)
         left_out = [(place, large_arrays.layout_of(array)) for place, array in fingerprint.left_out.items()]
-        outline = _outline(value, exact=True, uncounted=_columns_at(fingerprint.left_out))
+        outline = _outline(value, uncounted=_columns_at(fingerprint.left_out))
         return {**outline, **_checksums(fingerprint), "left_out": left_out}
 
     return _in_full(value, deadline, read, mentions)
@@ -276,7 +282,7 @@ def _second_entry(value: Any, deadline: float, old: Entry, watch: ArrayWatch | N
         found = [large_arrays.read_again(place, alike[place], layouts[place], watch) for place in alike]
         entry["pieces"] = [pieces for pieces in found if pieces["rows"]]
         uncounted = _columns_at(alike) - _may_have_lost_values(value, entry["pieces"])
-        return {**_outline(value, exact=True, uncounted=uncounted), **entry}
+        return {**_outline(value, uncounted=uncounted), **entry}
 
     return _in_full(value, deadline, read)
 
@@ -336,9 +342,9 @@ def _checksums(fingerprint: Fingerprint) -> Entry:
     return {"checksum": fingerprint.checksum, **parts, **doubts}
 
 
-def _outline(value: Any, *, exact: bool, uncounted: Container[str] = ()) -> Entry:
+def _outline(value: Any, max_values: float = math.inf, uncounted: Container[str] = ()) -> Entry:
     """Return what can safely be shown of a value. `repr` is never used, as it may be slow or reveal a secret."""
-    if table := tables.measure(value, exact=exact, uncounted=uncounted):
+    if table := tables.measure(value, max_values=max_values, uncounted=uncounted):
         return {"table": table}
     if is_a(value, library_class("numpy", "ndarray")):
         return {"shape": f"shape {value.shape} of {cut(str(value.dtype), 40)}"}

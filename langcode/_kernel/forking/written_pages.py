@@ -24,54 +24,50 @@ import struct
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 _PAGE = mmap.PAGESIZE
 _BLOCK_PAGES = 8192
 """Pages are looked up in blocks of this many, which the arrays that lie in a block share."""
 _ALARM_PAGES = 32
 
-_NOT_PRIVATE, _UNSHARED, _SHARED, _ZEROS = range(4)
-"""The states of a page. A page is unwritten if it was `_SHARED` or `_ZEROS`, and still is the same."""
+_MAYBE_WRITTEN, _SHARED, _ZEROS, _NOT_PRIVATE = 0, 1, 2, 4
+"""The states of a page. The bitwise "and" of two different ones is `_MAYBE_WRITTEN`."""
 _PRESENT, _SWAPPED, _FILE, _EXCLUSIVE = 0x80, 0x40, 0x20, 0x01
 """Flags in the highest byte of a page's entry in /proc/self/pagemap."""
 _STATE_OF_FLAGS = bytes(
-    _UNSHARED if flags & (_SWAPPED | _FILE | _EXCLUSIVE) else _SHARED if flags & _PRESENT else _ZEROS
+    _MAYBE_WRITTEN if flags & (_SWAPPED | _FILE | _EXCLUSIVE) else _SHARED if flags & _PRESENT else _ZEROS
     for flags in range(256)
 )
 _PAGEMAP_SCAN, _PAGE_IS_PFNZERO = 0xC0606610, 1 << 5
+_WRITTEN_RUN = re.compile(b"\0\0*")  # This is searched for much faster than \0+.
 _PRIVATE_MEMORY = re.compile(rb"\n(\w+)-(\w+) rw.p \w+ 00:00 0 ")
+
+_found_runs = (ctypes.c_uint64 * (3 * _BLOCK_PAGES))()
+"""Where `_PAGEMAP_SCAN` puts the start, the end and the flags of each run of pages that it finds."""
 
 
 class PageWatch:
     """Watches spans of memory. Make one while the kernel's memory is still that of its checkpoint.
 
-    NumPy must have been imported. Making one raises `OSError` if the system cannot tell which pages are written.
+    Making one raises `OSError` if the system cannot tell which pages are written.
     """
 
     def __init__(self) -> None:
         self._alarm = _ForkAlarm()
         self._private = _private_memory()
-        self._first_states: dict[int, Any] = {}
-        """For each block that holds watched memory, the state of each of its pages when the watch began."""
-        self._written: dict[int, Any] = {}
-        """For each of those blocks, whether each page has been seen in another state."""
+        self._states: dict[int, bytes] = {}
+        """For each block that holds watched memory, the state that each of its pages has had all the time."""
         self._edges: dict[tuple[int, int], list[int]] = {}
         self._is_blind = False
-        if (self._states_at_first(self._alarm.pages) != _UNSHARED).any():
+        if any(self._states_of(self._alarm.pages)):
             raise OSError("A page that has just been written does not show as written.")
-
-    def _states_at_first(self, pages: range) -> Any:
-        if unread := [block for block in _blocks_of(pages) if block not in self._first_states]:
-            self._first_states.update(_read_states(unread, self._private))
-        return _states_of(self._first_states, pages)
 
     def add(self, start: int, end: int) -> bool:
         """Watch the memory between two addresses. Returns False if the checkpoint may not have the same bytes."""
-        pages, whole = range(start // _PAGE, -(-end // _PAGE)), _whole_pages(start, end)
-        states = self._states_at_first(pages)
-        inner = states[whole.start - pages.start :][: len(whole)]
-        if states.min() == _NOT_PRIVATE or inner.min(initial=_SHARED) < _SHARED:
+        touched = range(start // _PAGE, (end - 1) // _PAGE + 1)
+        if _NOT_PRIVATE in self._states_of(touched) or _MAYBE_WRITTEN in self._states_of(
+            _whole_pages(start, end)
+        ):
             return False
         self._edges[start, end] = [_checksum(*edge) for edge in _edges_of(start, end)]
         return True
@@ -81,8 +77,10 @@ class PageWatch:
         if self._is_blind:
             return
         try:
-            for block, states in _read_states(self._first_states, _private_memory()).items():
-                self._written[block] = self._written.get(block, False) | (states != self._first_states[block])
+            for block, states in _read_states(self._states, _private_memory()).items():
+                if states != self._states[block]:
+                    both = int.from_bytes(states, "big") & int.from_bytes(self._states[block], "big")
+                    self._states[block] = both.to_bytes(_BLOCK_PAGES, "big")
             # These come last, so that they also cover a fork or a merge during the reading.
             self._is_blind = _has_merged_pages() or self._alarm.has_gone_off()
         except BaseException:  # Such as a lack of descriptors, or whatever a cell's signal handler raises.
@@ -95,22 +93,27 @@ class PageWatch:
         yield
         self._alarm.has_gone_off()
 
-    def written(self, start: int, end: int) -> Any:
-        """Return an array with the address of each page of a span that may have been written by the last `look`.
+    def written(self, start: int, end: int) -> list[tuple[int, int]] | None:
+        """Return the parts of a span that may have been written by the last `look`, or None if that is not known.
 
-        The span must be readable. Returns None if it was not added, or if nothing is known.
+        The span must still be readable.
         """
         if self._is_blind or (start, end) not in self._edges:
             return None
-        numpy, pages = sys.modules["numpy"], _whole_pages(start, end)
-        edges = [
-            address
-            for edge, checksum in zip(_edges_of(start, end), self._edges[start, end])
-            if _checksum(*edge) != checksum
-            for address in range(edge[0] - edge[0] % _PAGE, edge[1], _PAGE)
-        ]
-        inner = numpy.flatnonzero(_states_of(self._written, pages)) if pages else numpy.empty(0, "int64")
-        return numpy.concatenate([numpy.array(edges, "int64"), (inner + pages.start) * _PAGE])
+        edges = zip(_edges_of(start, end), self._edges[start, end])
+        found = [edge for edge, checksum in edges if _checksum(*edge) != checksum]
+        pages = _whole_pages(start, end)
+        if _MAYBE_WRITTEN in (states := self._states_of(pages)):
+            runs = (run.span() for run in _WRITTEN_RUN.finditer(states))
+            found += [((pages.start + first) * _PAGE, (pages.start + stop) * _PAGE) for first, stop in runs]
+        return found
+
+    def _states_of(self, pages: range) -> bytes:
+        blocks = range(pages.start // _BLOCK_PAGES, (pages.stop - 1) // _BLOCK_PAGES + 1)
+        if unread := [block for block in blocks if block not in self._states]:
+            self._states.update(_read_states(unread, self._private))
+        first = pages.start % _BLOCK_PAGES
+        return b"".join(map(self._states.__getitem__, blocks))[first : first + len(pages)]
 
 
 class _ForkAlarm:
@@ -151,16 +154,6 @@ def _checksum(start: int, end: int) -> int:
     return zlib.crc32(ctypes.string_at(start, end - start))
 
 
-def _blocks_of(pages: range) -> range:
-    return range(pages.start // _BLOCK_PAGES, pages[-1] // _BLOCK_PAGES + 1)
-
-
-def _states_of(by_block: dict[int, Any], pages: range) -> Any:
-    """Cut the part for some pages out of arrays that each have one value for each page of a block."""
-    joined = sys.modules["numpy"].concatenate([by_block[block] for block in _blocks_of(pages)])
-    return joined[pages.start % _BLOCK_PAGES :][: len(pages)]
-
-
 def _private_memory() -> list[range]:
     """The numbers of the pages in each private, anonymous mapping."""
     with open("/proc/self/maps", "rb", buffering=0) as file:
@@ -176,33 +169,30 @@ def _has_merged_pages() -> bool:
         return False
 
 
-def _read_states(blocks: Iterable[int], private: list[range]) -> dict[int, Any]:
-    """Return, for each block, an array with the state of each of its pages."""
-    numpy, by_block = sys.modules["numpy"], {}
+def _read_states(blocks: Iterable[int], private: list[range]) -> dict[int, bytes]:
+    """Return, for each block, the state of each of its pages."""
+    by_block = {}
     with open("/proc/self/pagemap", "rb", buffering=0) as file:
         for block in blocks:
             first, last = block * _BLOCK_PAGES, (block + 1) * _BLOCK_PAGES
-            states = by_block[block] = numpy.full(_BLOCK_PAGES, _NOT_PRIVATE, "uint8")
+            states = bytearray([_NOT_PRIVATE]) * _BLOCK_PAGES
             for mapping in [each for each in private if each.start < last and each.stop > first]:
                 start, stop = max(mapping.start, first), min(mapping.stop, last)
                 entries = os.pread(file.fileno(), (stop - start) * 8, start * 8)
-                flags = entries[7 if sys.byteorder == "little" else 0 :: 8]
-                if len(flags) != stop - start:
+                if len(entries) != (stop - start) * 8:
                     raise OSError("/proc/self/pagemap is cut short.")
-                states[start - first : stop - first] = numpy.frombuffer(
-                    flags.translate(_STATE_OF_FLAGS), "uint8"
-                )
-                # This comes second. A page that turns into zeros between the two steps is then not missed.
+                flags = entries[7 if sys.byteorder == "little" else 0 :: 8]
+                states[start - first : stop - first] = flags.translate(_STATE_OF_FLAGS)
                 for zeros in _zero_pages(file.fileno(), start, stop):
-                    states[zeros.start - first : zeros.stop - first] = _ZEROS
+                    states[zeros.start - first : zeros.stop - first] = bytes([_ZEROS]) * len(zeros)
+            by_block[block] = bytes(states)
     return by_block
 
 
-def _zero_pages(pagemap: int, start: int, stop: int) -> Iterator[range]:
-    """Yield each run of pages, between two page numbers, that are mapped to the page of zeros."""
-    found = sys.modules["numpy"].empty((stop - start, 3), "uint64")
-    # This is `struct pm_scan_arg`. Each row of `found` gets a run's start, its end, and its flags.
-    span, output = (start * _PAGE, stop * _PAGE), (found.ctypes.data, len(found))
+def _zero_pages(pagemap: int, start: int, stop: int) -> list[range]:
+    """Return the runs of pages, between two page numbers in one block, that are mapped to the page of zeros."""
+    span, output = (start * _PAGE, stop * _PAGE), (ctypes.addressof(_found_runs), _BLOCK_PAGES)
+    # The size and the fields of `struct pm_scan_arg`.
     request = struct.pack("12Q", 96, 0, *span, 0, *output, 0, 0, _PAGE_IS_PFNZERO, 0, _PAGE_IS_PFNZERO)
-    for begin, end, _ in found[: fcntl.ioctl(pagemap, _PAGEMAP_SCAN, bytearray(request))].tolist():
-        yield _whole_pages(begin, end)
+    count = fcntl.ioctl(pagemap, _PAGEMAP_SCAN, bytearray(request))
+    return [_whole_pages(*_found_runs[3 * number : 3 * number + 2]) for number in range(count)]
