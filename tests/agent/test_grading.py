@@ -118,7 +118,7 @@ def test_grading_in_a_kernel_of_its_own():
         (f"{TABLE}df['net '].groupby('city').sum()", "df has 'city', so the code looked in something else"),
         (f"{TABLE}df.corr()", "The column 'city' is text"),
         ("total = 1\nprint(totl)", "similar names: total"),
-        ("def f(x: List): ...", "from typing import List"),
+        ("Names = List[str]", "from typing import List"),
         ("open('sales.csv', 'w').close()\nopen('Sale.csv')", "It has: sales.csv"),
         ("open('sales 2016.csv', 'w').close()\nopen('sales_2016.csv')", "write exactly 'sales 2016.csv'"),
         ("def f(xs, i):\n    return xs[i]\nf([1, 2], 2)", "i was 2"),

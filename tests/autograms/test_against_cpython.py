@@ -10,6 +10,9 @@ from langcode.autograms import Autogram, read_autogram
 from langcode.errors import AutogramError
 from tests.autograms.programs import PAUSE, Writer, as_autogram, through_json, under_cpython
 
+# From Python 3.14, leaving a `finally` block early gives a warning, and still works.
+pytestmark = pytest.mark.filterwarnings("ignore:.* in a 'finally' block:SyntaxWarning")
+
 
 def seeds(first, count):
     """A third of them run in `make test`, and the rest in `make test-slow`."""

@@ -108,7 +108,7 @@ def test_examples_that_are_not_python_give_no_tests(examples):
         ("a.jsonl", '{"question": "a"}\n\n{"question": \n', "line 3: this is not JSON"),
         ("a.jsonl", '{"question": {"a": 1}}', "line 1: 'question' must be text"),
         ("a.jsonl", "3", "line 1: a question is an object"),
-        ("a.json", "[" * 9999, "too deep"),
+        ("a.json", "[" * 999_999, "too deep"),
         ("a.gz", "plain", "gzipped JSON Lines"),
         ("a.xlsx", "", "CSV UTF-8"),
         ("a.csv", "question,input_files\na,b.csv\n", "line 2: .*b.csv is not a file"),

@@ -5,13 +5,13 @@ from __future__ import annotations
 import ast
 import dis
 import linecache
-import os
 import sys
 import traceback
 from types import FrameType
 from typing import Any
 
 from ..inspecting import asserts
+from ..text import shared_start
 from .scope import Scope
 
 Outcome = dict[str, Any]
@@ -105,7 +105,7 @@ def _of_assert(error: BaseException, frame: FrameType, line: int) -> Outcome | N
         outcome.update(actual=_shorten(actual), expected=_shorten(expected))
         lines.append(f"got {outcome['actual']}, expected {outcome['expected']}")
         if actual != expected and outcome["actual"] == outcome["expected"]:
-            start = len(os.path.commonprefix([actual, expected])) - 20  # noqa: RUF071
+            start = shared_start(actual, expected) - 20
             lines.append(f"They differ at ...{actual[start:][:80]}... and ...{expected[start:][:80]}...")
     names = [node.id for node in ast.walk(test) if isinstance(node, ast.Name)]
     variables = {**frame.f_globals, **variables}
