@@ -11,7 +11,6 @@ import ctypes
 import os
 import signal
 import sys
-from collections.abc import Callable
 
 from .preparation import fork
 
@@ -20,7 +19,7 @@ _CLONE_CALLS = {"x86_64": 56, "aarch64": 220}
 _CLONE = _CLONE_CALLS.get(os.uname().machine) if sys.maxsize > 2**32 else None
 """The number of the `clone` system call, if it is known for this processor."""
 
-_LIBC = ctypes.PyDLL(None, use_errno=True)  # Unlike `CDLL`, this keeps the GIL during a call.
+_LIBC = ctypes.PyDLL(None)  # Unlike `CDLL`, this keeps the GIL during a call.
 _LIBC.syscall.argtypes = [ctypes.c_long] * 6
 _ALL_SIGNALS = b"\xff" * 128
 _SignalSet = ctypes.c_char * len(_ALL_SIGNALS)
@@ -33,10 +32,17 @@ def fork_sibling() -> int | None:
     whose fork loses no worker and finds no lock held. And the new process must do nothing but wait and fork, as a
     checkpoint does. Its own forks run the handlers.
     """
-    if _CLONE is not None and len(os.listdir("/proc/self/task")) == 1:
-        with contextlib.suppress(OSError):
-            return _fork_in_c(_LIBC.syscall, _CLONE, _CLONE_PARENT | signal.SIGCHLD, 0, 0, 0, 0)
-    return None
+    if _CLONE is None or len(os.listdir("/proc/self/task")) != 1:
+        return None
+    # Signals wait meanwhile, or Python could handle one signal in both processes.
+    blocked = _SignalSet()
+    _LIBC.sigprocmask(signal.SIG_BLOCK, None, blocked)
+    try:
+        _LIBC.sigprocmask(signal.SIG_BLOCK, _ALL_SIGNALS, None)
+        pid: int = _LIBC.syscall(_CLONE, _CLONE_PARENT | signal.SIGCHLD, 0, 0, 0, 0)
+    finally:
+        _LIBC.sigprocmask(signal.SIG_SETMASK, blocked, None)
+    return None if pid < 0 else pid
 
 
 def fork_orphan() -> int:
@@ -44,9 +50,7 @@ def fork_orphan() -> int:
 
     Returns 0 in the new process. In the caller it returns the id of the middle process, to pass to `reap`.
     """
-    # Python's fork handlers write to hundreds of pages, and need run only once. But if another thread is in Python
-    # code, it may hold a lock that they take, so they must run while that thread still exists.
-    middle = _fork_in_c(_LIBC.fork) if len(sys._current_frames()) == 1 else fork()
+    middle = fork()
     if middle == 0:
         orphan = -1
         try:
@@ -55,20 +59,6 @@ def fork_orphan() -> int:
             if orphan != 0:
                 os._exit(0)
     return middle
-
-
-def _fork_in_c(function: Callable[..., int], *arguments: int) -> int:
-    """Call a C function that forks. Signals wait meanwhile, or Python could handle one signal in both processes."""
-    blocked = _SignalSet()
-    _LIBC.sigprocmask(signal.SIG_BLOCK, None, blocked)
-    try:
-        _LIBC.sigprocmask(signal.SIG_BLOCK, _ALL_SIGNALS, None)
-        pid, code = function(*arguments), ctypes.get_errno()
-    finally:
-        _LIBC.sigprocmask(signal.SIG_SETMASK, blocked, None)
-    if pid < 0:
-        raise OSError(code, os.strerror(code))
-    return pid
 
 
 def reap(pid: int) -> None:

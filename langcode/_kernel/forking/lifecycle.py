@@ -93,10 +93,10 @@ class Lifecycle:
             if pid is None:
                 pid = fork_orphan() if is_orphaned else fork()
         except OSError as error:
-            _close_order(order, error=f"fork failed: {error}")
+            _refuse_order(order, error=f"fork failed: {error}")
             return False
         if pid:
-            _close_order(order)
+            os.close(order["descriptors"][0])
             if is_orphaned:
                 reap(pid)
             return False
@@ -128,10 +128,10 @@ class Lifecycle:
                 # The child waits for bubblewrap, so we do not wait for the child. This lets Linux reap it.
                 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
             if self._imported_files is not None and self._imported_files.have_changed():
-                _close_order(order, stale=True)
+                _refuse_order(order, stale=True)
             elif self._fork(order):
                 while orders:  # The parent will carry out the remaining orders.
-                    _close_order(orders.pop())
+                    os.close(orders.pop()["descriptors"][0])
                 self._kernel.event_loop.detach_from_parent()
                 if order["op"] != "sandbox":
                     return order
@@ -241,10 +241,10 @@ class Lifecycle:
                 lambda n: n in ours or bool(sockets and sockets.holds(n)), force=order["force"]
             )
         except BaseException as error:  # A signal handler that a cell installed can raise anything.
-            _close_order(order, error=f"{type(error).__name__}: {error}")
+            _refuse_order(order, error=f"{type(error).__name__}: {error}")
         else:
             if hazards and not order["force"]:
-                _close_order(order, hazards=hazards)
+                _refuse_order(order, hazards=hazards)
             elif self._fork_checkpoint(order, is_forced=bool(hazards)):
                 self._become_checkpoint(preparation, output, is_forced=bool(hazards))
                 return True
@@ -297,8 +297,7 @@ def _add_import_path(entries: list[str]) -> None:
         del sys.path_importer_cache[entry]
 
 
-def _close_order(order: dict[str, Any], **reason: object) -> None:
-    """Close this process's copy of an order's link. If no fork was made, first send the host the `reason`."""
+def _refuse_order(order: dict[str, Any], **reason: object) -> None:
+    """Tell the host on an order's link why no fork was made, and close the link."""
     with contextlib.closing(Link(order["descriptors"][0])) as reply, contextlib.suppress(OSError):
-        if reason:
-            reply.send(reason)
+        reply.send(reason)

@@ -31,6 +31,7 @@ from jupyter_client.jsonutil import json_default
 from jupyter_client.session import Session
 from traitlets.config import Config
 
+from . import shortcuts
 from .additions import Additions, error_message
 from .output import OutputPipe, TextStream
 from .sockets import Sockets
@@ -38,6 +39,8 @@ from .sockets import Sockets
 _ECHOED_CHARS = 1000
 """How much of a cell's code is repeated in the `execute_input` message."""
 _ENCODER = json.JSONEncoder(default=json_default)
+_PLAIN_SIGNAL = sys.modules["_signal"]
+"""`signal` without its slow conversions to enums, for the calls that follow every cell."""
 _RAISE_INTERRUPT = compile("raise KeyboardInterrupt", __file__, "exec")
 
 
@@ -140,8 +143,8 @@ class EventLoop:
     def ignore_interrupts(self) -> None:
         """Ignore interrupts until the next cell. This also removes any SIGINT handler that a cell installed."""
         self._in_cell = False
-        signal.signal(signal.SIGINT, self._on_interrupt)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        _PLAIN_SIGNAL.signal(signal.SIGINT, self._on_interrupt)
+        _PLAIN_SIGNAL.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 
     def accept_interrupts(self) -> None:
         self._usable_loop()
@@ -253,6 +256,7 @@ class ForkableKernel:
         self.shell.loop_runner = self.event_loop.run
         atexit.unregister(self.shell.atexit_operations)
         self.additions = Additions(self.shell)
+        shortcuts.install(self.shell)
         self._own_hooks = self._hooks()
         self.event_loop.ignore_interrupts()
 

@@ -72,15 +72,15 @@ class ForkedKernel(ProcessKernel):
         """Start a fresh kernel. Raises `UntestedVersionError` if the interpreter can run only a stock kernel."""
         for _ in range(START_ATTEMPTS):
             async with templates.use(spec, placement.environment) as template:
+                # A program that asks for a second kernel will probably ask for a third.
+                if template.kernels_started and placement.sandbox is None:
+                    core.loop.call_soon(template.prepare_spare, placement.supervisor)
                 try:
                     kernel = await cls.fork_of(template, placement)
                 except ForkFailedError:
                     templates.retire(template)
                     continue
                 template.kernels_started += 1
-                # A program that has asked for two kernels will probably ask for a third.
-                if template.kernels_started > 1 and placement.sandbox is None:
-                    template.prepare_spare(placement.supervisor)
                 return kernel
         raise KernelError(
             f"No kernel could be started on {spec.python} in {START_ATTEMPTS} tries. Either something kills new "
