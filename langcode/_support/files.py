@@ -10,9 +10,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-import psutil
-
-if sys.platform != "win32":
+if sys.platform == "win32":
+    import psutil
+else:
     import fcntl
 
 _DRAFT = re.compile(r"\.langcode-(?P<pid>\d{1,9})-[0-9a-f]{32}\.part")

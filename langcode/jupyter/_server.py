@@ -18,9 +18,9 @@ import anyio
 
 from langcode._support.arguments import Duration, check_count, describe, to_seconds
 from langcode._support.clear_errors import needs_extra
+from langcode._support.kernel_environment import kernel_environment
 from langcode._support.loops import core
 from langcode.errors import RemoteError, UsageError
-from langcode.jupyter._backends.local.environment import kernel_environment
 from langcode.jupyter._backends.local.process import Ending, Process
 
 _POLL_SECONDS = 0.02

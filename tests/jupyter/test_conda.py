@@ -9,9 +9,9 @@ import uuid
 
 import pytest
 
+from langcode._support.kernel_environment import conda_prefix, find_python, kernel_environment
 from langcode.errors import KernelError
 from langcode.jupyter import Jupyter, Sandbox
-from langcode.jupyter._backends.local.environment import conda_prefix, find_python, kernel_environment
 from tests.support.processes import eventually, is_running, make_environment
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="These scripts are for a POSIX shell.")
@@ -34,7 +34,7 @@ def variables(jupyter):
 @pytest.fixture
 def prefix(tmp_path, monkeypatch):
     """A virtual environment that stands in for a conda environment. The host does not see its pyvenv.cfg."""
-    monkeypatch.setattr("langcode.jupyter._backends.local.environment._venv_prefix", lambda _: None)
+    monkeypatch.setattr("langcode._support.kernel_environment._venv_prefix", lambda _: None)
     prefix = tmp_path / "my conda's [envs]/envs/geo"
     make_environment(prefix)
     write(prefix / "conda-meta/history")

@@ -397,3 +397,4 @@ def main(folder_to_remove: str) -> None:
         supervisor.kill_everything()
         supervisor.finish_journals()
         shutil.rmtree(folder_to_remove, ignore_errors=True)
+    os._exit(0)  # The host waits for this exit, and Python's own takes milliseconds.

@@ -9,10 +9,10 @@ Each command is a typer function in a module of its own, except that `servers.py
 Start-up time matters here, so a command imports the rest of langcode only when it runs.
 """
 
+import atexit
+import gc
 import sys
 from typing import TYPE_CHECKING
-
-from langcode.errors import CellTimeoutError, LangcodeError
 
 if TYPE_CHECKING:
     import typer
@@ -20,14 +20,37 @@ if TYPE_CHECKING:
 __all__ = ["main"]
 
 _COMMANDS = ("run", "ask", "eval", "mcp", "serve", "server", "doctor", "autogram")
+_NO_PLAIN_KERNEL = ("--env", "--sandbox", "--url", "--kernel", "--preload", "--help")
+"""With these flags, `langcode run` has no use for a template of this interpreter."""
 
 
 def main() -> None:
     """Run the command that `sys.argv` names, and exit with its code."""
+    arguments = sys.argv[1:]
     try:
-        _run_command(sys.argv[1:])
+        if arguments[:1] == ["run"]:
+            _hasten_run(arguments)
+        _run_and_explain_errors(arguments)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _hasten_run(arguments: list[str]) -> None:
+    """Shorten the start and the exit of `langcode run`, which are most of its time if the code is short."""
+    if not any(word.startswith(_NO_PLAIN_KERNEL) for word in arguments):
+        from langcode._support.launching import start_early
+
+        start_early()
+    # Python would otherwise search every module for garbage as it exits. None of it is the user's, since their code
+    # runs in the kernel.
+    atexit.register(gc.freeze)
+
+
+def _run_and_explain_errors(arguments: list[str]) -> None:
+    from langcode.errors import CellTimeoutError, LangcodeError
+
+    try:
+        _run_command(arguments)
     except (LangcodeError, OSError) as error:
         print(f"langcode: {error}", file=sys.stderr)
         sys.exit(124 if isinstance(error, CellTimeoutError) else 2)

@@ -27,6 +27,7 @@ class HostLink:
     Args:
         first_descriptors: How many descriptors the other process may send with its first message. It may send
             none after that.
+        near: The host's end of a link whose other end has been handed out already. Default: a new link is made.
 
     Attributes:
         far_end: The descriptor to give to the other process.
@@ -34,9 +35,11 @@ class HostLink:
         on_message: Called with each message, and with None when the link closes.
     """
 
-    def __init__(self, first_descriptors: int = 0) -> None:
-        near, far = socket.socketpair()
-        self.far_end = far.detach()
+    def __init__(self, first_descriptors: int = 0, near: socket.socket | None = None) -> None:
+        self.far_end = -1
+        if near is None:
+            near, far = socket.socketpair()
+            self.far_end = far.detach()
         self._link = Link(near.detach(), _MAX_MESSAGE_BYTES)
         self._link.socket.setblocking(False)
         self._unsent: deque[tuple[memoryview, list[int]]] = deque()

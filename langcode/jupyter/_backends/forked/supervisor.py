@@ -21,7 +21,7 @@ import anyio
 
 from langcode._kernel.process import tags
 from langcode._kernel.process.supervisor import Supervisor
-from langcode._support.kernel_calls import kernel_side
+from langcode._support import launching
 from langcode._support.loops import core
 from langcode.errors import KernelError
 from langcode.jupyter._backends.forked.link import HostLink, OutputTail
@@ -29,8 +29,6 @@ from langcode.jupyter._backends.local.process import (
     Ending,
     describe_failed_start,
     host_exit,
-    launch_arguments,
-    make_private_folder,
 )
 
 P = ParamSpec("P")
@@ -152,6 +150,12 @@ class SupervisorClient:
     def new_process(self) -> SupervisedProcess:
         return SupervisedProcess(self)
 
+    def spawned_process(self, tag: int) -> SupervisedProcess:
+        """Return an object for a process that the supervisor was told to start before this client was made."""
+        process = self.processes[tag] = SupervisedProcess(self)
+        process.tag = tag
+        return process
+
     def ask(
         self, method: Callable[Concatenate[Supervisor, P], None], /, *args: P.args, **kwargs: P.kwargs
     ) -> asyncio.Future[str | None]:
@@ -216,23 +220,17 @@ class _HostSupervisor:
         return client
 
     def _launch(self) -> SupervisorClient:
+        if launching.early_supervisors:
+            self._process, self._folder, near = launching.early_supervisors.pop()
+            return SupervisorClient(self._folder, HostLink(near=near))
         if self._process is not None:
             self._process.kill()
             self._process.wait()
         if self._folder is None or not os.path.isdir(self._folder):
-            self._folder = make_private_folder()
-        arguments = launch_arguments(kernel_side.process.supervisor.main, self._folder)
+            self._folder = launching.make_private_folder()
         link = HostLink()
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", *arguments],
-                stdin=link.far_end,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env={name: value for name, value in os.environ.items() if name.endswith("LIBRARY_PATH")},
-                cwd="/",
-                start_new_session=True,  # Ctrl-C in the terminal must reach only the host.
-            )
+            self._process = launching.start_supervisor(self._folder, link.far_end)
         finally:
             link.close_far_end()
         return SupervisorClient(self._folder, link)

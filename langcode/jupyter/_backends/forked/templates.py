@@ -13,12 +13,14 @@ import dataclasses
 import os
 import re
 import signal
+import sys
 import tempfile
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from langcode._kernel.forking.staleness import EVERY_VARIABLE
 from langcode._support.kernel_calls import kernel_side
+from langcode._support.launching import EarlyTemplate, early_templates
 from langcode._support.loops import core
 from langcode.errors import KernelError
 from langcode.jupyter._backends.forked.link import HostLink
@@ -158,7 +160,7 @@ class Forkable:
 
 
 class Template(Forkable):
-    """A template that is started as a program of its own. Making this object starts it.
+    """A template that is started as a program of its own. Making this object starts it, unless `early` is given.
 
     Attributes:
         booted: Done once the template is ready, or has failed.
@@ -169,32 +171,42 @@ class Template(Forkable):
         variables_read: The environment variables that its imports read.
     """
 
-    def __init__(self, supervisor: SupervisorClient, spec: TemplateSpec) -> None:
-        super().__init__(HostLink(), supervisor.new_process())
+    def __init__(
+        self, supervisor: SupervisorClient, spec: TemplateSpec, early: EarlyTemplate | None = None
+    ) -> None:
+        if early is None:
+            super().__init__(HostLink(), supervisor.new_process())
+        else:
+            super().__init__(HostLink(near=early.link), supervisor.spawned_process(early.tag))
         self.spec, self.borrowers, self.can_fork, self.pid = spec, 0, False, 0
         self.variables_read: set[str] = set()
         self.kernels_started = 0
         self.process.ended.add_done_callback(lambda _: self.close_links())
-        self.booted = core.spawn(self._boot(supervisor.folder))
+        self.booted = core.spawn(self._boot(supervisor.folder, early))
         # Reading the exception keeps asyncio from logging it, if every borrower has been cancelled.
         self.booted.add_done_callback(lambda task: task.cancelled() or task.exception())
 
-    async def _boot(self, folder: str) -> None:
-        spec, python = self.spec, self.spec.python
+    async def _spawn(self, profile: str) -> None:
+        spec = self.spec
+        ipython_folder = "/tmp/.ipython" if spec.wrapper else profile
+        arguments = launch_arguments(
+            kernel_side.forking.boot.main, ipython_folder, spec.module_folder, *spec.preload
+        )
+        argv, environment = [*spec.wrapper, spec.python, *arguments], dict(spec.environment)
+        if spec.wrapper:
+            # bubblewrap itself runs unconfined, so it must not load the libraries that these variables name.
+            for name in [name for name in environment if name.startswith("LD_")]:
+                argv[1:1] = ["--setenv", name, environment.pop(name)]
+        await self.process.spawn(argv, environment, profile, self.link)
+
+    async def _boot(self, folder: str, early: EarlyTemplate | None) -> None:
+        python = self.spec.python
         try:
             ensure_folder(folder, 0o700)
-            profile = tempfile.mkdtemp(prefix="profile-", dir=folder)
+            profile = early.profile if early else tempfile.mkdtemp(prefix="profile-", dir=folder)
             self.process.ended.add_done_callback(lambda _: core.spawn(remove_folder(profile)))
-            ipython_folder = "/tmp/.ipython" if spec.wrapper else profile
-            arguments = launch_arguments(
-                kernel_side.forking.boot.main, ipython_folder, spec.module_folder, *spec.preload
-            )
-            argv, environment = [*spec.wrapper, python, *arguments], dict(spec.environment)
-            if spec.wrapper:
-                # bubblewrap itself runs unconfined, so it must not load the libraries that these variables name.
-                for name in [name for name in environment if name.startswith("LD_")]:
-                    argv[1:1] = ["--setenv", name, environment.pop(name)]
-            await self.process.spawn(argv, environment, profile, self.link)
+            if early is None:
+                await self._spawn(profile)
             while not (await asyncio.wait([self.link.first], timeout=_SILENT_SECONDS))[0]:
                 self.process.resume()  # Imports may really take this long, so the template is not killed.
             match self.link.first.result():
@@ -209,6 +221,8 @@ class Template(Forkable):
                     raise UntestedVersionError(versions)
                 case {"error": error, "variables_read": list(names)}:
                     raise BootError(error, names)
+            if early is not None:  # Its output was not kept. If the next try fails too, that says why.
+                raise _KilledError(f"{python} ended before it was ready.")
             failure, ended = await self.process.explain_failure(), self.process.ended
             # A wrapper reports a signal as a shell does, by exiting with 128 plus its number.
             if ended.done() and ended.result().code in (-signal.SIGKILL, 128 + signal.SIGKILL):
@@ -247,6 +261,11 @@ class Templates:
         self._known_reads: dict[TemplateSpec, set[str]] = {}
         """For each spec without its environment, the variables that earlier templates turned out to need."""
 
+    def keep_early(self, early: EarlyTemplate) -> None:
+        """Keep a template from `start_early`, for sessions that have exactly its environment variables."""
+        spec = TemplateSpec(sys.executable, (), environment=frozenset(early.environment.items()))
+        self._kept[spec] = Template(self.supervisor, spec, early)
+
     @contextlib.asynccontextmanager
     async def use(self, spec: TemplateSpec, environment: Mapping[str, str]) -> AsyncIterator[Template]:
         """Lend a template that is ready, starting one if needed. If it cannot fork, the borrower must use or kill it.
@@ -255,8 +274,9 @@ class Templates:
         sessions which differ in the others can share it. Each kernel sets the others for itself. Which variables
         the imports read is known only afterwards, so a template that lacked one of them is replaced.
         """
-        may_read_any = spec.module_folder or _is_script(spec.python)
-        names = {name for name in environment if may_read_any or _READ_AT_START.fullmatch(name)}
+        takes_all = dataclasses.replace(spec, environment=frozenset(environment.items())) in self._kept
+        takes_all = takes_all or bool(spec.module_folder) or _is_script(spec.python)
+        names = {name for name in environment if takes_all or _READ_AT_START.fullmatch(name)}
         names |= _names_read(environment, self._known_reads.get(spec, set()))
         kills = 0
         while True:
@@ -335,6 +355,8 @@ async def host_templates() -> Templates:
     supervisor, pid = await host_supervisor(), os.getpid()
     if pid not in _by_host_pid or _by_host_pid[pid].supervisor is not supervisor:
         _by_host_pid[pid] = Templates(supervisor)
+        if early_templates:
+            _by_host_pid[pid].keep_early(early_templates.pop())
     return _by_host_pid[pid]
 
 

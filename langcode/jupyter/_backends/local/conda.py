@@ -1,7 +1,8 @@
 """Gives a kernel the variables that a conda environment's own files set: its `activate.d` scripts, and its settings.
 
-`_kernel/activating.py` applies those files, in a process of its own. `environment.py` sets the variables that do not
-depend on them, such as CONDA_PREFIX. `sandbox/activation.py` chooses where the process runs for a sandboxed session.
+`_kernel/activating.py` applies those files, in a process of its own. `_support/kernel_environment.py` sets the
+variables that do not depend on them, such as CONDA_PREFIX. `sandbox/activation.py` chooses where the process
+runs for a sandboxed session.
 """
 
 from __future__ import annotations

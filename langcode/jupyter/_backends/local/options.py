@@ -8,15 +8,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from langcode.errors import KernelError, UsageError
-from langcode.jupyter._backends.interface import Backend
-from langcode.jupyter._backends.local.conda import Conda
-from langcode.jupyter._backends.local.environment import (
+from langcode._support.kernel_environment import (
     check_environ,
     conda_prefix,
     find_python,
     kernel_environment,
 )
+from langcode.errors import KernelError, UsageError
+from langcode.jupyter._backends.interface import Backend
+from langcode.jupyter._backends.local.conda import Conda
 from langcode.jupyter._backends.local.process import Processes
 from langcode.jupyter._limits import Limits
 from langcode.jupyter._sandbox import Sandbox

@@ -11,28 +11,21 @@ import errno
 import os
 import shutil
 import signal
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import ParamSpec, Protocol
 
 import anyio
 
+from langcode._support.launching import LAUNCHER
 from langcode._support.loops import core
 from langcode.errors import KernelError
 
 P = ParamSpec("P")
 
-LAUNCHER = str(Path(__file__).parents[3] / "_kernel" / "launch.py")
-"""The script that runs kernel-side code as a program, in an interpreter that may not have langcode."""
-
 OUTPUT_TAIL_BYTES = 4000
 """How much of the end of a process's output is kept, to explain a start that failed."""
-
-_LONGEST_TEMP_PATH = 50
-"""A Unix socket's whole path must fit in about 100 bytes."""
 
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
@@ -161,12 +154,6 @@ class _HostExit:
 
 
 host_exit = _HostExit()
-
-
-def make_private_folder() -> str:
-    """Make a temporary folder that only this user can open, with a path short enough for Unix sockets."""
-    is_short = os.name == "nt" or len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH
-    return os.path.realpath(tempfile.mkdtemp(prefix="langcode-", dir=None if is_short else "/tmp"))
 
 
 def ensure_folder(folder: str, mode: int = 0o777) -> None:

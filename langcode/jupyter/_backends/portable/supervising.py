@@ -22,6 +22,7 @@ from concurrent.futures import Future
 import anyio
 import psutil
 
+from langcode._support.launching import make_private_folder
 from langcode._support.loops import core, wait
 from langcode.errors import KernelError
 from langcode.jupyter._backends.local.process import (
@@ -30,7 +31,6 @@ from langcode.jupyter._backends.local.process import (
     describe_failed_start,
     ensure_folder,
     host_exit,
-    make_private_folder,
 )
 from langcode.jupyter._backends.portable import watchdog
 

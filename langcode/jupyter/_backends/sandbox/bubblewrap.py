@@ -19,8 +19,8 @@ from subprocess import DEVNULL, PIPE
 import anyio.to_thread
 
 from langcode._kernel.files.tree import is_within
+from langcode._support.launching import LAUNCHER
 from langcode.errors import SandboxError
-from langcode.jupyter._backends.local.process import LAUNCHER
 
 Mount = tuple[str, ...]
 """bubblewrap's arguments for one mount, such as `("--ro-bind", source, path)`. The last is the path in the sandbox."""
