@@ -39,7 +39,7 @@ sys.stdin.read()
 
 def wait_until_one_is_ready():
     """Wait until the standby kernels have started, and return them."""
-    spares = [spare for spare in standby._spares(os.getpid())._by_key.values() if spare is not None]
+    spares = [spare for each in standby._spares(os.getpid())._by_key.values() for spare in each]
     assert eventually(lambda: all(spare.started.done() for spare in spares), 90)
     return [spare.started.result().kernel for spare in spares if spare.started.result() is not None]
 

@@ -36,9 +36,6 @@ MAX_TEMPLATES = 4
 START_ATTEMPTS = 3
 """How many times a start is tried, if the new process is killed or its template is out of date."""
 
-SPARE_DELAY_SECONDS = 0.01
-"""Work for the next session waits this long, so that it does not slow the present session's first cell."""
-
 _SPECS_REMEMBERED = 64
 _SILENT_SECONDS = 3
 """A fork takes milliseconds, so a process that has answered no order to fork for this long has hung."""

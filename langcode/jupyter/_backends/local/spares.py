@@ -8,7 +8,7 @@ Two other things are started ahead, and do not use this module:
 - A template forks its next kernel ahead (`forked/templates.py`). That fork is not yet a kernel, belongs to no set
   of options, and is handed over without waiting. It is one attribute of its template, and ends with it.
 - `KernelPool` (`_client/pool.py`) keeps whole sessions of any backend. Its user chooses how many, waits for
-  them, and must see their errors. Here there is one spare for each key, and a failure to start it is hidden.
+  them, and must see their errors. Here the number of spares is fixed, and a failure to start it is hidden.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from langcode.errors import KernelError
 T = TypeVar("T")
 
 MAX_KEYS = 2
-"""Spares are kept for this many keys. Beyond that, the spare of the least recently used key is closed."""
+"""Spares are kept for this many keys. Beyond that, the spares of the least recently used key are closed."""
 
 
 class _Spare(Generic[T]):
@@ -52,42 +52,41 @@ class _Spare(Generic[T]):
 
 
 class Spares(Generic[T]):
-    """Keeps at most one spare for each key. A key holds the options that cannot be changed after the start.
+    """Keeps spares for each key. A key holds the options that cannot be changed after the start.
 
     Args:
         close: Closes a spare that no session will use.
-        after_first_use: Whether to keep a spare for a key that has been used only once.
+        after_first_use: Whether to keep spares for a key that has been used only once.
+        count: How many spares to keep for a key.
     """
 
-    def __init__(self, close: Callable[[T], Awaitable[None]], *, after_first_use: bool) -> None:
-        self._close, self._after_first_use = close, after_first_use
-        self._by_key: dict[Hashable, _Spare[T] | None] = {}
-        """The keys that were used last, oldest first."""
+    def __init__(
+        self, close: Callable[[T], Awaitable[None]], *, after_first_use: bool, count: int = 1
+    ) -> None:
+        self._close, self._after_first_use, self._count = close, after_first_use, count
+        self._by_key: dict[Hashable, list[_Spare[T]]] = {}
+        """The keys that were used last, each with its spares. The oldest come first."""
 
     async def take(self, key: Hashable, is_usable: Callable[[T], bool]) -> T | None:
-        """Return the key's spare once it has started, or None if there is no usable one. The caller closes it."""
-        spare = self._by_key.get(key)
-        if spare is None:
-            return None
-        self._by_key[key] = None
-        try:
-            value = await asyncio.shield(spare.started)
-            if value is not None and is_usable(value):
-                return value
-        except BaseException:
-            await spare.discard()
-            raise
-        core.spawn(spare.discard())
+        """Return a spare for the key once it has started, or None if there is no usable one. The caller closes it."""
+        while spares := self._by_key.get(key):
+            spare = spares.pop(0)
+            try:
+                value = await asyncio.shield(spare.started)
+                if value is not None and is_usable(value):
+                    return value
+            except BaseException:
+                await spare.discard()
+                raise
+            core.spawn(spare.discard())
         return None
 
     def prepare(self, key: Hashable, start: Callable[[], Awaitable[T]]) -> None:
-        """Note that a session has used this key, and begin to start a spare for the next session."""
+        """Note that a session has used this key, and begin to start spares for the next sessions."""
         is_wanted = self._after_first_use or key in self._by_key
-        spare = self._by_key.pop(key, None)
-        if spare is None and is_wanted:
-            spare = _Spare(start, self._close)
-        self._by_key[key] = spare
+        spares = self._by_key[key] = self._by_key.pop(key, [])
+        while is_wanted and len(spares) < self._count:
+            spares.append(_Spare(start, self._close))
         if len(self._by_key) > MAX_KEYS:
-            oldest = self._by_key.pop(next(iter(self._by_key)))
-            if oldest is not None:
-                core.spawn(oldest.discard())
+            for spare in self._by_key.pop(next(iter(self._by_key))):
+                core.spawn(spare.discard())

@@ -158,7 +158,9 @@ def pinned(paths: Sequence[str], writable: Sequence[str]) -> list[Mount]:
     If /data is writable and /data/a/b is read-only, a cell could rename /data/a, and make its own /data/a/b for the
     host to find. A mount point cannot be renamed, so each folder like /data/a is mounted on itself.
     """
-    folders = {str(folder) for path in paths for folder in Path(path).parents}
+    folders = {
+        str(folder) for path in paths if is_within_any(path, writable) for folder in Path(path).parents
+    }
     movable = {folder for folder in folders - {*writable} if is_within_any(folder, writable)}
     return [("--bind", folder, folder) for folder in sorted(movable) if not is_within_any(folder, paths)]
 

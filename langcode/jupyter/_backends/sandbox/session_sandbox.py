@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Sequence
 
 from langcode.errors import SandboxError
-from langcode.jupyter._backends.forked.templates import SPARE_DELAY_SECONDS, Templates, host_templates
+from langcode.jupyter._backends.forked.templates import Templates, host_templates
 from langcode.jupyter._backends.local.options import LocalOptions
 from langcode.jupyter._backends.local.process import ensure_folder, remove_folder
 from langcode.jupyter._backends.local.spares import Spares
@@ -23,6 +23,11 @@ from langcode.jupyter._backends.sandbox.running import (
     imports_from,
 )
 from langcode.jupyter._sandbox import Sandbox
+
+_SPARE_COUNT = 2
+"""A sandbox takes longer to start than a short session lasts, so a burst of sessions would wait for a single spare."""
+_SPARE_DELAY_SECONDS = 0.01
+"""Work for the next session waits this long, so that it does not slow the present session's first cell."""
 
 _spares: weakref.WeakKeyDictionary[Templates, Spares[RunningSandbox]] = weakref.WeakKeyDictionary()
 """Sandboxes that were started ahead, under each of the host's supervisors. A sandbox starts slower than a kernel."""
@@ -81,7 +86,7 @@ class SessionSandbox:
             ensure_folder(cwd)
 
     async def _take_spare_or_start(self, host: Templates) -> RunningSandbox:
-        """Return a sandbox that shows the session's paths, and prepare a spare if a session like this can use one."""
+        """Return a sandbox that shows the session's paths, and prepare spares if sessions like this can use them."""
         options, sandbox = self._options, self._sandbox
         check_paths(sandbox)
         cwd = None if options.limits.disk_bytes else self._cwd
@@ -94,13 +99,12 @@ class SessionSandbox:
         def is_usable(spare: RunningSandbox) -> bool:
             return spare.change_environment(options.environment) and spare.can_add(paths)
 
-        spares = _spares.setdefault(host, Spares(_close_spare, after_first_use=False))
+        spares = _spares.setdefault(host, Spares(_close_spare, after_first_use=False, count=_SPARE_COUNT))
         bare = dataclasses.replace(sandbox, read=(), write=())
         key = bare, options.limits, options.python, options.preload, cwd is None
-        running = await self._add_paths(await spares.take(key, is_usable), cwd)
-        if running is None:
-            running = await self._start(host, sandbox, cwd, options.preload)
-        if running.own_template is not None and running.can_add(paths):
+        spare = await self._add_paths(await spares.take(key, is_usable), cwd)
+        running = spare or await self._start(host, sandbox, cwd, options.preload)
+        if spare or (running.own_template is not None and running.can_add(paths)):
             spares.prepare(key, lambda: self._start_spare(host, bare, None if cwd is None else ""))
         return running
 
@@ -115,7 +119,7 @@ class SessionSandbox:
         return None
 
     async def _start_spare(self, host: Templates, sandbox: Sandbox, cwd: str | None) -> RunningSandbox:
-        await asyncio.sleep(SPARE_DELAY_SECONDS)
+        await asyncio.sleep(_SPARE_DELAY_SECONDS)
         running = await self._start(host, sandbox, cwd, self._options.preload)
         if running.own_template is not None:
             running.own_template.prepare_spare(running.supervisor)
