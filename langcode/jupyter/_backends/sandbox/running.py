@@ -70,6 +70,8 @@ _MAX_FAILURES = 2
 """After this many sandboxes in a row could not be forked, or be given their paths later, that is no longer tried."""
 _FAILURE_SECONDS = 30
 """How long such a failure counts. Its cause, such as a lack of memory or of descriptors, may pass."""
+_MAX_ADDED_PATHS = 32
+"""A session with more paths than this gets no spare, since `can_add` compares every pair of them."""
 _HOLDER_COMMAND = ("/bin/sh", "-c", "echo >&0; read _")
 """Keeps new namespaces alive for a fork to enter. It says on its socket that it runs, and then waits."""
 _MAX_REPORTED_DESCRIPTORS = MAX_FORWARDED + 2
@@ -81,12 +83,6 @@ def check_paths(sandbox: Sandbox) -> None:
     for path in (*sandbox.read, *sandbox.write):
         if not os.path.exists(path):
             raise SandboxError(f"Sandbox.read or Sandbox.write lists {path}, which does not exist.")
-
-
-def imports_from(paths: Sequence[str], environment: dict[str, str]) -> bool:
-    """Whether PYTHONPATH leads into the user's folders. The host's template does not see those."""
-    entries = environment.get("PYTHONPATH", "").split(os.pathsep)
-    return any(bubblewrap.is_within_any(entry, paths) for entry in entries)
 
 
 class RunningSandbox:
@@ -195,9 +191,8 @@ class RunningSandbox:
         self._resources = Resources(self._limits)
         self._cleanup.callback(self._resources.remove)
         self._command = self._prepare_folders()
-        imports_user_files = imports_from(self.writable + self.readable, self.environment)
         failures = self._recent_failures((preload, self._network_options))
-        if preload is None or imports_user_files or len(failures) >= _MAX_FAILURES:
+        if preload is None or len(failures) >= _MAX_FAILURES:
             await self._launch()
         elif obstacle := await self._fork(preload):
             await self._launch()
@@ -270,6 +265,8 @@ class RunningSandbox:
         """
         if not paths:
             return True
+        if len(paths) > _MAX_ADDED_PATHS:
+            return False
         others = [mount[-1] for mount in self._own_mounts]
         pairs = [*itertools.permutations(paths, 2), *itertools.product(others, paths)]
         pairs += [(path, other) for path in paths for other in others if other != "/tmp"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import os
 import tempfile
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,13 +16,8 @@ from langcode.jupyter._backends.local.options import LocalOptions
 from langcode.jupyter._backends.local.process import ensure_folder, remove_folder
 from langcode.jupyter._backends.local.spares import Spares
 from langcode.jupyter._backends.sandbox import activation, installer
-from langcode.jupyter._backends.sandbox.bubblewrap import find_installation
-from langcode.jupyter._backends.sandbox.running import (
-    SIZE_LIMITED_CWD,
-    RunningSandbox,
-    check_paths,
-    imports_from,
-)
+from langcode.jupyter._backends.sandbox.bubblewrap import find_installation, is_within_any
+from langcode.jupyter._backends.sandbox.running import SIZE_LIMITED_CWD, RunningSandbox, check_paths
 from langcode.jupyter._sandbox import Sandbox
 
 _SPARE_COUNT = 2
@@ -93,7 +89,10 @@ class SessionSandbox:
         paths = [str(path) for path in (*sandbox.read, *sandbox.write, cwd) if path]
         if cwd:
             ensure_folder(cwd)
-        if options.spec or (cwd and self.preloads_from(cwd)) or imports_from(paths, options.environment):
+        # The host's template does not see the user's folders, so it could not import from them.
+        import_path = options.environment.get("PYTHONPATH", "").split(os.pathsep)
+        imports_user_files = any(is_within_any(entry, paths) for entry in import_path)
+        if options.spec or imports_user_files or (cwd and self.preloads_from(cwd)):
             return await self._start(host, sandbox, cwd, None)
 
         def is_usable(spare: RunningSandbox) -> bool:
