@@ -1,16 +1,13 @@
 """Sandboxes that are started ahead, and get the user's folders only when a session takes them."""
 
 import os
-import resource
 
 import pytest
 
-from langcode._support.loops import core
 from langcode.errors import SandboxError
 from langcode.jupyter import Jupyter, Limits, Sandbox
-from langcode.jupyter._backends.local.process import remove_folder
 from langcode.jupyter._backends.sandbox.running import RunningSandbox
-from tests.support.processes import KERNEL_ENV, eventually
+from tests.support.processes import KERNEL_ENV, run_host
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
 MOUNTS = "sorted(line.split()[4:6] for line in open('/proc/self/mountinfo'))"
@@ -121,12 +118,19 @@ def test_a_spare_with_a_disk_limit_shows_inputs(tmp_path, added):
 
 
 def test_a_folder_is_removed_once_the_host_has_descriptors_again(tmp_path):
-    folder, limits = folder_with_note(tmp_path, "full"), resource.getrlimit(resource.RLIMIT_NOFILE)
-    core.run(remove_folder, str(folder_with_note(tmp_path, "first")))  # This imports what a removal needs.
-    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
-    try:
-        core.run(remove_folder, str(folder))
-        assert folder.exists()
-    finally:
+    folder_with_note(tmp_path, "first")
+    folder_with_note(tmp_path, "second")
+    program = """
+        import os, resource, time
+        from langcode._support.loops import core
+        from langcode.jupyter._backends.local.process import remove_folder
+        core.run(remove_folder, "first")  # This imports what a removal needs.
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        core.run(remove_folder, "second")
+        print(os.path.exists("second"))
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert eventually(lambda: not folder.exists())
+        while os.path.exists("second"):
+            time.sleep(0.01)
+    """
+    assert run_host(program, cwd=tmp_path) == "True\n" and not os.listdir(tmp_path)
