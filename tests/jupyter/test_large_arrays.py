@@ -231,6 +231,19 @@ def test_a_change_that_a_shared_page_could_hide(jupyter, setup, code, cleanup):
     assert found == CHANGED
 
 
+@pytest.mark.parametrize("at", [0, 5000, -1])
+def test_another_object_gets_the_address_of_the_one_that_it_replaces(jupyter, at):
+    run(jupyter, f"x = np.full(10_003, None)[1:-1]; x[{at}] = bytes(300)")
+    code = f"""
+def replace(address=id(x[{at}])):
+    x[{at}], size = None, 300
+    made = [b'1' * size for _ in range(10_000)]
+    x[{at}] = next((each for each in made if id(each) == address), made[0])
+replace(); del replace
+"""
+    assert compare(jupyter, code)[0] == ["x: array, shape (10001,) of object, changed"]
+
+
 def test_another_arrays_pages_are_moved_to_the_same_address(jupyter):
     run(
         jupyter,

@@ -4,14 +4,15 @@ An "array" here is a NumPy array, a PyArrow `ChunkedArray`, or a pandas column's
 
 1. A survey that has an exact checkpoint leaves large arrays out of its fingerprints. An `ArrayWatch` notes where they
    are in memory, and watches those pages (`forking/written_pages.py`).
-2. Afterwards, `ArrayWatch.read_again` takes checksums of the pieces that may have been written. That is every piece,
-   if another array has taken the first one's place, or if the system cannot tell. Usually there are none.
+2. Afterwards, `read_again` takes checksums of the pieces that may have been written. That is every piece if another
+   array has taken the first one's place, or if the system cannot tell. It is none if the cell only read the array.
 3. If there are any, `differs` reads the same pieces in a fork of the checkpoint, which still has the old values.
 """
 
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import sys
 import zlib
@@ -60,6 +61,7 @@ class ArrayWatch:
         self._allowance = _READ_AT_ONCE_BYTES
         self._pages: Any = None
         self._is_possible = True
+        self._kept_alive: list[Any] = []
 
     def leave_out(self, place: Place, array: Any) -> bool:
         """Start to watch an array, and return True. Return False if the survey has to read it."""
@@ -77,7 +79,14 @@ class ArrayWatch:
         except OSError:
             self._is_possible = False
             return False
-        return is_watched and (not has_objects or _holds_only_constants(array))
+        if not is_watched or (has_objects and not _holds_only_constants(array)):
+            return False
+        if has_objects:
+            # The two ends of a span are compared by their bytes, which here are the addresses of objects. If one of
+            # those objects were freed, a different one could get its address.
+            rows, count = _in_memory_order(array), mmap.PAGESIZE // array.itemsize
+            self._kept_alive += rows[:count].tolist(), rows[-count:].tolist()
+        return True
 
     def _start(self) -> Any:
         if sys.platform != "linux":
