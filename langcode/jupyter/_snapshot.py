@@ -2,6 +2,9 @@
 
 `take_snapshot` records the first moment, and `changes_since` compares the present with it. Variables are compared
 in the kernel, by `_kernel/changes/`, which works in any executor. Changed files come from a session's journal.
+
+Given an exact checkpoint, a snapshot leaves large arrays unread. If a cell then writes to one, its old values are
+read in a kernel that is started from that checkpoint, and ended at once.
 """
 
 from __future__ import annotations

@@ -122,9 +122,8 @@ def compare(namespace: dict[str, Any], before: Reading) -> VariableComparison:
         value = None  # `_held_by` counts references, and this one would mislead it.
         after: Reading = {"entries": entries, "default": contents.get(""), "overlaps": []}
         for name, columns in differences.counts_needed(before, after).items():
-            if _is_untouched(
-                old[name], entries.get(name, {})
-            ):  # The table's counts are then still the old ones.
+            # An untouched table still has the old counts, so its checkpoint need not be asked.
+            if _is_untouched(old[name], entries.get(name, {})):
                 with _trying_until(deadline):
                     tables.count_missing(old[name]["table"], variables[name], columns)
         after["overlaps"] = _overlaps(namespace, before, after)

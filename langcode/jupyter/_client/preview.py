@@ -49,10 +49,9 @@ async def try_cell(session: Session, cell: Cell, *, files: bool, force: bool) ->
                     snapshot = await take_snapshot(session.kernels.call, cell.code, session, before)
                     result = await session.run_now(cell)
                     listing = core.spawn(await _list_changes(session, cell, snapshot))
+                    # The listing may start a kernel, which must not take the room that the restore needs.
                     if limits.processes or limits.total_memory_bytes:
-                        await (
-                            listing
-                        )  # It may start a kernel, which must not take the room that the restore needs.
+                        await listing
                     after = await _keep_outcome(session, cell, files=before.files is not None)
             finally:
                 with anyio.CancelScope(shield=True):
