@@ -51,6 +51,9 @@ def _build_kernel(profile_folder: str, module_folder: str, preload: Sequence[str
     from ..shell.forkable import ForkableKernel
 
     os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
+    # Importing pandas starts this thread, and a second thread doubles the cost of a checkpoint (`fork_calls.py`).
+    # Arrow's jemalloc turns it off in every fork anyway.
+    os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")
     kernel = ForkableKernel(profile_folder)
     if module_folder:
         kernel.enter_folder(module_folder)
