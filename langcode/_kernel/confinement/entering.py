@@ -15,7 +15,7 @@ import struct
 
 from ..forking import descriptors
 from ..forking.descriptors import OpenDescriptor
-from ..forking.preparation import fork
+from ..forking.fork_calls import fork
 from ..process import libc
 from ..process.link import Link
 from ..process.supervisor import Supervisor

@@ -18,7 +18,8 @@ To follow an exact checkpoint, start at `Lifecycle._checkpoint`:
    connections and child processes that would break, and `threads.py` looks for threads. `workers.py` pauses the
    worker threads of libraries that it knows how to start again.
 2. If a hazard is found, and the host did not pass `force`, the kernel sends the list instead of forking.
-3. Otherwise the kernel forks. It starts its workers again (`resume_original`), and goes on running cells.
+3. Otherwise the kernel forks (`fork_calls.py`). It starts its workers again (`resume_original`), and goes on running
+   cells.
 4. The new process is the checkpoint. It closes the kernel's output pipes and sockets, reopens each file so that
    it has its own offset (`set_up_checkpoint`, `descriptors.py`), and waits.
 5. For a restore, the checkpoint forks again. The new process connects to new output pipes, gets its files,

@@ -11,8 +11,7 @@ import ctypes
 import os
 import signal
 import sys
-
-from .preparation import fork
+import warnings
 
 _CLONE_PARENT = 0x8000
 _CLONE_CALLS = {"x86_64": 56, "aarch64": 220}
@@ -23,6 +22,13 @@ _LIBC = ctypes.PyDLL(None)  # Unlike `CDLL`, this keeps the GIL during a call.
 _LIBC.syscall.argtypes = [ctypes.c_long] * 6
 _ALL_SIGNALS = b"\xff" * 128
 _SignalSet = ctypes.c_char * len(_ALL_SIGNALS)
+
+
+def fork() -> int:
+    """Call `os.fork` without Python's warning about threads, which `ForkPreparation` has already checked."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
 
 
 def fork_sibling() -> int | None:

@@ -33,8 +33,8 @@ from ..process.supervisor import Supervisor
 from ..shell.forkable import ForkableKernel
 from ..shell.sockets import Sockets
 from . import descriptors
-from .fork_calls import fork_orphan, fork_sibling, reap
-from .preparation import ForkPreparation, fork
+from .fork_calls import fork, fork_orphan, fork_sibling, reap
+from .preparation import ForkPreparation
 from .staleness import ImportedFiles
 
 

@@ -6,7 +6,6 @@ import os
 import random
 import resource
 import sys
-import warnings
 import weakref
 from collections.abc import Callable
 from pathlib import PurePath
@@ -118,13 +117,6 @@ class ForkPreparation:
                 sys.modules[name].seed()
         if processes := sys.modules.get("multiprocessing.process"):
             processes.current_process().authkey = os.urandom(32)
-
-
-def fork() -> int:
-    """Call `os.fork` without Python's warning about threads, which `ForkPreparation` has already checked."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        return os.fork()
 
 
 def _keep_temporary_paths() -> None:

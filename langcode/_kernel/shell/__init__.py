@@ -3,8 +3,8 @@
 There are two kinds of kernel:
 
 - langcode's own, on Linux, has a single thread so that it can be forked. `forkable.py` builds it. Its output
-  goes through a pipe (`output.py`). It opens Jupyter's ZeroMQ sockets only when a cell may ask for input
-  (`sockets.py`).
+  goes through a pipe (`output.py`). It opens Jupyter's ZeroMQ sockets only when a cell may call an exposed
+  function (`sockets.py`). `shortcuts.py` spares it some of IPython's work.
 - A *stock* kernel is an ordinary ipykernel, as used on other systems and on Jupyter servers. `standby.py`
   starts a local one. `stock.py` patches it once it is running, and `relay.py` then keeps its output in order.
   `windows.py` makes its interrupts work on Windows.
