@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import atexit
 import contextlib
+import dataclasses
 import os
 import random
 import re
@@ -53,12 +54,20 @@ class Driver:
 
     def __init__(self, number, seed, options, pool):
         self.number, self.pool = number, pool
-        self.jupyter = Jupyter.local(recover=number % 2 == 1, **options)
+        if number % 4 > 1:  # A limit on the disk rules out a given folder, so half of the sessions have none.
+            options = options | {"limits": dataclasses.replace(options["limits"], disk_bytes=None)}
         self.has_small_disk = options["limits"].disk_bytes is not None
+        self.folder = tempfile.TemporaryDirectory()
+        cwd = None if self.has_small_disk else self.folder.name
+        self.jupyter = Jupyter.local(recover=number % 2 == 1, cwd=cwd, **options)
         self.random = random.Random(f"{seed}-{number}")
         self.faults = []
         self.done = Counter()
         self.last_progress = time.monotonic()
+
+    def close(self):
+        self.jupyter.close()
+        self.folder.cleanup()
 
     def cell(self, show):
         return self.jupyter.run_cell(f"{show}; 1 + 1"), "ok"
@@ -276,9 +285,9 @@ def census(options):
 
     A few sessions are run first, to start what is meant to stay: the supervisor, a template, a spare and some threads.
     """
-    for _ in range(3):
-        with Jupyter.local(**options) as jupyter:
-            jupyter.preview("1").discard()
+    for number in [0, 2] * 3:  # One of each kind.
+        with contextlib.closing(Driver(number, 0, options, None)) as driver:
+            driver.jupyter.preview("1").discard()
     time.sleep(2)
     me = psutil.Process()
     return Counter(
@@ -311,7 +320,7 @@ def run_part(seed, arguments, options, before):
                 break
             starve_host(chance, options, drivers[0])
         for driver in drivers:
-            driver.jupyter.close()
+            driver.close()
     deadline = time.monotonic() + 15  # The library's worker threads end after 10 idle seconds.
     while (leaks := census(options) - before) and time.monotonic() < deadline:
         pass
@@ -341,7 +350,9 @@ def main():
     )
     parser.add_argument("--sessions", type=int, default=8)
     parser.add_argument("--seed", type=int, default=1, help="of the first part")
-    parser.add_argument("--sandbox", action="store_true", help="run in sandboxes, whose disks are filled too")
+    parser.add_argument(
+        "--sandbox", action="store_true", help="run in sandboxes, some of whose disks are filled"
+    )
     arguments = parser.parse_args()
     limits = Limits(output_bytes=1 << 20, disk_bytes=8 << 20 if arguments.sandbox else None)
     options = {"limits": limits, "sandbox": Sandbox() if arguments.sandbox else None}
