@@ -99,7 +99,7 @@ def note_modules() -> dict[str, bytes]:
             if _sources.get(name, (None,))[0] != id(module):
                 _sources[name] = (id(module), present[name])
                 # Python would reuse this bytecode after an edit in the same second that keeps the file's size.
-                os.remove(getattr(module, "__cached__", None) or "")
+                os.remove(getattr(module.__spec__, "cached", None) or "")
     return present
 
 

@@ -10,6 +10,8 @@ import re
 import urllib.parse
 from collections.abc import Iterable
 
+from ..text import shared_start
+
 NAME = re.compile(r"[a-z]_?key$|token$|secret|passw|credential|auth(?!or)|authoriz|headers", re.I)
 """Matches the name of a variable that is likely to hold a secret."""
 PASSWORD_NAME = re.compile(r"(password|passwd|passphrase|(^|_)(pwd|pass|pw))$", re.I)
@@ -88,7 +90,7 @@ def mask(text: str, secrets: Iterable[str] | None = None) -> str:
             continue
         text = text.replace(secret, MASK).replace(repr(secret)[1:-1], MASK)
         first, *rests = text.split(secret[:_PREFIX_CHARS])
-        tails = (rest[len(os.path.commonprefix([rest, secret[_PREFIX_CHARS:]])) :] for rest in rests)  # noqa: RUF071
+        tails = (rest[shared_start(rest, secret[_PREFIX_CHARS:]) :] for rest in rests)
         text = MASK.join([first, *tails])
     return text
 
