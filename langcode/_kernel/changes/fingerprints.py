@@ -14,6 +14,7 @@ import copyreg
 import functools
 import gc
 import io
+import itertools
 import mmap
 import pickle
 import re
@@ -396,7 +397,7 @@ class StateReader:
             return value.re, value.regs, value.groups()
         if kind is library_class("matplotlib.cbook", "CallbackRegistry"):
             return None  # Pickling it advances a counter, which would look like a change.
-        if package in ("typing", "annotationlib"):
+        if package in ("typing", "annotationlib") or kind is itertools.count:
             return repr(value)
         if is_a(value, threading.Thread):
             return value.name, value.ident, value.is_alive()

@@ -6,10 +6,12 @@ A reducer returns what `__reduce__` would. Those here need nothing from the pick
 
 from __future__ import annotations
 
+import ast
 import collections
 import copyreg
 import gc
 import io
+import itertools
 import threading
 import types
 from typing import Any
@@ -32,6 +34,8 @@ def choose(kind: type) -> Any:
     """Return the reducer for a class, or None if its usual pickling will do."""
     if kind in _VIEWS or kind is types.MappingProxyType:
         return _reduce_view
+    if kind is itertools.count:
+        return _reduce_count
     if kind is LAZY_IMPORT:
         return _reduce_lazy_import
     if kind in (library_class("typing", "ParamSpecArgs"), library_class("typing", "ParamSpecKwargs")):
@@ -78,6 +82,14 @@ def with_attributes(value: Any, reduced: Any = NotImplemented) -> Any:
 def _reduce_view(view: Any) -> Any:
     """Keep a view such as `d.keys()` linked to its dictionary. cloudpickle would give it a dictionary of its own."""
     return _VIEWS.get(type(view), types.MappingProxyType), (gc.get_referents(view)[0],)
+
+
+def _reduce_count(counter: Any) -> Any:
+    """Read an `itertools.count` of plain numbers from its `repr`. From Python 3.14, it has no pickling of its own."""
+    try:
+        return itertools.count, ast.literal_eval(repr(counter).removeprefix("count")[:-1] + ",)")
+    except (ValueError, SyntaxError):
+        return NotImplemented
 
 
 def _reduce_lazy_import(value: Any) -> Any:

@@ -51,7 +51,7 @@ def file_uri(path: str, mode: str) -> str:
 def _connect(path: str, timeout: float = _WAIT_SECONDS) -> Any:
     """Open a connection of our own to a file, to be used in a `with` block."""
     return contextlib.closing(
-        library().connect(file_uri(path, "rw"), timeout, uri=True, isolation_level=None)
+        library().connect(file_uri(path, "rw"), timeout=timeout, uri=True, isolation_level=None)
     )
 
 

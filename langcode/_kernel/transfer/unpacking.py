@@ -81,6 +81,7 @@ def _dataclass(name: str, fields: tuple[str, ...]) -> type:
     # The methods get globals of their own, so that a saved state can pickle them without referring to this module.
     scope = {"__name__": "__main__", "__builtins__": builtins, "base64": base64, "dataclasses": dataclasses}
     members = {key: types.FunctionType(method.__code__, scope) for key, method in methods.items()}
-    kind = dataclasses.make_dataclass(name, fields, namespace={"__module__": "__main__", **members})
+    home: dict[str, Any] = {"module": "__main__"} if sys.version_info >= (3, 12) else {}
+    kind = dataclasses.make_dataclass(name, fields, namespace={"__module__": "__main__", **members}, **home)
     kind.__module__ = "__main__"
     return kind

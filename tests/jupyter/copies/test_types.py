@@ -188,6 +188,11 @@ part = Part(size=1, parts=[{'size': 2}])
 """,
         "assert part == Part(size='1', parts=[{'size': 2}]) and hints(Part)['parts'] == list[Part]",
     ),
+    "counters": (
+        (3, 9),
+        "import itertools; ids, halves = itertools.count(), itertools.count(-1, 0.5); next(ids)",
+        "assert (next(ids), next(halves), next(halves)) == (1, -1, -0.5)",
+    ),
     "template strings": (
         (3, 14),
         "rows = [1]; text = t'Rows: {rows!r:>9}.'; later = functools.partial(pow, functools.Placeholder, 2)",

@@ -143,7 +143,9 @@ def test_the_hosts_own_database_is_untouched(both_ways, folder, hosts, code):
     if hosts.execute("pragma journal_mode").fetchone() == (
         "wal",
     ):  # The host has not lost its lock on the file.
-        leave_wal = "import sqlite3; sqlite3.connect('app.db', 0).execute('pragma journal_mode = delete')"
+        leave_wal = (
+            "import sqlite3; sqlite3.connect('app.db', timeout=0).execute('pragma journal_mode = delete')"
+        )
         assert (
             b"locked"
             in subprocess.run([sys.executable, "-c", leave_wal], cwd=folder, capture_output=True).stderr

@@ -130,7 +130,9 @@ def test_exceptions_cross_as_exceptions(anywhere):
     assert decoding[1].startswith("Expecting property name")
     assert run(anywhere, "try: fail('file')\nexcept OSError as error: print(error.errno)") == "2"
     assert file[1] == "[Errno 2] No such file or directory: '/no/such'"
-    assert anywhere.run_cell("fail('tea')").text.endswith("fail('tea')\nOutOfStockError: no tea left")
+    # From Python 3.13, a line of carets marks the call.
+    lines = [line.strip() for line in anywhere.run_cell("fail('tea')").text.splitlines() if line.strip(" ~^")]
+    assert lines[-2:] == ["fail('tea')", "OutOfStockError: no tea left"]
     assert failure(anywhere, "fail('exit')") == "RuntimeError: The function ended with SystemExit()."
 
 
