@@ -18,7 +18,6 @@ import functools
 import io
 import itertools
 import linecache
-import marshal
 import math
 import mmap
 import pickle
@@ -386,9 +385,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     def _reduce_code(self, code: types.CodeType) -> Any:
         self._pickled.has_code = True
         lines = linecache.getlines(code.co_filename) if code.co_filename in linecache.cache else []
-        # Version 2, because later formats give different bytes for the same code as reference counts change.
         return rebuilding.make_code, (
-            marshal.dumps(code, 2),
+            rebuilding.marshal_code(code),
             lines[code.co_firstlineno - 1 : _last_line(code)],
         )
 

@@ -15,6 +15,7 @@ import linecache
 import marshal
 import os
 import pickle
+import sys
 import types
 import zlib
 from collections import deque
@@ -59,12 +60,40 @@ class UnpicklingContext:
         return {"namespace": get_shell().user_ns, "context": self, **HELPERS}[name]
 
 
+def marshal_code(code: types.CodeType) -> bytes:
+    """Return the bytes for `make_code`.
+
+    They are in version 2 of the format, because later ones give different bytes for the same code as reference
+    counts change. That version has no slices, which can be constants from Python 3.14. So each is written as
+    `(StopIteration, start, stop, step)`, which no source gives as a constant.
+    """
+    return marshal.dumps(_map_constants(code, _slice_as_tuple), 2)
+
+
+def _slice_as_tuple(value: Any) -> Any:
+    return (StopIteration, value.start, value.stop, value.step) if type(value) is slice else value
+
+
+def _tuple_as_slice(value: Any) -> Any:
+    return slice(*value[1:]) if type(value) is tuple and value and value[0] is StopIteration else value
+
+
+def _map_constants(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """Convert the constants of some code at every depth. Before Python 3.14, none needs that."""
+    if sys.version_info >= (3, 14):
+        if type(value) is types.CodeType:
+            return value.replace(co_consts=tuple(_map_constants(each, convert) for each in value.co_consts))
+        if type(value) is tuple:
+            value = tuple(_map_constants(each, convert) for each in value)
+    return convert(value)
+
+
 def make_code(marshalled: bytes, lines: list[str]) -> types.CodeType:
     """Rebuild a code object, and make sure that tracebacks show its source `lines`.
 
     In another kernel, the code's file name may belong to a different cell. The code then gets a new file name.
     """
-    code: types.CodeType = marshal.loads(marshalled)
+    code: types.CodeType = _map_constants(marshal.loads(marshalled), _tuple_as_slice)
     start = code.co_firstlineno - 1
     if linecache.getlines(code.co_filename)[start : start + len(lines)] == lines:
         return code

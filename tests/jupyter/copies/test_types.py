@@ -188,6 +188,15 @@ part = Part(size=1, parts=[{'size': 2}])
 """,
         "assert part == Part(size='1', parts=[{'size': 2}]) and hints(Part)['parts'] == list[Part]",
     ),
+    "constant slices": (
+        (3, 9),
+        """
+class Index:
+    def __getitem__(self, index): return index
+def parts(text): return text[1:3], (lambda: text[::-1])(), Index()[:2, 1:]
+""",
+        "assert parts('abcd') == ('bc', 'dcba', (slice(2), slice(1, None)))",
+    ),
     "counters": (
         (3, 9),
         "import itertools; ids, halves = itertools.count(), itertools.count(-1, 0.5); next(ids)",
