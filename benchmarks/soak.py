@@ -361,7 +361,8 @@ def main():
     atexit.register(shutil.rmtree, tempfile.tempdir, ignore_errors=True)
     before = census(options)
     seeds = range(arguments.seed, arguments.seed + arguments.parts)
-    sys.exit(not all(run_part(seed, arguments, options, before) for seed in seeds))
+    passed = [run_part(seed, arguments, options, before) for seed in seeds]
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":

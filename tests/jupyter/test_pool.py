@@ -1,8 +1,10 @@
+import asyncio
 from pathlib import Path
 
 import anyio
 import pytest
 
+from langcode._support.loops import core
 from langcode.errors import KernelError, SessionClosedError, UsageError
 from langcode.jupyter import KernelPool
 from tests.support.processes import is_running, pid_of
@@ -64,3 +66,19 @@ def test_bad_options_fail_at_once():
         KernelPool(timeout=-1)
     with pytest.raises(KernelError, match="no_such_module"), KernelPool(preload=["no_such_module"]):
         pass
+
+
+def test_a_failure_that_has_passed_is_not_raised_later(tmp_path):
+    folder = tmp_path / "work"
+    folder.mkdir()
+    (folder / "fussy.py").write_text("raise OSError('not yet')")
+    pool = KernelPool(size=2, cwd=folder, preload=["fussy"])
+    try:
+        with pytest.raises(KernelError, match="not yet"):
+            core.run(lambda: asyncio.gather(*(started for _, started in pool._spares)))
+        core.run(lambda: asyncio.wait([started for _, started in pool._spares]))
+        (folder / "fussy.py").write_text("ready = 'at last'")
+        with pool.acquire() as jupyter:
+            assert jupyter.run_cell("import fussy; print(fussy.ready)").stdout == "at last\n"
+    finally:
+        pool.close()

@@ -137,6 +137,7 @@ class KernelPool:
         try:
             if self._is_closed:
                 raise SessionClosedError("This pool is closed.")
+            self._drop_failed_spares()
             if not self._spares:
                 self._add_spare()
             jupyter, started = self._spares.popleft()
@@ -148,10 +149,21 @@ class KernelPool:
             raise
         return jupyter
 
+    def _drop_failed_spares(self) -> None:
+        """The cause of an earlier failure may have passed, so it must not be what a later `acquire` raises."""
+        for jupyter, started in list(self._spares):
+            if started.done() and started.exception() is not None:
+                self._spares.remove((jupyter, started))
+                self._active.add(jupyter)  # So that closing the pool waits for it.
+                core.start_task(functools.partial(self._end_session, jupyter))
+
+    async def _end_session(self, jupyter: AsyncJupyter) -> None:
+        await jupyter.aclose()
+        self._active.discard(jupyter)
+
     async def _give_back(self, jupyter: AsyncJupyter | None) -> None:
         if jupyter is not None:
-            await jupyter.aclose()
-            self._active.discard(jupyter)
+            await self._end_session(jupyter)
         self._slots.release()
 
     async def _close(self) -> None:
