@@ -15,9 +15,8 @@ from pathlib import Path
 
 def enable(controller: str, cgroup: Path) -> None:
     """Make a controller's files appear in a new v2 cgroup. Raises `OSError` if that is not allowed."""
-    if (
-        cgroup.parent / "cgroup.type"
-    ).exists():  # The machine's root has no type, and is exempt from the rule.
+    # The machine's root has no type, and is exempt from the rule.
+    if (cgroup.parent / "cgroup.type").exists():
         (cgroup / "cgroup.type").write_text("threaded")
     passed_on = cgroup.parent / "cgroup.subtree_control"
     if controller not in passed_on.read_text().split():

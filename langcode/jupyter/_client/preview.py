@@ -95,10 +95,10 @@ async def _keep_outcome(session: Session, cell: Cell, *, files: bool) -> Checkpo
 
 async def _release(session: Session, before: CheckpointState) -> None:
     """Release a trial's checkpoint. Its provisional mark must be gone at once, but its process may take its time."""
-    mark, before.files = before.files, None
-    core.spawn(session.checkpoints.release(before))
-    if mark is not None:
-        await session.files.drop(mark)
+    try:
+        await session.checkpoints.release_files(before)
+    finally:
+        core.spawn(session.checkpoints.release(before))
     await session.files.drop_waiting_marks()
 
 

@@ -124,9 +124,8 @@ class Session:
                     self.recovery.on_change()
                 cell.lost_its_kernel = await self.kernels.settle(cell)
             if cell.changed_nothing:
-                self.version += (
-                    1  # The transcript changes, and committing an older preview would drop the cell.
-                )
+                # The transcript changes, and committing an older preview would drop the cell.
+                self.version += 1
             elif not cell.lost_its_kernel:
                 self._on_change()
             if "sudo" in cell.code and self.files.is_watched and cell.fold.has_shown("no new privileges"):
