@@ -23,13 +23,22 @@ EventHandler = Callable[[ExecutionEvent], object]
 
 
 class _Consumer:
-    """What the two streams share. Creating one submits the cell."""
+    """What the two streams share. Creating one submits the cell, unless a preview runs it."""
 
-    def __init__(self, queue: Queue, cell: Cell, handler: EventHandler | None, owner: object) -> None:
+    def __init__(
+        self,
+        queue: Queue,
+        cell: Cell,
+        handler: EventHandler | None,
+        owner: object,
+        *,
+        is_preview: bool = False,
+    ) -> None:
         self._queue, self._cell, self._handler = queue, cell, handler
         self._owner = owner  # Keeps the session open while the stream is in use.
-        self._is_closed = False
-        core.call_soon(queue.submit, cell)
+        self._is_closed, self._is_preview = False, is_preview
+        if not is_preview:
+            core.call_soon(queue.submit, cell)
         self._stop = weakref.finalize(self, _stop, queue, cell)
         self._stop.atexit = False
 
@@ -60,7 +69,7 @@ class _Consumer:
     def _end(self) -> None:
         self._stop.detach()
         was_closed, self._is_closed = self._is_closed, True
-        if not was_closed and self.result.status == "timeout":
+        if not was_closed and self.result.status == "timeout" and not self._is_preview:
             raise CellTimeoutError(f"{self._cell.trouble}.", self.result)
 
     @contextmanager

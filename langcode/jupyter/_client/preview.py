@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import inspect
 from collections.abc import Awaitable
+from concurrent.futures import Future
 from typing import Self
 
 import anyio
 
-from langcode._support.loops import core
-from langcode.errors import CheckpointError
+from langcode._support.loops import Job, core
+from langcode.errors import CheckpointError, UsageError
 from langcode.jupyter._changes import Changes
+from langcode.jupyter._client.cell_stream import AsyncCellStream, CellStream, EventHandler
 from langcode.jupyter._client.checkpoint import Checkpoint, state_of, take_checkpoint
 from langcode.jupyter._client.handle import Handle
 from langcode.jupyter._output.events import ExecutionResult
@@ -35,6 +38,49 @@ class PreviewOutcome:
     """A checkpoint of the state that the cell left, or a sentence that says why there is none."""
     version: int
     refused: bool
+
+
+def run_preview(
+    jupyter: Handle, cell: Cell, handler: EventHandler | None, *, files: bool, force: bool
+) -> Preview:
+    """Preview a cell, and call `handler` in this thread with each of its events."""
+    if inspect.iscoroutinefunction(handler):
+        raise UsageError("An async event_handler needs AsyncJupyter.")
+    core.refuse_blocking()
+    job = _start(jupyter, cell, files=files, force=force)
+    try:
+        for _ in CellStream(jupyter._queue, cell, handler, jupyter._owner, is_preview=True):
+            pass
+    except BaseException:
+        job.unwind()
+        raise
+    return Preview(jupyter, job.future.result())
+
+
+async def run_async_preview(
+    jupyter: Handle, cell: Cell, handler: EventHandler | None, *, files: bool, force: bool
+) -> AsyncPreview:
+    """Preview a cell, and call `handler` in this task with each of its events."""
+    job = _start(jupyter, cell, files=files, force=force)
+    try:
+        async for _ in AsyncCellStream(jupyter._queue, cell, handler, jupyter._owner, is_preview=True):
+            pass
+    except BaseException:
+        job.cancel()
+        raise
+    return AsyncPreview(jupyter, job.future.result())
+
+
+def _start(jupyter: Handle, cell: Cell, *, files: bool, force: bool) -> Job[PreviewOutcome]:
+    """Start a preview on the core loop. The cell's stream ends only when the cell has been undone."""
+
+    def end_stream(ended: Future[PreviewOutcome]) -> None:
+        cell.mailbox.finish(ended.exception() or ended.result().result)
+
+    queue = jupyter._queue
+    job = Job(core, lambda: queue.in_turn(lambda session: try_cell(session, cell, files=files, force=force)))
+    job.future.add_done_callback(end_stream)
+    return job
 
 
 async def try_cell(session: Session, cell: Cell, *, files: bool, force: bool) -> PreviewOutcome:
