@@ -163,6 +163,11 @@ class _SharedPreview:
         self.refused = outcome.refused
         self._jupyter, self._after, self._version = jupyter, outcome.after, outcome.version
 
+    @property
+    def can_commit(self) -> bool:
+        """False if the cell left no state, as when its kernel died, or once the preview is committed or discarded."""
+        return isinstance(self._after, Checkpoint)
+
     def discard(self) -> None:
         """Give up the chance to commit, and free the state that was kept for it. This never blocks."""
         self._close("This preview has been discarded.")
