@@ -3,7 +3,7 @@
 # How the files work together:
 #
 # `_app.py` puts the app together. `_access.py` checks each request's host, origin and token, and then a route in
-# `_api.py` handles it. `_page.py` serves the page, whose files are in `static/`.
+# `_api/` handles it. `_page.py` serves the page, whose files are in `static/`.
 #
 # A route finds its session in the registry (`_registry.py`). A session (`_served_session.py`) is a kernel with an
 # agent. It runs its work in a background task, which appends events (`_events.py`) to the session's log

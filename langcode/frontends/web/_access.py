@@ -1,9 +1,10 @@
-"""Decides whether a request may go ahead, by its Host and Origin headers and by its token."""
+"""Decides whether a request may go ahead, by its Host and Origin headers and by who sent it."""
 
 import secrets
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Awaitable, Callable, Collection, Coroutine
 from typing import Any
 from urllib.parse import urlsplit
+from uuid import UUID
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.routing import APIRoute
@@ -14,7 +15,13 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from langcode.frontends.web._registry import Registry
+from langcode.frontends.web._session_folder import belongs_to, no_such_session
+from langcode.frontends.web._settings import call_operator
 
+UserId = str | int | UUID
+Authenticate = Callable[[Request], UserId | Awaitable[UserId | None] | None]
+
+_CALLER = "langcode.caller"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _PROBES = ("/health", "/ready")
 """These accept any Host, because load balancers request them by the server's IP address."""
@@ -64,7 +71,7 @@ class Problem(BaseModel):
 
 
 class _GuardedRoute(APIRoute):
-    """A route that needs the server's token. The route for events also accepts its session's read token.
+    """A route for the operator and for users. If its path has a `session_id`, a user must own that session.
 
     This is not a dependency, because FastAPI reads and parses the whole body before it runs dependencies.
     """
@@ -73,18 +80,47 @@ class _GuardedRoute(APIRoute):
         handle = super().get_route_handler()
 
         async def guarded(request: Request) -> Response:
-            scheme, _, token = request.headers.get("authorization", "").partition(" ")
-            is_owner = scheme.lower() == "bearer" and _is_same(token.strip(), request.app.state.token)
-            if not is_owner and not (self.name == "follow_events" and _has_read_token(request)):
-                detail = "Send the server's token in the header 'Authorization: Bearer TOKEN'."
-                raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
-            return await handle(request)
+            if not (self.name == "follow_events" and _has_read_token(request)):
+                request.scope[_CALLER] = user = await _identify(request)
+                session_id = request.path_params.get("session_id")
+                if user is not None and session_id is not None and not belongs_to(session_id, user):
+                    raise no_such_session()
+            response = await handle(request)
+            # Otherwise a proxy's cache may give one user's answer to another, if they are known by cookies.
+            response.headers.setdefault("Cache-Control", "no-store")
+            return response
 
         return guarded
 
 
+def caller(request: Request) -> str | None:
+    """Return the id of the user who sent a request to a guarded route, or None if the operator sent it."""
+    user: str | None = request.scope[_CALLER]
+    return user
+
+
+async def _identify(request: Request) -> str | None:
+    """Return the user's id, or None for the operator's token. Anyone else gets 401."""
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer" and _is_same(token.strip(), request.app.state.token):
+        return None
+    authenticate: Authenticate | None = request.app.state.authenticate
+    if authenticate is None:
+        detail = "Send the server's token in the header 'Authorization: Bearer TOKEN'."
+        raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+    user = await call_operator(authenticate, request)
+    if user is None or user is False or user == "":
+        raise HTTPException(401, "Sign in first.", {"WWW-Authenticate": "Bearer"})
+    # With True, or an object whose text is not an id, different people could become one user.
+    if user is True or not isinstance(user, UserId):
+        raise TypeError(
+            f"authenticate must return a str, an int, a UUID or None, not a {type(user).__name__}."
+        )
+    return str(user)
+
+
 def guarded_router() -> APIRouter:
-    """Return a router whose routes all need the token."""
+    """Return a router whose routes all need the token or a signed-in user."""
     return APIRouter(
         route_class=_GuardedRoute,
         dependencies=[Depends(HTTPBearer(auto_error=False))],  # Only so that OpenAPI mentions the token.
@@ -94,8 +130,10 @@ def guarded_router() -> APIRouter:
 
 
 def _has_read_token(request: Request) -> bool:
+    if "read_token" not in request.query_params:
+        return False
     manifest = registry(request).manifest(request.path_params["session_id"])
-    return manifest is not None and _is_same(request.query_params.get("read_token", ""), manifest.read_token)
+    return manifest is not None and _is_same(request.query_params["read_token"], manifest.read_token)
 
 
 def _is_same(given: str, secret: str) -> bool:

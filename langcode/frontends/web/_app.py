@@ -24,12 +24,13 @@ from starlette.requests import ClientDisconnect
 from langcode._support.arguments import Duration, to_seconds
 from langcode.agent import CodeAgent
 from langcode.errors import CheckpointError, LangcodeError, SessionClosedError, UsageError, WorkspaceError
-from langcode.frontends.web import _api, _page
-from langcode.frontends.web._access import AddressGuard
+from langcode.frontends.web import _page
+from langcode.frontends.web._access import AddressGuard, Authenticate
+from langcode.frontends.web._api import cells, checkpoints, files, questions, server, sessions, streams
 from langcode.frontends.web._events import event_schema
 from langcode.frontends.web._registry import Registry
 from langcode.frontends.web._settings import ServedSettings, WebLimits
-from langcode.jupyter import KernelPool
+from langcode.jupyter import KernelPool, Sandbox
 from langcode.models import ModelLike
 
 _STATUSES = {UsageError: 422, WorkspaceError: 422, SessionClosedError: 404, CheckpointError: 409}
@@ -39,6 +40,7 @@ _DEFAULT_LIMITS = WebLimits()
 def create_app(
     token: str,
     *,
+    authenticate: Authenticate | None = None,
     model: ModelLike | None = None,
     agent_options: Mapping[str, Any] | None = None,
     timeout: Duration = timedelta(minutes=10),
@@ -54,6 +56,8 @@ def create_app(
 
     Args:
         token: The secret that clients must send. Whoever has it can run any code.
+        authenticate: To serve many users: a function, sync or async, that takes a request and returns the id of its
+            user, or None to answer 401. Each user then has their own sessions, and every kernel is sandboxed.
         model: The model of each session's agent.
         agent_options: More keyword arguments for `CodeAgent`.
         timeout: The longest that a cell may run.
@@ -86,6 +90,8 @@ def create_app(
         allowed_models = {name: name for name in names}
     if jupyter_token is not None:
         kernel_options["token"] = jupyter_token
+    if authenticate is not None:
+        kernel_options["sandbox"] = kernel_options.get("sandbox") or Sandbox()
     cwd = kernel_options.get("cwd")
     if cwd is not None and state_dir is not None and _absolute(state_dir).is_relative_to(_absolute(cwd)):
         raise UsageError(
@@ -125,15 +131,16 @@ def create_app(
             ClientDisconnect: _explain_disconnection,
         },
     )
-    app.state.token, app.state.sessions = token, registry
-    for router in (_api.router, _api.probe_router, _page.router):
-        app.include_router(router)
-    app.include_router(_api.upload_router, max_body_size=web_limits.file_bytes)
+    app.state.token, app.state.authenticate, app.state.sessions = token, authenticate, registry
+    for routes in (sessions, checkpoints, cells, questions, streams, files, server, _page):
+        app.include_router(routes.router)
+    app.include_router(server.probe_router)
+    app.include_router(files.upload_router, max_body_size=web_limits.file_bytes)
     _publish_event_schema(app)
     app.add_middleware(
         CORSMiddleware,
         allow_origins=origins,
-        allow_methods=["GET", "POST", "PUT", "DELETE"],
+        allow_methods=["GET", "POST", "PUT", "PATCH", "DELETE"],
         allow_headers=["Authorization", "Last-Event-ID", "Cache-Control"],
     )
     app.add_middleware(AddressGuard, hosts=hosts, origins=origins)

@@ -5,36 +5,34 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
-import os
-import secrets
-import shutil
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from starlette.exceptions import HTTPException
 
 from langcode._support.arguments import to_seconds
-from langcode._support.files import replacing
 from langcode._support.telemetry import log
-from langcode.agent import History
-from langcode.errors import DataError, LangcodeError, ResourceError
-from langcode.frontends._saved_state import failed_to_load, keep_copy
-from langcode.frontends.web._events import Failed, Parked, Resumed, SessionClosed
+from langcode.errors import DataError, UsageError
+from langcode.frontends.web._events import Parked, SessionClosed
+from langcode.frontends.web._parking import load_session, save_session
 from langcode.frontends.web._served_session import ServedSession
-from langcode.frontends.web._session_folder import SessionFolder, SessionManifest
+from langcode.frontends.web._session_folder import (
+    SessionFolder,
+    SessionManifest,
+    belongs_to,
+    new_session_id,
+    no_such_session,
+    user_folder,
+)
 from langcode.frontends.web._settings import ServedSettings, SessionOptions, WebLimits
 from langcode.jupyter import KernelPool
 
 T = TypeVar("T")
 Reason = Literal["requested", "idle", "shutdown"]
 
-_UNKNOWN = "There is no such session. It may have been closed for being idle."
-_KILLED = (
-    "The server ended without saving this session. Its variables and its conversation are as they were "
-    "when it was last parked, if it ever was."
-)
+_NAME_CHARACTERS = 1000
 
 
 class Registry:
@@ -57,14 +55,62 @@ class Registry:
         """For each session that is starting or ending, the task that does it."""
         self._idle_timers: set[asyncio.Task[None]] = set()
 
-    async def create(self, options: SessionOptions) -> ServedSession:
-        if refusals := self.settings.refusals(options):
+    async def create(self, manifest: SessionManifest) -> ServedSession:
+        if refusals := self.settings.refusals(SessionOptions(**manifest.options)):
             raise HTTPException(403, " ".join(refusals.values()))
-        return await self._transition(secrets.token_hex(), self._create(options))
+        session_id = new_session_id(manifest.user)
+        return await self._transition(session_id, self._start(session_id, manifest))
 
     async def get(self, session_id: str) -> ServedSession:
         """Return the session with this id, after resuming it if it is parked."""
-        return await self._settled(session_id) or await self._transition(session_id, self._resume(session_id))
+        return await self._get(session_id, None)
+
+    async def named(self, user: str | None, name: str) -> ServedSession:
+        """Return the user's session that has this name, such as a chat's id. If there is none, create it."""
+        return await self._get(
+            self.id_for(user, name), SessionManifest({}, user, name.encode(errors="replace").decode())
+        )
+
+    def id_for(self, user: str | None, name: str) -> str:
+        """Return the id that `named` uses. The id of one of the user's sessions is a name of that session too."""
+        if belongs_to(name, user) and (name in self._running or SessionFolder.find(self.state_dir, name)):
+            return name
+        if not 0 < len(name) <= _NAME_CHARACTERS:
+            raise UsageError(f"A chat's id must be 1 to {_NAME_CHARACTERS} characters long.")
+        return new_session_id(user, name)
+
+    async def _get(self, session_id: str, new: SessionManifest | None) -> ServedSession:
+        while (session := await self._settled(session_id)) is None:
+            await self._transition(session_id, self._start(session_id, new))
+        session.last_used = time.monotonic()
+        return session
+
+    def running(self) -> list[ServedSession]:
+        """Return the sessions that have a kernel on this worker."""
+        return [session for session, _ in self._running.values()]
+
+    async def manifests(self, user: str | None) -> dict[str, SessionManifest]:
+        """Return the manifests of all of a user's sessions, by id, without resuming any."""
+        stored = {}
+        if self.state_dir is not None:
+            stored = await asyncio.to_thread(_read_manifests, user_folder(self.state_dir, user))
+        return stored | {each.id: each.manifest for each in self.running() if each.manifest.user == user}
+
+    async def relabel(
+        self, session_id: str, title: str | None, metadata: dict[str, Any] | None
+    ) -> SessionManifest:
+        """Change a session's title and metadata without resuming it. None leaves one as it is."""
+        with contextlib.ExitStack() as stack:
+            if session := await self._settled(session_id):
+                folder, manifest = session.folder, session.manifest
+            else:
+                folder = self._lock_folder(session_id)
+                stack.callback(folder.unlock)
+                manifest = folder.read_manifest()
+            manifest.title = title or manifest.title
+            manifest.metadata = manifest.metadata if metadata is None else metadata
+            folder.write_manifest(manifest)
+        return manifest
 
     def manifest(self, session_id: str) -> SessionManifest | None:
         """Return a session's manifest without resuming the session, or None if there is no such session."""
@@ -89,7 +135,7 @@ class Registry:
         if session := await self._settled(session_id):
             await self._transition(session_id, self._close(session, "requested"))
         else:
-            await asyncio.to_thread(self._lock_folder(session_id).remove)
+            await self._transition(session_id, asyncio.to_thread(self._lock_folder(session_id).remove))
 
     async def drain(self, seconds: float) -> None:
         """Refuse new work, give running work `seconds` to finish, and then park or close every session."""
@@ -124,39 +170,35 @@ class Registry:
 
     def _lock_folder(self, session_id: str) -> SessionFolder:
         if (folder := SessionFolder.find(self.state_dir, session_id)) is None:
-            raise HTTPException(404, _UNKNOWN)
+            raise no_such_session()
         folder.lock()
         return folder
 
     # Starting
 
-    async def _create(self, options: SessionOptions) -> ServedSession:
-        folder = SessionFolder.create(self.state_dir)
+    async def _start(self, session_id: str, new: SessionManifest | None) -> ServedSession:
+        """Resume a session. If it does not exist and there is a `new` manifest, create it with that."""
+        folder = SessionFolder.create(self.state_dir, session_id) if new else self._lock_folder(session_id)
+        if folder.has_session:
+            new = None
         try:
-            return await self._start(
-                folder, SessionManifest(options.model_dump(exclude_none=True)), resume=False
-            )
+            return await self._start_kernel(folder, new or folder.read_manifest(), resume=new is None)
         except BaseException:
-            folder.remove()
-            raise
-
-    async def _resume(self, session_id: str) -> ServedSession:
-        folder = self._lock_folder(session_id)
-        try:
-            return await self._start(folder, folder.read_manifest(), resume=True)
-        except BaseException:
+            if new:
+                folder.remove()
             folder.unlock()
             raise
 
-    async def _start(
+    async def _start_kernel(
         self, folder: SessionFolder, manifest: SessionManifest, *, resume: bool
     ) -> ServedSession:
         self.refuse_draining()
-        if self._kernels >= self.limits.sessions:
-            raise HTTPException(
-                429,
-                f"The server has its limit of {self.limits.sessions} sessions. Close one, or try again later.",
-            )
+        while self._kernels >= self.limits.sessions:
+            if not await self.park_one_of(self.running()):
+                raise HTTPException(
+                    429,
+                    f"The server has its limit of {self.limits.sessions} sessions. Close one, or try again later.",
+                )
         options = SessionOptions(**manifest.options)
         settings = self.settings.for_session(options)
         kernel_options = dict(settings.kernel_options)
@@ -169,7 +211,7 @@ class Registry:
             jupyter = await resources.enter_async_context(KernelPool(size=0, **kernel_options).acquire())
             session = ServedSession(jupyter, folder, manifest, settings, self.limits)
             if resume:
-                await _load_session(session, list(self.settings.refusals(options).values()))
+                await load_session(session, list(self.settings.refusals(options).values()))
             if self.state_dir:
                 folder.write_manifest(manifest)
             timer = asyncio.create_task(self._end_when_idle(session))
@@ -183,6 +225,15 @@ class Registry:
         self._kernels -= 1
 
     # Ending
+
+    async def park_one_of(self, sessions: Iterable[ServedSession]) -> bool:
+        """Make room by parking the session that has been idle for longest. Return False if none can be parked."""
+        for session in sorted(sessions, key=lambda each: each.last_used) if self.state_dir else ():
+            if session.idle_seconds and session.id in self._running and session.id not in self._transitions:
+                with contextlib.suppress(HTTPException):  # It could not be saved, and keeps running.
+                    await self._transition(session.id, self._park(session, "idle"))
+                    return True
+        return False
 
     async def _end_when_idle(self, session: ServedSession) -> None:
         limit = to_seconds(self.limits.idle) or math.inf
@@ -204,7 +255,7 @@ class Registry:
         if reason != "shutdown":
             await session.wait_until_unused()  # An upload or a download may be in progress.
         with session.in_use():
-            session.manifest.problems = await _save_session(session)
+            session.manifest.problems = await save_session(session)
         if session.manifest.problems and reason != "shutdown":
             raise HTTPException(
                 503,
@@ -230,91 +281,13 @@ class Registry:
         await asyncio.to_thread(session.folder.remove)
 
 
-# Saving and loading
-
-
-async def _save_session(session: ServedSession) -> list[str]:
-    """Save the files, the variables and the conversation. Return a sentence for each that could not be saved."""
-
-    async def conversation() -> None:
-        with replacing(session.folder.conversation) as file:
-            file.write(session.agent.history.to_json().encode())
-
-    async def variables() -> None:
-        session.manifest.left_out = dict(await session.jupyter.save(session.folder.variables))
-
-    async def files() -> None:
-        if not session.settings.has_folder_on_host:
-            await _fetch_files(session)
-
-    problems = []
-    for save in (files, variables, conversation):
+def _read_manifests(parent: Path) -> dict[str, SessionManifest]:
+    manifests = {}
+    for folder in SessionFolder.all_in(parent):
         try:
-            await save()
-        except (LangcodeError, OSError) as error:
-            log.warning("The %s of web session %s could not be saved.", save.__name__, session.id)
-            problems.append(f"The latest {save.__name__} could not be saved: {error}")
-    return problems
-
-
-async def _load_session(session: ServedSession, refusals: list[str]) -> None:
-    """Load a parked session into its new kernel, and log a `resumed` event that names whatever did not come back.
-
-    `refusals` has a sentence for each of the session's options that the server no longer allows.
-    """
-    folder, manifest = session.folder, session.manifest
-    await asyncio.to_thread(session.log.load)
-    problems = [*refusals, *([_KILLED] if manifest.parked_at is None else manifest.problems)]
-    missing = dict(manifest.left_out)
-    if not session.settings.has_folder_on_host:
-        for path in await asyncio.to_thread(_ordinary_files, folder.files):
-            await session.jupyter.files.write(path.relative_to(folder.files), path)
-    if folder.conversation.exists():
-        try:
-            session.agent.history[:] = History.from_json(folder.conversation.read_bytes())
-        except DataError as error:
-            problems.append(f"The conversation could not be loaded: {error}")
-    if folder.variables.exists():
-        try:
-            not_loaded = await session.jupyter.load(folder.variables)
-        except ResourceError:
-            raise  # The shortage, as of memory, may pass. So the session stays parked, and can be tried again.
-        except LangcodeError as error:
-            # Another version of Python may be able to read the file, so the next save must not replace it.
-            kept = folder.variables.rename(folder.path / f"variables-{time.time_ns()}.state")
-            problems.append(f"The variables could not be loaded, and are kept as {kept.name}: {error}")
-        else:
-            missing |= not_loaded
-            if names := failed_to_load(folder.variables, not_loaded):
-                kept = await asyncio.to_thread(keep_copy, folder.variables)
-                problems.append(
-                    f"The earlier saved state, which still has {', '.join(names)}, is kept as {kept.name}."
-                )
-    if session.log.has_unfinished_work:
-        session.log.append(
-            Failed(
-                error="ServerKilled", message="The server stopped while this cell or question was running."
-            )
-        )
-    session.log.append(Resumed(missing=missing, problems=problems))
-    manifest.parked_at, manifest.problems = None, []
-
-
-def _ordinary_files(folder: Path) -> list[Path]:
-    """List the files under a folder, without symbolic links.
-
-    A kernel may have worked in the folder, and a link that it left there could point to any file on this machine.
-    """
-    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    return [path for path in paths if path.is_file() and not path.is_symlink()]
-
-
-async def _fetch_files(session: ServedSession) -> None:
-    """Copy the kernel's working folder into the session's folder. The earlier copy stays until the new one is whole."""
-    files, draft = session.jupyter.files, session.folder.path / "files.part"
-    await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
-    draft.mkdir()
-    for file in await files.list(hidden=True):
-        await files.download(file.path, draft / file.path)
-    await asyncio.to_thread(shutil.rmtree, session.folder.files, ignore_errors=True)
-    draft.rename(session.folder.files)
+            manifests[folder.id] = folder.read_manifest()
+        except HTTPException:
+            pass  # It is being created or deleted.
+        except (DataError, OSError) as error:
+            log.warning("Web session %s cannot be listed: %s", folder.id, error)
+    return manifests

@@ -1,22 +1,30 @@
 """The folder in which a session is stored. It is in the state folder or, if there is none, a temporary folder.
 
-STATE_DIR/SESSION_ID/
+STATE_DIR/SESSION_ID/             a session of the operator's
+STATE_DIR/users/KEY/SESSION_ID/   a session of a user's. KEY is a hash of the user's id, and SESSION_ID starts with it.
     session.json       the manifest, which has the format's version
     events.sse         the history, as `_event_log.py` writes it
     variables.state    as `Jupyter.save` writes it
     conversation.json  as `History.to_json` writes it
     files/             the working folder, or a copy of it if the kernel's is not on this machine
     lock               held by the worker that runs the session
+
+So a session's id alone says whose it is and where it is, and listing a user's sessions reads nobody else's.
 """
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
+import json
+import os
 import re
 import secrets
 import shutil
 import tempfile
 import weakref
 from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,18 +32,55 @@ import filelock
 from starlette.exceptions import HTTPException
 
 from langcode._support.files import replacing
-from langcode._support.records import read_record, to_record
+from langcode._support.records import now, read_record, to_record
+from langcode.agent import History
 from langcode.errors import DataError
 
 VERSION = 1
+_SESSION_ID = re.compile(r"([0-9a-f]{32}){1,2}")
+_TITLE_CHARACTERS = 80
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def _key(user: str | None) -> str:
+    return "" if user is None else _digest(user)
+
+
+def _folder_for_key(state_dir: Path, key: str) -> Path:
+    return state_dir / "users" / key if key else state_dir
+
+
+def user_folder(state_dir: Path, user: str | None) -> Path:
+    """Return the folder that has this user's sessions. It may not exist yet. None stands for the operator."""
+    return _folder_for_key(state_dir, _key(user))
+
+
+def new_session_id(user: str | None, name: str | None = None) -> str:
+    """Return an id for a session of this user's. It is random, or the same on every worker for the same `name`."""
+    return _key(user) + (secrets.token_hex(16) if name is None else _digest(name))
+
+
+def belongs_to(session_id: str, user: str | None) -> bool:
+    return session_id[:-32] == _key(user)
+
+
+def no_such_session() -> HTTPException:
+    """The one answer for a session that does not exist and for another user's, so that nobody can tell them apart."""
+    return HTTPException(404, "There is no such session. It may have been deleted.")
 
 
 @dataclass
 class SessionManifest:
-    """The contents of session.json: what the server needs to know to resume a session.
+    """The contents of session.json: what the server needs to know to list a session and to resume it.
 
     Attributes:
         options: The `SessionOptions` that its client asked for.
+        user: The id of the user whose session it is, or None for the operator.
+        name: The name that its client chose, such as a chat's id.
+        updated: When it last ran something or got a file.
         read_token: A secret that allows reading the session's events, and nothing else.
         parked_at: The id of its `parked` event, or None while the session runs. Finding None when resuming
             means that the server was killed.
@@ -46,12 +91,24 @@ class SessionManifest:
     """
 
     options: dict[str, Any]
+    user: str | None = None
+    name: str | None = None
+    title: str | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    created: datetime = field(default_factory=now)
+    updated: datetime = field(default_factory=now)
     read_token: str = field(default_factory=lambda: secrets.token_urlsafe(24))
     parked_at: int | None = None
     checkpoints_made: int = 0
     uploads: list[str] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
+
+
+def title_from(text: str) -> str | None:
+    """Make a title from the first line of a question or a cell. Return None if the text is blank."""
+    title = text.strip().partition("\n")[0].strip().encode(errors="replace").decode()
+    return (title if len(title) <= _TITLE_CHARACTERS else f"{title[: _TITLE_CHARACTERS - 1]}…") or None
 
 
 class SessionFolder:
@@ -65,25 +122,39 @@ class SessionFolder:
         self._lock: filelock.BaseFileLock | None = None
 
     @classmethod
-    def create(cls, state_dir: Path | None) -> Self:
-        """Make the folder of a new session, and lock it."""
-        session_id = secrets.token_hex(16)
+    def create(cls, state_dir: Path | None, session_id: str) -> Self:
+        """Make the folder of a session unless it is there already, and lock it."""
         if state_dir is None:
             folder = cls(Path(tempfile.mkdtemp(prefix="langcode-web-")), session_id)
             weakref.finalize(folder, shutil.rmtree, folder.path, ignore_errors=True)
-        else:
-            folder = cls(state_dir / session_id, session_id)
-            folder.path.mkdir(0o700)
-            folder.lock()
+            return folder
+        folder = cls(_folder_for_key(state_dir, session_id[:-32]) / session_id, session_id)
+        for path in (folder.path.parent.parent, folder.path.parent, folder.path):
+            if path.is_relative_to(state_dir):
+                path.mkdir(0o700, exist_ok=True)
+        folder.lock()
         return folder
 
     @classmethod
     def find(cls, state_dir: Path | None, session_id: str) -> Self | None:
         """Return the folder of the session with this id, or None. An id that could be a path is never looked up."""
-        if state_dir is None or not re.fullmatch(r"[0-9a-f]{32}", session_id):
+        if state_dir is None or not _SESSION_ID.fullmatch(session_id):
             return None
-        folder = cls(state_dir / session_id, session_id)
-        return folder if folder._manifest.exists() else None
+        folder = cls(_folder_for_key(state_dir, session_id[:-32]) / session_id, session_id)
+        return folder if folder.has_session else None
+
+    @classmethod
+    def all_in(cls, parent: Path) -> list[Self]:
+        """Return the folders of one user's sessions. `parent` is what `user_folder` returns."""
+        try:
+            names = os.listdir(parent)
+        except FileNotFoundError:
+            return []
+        return [cls(parent / name, name) for name in names if _SESSION_ID.fullmatch(name)]
+
+    @property
+    def has_session(self) -> bool:
+        return self._manifest.exists()
 
     def lock(self) -> None:
         """Claim the session for this worker, or answer 423. The operating system frees the lock if the worker dies."""
@@ -103,15 +174,35 @@ class SessionFolder:
     def read_manifest(self) -> SessionManifest:
         try:
             record = read_record(self._manifest.read_bytes(), "web_session", VERSION)
-            return SessionManifest(**{each.name: record[each.name] for each in fields(SessionManifest)})
+            if "created" not in record:
+                record |= self._labels_from_history()
+            record |= {name: datetime.fromisoformat(record[name]) for name in ("created", "updated")}
+            names = record.keys() & {each.name for each in fields(SessionManifest)}
+            return SessionManifest(**{name: record[name] for name in names})
         except FileNotFoundError:
-            raise HTTPException(404, "This session has just been closed.") from None
+            raise no_such_session() from None
         except (KeyError, TypeError, ValueError) as error:
             raise DataError(f"The session.json of session {self.id} is damaged: {error!r}.") from error
+
+    def _labels_from_history(self) -> dict[str, Any]:
+        """Work out the title and the times for a manifest that was written before it had those fields."""
+        saved = datetime.fromtimestamp(self._manifest.stat().st_mtime, UTC).isoformat()
+        created = title = None
+        # A kill may have cut the last line short.
+        with contextlib.suppress(FileNotFoundError, ValueError), self.events.open("rb") as lines:
+            for event in (json.loads(line[6:]) for line in lines if line.startswith(b"data: ")):
+                created = created or event.get("time")
+                if title := title_from(event.get("question") or event.get("code") or ""):
+                    break
+        return {"title": title, "created": created or saved, "updated": saved}
 
     def write_manifest(self, manifest: SessionManifest) -> None:
         with replacing(self._manifest) as file:
             file.write(to_record("web_session", vars(manifest) | {"version": VERSION}).encode())
+
+    def write_conversation(self, history: History) -> None:
+        with replacing(self.conversation) as file:
+            file.write(history.to_json().encode())
 
     def remove(self) -> None:
         """Delete the folder. The manifest goes first, so that no worker resumes a half-deleted session."""

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
+from starlette.concurrency import run_in_threadpool
 
 from langcode._support.arguments import Duration, check_count, from_seconds, to_seconds
 from langcode.agent import CodeAgent
@@ -183,3 +184,10 @@ class ServedSettings:
 def _is_subset(hosts: bool | list[str], allowed: bool | list[str]) -> bool:
     """Whether every host is in the allowed list, spelled the same. Wildcards are not expanded."""
     return isinstance(hosts, list) and isinstance(allowed, list) and set(hosts) <= set(allowed)
+
+
+async def call_operator(function: Callable[[Any], Any], argument: object) -> Any:
+    """Call a function of the operator's, sync or async. A sync one runs in a thread, since it may query a database."""
+    is_async = inspect.iscoroutinefunction(function)
+    result = function(argument) if is_async else await run_in_threadpool(function, argument)
+    return await result if inspect.isawaitable(result) else result

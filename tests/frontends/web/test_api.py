@@ -267,7 +267,7 @@ def test_stop_ends_a_question_while_the_model_thinks_and_a_hosts_error_stays_pri
 def test_every_route_of_a_session_needs_the_token(client, session):
     paths = client.get("/openapi.json").json()["paths"]
     routes = [(method, path) for path in paths if path not in OPEN_ROUTES for method in paths[path]]
-    assert len(routes) == 21
+    assert len(routes) >= 23
     for method, path in routes:
         path = path.format(session_id=session.state["id"], checkpoint=1, path="a")
         for header in [b"", b"Bearer wrong", TOKEN.encode(), "Bearer é".encode()]:

@@ -1,0 +1,102 @@
+"""The routes for a session's files, and for its notebook."""
+
+import asyncio
+import tempfile
+from datetime import datetime
+from pathlib import Path, PurePosixPath
+
+import anyio
+from fastapi import HTTPException, Request, Response
+from fastapi.responses import FileResponse
+from pydantic import BaseModel
+from starlette.background import BackgroundTask
+
+from langcode.errors import WorkspaceError
+from langcode.frontends.web._access import guarded_router
+from langcode.frontends.web._api.arguments import Session, SessionForWork
+from langcode.frontends.web._export import to_notebook
+
+router = guarded_router()
+upload_router = guarded_router()
+"""Uploads have a router of their own, because their limit on the size of a request is larger."""
+
+
+_BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+# A cell wrote the content, so a browser must never show it as a page of this site.
+_DOWNLOAD = {
+    "X-Content-Type-Options": "nosniff",
+    "Content-Security-Policy": "sandbox",
+    "Cache-Control": "no-store",
+}
+
+
+class ListedFile(BaseModel):
+    path: str
+    size: int
+    modified: datetime
+
+
+@router.get("/sessions/{session_id}/files")
+async def list_files(session: Session) -> list[ListedFile]:
+    """List the files in the working folder and its subfolders, except hidden ones. This waits for a running cell."""
+    with session.in_use():
+        files = await session.jupyter.files.list()
+    return [
+        ListedFile(path=file.path.encode(errors="replace").decode(), size=file.size, modified=file.modified)
+        for file in files
+    ]
+
+
+@upload_router.put(
+    "/sessions/{session_id}/files/{path:path}",
+    status_code=204,
+    openapi_extra={"requestBody": {"content": _BYTES}},
+)
+async def upload_file(request: Request, session: SessionForWork, path: str) -> None:
+    """Write the request's body to a file. A failed upload changes nothing. This waits for a running cell."""
+    with session.in_use(), tempfile.TemporaryFile() as content:
+        async for chunk in request.stream():
+            await anyio.wrap_file(content).write(chunk)
+        size = content.tell()
+        content.seek(0)
+        await session.upload(path, content, size)
+
+
+@router.get(
+    "/sessions/{session_id}/files/{path:path}", response_class=Response, responses={200: {"content": _BYTES}}
+)
+async def download_file(session: Session, path: str) -> Response:
+    """Download a file. This waits for a running cell."""
+    scratch = tempfile.TemporaryDirectory()
+    copy, files = Path(scratch.name, "content"), session.jupyter.files
+    try:
+        with session.in_use():
+            try:
+                await files.download(path, copy, max_bytes=session.limits.file_bytes)
+            except WorkspaceError as error:
+                if all(file.path != path for file in await files.list(hidden=True)):
+                    raise HTTPException(404, str(error)) from None
+                raise
+    except BaseException:
+        scratch.cleanup()
+        raise
+    return FileResponse(
+        copy,
+        headers=_DOWNLOAD,
+        media_type="application/octet-stream",
+        filename=PurePosixPath(path).name,
+        background=BackgroundTask(scratch.cleanup),
+    )
+
+
+@router.get(
+    "/sessions/{session_id}/notebook",
+    response_class=Response,
+    responses={200: {"content": {"application/x-ipynb+json": {}}}},
+)
+async def export_notebook(session: Session) -> Response:
+    """Download the session's cells, questions and answers as a Jupyter notebook. Undone steps are left out."""
+    kernel_name = session.settings.kernel_options.get("kernel_name")
+    notebook = await asyncio.to_thread(to_notebook, session.log.history(), kernel_name)
+    headers = _DOWNLOAD | {"Content-Disposition": 'attachment; filename="session.ipynb"'}
+    return Response(notebook, headers=headers, media_type="application/x-ipynb+json")
