@@ -67,9 +67,8 @@ class Registry:
 
     async def named(self, user: str | None, name: str) -> ServedSession:
         """Return the user's session that has this name, such as a chat's id. If there is none, create it."""
-        return await self._get(
-            self.id_for(user, name), SessionManifest({}, user, name.encode(errors="replace").decode())
-        )
+        new = SessionManifest({}, user, name.encode(errors="replace").decode())
+        return await self._get(self.id_for(user, name), new)
 
     def id_for(self, user: str | None, name: str) -> str:
         """Return the id that `named` uses. The id of one of the user's sessions is a name of that session too."""
@@ -202,7 +201,8 @@ class Registry:
         options = SessionOptions(**manifest.options)
         settings = self.settings.for_session(options)
         kernel_options = dict(settings.kernel_options)
-        if self.state_dir and settings.has_folder_on_host and kernel_options.get("cwd") is None:
+        has_own_folder = settings.has_folder_on_host and kernel_options.get("cwd") is None
+        if has_own_folder and (self.state_dir or manifest.user):
             folder.files.mkdir(exist_ok=True)
             kernel_options["cwd"] = folder.files
         async with contextlib.AsyncExitStack() as resources:

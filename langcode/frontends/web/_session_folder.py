@@ -33,6 +33,7 @@ from starlette.exceptions import HTTPException
 
 from langcode._support.files import replacing
 from langcode._support.records import now, read_record, to_record
+from langcode._support.telemetry import log
 from langcode.agent import History
 from langcode.errors import DataError
 
@@ -203,6 +204,21 @@ class SessionFolder:
     def write_conversation(self, history: History) -> None:
         with replacing(self.conversation) as file:
             file.write(history.to_json().encode())
+
+    def record(self, manifest: SessionManifest, history: History | None = None) -> None:
+        """Note that the session has changed, and write what a kill would otherwise lose.
+
+        Give `history` if the conversation has changed. A failure is only logged, since parking writes both again.
+        """
+        manifest.updated = now()
+        if self._lock is None or not self._lock.is_locked:  # It is a temporary folder, or has been given up.
+            return
+        try:
+            if history is not None:
+                self.write_conversation(history)
+            self.write_manifest(manifest)
+        except OSError as error:
+            log.warning("Web session %s could not be recorded: %s.", self.id, error.strerror)
 
     def remove(self) -> None:
         """Delete the folder. The manifest goes first, so that no worker resumes a half-deleted session."""
