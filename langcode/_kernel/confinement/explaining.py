@@ -14,7 +14,7 @@ def explain(bounds: dict[str, Any], error: BaseException | None) -> str:
     """Return a line to print after a cell, or "" if there is no sign that the cell hit a limit.
 
     Args:
-        bounds: The sandbox's `disk_bytes`, `processes` and `network`.
+        bounds: The sandbox's `disk_bytes`, `tmp_bytes`, `processes` and `network`.
         error: The exception that the cell raised, if any. The exceptions that caused it are examined too.
     """
     errors: list[BaseException] = []
@@ -25,6 +25,9 @@ def explain(bounds: dict[str, Any], error: BaseException | None) -> str:
     if bounds["disk_bytes"] and (errno.ENOSPC in codes or not os.statvfs("/tmp").f_bavail):
         size = f"{bounds['disk_bytes'] / 2**20:,.0f} MiB"
         return f"The sandbox's files are limited to {size} (Limits.disk_bytes). Delete some to make room.\n"
+    if bounds["tmp_bytes"] and not os.statvfs("/tmp").f_bavail:
+        size = f"{bounds['tmp_bytes'] / 2**20:,.0f} MiB"
+        return f"The sandbox's /tmp is limited to {size} (Limits.tmp_bytes). Delete some files there to make room.\n"
     thread_failed = any(
         type(each) is RuntimeError and each.args == ("can't start new thread",) for each in errors
     )

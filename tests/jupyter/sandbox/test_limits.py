@@ -39,6 +39,30 @@ def test_disk_covers_the_working_folder_and_tmp_of_every_fork():
             assert options.startswith("ro") or "size=" in options or is_device or kind == "proc", path
 
 
+def test_tmp_is_limited_while_the_working_folder_stays_on_disk(tmp_path):
+    write = f"with open({{!r}}, 'wb') as file: file.write(bytes({6 * MIB}))".format
+    with Jupyter.local(
+        KERNEL_ENV, cwd=tmp_path, sandbox=Sandbox(), limits=Limits(tmp_bytes=4 * MIB)
+    ) as jupyter:
+        with jupyter.checkpoint(files=True) as point:
+            assert not jupyter.run_cell(write("kept")).error
+            assert (tmp_path / "kept").stat().st_size == 6 * MIB
+            assert "4 MiB (Limits.tmp_bytes)" in jupyter.run_cell(write("/tmp/big")).text
+            assert jupyter.restore(point).complete
+        assert jupyter.evaluate("__import__('glob').glob('/tmp/big')") == list(tmp_path.iterdir()) == []
+        assert jupyter.run_cell(write("/dev/shm/big")).exception.name == "OSError"
+        assert "not supported" in jupyter.run_cell("!LC_ALL=C fallocate -l 1M reserved").text
+
+
+def test_a_flood_that_waits_for_its_share_loses_nothing_and_can_be_stopped():
+    with limited(output_share=0.001) as jupyter:
+        assert jupyter.run_cell("for n in range(5000): print(n)").stdout.split() == [*map(str, range(5000))]
+        with jupyter.stream_cell("x = 1\nwhile True: print('a\\r' * 1000)") as stream:
+            for _ in range(5):
+                next(stream)
+        assert (stream.result.status, stream.result.state_lost) == ("stopped", False)
+
+
 def test_processes_are_counted_over_every_fork():
     start = "from subprocess import Popen; started = []\nfor _ in range(60): started.append(Popen(['sleep', '600']))"
     with limited(processes=24) as jupyter, jupyter.fork() as branch:
@@ -89,7 +113,9 @@ def test_a_limit_that_cannot_be_enforced_is_refused(tmp_path, monkeypatch):
             Jupyter.local(sandbox=Sandbox(), limits=Limits(processes=50))
 
 
-@pytest.mark.parametrize("bad", [{"cpus": 0}, {"cpus": "2"}, {"processes": 1}, {"disk_bytes": 1.5e9}])
+@pytest.mark.parametrize(
+    "bad", [{"cpus": 0}, {"cpus": "2"}, {"processes": 1}, {"disk_bytes": 1.5e9}, {"output_share": 0}]
+)
 def test_bad_values_are_named(bad):
     with pytest.raises(UsageError, match=f"Limits.{next(iter(bad))}"):
         Limits(**bad)

@@ -62,8 +62,12 @@ class ForkedKernel(ProcessKernel):
     def __init__(self, placement: Placement, process: SupervisedProcess, link: HostLink) -> None:
         self._placement, self._link = placement, link
         self._listening: asyncio.Future[bool] | None = None
-        self._pipes = OutputPipes(self.deliver, placement.limits.output_bytes)
+        self._pipes = OutputPipes(self.deliver, placement.limits.output_bytes, placement.limits.output_share)
         super().__init__(process, placement.supervisor.folder, placement.cwd, placement.limits)
+
+    async def interrupt(self) -> None:
+        self._pipes.catch_up()  # Otherwise the cell's reply would wait behind its output, and the cell seem stuck.
+        await super().interrupt()
 
     @classmethod
     async def from_template(

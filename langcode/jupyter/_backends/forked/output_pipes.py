@@ -12,7 +12,9 @@ import asyncio
 import codecs
 import contextlib
 import json
+import math
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +33,9 @@ _MIN_MESSAGE_BYTES = 1 << 20
 """A message of up to this size gets through, however low `Limits.output_bytes` is."""
 _MAX_REPLY_BYTES = 1 << 30
 """`Limits.output_bytes` does not apply to an `execute_reply`, which may hold the value of an expression."""
+_UNPACED_SECONDS = 0.1
+"""With `Limits.output_share`, a kernel that has been quiet may take this much of the host's time without waiting."""
+_LONGEST_PAUSE_SECONDS = 1
 
 # Where text comes from. Each source has its own decoder, since a read may end in the middle of a character.
 _STDERR_FRAME, _STDOUT_PIPE, _STDERR_PIPE = _SOURCES = range(3)
@@ -42,12 +47,16 @@ _decode_json = json.JSONDecoder(parse_constant=lambda name: None).decode
 class OutputPipes:
     """Makes one kernel's two pipes, and passes each message that arrives through them to `deliver`.
 
+    If that takes more than `share` of the time, the pipes are left unread for a while, which makes the kernel wait.
+
     Attributes:
         mark: The bytes that start a frame. They are random, so no output contains them by chance.
         far_ends: The descriptors to send to the kernel, for its standard output and error.
     """
 
-    def __init__(self, deliver: Callable[[Message], None], output_bytes: int) -> None:
+    def __init__(
+        self, deliver: Callable[[Message], None], output_bytes: int, share: float | None = None
+    ) -> None:
         self.mark = b"\xff" + os.urandom(output.MARK_BYTES - 1)
         self._deliver = deliver
         self._max_output = self._max_message = max(output_bytes, _MIN_MESSAGE_BYTES)
@@ -70,9 +79,40 @@ class OutputPipes:
         """The text that is waiting to be delivered, and its stream."""
         self._timer: asyncio.TimerHandle | None = None
         self._burst_ends_at = 0.0
-        for descriptor, reader in ((self._out, self._read_out), (self._err, self._read_err)):
+        self._share = share
+        self._next_turn = -math.inf
+        """When the time that reading has taken so far will be within the share."""
+        self._pause: asyncio.TimerHandle | None = None
+        for descriptor in (self._out, self._err):
             os.set_blocking(descriptor, False)
-            core.loop.add_reader(descriptor, reader)
+        self._listen()
+
+    def _listen(self) -> None:
+        if self._pause is not None:
+            self._pause.cancel()
+            self._pause = None
+        for descriptor, read in ((self._out, self._read_out), (self._err, self._read_err)):
+            if self._share is None:
+                core.loop.add_reader(descriptor, read)
+            else:
+                core.loop.add_reader(descriptor, self._read_in_turn, read, self._share)
+
+    def _read_in_turn(self, read: Callable[[], object], share: float) -> None:
+        began = time.thread_time()
+        read()
+        now, seconds = core.loop.time(), time.thread_time() - began
+        due = max(self._next_turn, now - _UNPACED_SECONDS / share) + seconds / share
+        self._next_turn = min(due, now + _LONGEST_PAUSE_SECONDS)
+        if due > now and self._out >= 0:
+            for descriptor in (self._out, self._err):
+                core.loop.remove_reader(descriptor)
+            self._pause = core.loop.call_at(self._next_turn, self._listen)
+
+    def catch_up(self) -> None:
+        """Read on at once, as if the kernel had been quiet."""
+        self._next_turn = -math.inf
+        if self._pause is not None:
+            self._listen()
 
     def close_far_ends(self) -> None:
         """Close the host's copies of `far_ends`. Call this once they have been sent to the kernel."""
@@ -83,6 +123,7 @@ class OutputPipes:
         """Deliver what is still in the pipes, then close them."""
         self.close_far_ends()
         if self._out >= 0:
+            self.catch_up()  # This cancels any pause's timer.
             for _ in range(16):  # A pipe holds at most 1 MiB, which is 16 reads.
                 if not self._read_out():
                     break

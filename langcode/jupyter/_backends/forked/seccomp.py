@@ -82,12 +82,15 @@ def compile_write_filter() -> WriteFilter | None:
 
 
 @functools.cache
-def compile_sandbox_filter(*, refuse_dangerous: bool, pin_cpus: bool) -> bytes:
+def compile_sandbox_filter(
+    *, refuse_dangerous: bool, pin_cpus: bool, refuse_reserving: bool = False
+) -> bytes:
     """Return the BPF program for a sandbox.
 
     Args:
         refuse_dangerous: Whether to refuse the calls that exploits use. This is `Sandbox.seccomp`.
         pin_cpus: Whether to stop a process from changing the set of cores that it may run on.
+        refuse_reserving: Whether to refuse `fallocate`, which can fill a whole disk before anyone can notice.
 
     Raises:
         SandboxError: If libseccomp is not installed.
@@ -119,6 +122,10 @@ def compile_sandbox_filter(*, refuse_dangerous: bool, pin_cpus: bool) -> bytes:
         refuse(name, code=errno.ENOSYS)
     if pin_cpus:
         refuse("sched_setaffinity")
+    if (
+        refuse_reserving
+    ):  # Some file systems give this error too. The C library then writes the blocks instead.
+        refuse("fallocate", code=errno.EOPNOTSUPP)
     return _export(rules)
 
 

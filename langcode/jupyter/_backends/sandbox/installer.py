@@ -89,7 +89,7 @@ async def fetch(
         if os.path.isabs(path) and os.path.exists(path) and not _is_writable(path, target)
     ]
     environment = {"HOME": "/tmp", "PATH": os.defpath, "PYTHONUNBUFFERED": "1", "LANG": "C.UTF-8", **settings}
-    limits = dataclasses.replace(options.limits, disk_bytes=None)
+    limits = dataclasses.replace(options.limits, disk_bytes=None, tmp_bytes=None)
     sandbox = Sandbox(read=[*paths, *local], seccomp=options.sandbox is None or options.sandbox.seccomp)
     installer = RunningSandbox(
         await host_templates(), sandbox, limits, target.installation, folder, environment, allowed

@@ -3,8 +3,8 @@
 - `processes` is RLIMIT_NPROC, which counts within a user namespace. Root is exempt from that, and needs a cgroup.
 - `cpus` is a set of cores, which the seccomp filter keeps the sandbox from changing. A fraction also needs a cgroup.
 
-The other two limits need no choice. `disk_bytes` is the size of a tmpfs (`running.py`), and the sandbox's supervisor
-checks `total_memory_bytes` many times a second.
+The other limits need no choice. `disk_bytes` and `tmp_bytes` are the size of a tmpfs (`running.py`), and the sandbox's
+supervisor checks `total_memory_bytes` many times a second.
 """
 
 from __future__ import annotations

@@ -65,7 +65,7 @@ if TYPE_CHECKING:
 SIZE_LIMITED_CWD = "/tmp/work"
 """The working folder when `Limits.disk_bytes` is set. It exists only inside the sandbox."""
 _SHARED_FOLDER_BYTES = 32 << 20
-"""When `Limits.disk_bytes` is set, the size of the folder for sockets and for chunks of files in transit."""
+"""When /tmp is limited, the size of the folder for sockets and for chunks of files in transit."""
 _MAX_FAILURES = 2
 """After this many sandboxes in a row could not be forked, or be given their paths later, that is no longer tried."""
 _FAILURE_SECONDS = 30
@@ -134,7 +134,8 @@ class RunningSandbox:
         self._cleanup = contextlib.ExitStack()
         self._root = tempfile.mkdtemp(prefix="box-", dir=host.supervisor.folder)
         self._shared_folder, self.wheels = os.path.join(self._root, "run"), os.path.join(self._root, "wheels")
-        self._tmp = None if limits.disk_bytes else os.path.join(self._root, "tmp")
+        self._tmp_bytes = limits.disk_bytes or limits.tmp_bytes
+        self._tmp = None if self._tmp_bytes else os.path.join(self._root, "tmp")
         """The host's folder that is the sandbox's /tmp, if there is one."""
         self._hidden: list[str] = []
         """The paths at which the sandbox has an empty folder, in place of one of langcode's."""
@@ -179,7 +180,7 @@ class RunningSandbox:
     @property
     def description(self) -> dict[str, Any]:
         """What a kernel is told about its sandbox, to explain errors and to find the interpreter's packages."""
-        bounds = {"disk_bytes": self._limits.disk_bytes, "processes": self._limits.processes}
+        bounds = {name: getattr(self._limits, name) for name in ("disk_bytes", "tmp_bytes", "processes")}
         return {**bounds, "network": self._sandbox.network, "import_path": self.installation.import_path}
 
     async def start(self, preload: tuple[str, ...] | None) -> None:
@@ -213,16 +214,15 @@ class RunningSandbox:
 
     def _prepare_folders(self) -> list[str]:
         """Make the sandbox's own folders, and return the bubblewrap command that mounts them and the user's."""
-        size, user_paths = self._limits.disk_bytes, self.writable + self.readable
+        size, user_paths = self._tmp_bytes, self.writable + self.readable
         os.mkdir(self.wheels, 0o700)
         options = ["--unshare-pid", "--as-pid-1", *self._network_options]
         mounts = bubblewrap.common_mounts(self.installation, user_paths)
-        if self._tmp is None:  # The size of a tmpfs enforces `Limits.disk_bytes`.
+        if self._tmp is None:  # The size of a tmpfs enforces `Limits.disk_bytes` or `Limits.tmp_bytes`.
             mounts += [("--size", str(size), "--tmpfs", folder) for folder in ("/tmp", "/dev/shm")]
-            mounts += [
-                ("--dir", self.cwd),
-                ("--size", str(_SHARED_FOLDER_BYTES), "--tmpfs", self._shared_folder),
-            ]
+            if self._limits.disk_bytes:
+                mounts.append(("--dir", self.cwd))
+            mounts.append(("--size", str(_SHARED_FOLDER_BYTES), "--tmpfs", self._shared_folder))
             options += ["--remount-ro", "/dev"]
         else:
             os.mkdir(self._tmp, 0o700)
@@ -376,12 +376,16 @@ class RunningSandbox:
         limits, pin_cpus = self._limits, self._resources.settings["cores"] is not None
         instructions = b""
         if self._sandbox.seccomp or pin_cpus:
-            instructions = compile_sandbox_filter(refuse_dangerous=self._sandbox.seccomp, pin_cpus=pin_cpus)
+            instructions = compile_sandbox_filter(
+                refuse_dangerous=self._sandbox.seccomp,
+                pin_cpus=pin_cpus,
+                refuse_reserving=bool(limits.tmp_bytes),
+            )
         settings = {
             **self._resources.settings,
             "filter": instructions.hex(),
             "listen": list(self._proxy.listeners) if self._proxy else [],
-            "share": self._shared_folder if limits.disk_bytes else None,
+            "share": self._shared_folder if self._tmp_bytes else None,
             "total_memory_bytes": limits.total_memory_bytes,
         }
         with contextlib.ExitStack() as stack:
@@ -396,13 +400,13 @@ class RunningSandbox:
         if "error" in answer:
             raise SandboxError(f"The sandbox could not be set up: {answer['error']}")
         expected = len(self._proxy.listeners) if self._proxy else 0
-        if self._limits.disk_bytes:
+        if self._tmp_bytes:
             expected += 1
         if len(descriptors) != expected:  # Linux drops those that the host has no room for.
             for descriptor in descriptors:
                 os.close(descriptor)
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-        shared = descriptors.pop() if self._limits.disk_bytes else None
+        shared = descriptors.pop() if self._tmp_bytes else None
         if self._proxy:
             self._proxy.serve([socket.socket(fileno=descriptor) for descriptor in descriptors])
         if shared is not None:
