@@ -56,6 +56,7 @@ if TYPE_CHECKING:
     import langcode._kernel.transfer.namespace
     import langcode._kernel.transfer.packages
     import langcode._kernel.transfer.proxies
+    import langcode._kernel.transfer.setup_variables
     import langcode._kernel.transfer.summaries  # noqa: F401
     from langcode import _kernel as kernel_side
 else:

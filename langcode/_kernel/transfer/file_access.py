@@ -168,6 +168,16 @@ def abandon_upload(root: str | None, path: str, transfer: str) -> None:
         os.unlink(_draft(_confine(root, path), transfer))
 
 
+def delete(root: str | None, path: str) -> None:
+    """Delete a file. If it is a link, the link goes and its target stays."""
+    folder, name = os.path.split(path)
+    target = os.path.join(_confine(root, folder), name)
+    if not os.path.islink(target):
+        _check_is_file(target)
+    with not_reported():
+        os.unlink(target)
+
+
 def list_files(root: str | None, path: str, hidden: bool) -> list[Description]:
     """Describe the files in a folder and below it, by paths relative to the working folder.
 

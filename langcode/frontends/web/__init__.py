@@ -19,6 +19,7 @@ from langcode._support.clear_errors import needs_extra
 
 with needs_extra("web", "The web app"):
     from langcode.frontends.web._app import create_app, drain
+    from langcode.frontends.web._session_setup import SessionSetup
     from langcode.frontends.web._settings import WebLimits
 
-__all__ = ["WebLimits", "create_app", "drain"]
+__all__ = ["SessionSetup", "WebLimits", "create_app", "drain"]

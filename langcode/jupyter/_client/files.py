@@ -54,6 +54,10 @@ class Files:
         """Copy a file to the host's disk, a chunk at a time, and return the `destination`."""
         return self._run(lambda kernels: working_folder.download(kernels, path, destination, max_bytes))
 
+    def delete(self, path: StrPath) -> None:
+        """Delete a file. A folder is refused. A restore does not undo this."""
+        self._run(lambda kernels: working_folder.delete(kernels, path))
+
     def list(self, folder: StrPath = ".", *, hidden: bool = False) -> builtins.list[FileInfo]:
         """Return the files in a folder and its subfolders. `hidden` includes dot files and `__pycache__`."""
         return self._run(lambda kernels: working_folder.list_files(kernels, folder, hidden))
@@ -87,6 +91,10 @@ class AsyncFiles:
         return await self._arun(
             lambda kernels: working_folder.download(kernels, path, destination, max_bytes)
         )
+
+    async def delete(self, path: StrPath) -> None:
+        """Delete a file."""
+        await self._arun(lambda kernels: working_folder.delete(kernels, path))
 
     async def list(self, folder: StrPath = ".", *, hidden: bool = False) -> builtins.list[FileInfo]:
         """Return the files in a folder and below it."""

@@ -1,4 +1,4 @@
-"""Reads, writes and lists the files in a kernel's working folder, for `jupyter.files`.
+"""Reads, writes, deletes and lists the files in a kernel's working folder, for `jupyter.files`.
 
 Only the kernel opens those files (`_kernel/transfer/file_access.py`), with its own rights. The host opens nothing
 but the paths that its own caller names, so a link that a cell has made cannot lead the host to another file.
@@ -119,6 +119,13 @@ async def _copy(kernels: KernelAccess, path: str, keep: Callable[[bytes], object
                 return
             current, chunk = await transfer.call(KernelCall(in_kernel.download, root, path, offset=offset))
         raise Refusal("it changed while it was being read")
+
+
+async def delete(kernels: KernelAccess, path: StrPath) -> None:
+    path = _text_of(path)
+    with failing_to(f"delete {path!r}"):
+        root = (await kernels.ready()).folder
+        await kernels.call(KernelCall(kernel_side.transfer.file_access.delete, root, path))
 
 
 async def list_files(kernels: KernelAccess, folder: StrPath, hidden: bool) -> list[FileInfo]:
