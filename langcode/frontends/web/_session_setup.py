@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from langcode._support.arguments import Duration
+from langcode._support.arguments import from_seconds
 from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode._support.telemetry import log
 from langcode.errors import KernelError
@@ -35,7 +35,7 @@ class SessionSetup:
     environ: Mapping[str, str] = field(default_factory=dict)
 
 
-SetupFor = Callable[[Any], SessionSetup | None | Awaitable[SessionSetup | None]]
+SetupFor = Callable[[Any], SessionSetup | Awaitable[SessionSetup | None] | None]
 
 
 async def setup_for(function: SetupFor, user: str | None) -> SessionSetup:
@@ -59,9 +59,15 @@ def _keeping_errors_private() -> Iterator[None]:
 class KernelSetup:
     """One session's set-up, and the variables that it has made in the session's kernel."""
 
-    def __init__(self, setup: SessionSetup, jupyter: AsyncJupyter, timeout: Duration) -> None:
-        self._setup, self._jupyter, self._timeout = setup, jupyter, timeout
+    def __init__(self, jupyter: AsyncJupyter, seconds: float) -> None:
+        """`seconds` is how long the set-up's code may run."""
+        self._jupyter, self._timeout = jupyter, from_seconds(seconds)
+        self._setup = SessionSetup()
         self._made: dict[str, list[int]] = {}
+
+    async def start(self, setup: SessionSetup) -> None:
+        self._setup = setup
+        await self.ensure()
 
     async def ensure(self) -> None:
         """Run the set-up if the kernel lacks any of its variables, as at the start, or after a restart or a crash.
