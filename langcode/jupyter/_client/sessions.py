@@ -21,7 +21,7 @@ from langcode.jupyter._client.checkpoint import Checkpoint, state_of
 from langcode.jupyter._client.files import AsyncFiles, Files
 from langcode.jupyter._client.handle import Handle
 from langcode.jupyter._client.map import map_cells
-from langcode.jupyter._client.preview import AsyncPreview, Preview, try_cell
+from langcode.jupyter._client.preview import AsyncPreview, Preview, run_async_preview, run_preview
 from langcode.jupyter._output.events import ExecutionResult
 from langcode.jupyter._report import RestoreReport
 from langcode.jupyter._session.cell import Cell
@@ -179,6 +179,7 @@ class Jupyter(Handle):
         *,
         files: bool = True,
         force: bool = False,
+        event_handler: EventHandler | None = None,
     ) -> Preview:
         """Run code on the live state, see what it changed, and leave the session as it was.
 
@@ -191,6 +192,7 @@ class Jupyter(Handle):
             files: Undo and list changes to files, with or without `track_files`.
             force: Let the cell call tools that may write, and use connections to servers. If it does,
                 the preview's `report` is not complete.
+            event_handler: Gets the cell's output as it comes. The session's own handler is not called.
 
         Returns:
             The result and the changes. Its `commit` makes them the session's own.
@@ -199,14 +201,14 @@ class Jupyter(Handle):
             CheckpointError: If the state cannot be kept first, or the code can reach a connection to a server.
                 The code has then not run.
         """
-        cell = self._cell(code, timeout, stdin, streamed=False)
-        return Preview(self, self._run(lambda session: try_cell(session, cell, files=files, force=force)))
+        cell = self._cell(code, timeout, stdin, streamed=event_handler is not None)
+        return run_preview(self, cell, event_handler, files=files, force=force)
 
     def begin_trial(self, code: str, *, force: bool = False) -> Checkpoint:
         """Take a provisional checkpoint, with files, before cells that you will undo.
 
-        This is `preview` for several cells, or for cells whose output you stream. Until you restore or close the
-        checkpoint, cells are refused what a preview refuses.
+        This is `preview` for several cells. Until you restore or close the checkpoint,
+        cells are refused what a preview refuses.
 
         Args:
             code: The source of all the cells. It is checked for connections to servers, and is not run.
@@ -471,12 +473,11 @@ class AsyncJupyter(Handle):
         *,
         files: bool = True,
         force: bool = False,
+        event_handler: EventHandler | None = None,
     ) -> AsyncPreview:
         """Run code on the live state, return what it changed, and leave the session as it was."""
-        cell = self._cell(code, timeout, stdin, streamed=False)
-        return AsyncPreview(
-            self, await self._arun(lambda session: try_cell(session, cell, files=files, force=force))
-        )
+        cell = self._cell(code, timeout, stdin, streamed=event_handler is not None)
+        return await run_async_preview(self, cell, event_handler, files=files, force=force)
 
     async def begin_trial(self, code: str, *, force: bool = False) -> Checkpoint:
         """Take a provisional checkpoint, with files, before cells that you will undo."""
