@@ -65,3 +65,8 @@ def fence(source: str) -> str:
 def paragraphs(*parts: str) -> str:
     """Join the parts that are not empty, with a blank line between them."""
     return "\n\n".join(filter(None, parts))
+
+
+def as_written(html: str) -> str:
+    """Wrap HTML for a notebook, which would otherwise typeset whatever lies between two dollar signs as a formula."""
+    return f'<div class="mathjax_ignore tex2jax_ignore">{html}</div>'

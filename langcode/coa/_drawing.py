@@ -9,7 +9,7 @@ from graphlib import CycleError, TopologicalSorter
 from html import escape
 from itertools import pairwise
 
-from langcode._support.text import clip
+from langcode._support.text import as_written, clip
 
 _WIDTH, _HEIGHT, _GAP_X, _GAP_Y, _LINE_CHARS = 250, 62, 20, 36, 32
 _COLOURS = {"ok": ("#e7f5ea", "#2b7a3d"), "failed": ("#fdeaea", "#b3261e")}
@@ -36,10 +36,10 @@ class CallBox:
 
 
 def reply_html(answer: str, calls: list[CallBox], filled_plan: str) -> str:
-    return (
-        f'<div><p style="white-space:pre-wrap">{_text(answer)}</p>{_graph(calls)}'
+    return as_written(
+        f'<p style="white-space:pre-wrap">{_text(answer)}</p>{_graph(calls)}'
         f'<details><summary>Filled plan</summary><pre style="white-space:pre-wrap">'
-        f"{escape(filled_plan)}</pre></details></div>"
+        f"{escape(filled_plan)}</pre></details>"
     )
 
 
