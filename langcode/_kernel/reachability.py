@@ -191,7 +191,7 @@ def search_reachable(
     Returns:
         The search of each such variable, by name. And the `names_in` the cell and in those functions.
     """
-    pending = _statements(source)
+    pending = statements_of(source)
     searches: dict[str, ValueSearch] = {}
     words: set[str] = set()
     while pending:
@@ -203,7 +203,7 @@ def search_reachable(
     return searches, words
 
 
-def _statements(source: str) -> list[CodeType]:
+def statements_of(source: str) -> list[CodeType]:
     """Compile each statement of a cell, with its magics turned into calls.
 
     The statements before one that does not compile are still returned, because IPython would run them.

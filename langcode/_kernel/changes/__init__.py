@@ -9,6 +9,8 @@
 3. With an exact checkpoint, the first step leaves large arrays unread, and the second reads only what may have been
    written (`large_arrays.py`). If there is any, `variables.finish` reads the same parts in a fork of the checkpoint.
 
+A notebook's steps are compared afterwards, by their checkpoints. `outlines.py` has the quick first look at those.
+
 Checkpoints also need to know what changed, but `_kernel/copying/` cannot use these checksums. A checkpoint must
 miss no change, and must not read values that no cell could reach. A list of changes may sample a large value, but
 must say what changed, and must cover values that cannot be pickled. What the two share is in

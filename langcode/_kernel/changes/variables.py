@@ -54,12 +54,7 @@ def survey(namespace: dict[str, Any], code: str, has_checkpoint: bool = False) -
     deadline = time.monotonic() + MAX_SECONDS
     with time_limits.enforced():
         searches, words = search_reachable(namespace, code or EVERYTHING, _is_searched_for)
-        reached = {
-            name
-            for name, value in variables.items()
-            if any(id(value) in each.seen for each in searches.values())
-        }
-        reached |= searches.keys()
+        reached = _reached(variables, searches)
         named: set[str] = set()
         pending = set(words_in(code)) | reached
         read_whole: dict[int, Entry] = {}
@@ -148,6 +143,31 @@ def finish(namespace: dict[str, Any], before: Reading, after: Reading) -> Variab
                 if name in needed:
                     tables.count_missing(old[name]["table"], namespace[name], needed[name])
     return differences.between(before, after)
+
+
+def sample(namespace: dict[str, Any], names: Container[str] | None) -> dict[str, Entry]:
+    """Record these variables, or all of them, from samples. A connection's entry has its database's tables."""
+    variables = {
+        name: value for name, value in _compared(namespace).items() if names is None or name in names
+    }
+    handles = {name: [value] for name, value in variables.items() if finding.is_connection(type(value))}
+    contents = _summarise_databases(handles, with_default=False)
+    return {
+        name: {**_sampled(value), "reached": False, "databases": contents.get(name, [])}
+        for name, value in variables.items()
+    }
+
+
+def reached_by(namespace: dict[str, Any], code: str) -> set[str]:
+    """Return the names of the variables that `code` can reach. If it is empty, those are all of them."""
+    if not code:
+        return set(_compared(namespace))
+    return _reached(_compared(namespace), search_reachable(namespace, code, _is_searched_for)[0])
+
+
+def _reached(variables: dict[str, Any], searches: dict[str, ValueSearch]) -> set[str]:
+    seen = [each.seen for each in searches.values()]
+    return {name for name, value in variables.items() if any(id(value) in ids for ids in seen)} | {*searches}
 
 
 @contextlib.contextmanager

@@ -123,6 +123,12 @@ def running_cell_code() -> list[str]:
     return _describe(threads, _tasks())
 
 
+def is_at_rest() -> bool:
+    """Whether no thread or task is running that could change the variables between cells."""
+    threads = set(threading.enumerate()) - {threading.main_thread(), threading.current_thread()}
+    return all(map(_is_housekeeping, threads)) and not _tasks()
+
+
 def _describe(threads: list[threading.Thread], tasks: list[Any]) -> list[str]:
     names = (f"the thread {thread.name!r}" for thread in threads)
     return [*names, *(f"the task {task.get_coro().__name__!r}" for task in tasks)]

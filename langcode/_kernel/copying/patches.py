@@ -98,6 +98,18 @@ class PatchTracker:
             for key, (owner, _) in self._watched.items()
         }
 
+    def named_by(self, code: CodeType) -> dict[str, Any]:
+        """Return the present value of each attribute that a statement could change, by a name such as "config.RATE"."""
+        names, stored, owners = self._follow(code)
+        return {
+            f"{owner.__name__}.{name}": value
+            for owner in owners
+            for name, value in list(vars(owner).items())
+            if name in stored
+            or (name in names and name[:1] != "_" and (names & _SETTERS or type(value) in _COLLECTIONS))
+            if _is_watchable(owner, name)
+        }
+
     def watch_past_cell(self, source: str) -> None:
         """Watch what a cell assigned to before tracking began, going by its source. The old values are unknown."""
         for node in ast.walk(ast.parse(source)):

@@ -8,6 +8,7 @@ The host calls `begin`, and then `proceed` until an answer has the manifest. The
 - `uncopied`: the variables that could not be pickled, with the reasons.
 - `partial`: the variables whose database connections would come back incomplete, with what they would lack.
 - `lineage`: see `activity.py`.
+- `is_at_rest`: whether no thread or task was running in the background.
 
 The first two records have no names, and hold the state of the process (see `settings.py`). Any later record
 without names is the dump of a database, which only checkpoints have.
@@ -30,7 +31,7 @@ from ..introspection import get_shell
 from ..reachability import inert_arguments
 from ..time_limits import time_limits
 from ..transfer.wire import CHUNK_BYTES, Refusal
-from . import connections, open_files, settings
+from . import background, connections, open_files, settings
 from .groups import Group, kernel_groups, variables_of
 from .holding import HeldCheckpoint, kernel_tracker
 from .pickling import Pickled, VariablePickler
@@ -208,6 +209,7 @@ class _OutgoingCopy:
     def run(self) -> Generator[Piece, None, dict[str, Any]]:
         """Yield the pieces of the copy, and return its manifest."""
         tracker, groups = self._tracker, kernel_groups().current()
+        is_at_rest = background.is_at_rest()
         lineage, state = tracker.clients.lineage(), settings.capture_basics(tracker.root)
         # Only for a checkpoint. This has the environment, whose secrets must not get into a saved state.
         if self._known is not None:
@@ -233,6 +235,7 @@ class _OutgoingCopy:
             "uncopied": dict(sorted(self._uncopied.items())),
             "partial": self._partial,
             "lineage": lineage,
+            "is_at_rest": is_at_rest,
         }
 
     def _is_known(self, record: dict[str, Any]) -> bool:

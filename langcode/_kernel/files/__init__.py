@@ -38,6 +38,7 @@ restores the oldest provisional mark (`abandoned.py`).
 - `scan_requests.py` delivers the host's requests to a `ScanTracker`.
 - `describing.py` words the changes since a mark, without undoing them.
 - `excluding.py` decides which paths are not tracked, such as caches.
+- `notebooks.py` has the rules for a notebook's kernel, such as that no notebook is ever written.
 - `tree.py` reaches a path without following links. Paths here are absolute, free of links, and as the cells see them.
 - `descriptors.py` and `reopening.py` deal with the files that a kernel has open.
 - `uncovered.py` serves checkpoints that do not cover files. It notices writes, so that their reports can name them.

@@ -14,6 +14,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
+from . import notebooks
 from .tree import Tree, is_within
 
 CACHE, ENVIRONMENT, BY_USER = "cache", "environment", "chosen"
@@ -39,8 +40,14 @@ class Exclusions:
     """Applies the options of a `FileTracking` to paths. `ours` lists langcode's own folders, which count as caches."""
 
     def __init__(
-        self, tree: Tree, exclude: Sequence[str], default_excludes: bool, ours: Sequence[str]
+        self,
+        tree: Tree,
+        exclude: Sequence[str],
+        default_excludes: bool,
+        ours: Sequence[str],
+        is_for_notebook: bool = False,
     ) -> None:
+        self._is_for_notebook = is_for_notebook
         self._tree, self._has_defaults, self._ours = tree, default_excludes, {*ours, *_SYSTEM}
         self._is_excluded_name = _matcher([each for each in exclude if "/" not in each])
         self._is_excluded_path = _matcher(
@@ -78,7 +85,9 @@ class Exclusions:
             self._has_paths and self._is_excluded_path(self._tree.name(path))
         ):
             kind = BY_USER
-        elif self._has_defaults and (name in _CACHES or path.endswith(_CACHE_ENDINGS)):
+        elif (self._has_defaults and (name in _CACHES or path.endswith(_CACHE_ENDINGS))) or (
+            self._is_for_notebook and notebooks.is_servers(path, name)
+        ):
             kind = CACHE
         elif self._has_defaults and name in _ENVIRONMENTS:
             kind = ENVIRONMENT

@@ -137,6 +137,11 @@ class Journal:
         names = set(os.listdir(self.folder))
         return {number for number in self.marks if f"{_PROVISIONAL}{number}" in names}
 
+    @property
+    def is_for_notebook(self) -> bool:
+        """See `notebooks.py`."""
+        return bool(self.header.get("notebook"))
+
     def touch(self) -> None:
         """Update the file's time. After a kill, that time shows until when the cells may have been writing."""
         with contextlib.suppress(OSError):

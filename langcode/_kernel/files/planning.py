@@ -15,6 +15,7 @@ import sys
 from collections import Counter
 from collections.abc import Collection
 
+from . import notebooks
 from .excluding import BUILT_CACHES, Exclusions
 from .journal import Journal, Mark
 from .tree import is_folder, reason_for, stamp_of
@@ -95,6 +96,8 @@ class RestorePlan:
             return
         elif path in stamps and stamps[path] != stamp_of(status):
             self.left[path] = OUTSIDE
+        elif status is not None and self._journal.is_for_notebook and notebooks.is_notebook(path):
+            self.left[path] = notebooks.REASON
         elif entry is not None and entry.refusal:
             self.left[path] = f"its earlier version could not be kept: {entry.refusal}"
         else:

@@ -23,7 +23,7 @@ import os
 import time
 from typing import Any
 
-from . import audit_hook, descriptors, places
+from . import audit_hook, descriptors, notebooks, places
 from .excluding import CACHE, Exclusions
 from .tree import Tree, full_stamp, is_within
 from .versions import VersionStore
@@ -39,8 +39,11 @@ class _EvidenceWriter:
         with open(places.journal_file(folder), "rb") as file:
             header = json.loads(file.readline())
         self._path, self._tree = os.path.join(folder, EVIDENCE_FILE), Tree(header["root"])
+        self._is_for_notebook = bool(header.get("notebook"))
         ours = [places.home_of(folder), *header["ours"]]
-        self._exclusions = Exclusions(self._tree, header["exclude"], header["default_excludes"], ours)
+        self._exclusions = Exclusions(
+            self._tree, header["exclude"], header["default_excludes"], ours, self._is_for_notebook
+        )
         self._contents, self._max_bytes = os.path.join(folder, "contents"), header["max_bytes"]
         self.has_run_programs = False
         self.begin(is_scanned=True)
@@ -92,10 +95,11 @@ class _EvidenceWriter:
         return event != "os.mkdir" or not os.path.lexists(path)
 
     def _record_write(self, path: str) -> None:
-        if self._is_covered(path):
+        status = self._tree.status(path)
+        is_too_large = self._is_for_notebook and status and status.st_size > notebooks.MAX_COPIED_BYTES
+        if self._is_covered(path) and not is_too_large:
             self._append("wrote", path)
             return
-        status = self._tree.status(path)
         self._store.open_here = descriptors.by_inode() if status else {}
         self._append("original", path, status and self._store.keep(path, status, by_copy=True))
 

@@ -21,7 +21,7 @@ import time
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from . import audit_hook, descriptors, places
+from . import audit_hook, descriptors, notebooks, places
 from .excluding import CACHE, ENVIRONMENT, Exclusions
 from .planning import OUTSIDE, UNKNOWN, group_of, is_database
 from .scan_evidence import EVIDENCE_FILE
@@ -86,15 +86,16 @@ class ScanTracker(Tracker):
             self._scan(None)
         if self._refusal is not None and strict:
             raise OSError(errno.EFBIG, self._refusal)
-        for path in [path for path, (entry, _) in self.journal.present.items() if entry.refusal]:
-            self._keep_again(path, strict)
+        for path, (entry, _) in list(self.journal.present.items()):
+            if entry.refusal and (strict or not self._is_too_large(entry.size)):
+                self._keep_again(path, strict)
         super().mark(number, provisional, strict)
 
     def _keep_again(self, path: str, strict: bool) -> None:
         """Try again to store a file, since there may be room now. An unreadable file is no error, even if `strict`."""
         status = self.tree.status(path)
         if status is not None and stat.S_ISREG(status.st_mode) and os.access(self.tree.reach(path), os.R_OK):
-            self._note_present(path, status)
+            self._note_present(path, status, whatever_size=True)
             refusal = self.journal.present[path][0].refusal
             if refusal and strict and not refusal.startswith("permission"):
                 raise OSError(errno.ENOSPC, f"{self.tree.name(path)} cannot be kept: {refusal}")
@@ -253,10 +254,16 @@ class ScanTracker(Tracker):
         self.catch_up()
         self.exclusions.forget_folders()
         header, present, started = self.journal.header, self.journal.present, time.monotonic()
+        max_files, max_bytes = header["max_files"], header["max_bytes"]
+        if self.journal.is_for_notebook:
+            max_files = min(max_files, notebooks.MAX_SCANNED_FILES)
+            max_bytes = min(max_bytes, notebooks.MAX_SCANNED_BYTES)
         try:
-            listing = FolderListing(self.tree, self.exclusions, header["max_files"])
-            if evidence is None and not self.journal.marks and listing.bytes > header["max_bytes"]:
-                raise OSError(errno.EFBIG, f"its files hold more than {header['max_bytes']:,} bytes")
+            listing = FolderListing(self.tree, self.exclusions, max_files)
+            if evidence is None and not self.journal.marks:
+                sizes = (stamp[1] for stamp in listing.stamps.values())
+                if sum(size for size in sizes if not self._is_too_large(size)) > max_bytes:
+                    raise OSError(errno.EFBIG, f"its files hold more than {max_bytes:,} bytes")
         except OSError as error:
             self._refusal = f"the working folder {self.tree.root} cannot be scanned: {reason_for(error)}"
             if evidence is not None:
@@ -273,10 +280,28 @@ class ScanTracker(Tracker):
         changed += self._rewritten_with_same_stamp(stamps, started)
         for path in changed:
             with contextlib.suppress(OSError):
-                self._on_difference(path, evidence)
+                self._on_difference(
+                    path, None if self._is_saved_by_jupyter(path, stamps, evidence) else evidence
+                )
         self._note_recent(changed, stamps)
         if changed:
             self.journal.tidy()
+
+    def _is_too_large(self, size: int) -> bool:
+        return self.journal.is_for_notebook and size > notebooks.MAX_COPIED_BYTES
+
+    def _is_saved_by_jupyter(
+        self, path: str, stamps: dict[str, FullStamp], evidence: _Evidence | None
+    ) -> bool:
+        """Whether a changed path is a notebook that was saved or renamed, and that Python did not write."""
+        if (
+            not (evidence and self.journal.is_for_notebook and notebooks.is_notebook(path))
+            or path in evidence.written
+        ):
+            return False
+        return path in stamps or any(
+            stamp[3] == self.journal.present[path][0].inode for stamp in stamps.values()
+        )
 
     def _notice_exclusions(self, listing: FolderListing) -> None:
         """Report an excluded path that the cells removed, and an environment that they created."""
@@ -383,12 +408,13 @@ class ScanTracker(Tracker):
         status = self.tree.status(path)
         return status and inode_of(status)
 
-    def _note_present(self, path: str, status: os.stat_result | None) -> None:
+    def _note_present(self, path: str, status: os.stat_result | None, *, whatever_size: bool = False) -> None:
         """Store a path's present version, for the next scan to compare with."""
         if status is None:
             self.journal.apply("present", path, None, None)
             return
-        entry = self.journal.store.keep(path, status, by_copy=True)._replace(changed=0)
+        limit = notebooks.MAX_COPIED_BYTES if self.journal.is_for_notebook and not whatever_size else math.inf
+        entry = self.journal.store.keep(path, status, by_copy=True, max_size=limit)._replace(changed=0)
         self.journal.apply("present", path, entry, full_stamp(status))
         if self.journal.marks:
             self._recent[path] = time.monotonic()
@@ -410,7 +436,6 @@ class FolderListing:
         excluded: The outermost excluded paths, each with its kind of exclusion.
         hidden: The folders that were not looked into, each with a separator at its end. A path in one of these is
             missing from `stamps` even if it still exists.
-        bytes: The total size of the files.
     """
 
     def __init__(self, tree: Tree, exclusions: Exclusions, max_files: int) -> None:
@@ -422,7 +447,6 @@ class FolderListing:
             self.stamps[tree.root] = full_stamp(status)
             if is_folder(status):
                 self._visit(tree.root, 0)
-        self.bytes = sum(stamp[1] for stamp in self.stamps.values())
 
     def _visit(self, folder: str, depth: int) -> None:
         prefix = os.path.join(folder, "")

@@ -75,7 +75,9 @@ class Tracker:
             raise
         self.tree, given = self.journal.tree, self.journal.header
         ours = [places.home_of(folder), *given["ours"]]
-        self.exclusions = Exclusions(self.tree, given["exclude"], given["default_excludes"], ours)
+        self.exclusions = Exclusions(
+            self.tree, given["exclude"], given["default_excludes"], ours, self.journal.is_for_notebook
+        )
 
     # What a subclass overrides
 

@@ -18,7 +18,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 
-from . import places
+from . import notebooks, places
 from .excluding import BUILT_CACHES
 from .journal import Journal, Mark
 from .planning import OUTSIDE, SQLITE_HEADER, UNKNOWN, RestorePlan, group_of
@@ -154,10 +154,15 @@ class FileRestore:
             self._reset_time(path)
 
     def keep_earlier_versions(self, *, of_all: bool) -> None:
-        """Keep the mark's version of files that were left: `of_all`, or only of those whose author is unknown."""
+        """Keep the mark's version of files that were left: `of_all`, or only of notebooks and of unknown authors."""
         for path, reason in self.left.items():
             entry = self._mark.left[path][1] if path in self._mark.left else self._mark.earlier.get(path)
-            if (of_all or reason == UNKNOWN) and entry and entry.content and path not in self.kept:
+            if (
+                (of_all or reason in (UNKNOWN, notebooks.REASON))
+                and entry
+                and entry.content
+                and path not in self.kept
+            ):
                 with contextlib.suppress(OSError):
                     self._keep(path, entry)
 

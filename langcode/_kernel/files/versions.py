@@ -15,6 +15,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import errno
+import math
 import os
 import stat
 import sys
@@ -107,17 +108,20 @@ class VersionStore:
             with self.reading(self._path_of(entry)) as descriptor:
                 yield descriptor
 
-    def keep(self, path: str, status: os.stat_result, *, by_copy: bool) -> Entry:
+    def keep(self, path: str, status: os.stat_result, *, by_copy: bool, max_size: float = math.inf) -> Entry:
         """Store what is at a path, and return its entry. If that fails, the entry's `refusal` says why.
 
-        Pass `by_copy` if the file is about to be written. Otherwise a hard link is tried first.
+        Pass `by_copy` if the file is about to be written. Otherwise a hard link is tried first. A file of more
+        than `max_size` bytes is not stored.
         """
         mode, content, attributes, refusal = status.st_mode, None, None, None
         links = self.count_names(status)
         try:
             place = self._tree.reach(path)
             attributes = attributes_of(place)
-            if stat.S_ISREG(mode):
+            if stat.S_ISREG(mode) and status.st_size > max_size:
+                refusal = f"it has more than {max_size:,} bytes"
+            elif stat.S_ISREG(mode):
                 content = (None if by_copy else self._link(place, status)) or self._copy(
                     place, status, may_inline=True
                 )

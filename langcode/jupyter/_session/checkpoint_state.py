@@ -25,6 +25,7 @@ class CheckpointState:
         is_provisional: Whether later writes are undone if the host is killed while the checkpoint is open.
         irreversible: What cells have done since that no restore can undo. It is added to each restore's report.
         was_refused: For a trial that has ended, whether its cells were refused a call or a connection.
+        users: How many releases it takes to free it. See `Checkpoints.share`.
     """
 
     backend: Backend
@@ -35,6 +36,7 @@ class CheckpointState:
     is_provisional: bool
     irreversible: RestoreReport = field(default_factory=RestoreReport)
     was_refused: bool = False
+    users: int = 1
 
     @property
     def is_exact(self) -> bool:

@@ -86,6 +86,7 @@ class Checkpoints:
         provisional: bool = False,
         all_files: bool = False,
         for_recovery: bool = False,
+        for_undo: bool = False,
     ) -> CheckpointState:
         """Take a checkpoint: a fork of the kernel where that is safe, and otherwise a copy of the variables.
 
@@ -97,19 +98,23 @@ class Checkpoints:
             provisional: If the host is killed before the checkpoint is released, put the files back to it.
             all_files: Raise if some files cannot be covered. `exact` implies this.
             for_recovery: The checkpoint will be restored only after a crash.
+            for_undo: With `for_recovery`, it may be restored in a living kernel too.
 
         Raises:
             CheckpointError: If no checkpoint can be taken.
         """
         await self._kernels.ready()
-        mark = None
+        mark, is_for_crash_only = None, for_recovery and not for_undo
+        seconds = _RECOVERY_FORK_SECONDS if for_recovery else None
         async with contextlib.AsyncExitStack() as stack:
             if covers_files := self._files.is_tracked if files is None else files:
                 await stack.enter_async_context(self._files.turn())
             # Taking the variables flushes open files. The mark must come after that, or a restore would remove the
             # flushed bytes.
             async with self._files.flushing():
-                variables = await self._take_variables(exact, force, covers_files, for_recovery)
+                variables = await self._take_variables(
+                    seconds, exact=exact, force=force, files=covers_files, hold=not is_for_crash_only
+                )
             try:
                 if covers_files:
                     mark = await self._files.mark(provisional=provisional, strict=exact or all_files)
@@ -120,25 +125,35 @@ class Checkpoints:
             self.open.add(
                 state := CheckpointState(self._backend, variables, mark, transcript, calls, provisional)
             )
-        if mark is None and not for_recovery:
+        if mark is None and not is_for_crash_only:
             self._uncovered.add(state)
         return state
 
     async def _take_variables(
-        self, exact: bool, force: bool, files: bool, for_recovery: bool
+        self, seconds: float | None, *, exact: bool, force: bool, files: bool, hold: bool
     ) -> KernelState | Copy:
-        kernel, seconds = await self._kernels.ready(), _RECOVERY_FORK_SECONDS if for_recovery else None
+        kernel = await self._kernels.ready()
         try:
             async with self._kernels.changing_processes(_ForkUnansweredError, "The checkpoint", seconds):
                 fork = await kernel.checkpoint(force=force)
         except CheckpointError as refusal:
             if exact or not kernel.is_python or isinstance(refusal, _ForkUnansweredError):
                 raise
-            return await self.copies.take(self._kernels, hold=not for_recovery, files=files)
+            return await self.copies.take(self._kernels, hold=hold, files=files)
         return fork
 
+    def share(self, state: CheckpointState) -> CheckpointState:
+        """Add a user to a checkpoint, and return the checkpoint. Each user must release it once."""
+        state.users += 1
+        return state
+
     async def release(self, state: CheckpointState) -> None:
-        """Free what a checkpoint holds. The caller need not have the session's turn."""
+        """Free what a checkpoint holds, unless it has another user. The caller need not have the session's turn."""
+        state.users -= 1
+        if state.users <= 0:
+            await self._free(state)
+
+    async def _free(self, state: CheckpointState) -> None:
         if state in self.open:
             self._uncovered.remove(state)
             await self.release_files(state)
@@ -152,7 +167,7 @@ class Checkpoints:
             await self._files.drop(mark)
 
     async def release_all(self) -> None:
-        await asyncio.gather(*map(self.release, list(self.open)))
+        await asyncio.gather(*map(self._free, list(self.open)))
 
     async def leave_attached_kernel(self) -> None:
         """Before detaching from someone else's kernel, make it drop what it holds for our copies, such as

@@ -31,11 +31,16 @@ class RecoveryState(enum.Enum):
 
 
 class Recovery:
-    """Keeps the recovery checkpoint, and restores it after a crash. Without `is_enabled`, it only reports the loss."""
+    """Keeps the recovery checkpoint, and restores it after a crash. Without `is_enabled`, it only reports the loss.
+
+    Attributes:
+        serves_undo: Whether the checkpoints are also kept for `%undo`, and so may be restored in a living kernel.
+    """
 
     def __init__(self, kernels: Kernels, checkpoints: Checkpoints, *, is_enabled: bool) -> None:
         self._kernels, self._checkpoints, self._is_enabled = kernels, checkpoints, is_enabled
         self.state = RecoveryState.EMPTY
+        self.serves_undo = self._is_postponed = False
         self.has_deferred_loss = False
         """Whether a kernel died during `deferred()`, and no restore has followed yet."""
         self._point: CheckpointState | None = None
@@ -43,6 +48,11 @@ class Recovery:
         """Whether `protect` still has to try a checkpoint of the present variables."""
         self._refusal: str | None = None
         """Why the last checkpoint could not be taken."""
+
+    @property
+    def point(self) -> CheckpointState | None:
+        """The checkpoint that a crash would go back to."""
+        return self._point
 
     def on_change(self) -> None:
         """Note that the variables may have changed."""
@@ -73,12 +83,21 @@ class Recovery:
         finally:
             self.state = before
 
+    @contextlib.contextmanager
+    def postponed(self) -> Iterator[None]:
+        """Take no checkpoint during the block. The caller will call `protect` when nobody is waiting for it."""
+        self._is_postponed = True
+        try:
+            yield
+        finally:
+            self._is_postponed = False
+
     async def protect(self, transcript: Transcript) -> None:
         """Take a checkpoint if one is due. If that fails, keep the previous checkpoint, which is better than none."""
-        if not self._is_due or self.state is RecoveryState.DEFERRED:
+        if not self._is_due or self._is_postponed or self.state is RecoveryState.DEFERRED:
             return
         try:
-            point = await self._checkpoints.take(transcript, for_recovery=True)
+            point = await self._checkpoints.take(transcript, for_recovery=True, for_undo=self.serves_undo)
         except (CheckpointError, KernelError) as error:
             self._kernels.check_open()
             if self._refusal is None:
@@ -140,3 +159,5 @@ class Recovery:
         notes.add_report(report)
         # After an incomplete restore, take a new checkpoint, or the next crash would report the same leftovers.
         self._is_due = is_behind or not report.complete
+        # The part of a copy that stays in the kernel has died with the kernel, and an undo needs that part.
+        self._is_due |= self.serves_undo and not point.is_exact

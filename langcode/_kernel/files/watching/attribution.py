@@ -130,9 +130,11 @@ class WriteAttribution:
             if is_lacking or path in journal.stamps:
                 journal.record("change", path, entry)
         except OSError as error:
-            raise WriteRefused(
-                f"{self.tree.name(path)} could not be kept for an undo: {reason_for(error)}"
-            ) from None
+            failure = f"{self.tree.name(path)} could not be kept for an undo: {reason_for(error)}"
+            if not journal.is_for_notebook or journal.provisional:
+                raise WriteRefused(failure) from None
+            journal.add_remaining(f"{failure}.")
+            is_lacking = False
         if activity is None:
             activity = self._activities[path] = PathActivity()
             self.events.watch(path.rpartition("/")[0] or "/")

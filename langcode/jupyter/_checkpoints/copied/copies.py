@@ -66,6 +66,8 @@ class Copy:
     Attributes:
         name: Identifies the copy to the kernel, which may be holding values for it.
         uncopied: The variables whose values could not be copied, with the reasons.
+        records: The descriptions of its pickles. Equal digests show that two copies have the same values.
+        is_at_rest: Whether no thread or task was running in the background when it was taken.
     """
 
     def __init__(
@@ -74,6 +76,7 @@ class Copy:
         self._store, self._manifest, self._digests = store, manifest, digests
         self._session = weakref.ref(session)
         self.name, self.uncopied = name, manifest.uncopied
+        self.records, self.is_at_rest = manifest.records, manifest.is_at_rest
         self.is_closed = False
 
     async def prepare_restore(self, session: KernelAccess) -> OpenFiles:
@@ -117,6 +120,10 @@ class Copy:
         with _failing_to("restore the variables"):
             purpose: Literal["restore", "fork"] = "restore" if session is self._session() else "fork"
             return await exchange.put(session, self._manifest, self._deliver, purpose, self.name, shared)
+
+    def piece_sizes(self) -> dict[str, int]:
+        """Return the bytes that each of the copy's pieces takes in the store, by its digest."""
+        return self._store.sizes_of(self._digests)
 
     def _check_is_open(self) -> None:
         if self.is_closed:
@@ -217,6 +224,7 @@ class PieceStore:
         self._lock = threading.Lock()
         self._database: sqlite3.Connection | None = None
         self._users: Counter[str] = Counter()
+        self._sizes: dict[str, int] = {}
         self._is_closed = False
 
     @contextlib.contextmanager
@@ -239,6 +247,10 @@ class PieceStore:
         with self._opened() as database:
             return int(database.execute("SELECT * FROM pragma_page_count").fetchone()[0]) * 65536
 
+    def sizes_of(self, digests: Iterable[str]) -> dict[str, int]:
+        """Return the length of each of these pieces. One that has been deleted has the length 0."""
+        return {digest: self._sizes.get(digest, 0) for digest in digests}
+
     def use_all(self) -> set[str]:
         """Add a user to every piece, so that none is deleted while a copy is taken. Returns their digests."""
         with self._lock:
@@ -251,6 +263,7 @@ class PieceStore:
             database.executemany("INSERT OR IGNORE INTO pieces VALUES (?, ?)", pieces.items())
             database.commit()
             self._users.update(pieces.keys())
+            self._sizes.update({digest: len(piece) for digest, piece in pieces.items()})
 
     def read(self, digest: str) -> bytes:
         """Return the bytes of a piece."""
@@ -267,7 +280,7 @@ class PieceStore:
             for digest in digests:
                 self._users[digest] -= 1
                 if not self._users[digest]:
-                    del self._users[digest]
+                    del self._users[digest], self._sizes[digest]
                     database.execute("DELETE FROM pieces WHERE digest = ?", [digest])
 
     def close(self) -> None:

@@ -69,6 +69,7 @@ class Manifest:
         partial: The variables whose database connections would come back incomplete, with what they would lack.
         lineage: How many cells had run in each kernel that the variables have lived in. A restore uses it to
             notice other clients' cells.
+        is_at_rest: Whether no thread or task was running in the background.
     """
 
     python: dict[str, str]
@@ -76,6 +77,7 @@ class Manifest:
     uncopied: dict[str, str]
     partial: dict[str, str]
     lineage: dict[str, int]
+    is_at_rest: bool = False
 
     @classmethod
     def from_json(cls, data: Any) -> Manifest:
@@ -85,10 +87,11 @@ class Manifest:
         if len(records) < 2:
             raise ValueError("The first two records, which hold the state of the process, are missing.")
         lineage = {str(name): int(count) for name, count in dict(data.get("lineage", {})).items()}
-        return cls(python, records, reasons(data["uncopied"]), reasons(data.get("partial", {})), lineage)
+        uncopied, partial = reasons(data["uncopied"]), reasons(data.get("partial", {}))
+        return cls(python, records, uncopied, partial, lineage, bool(data.get("is_at_rest")))
 
     def to_json(self) -> dict[str, Any]:
-        """Return what a saved state's file has of the manifest, which is all but `partial` and `lineage`."""
+        """Return what a saved state's file has of the manifest."""
         records = [record.to_json() for record in self.records]
         return {"python": self.python, "records": records, "uncopied": self.uncopied}
 

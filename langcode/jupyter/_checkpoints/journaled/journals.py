@@ -337,7 +337,12 @@ class ScannedJournal(JournalClient["ScanTracker"]):
 
 
 async def open_journal(
-    kernels: JournalKernels, backend: Backend, options: FileTracking, tell: Callable[[str], None]
+    kernels: JournalKernels,
+    backend: Backend,
+    options: FileTracking,
+    tell: Callable[[str], None],
+    *,
+    is_for_notebook: bool,
 ) -> JournalClient[Tracker]:
     """Return a client for a new journal: watched if the kernel allows that, and otherwise scanned.
 
@@ -346,6 +351,8 @@ async def open_journal(
     kernel = await kernels.ready()
     view = backend.file_view()
     header: dict[str, Any] = {**dataclasses.asdict(options), "ours": [], "mounts": None, "has_network": True}
+    if is_for_notebook:
+        header["notebook"] = True
     if view is not None:
         header |= {
             "root": view.root,

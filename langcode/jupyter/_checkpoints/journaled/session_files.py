@@ -67,6 +67,8 @@ class SessionFiles:
 
     Attributes:
         are_cells_running: Whether the journal has marks, and code is running whose writes count as the cells'.
+        is_for_notebook: Whether the cells are a notebook's. Set it before the first mark. `_kernel/files/notebooks.py`
+            says what it changes.
     """
 
     def __init__(
@@ -86,7 +88,7 @@ class SessionFiles:
         self._shared.users.append(self)
         self._own_files: MarkHandle | None = None
         """For a fork that takes turns, the mark of its files as they were at the end of its last turn."""
-        self._in_turn = self.are_cells_running = False
+        self._in_turn = self.are_cells_running = self.is_for_notebook = False
         self._kernel: Kernel | None = None
 
     @property
@@ -268,7 +270,11 @@ class SessionFiles:
         shared, options = self._shared, self._options or FileTracking()
         if shared.journal is None:
             shared.journal = await open_journal(
-                self._kernels, self._backend, options, self._tell_whoever_runs
+                self._kernels,
+                self._backend,
+                options,
+                self._tell_whoever_runs,
+                is_for_notebook=self.is_for_notebook,
             )
         return await shared.journal.mark(self._kernels, provisional=provisional, strict=strict)
 
