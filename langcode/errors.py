@@ -141,9 +141,11 @@ class ModelError(LangcodeError):
     Attributes:
         status: The HTTP status of the server's refusal, or None if there was none.
         attempts: When a `CodeAgent` was asking, each `Attempt` that it had made.
+        usage: When a `CodeAgent` was asking, the `Usage` of the replies that it had got for that question.
     """
 
     attempts: Sequence[Any] = ()
+    usage: Any = None
 
     def __init__(self, *args: object, status: int | None = None) -> None:
         super().__init__(*args)

@@ -51,12 +51,17 @@ class Terminal:
         if position < len(text):
             self._write_lines(text[position:])
 
-    def finish(self) -> None:
-        """Commit all the remaining text, and start again with an empty screen."""
+    @property
+    def screen(self) -> str:
+        """The text that has not been committed yet."""
         rows = [_visible(row) for row in self._rows]
         while len(rows) > self._row + 1 and not rows[-1]:
             rows.pop()
-        self._commit("\n".join(rows))
+        return "\n".join(rows)
+
+    def finish(self) -> None:
+        """Commit all the remaining text, and start again with an empty screen."""
+        self._commit(self.screen)
         self._rows, self._row, self._column, self._unfinished = [""], 0, 0, ""
 
     def _write_lines(self, text: str) -> None:

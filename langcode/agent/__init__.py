@@ -34,6 +34,7 @@ from langcode.agent._events import (
     AttemptStarted,
     CheckFinished,
     ModelText,
+    ReviewStarted,
     RunFinished,
     SolutionWritten,
 )
@@ -58,6 +59,7 @@ __all__ = [
     "ModelText",
     "Prompts",
     "Review",
+    "ReviewStarted",
     "Run",
     "RunFinished",
     "Solution",

@@ -149,14 +149,23 @@ class CodeAgent(Generic[ExecutorT]):
         """The messages of the conversation so far. The kernel's variables are not part of it."""
         return self._conversation.history
 
+    @property
+    def review(self) -> Review | None:
+        """The `review` function. You can replace it between questions."""
+        return self._conversation.review
+
+    @review.setter
+    def review(self, review: Review | None) -> None:
+        self._conversation.review = review
+
     def run(self, question: str, tests: str | None = None, *, returns: Any = None) -> Run:
         """Have the model write a program that runs and passes its checks.
 
         Args:
             question: What the program is to do.
             tests: Python source with tests that the program must pass.
-            returns: A type that pydantic validates, or a DataFrame. The program must compute a value of this
-                type, which becomes the run's `value`.
+            returns: A type that pydantic validates, a DataFrame, or a JSON Schema as a dict. The program must
+                compute a value of this type, which becomes the run's `value`.
 
         Returns:
             The run. If no program passed, its `success` is false, and nothing is raised.
@@ -189,8 +198,8 @@ class CodeAgent(Generic[ExecutorT]):
 
         Args:
             message: What to ask.
-            returns: A type that pydantic validates, or a DataFrame. A cell must compute a value of this type,
-                which becomes the reply's `value`.
+            returns: A type that pydantic validates, a DataFrame, or a JSON Schema as a dict. A cell must compute
+                a value of this type, which becomes the reply's `value`.
 
         Returns:
             The answer, with the cells that led to it.
@@ -259,7 +268,7 @@ class CodeAgent(Generic[ExecutorT]):
             loop = RunLoop(self._conversation, question, wanted, emit, tests or "", checks)
             await self._work_on(loop, stop_signal)
             run = loop.run()
-            await emit(_run_finished(run, solution=run.solution))
+            await emit(_run_finished(run, wanted, solution=run.solution, brought_back=loop.brought_back))
             return run
 
         return work
@@ -272,7 +281,9 @@ class CodeAgent(Generic[ExecutorT]):
             loop = ChatLoop(self._conversation, message, wanted, emit)
             await self._work_on(loop, stop_signal)
             reply = loop.reply()
-            await emit(_run_finished(reply, answer=reply.answer, unsupported=tuple(reply.unsupported)))
+            await emit(
+                _run_finished(reply, wanted, answer=reply.answer, unsupported=tuple(reply.unsupported))
+            )
             return reply
 
         return work
@@ -301,12 +312,13 @@ class CodeAgent(Generic[ExecutorT]):
         with trace_run("CodeAgent") as span:
             try:
                 await together([functools.partial(wait, stop_signal), in_turn], until_first=True)
-            except ModelError as error:
-                error.attempts = loop.attempts
-                raise
-            except SessionClosedError:
-                if not self._closed:
+            except Exception as error:
+                if isinstance(error, ModelError):
+                    error.attempts, error.usage = loop.attempts, loop.usage
+                if not (isinstance(error, SessionClosedError) and self._closed):
+                    await loop.announce_end()
                     raise
+            await loop.announce_end()
             span.usage(loop.usage.input_tokens, loop.usage.output_tokens)
             span.set({"langcode.stop_reason": loop.reason})
             if loop.reason != "passed":
@@ -325,11 +337,12 @@ class CodeAgent(Generic[ExecutorT]):
             raise SessionClosedError("This agent is closed. Make a new one; it can take this one's history.")
 
 
-def _run_finished(result: Run | ChatReply, **fields: Any) -> RunFinished:
+def _run_finished(result: Run | ChatReply, returns: Returns | None, **fields: Any) -> RunFinished:
     return RunFinished(
         success=result.success,
         stop_reason=result.stop_reason,
         usage=result.usage,
         warnings=tuple(result.warnings),
+        value=result.value if returns and returns.json_schema else None,
         **fields,
     )

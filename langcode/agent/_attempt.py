@@ -21,7 +21,15 @@ from langcode.agent._checks.checklist import Check, importing_call, run_checks
 from langcode.agent._checks.context import CheckContext
 from langcode.agent._checks.returns import Returns, as_text
 from langcode.agent._conversation import Conversation, for_request, recent, with_origin
-from langcode.agent._events import AgentEvent, AttemptFinished, CheckFinished, ModelText, SolutionWritten
+from langcode.agent._events import (
+    AgentEvent,
+    AttemptFinished,
+    CheckFinished,
+    ModelText,
+    ReviewStarted,
+    SolutionWritten,
+)
+from langcode.agent._prompts.live_reply import LiveReply
 from langcode.agent._prompts.prompts import Brief
 from langcode.agent._prompts.reference import more_for_error
 from langcode.agent._prompts.replies import BadReply
@@ -83,6 +91,8 @@ class AttemptLoop(ABC):
         """The attempts that have a program whose checks have not finished."""
         self._left_changed: list[str] = []
         """Variables and files that a rollback failed to restore. A retry could change them twice, so none runs."""
+        self._unannounced: Attempt | None = None
+        """The attempt whose events have begun, and have not ended with `AttemptFinished`."""
         self._budget_used = 0
         self._provenance = Provenance(conversation, self._secrets)
 
@@ -99,6 +109,12 @@ class AttemptLoop(ABC):
             # An attempt with no failed verdict would count as passed.
             for attempt in self._unchecked:
                 attempt.verdicts.append(Verdict(False, "The run ended before the checks did.", check=NOT_RUN))
+
+    async def announce_end(self) -> None:
+        """Send `AttemptFinished` for the attempt in progress, if any. After a stop, it says whether that was undone."""
+        if self._unannounced is not None:
+            await self.emit(self._finished_event(self._unannounced))
+            self._unannounced = None
 
     @abstractmethod
     async def _loop(self, executor: ExecutorAdapter) -> StopReason:
@@ -175,11 +191,18 @@ class AttemptLoop(ABC):
         emit: Emit[AgentEvent],
         tool: ForcedTool | None = None,
         variation: int = 0,
+        *,
+        may_be_bare: bool = True,
     ) -> ModelReply:
-        """Send the messages to the model, stream the text of its reply, and count the tokens."""
+        """Send the messages to the model, stream the text of its reply, and count the tokens.
+
+        `may_be_bare` says whether code without a fence would be taken for the program.
+        """
+        live = LiveReply(may_be_bare=may_be_bare)
 
         async def on_text(text: str) -> None:
-            await emit(ModelText(text=text))
+            prose, code = live.feed(text)
+            await emit(ModelText(text=text, prose=prose, code=code))
 
         request = ModelRequest(for_request(self._masked(messages)), tool, variation)
         reply = await self.conversation.model.generate(request, None if emit is discard else on_text)
@@ -225,6 +248,7 @@ class AttemptLoop(ABC):
 
     async def _carry_out(self, attempt: Attempt, brief: Brief, executor: ExecutorAdapter) -> None:
         """Take an attempt from the model's reply to its end."""
+        self._unannounced = attempt
         await self._get_approval(attempt, self.emit)
         if attempt.solution is not None:
             await self._before_checks(brief, attempt.solution)
@@ -234,7 +258,7 @@ class AttemptLoop(ABC):
             ):
                 await self._check(attempt, held, self.emit, rollback)
                 await self._keep_if_good(attempt, held, self.emit, rollback)
-        await self.emit(finished_event(attempt))
+        await self.announce_end()
 
     async def _get_approval(self, attempt: Attempt, emit: Emit[AgentEvent]) -> None:
         """Announce the attempt's program, or why it has none. Raise `Rejected` if `approve` refuses the program."""
@@ -245,7 +269,6 @@ class AttemptLoop(ABC):
         if not await self._is_approved(attempt.solution):
             self._mark_checked(attempt)
             await _fail(attempt, "approve", "The code was not approved, and did not run.", emit)
-            await emit(finished_event(attempt))
             raise Rejected
 
     async def _is_approved(self, solution: Solution) -> bool:
@@ -341,7 +364,10 @@ class AttemptLoop(ABC):
 
     async def _passes_review(self, attempt: Attempt, held: ExecutorAdapter, emit: Emit[AgentEvent]) -> bool:
         review = self.conversation.review
-        if review is None or await held.call_while_held(review, attempt):
+        if review is None:
+            return True
+        await self.emit(ReviewStarted(attempt=attempt.number, candidate=attempt.candidate, usage=self.usage))
+        if await held.call_while_held(review, attempt):
             return True
         await _fail(attempt, "review", "The result was rejected in review.", emit)
         return False
@@ -351,6 +377,18 @@ class AttemptLoop(ABC):
         self.conversation.kernel.entries = self._provenance.placement(attempt).after
         if self.returns is not None:
             self.conversation.value_name = self.returns.name
+
+    def _finished_event(self, attempt: Attempt) -> AttemptFinished:
+        return AttemptFinished(
+            attempt=attempt.number,
+            candidate=attempt.candidate,
+            passed=attempt.passed,
+            rolled_back=attempt.rolled_back,
+            rollback_error=attempt.rollback_error,
+            changes=attempt.changes,
+            warnings=tuple(attempt.warnings),
+            usage=self.usage,
+        )
 
     def _mark_checked(self, attempt: Attempt) -> None:
         self._unchecked = [each for each in self._unchecked if each is not attempt]
@@ -433,16 +471,3 @@ class AttemptLoop(ABC):
 async def _fail(attempt: Attempt, check: str, feedback: str, emit: Emit[AgentEvent]) -> None:
     attempt.verdicts.append(Verdict(False, feedback, check=check))
     await emit(CheckFinished(verdict=attempt.verdicts[-1]))
-
-
-def finished_event(attempt: Attempt) -> AttemptFinished:
-    """The event that ends an attempt."""
-    return AttemptFinished(
-        attempt=attempt.number,
-        candidate=attempt.candidate,
-        passed=attempt.passed,
-        rolled_back=attempt.rolled_back,
-        rollback_error=attempt.rollback_error,
-        changes=attempt.changes,
-        warnings=tuple(attempt.warnings),
-    )

@@ -16,7 +16,7 @@ from typing import Any
 
 from langcode._support.loops import call_user
 from langcode._support.streams import Emit, discard
-from langcode.agent._attempt import AttemptLoop, finished_event
+from langcode.agent._attempt import AttemptLoop
 from langcode.agent._events import AgentEvent, AttemptStarted, CheckFinished, SolutionWritten
 from langcode.agent._prompts.prompts import Brief
 from langcode.agent._records import NOT_RUN, VOTE, Attempt, Verdict
@@ -143,8 +143,7 @@ class CandidateLoop(AttemptLoop):
             self._mark_checked(attempt)
             attempt.verdicts.append(Verdict(False, reason, check=NOT_RUN))
 
-    @staticmethod
-    async def _emit_events(attempt: Attempt, emit: Emit[AgentEvent]) -> None:
+    async def _emit_events(self, attempt: Attempt, emit: Emit[AgentEvent]) -> None:
         """Send the events of an attempt that has already ended."""
         await emit(AttemptStarted(attempt=attempt.number, candidate=attempt.candidate))
         if attempt.solution is not None:
@@ -154,7 +153,7 @@ class CandidateLoop(AttemptLoop):
                 for event in attempt.result.events:
                     await emit(event)
             await emit(CheckFinished(verdict=verdict))
-        await emit(finished_event(attempt))
+        await emit(self._finished_event(attempt))
 
 
 def _seed(position: int) -> int | None:

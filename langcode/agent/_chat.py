@@ -156,7 +156,8 @@ class ChatLoop(CandidateLoop):
             ending = prompts.follow_up(brief, self._without_secrets(shown[-1]))
         steps = recent([message for attempt in shown for message in self._outcome(attempt)], "assistant")
         variation = self._variation(number, candidate, is_new_try=is_repeat and not is_last)
-        reply = await self._ask([*prompts.opening(brief), *steps, *ending], emit, variation=variation)
+        messages = [*prompts.opening(brief), *steps, *ending]
+        reply = await self._ask(messages, emit, variation=variation, may_be_bare=self.returns is not None)
         return reply, solution_or_problem(reply, labelled_only=self.returns is None, until_output=True)
 
     def _keep(self, attempt: Attempt) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from langcode._support.event_model import EventModel
+from langcode.agent._prompts.blocks import without_code
 from langcode.agent._records import Solution, StopReason, Verdict
 from langcode.jupyter import Changes, ExecutionEvent
 from langcode.models import Usage
@@ -19,10 +20,16 @@ class AttemptStarted(EventModel):
 
 
 class ModelText(EventModel):
-    """The next piece of the model's reply."""
+    """The next piece of the model's reply, in `text`.
+
+    `prose` and `code` continue the prose that opens the reply, and the block of Python after it. They may lag behind
+    `text`, and end early: `SolutionWritten` and `RunFinished` have the whole of each.
+    """
 
     type: Literal["model_text"] = "model_text"
     text: str
+    prose: str = ""
+    code: str = ""
 
 
 class SolutionWritten(EventModel):
@@ -43,8 +50,20 @@ class CheckFinished(EventModel):
         return vars(self) | self.model_dump(include={"verdict"})
 
 
+class ReviewStarted(EventModel):
+    """An attempt has passed, and the `review` function is about to judge it. `usage` is the question's so far."""
+
+    type: Literal["review_started"] = "review_started"
+    attempt: int
+    candidate: int
+    usage: Usage
+
+
 class AttemptFinished(EventModel):
-    """An attempt has been kept or undone. `attempt` is its number, and the other fields are as in `Attempt`."""
+    """An attempt has been kept or undone, even if a stop or an error cut it short.
+
+    `attempt` is its number, and `usage` has the tokens of the question so far. The other fields are as in `Attempt`.
+    """
 
     type: Literal["attempt_finished"] = "attempt_finished"
     attempt: int
@@ -54,10 +73,15 @@ class AttemptFinished(EventModel):
     rollback_error: str | None
     changes: Changes | None = None
     warnings: tuple[str, ...] = ()
+    usage: Usage | None = None
 
 
 class RunFinished(EventModel):
-    """The last event. The fields are as in `Run`, which has a `solution`, or `ChatReply`, which has an `answer`."""
+    """The last event. The fields are as in `Run`, which has a `solution`, or `ChatReply`, which has an `answer`.
+
+    `value` is there only if `returns=` was a JSON Schema. `brought_back` is the number and the candidate of an attempt
+    that was rolled back, and then restored because no later one did better.
+    """
 
     type: Literal["run_finished"] = "run_finished"
     success: bool
@@ -67,6 +91,13 @@ class RunFinished(EventModel):
     usage: Usage
     unsupported: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    value: Any = None
+    brought_back: tuple[int, int] | None = None
+
+    @property
+    def prose(self) -> str:
+        """The answer, without any block of Python that the model put in it."""
+        return without_code(self.answer or "")
 
 
 AgentEvent = (
@@ -75,6 +106,7 @@ AgentEvent = (
     | SolutionWritten
     | ExecutionEvent
     | CheckFinished
+    | ReviewStarted
     | AttemptFinished
     | RunFinished
 )

@@ -68,6 +68,8 @@ class RunLoop(CandidateLoop):
         self.checks += test_checks
         self._tests = tests
         self._wants_model_tests = conversation.write_tests
+        self.brought_back: tuple[int, int] | None = None
+        """The number and the candidate of the fallback, if it was restored."""
         self._winner: Attempt | None = None
         self._fallback: _Fallback | None = None
 
@@ -229,6 +231,7 @@ class RunLoop(CandidateLoop):
                     "The kernel's variables have changed since, and restoring it would lose those changes."
                 )
             self.notes += await bring_back(attempt, fallback.point, held)
+            self.brought_back = attempt.number, attempt.candidate
             self._keep(attempt)
         except CheckpointError as error:
             self.notes.append(f"The solution passed, but was rolled back and is not in the kernel. {error}")

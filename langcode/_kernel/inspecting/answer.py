@@ -71,6 +71,8 @@ def _choices(schema: Any, definitions: dict[str, Any]) -> Iterator[dict[str, Any
     elif "anyOf" in schema or "oneOf" in schema:
         for choice in schema.get("anyOf") or schema["oneOf"]:
             yield from _choices(choice, definitions)
+    elif isinstance(schema.get("type"), list):
+        yield from ({**schema, "type": each} for each in schema["type"])
     else:
         yield schema
 

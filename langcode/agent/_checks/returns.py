@@ -21,6 +21,7 @@ from langcode._kernel.transfer.wire import Refusal
 from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode._support.loops import call_user
 from langcode._support.text import clip
+from langcode.agent._checks.json_schemas import ValueSchema
 from langcode.agent._source import assigned, bound_and_needed_names, parse_cell
 from langcode.errors import UsageTypeError
 
@@ -51,14 +52,22 @@ class Returns:
 
     The program gives the value by setting the variable called `name`. For a type with fields, it may instead set
     one variable for each field.
+
+    Attributes:
+        json_schema: What was asked for, if that is a JSON Schema and not a type.
     """
 
     def __init__(self, kind: Any) -> None:
+        self.name = "answer"
+        self.json_schema = ValueSchema(kind) if isinstance(kind, Mapping) else None
+        if self.json_schema is not None:
+            self._definitions, self._schema = {}, self.json_schema.schema
+            return
         if not (
             isinstance(kind, type) or typing.get_origin(kind) or type(kind).__module__.startswith("typing")
         ):
             raise UsageTypeError(
-                f"returns must be a type, such as float or a pydantic model, not {kind!r:.80}."
+                f"returns must be a type, such as float or a pydantic model, or a JSON Schema, not {kind!r:.80}."
             )
         try:
             # The type is wrapped in a tuple, because pydantic refuses a config for a model, dataclass or TypedDict.
@@ -68,7 +77,6 @@ class Returns:
             raise UsageTypeError(f"returns must be a type that pydantic can validate: {error}") from error
         self._definitions = whole.get("$defs", {})
         self._schema = self._resolved(whole["prefixItems"][0])
-        self.name = "answer"
 
     @property
     def request(self) -> str:
@@ -139,7 +147,13 @@ class Returns:
             raise WrongValue("; ".join(map(self._explain_error, error.errors()[:_ERRORS_SHOWN]))) from None
 
     def _validated(self, encoded: str) -> Any:
-        return self._adapter.validate_python((codec.decode(bytearray(base64.b64decode(encoded))),))[0]
+        value = codec.decode(bytearray(base64.b64decode(encoded)))
+        if self.json_schema is None:
+            return self._adapter.validate_python((value,))[0]
+        try:
+            return self.json_schema.validated(value, self.name)
+        except ValueError as error:
+            raise WrongValue(str(error)) from None
 
     def _explain_error(self, error: Mapping[str, Any]) -> str:
         place = self.name + "".join(f"[{part!r}]" for part in error["loc"][1:])
@@ -184,6 +198,10 @@ class Returns:
                 )
             case {"prefixItems": items}:
                 return f"tuple[{', '.join(map(inner, items))}]"
+            case {"type": [*kinds]}:
+                return " or ".join(self._describe_type(schema | {"type": each}, depth) for each in kinds)
+            case {"allOf": parts} if "type" not in schema:
+                return " and ".join(map(inner, parts))
             case {"type": "array"}:
                 return f"list[{inner(schema['items'])}]" if schema.get("items") else "list"
             case {"type": "object", "additionalProperties": dict(values)}:

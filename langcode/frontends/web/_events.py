@@ -14,8 +14,11 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_validator
 
 from langcode._support.event_model import EventModel
 from langcode._support.records import JSON_VERSION
-from langcode.agent import AgentEvent
+from langcode._support.telemetry import log
+from langcode.agent import AgentEvent, Solution
+from langcode.errors import LangcodeError, ModelError
 from langcode.jupyter import CellException, Changes, ExecutionEvent, ExecutionResult, RestoreReport, Status
+from langcode.models import Usage
 
 
 class Report(BaseModel):
@@ -96,6 +99,9 @@ class CellFinished(EventModel):
         default=False,
         description="True if the preview refused an action that cannot be undone. `force` allows it.",
     )
+    can_commit: bool = Field(
+        default=False, description="For a preview: whether it left a state that can be committed."
+    )
 
     @classmethod
     def of(cls, result: ExecutionResult, changes: Changes | None, **more: Any) -> Self:
@@ -110,12 +116,41 @@ class PreviewClosed(Report, EventModel):
     committed: bool
 
 
+class ChatMessage(BaseModel):
+    """The message of a chat page that a question came from."""
+
+    id: str = Field(description="The page's own id for the message.")
+    run_id: str | None = Field(default=None, description="In AG-UI, the run that sent it.")
+    answer_id: str = Field(description="The id of the message that answers it.")
+    warnings: list[str] = Field(default=[], description="What the person is told before the answer.")
+
+
 class QuestionStarted(EventModel):
     """The agent has started on a question. Its events follow, up to `run_finished` or `failed`."""
 
     type: Literal["question_started"] = "question_started"
     question: str
     mode: Literal["run", "chat"]
+    message: ChatMessage | None = None
+
+
+class ApprovalRequested(EventModel):
+    """An attempt has passed, and waits for a chat page to say whether it is kept. The fields are as in `Attempt`."""
+
+    type: Literal["approval_requested"] = "approval_requested"
+    approval: str = Field(description="The id by which the page answers.")
+    attempt: int
+    candidate: int
+    solution: Solution | None
+    changes: Changes | None
+    warnings: list[str]
+
+
+class MessagesDropped(EventModel):
+    """A chat page edited or regenerated a message, so that message and those after it are no longer in the chat."""
+
+    type: Literal["messages_dropped"] = "messages_dropped"
+    kept: int = Field(description="How many of the person's messages remain.")
 
 
 class Failed(EventModel):
@@ -127,6 +162,18 @@ class Failed(EventModel):
     refused: bool = Field(
         default=False, description="True if a preview was refused before any code ran. `force` allows it."
     )
+    usage: Usage | None = Field(default=None, description="For a question: the tokens that it had used.")
+
+    @classmethod
+    def of(cls, error: Exception, usage: Usage | None = None) -> Self:
+        message = str(error)
+        if not isinstance(error, LangcodeError):
+            # This came from the operator's own model or check. Its text may hold secrets, so it is not sent.
+            log.getChild("web").error("A question or a cell failed.", exc_info=error)
+            message = "The server's log has the details."
+        if isinstance(error, ModelError):
+            usage = error.usage or usage
+        return cls(error=type(error).__name__, message=message, usage=usage)
 
 
 class FileUploaded(EventModel):
@@ -170,6 +217,11 @@ class Resumed(EventModel):
     type: Literal["resumed"] = "resumed"
     missing: dict[str, str] = Field(description="Variables that did not come back, each with the reason.")
     problems: list[str] = Field(description="A sentence for anything else that is not as it was left.")
+    lost_after: int | None = Field(
+        default=None,
+        description="If the latest variables were not saved, as after a kill: the id of the last event whose "
+        "effects they have. What later cells and questions did to variables is gone.",
+    )
 
 
 class SessionClosed(EventModel):
@@ -193,6 +245,8 @@ Event = (
     | PreviewClosed
     | QuestionStarted
     | AgentEvent
+    | ApprovalRequested
+    | MessagesDropped
     | Failed
     | FileUploaded
     | CheckpointSaved

@@ -9,18 +9,27 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from typing import IO, Literal
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import IO, Any, Literal
 
 from starlette.exceptions import HTTPException
 
 from langcode._support.arguments import Duration
-from langcode._support.telemetry import log
-from langcode.agent import CodeAgent, History, RunFinished
-from langcode.errors import CellTimeoutError, CheckpointError, LangcodeError
+from langcode._support.loops import call_user
+from langcode.agent import (
+    AgentEvent,
+    AsyncStream,
+    Attempt,
+    AttemptFinished,
+    CodeAgent,
+    History,
+    ReviewStarted,
+    RunFinished,
+)
+from langcode.errors import CellTimeoutError, CheckpointError
 from langcode.frontends.web import _events as events
 from langcode.frontends.web._event_log import EventLog
-from langcode.frontends.web._session_folder import SessionFolder, SessionManifest
+from langcode.frontends.web._session_folder import SessionFolder, SessionManifest, title_from
 from langcode.frontends.web._settings import ServedSettings, WebLimits
 from langcode.jupyter import AsyncJupyter, AsyncPreview, Checkpoint, ExecutionResult, RestoreReport
 
@@ -106,7 +115,11 @@ class ServedSession:
             for event in preview.result.events:
                 self.log.append(event)
             return events.CellFinished.of(
-                preview.result, preview.changes, report=vars(preview.report), refused=preview.refused
+                preview.result,
+                preview.changes,
+                report=vars(preview.report),
+                refused=preview.refused,
+                can_commit=preview.can_commit,
             )
 
         return self._begin(events.PreviewStarted(code=code, force=force), work)
@@ -127,23 +140,58 @@ class ServedSession:
         self.log.append(events.PreviewClosed(committed=True, **vars(report)))
         return report
 
-    def ask(self, question: str, mode: Literal["run", "chat"], tests: str | None) -> int:
+    def ask(
+        self,
+        question: str,
+        mode: Literal["run", "chat"],
+        tests: str | None,
+        returns: Mapping[str, Any] | None = None,
+        *,
+        message: events.ChatMessage | None = None,
+        review: Callable[[Attempt], Awaitable[bool]] | None = None,
+    ) -> int:
+        """`message` and `review` are a chat page's. Its `review` sees what the operator's own has let through."""
         self.refuse_busy()
         asked, uploads = question, self.manifest.uploads
         # The model does not know what has been uploaded, so tell it, unless the question names an upload.
         if question.strip() and uploads and not any(path in question for path in uploads):
             asked += f"\n\nFiles in the working folder: {', '.join(uploads)}"
-        stream = self.agent.astream(asked, tests) if mode == "run" else self.agent.astream_chat(asked)
+        stream: AsyncStream[AgentEvent, object] = (
+            self.agent.astream(asked, tests, returns=returns)
+            if mode == "run"
+            else self.agent.astream_chat(asked, returns=returns)
+        )
+        operators_review = self.settings.agent_options.get("review")
+        reviews_logged = asyncio.Semaphore(0)
+
+        async def both_reviews(attempt: Attempt) -> bool:
+            await reviews_logged.acquire()  # What `review` logs must follow the attempt's events.
+            if operators_review is not None and not await call_user(operators_review, attempt):
+                return False
+            return review is None or await review(attempt)
 
         async def work() -> events.Event:
-            async with stream:
-                while not isinstance(event := await anext(stream), RunFinished):
-                    self.log.append(event)
-                return event
+            self.agent.review = operators_review if review is None else both_reviews
+            usage = None
+            try:
+                async with stream:
+                    while not isinstance(event := await anext(stream), RunFinished):
+                        self.log.append(event)
+                        if isinstance(event, ReviewStarted):
+                            reviews_logged.release()
+                        elif isinstance(event, AttemptFinished):
+                            usage = event.usage
+                    return event
+            except Exception as error:
+                return events.Failed.of(error, usage)
 
-        return self._begin(events.QuestionStarted(question=question, mode=mode), work)
+        return self._begin(events.QuestionStarted(question=question, mode=mode, message=message), work)
 
-    def _begin(self, first: events.Event, work: Callable[[], Awaitable[events.Event]]) -> int:
+    def _begin(
+        self,
+        first: events.CellStarted | events.PreviewStarted | events.QuestionStarted,
+        work: Callable[[], Awaitable[events.Event]],
+    ) -> int:
         """Log the event `first`, start `work` in a task, and return the event's id. `work` returns the last event."""
         # The session becomes busy now, and not when the task starts, so that no other request gets in between.
         occupation = contextlib.ExitStack()
@@ -153,18 +201,18 @@ class ServedSession:
             with occupation:
                 try:
                     last = await work()
-                except LangcodeError as error:
-                    last = events.Failed(error=type(error).__name__, message=str(error))
                 except Exception as error:
-                    # This came from the operator's own model or check. Its text may hold secrets, so it is not sent.
-                    log.getChild("web").exception("A question or a cell failed.")
-                    last = events.Failed(
-                        error=type(error).__name__, message="The server's log has the details."
-                    )
+                    last = events.Failed.of(error)
+            is_question = isinstance(first, events.QuestionStarted)
+            self.folder.record(self.manifest, self.agent.history if is_question else None)
             self.log.append(last)
 
         self._drop_preview()
         self._is_stopping = False
+        if self.manifest.title is None:
+            text = first.question if isinstance(first, events.QuestionStarted) else first.code
+            self.manifest.title = title_from(text)
+            self.folder.record(self.manifest)
         self.log.append(first)
         self._work = asyncio.create_task(carry_out())
         return self.log.last_id
@@ -193,6 +241,7 @@ class ServedSession:
         await self.jupyter.files.write(path, content)
         earlier = [each for each in self.manifest.uploads if each != path]
         self.manifest.uploads = [*earlier, path][-_NAMED_UPLOADS:]
+        self.folder.record(self.manifest)
         self.log.append(events.FileUploaded(path=path, size=size))
 
     # Checkpoints
@@ -206,6 +255,7 @@ class ServedSession:
             saved = await self._take_checkpoint(exact, files), History(self.agent.history)
         number = self.manifest.checkpoints_made = self.manifest.checkpoints_made + 1
         self.checkpoints[number] = saved
+        self.folder.record(self.manifest)
         self.log.append(events.CheckpointSaved(checkpoint=number))
         return number
 
@@ -223,6 +273,7 @@ class ServedSession:
             self._drop_preview()
             report = await self.jupyter.restore(point)
         self.agent.history[:] = history
+        self.folder.record(self.manifest, self.agent.history)
         self.log.append(events.Restored(checkpoint=number, **vars(report)))
         return report
 
@@ -236,6 +287,7 @@ class ServedSession:
         with self.occupied():
             await self.jupyter.restart()
         self.agent.reset()
+        self.folder.record(self.manifest, self.agent.history)
         self.log.append(events.Restarted())
 
     def _find_checkpoint(self, number: int) -> tuple[Checkpoint, History]:

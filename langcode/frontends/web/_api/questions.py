@@ -1,6 +1,6 @@
 """The route that asks a session's agent a question."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import Request, Response
 from pydantic import Field
@@ -22,6 +22,9 @@ class QuestionRequest(Body):
     tests: str | None = Field(
         default=None, description="The source of Python tests that the code must pass. Only for the mode run."
     )
+    returns: dict[str, Any] | None = Field(
+        default=None, description="A JSON Schema. The code must compute such a value, which run_finished has."
+    )
 
 
 @router.post("/sessions/{session_id}/questions", **STREAM)
@@ -37,5 +40,8 @@ async def ask_agent(
             "tests can be given only with the mode 'run'. A chat answers in words, with no code to test."
         )
     return begin_or_resume(
-        request, session, last_event_id, lambda: session.ask(asked.question, asked.mode, asked.tests)
+        request,
+        session,
+        last_event_id,
+        lambda: session.ask(asked.question, asked.mode, asked.tests, asked.returns),
     )
