@@ -8,11 +8,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from html import escape
 
-from langcode._support.text import clip
+from langcode._support.text import as_written, clip
 from langcode.agent._events import AttemptFinished
 from langcode.agent._records import Attempt, StopReason
+from langcode.jupyter import ExecutionEvent
 from langcode.jupyter.display import markdown_html, show_events
 from langcode.models import Usage
+
+Display = tuple[dict[str, str], list[ExecutionEvent]]
 
 _ENDINGS: dict[StopReason, str] = {
     "passed": "Passed",
@@ -60,25 +63,43 @@ def rollback_label(attempt: Attempt | AttemptFinished) -> str:
     return ", rolled back" if attempt.rolled_back else ""
 
 
-def show_run(title: str, attempts: Sequence[Attempt], best: Attempt | None, warnings: Sequence[str]) -> None:
-    """Display a run in a notebook: the other attempts collapsed, then the best one with its output."""
+def run_display(
+    title: str, attempts: Sequence[Attempt], best: Attempt | None, warnings: Sequence[str]
+) -> Display:
+    """The other attempts collapsed, then the best one with its output."""
     others = [attempt for attempt in attempts if attempt is not best]
     html = _title(title) + _collapsed(others, "Attempt") + _warnings(warnings) + (_body(best) if best else "")
-    _publish(html, "\n".join([title, *warnings, best.solution.source if best and best.solution else ""]))
-    if best and best.result is not None and best.result.events and not best.result.error:
-        best.result._ipython_display_()
+    text = "\n".join([title, *warnings, best.solution.source if best and best.solution else ""])
+    events = best.result.events if best and best.result is not None and not best.result.error else []
+    return _bundle(html, text), list(events)
 
 
-def show_reply(
+def reply_display(
     title: str, cells: Sequence[Attempt], answer: str, warnings: Sequence[str], *, is_markdown: bool
-) -> None:
-    """Display a chat's reply in a notebook: the cells collapsed, the answer, and then the cells' plots and tables."""
+) -> Display:
+    """The cells collapsed, the answer, and then the cells' plots and tables."""
     body = _prose(answer) if is_markdown else _pre(answer)
     html = _title(title) + _collapsed(cells, "Cell") + body + _warnings(warnings)
-    _publish(html, "\n".join(filter(None, [title, answer, *warnings])))
-    for attempt in cells:
-        if attempt.passed and attempt.result:
-            show_events(event for event in attempt.result.events if event.msg_type in _DISPLAYS)
+    events = [event for each in cells if each.passed and each.result for event in each.result.events]
+    bundle = _bundle(html, "\n".join(filter(None, [title, answer, *warnings])))
+    return bundle, [event for event in events if event.msg_type in _DISPLAYS]
+
+
+def reply_headline(reason: StopReason, cells: Sequence[Attempt], usage: Usage) -> str:
+    """Like `headline`. A chat whose last cell passed did not fail by an error, but ran out of cells."""
+    sentence = headline(reason, len(cells), usage)
+    if reason == "max_attempts" and cells and cells[-1].passed:
+        return sentence.replace(_ENDINGS[reason], "Failed, since the model ran out of cells", 1)
+    return sentence
+
+
+def show(display: Display) -> None:
+    """Show a display as output of the notebook cell that calls this function."""
+    from IPython.display import publish_display_data
+
+    bundle, events = display
+    publish_display_data(bundle)
+    show_events(events)
 
 
 def _title(title: str) -> str:
@@ -86,13 +107,11 @@ def _title(title: str) -> str:
 
 
 def _warnings(warnings: Sequence[str]) -> str:
-    return "".join(f"<p style='{_BOX.format(_AMBER)}'>{escape(warning)}</p>" for warning in warnings)
+    return "".join(as_written(f"<p style='{_BOX.format(_AMBER)}'>{escape(each)}</p>") for each in warnings)
 
 
-def _publish(html: str, text: str) -> None:
-    from IPython.display import publish_display_data
-
-    publish_display_data({"text/html": f"<div>{html}</div>", "text/plain": text})
+def _bundle(html: str, text: str) -> dict[str, str]:
+    return {"text/html": f"<div>{html}</div>", "text/plain": text}
 
 
 def _collapsed(attempts: Sequence[Attempt], noun: str) -> str:
@@ -131,7 +150,7 @@ def _body(attempt: Attempt) -> str:
 
 
 def _prose(text: str) -> str:
-    return markdown_html(text) if text else ""
+    return as_written(markdown_html(text)) if text else ""
 
 
 def _pre(text: str) -> str:

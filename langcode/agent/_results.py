@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from langcode._support.text import paragraphs
-from langcode.agent._display import headline, show_reply, show_run
+from langcode.agent._display import headline, reply_display, reply_headline, run_display, show
 from langcode.agent._export import Export
 from langcode.agent._prompts.blocks import find_blocks
 from langcode.agent._records import Attempt, Solution, StopReason
 from langcode.errors import UsageError
-from langcode.jupyter import ExecutionResult, ImageString
+from langcode.jupyter import ExecutionEvent, ExecutionResult, ImageString
 from langcode.models import Usage
 
 
@@ -84,9 +84,13 @@ class Run:
         warnings = (f"Warning: {each}" for each in self.warnings)
         return paragraphs(self.question.strip(), failed, self.solution.prefix, *warnings)
 
-    def _ipython_display_(self) -> None:
+    def to_display(self) -> tuple[dict[str, str], list[ExecutionEvent]]:
+        """Return what a notebook shows: a summary as `text/html` and `text/plain`, and the output that follows it."""
         title = headline(self.stop_reason, len(self.attempts), self.usage)
-        show_run(title, self.attempts, self.best, self.warnings)
+        return run_display(title, self.attempts, self.best, self.warnings)
+
+    def _ipython_display_(self) -> None:
+        show(self.to_display())
 
 
 @dataclass
@@ -158,12 +162,16 @@ class ChatReply:
             *(f"Warning: {each}" for each in self.warnings),
         )
 
-    def _ipython_display_(self) -> None:
-        title = "" if self.success else headline(self.stop_reason, len(self.attempts), self.usage)
+    def to_display(self) -> tuple[dict[str, str], list[ExecutionEvent]]:
+        """Return what a notebook shows: the answer as `text/html` and `text/plain`, and the cells' displays."""
+        title = "" if self.success else reply_headline(self.stop_reason, self.attempts, self.usage)
         # A model that was told to run no more code may write some anyway, and that is no answer.
         is_code = not self.success and any(block.is_python for block in find_blocks(self.answer))
         answer = "" if is_code else self.answer
         warnings = list(self.warnings)
         if answer and self.unsupported:
             warnings.insert(0, f"Nothing computed these numbers: {', '.join(self.unsupported)}.")
-        show_reply(title, self.attempts, answer, warnings, is_markdown=self.value is None)
+        return reply_display(title, self.attempts, answer, warnings, is_markdown=self.value is None)
+
+    def _ipython_display_(self) -> None:
+        show(self.to_display())
