@@ -44,7 +44,7 @@ class ValueSchema:
         self._patterns: dict[str, TypeAdapter[str]] = {}
         self.schema: dict[str, Any] = self._written_out(schema, 0)
         try:
-            jsonschema.Draft202012Validator.check_schema(self.schema, format_checker=None)
+            jsonschema.Draft202012Validator.check_schema(self.schema, jsonschema.FormatChecker(()))
         except jsonschema.SchemaError as error:
             raise UsageError(f"returns is not a valid JSON Schema: {clip(error.message, 200)}") from None
 

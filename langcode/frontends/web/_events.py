@@ -184,6 +184,13 @@ class FileUploaded(EventModel):
     size: int
 
 
+class FileDeleted(EventModel):
+    """A client deleted a file from the working folder."""
+
+    type: Literal["file_deleted"] = "file_deleted"
+    path: str
+
+
 class CheckpointSaved(EventModel):
     """A checkpoint was taken."""
 
@@ -249,6 +256,7 @@ Event = (
     | MessagesDropped
     | Failed
     | FileUploaded
+    | FileDeleted
     | CheckpointSaved
     | Restored
     | Restarted

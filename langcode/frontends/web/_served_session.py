@@ -17,8 +17,6 @@ from starlette.exceptions import HTTPException
 from langcode._support.arguments import Duration
 from langcode._support.loops import call_user
 from langcode.agent import (
-    AgentEvent,
-    AsyncStream,
     Attempt,
     AttemptFinished,
     CodeAgent,
@@ -28,8 +26,10 @@ from langcode.agent import (
 )
 from langcode.errors import CellTimeoutError, CheckpointError
 from langcode.frontends.web import _events as events
+from langcode.frontends.web._client_writes import ClientWrites
 from langcode.frontends.web._event_log import EventLog
 from langcode.frontends.web._session_folder import SessionFolder, SessionManifest, title_from
+from langcode.frontends.web._session_setup import KernelSetup
 from langcode.frontends.web._settings import ServedSettings, WebLimits
 from langcode.jupyter import AsyncJupyter, AsyncPreview, Checkpoint, ExecutionResult, RestoreReport
 
@@ -62,6 +62,8 @@ class ServedSession:
         self.jupyter, self.folder, self.manifest = jupyter, folder, manifest
         self.settings, self.limits = settings, limits
         self.agent = CodeAgent(settings.model, jupyter, **settings.agent_options)
+        self.setup = KernelSetup(jupyter, settings.cell_seconds)
+        self.client_writes = ClientWrites(jupyter)
         self.log = EventLog(folder.events, limits)
         self.checkpoints: dict[int, tuple[Checkpoint, History]] = {}
         self.preview: AsyncPreview | None = None
@@ -106,14 +108,16 @@ class ServedSession:
 
     def preview_cell(self, code: str, timeout: Duration, *, force: bool) -> int:
         async def work() -> events.Event:
+            if self._is_stopping:
+                return events.Failed(error="Stopped", message="The preview was stopped before it began.")
             try:
-                self.preview = preview = await self.jupyter.preview(code, timeout, force=force)
+                self.preview = preview = await self.jupyter.preview(
+                    code, timeout, force=force, event_handler=self.log.append
+                )
             except CheckpointError as error:
                 return events.Failed(
                     error=type(error).__name__, message=str(error), refused=bool(error.hazards)
                 )
-            for event in preview.result.events:
-                self.log.append(event)
             return events.CellFinished.of(
                 preview.result,
                 preview.changes,
@@ -156,7 +160,7 @@ class ServedSession:
         # The model does not know what has been uploaded, so tell it, unless the question names an upload.
         if question.strip() and uploads and not any(path in question for path in uploads):
             asked += f"\n\nFiles in the working folder: {', '.join(uploads)}"
-        stream: AsyncStream[AgentEvent, object] = (
+        stream = (
             self.agent.astream(asked, tests, returns=returns)
             if mode == "run"
             else self.agent.astream_chat(asked, returns=returns)
@@ -200,6 +204,7 @@ class ServedSession:
         async def carry_out() -> None:
             with occupation:
                 try:
+                    await self.setup.ensure()
                     last = await work()
                 except Exception as error:
                     last = events.Failed.of(error)
@@ -239,6 +244,7 @@ class ServedSession:
 
     async def upload(self, path: str, content: IO[bytes], size: int) -> None:
         await self.jupyter.files.write(path, content)
+        await self.client_writes.add(path, content, self.manifest.checkpoints_made)
         earlier = [each for each in self.manifest.uploads if each != path]
         self.manifest.uploads = [*earlier, path][-_NAMED_UPLOADS:]
         self.folder.record(self.manifest)
@@ -271,7 +277,7 @@ class ServedSession:
         point, history = self._find_checkpoint(number)
         with self.occupied():
             self._drop_preview()
-            report = await self.jupyter.restore(point)
+            report = await self.client_writes.omit_from(await self.jupyter.restore(point), number)
         self.agent.history[:] = history
         self.folder.record(self.manifest, self.agent.history)
         self.log.append(events.Restored(checkpoint=number, **vars(report)))

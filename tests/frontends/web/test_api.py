@@ -218,7 +218,8 @@ def test_the_agents_events_fit_the_published_schema_and_the_stored_ones():
     for event in events + stored:
         validator.validate(event)
     assert len(set(types(stored))) == len(schema["oneOf"])
-    assert set(types(events)) == set(types(stored)) - {"gap", "parked", "resumed"}
+    of_chats = {"review_started", "approval_requested", "messages_dropped"}
+    assert set(types(events)) == set(types(stored)) - {"gap", "parked", "resumed", "file_deleted", *of_chats}
     assert not validator.is_valid({"type": "execution_event", "version": 1})
     jsonschema.validate(events[-1], {"$ref": "#/components/schemas/Event", **api})
     assert (
