@@ -216,6 +216,13 @@ def serve(
             "Several servers may share the folder.",
         ),
     ] = None,
+    worker_host: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS",
+            help="If servers on several machines share --state-dir: this machine's address on their private network.",
+        ),
+    ] = None,
     grace: Annotated[
         timedelta | None,
         duration_option("After SIGTERM, give running cells this long to finish.", show_default="20s"),
@@ -262,6 +269,7 @@ def serve(
             allowed_origins=allow_origin or (),
             web_limits=limits,
             state_dir=state_dir,
+            worker_host=worker_host,
             allowed_models=allow_model or (),
             jupyter_token=options.get("token"),
             **keywords,

@@ -81,11 +81,14 @@ class _GuardedRoute(APIRoute):
 
         async def guarded(request: Request) -> Response:
             if not (self.name == "follow_events" and _has_read_token(request)):
-                request.scope[_CALLER] = user = await _identify(request)
+                if _CALLER not in request.scope:  # It is there if another worker has passed the request on.
+                    request.scope[_CALLER] = await _identify(request)
+                user = caller(request)
                 session_id = request.path_params.get("session_id")
                 if user is not None and session_id is not None and not belongs_to(session_id, user):
                     raise no_such_session()
-            response = await handle(request)
+            identity = {_CALLER: caller(request)} if _CALLER in request.scope else {}
+            response = await registry(request).workers.answer(request, handle, identity)
             # Otherwise a proxy's cache may give one user's answer to another, if they are known by cookies.
             response.headers.setdefault("Cache-Control", "no-store")
             return response

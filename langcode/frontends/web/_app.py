@@ -50,6 +50,7 @@ def create_app(
     state_dir: str | os.PathLike[str] | None = None,
     allowed_models: Sequence[str] | Mapping[str, ModelLike] = (),
     jupyter_token: str | None = None,
+    worker_host: str | None = None,
     **kernel_options: Any,
 ) -> FastAPI:
     """Create the web app. Run it with an asyncio server such as uvicorn, or mount it in another app.
@@ -69,6 +70,8 @@ def create_app(
         allowed_models: The models that a session may choose instead of `model`. Either a list of names, or a
             dict from names to models.
         jupyter_token: With `url`, the token of that Jupyter server.
+        worker_host: If workers on several machines share `state_dir`, this machine's address on their private
+            network. The workers pass requests to each other there, unencrypted. On one machine, leave it out.
         **kernel_options: Keyword arguments for `Jupyter.local`. If they include `url`, they go to `Jupyter.remote`.
 
     Returns:
@@ -105,7 +108,10 @@ def create_app(
         model, allowed_models, to_seconds(timeout) or math.inf, agent_options, kernel_options
     )
     registry = Registry(
-        settings, web_limits, None if state_dir is None else _make_state_dir(_absolute(state_dir))
+        settings,
+        web_limits,
+        None if state_dir is None else _make_state_dir(_absolute(state_dir)),
+        worker_host,
     )
 
     @contextlib.asynccontextmanager
@@ -132,6 +138,7 @@ def create_app(
         },
     )
     app.state.token, app.state.authenticate, app.state.sessions = token, authenticate, registry
+    registry.workers.app = app
     for routes in (sessions, checkpoints, cells, questions, streams, files, server, _page):
         app.include_router(routes.router)
     app.include_router(server.probe_router)

@@ -16,6 +16,7 @@ from langcode._support.arguments import to_seconds
 from langcode._support.telemetry import log
 from langcode.errors import DataError, UsageError
 from langcode.frontends.web._events import Parked, SessionClosed
+from langcode.frontends.web._forwarding import Workers
 from langcode.frontends.web._parking import load_session, save_session
 from langcode.frontends.web._served_session import ServedSession
 from langcode.frontends.web._session_folder import (
@@ -44,9 +45,16 @@ class Registry:
         is_draining: Whether the server is shutting down, and so refuses new sessions and new work.
     """
 
-    def __init__(self, settings: ServedSettings, limits: WebLimits, state_dir: Path | None) -> None:
+    def __init__(
+        self,
+        settings: ServedSettings,
+        limits: WebLimits,
+        state_dir: Path | None,
+        worker_host: str | None = None,
+    ) -> None:
         self.settings, self.limits, self.state_dir = settings, limits, state_dir
         self.is_draining = False
+        self.workers = Workers(state_dir, worker_host, limits, self._park_if_idle)
         self._running: dict[str, tuple[ServedSession, contextlib.AsyncExitStack]] = {}
         """Each running session by its id, with the stack that ends its kernel."""
         self._kernels = 0
@@ -139,6 +147,7 @@ class Registry:
     async def drain(self, seconds: float) -> None:
         """Refuse new work, give running work `seconds` to finish, and then park or close every session."""
         self.is_draining = True
+        deadline = time.monotonic() + seconds
 
         async def shut_down(session_id: str) -> None:
             if session_id in self._running:
@@ -149,6 +158,7 @@ class Registry:
 
         while self._running or self._transitions:
             await asyncio.gather(*map(shut_down, {*self._running, *self._transitions}))
+        await self.workers.close(deadline - time.monotonic())
 
     def refuse_draining(self) -> None:
         if self.is_draining:
@@ -208,6 +218,7 @@ class Registry:
         async with contextlib.AsyncExitStack() as resources:
             self._kernels += 1
             resources.callback(self._forget_kernel)
+            resources.enter_context(self.workers.answering_for(folder))
             jupyter = await resources.enter_async_context(KernelPool(size=0, **kernel_options).acquire())
             session = ServedSession(jupyter, folder, manifest, settings, self.limits)
             if resume:
@@ -234,6 +245,9 @@ class Registry:
                     await self._transition(session.id, self._park(session, "idle"))
                     return True
         return False
+
+    async def _park_if_idle(self, session_id: str) -> bool:
+        return await self.park_one_of(each for each in self.running() if each.id == session_id)
 
     async def _end_when_idle(self, session: ServedSession) -> None:
         limit = to_seconds(self.limits.idle) or math.inf

@@ -8,6 +8,7 @@ STATE_DIR/users/KEY/SESSION_ID/   a session of a user's. KEY is a hash of the us
     conversation.json  as `History.to_json` writes it
     files/             the working folder, or a copy of it if the kernel's is not on this machine
     lock               held by the worker that runs the session
+    worker.json        that worker's private address (`_forwarding.py`)
 
 So a session's id alone says whose it is and where it is, and listing a user's sessions reads nobody else's.
 """
@@ -112,6 +113,18 @@ def title_from(text: str) -> str | None:
     return (title if len(title) <= _TITLE_CHARACTERS else f"{title[: _TITLE_CHARACTERS - 1]}…") or None
 
 
+class HeldElsewhere(HTTPException):
+    """Another worker holds a session's lock. A client sees this only if its request cannot be passed on."""
+
+    def __init__(self, folder: SessionFolder) -> None:
+        detail = (
+            "The worker that has this session cannot be reached, so nothing was done. Try again shortly. "
+            "Workers on different machines each need a worker_host."
+        )
+        super().__init__(503, detail, {"Retry-After": "1"})
+        self.folder = folder
+
+
 class SessionFolder:
     """One session's folder. It has the paths of the files, reads and writes the manifest, and holds the lock."""
 
@@ -119,7 +132,7 @@ class SessionFolder:
         self.id, self.path = session_id, path
         self.events, self.variables = path / "events.sse", path / "variables.state"
         self.conversation, self.files = path / "conversation.json", path / "files"
-        self._manifest = path / "session.json"
+        self._manifest, self.worker = path / "session.json", path / "worker.json"
         self._lock: filelock.BaseFileLock | None = None
 
     @classmethod
@@ -158,15 +171,12 @@ class SessionFolder:
         return self._manifest.exists()
 
     def lock(self) -> None:
-        """Claim the session for this worker, or answer 423. The operating system frees the lock if the worker dies."""
+        """Claim the session for this worker, or raise `HeldElsewhere`. The system frees the lock if the worker dies."""
         self._lock = filelock.FileLock(self.path / "lock", blocking=False, thread_local=False)
         try:
             self._lock.acquire()
         except filelock.Timeout:
-            detail = (
-                "Another worker is running this session. Send the request there, or retry once it is parked."
-            )
-            raise HTTPException(423, detail, {"Retry-After": "1"}) from None
+            raise HeldElsewhere(self) from None
 
     def unlock(self) -> None:
         if self._lock is not None:

@@ -57,8 +57,7 @@ def test_an_idle_session_is_parked_and_another_worker_resumes_it_whole(state_dir
         session.post("checkpoints")
         code = "import os, pathlib\nos.mkdir('empty'); path = pathlib.Path.cwd() / 'a'; path.write_text('A')"
         kernel = psutil.Process(int(session.value(f"{code}\nlazy = (n for n in [])\nos.getpid()")))
-        for response in (worker.get(session.path), worker.delete(session.path)):
-            assert (response.status_code, response.headers["Retry-After"]) == (423, "1")
+        assert worker.get(session.path).json()["checkpoints"] == [1]
         with session.stream("events") as stream:
             parked = list(stream)[-1]
         assert (parked["type"], parked["reason"]) == ("parked", "idle")
@@ -67,7 +66,7 @@ def test_an_idle_session_is_parked_and_another_worker_resumes_it_whole(state_dir
         assert reconnection.status_code == 204
         session.client = worker
         assert session.value("y, path.read_text(), os.path.isdir('empty')") == "(2, 'A', True)"
-        assert first.get(session.path).status_code == 423
+        assert first.get(session.path).json()["checkpoints"] == []
     events, state = session.history(), worker.get(session.path).json()
     assert [event["id"] for event in events] == list(range(1, len(events) + 1))
     assert (list(last(events, "resumed")["missing"]), last(events, "resumed")["problems"]) == (["lazy"], [])
