@@ -41,6 +41,11 @@ class WebLimits:
         history_bytes: How much of a session's output is kept on disk, for reloading the page and for
             exporting a notebook.
         grace: How long running cells and questions get to finish when the server shuts down.
+        sessions_per_user: With `authenticate`, how many of one user's sessions may have a kernel at once, on all
+            workers together. To make room, the one that has been idle for longest is parked.
+        running_per_user: How many cells and questions one user may have running, on all workers together.
+        disk_bytes_per_user: The space that all of one user's sessions may take, with their files, histories and
+            saved variables. Past it, a cell that writes is stopped, and new work is refused.
 
     Raises:
         UsageError: If a limit is not above zero.
@@ -56,6 +61,9 @@ class WebLimits:
     file_bytes: int = 2 << 30
     history_bytes: int = 256 << 20
     grace: Duration = timedelta(seconds=20)
+    sessions_per_user: int = 8
+    running_per_user: int = 4
+    disk_bytes_per_user: int = 10 << 30
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
