@@ -28,9 +28,8 @@ from langcode._support.records import now
 from langcode._support.text import clip
 from langcode.errors import CellTimeoutError, CheckpointError, EvaluationError, NoAnswerError, UsageTypeError
 from langcode.jupyter._changes import Changes
-from langcode.jupyter._client.checkpoint import Checkpoint, state_of
+from langcode.jupyter._client.checkpoint import Checkpoint
 from langcode.jupyter._client.handle import Handle
-from langcode.jupyter._client.sessions import AsyncJupyter, Jupyter
 from langcode.jupyter._executor import Executor, Queueing
 from langcode.jupyter._output.events import ExecutionEvent, ExecutionResult
 from langcode.jupyter._session.query import QUERY_SECONDS
@@ -222,38 +221,24 @@ class ExecutorAdapter:
     async def snapshot(self, point: object = None, code: str = "", quick: QuickCalls | None = None) -> Any:
         """Note the state before `code` runs, for `changes`. Files count too if the checkpoint `point` covers them.
 
-        The `quick` calls go along, unless the executor has a way of its own to take snapshots.
+        The `quick` calls go along, unless the executor has a `take_snapshot` that cannot carry them.
         """
-        call = (quick or QuickCalls()).call
-        if self.is_session:
-            state = state_of(point) if isinstance(point, Checkpoint) else None
-            return await self._target._arun(
-                lambda session: take_snapshot(
-                    functools.partial(call, session.kernels.call), code, session, state
-                )
-            )
         if self._compares:
-            return await self.invoke("take_snapshot", code, point)
-        return await take_snapshot(functools.partial(call, self.call), code)
+            return await self.invoke(
+                "take_snapshot", code, point, **self._accepted("take_snapshot", along=quick)
+            )
+        return await take_snapshot(functools.partial((quick or QuickCalls()).call, self.call), code)
 
     async def changes(self, snapshot: Any, quick: QuickCalls | None = None) -> Changes:
         """What has changed since the snapshot. Whatever cannot be looked at is named in its `unknown`."""
-        call = (quick or QuickCalls()).call
-        if self.is_session:
-            changes = await self._target._arun(
-                lambda session: changes_since(
-                    snapshot, functools.partial(call, session.kernels.call), session
-                )
-            )
-            return cast(Changes, changes)
         if self._compares:
-            return cast(Changes, await self.invoke("changes_since", snapshot))
-        return await changes_since(snapshot, functools.partial(call, self.call))
+            along = self._accepted("changes_since", along=quick)
+            return cast(Changes, await self.invoke("changes_since", snapshot, **along))
+        return await changes_since(snapshot, functools.partial((quick or QuickCalls()).call, self.call))
 
-    @property
-    def is_session(self) -> bool:
-        """Whether the executor is a `Jupyter` or an `AsyncJupyter`, and no subclass that may override methods."""
-        return type(self.executor) in (Jupyter, AsyncJupyter)
+    def carries_calls(self, method: str) -> bool:
+        """Whether the executor's method takes quick calls, as its parameter `along`."""
+        return bool(self._accepted(method, along=None))
 
     @property
     def _compares(self) -> bool:

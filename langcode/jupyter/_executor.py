@@ -104,7 +104,12 @@ class Holding(Protocol):
 
 
 class Comparing(Protocol):
-    """An executor that lists what cells changed. Without this, agents compare its variables, and not its files."""
+    """An executor that lists what cells changed. Without this, agents compare its variables, and not its files.
+
+    Either method may have a keyword parameter `along`, and so may `Workspace.variables`. It is then given an opaque
+    batch of the agent's other look-ups. Pass that on to the same method of a session, which answers them all with one
+    request to its kernel. Otherwise each look-up makes a request of its own.
+    """
 
     def take_snapshot(self, code: str, point: Any) -> Any:
         """Return any object that notes the state before `code` runs. `point` is a checkpoint of it, or None."""

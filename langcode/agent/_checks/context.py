@@ -42,6 +42,7 @@ class CheckContext:
         result: The result of the program's cell, once it has run.
         state_lost: Whether the kernel has lost its variables.
         value: The validated value for `returns=`, once it has been read.
+        quick: The calls that go along with the next request. `expect` sets them.
     """
 
     executor: ExecutorAdapter
@@ -55,21 +56,21 @@ class CheckContext:
     result: ExecutionResult | None = None
     state_lost: bool = False
     value: Any = None
+    quick: QuickCalls = field(default_factory=QuickCalls)
     _findings: dict[str, list[str]] | None = None
-    _quick: QuickCalls = field(default_factory=QuickCalls)
 
     def expect(self, calls: Iterable[KernelCall[Any] | None]) -> None:
         """Have these quick calls go along with the next request, and forget the answers to earlier ones."""
-        self._quick = QuickCalls(filter(None, calls))
+        self.quick = QuickCalls(filter(None, calls))
 
     async def snapshot(self, point: object, source: str) -> Any:
         """Note the state before the program runs. `point` is a checkpoint of that state, or None."""
-        return await self.executor.snapshot(point, source, self._quick)
+        return await self.executor.snapshot(point, source, self.quick)
 
     async def changes(self, snapshot: Any) -> Changes:
         """Return what has changed since the snapshot."""
-        changes = await self.executor.changes(snapshot, self._quick)
-        self.state_lost |= self._quick.state_lost
+        changes = await self.executor.changes(snapshot, self.quick)
+        self.state_lost |= self.quick.state_lost
         return changes
 
     def preparing_call(self, source: str) -> KernelCall[str]:
@@ -108,7 +109,7 @@ class CheckContext:
         """Call a kernel-side function, by default within the agent's timeout. Raises `KernelCallFailed`."""
         seconds = seconds or self.seconds
         try:
-            return await self._quick.call(lambda joined: self.executor.call(joined, seconds), call)
+            return await self.quick.call(lambda joined: self.executor.call(joined, seconds), call)
         except EvaluationError as error:
             raise KernelCallFailed(f"{error.name}: {error.message}") from None
         except NoAnswerError as error:

@@ -10,10 +10,12 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+import anyio
+
 from langcode._kernel.inspecting.data_files import READERS
 from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode.agent._checks.context import CheckContext, KernelCallFailed
-from langcode.errors import WorkspaceError
+from langcode.errors import NoAnswerError, WorkspaceError
 from langcode.jupyter import Variable
 
 _VARIABLES_CHARS = 4_000
@@ -82,9 +84,10 @@ class Survey:
 async def survey(context: CheckContext, question: str, also: KernelCall[None]) -> Survey:
     """Look at the kernel. Any field that the kernel fails to supply is left empty. `also` goes in the same request."""
     found, executor = Survey(), context.executor
-    has_own_list = executor.has("variables") and not executor.is_session
+    has_own_list = executor.has("variables")
+    shares_request = not has_own_list or executor.carries_calls("variables")
     describe = KernelCall(kernel_side.transfer.summaries.describe)
-    context.expect([None if has_own_list else describe, also])
+    context.expect([describe if shares_request else None, also])
     # The second try goes alone and leaves the files out, so that whatever was slow does not cost the whole survey.
     for paths in (_file_mentions(question), []):
         with contextlib.suppress(KernelCallFailed):
@@ -93,11 +96,15 @@ async def survey(context: CheckContext, question: str, also: KernelCall[None]) -
             break
     try:
         if has_own_list:
-            found.variables = await executor.invoke("variables")
+            along = {"along": context.quick} if shares_request else {}
+            with anyio.move_on_after(_SURVEY_SECONDS) as waiting:
+                found.variables = await executor.invoke("variables", **along)
+            if waiting.cancelled_caught:
+                found.problem = f"Listing them took longer than {_SURVEY_SECONDS} s."
         else:
             rows = await context.call(describe, _SURVEY_SECONDS)
             found.variables = {str(row[0]): Variable(*map(str, row)) for row in rows}
-    except (WorkspaceError, KernelCallFailed) as error:
+    except (WorkspaceError, KernelCallFailed, NoAnswerError) as error:
         found.problem = str(error)
     return found
 

@@ -19,7 +19,7 @@ from langcode.errors import UsageError
 if TYPE_CHECKING:
     from langcode.jupyter import Jupyter, Limits, Sandbox
 
-_TIME_UNITS = {"ms": "milliseconds", "s": "seconds", "m": "minutes", "h": "hours"}
+_TIME_UNITS = {"ms": "milliseconds", "s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 _SIZE_UNITS = {"k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _NEED_SANDBOX = ("network", "read", "write", "total-memory", "disk", "processes", "cpus", "no-seccomp")
 
@@ -28,10 +28,10 @@ def parse_duration(text: str | timedelta) -> timedelta:
     """Read a duration such as "30s". typer also passes an option's default, which is a `timedelta` already."""
     if isinstance(text, timedelta):
         return text
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(ms|s|m|h)", text.strip().lower())
+    match = re.fullmatch(r"(\d{1,8}(?:\.\d+)?) ?(ms|s|m|h|d)", text.strip().lower())
     if match is None or float(match[1]) == 0:
         raise typer.BadParameter(
-            f"{text!r} is not a duration. Give a number above zero and ms, s, m or h, such as 30s or 500ms."
+            f"{text!r} is not a duration. Give a number above zero and ms, s, m, h or d, such as 30s or 500ms."
         )
     return timedelta(**{_TIME_UNITS[match[2]]: float(match[1])})
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import weakref
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import anyio
 
 from langcode._support.arguments import Duration, check_count, to_seconds
+from langcode._support.kernel_calls import Caller, QuickCalls
 from langcode._support.loops import Job, core
 from langcode.errors import UsageError, UsageTypeError
 from langcode.jupyter._backends.interface import Backend
@@ -315,9 +317,11 @@ class Handle:
     async def _begin_trial(self, session: Session, code: str, force: bool) -> Checkpoint:
         return Checkpoint(session, await session.begin_trial(code, files=True, force=force), self._queue)
 
-    async def _take_snapshot(self, session: Session, code: str, point: object) -> Snapshot:
+    async def _take_snapshot(
+        self, session: Session, code: str, point: object, along: QuickCalls | None
+    ) -> Snapshot:
         state = state_of(point) if isinstance(point, Checkpoint) else None
-        return await take_snapshot(session.kernels.call, code, session, state)
+        return await take_snapshot(caller_of(session, along), code, session, state)
 
     async def _with_kernels(self, work: Callable[[Kernels], Awaitable[T]]) -> T:
         return await self._arun(lambda session: work(session.kernels))
@@ -337,6 +341,11 @@ class Handle:
 
     def __reduce__(self) -> Any:
         raise TypeError("A session cannot be pickled or copied. Open one in each process, or use fork().")
+
+
+def caller_of(session: Session, along: QuickCalls | None) -> Caller:
+    """Return the function that calls the session's kernel. The calls in `along` share its next request."""
+    return session.kernels.call if along is None else functools.partial(along.call, session.kernels.call)
 
 
 def _settings(

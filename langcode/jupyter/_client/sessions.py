@@ -19,7 +19,7 @@ from langcode.jupyter._changes import Changes
 from langcode.jupyter._client.cell_stream import AsyncCellStream, CellStream, EventHandler
 from langcode.jupyter._client.checkpoint import Checkpoint, state_of
 from langcode.jupyter._client.files import AsyncFiles, Files
-from langcode.jupyter._client.handle import Handle
+from langcode.jupyter._client.handle import Handle, caller_of
 from langcode.jupyter._client.map import map_cells
 from langcode.jupyter._client.preview import AsyncPreview, Preview, run_async_preview, run_preview
 from langcode.jupyter._output.events import ExecutionResult
@@ -219,19 +219,22 @@ class Jupyter(Handle):
         """
         return self._run(lambda session: self._begin_trial(session, code, force))
 
-    def take_snapshot(self, code: str = "", point: Checkpoint | None = None) -> Snapshot:
+    def take_snapshot(
+        self, code: str = "", point: Checkpoint | None = None, *, along: Any = None
+    ) -> Snapshot:
         """Note the present state, so that `changes_since` can later list what changed. It cannot be restored.
 
         Args:
             code: The code that will run. Large values that it cannot reach are compared only by a sample.
                 Without it, every value is read whole.
             point: A checkpoint of the present state that covers files. Without one, files are not compared.
+            along: For agents: their other look-ups, to be sent in the same request. See `Comparing`.
         """
-        return self._run(lambda session: self._take_snapshot(session, code, point))
+        return self._run(lambda session: self._take_snapshot(session, code, point, along))
 
-    def changes_since(self, snapshot: Snapshot) -> Changes:
+    def changes_since(self, snapshot: Snapshot, *, along: Any = None) -> Changes:
         """Return what has changed since the snapshot. Its `unknown` names whatever could not be compared."""
-        return self._run(lambda session: changes_since(snapshot, session.kernels.call, session))
+        return self._run(lambda session: changes_since(snapshot, caller_of(session, along), session))
 
     def map(
         self,
@@ -304,9 +307,9 @@ class Jupyter(Handle):
         """
         return self._run(lambda session: values.take(session.kernels, name))
 
-    def variables(self) -> dict[str, Variable]:
+    def variables(self, *, along: Any = None) -> dict[str, Variable]:
         """Return the kernel's variables, by name, each with its type and a short summary."""
-        return self._run(lambda session: values.describe(session.kernels))
+        return self._run(lambda session: values.describe(caller_of(session, along)))
 
     def expose(
         self,
@@ -483,13 +486,15 @@ class AsyncJupyter(Handle):
         """Take a provisional checkpoint, with files, before cells that you will undo."""
         return await self._arun(lambda session: self._begin_trial(session, code, force))
 
-    async def take_snapshot(self, code: str = "", point: Checkpoint | None = None) -> Snapshot:
+    async def take_snapshot(
+        self, code: str = "", point: Checkpoint | None = None, *, along: Any = None
+    ) -> Snapshot:
         """Note the present state, so that `changes_since` can later list what changed. It cannot be restored."""
-        return await self._arun(lambda session: self._take_snapshot(session, code, point))
+        return await self._arun(lambda session: self._take_snapshot(session, code, point, along))
 
-    async def changes_since(self, snapshot: Snapshot) -> Changes:
+    async def changes_since(self, snapshot: Snapshot, *, along: Any = None) -> Changes:
         """Return what has changed since the snapshot. Its `unknown` names whatever could not be compared."""
-        return await self._arun(lambda session: changes_since(snapshot, session.kernels.call, session))
+        return await self._arun(lambda session: changes_since(snapshot, caller_of(session, along), session))
 
     async def map(
         self,
@@ -524,9 +529,9 @@ class AsyncJupyter(Handle):
         """Return a copy of a variable that holds data."""
         return await self._arun(lambda session: values.take(session.kernels, name))
 
-    async def variables(self) -> dict[str, Variable]:
+    async def variables(self, *, along: Any = None) -> dict[str, Variable]:
         """Return the kernel's variables, by name, each with its type and a short summary."""
-        return await self._arun(lambda session: values.describe(session.kernels))
+        return await self._arun(lambda session: values.describe(caller_of(session, along)))
 
     async def expose(
         self,

@@ -8,7 +8,7 @@ from typing import Any
 
 from langcode._kernel.transfer import codec
 from langcode._kernel.transfer.wire import CHUNK_BYTES, Refusal, check_size, chunks
-from langcode._support.kernel_calls import KernelCall, KernelCallError, kernel_side
+from langcode._support.kernel_calls import Caller, KernelCall, KernelCallError, kernel_side
 from langcode._support.loops import call_user
 from langcode.errors import UsageError
 from langcode.jupyter._workspace.packing import Packed, as_data, as_pickle, reads_arrow
@@ -86,8 +86,8 @@ async def take(kernels: KernelAccess, name: str) -> Any:
         return await call_user(codec.decode, message)
 
 
-async def describe(kernels: KernelAccess) -> dict[str, Variable]:
+async def describe(call: Caller) -> dict[str, Variable]:
     """List the variables, each with its type and a summary."""
     with failing_to("list the variables"):
-        rows = await kernels.call(KernelCall(kernel_side.transfer.summaries.describe))
+        rows = await call(KernelCall(kernel_side.transfer.summaries.describe))
         return {str(name): Variable(str(name), str(kind), str(summary)) for name, kind, summary in rows}
