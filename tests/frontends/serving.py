@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 
 import httpx2
@@ -38,8 +39,14 @@ def serving(app):
             thread.join()
 
 
-def connect(url):
-    return httpx2.Client(base_url=url, headers=AUTH, timeout=60, trust_env=False)
+def user_of(request):
+    return request.headers.get("X-User")
+
+
+def connect(url, user=None):
+    """A client with the server's token, or with the header that `user_of` reads."""
+    headers = AUTH if user is None else {"X-User": user}
+    return httpx2.Client(base_url=url, headers=headers, timeout=60, trust_env=False)
 
 
 @contextlib.contextmanager
@@ -52,11 +59,19 @@ def served(**options):
 
 
 @contextlib.contextmanager
-def command(*flags):
-    """Run `langcode serve`, and yield its process and its address."""
+def command(*flags, **variables):
+    """Run `langcode serve`, and yield its process and its address. `variables` are for its environment."""
     arguments = [sys.executable, "-m", "langcode", "serve", "--port=0", *map(str, flags)]
-    environ = os.environ | {"LANGCODE_TOKEN": TOKEN}
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, env=environ) as server:
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as state_dir,
+        subprocess.Popen(
+            arguments,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"LANGCODE_TOKEN": TOKEN, "LANGCODE_STATE_DIR": state_dir} | variables,
+            start_new_session=True,
+        ) as server,
+    ):
         try:
             yield server, server.stdout.readline().strip()
         finally:

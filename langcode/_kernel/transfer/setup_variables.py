@@ -17,7 +17,10 @@ from ..tables import is_table
 
 _MARKER = "_langcode_setup"
 """A variable that every set-up makes, so that its absence shows a new kernel even if the set-up made no other."""
-_DATA = (str, bytes, numbers.Number, list, tuple, set, dict, collections.deque)
+_DATA = (str, bytes, numbers.Number, list, tuple, set, dict, collections.deque, types.FunctionType, type)
+
+Original = tuple[int, str, int]
+"""The id, the class and the checksum of a value, as the set-up made it."""
 
 _set_aside: dict[str, Any] = {}
 
@@ -27,8 +30,8 @@ def lacks_any(namespace: dict[str, Any], names: list[str]) -> bool:
     return any(name not in namespace for name in names)
 
 
-def run(namespace: dict[str, Any], code: str, given: list[str]) -> dict[str, list[int]]:
-    """Run the code. Return the id and the checksum of each variable that it made, and of those `given`.
+def run(namespace: dict[str, Any], code: str, given: list[str]) -> dict[str, Original]:
+    """Run the code. Return a record of each variable that it made, and of those `given`.
 
     It does not run as a cell, so that its source is in no history and in no traceback.
     """
@@ -36,27 +39,33 @@ def run(namespace: dict[str, Any], code: str, given: list[str]) -> dict[str, lis
     exec(compile(code, "<set-up>", "exec", dont_inherit=True), namespace)
     namespace[_MARKER] = True
     return {
-        name: [id(value), Fingerprint(value, exact=True).checksum]
+        name: (id(value), type(value).__qualname__, _checksum(value))
         for name, value in user_variables(namespace).items()
         if name in given or name not in before or before[name] is not value
     }
 
 
-def unchanged(namespace: dict[str, Any], made: dict[str, list[int]]) -> list[str]:
-    """Return the variables that cells have neither replaced nor edited. `made` is what `run` returned.
+def not_to_save(namespace: dict[str, Any], made: dict[str, Original]) -> dict[str, bool]:
+    """Return the variables that are still the set-up's, each with whether a cell may have replaced its value.
 
-    An object such as a client changes whenever it is used, so only data can count as edited. Imports are left out,
-    since a cell may have made the same import, and they hold no secret.
+    Data that cells have changed is the user's. An object such as a client changes whenever it is used, and a restore
+    may replace it by a copy, so it is the set-up's as long as it has the same class. Imports are saved, since a
+    cell may have made the same one, and they hold no secret.
     """
-    names = []
+    found = {}
     for name in made.keys() & namespace.keys():
-        value, (identity, checksum) = namespace[name], made[name]
-        if is_a(value, types.ModuleType):
+        value, (identity, kind, checksum) = namespace[name], made[name]
+        if is_a(value, types.ModuleType) or type(value).__qualname__ != kind:
             continue
-        is_data = is_table(value) or is_a(value, (*_DATA, library_class("numpy", "ndarray")))
-        if (id(value) == identity and not is_data) or Fingerprint(value, exact=True).checksum == checksum:
-            names.append(name)
-    return names
+        if not is_table(value) and not is_a(value, (*_DATA, library_class("numpy", "ndarray"))):
+            found[name] = id(value) != identity
+        elif _checksum(value) == checksum:
+            found[name] = False
+    return found
+
+
+def _checksum(value: Any) -> int:
+    return Fingerprint(value, exact=True).checksum
 
 
 def set_aside(namespace: dict[str, Any], names: list[str]) -> list[str]:

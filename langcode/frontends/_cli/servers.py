@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import hashlib
 import json
 import os
 import secrets
@@ -11,7 +13,7 @@ import socket
 import sys
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import urlsplit
 
 import typer
@@ -204,7 +206,7 @@ def serve(
     idle: Annotated[
         timedelta | None,
         duration_option(
-            "Close a session that has been unused for this long. With --state-dir, it is saved first.",
+            "Save a session and end its kernel when it has been unused for this long.",
             show_default="1h",
         ),
     ] = None,
@@ -212,8 +214,36 @@ def serve(
         Path | None,
         typer.Option(
             file_okay=False,
-            help="Save sessions in this folder when they are idle and at shutdown, so that they can be resumed. "
-            "Several servers may share the folder.",
+            envvar="LANGCODE_STATE_DIR",
+            help="Keep sessions in this folder. Several servers may share it.",
+            show_default="in your data folder",
+        ),
+    ] = None,
+    retention: Annotated[
+        timedelta | None,
+        duration_option(
+            "Delete a session, with its files, when it has been unused for this long.", show_default="never"
+        ),
+    ] = None,
+    temporary: Annotated[
+        bool,
+        typer.Option(
+            "--temporary",
+            help="Keep nothing: delete each session when it is idle, and when the server stops.",
+        ),
+    ] = False,
+    authenticate: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODULE:FUNCTION",
+            help="Serve many users, in sandboxes. The function takes a request, and returns its user's id or None.",
+        ),
+    ] = None,
+    setup: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODULE:FUNCTION",
+            help="A function that takes a user's id, and returns the SessionSetup that their kernels start with.",
         ),
     ] = None,
     worker_host: Annotated[
@@ -225,7 +255,9 @@ def serve(
     ] = None,
     grace: Annotated[
         timedelta | None,
-        duration_option("After SIGTERM, give running cells this long to finish.", show_default="20s"),
+        duration_option(
+            "After SIGTERM or SIGHUP, give running cells this long to finish.", show_default="20s"
+        ),
     ] = None,
     allow_model: Annotated[
         list[str] | None,
@@ -248,7 +280,10 @@ def serve(
     with needs_extra("web", "langcode serve"):
         from langcode.frontends.web._app import DrainingServer
 
+    if authenticate is not None and flags.url is None:
+        flags = dataclasses.replace(flags, sandbox=True)
     options = flags.options(cwd)
+    state_dir = None if temporary else state_dir or _default_state_dir(cwd, is_remote=flags.url is not None)
     # `create_app` has a `token` of its own, and takes the Jupyter server's as `jupyter_token`.
     keywords = {name: value for name, value in options.items() if name != "token"}
     if timeout is not None:
@@ -259,11 +294,14 @@ def serve(
         sessions=max_sessions or WebLimits.sessions,
         idle=idle or WebLimits.idle,
         grace=grace or WebLimits.grace,
+        retention=retention,
     )
     listener, address = listen(host, port)
     with listener:
         app = create_app(
             token,
+            authenticate=_import_function("--authenticate", authenticate),
+            setup=_import_function("--setup", setup),
             model=model,
             allowed_hosts=[urlsplit(address).netloc, *(allow_host or ())],
             allowed_origins=allow_origin or (),
@@ -279,7 +317,36 @@ def serve(
             pass
         print(address if given_token else f"{address}#token={token}", flush=True)
         typer.echo("Open that address in a browser. Ctrl-C stops the server.", err=True)
+        if state_dir is not None:
+            typer.echo(f"Sessions are kept in {state_dir}.", err=True)
         DrainingServer(app).run([listener])
+
+
+def _default_state_dir(cwd: Path | None, *, is_remote: bool) -> Path:
+    """Return a folder in the user's data folder.
+
+    Each --cwd has its own, so that a session never resumes among another project's files. So do remote kernels, so
+    that this machine never runs the pickles that one of them made.
+    """
+    import platformdirs
+
+    name = "remote-sessions" if is_remote else "sessions"
+    if cwd is not None:
+        name += f"-{hashlib.sha256(bytes(cwd.expanduser().resolve())).hexdigest()[:12]}"
+    return platformdirs.user_data_path("langcode", appauthor=False) / name
+
+
+def _import_function(flag: str, name: str | None) -> Any:
+    """Import MODULE:FUNCTION. As with uvicorn, the module may be in the current folder."""
+    from uvicorn.importer import ImportFromStringError, import_from_string
+
+    if name is None:
+        return None
+    sys.path.insert(0, os.getcwd())
+    try:
+        return import_from_string(name)
+    except ImportFromStringError as error:
+        raise UsageError(f"{flag} cannot be {name!r}. {error}") from None
 
 
 def server(

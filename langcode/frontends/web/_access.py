@@ -111,6 +111,7 @@ async def _identify(request: Request) -> str | None:
     if authenticate is None:
         detail = "Send the server's token in the header 'Authorization: Bearer TOKEN'."
         raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+    _refuse_embedding(request)
     user = await call_operator(authenticate, request)
     if user is None or user is False or user == "":
         raise HTTPException(401, "Sign in first.", {"WWW-Authenticate": "Bearer"})
@@ -120,6 +121,20 @@ async def _identify(request: Request) -> str | None:
             f"authenticate must return a str, an int, a UUID or None, not a {type(user).__name__}."
         )
     return str(user)
+
+
+def _refuse_embedding(request: Request) -> None:
+    """Refuse what another site's page loads in a tag such as <img>. That has the user's cookies, but no Origin."""
+    headers = request.headers
+    is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site") and "origin" not in headers
+    is_link = headers.get("sec-fetch-dest") == "document" and request.method == "GET"
+    is_allowed = headers.get("referer", "").startswith(
+        tuple(f"{each}/" for each in request.app.state.origins)
+    )
+    if is_foreign and not is_link and not is_allowed:
+        raise HTTPException(
+            403, "Another site may not load this. Add it with allowed_origins or --allow-origin."
+        )
 
 
 def guarded_router() -> APIRouter:

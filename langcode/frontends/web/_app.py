@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import math
 import os
 import re
 import signal
 import socket
-from collections.abc import AsyncIterator, Mapping, Sequence
+import sys
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from datetime import timedelta
 from importlib.metadata import version
 from pathlib import Path
@@ -29,8 +31,10 @@ from langcode.frontends.web._access import AddressGuard, Authenticate
 from langcode.frontends.web._api import cells, checkpoints, files, questions, server, sessions, streams
 from langcode.frontends.web._events import event_schema
 from langcode.frontends.web._registry import Registry
+from langcode.frontends.web._separation import kept_apart
+from langcode.frontends.web._session_setup import SetupFor, setup_for
 from langcode.frontends.web._settings import ServedSettings, WebLimits
-from langcode.jupyter import KernelPool, Sandbox
+from langcode.jupyter import KernelPool
 from langcode.models import ModelLike
 
 _STATUSES = {UsageError: 422, WorkspaceError: 422, SessionClosedError: 404, CheckpointError: 409}
@@ -41,6 +45,7 @@ def create_app(
     token: str,
     *,
     authenticate: Authenticate | None = None,
+    setup: SetupFor | None = None,
     model: ModelLike | None = None,
     agent_options: Mapping[str, Any] | None = None,
     timeout: Duration = timedelta(minutes=10),
@@ -56,9 +61,11 @@ def create_app(
     """Create the web app. Run it with an asyncio server such as uvicorn, or mount it in another app.
 
     Args:
-        token: The secret that clients must send. Whoever has it can run any code.
+        token: The secret that clients must send. Whoever has it can run any code, and use any session.
         authenticate: To serve many users: a function, sync or async, that takes a request and returns the id of its
             user, or None to answer 401. Each user then has their own sessions, and every kernel is sandboxed.
+        setup: A function, sync or async, that takes a user's id and returns the `SessionSetup` for that user's
+            kernels, or None. It is called whenever a session starts or resumes. Without `authenticate`, the id is None.
         model: The model of each session's agent.
         agent_options: More keyword arguments for `CodeAgent`.
         timeout: The longest that a cell may run.
@@ -78,7 +85,8 @@ def create_app(
         The app. When its ASGI lifespan ends, it calls `drain`.
 
     Raises:
-        UsageError: If an argument is invalid, or `state_dir` cannot be created.
+        UsageError: If an argument is invalid, if `state_dir` cannot be created, or if `authenticate` comes with
+            options that would let users share files or read the server's secrets.
     """
     if not isinstance(token, str) or not re.fullmatch(r"[!-~]{16,}", token):
         raise UsageError(
@@ -93,12 +101,17 @@ def create_app(
         allowed_models = {name: name for name in names}
     if jupyter_token is not None:
         kernel_options["token"] = jupyter_token
+    for name, function in {"authenticate": authenticate, "setup": setup}.items():
+        if function is not None and not callable(function):
+            raise UsageError(f"{name} must be a function, not a {type(function).__name__}.")
+    state_dir = None if state_dir is None else _absolute(state_dir)
     if authenticate is not None:
-        kernel_options["sandbox"] = kernel_options.get("sandbox") or Sandbox()
+        kernel_options = kept_apart(kernel_options, state_dir)
     cwd = kernel_options.get("cwd")
-    if cwd is not None and state_dir is not None and _absolute(state_dir).is_relative_to(_absolute(cwd)):
+    if cwd is not None and state_dir is not None and state_dir.is_relative_to(_absolute(cwd)):
         raise UsageError(
-            "The state folder cannot be inside the working folder, where cells could read it. Choose another."
+            f"The state folder {str(state_dir)!r} cannot be inside the working folder, where cells could read it. "
+            "Choose another with state_dir or --state-dir."
         )
     agent_options = {"timeout": timeout, **(agent_options or {})}
     # These two are made only to check the options now, and not when the first session starts.
@@ -110,13 +123,15 @@ def create_app(
     registry = Registry(
         settings,
         web_limits,
-        None if state_dir is None else _make_state_dir(_absolute(state_dir)),
+        None if state_dir is None else _make_state_dir(state_dir),
+        functools.partial(setup_for, setup, has_users=authenticate is not None),
         worker_host,
     )
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         registry.is_draining = False
+        registry.start_expiring()
         try:
             yield
         finally:
@@ -139,6 +154,7 @@ def create_app(
     )
     app.state.token, app.state.authenticate, app.state.sessions = token, authenticate, registry
     registry.workers.app = app
+    app.state.origins = origins
     for routes in (sessions, checkpoints, cells, questions, streams, files, server, _page):
         app.include_router(routes.router)
     app.include_router(server.probe_router)
@@ -148,7 +164,9 @@ def create_app(
         CORSMiddleware,
         allow_origins=origins,
         allow_methods=["GET", "POST", "PUT", "PATCH", "DELETE"],
-        allow_headers=["Authorization", "Last-Event-ID", "Cache-Control"],
+        # `authenticate` may know a user by a cookie, or by any header.
+        allow_headers=["*"],
+        allow_credentials=authenticate is not None,
     )
     app.add_middleware(AddressGuard, hosts=hosts, origins=origins)
     return app
@@ -172,8 +190,8 @@ async def drain(app: FastAPI, *, wait: bool = True) -> None:
 class DrainingServer(uvicorn.Server):
     """The server of `langcode serve`. On a signal it calls `drain`, and only then stops listening.
 
-    That way, clients still get the last events of their work and their sessions. SIGTERM gives running work its
-    grace period. Ctrl-C, or a second signal, stops the work at once.
+    That way, clients still get the last events of their work and their sessions. SIGTERM and SIGHUP give running
+    work its grace period. Ctrl-C, or a second signal, stops the work at once.
     """
 
     def __init__(self, app: FastAPI) -> None:
@@ -185,8 +203,17 @@ class DrainingServer(uvicorn.Server):
         self._loop = asyncio.get_running_loop()
         await super().serve(sockets)
 
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Also catch the SIGHUP that a closing terminal sends, unless `nohup` has turned it off."""
+        with super().capture_signals(), contextlib.ExitStack() as stack:
+            if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+                signal.signal(signal.SIGHUP, self.handle_exit)
+                stack.callback(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+            yield
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        wait = sig == signal.SIGTERM and not self._drains
+        wait = sig != signal.SIGINT and not self._drains
         self._drains.append(asyncio.run_coroutine_threadsafe(self._exit(sig, wait=wait), self._loop))
 
     async def _exit(self, sig: int, *, wait: bool) -> None:

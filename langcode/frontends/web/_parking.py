@@ -15,10 +15,11 @@ from langcode.frontends._saved_state import failed_to_load, keep_copy
 from langcode.frontends.web._events import Failed, Resumed
 from langcode.frontends.web._served_session import ServedSession
 
-_KILLED = (
-    "The server ended without saving this session. Its variables and its conversation are as they were "
-    "when it was last parked, if it ever was."
+_TO_THE_MODEL = (
+    "The kernel has been restarted, and what the latest code did to its variables is lost. "
+    "Make any variable that you need again."
 )
+_CHANGING_VARIABLES = ("cell_started", "question_started", "restored", "restarted")
 
 
 async def save_session(session: ServedSession) -> list[str]:
@@ -28,7 +29,9 @@ async def save_session(session: ServedSession) -> list[str]:
         session.folder.write_conversation(session.agent.history)
 
     async def variables() -> None:
-        session.manifest.left_out = dict(await session.jupyter.save(session.folder.variables))
+        async with session.setup.withheld() as replaced:
+            session.manifest.left_out = replaced | await session.jupyter.save(session.folder.variables)
+        session.manifest.saved_at = session.log.last_id
 
     async def files() -> None:
         if not session.settings.has_folder_on_host:
@@ -44,6 +47,13 @@ async def save_session(session: ServedSession) -> list[str]:
     return problems
 
 
+async def send_files(session: ServedSession) -> None:
+    """Put a parked session's files into its new kernel's working folder, unless that is the session's own folder."""
+    if not session.settings.has_folder_on_host:
+        for path in await asyncio.to_thread(_ordinary_files, session.folder.files):
+            await session.jupyter.files.write(path.relative_to(session.folder.files), path)
+
+
 async def load_session(session: ServedSession, refusals: list[str]) -> None:
     """Load a parked session into its new kernel, and log a `resumed` event that names whatever did not come back.
 
@@ -51,11 +61,11 @@ async def load_session(session: ServedSession, refusals: list[str]) -> None:
     """
     folder, manifest = session.folder, session.manifest
     await asyncio.to_thread(session.log.load)
-    problems = [*refusals, *([_KILLED] if manifest.parked_at is None else manifest.problems)]
-    missing = dict(manifest.left_out)
-    if not session.settings.has_folder_on_host:
-        for path in await asyncio.to_thread(_ordinary_files, folder.files):
-            await session.jupyter.files.write(path.relative_to(folder.files), path)
+    problems, missing, lost_after = [*refusals, *manifest.problems], dict(manifest.left_out), None
+    if manifest.parked_at is None or manifest.problems:
+        lost_after = await asyncio.to_thread(_lost_after, session)
+    if manifest.parked_at is None:
+        problems += _losses_in_a_kill(session, lost_after)
     if folder.conversation.exists():
         try:
             session.agent.history[:] = History.from_json(folder.conversation.read_bytes())
@@ -69,6 +79,7 @@ async def load_session(session: ServedSession, refusals: list[str]) -> None:
         except LangcodeError as error:
             # Another version of Python may be able to read the file, so the next save must not replace it.
             kept = folder.variables.rename(folder.path / f"variables-{time.time_ns()}.state")
+            lost_after = manifest.saved_at = 0
             problems.append(f"The variables could not be loaded, and are kept as {kept.name}: {error}")
         else:
             missing |= not_loaded
@@ -83,8 +94,34 @@ async def load_session(session: ServedSession, refusals: list[str]) -> None:
                 error="ServerKilled", message="The server stopped while this cell or question was running."
             )
         )
-    session.log.append(Resumed(missing=missing, problems=problems))
+    history = session.agent.history
+    if lost_after is not None and history and history[-1]["content"] != _TO_THE_MODEL:
+        history.append({"role": "user", "content": _TO_THE_MODEL})
+    session.log.append(Resumed(missing=missing, problems=problems, lost_after=lost_after))
     manifest.parked_at, manifest.problems = None, []
+
+
+def _lost_after(session: ServedSession) -> int | None:
+    """Return the id of the last event before the variables were saved, or None if they have not changed since."""
+    number = last_change = last_parking = 0
+    for event in session.log.history():
+        number += event["missed"] if event["type"] == "gap" else 1
+        if event["type"] in _CHANGING_VARIABLES or event.get("committed"):
+            last_change = number
+        elif event["type"] == "parked":
+            last_parking = number
+    saved_at = last_parking if session.manifest.saved_at is None else session.manifest.saved_at
+    return saved_at if last_change > saved_at else None
+
+
+def _losses_in_a_kill(session: ServedSession, lost_after: int | None) -> list[str]:
+    lost = [] if lost_after is None else ["variables"]
+    if not session.settings.has_folder_on_host:
+        lost.append("files")
+    if not lost:
+        return []
+    fate = "as they were when it was last saved" if session.folder.variables.exists() else "gone"
+    return [f"The server ended without saving this session. Its {' and '.join(lost)} are {fate}."]
 
 
 def _ordinary_files(folder: Path) -> list[Path]:

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -14,10 +14,10 @@ from starlette.exceptions import HTTPException
 
 from langcode._support.arguments import to_seconds
 from langcode._support.telemetry import log
-from langcode.errors import DataError, UsageError
+from langcode.errors import UsageError
 from langcode.frontends.web._events import Parked, SessionClosed
 from langcode.frontends.web._forwarding import Workers
-from langcode.frontends.web._parking import load_session, save_session
+from langcode.frontends.web._parking import load_session, save_session, send_files
 from langcode.frontends.web._served_session import ServedSession
 from langcode.frontends.web._session_folder import (
     SessionFolder,
@@ -25,8 +25,10 @@ from langcode.frontends.web._session_folder import (
     belongs_to,
     new_session_id,
     no_such_session,
-    user_folder,
+    read_manifests,
+    remove_unused,
 )
+from langcode.frontends.web._session_setup import SessionSetup
 from langcode.frontends.web._settings import ServedSettings, SessionOptions, WebLimits
 from langcode.jupyter import KernelPool
 
@@ -34,6 +36,8 @@ T = TypeVar("T")
 Reason = Literal["requested", "idle", "shutdown"]
 
 _NAME_CHARACTERS = 1000
+_EXPIRY_SECONDS = 3600
+"""How often to look for sessions that are past the retention time."""
 
 
 class Registry:
@@ -50,8 +54,10 @@ class Registry:
         settings: ServedSettings,
         limits: WebLimits,
         state_dir: Path | None,
-        worker_host: str | None = None,
+        setup_for: Callable[[str | None], Awaitable[SessionSetup]],
+        worker_host: str | None,
     ) -> None:
+        self._setup_for = setup_for
         self.settings, self.limits, self.state_dir = settings, limits, state_dir
         self.is_draining = False
         self.workers = Workers(state_dir, worker_host, limits, self._park_if_idle)
@@ -62,6 +68,7 @@ class Registry:
         self._transitions: dict[str, asyncio.Task[Any]] = {}
         """For each session that is starting or ending, the task that does it."""
         self._idle_timers: set[asyncio.Task[None]] = set()
+        self._expiring: asyncio.Task[None] | None = None
 
     async def create(self, manifest: SessionManifest) -> ServedSession:
         if refusals := self.settings.refusals(SessionOptions(**manifest.options)):
@@ -100,7 +107,7 @@ class Registry:
         """Return the manifests of all of a user's sessions, by id, without resuming any."""
         stored = {}
         if self.state_dir is not None:
-            stored = await asyncio.to_thread(_read_manifests, user_folder(self.state_dir, user))
+            stored = await asyncio.to_thread(read_manifests, self.state_dir, user)
         return stored | {each.id: each.manifest for each in self.running() if each.manifest.user == user}
 
     async def relabel(
@@ -148,6 +155,8 @@ class Registry:
         """Refuse new work, give running work `seconds` to finish, and then park or close every session."""
         self.is_draining = True
         deadline = time.monotonic() + seconds
+        if self._expiring is not None:
+            self._expiring.cancel()
 
         async def shut_down(session_id: str) -> None:
             if session_id in self._running:
@@ -202,6 +211,8 @@ class Registry:
         self, folder: SessionFolder, manifest: SessionManifest, *, resume: bool
     ) -> ServedSession:
         self.refuse_draining()
+        self.start_expiring()
+        setup = await self._setup_for(manifest.user)
         while self._kernels >= self.limits.sessions:
             if not await self.park_one_of(self.running()):
                 raise HTTPException(
@@ -211,6 +222,11 @@ class Registry:
         options = SessionOptions(**manifest.options)
         settings = self.settings.for_session(options)
         kernel_options = dict(settings.kernel_options)
+        if setup.environ:
+            kernel_options["environ"] = {**(kernel_options.get("environ") or {}), **setup.environ}
+        if kernel_options.get("sandbox"):
+            # Resuming runs the pickles that its cells made, so it must stay confined on any later server.
+            manifest.options["sandbox"] = True
         has_own_folder = settings.has_folder_on_host and kernel_options.get("cwd") is None
         if has_own_folder and (self.state_dir or manifest.user):
             folder.files.mkdir(exist_ok=True)
@@ -221,6 +237,9 @@ class Registry:
             resources.enter_context(self.workers.answering_for(folder))
             jupyter = await resources.enter_async_context(KernelPool(size=0, **kernel_options).acquire())
             session = ServedSession(jupyter, folder, manifest, settings, self.limits)
+            if resume:
+                await send_files(session)
+            await session.setup.start(setup)
             if resume:
                 await load_session(session, list(self.settings.refusals(options).values()))
             if self.state_dir:
@@ -248,6 +267,18 @@ class Registry:
 
     async def _park_if_idle(self, session_id: str) -> bool:
         return await self.park_one_of(each for each in self.running() if each.id == session_id)
+
+    def start_expiring(self) -> None:
+        """If the operator has set a retention time, keep deleting the sessions that are past it."""
+
+        async def expire(state_dir: Path, seconds: float) -> None:
+            while True:
+                await asyncio.to_thread(remove_unused, state_dir, seconds)
+                await asyncio.sleep(min(seconds, _EXPIRY_SECONDS))
+
+        seconds = to_seconds(self.limits.retention)
+        if self.state_dir and seconds and (self._expiring is None or self._expiring.done()):
+            self._expiring = asyncio.create_task(expire(self.state_dir, seconds))
 
     async def _end_when_idle(self, session: ServedSession) -> None:
         limit = to_seconds(self.limits.idle) or math.inf
@@ -293,15 +324,3 @@ class Registry:
         await session.halt()
         session.log.close(SessionClosed(reason=reason))
         await asyncio.to_thread(session.folder.remove)
-
-
-def _read_manifests(parent: Path) -> dict[str, SessionManifest]:
-    manifests = {}
-    for folder in SessionFolder.all_in(parent):
-        try:
-            manifests[folder.id] = folder.read_manifest()
-        except HTTPException:
-            pass  # It is being created or deleted.
-        except (DataError, OSError) as error:
-            log.warning("Web session %s cannot be listed: %s", folder.id, error)
-    return manifests

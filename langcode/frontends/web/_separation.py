@@ -1,5 +1,6 @@
 """Keeps users' kernels apart: it turns the sandbox on, and refuses the options that would let users share something."""
 
+import itertools
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -34,15 +35,15 @@ def kept_apart(kernel_options: Mapping[str, Any], state_dir: Path | None) -> dic
     python = [kernel_options["env"]] if kernel_options.get("env") else [sys.prefix, sys.base_prefix]
     seen = [Path(path).expanduser().resolve() for path in (*sandbox.read, "/usr", "/lib", *python)]
     private = {
-        "state folder": state_dir,
         "temporary folder": Path(tempfile.gettempdir()).resolve(),
         "folder for undoing files": Path(places.home()),
     }
-    for name, folder in private.items():
-        for path in seen if folder is not None else ():
-            if folder.is_relative_to(path) or (folder == state_dir and path.is_relative_to(folder)):
-                raise UsageError(
-                    f"Every user's kernel can read {str(path)!r}, and so could read other users' files in the "
-                    f"server's {name}, {str(folder)!r}. Keep the two apart."
-                )
+    if state_dir is not None:
+        private["state folder"] = state_dir
+    for path, (name, folder) in itertools.product(seen, private.items()):
+        if folder.is_relative_to(path) or (folder == state_dir and path.is_relative_to(folder)):
+            raise UsageError(
+                f"Every user's kernel can read {str(path)!r}, and so could read other users' files in the "
+                f"server's {name}, {str(folder)!r}. Keep the two apart."
+            )
     return {**kernel_options, "sandbox": sandbox}

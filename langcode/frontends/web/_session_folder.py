@@ -22,7 +22,9 @@ import os
 import re
 import secrets
 import shutil
+import sys
 import tempfile
+import time
 import weakref
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
@@ -86,6 +88,8 @@ class SessionManifest:
         read_token: A secret that allows reading the session's events, and nothing else.
         parked_at: The id of its `parked` event, or None while the session runs. Finding None when resuming
             means that the server was killed.
+        saved_at: The id of the last event before its variables were last saved, or 0 if they never were. It is
+            None in a manifest from before this field.
         checkpoints_made: How many checkpoints it has ever had, so that no number is used twice.
         uploads: The paths of the latest files that clients have uploaded.
         left_out: The variables that the last save could not copy, with the reasons.
@@ -101,6 +105,7 @@ class SessionManifest:
     updated: datetime = field(default_factory=now)
     read_token: str = field(default_factory=lambda: secrets.token_urlsafe(24))
     parked_at: int | None = None
+    saved_at: int | None = 0
     checkpoints_made: int = 0
     uploads: list[str] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
@@ -157,18 +162,14 @@ class SessionFolder:
         folder = cls(_folder_for_key(state_dir, session_id[:-32]) / session_id, session_id)
         return folder if folder.has_session else None
 
-    @classmethod
-    def all_in(cls, parent: Path) -> list[Self]:
-        """Return the folders of one user's sessions. `parent` is what `user_folder` returns."""
-        try:
-            names = os.listdir(parent)
-        except FileNotFoundError:
-            return []
-        return [cls(parent / name, name) for name in names if _SESSION_ID.fullmatch(name)]
-
     @property
     def has_session(self) -> bool:
         return self._manifest.exists()
+
+    @property
+    def unused_seconds(self) -> float:
+        """How long ago the manifest was written, as it is at each change and whenever the session starts or ends."""
+        return time.time() - self._manifest.stat().st_mtime
 
     def lock(self) -> None:
         """Claim the session for this worker, or raise `HeldElsewhere`. The system frees the lock if the worker dies."""
@@ -186,7 +187,7 @@ class SessionFolder:
         try:
             record = read_record(self._manifest.read_bytes(), "web_session", VERSION)
             if "created" not in record:
-                record |= self._labels_from_history()
+                record |= self._labels_from_history() | {"saved_at": None}
             record |= {name: datetime.fromisoformat(record[name]) for name in ("created", "updated")}
             names = record.keys() & {each.name for each in fields(SessionManifest)}
             return SessionManifest(**{name: record[name] for name in names})
@@ -233,5 +234,48 @@ class SessionFolder:
     def remove(self) -> None:
         """Delete the folder. The manifest goes first, so that no worker resumes a half-deleted session."""
         self._manifest.unlink(missing_ok=True)
-        self.unlock()
+        for parent, names, _ in os.walk(self.path):  # A cell may have made a folder read-only.
+            for path in (Path(parent, name) for name in names):
+                with contextlib.suppress(OSError):
+                    if not path.is_symlink():
+                        path.chmod(0o700)
+        # A chat can create a session with the same id again, so the lock is held until the rest has gone.
+        for path in list(self.path.glob("*")):
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            elif path.name != "lock":
+                path.unlink(missing_ok=True)
+        if sys.platform == "win32":  # There, a file cannot be deleted while it is open.
+            self.unlock()
         shutil.rmtree(self.path, ignore_errors=True)
+        self.unlock()
+
+
+def _folders_in(parent: Path) -> list[SessionFolder]:
+    return [SessionFolder(path, path.name) for path in parent.glob("*") if _SESSION_ID.fullmatch(path.name)]
+
+
+def read_manifests(state_dir: Path, user: str | None) -> dict[str, SessionManifest]:
+    """Return the manifests of a user's sessions, by id. This blocks, so call it in a thread."""
+    manifests = {}
+    for folder in _folders_in(user_folder(state_dir, user)):
+        try:
+            manifests[folder.id] = folder.read_manifest()
+        except HTTPException:
+            pass  # It is being created or deleted.
+        except (DataError, OSError) as error:
+            log.warning("Web session %s cannot be listed: %s", folder.id, error)
+    return manifests
+
+
+def remove_unused(state_dir: Path, seconds: float) -> None:
+    """Delete the sessions that no worker is running, and that nobody has used for this long. This blocks."""
+    for parent in (state_dir, *state_dir.glob("users/*")):
+        for folder in _folders_in(parent):
+            with contextlib.suppress(HTTPException, OSError), contextlib.ExitStack() as stack:
+                if folder.unused_seconds > seconds:
+                    folder.lock()
+                    stack.callback(folder.unlock)
+                    if folder.unused_seconds > seconds:  # It may have been used before the lock was taken.
+                        folder.remove()
+                        log.info("Web session %s was past the retention time, and was deleted.", folder.id)

@@ -38,8 +38,10 @@ class SessionSetup:
 SetupFor = Callable[[Any], SessionSetup | Awaitable[SessionSetup | None] | None]
 
 
-async def setup_for(function: SetupFor, user: str | None) -> SessionSetup:
-    """Ask the operator's function for a user's set-up."""
+async def setup_for(function: SetupFor | None, user: str | None, *, has_users: bool) -> SessionSetup:
+    """Ask the operator's function for a user's set-up. On a server with users, the operator's own sessions get none."""
+    if function is None or (has_users and user is None):
+        return SessionSetup()
     with _keeping_errors_private():
         setup = await call_operator(function, user)
         if not isinstance(setup, SessionSetup | None):
@@ -63,7 +65,7 @@ class KernelSetup:
         """`seconds` is how long the set-up's code may run."""
         self._jupyter, self._timeout = jupyter, from_seconds(seconds)
         self._setup = SessionSetup()
-        self._made: dict[str, list[int]] = {}
+        self._made: dict[str, tuple[int, str, int]] = {}
 
     async def start(self, setup: SessionSetup) -> None:
         self._setup = setup
@@ -88,12 +90,15 @@ class KernelSetup:
         self._made = made | {name: self._made[name] for name in made if name in kept}
 
     @contextlib.asynccontextmanager
-    async def withheld(self) -> AsyncIterator[None]:
-        """During the block, the kernel lacks the set-up's variables, apart from those that cells have changed."""
+    async def withheld(self) -> AsyncIterator[dict[str, str]]:
+        """Keep the set-up's variables out of the kernel during the block, apart from data that cells have changed.
+
+        Yields the variables whose present values the user may miss, each with the reason.
+        """
         in_kernel = kernel_side.transfer.setup_variables
-        names = await self._call(KernelCall(in_kernel.unchanged, self._made)) if self._made else []
-        async with self._set_aside(names):
-            yield
+        found = await self._call(KernelCall(in_kernel.not_to_save, self._made)) if self._made else {}
+        async with self._set_aside(list(found)):
+            yield {name: "the server's set-up has made it anew" for name in found if found[name]}
 
     @contextlib.asynccontextmanager
     async def _set_aside(self, names: list[str]) -> AsyncIterator[list[str]]:

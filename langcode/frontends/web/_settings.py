@@ -28,7 +28,8 @@ class WebLimits:
     """Limits on what clients can cost the server. Durations are milliseconds or a `timedelta`.
 
     Attributes:
-        sessions: How many sessions may have a kernel at once. Parked sessions do not count.
+        sessions: How many sessions may have a kernel at once. Parked sessions do not count. If there is a state
+            folder, the session that has been idle for longest is parked to make room for another.
         checkpoints: How many checkpoints each session may have.
         streams: How many responses may be reading one session's events at once.
         request_bytes: The largest request, other than an upload.
@@ -46,6 +47,8 @@ class WebLimits:
         running_per_user: How many cells and questions one user may have running, on all workers together.
         disk_bytes_per_user: The space that all of one user's sessions may take, with their files, histories and
             saved variables. Past it, a cell that writes is stopped, and new work is refused.
+        retention: A parked session that has not been used for this long is deleted, with its files. None keeps
+            sessions until a client deletes them.
 
     Raises:
         UsageError: If a limit is not above zero.
@@ -64,10 +67,11 @@ class WebLimits:
     sessions_per_user: int = 8
     running_per_user: int = 4
     disk_bytes_per_user: int = 10 << 30
+    retention: Duration | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if name in ("idle", "stall", "grace"):
+            if name in ("idle", "stall", "grace", "retention"):
                 to_seconds(value, f"WebLimits.{name}")
             else:
                 check_count(f"WebLimits.{name}", value)

@@ -412,7 +412,7 @@ def test_bad_options_fail_at_once(options, reason):
 @pytest.mark.slow
 def test_the_command_listens_on_loopback_and_stops_with_streams_open(tmp_path):
     (tmp_path / "data.txt").touch()
-    command = [sys.executable, "-m", "langcode", "serve", "--cwd", tmp_path, "--port"]
+    command = [sys.executable, "-m", "langcode", "serve", "--temporary", "--cwd", tmp_path, "--port"]
     with subprocess.Popen(
         [*command, "0"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as server:

@@ -1,7 +1,9 @@
 """The routes for a session's files, and for its notebook."""
 
 import asyncio
+import contextlib
 import tempfile
+from collections.abc import AsyncIterator
 from datetime import datetime
 from pathlib import Path, PurePosixPath
 
@@ -14,7 +16,9 @@ from starlette.background import BackgroundTask
 from langcode.errors import WorkspaceError
 from langcode.frontends.web._access import guarded_router
 from langcode.frontends.web._api.arguments import Session, SessionForWork
+from langcode.frontends.web._events import FileDeleted
 from langcode.frontends.web._export import to_notebook
+from langcode.frontends.web._served_session import ServedSession
 
 router = guarded_router()
 upload_router = guarded_router()
@@ -36,11 +40,20 @@ class ListedFile(BaseModel):
     modified: datetime
 
 
+@contextlib.asynccontextmanager
+async def _not_found_if_missing(session: ServedSession, path: str) -> AsyncIterator[None]:
+    try:
+        yield
+    except WorkspaceError as error:
+        if all(file.path != path for file in await session.jupyter.files.list(hidden=True)):
+            raise HTTPException(404, str(error)) from None
+        raise
+
+
 @router.get("/sessions/{session_id}/files")
 async def list_files(session: Session) -> list[ListedFile]:
     """List the files in the working folder and its subfolders, except hidden ones. This waits for a running cell."""
-    with session.in_use():
-        files = await session.jupyter.files.list()
+    files = await session.jupyter.files.list()
     return [
         ListedFile(path=file.path.encode(errors="replace").decode(), size=file.size, modified=file.modified)
         for file in files
@@ -54,7 +67,7 @@ async def list_files(session: Session) -> list[ListedFile]:
 )
 async def upload_file(request: Request, session: SessionForWork, path: str) -> None:
     """Write the request's body to a file. A failed upload changes nothing. This waits for a running cell."""
-    with session.in_use(), tempfile.TemporaryFile() as content:
+    with tempfile.TemporaryFile() as content:
         async for chunk in request.stream():
             await anyio.wrap_file(content).write(chunk)
         size = content.tell()
@@ -70,13 +83,8 @@ async def download_file(session: Session, path: str) -> Response:
     scratch = tempfile.TemporaryDirectory()
     copy, files = Path(scratch.name, "content"), session.jupyter.files
     try:
-        with session.in_use():
-            try:
-                await files.download(path, copy, max_bytes=session.limits.file_bytes)
-            except WorkspaceError as error:
-                if all(file.path != path for file in await files.list(hidden=True)):
-                    raise HTTPException(404, str(error)) from None
-                raise
+        async with _not_found_if_missing(session, path):
+            await files.download(path, copy, max_bytes=session.limits.file_bytes)
     except BaseException:
         scratch.cleanup()
         raise
@@ -87,6 +95,17 @@ async def download_file(session: Session, path: str) -> Response:
         filename=PurePosixPath(path).name,
         background=BackgroundTask(scratch.cleanup),
     )
+
+
+@router.delete("/sessions/{session_id}/files/{path:path}", status_code=204)
+async def delete_file(session: SessionForWork, path: str) -> None:
+    """Delete a file. Restoring a checkpoint does not bring it back. This waits for a running cell."""
+    async with _not_found_if_missing(session, path):
+        await session.jupyter.files.delete(path)
+    await session.client_writes.add(path, None, session.manifest.checkpoints_made)
+    session.manifest.uploads = [each for each in session.manifest.uploads if each != path]
+    session.folder.record(session.manifest)
+    session.log.append(FileDeleted(path=path))
 
 
 @router.get(

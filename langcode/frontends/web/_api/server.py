@@ -7,7 +7,7 @@ import tempfile
 from fastapi import APIRouter, HTTPException, Request
 from pydantic import BaseModel, Field
 
-from langcode._support.arguments import to_seconds
+from langcode._support.arguments import Duration, to_seconds
 from langcode.frontends.web._access import Problem, guarded_router, registry
 from langcode.frontends.web._api.arguments import Body
 from langcode.frontends.web._settings import SessionOptions
@@ -30,6 +30,9 @@ class ServerOptions(BaseModel):
         description="Whether all sessions work in one folder, which the server never deletes."
     )
     idle: float | None = Field(description="Milliseconds until an unused session is parked or closed.")
+    retention: float | None = Field(
+        description="Milliseconds until an unused parked session is deleted, or null if it never is."
+    )
     file_bytes: int = Field(description="The largest file that can be uploaded or downloaded.")
 
 
@@ -60,17 +63,22 @@ def ready(request: Request) -> dict[str, str]:
     return {"status": "ok"}
 
 
+def _milliseconds(duration: Duration | None) -> float | None:
+    seconds = to_seconds(duration) or math.inf
+    return None if math.isinf(seconds) else seconds * 1000
+
+
 @router.get("/options")
 async def read_options(request: Request) -> ServerOptions:
     """Get the options that a session may have, and find out what happens to an idle session."""
     sessions = registry(request)
-    idle = to_seconds(sessions.limits.idle) or math.inf
     return ServerOptions(
         session=sessions.settings.as_options(),
         models=list(sessions.settings.allowed_models),
         keeps_sessions=sessions.state_dir is not None,
         shares_folder=sessions.settings.kernel_options.get("cwd") is not None,
-        idle=None if math.isinf(idle) else idle * 1000,
+        idle=_milliseconds(sessions.limits.idle),
+        retention=_milliseconds(sessions.limits.retention),
         file_bytes=sessions.limits.file_bytes,
     )
 
