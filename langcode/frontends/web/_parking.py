@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import shutil
 import time
@@ -135,10 +136,14 @@ def _ordinary_files(folder: Path) -> list[Path]:
 
 async def _fetch_files(session: ServedSession) -> None:
     """Copy the kernel's working folder into the session's folder. The earlier copy stays until the new one is whole."""
-    files, draft = session.jupyter.files, session.folder.path / "files.part"
-    await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
+    files, folder = session.jupyter.files, session.folder
+    draft, earlier = folder.path / "files.part", folder.path / "files.old"
+    for leftover in (draft, earlier):
+        await asyncio.to_thread(shutil.rmtree, leftover, ignore_errors=True)
     draft.mkdir()
     for file in await files.list(hidden=True):
         await files.download(file.path, draft / file.path)
-    await asyncio.to_thread(shutil.rmtree, session.folder.files, ignore_errors=True)
-    draft.rename(session.folder.files)
+    with contextlib.suppress(FileNotFoundError):
+        folder.files.rename(earlier)
+    draft.rename(folder.files)
+    await asyncio.to_thread(shutil.rmtree, earlier, ignore_errors=True)

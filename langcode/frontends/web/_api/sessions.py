@@ -49,7 +49,7 @@ class ListedSession(BaseModel):
     metadata: dict[str, Any]
     created: datetime
     updated: datetime = Field(description="When the session last ran something or got a file.")
-    parked: bool = Field(description="Whether the session is on disk only, with no kernel.")
+    parked: bool = Field(description="Whether the session has been saved, and waits on disk to be resumed.")
 
 
 class SessionState(ListedSession):
