@@ -8,7 +8,7 @@
 # A route finds its session in the registry (`_registry.py`). A session (`_served_session.py`) is a kernel with an
 # agent. It runs its work in a background task, which appends events (`_events.py`) to the session's log
 # (`_event_log.py`). A streaming response only reads that log, so a client can disconnect and carry on later.
-# `_export.py` turns the log into a notebook.
+# `_export.py` turns the log into a notebook, and `_chat/` into the protocols of chat pages.
 #
 # If the server has a state folder, an idle session is *parked*: it is saved to its own folder (`_session_folder.py`)
 # and its kernel ends. The next request *resumes* it, on any *worker* (server process) that shares the state folder.
@@ -19,7 +19,9 @@ from langcode._support.clear_errors import needs_extra
 
 with needs_extra("web", "The web app"):
     from langcode.frontends.web._app import create_app, drain
+    from langcode.frontends.web._chat.ag_ui import ag_ui_stream
+    from langcode.frontends.web._chat.ai_sdk import ai_sdk_stream
     from langcode.frontends.web._session_setup import SessionSetup
     from langcode.frontends.web._settings import WebLimits
 
-__all__ = ["SessionSetup", "WebLimits", "create_app", "drain"]
+__all__ = ["SessionSetup", "WebLimits", "ag_ui_stream", "ai_sdk_stream", "create_app", "drain"]

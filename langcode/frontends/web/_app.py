@@ -28,7 +28,7 @@ from langcode.agent import CodeAgent
 from langcode.errors import CheckpointError, LangcodeError, SessionClosedError, UsageError, WorkspaceError
 from langcode.frontends.web import _page
 from langcode.frontends.web._access import AddressGuard, Authenticate
-from langcode.frontends.web._api import cells, checkpoints, files, questions, server, sessions, streams
+from langcode.frontends.web._api import cells, chats, checkpoints, files, questions, server, sessions, streams
 from langcode.frontends.web._events import event_schema
 from langcode.frontends.web._registry import Registry
 from langcode.frontends.web._separation import kept_apart
@@ -158,6 +158,7 @@ def create_app(
     for routes in (sessions, checkpoints, cells, questions, streams, files, server, _page):
         app.include_router(routes.router)
     app.include_router(server.probe_router)
+    app.include_router(chats.router, max_body_size=max(chats.BODY_BYTES, web_limits.request_bytes))
     app.include_router(files.upload_router, max_body_size=web_limits.file_bytes)
     _publish_event_schema(app)
     app.add_middleware(

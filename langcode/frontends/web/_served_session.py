@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from typing import IO, Any, Literal
 
 from starlette.exceptions import HTTPException
@@ -24,10 +25,12 @@ from langcode.agent import (
     ReviewStarted,
     RunFinished,
 )
-from langcode.errors import CellTimeoutError, CheckpointError
+from langcode.errors import CellTimeoutError, CheckpointError, WorkspaceError
 from langcode.frontends.web import _events as events
+from langcode.frontends.web._chat.turns import ChatTurns
 from langcode.frontends.web._client_writes import ClientWrites
 from langcode.frontends.web._event_log import EventLog
+from langcode.frontends.web._quota import Quota
 from langcode.frontends.web._session_folder import SessionFolder, SessionManifest, title_from
 from langcode.frontends.web._session_setup import KernelSetup
 from langcode.frontends.web._settings import ServedSettings, WebLimits
@@ -44,7 +47,9 @@ class ServedSession:
 
     Attributes:
         checkpoints: By number, each checkpoint with the agent's conversation at that moment.
+        turns: The messages that chat pages have sent.
         preview: The last preview, until it is committed or discarded.
+        quota: For a user's session, its part in that user's limits.
         streams: How many responses are reading the session's events.
         is_busy: Whether the session is doing something that rules out other work.
         last_used: When it last had a request or finished some work, by `time.monotonic`.
@@ -65,8 +70,10 @@ class ServedSession:
         self.setup = KernelSetup(jupyter, settings.cell_seconds)
         self.client_writes = ClientWrites(jupyter)
         self.log = EventLog(folder.events, limits)
+        self.turns = ChatTurns(self.log)
         self.checkpoints: dict[int, tuple[Checkpoint, History]] = {}
         self.preview: AsyncPreview | None = None
+        self.quota: Quota | None = None
         self.streams = 0
         self.is_busy = False
         self.last_used = time.monotonic()
@@ -198,8 +205,11 @@ class ServedSession:
     ) -> int:
         """Log the event `first`, start `work` in a task, and return the event's id. `work` returns the last event."""
         # The session becomes busy now, and not when the task starts, so that no other request gets in between.
-        occupation = contextlib.ExitStack()
-        occupation.enter_context(self.occupied())
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.occupied())
+            if self.quota is not None:
+                stack.enter_context(self.quota.working())
+            occupation = stack.pop_all()
 
         async def carry_out() -> None:
             with occupation:
@@ -222,6 +232,11 @@ class ServedSession:
         self._work = asyncio.create_task(carry_out())
         return self.log.last_id
 
+    def call_after_work(self, function: Callable[[], None]) -> None:
+        """Call a function when the work that has just been started ends."""
+        assert self._work is not None
+        self._work.add_done_callback(lambda _: function())
+
     def _drop_preview(self) -> None:
         if self.preview is not None:
             self.preview.discard()
@@ -230,6 +245,7 @@ class ServedSession:
 
     def stop(self) -> None:
         self._is_stopping = True
+        self.turns.withdraw_approval()
         self.agent.stop()
         self.jupyter.stop_execution()
 
@@ -245,10 +261,22 @@ class ServedSession:
     async def upload(self, path: str, content: IO[bytes], size: int) -> None:
         await self.jupyter.files.write(path, content)
         await self.client_writes.add(path, content, self.manifest.checkpoints_made)
+        self.turns.disown(path)
         earlier = [each for each in self.manifest.uploads if each != path]
         self.manifest.uploads = [*earlier, path][-_NAMED_UPLOADS:]
         self.folder.record(self.manifest)
         self.log.append(events.FileUploaded(path=path, size=size))
+
+    async def delete_attachment(self, path: str) -> bool:
+        """Delete a file that came with a message. Return whether it is gone, as it may have been already."""
+        try:
+            await self.jupyter.files.delete(path)
+        except WorkspaceError:
+            return all(file.path != path for file in await self.jupyter.files.list())
+        self.manifest.uploads = [each for each in self.manifest.uploads if each != path]
+        self.folder.record(self.manifest)
+        self.log.append(events.FileDeleted(path=path))
+        return True
 
     # Checkpoints
 
@@ -272,12 +300,22 @@ class ServedSession:
                 return await self.jupyter.checkpoint(exact=exact, files=True)
         return await self.jupyter.checkpoint(exact=exact, files=files)
 
-    async def restore(self, number: int) -> RestoreReport:
-        """Restore a checkpoint and its conversation. A later conversation would speak of variables that are gone."""
+    async def restore(self, number: int, attachments: Collection[str] = ()) -> RestoreReport:
+        """Restore a checkpoint and its conversation. A later conversation would speak of variables that are gone.
+
+        `attachments` are the files of the messages that are thereby taken back. They are deleted.
+        """
         point, history = self._find_checkpoint(number)
         with self.occupied():
             self._drop_preview()
             report = await self.client_writes.omit_from(await self.jupyter.restore(point), number)
+            left = dict(report.files_left)
+            for path in attachments:
+                if await self.delete_attachment(path):
+                    left.pop(path, None)
+                else:
+                    left[path] = "it came with a later message, and could not be deleted"
+            report = dataclasses.replace(report, files_left=left)
         self.agent.history[:] = history
         self.folder.record(self.manifest, self.agent.history)
         self.log.append(events.Restored(checkpoint=number, **vars(report)))
