@@ -24,6 +24,7 @@ PUBLIC = re.findall(r"^::: (\S+)$", (ROOT / "docs" / "api.md").read_text(), re.M
 SHARED = ("langcode._support.", "langcode._kernel.")
 """Every package may use these."""
 SHARED_BELOW_FRONT_ENDS = ("langcode.jupyter._adapter.", "langcode.tools._mcp.")
+SHARED_WITH_FRONT_ENDS = ("langcode.jupyter._served.",)
 
 
 @functools.cache
@@ -58,7 +59,8 @@ def is_public(name):
 
 def private_imports(tree, module):
     package = ".".join(module.split(".")[:2])
-    allowed = (f"{package}.", *SHARED, *(() if package == "langcode.frontends" else SHARED_BELOW_FRONT_ENDS))
+    shared = SHARED_WITH_FRONT_ENDS if package == "langcode.frontends" else SHARED_BELOW_FRONT_ENDS
+    allowed = (f"{package}.", *SHARED, *shared)
     for name in imports(tree, module):
         if name.startswith("langcode.") and not f"{name}.".startswith(allowed) and not is_public(name):
             yield f"{module} imports {name}"

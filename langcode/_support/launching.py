@@ -15,6 +15,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from typing import NamedTuple
 
 LAUNCHER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_kernel", "launch.py")
@@ -65,11 +66,11 @@ def start_supervisor(folder: str, link: int) -> subprocess.Popen[bytes]:
     )
 
 
-def start_early() -> None:
-    """On Linux, start the supervisor and the template that `Jupyter.local()` will need, and do not wait for them.
+def start_early(environ: Mapping[str, str] | None = None, *, inherit_environ: bool = False) -> None:
+    """On Linux, start the supervisor and the template that `Jupyter.local` will need, and do not wait for them.
 
-    A session with other options does not use the template. If anything fails here, the session makes its own
-    attempt, and raises the error.
+    The arguments are those of `Jupyter.local`. A session with other options does not use the template. If anything
+    fails here, the session makes its own attempt, and raises the error.
     """
     if sys.platform == "linux" and "langcode.jupyter" not in sys.modules:
         with contextlib.suppress(OSError):
@@ -79,16 +80,16 @@ def start_early() -> None:
             with far:
                 supervisor = EarlySupervisor(start_supervisor(folder, far.fileno()), folder, near)
             early_supervisors.append(supervisor)
-            early_templates.append(_order_template(supervisor))
+            early_templates.append(_order_template(supervisor, environ or {}, inherit_environ))
 
 
-def _order_template(supervisor: EarlySupervisor) -> EarlyTemplate:
+def _order_template(supervisor: EarlySupervisor, environ: Mapping[str, str], inherit: bool) -> EarlyTemplate:
     """Send the supervisor the request that starts a template. The imports here run while the supervisor starts."""
     from langcode._kernel.process import tags
     from langcode._kernel.process.link import encode
     from langcode._support.kernel_environment import kernel_environment
 
-    environment = kernel_environment(sys.executable, {}, inherit=False)
+    environment = kernel_environment(sys.executable, environ, inherit=inherit)
     tag, profile = tags.new(), tempfile.mkdtemp(prefix="profile-", dir=supervisor.folder)
     near, far = socket.socketpair()
     with far, open(os.devnull, "wb", buffering=0) as nothing:

@@ -57,6 +57,10 @@ class Lifecycle:
         """Whether this process is a fork, and so the supervisor's child. A template's parent may be a launcher."""
         self._has_filter = False
         """Whether the seccomp filter that reports file writes is loaded. A fork inherits the filter."""
+        self._orders: list[dict[str, Any]] = []
+        """The orders that a kernel has received and not yet carried out."""
+        if kernel.front_requests is not None:
+            kernel.front_requests.next_input = self._next_input
 
     def run(self, **greeting: object) -> NoReturn:
         """Tell the host that the template is ready, and follow the host's orders until it closes the link.
@@ -178,7 +182,9 @@ class Lifecycle:
             watched = [self._link.fileno(), *(self._sockets.signals if self._sockets else ())]
             if self._link.fileno() not in self._kernel.event_loop.idle(watched):
                 continue
-            for order in self._link.receive():
+            self._orders += self._link.receive()
+            while self._orders:
+                order = self._orders.pop(0)
                 if order["op"] == "request":
                     self._answer(self._kernel.handle_from_host, order["request"])
                 elif order["op"] == "listen":
@@ -188,7 +194,17 @@ class Lifecycle:
                 elif order["op"] == "exit":
                     self._exit(order["alone"])
                 elif order["descriptors"] and self._checkpoint(order):
+                    self._orders.clear()
                     return
+
+    def _next_input(self) -> str:
+        """Wait for the line that a person types for `input()`. Other orders wait until the cell has ended."""
+        while True:
+            for order in self._orders:
+                if order["op"] == "input":
+                    self._orders.remove(order)
+                    return str(order["value"])
+            self._orders += self._link.receive()
 
     def _answer(self, handle: Callable[..., None], *request: object) -> None:
         """Handle one request. Then reopen standard output and standard error if the cell closed them."""

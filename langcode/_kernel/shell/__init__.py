@@ -10,7 +10,8 @@ There are two kinds of kernel:
   `windows.py` makes its interrupts work on Windows.
 
 Both kinds install `additions.py`, which makes cells behave like unattended scripts, and both use `stdio.py` for
-standard output and pipes.
+standard output and pipes. Inside the langcode kernel, either kind is *interactive* instead (`interactive.py`), and
+`front_requests.py` answers a notebook's requests in the first kind.
 
 The host calls `seeding.py` to give a forked session its own random numbers, and `widgets.py` to save ipywidgets
 in a notebook file. `import_hooks.py` lets kernel-side code adjust a library when a cell imports it.

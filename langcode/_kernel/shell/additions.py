@@ -21,7 +21,7 @@ import tempfile
 import traceback
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from IPython.core import interactiveshell
@@ -29,7 +29,7 @@ from IPython.core.autocall import ZMQExitAutocall
 from IPython.core.error import UsageError
 
 from ..drawing.displays import Displays
-from . import stdio
+from . import interactive, stdio
 from .import_hooks import when_imported
 
 _NO_KEYBOARD = "{} has nothing to read: there is no keyboard here. {}"
@@ -54,14 +54,29 @@ class _ExitFunction(ZMQExitAutocall):
 
 
 class Additions:
-    """Creating this object changes the shell. After that, every cell must run inside `around_cell`."""
+    """Creating this object changes the shell. After that, every cell must run inside `around_cell`.
+
+    Attributes:
+        interactive: Set if a person is watching, in a notebook. The shell then stays as IPython made it, and only an
+            agent's cells have no keyboard.
+    """
 
     def __init__(self, shell: Any) -> None:
         self.folder = os.getcwd()
         self._shell = shell
-        self._history = _HistoryLimit(shell)
         self._streams = sys.stdout, sys.stderr
         self._stdin_given = False
+        when_imported("multiprocessing", _start_workers_by_fork)
+        self.interactive = (
+            interactive.InteractiveAdditions(shell) if os.getenv(interactive.VARIABLE) else None
+        )
+        self._tidying: list[Callable[[], None]] = []
+        sys.argv[:] = [""]
+        if self.interactive is None:
+            self._tidying = [self._restore_streams, self._restore_folder, _HistoryLimit(shell).trim]
+            self._behave_like_script(shell)
+
+    def _behave_like_script(self, shell: Any) -> None:
         _use_plain_tracebacks(shell)
         Displays(shell)
         shell.exiter = _ExitFunction(shell)  # type: ignore[no-untyped-call]
@@ -69,9 +84,7 @@ class Additions:
         shell.push({"exit": shell.exiter, "quit": shell.exiter, "open": builtins.open}, interactive=False)
         shell.system = self._system
         warnings.filterwarnings("ignore", "IProgress not found")  # tqdm falls back to text, as we want.
-        sys.argv[:] = [""]
         sys.breakpointhook = _refuse_breakpoint
-        when_imported("multiprocessing", _start_workers_by_fork)
 
     @contextlib.contextmanager
     def around_cell(self, request: dict[str, Any]) -> Iterator[None]:
@@ -81,11 +94,13 @@ class Additions:
         input.
         """
         options = request.get("metadata", {}).get("langcode")
+        if self.interactive is not None:
+            self.interactive.before_request(request)
         try:
             with self._providing_stdin(options["stdin"]) if options else contextlib.nullcontext():
                 yield
         finally:
-            for tidy in (self._restore_streams, self._restore_folder, self._history.trim):
+            for tidy in self._tidying:
                 # The cell may have patched a function that this step uses.
                 with contextlib.suppress(Exception):
                     tidy()

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import base64
 import contextlib
 import json
 import logging
@@ -33,6 +34,8 @@ from traitlets.config import Config
 
 from . import shortcuts
 from .additions import Additions, error_message
+from .front_requests import FrontRequests
+from .interactive import RELAYED
 from .output import OutputPipe, TextStream
 from .sockets import Sockets
 
@@ -183,6 +186,8 @@ class _PipePublisher(Session):
 
     pipe: OutputPipe
     sockets: Sockets
+    carries_comms = False
+    """Whether to include a comm message's metadata and buffers, which only a page with widgets needs."""
 
     def send(
         self,
@@ -205,6 +210,9 @@ class _PipePublisher(Session):
                 "parent_header": {"msg_id": message["parent_header"].get("msg_id")},
                 "content": message["content"],
             }
+            if self.carries_comms and short_message["msg_type"].startswith("comm_"):
+                short_message["metadata"] = kwargs.get("metadata") or {}
+                short_message["buffers"] = [bytes(buffer) for buffer in kwargs.get("buffers") or ()]
             self.pipe.write_message(_ENCODER.encode(short_message).encode())
             if self.pipe.echo is not None:
                 self.broadcast(msg_or_type, content, parent, *args, **kwargs)
@@ -221,7 +229,7 @@ class HeadlessShell(ZMQInteractiveShell):
     event_loop: EventLoop
 
     def enable_gui(self, gui: object = None) -> None:
-        """Do nothing. There is no screen, and inline plots need no GUI event loop."""
+        """Do nothing. This kernel opens no windows, and inline plots need no GUI event loop."""
 
     def init_environment(self) -> None:
         """Turn off pagers. ipykernel would also force colour on, which clutters the output of subprocesses."""
@@ -256,6 +264,8 @@ class ForkableKernel:
         self.shell.loop_runner = self.event_loop.run
         atexit.unregister(self.shell.atexit_operations)
         self.additions = Additions(self.shell)
+        self.front_requests = FrontRequests(self) if self.additions.interactive else None
+        self._session.carries_comms = self.front_requests is not None
         shortcuts.install(self.shell)
         self._own_hooks = self._hooks()
         self.event_loop.ignore_interrupts()
@@ -302,7 +312,8 @@ class ForkableKernel:
         try:
             with open(os.devnull, "wb", buffering=0) as nothing:
                 self.pipe.connect(nothing.fileno(), b"")
-                self.handle_from_host(json.loads(_ENCODER.encode(request)))
+                if self.front_requests is None:  # An interactive kernel's first request loads the profile.
+                    self.handle_from_host(json.loads(_ENCODER.encode(request)))
                 self.shell.display_formatter.format(len(self.shell.transform_cell("1 + 1")))
         finally:
             compiler.get_code_name = name_source
@@ -324,8 +335,10 @@ class ForkableKernel:
             self._session.sockets, self._session.key = sockets, sockets.key
 
     def handle_from_host(self, request: dict[str, Any]) -> None:
-        """Answer an `execute_request` that came over the link. The reply goes through the pipe, after the output."""
-        self._dispatch(None, [], {**request, "msg_type": "execute_request"})
+        """Answer a request that came over the link. The reply goes through the pipe, after the output."""
+        if "buffers" in request:
+            request["buffers"] = [memoryview(base64.b64decode(buffer)) for buffer in request["buffers"]]
+        self._dispatch(None, [], {**request, "msg_type": request["header"]["msg_type"]})
 
     def handle(self, channel: str, frames: list[bytes]) -> None:
         """Answer a message that arrived on one of the ZeroMQ sockets."""
@@ -354,7 +367,10 @@ class ForkableKernel:
         kind = request["msg_type"]
         self.kernel.set_parent(idents, request, "shell")
         self._publish("status", {"execution_state": "busy"}, request)
-        if socket is None:
+        if self.front_requests is not None and RELAYED in request["metadata"]:
+            with self.additions.around_cell(request):
+                self.front_requests.answer(request)
+        elif socket is None:
             self._publish("execute_reply", self._execute(request), request)
         elif kind == "execute_request":
             # The content is encoded here, because the session's own encoder fails on a lone surrogate.

@@ -67,9 +67,9 @@ def _install(shell: Any) -> None:
     relay = Relay(kernel)
     relay.install()
     _InterruptHandler(shell)
-    _surround_cells(kernel, Additions(shell), relay)
+    additions = Additions(shell)
+    _surround_cells(kernel, additions, relay)
     _keep_our_input(kernel)
-    shell.run_cell = outside_event_loop()(shell.run_cell)  # Cells with top-level `await` do not come here.
     # The session's own encoder fails on a lone surrogate. The message, which may be the reply, is then never sent.
     kernel.session.pack = lambda value: json.dumps(value, default=json_default).encode()
     # IPython would pick a tip for each `kernel_info_request`, and so change the cells' random numbers.
@@ -77,6 +77,10 @@ def _install(shell: Any) -> None:
     # The cache never fills, so cells are never written to the user's own IPython history.
     shell.history_manager.db_cache_size = sys.maxsize
     os.environ["PYTHONUNBUFFERED"] = "1"
+    if additions.interactive is not None:
+        additions.interactive.load_profile()
+        return
+    shell.run_cell = outside_event_loop()(shell.run_cell)  # Cells with top-level `await` do not come here.
     for name in ("FORCE_COLOR", "CLICOLOR_FORCE"):  # Cells would capture colour codes from subprocesses.
         os.environ.pop(name, None)
 

@@ -11,6 +11,7 @@ Start-up time matters here, so a command imports the rest of langcode only when 
 
 import atexit
 import gc
+import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -19,9 +20,9 @@ if TYPE_CHECKING:
 
 __all__ = ["main"]
 
-_COMMANDS = ("run", "ask", "eval", "mcp", "serve", "server", "doctor", "autogram")
+_COMMANDS = ("run", "ask", "eval", "mcp", "serve", "server", "kernel", "doctor", "autogram")
 _NO_PLAIN_KERNEL = ("--env", "--sandbox", "--url", "--kernel", "--preload", "--help")
-"""With these flags, `langcode run` has no use for a template of this interpreter."""
+"""With these flags, a command has no use for a template of this interpreter."""
 
 
 def main() -> None:
@@ -29,18 +30,22 @@ def main() -> None:
     arguments = sys.argv[1:]
     try:
         if arguments[:1] == ["run"]:
-            _hasten_run(arguments)
+            _hasten(arguments)
+        elif arguments[:2] == ["kernel", "start"] and arguments[2:]:
+            from langcode._kernel.shell.interactive import VARIABLE
+
+            _hasten(arguments, {VARIABLE: os.path.abspath(arguments[2])})
         _run_and_explain_errors(arguments)
     except KeyboardInterrupt:
         sys.exit(130)
 
 
-def _hasten_run(arguments: list[str]) -> None:
-    """Shorten the start and the exit of `langcode run`, which are most of its time if the code is short."""
+def _hasten(arguments: list[str], notebook_environ: dict[str, str] | None = None) -> None:
+    """Shorten the start and the exit of `langcode run` and of the langcode kernel."""
     if not any(word.startswith(_NO_PLAIN_KERNEL) for word in arguments):
         from langcode._support.launching import start_early
 
-        start_early()
+        start_early(notebook_environ, inherit_environ=notebook_environ is not None)
     # Python would otherwise search every module for garbage as it exits. None of it is the user's, since their code
     # runs in the kernel.
     atexit.register(gc.freeze)
@@ -57,8 +62,8 @@ def _run_and_explain_errors(arguments: list[str]) -> None:
 
 
 def _run_command(arguments: list[str]) -> None:
-    # `run` without flags does without typer. Importing typer, and the pydantic that it loads, takes about as
-    # long as starting a kernel.
+    # `run` and `kernel start` without flags do without typer. Importing typer, and the pydantic that it loads,
+    # takes about as long as starting a kernel.
     match arguments:
         case ["run", "-c" | "--code", code]:
             from langcode.frontends._cli.scripts import run_source
@@ -68,6 +73,10 @@ def _run_command(arguments: list[str]) -> None:
             from langcode.frontends._cli.scripts import run_source
 
             run_source(file)
+        case ["kernel", "start", file] if not file.startswith("-"):
+            from langcode.frontends._notebook_kernel import run_kernel
+
+            run_kernel(file, {})
         case [name, *_] if name in _COMMANDS:
             _build_app((name,))(prog_name="langcode")
         case _:
@@ -119,6 +128,10 @@ def _build_app(names: tuple[str, ...] = _COMMANDS) -> "typer.Typer":
         from langcode.frontends._cli.servers import server
 
         app.command()(server)
+    if "kernel" in names:
+        from langcode.frontends._cli import kernel
+
+        app.add_typer(kernel.commands, name="kernel")
     if "doctor" in names:
         from langcode.frontends._cli.doctor import doctor
 

@@ -42,6 +42,10 @@ class KernelListener(Protocol):
     def on_loss(self, loss: Loss) -> None: ...
 
 
+Onlooker = Callable[[Message, KernelListener | None], None]
+"""Sees every message of a kernel, with the listener that is about to get it, if there is one."""
+
+
 class Kernel(ABC):
     """One running kernel.
 
@@ -63,6 +67,8 @@ class Kernel(ABC):
     """The working folder of a local kernel. None for a remote kernel, which has to be asked."""
     shared_folder: str | None = None
     """A folder that both the host and the kernel can write, if there is one."""
+
+    onlooker: Onlooker | None = None
 
     loss: Loss | None = None
     """Set once the kernel has died or has lost its variables."""
@@ -109,8 +115,13 @@ class Kernel(ABC):
 
     def deliver(self, message: Message) -> None:
         """Pass a message from the kernel to the listener, if it answers the watched request."""
+        listener = None
         if self._watched is not None and message["parent_header"].get("msg_id") == self._watched[0]:
-            self._watched[1].on_message(message)
+            listener = self._watched[1]
+        if self.onlooker is not None:
+            self.onlooker(message, listener)
+        if listener is not None:
+            listener.on_message(message)
 
     def report(self, loss: Loss) -> None:
         """Tell the listener that its request will get no more answers. The first death is kept in `self.loss`."""

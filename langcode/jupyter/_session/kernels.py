@@ -16,7 +16,7 @@ from langcode._support.arguments import describe
 from langcode._support.kernel_calls import KernelCall, Route
 from langcode._support.telemetry import log
 from langcode.errors import KernelError, SessionClosedError
-from langcode.jupyter._backends.interface import Backend, Kernel
+from langcode.jupyter._backends.interface import Backend, Kernel, Onlooker
 from langcode.jupyter._checkpoints.journaled import FileTracking
 from langcode.jupyter._limits import Limits
 from langcode.jupyter._output.events import ExecutionResult
@@ -49,6 +49,7 @@ class Kernels:
         notes: What to tell the user in the next result.
         losses: How many kernels have died or been killed.
         is_busy: Whether a request is running.
+        onlooker: Given to each kernel when it becomes the current one.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class Kernels:
         self.functions = ExposedFunctions()
         self.notes = Notes()
         self.losses = 0
+        self.onlooker: Onlooker | None = None
         self.is_busy = self.is_closed = False
         self._backend, self._settings, self._on_loss, self._is_fork = backend, settings, on_loss, is_fork
         self._pid = os.getpid()
@@ -136,7 +138,7 @@ class Kernels:
             except BaseException:
                 await kernel.close()
                 raise
-            old, self.current = self.current, kernel
+            old, self.current, kernel.onlooker = self.current, kernel, self.onlooker
             if old is not None:
                 await old.close()
         log.info("Session %s started a kernel.", self.session_id)

@@ -54,6 +54,7 @@ class Session:
         version: Goes up whenever the variables may have changed. A preview can be committed only if it has not.
         side_cells: The running cells of `evaluate`, `preview` and `map`. The queue does not know them, so they are
             listed here for `stop_execution`.
+        on_going_back: Called when the variables have been replaced, as by a restore or after a crash.
     """
 
     def __init__(self, backend: Backend, settings: Settings, parent: Session | None = None) -> None:
@@ -70,6 +71,7 @@ class Session:
         self.transcript: Transcript = Transcript(parent.transcript.spool if parent else Spool())
         self.version = 0
         self.side_cells: set[Cell] = set()
+        self.on_going_back: Callable[[], None] = lambda: None
         self._live_entries: tuple[TranscriptEntry, ...] = ()
         self._calls_before_cell: Counter[str] = Counter()
         self._unfinished: set[asyncio.Future[None]] = set()
@@ -88,6 +90,10 @@ class Session:
         """Run a cell from the queue, and put the result in its mailbox. Then prepare for the next cell."""
         cell.mailbox.finish(result := await self._run(cell))
         self._add_to_transcript(cell, result)
+        await self.prepare_for_next_cell()
+
+    async def prepare_for_next_cell(self) -> None:
+        """Start a kernel if there is none, and take the recovery checkpoint, so that the next cell need not wait."""
         if not self.kernels.is_closed:
             with contextlib.suppress(KernelError):  # The next cell tries again, and raises.
                 await self._get_ready()
@@ -98,6 +104,20 @@ class Session:
             result = await run_to_end(cell, self._run(cell))
         self._add_to_transcript(cell, result)
         return result
+
+    async def pass_on(self, request: Cell, *, may_change: bool) -> ExecutionResult:
+        """Send a front end's request that is not a cell, such as a completion or a widget's event.
+
+        A slider sends dozens of those in a second, so no checkpoint is taken for one.
+        """
+        with self._stoppable(request):
+            await self.kernels.execute(request)
+            request.lost_its_kernel = await self.kernels.settle(request)
+        if may_change and not request.lost_its_kernel:
+            self._on_change()
+        if request.lost_its_kernel:
+            return self.kernels.notes.conclude(request)
+        return request.conclude([], state_lost=False)
 
     def _add_to_transcript(self, cell: Cell, result: ExecutionResult) -> None:
         if not self.kernels.is_closed and cell.was_heard and not cell.lost_its_kernel:
@@ -192,6 +212,7 @@ class Session:
 
     async def _on_loss(self, cause: str, was_idle: bool) -> None:
         in_cell, before = self.files.are_cells_running and not was_idle, self.recovery.state
+        self.on_going_back()
         async with self.checkpoints.changing_kernel(cells_follow=was_idle):
             if (point := await self.recovery.after_loss(cause, in_cell=in_cell)) is not None:
                 self.transcript = point.transcript
@@ -242,6 +263,7 @@ class Session:
         self.transcript = transcript
         self.recovery.start_over(is_empty=is_empty)
         self.kernels.notes.forget_losses()
+        self.on_going_back()
 
     # The transcript
 

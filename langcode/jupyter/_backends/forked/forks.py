@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import base64
 from dataclasses import dataclass
 from typing import Any
 
+from langcode._kernel.shell.interactive import RELAYED
 from langcode._support.clear_errors import naming_shortage
 from langcode._support.loops import core
 from langcode.errors import CheckpointError, Hazard, KernelError
@@ -131,7 +133,11 @@ class ForkedKernel(ProcessKernel):
 
         Such calls go over ZeroMQ's sockets. They are slower to set up and to use, so they are made only when needed.
         """
-        if channel == "shell" and not message["content"].get("allow_stdin"):
+        if RELAYED in message["metadata"]:
+            buffers = [base64.b64encode(buffer).decode() for buffer in message.get("buffers", ())]
+            order = {"op": "request", "request": message | {"buffers": buffers}}
+            self._link.send(order if channel == "shell" else {"op": "input", **message["content"]})
+        elif channel == "shell" and not message["content"].get("allow_stdin"):
             self._link.send({"op": "request", "request": message})
         elif self._listening is not None and self._listening.done():
             self._send_by_socket(channel, message)

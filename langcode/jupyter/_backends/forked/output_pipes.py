@@ -9,6 +9,7 @@ only what C code and subprocesses write to descriptor 2.
 from __future__ import annotations
 
 import asyncio
+import base64
 import codecs
 import contextlib
 import json
@@ -208,6 +209,8 @@ class OutputPipes:
             if message["msg_type"] == "status":
                 for source in self._decoders:
                     self._add_text(source, b"", final=True)
+            elif "buffers" in message:
+                message["buffers"] = [base64.b64decode(buffer) for buffer in message["buffers"]]
             self._flush()
             if message["msg_type"] == "status":
                 is_busy = message["content"]["execution_state"] == "busy"

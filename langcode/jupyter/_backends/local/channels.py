@@ -122,7 +122,9 @@ class Channels:
         """Send a message on the named channel, without blocking. It is dropped if that channel is not open."""
         if (socket := self._sockets.get(name)) is not None:
             with contextlib.suppress(zmq.Again):
-                socket.send_multipart(self._signer.serialize(message), _NOBLOCK)
+                socket.send_multipart(
+                    [*self._signer.serialize(message), *message.get("buffers", ())], _NOBLOCK
+                )
             # ZeroMQ's descriptor is edge-triggered, and a send can consume the signal that a message has arrived.
             core.loop.call_soon(self._read, socket)
 
@@ -151,6 +153,7 @@ class Channels:
             "msg_type": header["msg_type"],
             "parent_header": parent,
             "content": content,
+            "metadata": json_unpacker(metadata) if header["msg_type"].startswith("comm_") else {},
             "buffers": buffers,
         }
 

@@ -1,0 +1,316 @@
+"""The front of the langcode kernel: takes each request of a notebook in turn, and sees that it is answered."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import signal
+import sys
+import traceback
+from collections import deque
+from collections.abc import AsyncIterator, Mapping
+from importlib.metadata import version
+from typing import Any
+
+from langcode._kernel.shell.interactive import VARIABLE
+from langcode._support.kernel_calls import KernelCall, kernel_side
+from langcode._support.loops import core
+from langcode.errors import LangcodeError
+from langcode.jupyter._backends.interface import KernelListener, Message
+from langcode.jupyter._client.sessions import AsyncJupyter
+from langcode.jupyter._limits import Limits
+from langcode.jupyter._served.commands import COMMANDS, find_command
+from langcode.jupyter._served.history import InputHistory
+from langcode.jupyter._served.lending import Lending
+from langcode.jupyter._served.publishing import Publisher
+from langcode.jupyter._served.relayed import RelayedCell
+from langcode.jupyter._served.request import CellRequest, Command
+from langcode.jupyter._served.sockets import FrontSockets, Incoming
+from langcode.jupyter._served.steps import Steps
+from langcode.jupyter._session.session import Session
+
+_QUESTIONS = ("complete_request", "inspect_request", "is_complete_request", "comm_info_request")
+_COMMS = ("comm_open", "comm_msg", "comm_close")
+_OUTPUT_BYTES = 1 << 30
+"""The largest single display or widget message."""
+_STARTUP_MILLISECONDS = 600_000
+"""How long the user's start-up files may take, and a checkpoint or a restore."""
+_LANGUAGE = {"name": "python", "mimetype": "text/x-python", "file_extension": ".py"}
+
+
+def serve(connection_file: str, options: Mapping[str, Any], commands: Mapping[str, Command]) -> None:
+    """Be a notebook's kernel until Jupyter shuts it down, or ends.
+
+    Args:
+        connection_file: The file in which Jupyter names the ports and the key.
+        options: Keyword arguments for `Jupyter.local`.
+        commands: Commands besides the kernel's own, by what a person types, such as "%%ask".
+    """
+    kernel = ServedKernel(os.path.abspath(connection_file), dict(options), {**COMMANDS, **commands})
+    signal.signal(signal.SIGINT, lambda *_: core.call_soon(kernel.stop))
+    signal.signal(signal.SIGTERM, lambda *_: core.call_soon(kernel.shut_down))
+    _exit_with_jupyter()
+    core.run(kernel.run)
+
+
+def _exit_with_jupyter() -> None:
+    """Start ipykernel's thread that ends this process if its parent dies. The inner kernel then ends too."""
+    from ipykernel.parentpoller import ParentPollerUnix, ParentPollerWindows
+
+    if parent := int(os.environ.get("JPY_PARENT_PID") or 0):
+        if sys.platform == "win32":
+            ParentPollerWindows(parent_handle=parent).start()
+        elif parent != 1:
+            ParentPollerUnix().start()  # type: ignore[no-untyped-call]
+
+
+class ServedKernel:
+    """Answers control messages at once, and shell requests one at a time, in order."""
+
+    def __init__(
+        self, connection_file: str, options: dict[str, Any], commands: Mapping[str, Command]
+    ) -> None:
+        self._connection_file, self._options, self._commands = connection_file, options, commands
+        self._is_confined = options.get("sandbox") is not None
+        limits = dataclasses.replace(options.get("limits", Limits()), output_bytes=_OUTPUT_BYTES)
+        defaults = {"cwd": None if limits.disk_bytes else os.getcwd(), "track_files": True}
+        self._jupyter = AsyncJupyter.local(
+            **(defaults | options | {"limits": limits}),
+            environ={VARIABLE: "confined" if self._is_confined else connection_file},
+            inherit_environ=not self._is_confined,
+            startup_timeout=_STARTUP_MILLISECONDS,
+            recover=True,
+        )
+        self._session = self._jupyter._session
+        self._session.kernels.onlooker, self._session.on_going_back = (
+            self._on_inner_message,
+            self._on_going_back,
+        )
+        self._steps, self._history = Steps(self._session), InputHistory()
+        self._waiting: deque[Incoming] = deque()
+        self._running: CellRequest | None = None
+        self._info: dict[str, Any] = {}
+        self._widgets_are_ahead = False
+        self._has_work, self._is_ending = asyncio.Event(), asyncio.Event()
+
+    async def run(self) -> None:
+        self._sockets = FrontSockets(self._connection_file, self._on_message)
+        self._publisher = Publisher(self._sockets, is_confined=self._is_confined)
+        self._lending = Lending(self._jupyter, self._options, self._steps, self._sockets, self._publisher)
+        self._publisher.publish("status", {"execution_state": "starting"}, {})
+        serving = core.spawn(self._serve())
+        serving.add_done_callback(lambda _: self.shut_down())
+        try:
+            await self._is_ending.wait()
+            self.stop()
+            await self._lending.close()
+        finally:
+            await self._session.close()
+            self._publisher.flush()
+            self._sockets.close()
+        if serving.done():
+            serving.result()
+
+    def stop(self) -> None:
+        """Act on the stop button."""
+        self._lending.stop()
+        if self._running is not None:
+            self._running.stop()
+
+    def shut_down(self) -> None:
+        self._is_ending.set()
+
+    # Messages as they arrive
+
+    def _on_message(self, message: Incoming) -> None:
+        if self._lending.take(message):
+            return
+        if message.channel == "shell":
+            self._waiting.append(message)
+            self._has_work.set()
+        elif message.channel == "stdin":
+            if self._running is not None:
+                self._running.answer_input(str(message.content.get("value", "")))
+        elif message.kind == "interrupt_request":
+            self.stop()
+            self._sockets.reply(message, {"status": "ok"})
+        elif message.kind == "shutdown_request":
+            content = {"status": "ok", "restart": bool(message.content.get("restart"))}
+            self._sockets.reply(message, content)
+            self._publisher.publish("shutdown_reply", content, message.header)
+            self.shut_down()
+        elif message.kind == "kernel_info_request":
+            if self._info:  # Otherwise the kernel is still starting, and the client asks again.
+                self._publisher.publish("status", {"execution_state": "busy"}, message.header)
+                self._sockets.reply(message, self._info)
+                self._publisher.publish("status", {"execution_state": "idle"}, message.header)
+        elif message.kind.endswith("_request"):
+            self._sockets.reply(message, _unsupported(message))
+
+    def _on_inner_message(self, message: Message, listener: KernelListener | None) -> None:
+        if message["msg_type"] == "execute_result" and isinstance(listener, RelayedCell):
+            self._history.add_result(message["content"])
+        self._publisher.pass_on(message, listener)
+
+    def _on_going_back(self) -> None:
+        self._history.is_ahead = self._widgets_are_ahead = True
+        self._has_work.set()
+
+    # Shell requests, in turn
+
+    async def _serve(self) -> None:
+        await self._start()
+        while True:
+            await self._has_work.wait()
+            self._has_work.clear()
+            while self._waiting and not self._is_ending.is_set():
+                await self._answer(self._waiting.popleft())
+            if self._widgets_are_ahead:
+                async with self._holding():
+                    await self._resend_widgets()
+
+    @contextlib.asynccontextmanager
+    async def _holding(self) -> AsyncIterator[AsyncJupyter]:
+        async with self._jupyter._queue.hold() as queue:
+            yield AsyncJupyter._on(queue, None, self._jupyter._owner)
+
+    async def _start(self) -> None:
+        """Start the inner kernel, and ask what it is. If it cannot start, the first cell tries again, and says why."""
+        info: dict[str, Any] = {"language_info": _LANGUAGE, "banner": "", "protocol_version": "5.3"}
+        asking = Incoming("shell", [], {"msg_type": "kernel_info_request", "msg_id": "start"}, {}, {}, {}, [])
+        async with self._holding() as held:
+            with contextlib.suppress(LangcodeError):
+                await held._arun(Session.start)
+                cell = self._request(asking, held).as_it_is()
+                await self._session.pass_on(cell, may_change=False)
+                info |= cell.reply or {}
+        # The debugger's threads and sockets would rule out exact checkpoints, and subshells need threads too.
+        ours = {
+            "implementation": "langcode",
+            "implementation_version": version("langcode"),
+            "debugger": False,
+        }
+        self._info = info | ours | {"status": "ok", "supported_features": []}
+
+    def _request(self, incoming: Incoming, held: AsyncJupyter) -> CellRequest:
+        count = self._history.next_count
+        return CellRequest(incoming, held, self._steps, count, self._sockets, self._publisher, self._history)
+
+    async def _answer(self, incoming: Incoming) -> None:
+        self._publisher.begin(incoming)
+        if incoming.kind not in ("execute_request", *_QUESTIONS, *_COMMS):
+            self._finish(incoming, self._own_reply(incoming))
+            return
+        async with self._holding() as held:
+            request = self._running = self._request(incoming, held)
+            is_cell = incoming.kind == "execute_request"
+            reply = await (self._execute(request) if is_cell else self._pass_on(request))
+            self._running = None
+            await self._resend_widgets()
+            self._finish(incoming, reply)
+            if is_cell:
+                self._act_on_reply(request, reply)
+                await self._session.prepare_for_next_cell()
+
+    def _own_reply(self, request: Incoming) -> dict[str, Any]:
+        try:
+            if request.kind == "history_request":
+                return self._history.answer(request.content)
+        except TypeError as error:
+            return _failure("UsageError", f"The history_request is malformed: {error}")
+        return self._info if request.kind == "kernel_info_request" else _unsupported(request)
+
+    def _finish(self, request: Incoming, reply: dict[str, Any]) -> None:
+        self._publisher.flush()
+        if request.kind.endswith("_request"):
+            self._sockets.reply(request, self._publisher.made_safe(reply))
+        self._publisher.end(request)
+
+    def _act_on_reply(self, request: CellRequest, reply: dict[str, Any]) -> None:
+        """After an error, skip the cells that wait, as Run All expects. After `exit()`, shut down."""
+        if any(each.get("source") == "ask_exit" and not each.get("keepkernel") for each in reply["payload"]):
+            self.shut_down()
+        stops = request.incoming.content.get("stop_on_error", True) and not request.is_silent
+        if reply["status"] == "error" and stops:
+            for skipped in [each for each in self._waiting if each.kind == "execute_request"]:
+                self._waiting.remove(skipped)
+                self._publisher.publish("status", {"execution_state": "busy"}, skipped.header)
+                self._sockets.reply(skipped, {"status": "aborted"})
+                self._publisher.publish("status", {"execution_state": "idle"}, skipped.header)
+
+    async def _resend_widgets(self) -> None:
+        is_due, self._widgets_are_ahead = self._widgets_are_ahead, False
+        if is_due and (widgets := list(self._publisher.changed_widgets)):
+            with contextlib.suppress(LangcodeError):
+                await self._session.kernels.call(
+                    KernelCall(kernel_side.shell.interactive.resend_widgets, widgets)
+                )
+
+    async def _pass_on(self, request: CellRequest) -> dict[str, Any]:
+        cell = request.as_it_is()
+        try:
+            await self._session.pass_on(cell, may_change=request.incoming.kind in _COMMS)
+        except LangcodeError as error:
+            return _failure(type(error).__name__, str(error))
+        for note in cell.notes:  # A widget's callback has crashed the kernel, and there is no cell to say so.
+            self._session.kernels.notes.add_lasting(note)
+        return cell.reply or _failure("KernelError", " ".join(cell.notes))
+
+    # Cells
+
+    async def _execute(self, request: CellRequest) -> dict[str, Any]:
+        """Run a cell with any commands at its start, and return the content of its reply."""
+        if not request.is_silent:
+            request.publish("execute_input", {"code": request.code, "execution_count": request.count})
+        try:
+            reply = await self._run_commands_and_code(request)
+        except LangcodeError as error:
+            reply = _shown(request, type(error).__name__, str(error))
+        except Exception as error:
+            reply = _shown(request, type(error).__name__, "".join(traceback.format_exception(error)))
+        if request.stores_history and request.code.strip():
+            self._history.add(request.code)
+        payloads = [*request.payloads, *reply.get("payload", ())]
+        count = self._history.next_count - 1
+        return {"user_expressions": {}} | reply | {"execution_count": count, "payload": payloads}
+
+    async def _run_commands_and_code(self, request: CellRequest) -> dict[str, Any]:
+        code = request.code
+        with request.command_scope:
+            while found := find_command(code, self._commands):
+                command, line, body, code = found
+                try:
+                    await command(request, line, body)
+                finally:
+                    self._history.is_ahead = True
+                if not code.strip():
+                    return {"status": "ok"}
+        if request.command_scope.cancelled_caught:
+            return _shown(request, "KeyboardInterrupt", "Stopped.")
+        cell = request.new_cell(code)
+        async with (
+            contextlib.nullcontext() if request.is_silent else self._steps.step(f"[{request.count}]", code)
+        ):
+            await self._session.run_now(cell)
+        if cell.lost_its_kernel:
+            return _shown(request, "KernelCrash", "\n".join(cell.notes))
+        for note in cell.notes:
+            request.warn(note)
+        return cell.reply or _shown(request, "KeyboardInterrupt", "The cell was stopped before it began.")
+
+
+def _failure(name: str, text: str) -> dict[str, Any]:
+    return {"status": "error", "ename": name, "evalue": text, "traceback": text.splitlines()}
+
+
+def _shown(request: CellRequest, name: str, text: str) -> dict[str, Any]:
+    """Show an error as the cell's output, and return the content of its reply."""
+    reply = _failure(name, text)
+    request.publish("error", {key: reply[key] for key in ("ename", "evalue", "traceback")})
+    return reply
+
+
+def _unsupported(request: Incoming) -> dict[str, Any]:
+    return _failure("UsageError", f"The langcode kernel does not support {request.kind}.")
