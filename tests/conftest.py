@@ -34,8 +34,9 @@ def pytest_collection():
 
 @pytest.fixture(scope="session", autouse=True)
 def _journals_apart(tmp_path_factory):
-    """Journals and kept files would otherwise go to the developer's own folder."""
+    """Journals, kept files and web sessions would otherwise go to the developer's own folder."""
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+    os.environ["LANGCODE_STATE_DIR"] = str(tmp_path_factory.mktemp("sessions"))
 
 
 @pytest.fixture

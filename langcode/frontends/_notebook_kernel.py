@@ -10,4 +10,4 @@ _COMMANDS: dict[str, Command] = {}
 
 def run_kernel(connection_file: str, options: Mapping[str, Any]) -> None:
     """`options` are keyword arguments for `Jupyter.local`."""
-    serve(connection_file, options, _COMMANDS)
+    serve(connection_file, options, _COMMANDS, lambda *_: None)

@@ -1,7 +1,8 @@
 """Runs the code that another framework's agent writes. Each *step* of that agent is one cell.
 
-`Steps` serves agents that call a `run_code` tool (pydantic-ai, deepagents). `CodeSteps` serves agents whose every reply
-is code, and which call their tools from that code (smolagents, DSPy). Its kernel side is `_kernel/frameworks/steps.py`.
+`FrameworkSteps` serves agents that call a `run_code` tool (pydantic-ai, deepagents). `CodeSteps` serves agents whose
+every reply is code, and which call their tools from that code (smolagents, DSPy). Its kernel side is
+`_kernel/frameworks/steps.py`.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ from langcode.jupyter import AsyncJupyter, Checkpoint, ExecutionResult, Jupyter
 _PREPARE_TIMEOUT = timedelta(minutes=1)
 
 
-class Steps:
+class FrameworkSteps:
     """Runs an agent's steps on a session. With `rollback`, a step that fails is undone.
 
     Attributes:
@@ -122,7 +123,7 @@ class StepResult:
     is_final: bool = False
 
 
-class CodeSteps(Steps):
+class CodeSteps(FrameworkSteps):
     """Runs the steps of an agent whose code calls its tools as functions.
 
     Args:

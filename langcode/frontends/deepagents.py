@@ -9,7 +9,7 @@ from langcode._support.arguments import Duration
 from langcode._support.clear_errors import needs_extra
 from langcode._support.loops import callers
 from langcode.frontends._code_tool import CODE_DESCRIPTION, NAME, afor_model, describe_run_code
-from langcode.frontends._steps import Steps
+from langcode.frontends._steps import FrameworkSteps
 from langcode.frontends._system import System
 from langcode.jupyter import AsyncJupyter, Jupyter
 
@@ -46,7 +46,7 @@ class SandboxBackend(BaseSandbox):
     def __init__(
         self, jupyter: Jupyter | AsyncJupyter, *, rollback: bool = False, timeout: Duration | None = None
     ) -> None:
-        self._steps = Steps(jupyter, rollback, timeout)
+        self._steps = FrameworkSteps(jupyter, rollback, timeout)
         self._system = System(self._steps.jupyter)
 
     @property

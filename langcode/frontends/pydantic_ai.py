@@ -12,7 +12,7 @@ from langcode._support.clear_errors import needs_extra
 from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode.errors import SessionClosedError
 from langcode.frontends._code_tool import NAME, afor_model, describe_run_code
-from langcode.frontends._steps import Steps
+from langcode.frontends._steps import FrameworkSteps
 from langcode.frontends._system import OUTPUT_BYTES, System
 from langcode.jupyter import AsyncJupyter, Jupyter
 
@@ -45,7 +45,7 @@ class Capability(AbstractCapability[Any]):
         self, jupyter: Jupyter | AsyncJupyter, *, rollback: bool = False, timeout: Duration | None = None
     ) -> None:
         super().__init__()
-        self._steps = Steps(jupyter, rollback, timeout)
+        self._steps = FrameworkSteps(jupyter, rollback, timeout)
 
     def get_toolset(self) -> FunctionToolset[Any]:
         """Return the toolset that holds `run_code`."""

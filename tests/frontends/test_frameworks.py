@@ -6,7 +6,7 @@ import math
 
 import pytest
 
-from langcode.frontends._steps import Steps
+from langcode.frontends._steps import FrameworkSteps
 from langcode.jupyter import Jupyter, KernelPool
 from tests.frontends.serving import PIXEL, SHOW_PIXEL
 
@@ -41,11 +41,11 @@ def test_steps_go_through_the_run_cell_of_a_subclass(rollback, tmp_path):
     cells = ["rows = [1, 2]", BREAKS, "while True: pass", "print('started')\nwhile True: pass"]
     with Recording.local(cwd=tmp_path) as jupyter:
         jupyter.cells = []
-        steps = Steps(jupyter, rollback, None)
+        steps = FrameworkSteps(jupyter, rollback, None)
         assert asyncio.run(steps.run(cells[0])).status == "ok"
         assert asyncio.run(steps.run(cells[1])).status == "error"
-        assert asyncio.run(Steps(jupyter, rollback, 200).run(cells[2])).status == "timeout"
-        asyncio.run(cancel_once_started(Steps(jupyter, rollback, math.inf), cells[3]))
+        assert asyncio.run(FrameworkSteps(jupyter, rollback, 200).run(cells[2])).status == "timeout"
+        asyncio.run(cancel_once_started(FrameworkSteps(jupyter, rollback, math.inf), cells[3]))
         assert jupyter.get("rows") == ([1, 2] if rollback else [])
         assert jupyter.cells == cells
 

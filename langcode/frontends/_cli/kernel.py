@@ -69,7 +69,7 @@ def install(
         folder = Path(scratch, name)
         folder.mkdir()
         (folder / "kernel.json").write_text(json.dumps(spec, indent=2))
-        place = specs.install_kernel_spec(str(folder), user=prefix is None, prefix=prefix and str(prefix))
+        place = specs.install_kernel_spec(str(folder), user=prefix is None, prefix=str(prefix or "") or None)
     print(f"Installed the kernel {name.lower()} in {place}")
 
 

@@ -7,7 +7,7 @@ The life of a cell:
 
 1. `sockets.py` receives the request, and `kernel.py` takes it when its turn comes.
 2. If the cell starts with a *command*, such as `%undo`, the front carries that out (`commands.py`). A command gets a
-   `CellRequest` (`request.py`).
+   `NotebookRequest` (`request.py`).
 3. Otherwise the cell is one step (`steps.py`), and goes to the inner kernel as it is (`relayed.py`).
 4. `publishing.py` passes the inner kernel's output to the notebook, and `history.py` numbers the cell.
 
@@ -16,6 +16,6 @@ kernel's side is `_kernel/shell/interactive.py`.
 """
 
 from langcode.jupyter._served.kernel import serve
-from langcode.jupyter._served.request import CellRequest, Command
+from langcode.jupyter._served.request import Command, NotebookRequest
 
-__all__ = ["CellRequest", "Command", "serve"]
+__all__ = ["Command", "NotebookRequest", "serve"]

@@ -10,7 +10,7 @@ import signal
 import sys
 import traceback
 from collections import deque
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -26,10 +26,12 @@ from langcode.jupyter._served.history import InputHistory
 from langcode.jupyter._served.lending import Lending
 from langcode.jupyter._served.publishing import Publisher
 from langcode.jupyter._served.relayed import RelayedCell
-from langcode.jupyter._served.request import CellRequest, Command
+from langcode.jupyter._served.request import Command, NotebookRequest
 from langcode.jupyter._served.sockets import FrontSockets, Incoming
 from langcode.jupyter._served.steps import Steps
 from langcode.jupyter._session.session import Session
+
+OnCell = Callable[[str, Mapping[str, Any]], None]
 
 _QUESTIONS = ("complete_request", "inspect_request", "is_complete_request", "comm_info_request")
 _COMMS = ("comm_open", "comm_msg", "comm_close")
@@ -40,15 +42,18 @@ _STARTUP_MILLISECONDS = 600_000
 _LANGUAGE = {"name": "python", "mimetype": "text/x-python", "file_extension": ".py"}
 
 
-def serve(connection_file: str, options: Mapping[str, Any], commands: Mapping[str, Command]) -> None:
+def serve(
+    connection_file: str, options: Mapping[str, Any], commands: Mapping[str, Command], on_cell: OnCell
+) -> None:
     """Be a notebook's kernel until Jupyter shuts it down, or ends.
 
     Args:
         connection_file: The file in which Jupyter names the ports and the key.
         options: Keyword arguments for `Jupyter.local`.
         commands: Commands besides the kernel's own, by what a person types, such as "%%ask".
+        on_cell: Called before each cell, with its code and the metadata of its request.
     """
-    kernel = ServedKernel(os.path.abspath(connection_file), dict(options), {**COMMANDS, **commands})
+    kernel = ServedKernel(os.path.abspath(connection_file), dict(options), {**COMMANDS, **commands}, on_cell)
     signal.signal(signal.SIGINT, lambda *_: core.call_soon(kernel.stop))
     signal.signal(signal.SIGTERM, lambda *_: core.call_soon(kernel.shut_down))
     _exit_with_jupyter()
@@ -70,12 +75,13 @@ class ServedKernel:
     """Answers control messages at once, and shell requests one at a time, in order."""
 
     def __init__(
-        self, connection_file: str, options: dict[str, Any], commands: Mapping[str, Command]
+        self, connection_file: str, options: dict[str, Any], commands: Mapping[str, Command], on_cell: OnCell
     ) -> None:
+        self._on_cell = on_cell
         self._connection_file, self._options, self._commands = connection_file, options, commands
         self._is_confined = options.get("sandbox") is not None
         limits = dataclasses.replace(options.get("limits", Limits()), output_bytes=_OUTPUT_BYTES)
-        defaults = {"cwd": None if limits.disk_bytes else os.getcwd(), "track_files": True}
+        defaults: dict[str, Any] = {"cwd": None if limits.disk_bytes else os.getcwd(), "track_files": True}
         self._jupyter = AsyncJupyter.local(
             **(defaults | options | {"limits": limits}),
             environ={VARIABLE: "confined" if self._is_confined else connection_file},
@@ -90,7 +96,7 @@ class ServedKernel:
         )
         self._steps, self._history = Steps(self._session), InputHistory()
         self._waiting: deque[Incoming] = deque()
-        self._running: CellRequest | None = None
+        self._running: NotebookRequest | None = None
         self._info: dict[str, Any] = {}
         self._widgets_are_ahead = False
         self._has_work, self._is_ending = asyncio.Event(), asyncio.Event()
@@ -194,9 +200,11 @@ class ServedKernel:
         }
         self._info = info | ours | {"status": "ok", "supported_features": []}
 
-    def _request(self, incoming: Incoming, held: AsyncJupyter) -> CellRequest:
+    def _request(self, incoming: Incoming, held: AsyncJupyter) -> NotebookRequest:
         count = self._history.next_count
-        return CellRequest(incoming, held, self._steps, count, self._sockets, self._publisher, self._history)
+        return NotebookRequest(
+            incoming, held, self._steps, count, self._sockets, self._publisher, self._history
+        )
 
     async def _answer(self, incoming: Incoming) -> None:
         self._publisher.begin(incoming)
@@ -212,7 +220,7 @@ class ServedKernel:
             self._finish(incoming, reply)
             if is_cell:
                 self._act_on_reply(request, reply)
-                await self._session.prepare_for_next_cell()
+                await self._steps.prepare_for_next_cell()
 
     def _own_reply(self, request: Incoming) -> dict[str, Any]:
         try:
@@ -228,7 +236,7 @@ class ServedKernel:
             self._sockets.reply(request, self._publisher.made_safe(reply))
         self._publisher.end(request)
 
-    def _act_on_reply(self, request: CellRequest, reply: dict[str, Any]) -> None:
+    def _act_on_reply(self, request: NotebookRequest, reply: dict[str, Any]) -> None:
         """After an error, skip the cells that wait, as Run All expects. After `exit()`, shut down."""
         if any(each.get("source") == "ask_exit" and not each.get("keepkernel") for each in reply["payload"]):
             self.shut_down()
@@ -248,7 +256,7 @@ class ServedKernel:
                     KernelCall(kernel_side.shell.interactive.resend_widgets, widgets)
                 )
 
-    async def _pass_on(self, request: CellRequest) -> dict[str, Any]:
+    async def _pass_on(self, request: NotebookRequest) -> dict[str, Any]:
         cell = request.as_it_is()
         try:
             await self._session.pass_on(cell, may_change=request.incoming.kind in _COMMS)
@@ -260,8 +268,9 @@ class ServedKernel:
 
     # Cells
 
-    async def _execute(self, request: CellRequest) -> dict[str, Any]:
+    async def _execute(self, request: NotebookRequest) -> dict[str, Any]:
         """Run a cell with any commands at its start, and return the content of its reply."""
+        self._on_cell(request.code, request.incoming.metadata)
         if not request.is_silent:
             request.publish("execute_input", {"code": request.code, "execution_count": request.count})
         try:
@@ -276,13 +285,13 @@ class ServedKernel:
         count = self._history.next_count - 1
         return {"user_expressions": {}} | reply | {"execution_count": count, "payload": payloads}
 
-    async def _run_commands_and_code(self, request: CellRequest) -> dict[str, Any]:
+    async def _run_commands_and_code(self, request: NotebookRequest) -> dict[str, Any]:
         code = request.code
         with request.command_scope:
             while found := find_command(code, self._commands):
                 command, line, body, code = found
                 try:
-                    await command(request, line, body)
+                    code = await command(request, line, body) or code
                 finally:
                     self._history.is_ahead = True
                 if not code.strip():
@@ -305,7 +314,7 @@ def _failure(name: str, text: str) -> dict[str, Any]:
     return {"status": "error", "ename": name, "evalue": text, "traceback": text.splitlines()}
 
 
-def _shown(request: CellRequest, name: str, text: str) -> dict[str, Any]:
+def _shown(request: NotebookRequest, name: str, text: str) -> dict[str, Any]:
     """Show an error as the cell's output, and return the content of its reply."""
     reply = _failure(name, text)
     request.publish("error", {key: reply[key] for key in ("ename", "evalue", "traceback")})

@@ -1,4 +1,4 @@
-"""`CellRequest`: one cell that a notebook has asked to run, as the front and its commands see it."""
+"""`NotebookRequest`: one cell that a notebook has asked to run, as the front and its commands see it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from langcode.jupyter._served.steps import Steps
 
 
 @dataclasses.dataclass(eq=False)
-class CellRequest:
+class NotebookRequest:
     """A shell request that is being answered. Use it on the core loop only.
 
     Attributes:
@@ -117,8 +117,9 @@ class CellRequest:
             self.command_scope.cancel()
 
 
-Command = Callable[[CellRequest, str, str], Awaitable[None]]
+Command = Callable[[NotebookRequest, str, str], Awaitable[str | None]]
 """Carries out a command. It gets the request, the rest of the command's line, and for a `%%` command the lines below.
 
-A `LangcodeError` fails the cell, with that message. The stop button cancels the call.
+A `LangcodeError` fails the cell, with that message. The stop button cancels the call. If it returns code, that
+runs as an ordinary cell.
 """

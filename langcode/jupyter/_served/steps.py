@@ -16,3 +16,6 @@ class Steps:
     async def step(self, label: str, code: str) -> AsyncIterator[None]:
         """Wrap what `%undo` takes back as one, such as the cell "[3]". The caller must hold the session."""
         yield
+
+    async def prepare_for_next_cell(self) -> None:
+        await self._session.prepare_for_next_cell()
