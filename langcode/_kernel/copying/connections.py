@@ -281,6 +281,26 @@ class HeldConnections:
                 found[key] = each
         return found
 
+    def forget_dropped_locks(self, latest: HeldConnections) -> bool:
+        """Stop holding the connections that lock a file and that `latest` lacks. Returns whether there were any.
+
+        A restore then treats them as closed, and connects again.
+        """
+        dropped = [
+            each
+            for each in self.databases
+            if each.paths and latest.handles.keys().isdisjoint(map(id, each.database.handles))
+            if any(getattr(connection, "in_transaction", True) for connection in each.database.connections())
+        ]
+        keys = {id(handle) for each in dropped for handle in each.database.handles} - {id(self._default)}
+        keys.update(
+            key for key, each in self.handles.items() if is_a(each, _cursor_class()) and id(each.connection) in keys
+        )
+        self.databases = [each for each in self.databases if each not in dropped]
+        self.handles = {key: each for key, each in self.handles.items() if key not in keys}
+        self._options = {key: each for key, each in self._options.items() if key not in keys}
+        return bool(dropped)
+
     def changed(self) -> list[HeldDatabase]:
         """Return the databases that are still open and may have changed since the checkpoint."""
         return [each for each in self.databases if each.open_handles() and each.has_changed()]

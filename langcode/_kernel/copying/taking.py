@@ -17,6 +17,7 @@ without names is the dump of a database, which only checkpoints have.
 from __future__ import annotations
 
 import contextlib
+import gc
 import hashlib
 import importlib.util
 import os
@@ -188,6 +189,19 @@ def release(copies: list[str]) -> None:
     """Drop what the kernel holds for these copies, which the host has closed."""
     for copy in copies:
         kernel_tracker().held.pop(copy, None)
+
+
+@inert_arguments
+def release_locks(latest: str) -> None:
+    """Let the connections close that lock a file, if cells had dropped them by the time of the `latest` copy.
+
+    A notebook keeps many copies for a long time, and its user would have no way to reach such a connection.
+    """
+    held = kernel_tracker().held
+    if (present := held[latest].connections) is not None:
+        found = [each.connections.forget_dropped_locks(present) for each in held.values() if each.connections]
+        if any(found):
+            gc.collect()  # A connection and its cache of statements refer to each other.
 
 
 class _OutgoingCopy:
