@@ -17,6 +17,7 @@ without names is the dump of a database, which only checkpoints have.
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import hashlib
 import importlib.util
@@ -25,6 +26,7 @@ import pickle
 import platform
 import time
 from collections.abc import Generator, Iterator
+from importlib import import_module
 from typing import Any, TypedDict
 
 from ..databases import duckdb
@@ -110,8 +112,17 @@ def pieces(pickled: Pickled, sizes: list[int]) -> Iterator[memoryview]:
 
 
 def digest_of(piece: Any) -> str:
-    """Return a piece's SHA-1, the fastest hash in the standard library that will not collide by accident."""
-    return hashlib.sha1(piece, usedforsecurity=False).hexdigest()
+    """Return a digest of a piece that will not collide by accident."""
+    return str(_hash_function()(piece).hexdigest())
+
+
+@functools.cache
+def _hash_function() -> Any:
+    """XXH3 is ten times as fast as the standard library's best, but a kernel in another environment may lack it."""
+    try:
+        return import_module("xxhash").xxh3_128
+    except (ImportError, AttributeError):
+        return functools.partial(hashlib.sha1, usedforsecurity=False)
 
 
 @inert_arguments

@@ -56,7 +56,7 @@ _PROGRAMS = {
 _WANTED_EVENTS = {*_PATHS, *_PROGRAMS, "socket.connect"}
 _AUDITED_PACKAGES = """
     numpy pandas matplotlib scipy sklearn PIL contourpy kiwisolver pydantic_core markupsafe yaml charset_normalizer
-    zmq tornado psutil debugpy orjson msgpack rpds pywin32_system32 win32
+    zmq tornado psutil debugpy orjson msgpack rpds pywin32_system32 win32 xxhash
 """
 """Packages whose compiled code writes files only through Python's `open`, and so always raises an audit event."""
 _WORD = re.compile(r"""[^\s"'<>|;&=,()]+""")
