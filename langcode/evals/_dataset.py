@@ -149,9 +149,18 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
+def is_made_up(id: str, question: str) -> bool:
+    """Whether `read_dataset` made this id from the question's text, since the dataset gave none."""
+    return id.startswith(_id_stem(question))
+
+
+def _id_stem(question: str) -> str:
+    return _digest(json.dumps(question))[:8]
+
+
 def _unused_id(question: Question, taken: Mapping[str, Question]) -> str:
     """Make an id from the question's text, so that an evaluation can resume after rows are added or sorted."""
-    stem = name = _digest(json.dumps(question.question))[:8]
+    stem = name = _id_stem(question.question)
     while name in taken:
         name = f"{stem}-{len(taken) + 1}" if name == stem else f"{name}+"
     return name

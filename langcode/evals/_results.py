@@ -14,8 +14,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from langcode._support.clear_errors import needs_extra
 from langcode._support.files import replacing
+from langcode._support.text import as_written
+from langcode.evals._dataset import is_made_up
 from langcode.evals._results_file import VALUE_FIELDS, VALUE_SCORES, ResultsFile
-from langcode.evals._summary import draw_chart, summarise, tables
+from langcode.evals._summary import draw_chart, summarise, tables, verdict
+from langcode.jupyter.display import markdown_html
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -79,7 +82,7 @@ class Results:
 
     def _repr_html_(self) -> str:
         module: Any = _template("tables.html").module
-        return str(module.show(tables(self._summaries, self._scorers), self._notes()))
+        return as_written(module.show(tables(self._summaries, self._scorers), self._notes()))
 
     def summary(self) -> DataFrame:
         """Return a row for each score and strategy: fractions, standard errors, gains and mean costs."""
@@ -139,6 +142,9 @@ class Results:
             model=self._results_file.settings["model"],
             settings=list(_describe_settings(self._results_file.settings)),
             as_json=lambda value: "" if value is None else json.dumps(value, ensure_ascii=False),
+            markdown_html=markdown_html,
+            is_made_up=is_made_up,
+            verdict=verdict(self._summaries),
             tables=tables(self._summaries, self._scorers),
             notes=self._notes(),
             chart=base64.b64encode(_png(self.plot())).decode(),

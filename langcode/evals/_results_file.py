@@ -82,6 +82,8 @@ class Trial(BaseModel):
     explanation: str = ""
     success: bool = False
     """Whether the agent reported success, which does not mean that its answer is right."""
+    why_stopped: str = ""
+    """If the agent reported no success, the reason, such as "ran out of cells"."""
     value: Any = None
     warnings: list[str] = []
     scoring: str = ""

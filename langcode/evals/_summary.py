@@ -6,16 +6,17 @@ import math
 import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle
 from statistics import fmean
 from typing import TYPE_CHECKING
 
 from langcode._support.clear_errors import needs_extra
-from langcode.evals._results_file import TrialKey, TrialSummary
+from langcode.evals._results_file import CODE_SCORES, VALUE_SCORES, TrialKey, TrialSummary
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#999999", "#E69F00", "#0072B2", "#56B4E9", "#009E73", "#CC79A7", "#D55E00", "#F0E442")
+_MOST_TELLING = ("right_value", "hidden_tests", "executes")
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,26 @@ def _mean(values: list[float]) -> float | None:
     return None if None in values else fmean(values)
 
 
+def leaders(summaries: Sequence[StrategySummary], score: str) -> list[str]:
+    """The strategies with the best mean of a score: the highest, or for "silently_wrong" the lowest.
+
+    If all have the same, there are none.
+    """
+    means = {each.strategy: each.scores[score].mean for each in summaries if score in each.scores}
+    best = (min if score == "silently_wrong" else max)(means.values(), default=0)
+    found = [strategy for strategy, mean in means.items() if math.isclose(mean, best)]
+    return found if len(found) < len(means) else []
+
+
+def verdict(summaries: Sequence[StrategySummary]) -> str:
+    """Say which strategy did best on the most telling score that the results have. "" for a single strategy."""
+    score = next((name for name in _MOST_TELLING if any(name in each.scores for each in summaries)), None)
+    if score is None or len(summaries) < 2:
+        return ""
+    best = leaders(summaries, score)
+    return f"Best on {score}: {', '.join(best)}." if best else f"No strategy is ahead on {score}."
+
+
 @dataclass(frozen=True)
 class TextTable:
     """A table of text, which prints itself with aligned columns."""
@@ -97,6 +118,8 @@ class TextTable:
     rows: list[list[str]]
     labels: int
     """The number of columns on the left that hold words. The other columns hold numbers, and align right."""
+    marks: dict[int, str] = field(default_factory=dict)
+    """A word such as "best" for the rows that a page highlights, by their index."""
 
     def __str__(self) -> str:
         widths = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
@@ -145,9 +168,15 @@ def tables(summaries: Sequence[StrategySummary], scorers: Sequence[str]) -> list
         + [_format_cost(cost, mean) for cost, mean in each.costs.items()]
         for each in summaries
     ]
+    # Of the caller's own scores, such as a length, it is not known whether more is better.
+    marks = {
+        index: "best" if name in (*CODE_SCORES, *VALUE_SCORES) else "highest"
+        for index, (name, strategy, *_) in enumerate(scores)
+        if strategy in leaders(summaries, name)
+    }
     columns = 6 if len(summaries) > 1 else 5
     return [
-        TextTable(header[:columns], [row[:columns] for row in scores], labels=2),
+        TextTable(header[:columns], [row[:columns] for row in scores], labels=2, marks=marks),
         TextTable(
             ["strategy", "trials", "failed to run", "calls", "tokens in", "tokens out", "seconds"], costs, 1
         ),

@@ -48,6 +48,14 @@ It returns a bool, a number, or None if the score does not apply.
 """
 _KEPT_CHARS = 8000
 _CONCURRENCY = 4
+_STOPS = {
+    "max_attempts": "ran out of attempts",
+    "repeated": "kept repeating itself",
+    "rejected": "was not approved",
+    "budget": "ran out of tokens",
+    "stopped": "was stopped",
+    "not_undone": "could not undo an attempt",
+}
 
 
 @asynccontextmanager
@@ -267,6 +275,7 @@ class Evaluation:
                 trial.input_tokens, trial.output_tokens = usage.input_tokens, usage.output_tokens
         if isinstance(answer, Run | ChatReply):
             trial.attempts, trial.success = list(map(_attempt_record, answer.attempts)), answer.success
+            trial.why_stopped = _why_stopped(answer)
             if returns is not None:
                 trial.value, trial.warnings = as_data(answer.value), _warnings(answer)
         if (solution := _solution(answer)) is not None:
@@ -322,6 +331,12 @@ def _solution(answer: object) -> Solution | None:
     raise UsageTypeError(
         f"A strategy returns a run, a chat's reply, a Solution or code, not {type(answer).__name__}."
     )
+
+
+def _why_stopped(answer: Run | ChatReply) -> str:
+    if answer.stop_reason == "max_attempts" and answer.attempts and answer.attempts[-1].passed:
+        return "ran out of cells"  # Only a chat goes on after a cell has passed.
+    return _STOPS.get(answer.stop_reason, "")
 
 
 def _warnings(answer: Run | ChatReply) -> list[str]:

@@ -214,3 +214,17 @@ def test_a_notebooks_dark_theme_reaches_the_frame(page):
     assert body.evaluate(paper) == "rgb(21, 24, 30)"
     body.get_by_label("Other theme").check()
     assert body.evaluate(paper) == "rgb(255, 255, 255)"
+
+
+def test_in_a_notebook_the_wheel_scrolls_the_page_and_zooms_only_with_ctrl(page):
+    page.set_content(f'{compiled(FIBONACCI)[0]._repr_html_()}<div style="height: 3000px"></div>')
+    frame = page.frames[1]
+    fitted = frame.wait_for_selector("#view[transform]").get_attribute("transform")
+    page.mouse.move(300, 300)
+    page.mouse.wheel(0, 100)
+    page.wait_for_function("scrollY === 100")
+    assert frame.get_attribute("#view", "transform") == fitted
+    page.keyboard.down("Control")
+    page.mouse.wheel(0, 100)
+    frame.wait_for_selector(f'#view:not([transform="{fitted}"])')
+    assert page.evaluate("scrollY") == 100

@@ -70,7 +70,7 @@ def test_the_chart_has_a_bar_and_an_error_bar_for_each_strategy(results_of, tmp_
 def test_the_report_opens_each_attempt_and_keeps_text_as_text(results_of, tmp_path, page):  # noqa: F811
     markup = "</pre><img id=injected src=x>\ud800"
     attempts = [AttemptRecord(code="1 / 0", passed=False, feedback=markup), AttemptRecord(passed=True)]
-    results = results_of([trial(1, 1, markup[:-1], question=markup, attempts=attempts), trial(2, 1)])
+    results = results_of([trial(1, 0, markup[:-1], question=markup, attempts=attempts), trial(2, 1)])
     page.goto(results.to_html(tmp_path / "report.html").as_uri())
     code = page.get_by_text("1 / 0")
     assert not code.is_visible()
