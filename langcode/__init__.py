@@ -33,6 +33,6 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """Add the `%%ask` and `%%isolated` magics. IPython calls this for `%load_ext langcode`."""
-    from langcode.frontends._notebook import register
+    from langcode.frontends._notebook.magics import register
 
     register(shell)

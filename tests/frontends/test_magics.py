@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from jupyter_client.manager import KernelManager
 
+from langcode.frontends._notebook.added_cells import AddedCells
 from tests.frontends.serving import PIXEL, SHOW_PIXEL, fenced, needs_sandbox
 from tests.support.processes import eventually, is_running
 
@@ -32,6 +33,12 @@ class Ran:
     def html(self):
         shown = self.of("display_data", "update_display_data")
         return "".join(each["data"].get("text/html", "") for each in shown)
+
+    @property
+    def final(self):
+        """What takes the place of the live view."""
+        end = [message["msg_type"] for message in self.messages].index("clear_output")
+        return Ran(self.reply, self.messages[end:])
 
     @property
     def next_cell(self):
@@ -144,7 +151,7 @@ def test_a_question_that_is_run_again_adds_no_second_cell(notebook):
     notebook.script(*[fenced(code) for code in ("a = 1", "a = 1", "a = 2", "a = 2")])
     runs = [notebook.run(f"%%ask {flag}\nSet a.") for flag in ("", "", "", "--insert")]
     assert [ran.next_cell for ran in runs] == [[("a = 1", False)], [], [], [("a = 2", False)]]
-    assert ["--insert" in ran.text for ran in runs] == [False, False, True, False]
+    assert ["--insert" in ran.text for ran in runs] == [False, True, True, False]
 
 
 def test_review_shows_the_changes_and_undoes_them_unless_they_are_accepted(notebook):
@@ -184,7 +191,7 @@ def test_prose_and_displays_are_rendered_and_a_chat_that_runs_out_says_so(notebo
     assert "<td>1</td>" in final.html
     assert shown in [each["data"] for each in final.of("display_data")]
     notebook.run("%config Langcode.agent_options = {'max_cells': 1}")
-    assert "fail" in notebook.run("%%ask --chat\nCount.").text.lower()
+    assert "Failed, since the model ran out of cells" in notebook.run("%%ask --chat\nCount.").text
     notebook.run("%config Langcode.agent_options = {}")
 
 
@@ -265,3 +272,82 @@ def test_a_sandboxed_kernel_puts_no_script_into_the_notebook(notebook):
         assert {"text/plain": "[image]", "image/png": PIXEL} in shown
         assert not any("application/javascript" in data for data in shown)
     notebook.run("%config Langcode.kernel_options = {}")
+
+
+def test_the_second_kernel_follows_the_notebooks_folder_with_its_variables(notebook):
+    folder = Path(notebook.run("import os; print(os.getcwd())").text)
+    (folder / "sub").mkdir()
+    for each in (folder, folder / "sub"):
+        (each / "orders.csv").write_text("dirty")
+    notebook.run("%%isolated\nword = 'clean'")
+    notebook.script(
+        fenced("open('orders.csv', 'w').write('half'); 1 / 0"), fenced("open('orders.csv', 'a').write(word)")
+    )
+    try:
+        assert notebook.run("%cd sub").text and notebook.run("%%ask\nClean orders.csv.").next_cell
+    finally:
+        notebook.run("%cd ..")
+    assert [(each / "orders.csv").read_text() for each in (folder, folder / "sub")] == ["dirty", "dirtyclean"]
+
+
+def test_a_question_says_which_version_of_a_changed_variable_it_uses(notebook):
+    notebook.run("rows = [1, 2, 3]")
+    notebook.script(fenced("del rows[0]"), *[fenced("print('count', len(rows))")] * 3)
+    first, unnamed, named, later = (
+        notebook.run(f"%%ask {line}\nQuestion {n}.")
+        for n, line in enumerate(["rows --fresh", "", "rows", "rows"])
+    )
+    assert "count 2" in unnamed.final.text and "still has its own rows" in unnamed.final.text
+    assert "count 3" in named.final.text and "uses the notebook's rows" in named.final.text
+    assert "earlier answer" not in first.text + later.text
+
+
+def test_a_second_press_of_stop_changes_nothing(notebook):
+    stubborn = "import time\ntry:\n    print('begun', flush=True); time.sleep(600)\nfinally:\n"
+    stubborn += (
+        "    open('stopping', 'w').close()\n    while not __import__('os').path.exists('pressed'): pass"
+    )
+    folder = Path(notebook.run("import os; print(os.getcwd())").text)
+
+    def press_again():
+        eventually((folder / "stopping").exists)
+        notebook.manager.interrupt_kernel()
+        (folder / "pressed").touch()
+
+    (presser := threading.Thread(target=press_again)).start()
+    ran = notebook.run(f"%%isolated\n{stubborn}", stop_at="begun", status="error")
+    presser.join()
+    assert ran.of("error")[0]["traceback"] == ["Stopped."]
+
+
+@pytest.mark.parametrize(("cell", "said"), [("%%ask --help", "--review"), ("%%isolated -h\n1 / 0", "--out")])
+def test_help(notebook, cell, said):
+    text = notebook.run(cell).text
+    assert text.startswith(f"usage: {cell.split()[0]} ") and said in text
+
+
+def test_prices_are_kept_from_the_notebooks_typesetting(notebook):
+    notebook.script("From $10 in the north to $60.")
+    ran = notebook.run("%%ask --chat --fresh\nIs it from $10 to $60?")
+    assert '"mathjax_ignore tex2jax_ignore"><p>From $10 in the north to $60.</p>' in ran.final.html
+
+
+def test_a_deleted_cell_is_added_again_and_no_other_deletion_counts():
+    cells = AddedCells()
+
+    def run(cell_id, code="", deleted=()):
+        cells.on_cell(code, {"cellId": cell_id, "deletedCells": list(deleted)})
+
+    def ask(cell_id="question", deleted=()):
+        run(cell_id, "%%ask\nSet a.", deleted)
+        return cells.add("Set a.", "a = 1", again=False)
+
+    assert (ask(), ask(), cells.why_not("Set a.", "a = 1")) == (True, False, "")
+    run("scratch", "b = 2")
+    assert not ask(deleted=["scratch"])
+    run("other", deleted=["added, and never run"])
+    assert ask()
+    run("added", "a = 1")
+    assert not ask(deleted=["an empty cell"])
+    assert ask(deleted=["added"])
+    assert ask("the same question in another cell")

@@ -1,17 +1,9 @@
-"""The cell magics `%%ask` and `%%isolated`, which `%load_ext langcode` adds to a notebook.
+"""The cell magics `%%ask` and `%%isolated`.
 
-Both run code in a *second kernel*, so that a hang or a crash cannot cost the notebook its own variables. `magics.py`
-reads their arguments and owns that kernel. `live_view.py` shows the second kernel's work in the notebook as it happens.
+In a stock kernel, `%load_ext langcode` adds both (`magics.py`). They run code in a *second kernel*
+(`second_kernel.py`), so that a hang or a crash cannot cost the notebook its own variables.
+
+Both read their first line with `arguments.py`, and ask through `question.py`. `live_view.py` shows the work as it
+happens, and `added_cells.py` decides whether the answer's code becomes a new cell.
+
 """
-
-from IPython.core.interactiveshell import InteractiveShell
-
-from langcode.frontends._notebook.magics import Langcode
-
-__all__ = ["register"]
-
-
-def register(shell: InteractiveShell) -> None:
-    """Add the magics, unless they are there already. So `%reload_ext` keeps the second kernel and the settings."""
-    if not any(isinstance(each, Langcode) for each in shell.configurables):
-        shell.register_magics(Langcode)
