@@ -4,6 +4,7 @@ import sys
 import tempfile
 import uuid
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 from fastapi.testclient import TestClient
@@ -11,8 +12,8 @@ from fastapi.testclient import TestClient
 from langcode.errors import UsageError
 from langcode.frontends.web import SessionSetup, create_app
 from langcode.jupyter import Sandbox
-from langcode.models import ScriptedModel
 from tests.frontends.serving import (
+    FOREVER,
     TOKEN,
     Session,
     command,
@@ -29,6 +30,14 @@ pytestmark = needs_sandbox
 OTHER_SITE = "https://ui.example"
 OPEN_ROUTES = {"get /events.schema.json", "get /health", "get /ready"}
 ROUTES_OF_NO_SESSION = {"get /sessions", "post /sessions", "get /options", "post /markdown"}
+CHAT_ROUTES = {
+    "post /ai-sdk": 200,
+    "post /ag-ui": 200,
+    "get /ai-sdk/{chat_id}/stream": 204,
+    "post /ai-sdk/{chat_id}/stop": 204,
+    "post /ag-ui/{chat_id}/stop": 204,
+}
+"""These find a session by a name. Each has its status for a name that the caller has not used."""
 SETUP_CODE = """
 import sqlite3
 db = sqlite3.connect(":memory:", check_same_thread=False)  # code-secret
@@ -39,6 +48,13 @@ client.key = password
 def fail():
     raise ValueError  # code-secret
 """
+
+
+def model(messages):
+    question = messages[-1]["content"]
+    if "How many rows?" in question:
+        return fenced("len(rows)")
+    return fenced(FOREVER) if "Wait." in question else "Noted."
 
 
 async def setup_for(user):
@@ -60,7 +76,7 @@ def state_dir(tmp_path_factory):
 @pytest.fixture(scope="module")
 def operator(state_dir):
     options = {"authenticate": user_of, "setup": setup_for, "allowed_origins": [OTHER_SITE]}
-    with served(state_dir=state_dir, model=ScriptedModel([fenced("len(rows)")]), **options) as client:
+    with served(state_dir=state_dir, model=model, **options) as client:
         yield client
 
 
@@ -102,7 +118,7 @@ def test_every_route_refuses_a_stranger(routes, sign_in, alices):
 def test_on_every_route_another_users_session_is_like_one_that_does_not_exist(
     routes, operator, sign_in, alices
 ):
-    bob, routes = sign_in("bob"), routes - ROUTES_OF_NO_SESSION
+    bob, routes = sign_in("bob"), routes - ROUTES_OF_NO_SESSION - CHAT_ROUTES.keys()
     assert [route for route in routes if "{session_id}" not in route] == [], "Test these as the wrong user."
     absent, operators = bob.get(f"/sessions/{'0' * 64}"), Session(operator)
     for is_parked in (False, True):
@@ -115,6 +131,30 @@ def test_on_every_route_another_users_session_is_like_one_that_does_not_exist(
         assert alices.client.get("/sessions").json() == before
         alices.post("park")
     assert alices.value("x, open('a').read()") == "('hers', 'hers')"
+
+
+def chat_request(name, text):
+    """A body that both protocols accept."""
+    message = {"id": text, "role": "user", "content": text, "parts": [{"type": "text", "text": text}]}
+    return {"id": name, "threadId": name, "runId": text, "messages": [message]}
+
+
+def test_the_name_or_the_id_of_another_users_chat_leads_only_to_ones_own(sign_in):
+    frank, grace = sign_in("frank"), sign_in("grace")
+    with frank.stream("POST", "/ai-sdk", json=chat_request("../chat", "Wait.")) as answer:
+        lines = answer.iter_lines()
+        assert any("tool-output" in line and "begun" in line for line in lines)
+        (his,) = frank.get("/sessions").json()
+        for name in (his["name"], his["id"]):
+            for route in sorted(CHAT_ROUTES, key=CHAT_ROUTES.get, reverse=True):
+                response = call(grace, route, quote(name, safe=""), json=chat_request(name, route))
+                assert (response.status_code, "Wait." in response.text) == (CHAT_ROUTES[route], False), route
+        assert frank.get("/sessions").json() == [his]
+        assert frank.get(f"/sessions/{his['id']}").json()["busy"]
+        frank.post(f"/ai-sdk/{his['id']}/stop")
+        assert not frank.get(f"/sessions/{his['id']}").json()["busy"]
+    hers = {each["name"]: each["id"] for each in grace.get("/sessions").json()}
+    assert (hers.keys(), his["id"] in hers.values()) == ({"../chat", his["id"]}, False)
 
 
 def test_a_user_lists_only_their_own_sessions_and_the_operator_anyones(operator, sign_in, alices):
