@@ -1,8 +1,12 @@
-"""The web app under load, across a restart, and with many sessions parked. It fails if anything is lost.
+"""The web app under load, across a restart, and with many sessions stored. It fails if anything is lost.
 
-streaming  Many sessions print at once, through `langcode serve` and through `stream_cell` in this process.
-           Each line holds its number and the clock at its `print`. The target is a median delay within
-           3 times that of `stream_cell`.
+streaming  Many sessions print at once: through `stream_cell` in this process, and through a server as its own events,
+           as the AI SDK's stream and as AG-UI's. Each line holds its number and the clock at its `print`. For the two
+           protocols, a model that answers at once writes the cell. The target is a 99th percentile of delay within
+           10 times that of `stream_cell`.
+neighbour  One user times a short cell, while another floods output and burns a core. The target is a median within
+           twice its quiet value.
+listing    One user lists 10 sessions, among 100 and among 10,000. The target is under twice the time.
 restart    SIGTERM reaches a server with live sessions, and a new server must have every variable and file.
 parking    Parked sessions must hold no process, and cost the server no more memory than 10 live ones.
 """
@@ -10,6 +14,7 @@ parking    Parked sessions must hold no process, and cost the server no more mem
 import argparse
 import asyncio
 import contextlib
+import fcntl
 import json
 import os
 import secrets
@@ -18,39 +23,75 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import httpx2
 import psutil
 
 from langcode.jupyter import KernelPool
 
-CELL = """
-import time
+# Every cell waits at a locked file until all have begun. That file then has the time at which to start.
+CELL = """\
+import fcntl, time
+print("ready", flush=True)
+with open({gate!r}) as gate:
+    fcntl.flock(gate, fcntl.LOCK_SH)
+    start = float(gate.read()) + {offset}
 for number in range({lines}):
-    time.sleep(max(0, {start} + number * {interval} - time.monotonic()))
+    time.sleep(max(0, start + number * {interval} - time.monotonic()))
     print(number, time.monotonic(), flush={flush})
+time.sleep({linger})
 """
+QUESTION = "Run this:\n{}# End"
+FLOODS = {
+    "lines": "while True: print('flood ' * 12)",
+    "displays": "while True: display({'text/html': '<b>flood</b>'}, raw=True)",
+    "progress bars": "while True: print('\\r\\x1b[32mflood\\x1b[0m' * 100, end='')",
+}
+BURN = "print('begun', flush=True)\nwhile True: pass"
 FILL = "name = {0!r}; rows = list(range(1000)); total = lambda: sum(rows); open('name', 'w').write(name)"
 CHECK = "name == open('name').read() == {0!r} and total() == 499500"
 
 
 class Listener:
+    """Collects the numbers and the delays of one session's lines."""
+
     def __init__(self) -> None:
         self.numbers: list[int] = []
         self.delays: list[float] = []
-        self._partial = ""
+        self.is_ready = asyncio.Event()
+        self._partial, self._heard_chars = "", 0
 
     def hear(self, text: str) -> None:
         now = time.monotonic()
+        self._heard_chars += len(text)
         *lines, self._partial = (self._partial + text).split("\n")
         for line in lines:
-            number, printed_at = line.split()
-            self.numbers.append(int(number))
-            self.delays.append(now - float(printed_at))
+            if line == "ready":
+                self.is_ready.set()
+            else:
+                number, printed_at = line.split()
+                self.numbers.append(int(number))
+                self.delays.append(now - float(printed_at))
 
-    def hear_sse(self, line: str) -> None:
-        if line.startswith("data: ") and (event := json.loads(line[6:]))["type"] == "execution_event":
-            self.hear(event["content"])
+    def hear_so_far(self, text: str) -> None:
+        self.hear(text[self._heard_chars :])
+
+
+async def post(client, path: str, body: dict):
+    """Yield the events of a response. This uses a bare socket, so that the delay is not an HTTP library's."""
+    reader, writer = await asyncio.open_connection(client.base_url.host, client.base_url.port, limit=1 << 24)
+    content = json.dumps(body)
+    headers = {"host": "localhost", "content-type": "application/json", "content-length": len(content)}
+    headers |= {name: value for name, value in client.headers.items() if name in ("authorization", "x-user")}
+    lines = [f"POST {path} HTTP/1.0", *(f"{name}: {value}" for name, value in headers.items()), "", content]
+    with contextlib.closing(writer):
+        writer.write("\r\n".join(lines).encode())
+        if b" 200 " not in await reader.readline():
+            raise RuntimeError(await reader.read())
+        async for line in reader:
+            if line.startswith(b"data: {"):
+                yield json.loads(line[6:])
 
 
 async def direct(jupyter, code: str, listener: Listener) -> None:
@@ -59,67 +100,103 @@ async def direct(jupyter, code: str, listener: Listener) -> None:
             listener.hear(event.content)
 
 
-async def served(session, code: str, listener: Listener) -> None:
+async def own_events(session, code: str, listener: Listener) -> None:
     client, session_id = session
-    async with client.stream("POST", f"/sessions/{session_id}/cells", json={"code": code}) as response:
-        async for line in response.raise_for_status().aiter_lines():
-            listener.hear_sse(line)
+    async for event in post(client, f"/sessions/{session_id}/cells", {"code": code}):
+        if event["type"] == "execution_event":
+            listener.hear(event["content"])
 
 
-async def served_plainly(session, code: str, listener: Listener) -> None:
-    """Over a bare socket, so that the delay is the server's and not an HTTP library's."""
+async def ai_sdk(session, code: str, listener: Listener) -> None:
     client, session_id = session
-    reader, writer = await asyncio.open_connection(client.base_url.host, client.base_url.port)
-    body = json.dumps({"code": code})
-    writer.write(
-        f"POST /sessions/{session_id}/cells HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
-        f"Authorization: {client.headers['Authorization']}\r\nContent-Type: application/json\r\n"
-        f"Content-Length: {len(body)}\r\n\r\n{body}".encode()
-    )
-    async for line in reader:  # The server never ends an HTTP chunk in mid-line.
-        listener.hear_sse(line.decode())
-    writer.close()
+    message = {
+        "id": secrets.token_hex(),
+        "role": "user",
+        "parts": [{"type": "text", "text": QUESTION.format(code)}],
+    }
+    async for event in post(client, "/ai-sdk", {"id": session_id, "messages": [message]}):
+        if event["type"] == "tool-output-available":
+            listener.hear_so_far(event["output"]["text"])
 
 
-WAYS = {direct: "stream_cell", served_plainly: "SSE, bare socket", served: "SSE, httpx2"}
+async def ag_ui(session, code: str, listener: Listener) -> None:
+    client, session_id = session
+    message = {"id": secrets.token_hex(), "role": "user", "content": QUESTION.format(code)}
+    async for event in post(
+        client, "/ag-ui", {"threadId": session_id, "runId": secrets.token_hex(), "messages": [message]}
+    ):
+        if event["type"] == "ACTIVITY_SNAPSHOT" and event["activityType"] == "cell":
+            listener.hear_so_far(event["content"]["text"])
+
+
+WAYS = {"stream_cell": direct, "events": own_events, "ai-sdk": ai_sdk, "ag-ui": ag_ui}
 
 
 async def one_round(run, sessions, options: argparse.Namespace) -> list[Listener]:
-    interval, start = 1 / options.rate, time.monotonic() + 1 + len(sessions) / 100
-    listeners = [Listener() for _ in sessions]
-    async with asyncio.TaskGroup() as group:
-        for place, (session, listener) in enumerate(zip(sessions, listeners, strict=True)):
-            code = CELL.format(
-                lines=options.lines,
-                start=start + interval * place / len(sessions),
-                interval=interval,
-                flush=options.flush,
-            )
-            group.create_task(run(session, code, listener))
+    interval, listeners = 1 / options.rate, [Listener() for _ in sessions]
+    with tempfile.NamedTemporaryFile("w") as gate:
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        async with asyncio.TaskGroup() as group:
+            for place, (session, listener) in enumerate(zip(sessions, listeners, strict=True)):
+                offset = interval * place / len(sessions)
+                code = CELL.format(gate=gate.name, offset=offset, interval=interval, **vars(options))
+                group.create_task(run(session, code, listener))
+            for listener in listeners:
+                await listener.is_ready.wait()
+            print(time.monotonic() + 0.3, file=gate, flush=True)
+            fcntl.flock(gate, fcntl.LOCK_UN)
     return listeners
 
 
+async def echo(messages: list[dict]) -> str:
+    """A model whose first reply is the code that the question holds, and whose second is an answer."""
+    _, mark, code = messages[-1]["content"].partition("Run this:\n")
+    return f"```python\n{code.partition('# End')[0]}```" if mark else "It has run."
+
+
+def serve(state_dir: str) -> None:
+    """Serve as a product would: with its own model and its own way of knowing users, under uvicorn."""
+    import uvicorn
+
+    from langcode.frontends._cli.servers import listen
+    from langcode.frontends.web import WebLimits, create_app
+
+    async def user_of(request):
+        return request.headers.get("x-user")
+
+    app = create_app(
+        os.environ["LANGCODE_TOKEN"],
+        model=echo,
+        state_dir=state_dir,
+        web_limits=WebLimits(sessions=10_000),
+        authenticate=user_of if os.environ.get("WITH_USERS") else None,
+    )
+    listener, address = listen("127.0.0.1", 0)
+    print(address, flush=True)
+    uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none")).run([listener])
+
+
 @contextlib.contextmanager
-def server(*flags: str):
-    """Gives the process of `langcode serve`, and a function that makes a client for it."""
+def server(state_dir: str, *, users: bool = False):
+    """Gives a server's process, and a function that makes a client for the operator or for a user."""
     token = secrets.token_urlsafe()
-    command = [sys.executable, "-m", "langcode", "serve", "--port=0", "--max-sessions=10000", *flags]
-    environ = os.environ | {"LANGCODE_TOKEN": token}
-    with psutil.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, env=environ
-    ) as process:
-        try:
-            url, headers = process.stdout.readline().strip(), {"Authorization": f"Bearer {token}"}
+    environ = os.environ | {"LANGCODE_TOKEN": token, "WITH_USERS": "1" if users else ""}
+    command = [sys.executable, __file__, f"--serve={state_dir}"]
+    with psutil.Popen(command, stdout=subprocess.PIPE, text=True, env=environ) as process:
+        url = process.stdout.readline().strip()
+
+        def connect(user: str | None = None) -> httpx2.AsyncClient:
+            headers = {"x-user": user} if user else {"Authorization": f"Bearer {token}"}
             # Without `verify`, each client spends 20 ms on certificates that loopback has no use for.
-            yield (
-                process,
-                lambda: httpx2.AsyncClient(
-                    base_url=url, headers=headers, timeout=300, trust_env=False, verify=False
-                ),
+            return httpx2.AsyncClient(
+                base_url=url, headers=headers, timeout=300, trust_env=False, verify=False
             )
+
+        try:
+            yield process, connect
         finally:
             if process.poll() is None:
-                process.terminate()
+                process.kill()
 
 
 async def open_session(client) -> str:
@@ -142,36 +219,121 @@ async def each(work, items, at_once: int = 4) -> list:
 
 
 async def streaming(options: argparse.Namespace) -> bool:
+    ways = {name: run for name, run in WAYS.items() if name in ("stream_cell", *(options.way or WAYS))}
     async with contextlib.AsyncExitStack() as stack:
-        _, connect = stack.enter_context(server())
+        state_dir = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        _, connect = stack.enter_context(server(state_dir))
         pool = await stack.enter_async_context(KernelPool(size=0))
-        sessions = {direct: [], served: []}
-        for _ in range(options.sessions):
-            sessions[direct].append(await stack.enter_async_context(pool.acquire()))
-            client = await stack.enter_async_context(connect())
-            sessions[served].append((client, await open_session(client)))
-        sessions[served_plainly] = sessions[served]
-        heard = {run: [] for run in WAYS}
+        client = await stack.enter_async_context(connect())
+        kernels = [await stack.enter_async_context(pool.acquire()) for _ in range(options.sessions)]
+        sessions = [(client, name) for name in await each(lambda _: open_session(client), kernels)]
+        heard = {name: [] for name in ways}
         for _ in range(options.rounds):
-            for run, listeners in heard.items():
-                listeners += await one_round(run, sessions[run], options)
+            for name, run in ways.items():
+                heard[name] += await one_round(run, kernels if run is direct else sessions, options)
 
-    medians, faults = {}, 0
-    for run, name in WAYS.items():
-        delays = [delay * 1000 for listener in heard[run] for delay in listener.delays]
-        wrong = sum(listener.numbers != list(range(options.lines)) for listener in heard[run])
-        medians[run], faults = statistics.median(delays), faults + wrong
+    figures, faults = {}, 0
+    for name, listeners in heard.items():
+        delays = [delay * 1000 for listener in listeners for delay in listener.delays]
+        wrong = sum(listener.numbers != list(range(options.lines)) for listener in listeners)
+        median, tail = figures[name] = statistics.median(delays), statistics.quantiles(delays, n=100)[-1]
+        faults += wrong
         print(
-            f"{name:17} {len(delays):,} lines, {wrong} streams with any lost or misordered; "
-            f"median {medians[run]:.2f} ms ({medians[run] / medians[direct]:.2f} times stream_cell's), "
-            f"99th percentile {statistics.quantiles(delays, n=100)[-1]:.1f} ms"
+            f"streaming: {name:12} {len(delays):,} lines, {wrong} streams with any lost or misordered; "
+            f"median {median:.2f} ms ({median / figures['stream_cell'][0]:.1f} times stream_cell's), "
+            f"99th percentile {tail:.1f} ms ({tail / figures['stream_cell'][1]:.1f} times)"
         )
     return not faults
 
 
+async def neighbour(options: argparse.Namespace) -> bool:
+    async def time_cells() -> list[float]:
+        seconds = []
+        for _ in range(40):
+            began = time.perf_counter()
+            events = [
+                event async for event in post(client, f"/sessions/{own}/cells", {"code": "print(6 * 7)"})
+            ]
+            seconds.append(time.perf_counter() - began)
+            assert events[-1]["text"] == "42"
+            await asyncio.sleep(0.02)
+        return seconds
+
+    async def make_noise(session_id: str, code: str, begun: asyncio.Event) -> None:
+        async with noisy.stream("POST", f"/sessions/{session_id}/cells", json={"code": code}) as response:
+            async for chunk in response.raise_for_status().aiter_raw():
+                if b"execution_event" in chunk:
+                    begun.set()
+
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as state_dir,
+        server(state_dir, users=True) as (_, connect),
+    ):
+        async with connect("quiet") as client, connect("noisy") as noisy:
+            own, flooding, burning = (
+                await open_session(client),
+                await open_session(noisy),
+                await open_session(noisy),
+            )
+            await time_cells()  # Whatever is loaded at first use is loaded now.
+            for kind, flood in FLOODS.items():
+                quiet, beside = [], []
+                for _ in range(options.rounds + 1):
+                    quiet += await time_cells()
+                    async with asyncio.TaskGroup() as group:
+                        for session_id, code in ((burning, BURN), (flooding, flood)):
+                            group.create_task(make_noise(session_id, code, begun := asyncio.Event()))
+                            await begun.wait()
+                        beside += await time_cells()
+                        for session_id in (burning, flooding):
+                            await noisy.post(f"/sessions/{session_id}/stop")
+                usual, slowed = statistics.median(quiet) * 1000, statistics.median(beside) * 1000
+                print(
+                    f"neighbour: a flood of {kind:13} median {slowed:.1f} ms, against {usual:.1f} ms when quiet "
+                    f"({slowed / usual:.2f} times)"
+                )
+    return True
+
+
+def store_sessions(state_dir: str, count: int) -> None:
+    """Write parked sessions without starting their kernels: 10 for each of the users "0", "1" and so on."""
+    from langcode.frontends.web._session_folder import (
+        SessionFolder,
+        SessionManifest,
+        new_session_id,
+        user_folder,
+    )
+
+    for number in range(count):
+        user = str(number // 10)
+        session_id = new_session_id(user)
+        folder = SessionFolder(user_folder(Path(state_dir), user) / session_id, session_id)
+        folder.write_manifest(SessionManifest({}, user, title=f"Session {number}", parked_at=0))
+
+
+async def listing(_: argparse.Namespace) -> bool:
+    async with contextlib.AsyncExitStack() as stack:
+        clients = {}
+        for count in (100, 10_000):
+            state_dir = stack.enter_context(tempfile.TemporaryDirectory())
+            store_sessions(state_dir, count)
+            _, connect = stack.enter_context(server(state_dir, users=True))
+            clients[count] = await stack.enter_async_context(connect("7"))
+        seconds, is_whole = {count: [] for count in clients}, True
+        for _ in range(200):
+            for count, client in clients.items():
+                began = time.perf_counter()
+                response = await client.get("/sessions")
+                seconds[count].append(time.perf_counter() - began)
+                is_whole &= response.text.count('"Session 7') == response.text.count('"Session ') == 10
+    few, many = (statistics.median(each) * 1000 for each in seconds.values())
+    print(f"listing: {many:.2f} ms among 10,000, against {few:.2f} ms among 100 ({many / few:.2f} times)")
+    return is_whole
+
+
 async def restart(options: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as state_dir:
-        with server(f"--state-dir={state_dir}") as (process, connect):
+        with server(state_dir) as (process, connect):
             async with connect() as client:
                 ids = await each(lambda _: open_session(client), range(options.live))
                 await each(lambda name: value_of(client, name, FILL.format(name)), ids)
@@ -179,7 +341,7 @@ async def restart(options: argparse.Namespace) -> bool:
             process.terminate()
             process.wait()
             seconds = time.monotonic() - began
-        with server(f"--state-dir={state_dir}") as (_, connect):
+        with server(state_dir) as (_, connect):
             async with connect() as client:
                 found = await each(lambda name: value_of(client, name, CHECK.format(name)), ids)
     intact = found.count("True")
@@ -190,7 +352,7 @@ async def restart(options: argparse.Namespace) -> bool:
 
 
 async def parking(options: argparse.Namespace) -> bool:
-    with tempfile.TemporaryDirectory() as state_dir, server(f"--state-dir={state_dir}") as (process, connect):
+    with tempfile.TemporaryDirectory() as state_dir, server(state_dir) as (process, connect):
 
         async def use(_: object) -> str:
             session_id = await open_session(client)
@@ -233,20 +395,30 @@ async def parking(options: argparse.Namespace) -> bool:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (streaming, restart, parking)}
+    parts = {part.__name__: part for part in (streaming, neighbour, listing, restart, parking)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--only", choices=parts, action="append", help="run this part, and not all")
+    parser.add_argument(
+        "--way", choices=WAYS, action="append", help="compare stream_cell with this, and not all"
+    )
     parser.add_argument("--sessions", type=int, default=200, help="that stream at once")
     parser.add_argument("--rate", type=float, default=2.5, help="lines a second, for each session")
     parser.add_argument("--lines", type=int, default=12)
+    parser.add_argument(
+        "--linger", type=float, default=0, help="seconds that a cell stays after its last line"
+    )
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--flush", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--live", type=int, default=50, help="sessions at the restart")
     parser.add_argument("--parked", type=int, default=1000)
+    parser.add_argument("--serve", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    intact = [asyncio.run(part(options)) for name, part in parts.items() if options.only in (None, name)]
+    if options.serve:
+        serve(options.serve)
+        return
+    intact = [asyncio.run(part(options)) for name, part in parts.items() if name in (options.only or parts)]
     sys.exit(0 if all(intact) else 1)
 
 

@@ -34,6 +34,7 @@ from langcode.frontends.web._registry import Registry
 from langcode.frontends.web._separation import kept_apart
 from langcode.frontends.web._session_setup import SetupFor, setup_for
 from langcode.frontends.web._settings import ServedSettings, WebLimits
+from langcode.frontends.web._user_limits import with_fair_limits
 from langcode.jupyter import KernelPool
 from langcode.models import ModelLike
 
@@ -117,6 +118,8 @@ def create_app(
     # These two are made only to check the options now, and not when the first session starts.
     CodeAgent(model, **agent_options)
     KernelPool(size=0, **kernel_options)
+    if authenticate is not None:
+        kernel_options["limits"] = with_fair_limits(kernel_options.get("limits"), web_limits)
     settings = ServedSettings(
         model, allowed_models, to_seconds(timeout) or math.inf, agent_options, kernel_options
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -30,6 +31,7 @@ from langcode.frontends.web._session_folder import (
 )
 from langcode.frontends.web._session_setup import SessionSetup
 from langcode.frontends.web._settings import ServedSettings, SessionOptions, WebLimits
+from langcode.frontends.web._user_limits import UserLimits, watching_disk
 from langcode.jupyter import KernelPool
 
 T = TypeVar("T")
@@ -61,6 +63,7 @@ class Registry:
         self.settings, self.limits, self.state_dir = settings, limits, state_dir
         self.is_draining = False
         self.workers = Workers(state_dir, worker_host, limits, self._park_if_idle)
+        self._user_limits = UserLimits(state_dir, limits, self.workers)
         self._running: dict[str, tuple[ServedSession, contextlib.AsyncExitStack]] = {}
         """Each running session by its id, with the stack that ends its kernel."""
         self._kernels = 0
@@ -94,6 +97,8 @@ class Registry:
         return new_session_id(user, name)
 
     async def _get(self, session_id: str, new: SessionManifest | None) -> ServedSession:
+        if session_id in self._running and (quota := self._running[session_id][0].quota):
+            await quota.refresh()
         while (session := await self._settled(session_id)) is None:
             await self._transition(session_id, self._start(session_id, new))
         session.last_used = time.monotonic()
@@ -213,12 +218,8 @@ class Registry:
         self.refuse_draining()
         self.start_expiring()
         setup = await self._setup_for(manifest.user)
-        while self._kernels >= self.limits.sessions:
-            if not await self.park_one_of(self.running()):
-                raise HTTPException(
-                    429,
-                    f"The server has its limit of {self.limits.sessions} sessions. Close one, or try again later.",
-                )
+        if manifest.user is not None:
+            self.settings = await self._user_limits.with_process_limit(self.settings)
         options = SessionOptions(**manifest.options)
         settings = self.settings.for_session(options)
         kernel_options = dict(settings.kernel_options)
@@ -232,9 +233,14 @@ class Registry:
             folder.files.mkdir(exist_ok=True)
             kernel_options["cwd"] = folder.files
         async with contextlib.AsyncExitStack() as resources:
+            resources.enter_context(self.workers.answering_for(folder))
+            quota = None
+            if manifest.user is not None:
+                admission = self._user_limits.admit(manifest.user, folder, is_new=not resume)
+                quota = await resources.enter_async_context(admission)
+            await self._make_room()
             self._kernels += 1
             resources.callback(self._forget_kernel)
-            resources.enter_context(self.workers.answering_for(folder))
             jupyter = await resources.enter_async_context(KernelPool(size=0, **kernel_options).acquire())
             session = ServedSession(jupyter, folder, manifest, settings, self.limits)
             if resume:
@@ -244,12 +250,23 @@ class Registry:
                 await load_session(session, list(self.settings.refusals(options).values()))
             if self.state_dir:
                 folder.write_manifest(manifest)
+            if quota is not None:
+                session.quota, park = quota, functools.partial(self._park_if_idle, session.id)
+                await resources.enter_async_context(watching_disk(session, quota, park))
             timer = asyncio.create_task(self._end_when_idle(session))
             self._idle_timers.add(timer)
             timer.add_done_callback(self._idle_timers.discard)
             resources.callback(timer.cancel)
             self._running[session.id] = session, resources.pop_all()
         return session
+
+    async def _make_room(self) -> None:
+        while self._kernels >= self.limits.sessions:
+            if not await self.park_one_of(self.running()):
+                raise HTTPException(
+                    429,
+                    f"The server has its limit of {self.limits.sessions} sessions. Close one, or try again later.",
+                )
 
     def _forget_kernel(self) -> None:
         self._kernels -= 1

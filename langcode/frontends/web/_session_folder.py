@@ -9,6 +9,8 @@ STATE_DIR/users/KEY/SESSION_ID/   a session of a user's. KEY is a hash of the us
     files/             the working folder, or a copy of it if the kernel's is not on this machine
     lock               held by the worker that runs the session
     worker.json        that worker's private address (`_forwarding.py`)
+    updated            an empty file, whose time overrides the manifest's `updated` until the manifest is next written
+    size               for a user's session, the bytes that it takes (`_quota.py`)
 
 So a session's id alone says whose it is and where it is, and listing a user's sessions reads nobody else's.
 """
@@ -139,6 +141,8 @@ class SessionFolder:
         self.conversation, self.files = path / "conversation.json", path / "files"
         self._manifest, self.worker = path / "session.json", path / "worker.json"
         self._lock: filelock.BaseFileLock | None = None
+        self._written: str | None = None
+        """The manifest as it was last written, apart from `updated`."""
 
     @classmethod
     def create(cls, state_dir: Path | None, session_id: str) -> Self:
@@ -169,7 +173,10 @@ class SessionFolder:
     @property
     def unused_seconds(self) -> float:
         """How long ago the manifest was written, as it is at each change and whenever the session starts or ends."""
-        return time.time() - self._manifest.stat().st_mtime
+        paths = (self._manifest, self.path / "updated")
+        return time.time() - max(
+            path.stat().st_mtime for path in paths if path is self._manifest or path.exists()
+        )
 
     def lock(self) -> None:
         """Claim the session for this worker, or raise `HeldElsewhere`. The system frees the lock if the worker dies."""
@@ -189,6 +196,8 @@ class SessionFolder:
             if "created" not in record:
                 record |= self._labels_from_history() | {"saved_at": None}
             record |= {name: datetime.fromisoformat(record[name]) for name in ("created", "updated")}
+            with contextlib.suppress(FileNotFoundError):
+                record["updated"] = datetime.fromtimestamp((self.path / "updated").stat().st_mtime, UTC)
             names = record.keys() & {each.name for each in fields(SessionManifest)}
             return SessionManifest(**{name: record[name] for name in names})
         except FileNotFoundError:
@@ -211,6 +220,8 @@ class SessionFolder:
     def write_manifest(self, manifest: SessionManifest) -> None:
         with replacing(self._manifest) as file:
             file.write(to_record("web_session", vars(manifest) | {"version": VERSION}).encode())
+        self._written = _without_time(manifest)
+        (self.path / "updated").unlink(missing_ok=True)
 
     def write_conversation(self, history: History) -> None:
         with replacing(self.conversation) as file:
@@ -227,7 +238,11 @@ class SessionFolder:
         try:
             if history is not None:
                 self.write_conversation(history)
-            self.write_manifest(manifest)
+            if _without_time(manifest) != self._written:
+                self.write_manifest(manifest)
+            else:  # This follows every cell. Replacing a file waits for the disk, and holds up all other sessions.
+                (self.path / "updated").touch()
+                os.utime(self.path / "updated", (manifest.updated.timestamp(),) * 2)
         except OSError as error:
             log.warning("Web session %s could not be recorded: %s.", self.id, error.strerror)
 
@@ -251,14 +266,18 @@ class SessionFolder:
         self.unlock()
 
 
-def _folders_in(parent: Path) -> list[SessionFolder]:
+def _without_time(manifest: SessionManifest) -> str:
+    return to_record("web_session", vars(manifest) | {"updated": None})
+
+
+def folders_in(parent: Path) -> list[SessionFolder]:
     return [SessionFolder(path, path.name) for path in parent.glob("*") if _SESSION_ID.fullmatch(path.name)]
 
 
 def read_manifests(state_dir: Path, user: str | None) -> dict[str, SessionManifest]:
     """Return the manifests of a user's sessions, by id. This blocks, so call it in a thread."""
     manifests = {}
-    for folder in _folders_in(user_folder(state_dir, user)):
+    for folder in folders_in(user_folder(state_dir, user)):
         try:
             manifests[folder.id] = folder.read_manifest()
         except HTTPException:
@@ -271,7 +290,7 @@ def read_manifests(state_dir: Path, user: str | None) -> dict[str, SessionManife
 def remove_unused(state_dir: Path, seconds: float) -> None:
     """Delete the sessions that no worker is running, and that nobody has used for this long. This blocks."""
     for parent in (state_dir, *state_dir.glob("users/*")):
-        for folder in _folders_in(parent):
+        for folder in folders_in(parent):
             with contextlib.suppress(HTTPException, OSError), contextlib.ExitStack() as stack:
                 if folder.unused_seconds > seconds:
                     folder.lock()

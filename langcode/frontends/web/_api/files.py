@@ -67,8 +67,10 @@ async def list_files(session: Session) -> list[ListedFile]:
 )
 async def upload_file(request: Request, session: SessionForWork, path: str) -> None:
     """Write the request's body to a file. A failed upload changes nothing. This waits for a running cell."""
-    with tempfile.TemporaryFile() as content:
+    receiving = session.quota.receiving() if session.quota else contextlib.nullcontext(lambda _: None)
+    with receiving as count, tempfile.TemporaryFile() as content:
         async for chunk in request.stream():
+            count(len(chunk))
             await anyio.wrap_file(content).write(chunk)
         size = content.tell()
         content.seek(0)
