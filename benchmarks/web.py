@@ -60,11 +60,10 @@ class Listener:
         self.numbers: list[int] = []
         self.delays: list[float] = []
         self.is_ready = asyncio.Event()
-        self._partial, self._heard_chars = "", 0
+        self._partial, self._seen = "", set()
 
     def hear(self, text: str) -> None:
         now = time.monotonic()
-        self._heard_chars += len(text)
         *lines, self._partial = (self._partial + text).split("\n")
         for line in lines:
             if line == "ready":
@@ -74,8 +73,14 @@ class Listener:
                 self.numbers.append(int(number))
                 self.delays.append(now - float(printed_at))
 
-    def hear_so_far(self, text: str) -> None:
-        self.hear(text[self._heard_chars :])
+    def hear_again(self, cell: dict) -> None:
+        """Hear the new lines in a protocol's update of a cell, which repeats some earlier ones."""
+        text = "".join(output["text"] for output in cell["outputs"])
+        lines = [
+            line for line in text.splitlines(keepends=True) if line.endswith("\n") and line not in self._seen
+        ]
+        self._seen.update(lines)
+        self.hear("".join(lines))
 
 
 async def post(client, path: str, body: dict):
@@ -116,7 +121,7 @@ async def ai_sdk(session, code: str, listener: Listener) -> None:
     }
     async for event in post(client, "/ai-sdk", {"id": session_id, "messages": [message]}):
         if event["type"] == "tool-output-available":
-            listener.hear_so_far(event["output"]["text"])
+            listener.hear_again(event["output"])
 
 
 async def ag_ui(session, code: str, listener: Listener) -> None:
@@ -126,7 +131,7 @@ async def ag_ui(session, code: str, listener: Listener) -> None:
         client, "/ag-ui", {"threadId": session_id, "runId": secrets.token_hex(), "messages": [message]}
     ):
         if event["type"] == "ACTIVITY_SNAPSHOT" and event["activityType"] == "cell":
-            listener.hear_so_far(event["content"]["text"])
+            listener.hear_again(event["content"])
 
 
 WAYS = {"stream_cell": direct, "events": own_events, "ai-sdk": ai_sdk, "ag-ui": ag_ui}

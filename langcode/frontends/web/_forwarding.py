@@ -46,7 +46,7 @@ _LAST_EVENTS_SECONDS = 2
 _BACKLOG = 2048
 
 
-class Workers:
+class Forwarder:
     """This worker's dealings with the others that share its state folder.
 
     It starts to listen when it first runs a session. So it works in a mounted app, and in one that is forked.

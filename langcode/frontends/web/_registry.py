@@ -17,7 +17,7 @@ from langcode._support.arguments import to_seconds
 from langcode._support.telemetry import log
 from langcode.errors import UsageError
 from langcode.frontends.web._events import Parked, SessionClosed
-from langcode.frontends.web._forwarding import Workers
+from langcode.frontends.web._forwarding import Forwarder
 from langcode.frontends.web._parking import load_session, save_session, send_files
 from langcode.frontends.web._served_session import ServedSession
 from langcode.frontends.web._session_folder import (
@@ -62,7 +62,7 @@ class Registry:
         self._setup_for = setup_for
         self.settings, self.limits, self.state_dir = settings, limits, state_dir
         self.is_draining = False
-        self.workers = Workers(state_dir, worker_host, limits, self._park_if_idle)
+        self.workers = Forwarder(state_dir, worker_host, limits, self._park_if_idle)
         self._user_limits = UserLimits(state_dir, limits, self.workers)
         self._running: dict[str, tuple[ServedSession, contextlib.AsyncExitStack]] = {}
         """Each running session by its id, with the stack that ends its kernel."""

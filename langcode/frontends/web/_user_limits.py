@@ -24,7 +24,7 @@ from starlette.exceptions import HTTPException
 from langcode._support.records import now
 from langcode._support.telemetry import log
 from langcode.errors import LangcodeError, SandboxError
-from langcode.frontends.web._forwarding import Workers
+from langcode.frontends.web._forwarding import Forwarder
 from langcode.frontends.web._quota import Quota
 from langcode.frontends.web._served_session import ServedSession
 from langcode.frontends.web._session_folder import SessionFolder, folders_in, user_folder
@@ -58,7 +58,7 @@ def with_fair_limits(given: Limits | None, limits: WebLimits) -> Limits:
 class UserLimits:
     """Applies the limits on users to one worker's sessions. The operator's own sessions count for nobody."""
 
-    def __init__(self, state_dir: Path | None, limits: WebLimits, workers: Workers) -> None:
+    def __init__(self, state_dir: Path | None, limits: WebLimits, workers: Forwarder) -> None:
         self._state_dir, self._limits, self._workers = state_dir, limits, workers
         self._sessions = 0
         self._temporary: tempfile.TemporaryDirectory[str] | None = None

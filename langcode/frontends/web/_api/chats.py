@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from langcode.errors import UsageError
 from langcode.frontends.web._access import caller, guarded_router, registry
-from langcode.frontends.web._api.streams import EventStream, _refuse_more_streams
+from langcode.frontends.web._api.streams import EventStream, refuse_more_streams
 from langcode.frontends.web._chat import messages
 from langcode.frontends.web._chat.ag_ui import AgUiTranslator
 from langcode.frontends.web._chat.ai_sdk import AiSdkTranslator
@@ -239,7 +239,7 @@ async def _answer(
     request: Request, session: ServedSession, message: NewMessage, translator: Callable[[str], Translator]
 ) -> Response:
     registry(request).refuse_draining()
-    _refuse_more_streams(session)
+    refuse_more_streams(session)
     try:
         return _AnswerStream(session, await messages.answer(session, message), translator)
     except NotGoneBack as error:
@@ -283,7 +283,7 @@ class _AnswerStream(EventStream):
         translator: Callable[[str], Translator],
         after_approval: str | None = None,
     ) -> None:
-        _refuse_more_streams(session)
+        refuse_more_streams(session)
         super().__init__(session, turn.first_event - 1, turn.first_event, full=True)
         self._turn, self._after_approval = turn, after_approval
         writer = translator(turn.message.answer_id)

@@ -62,7 +62,7 @@ class EventStream(EventSourceResponse):
             self._session.streams -= 1
 
 
-def _refuse_more_streams(session: ServedSession) -> None:
+def refuse_more_streams(session: ServedSession) -> None:
     if session.streams >= session.limits.streams:
         raise HTTPException(
             429, f"This session has its limit of {session.limits.streams} open streams. Close one first."
@@ -76,7 +76,7 @@ def begin_or_resume(
 
     An SSE client reconnects by sending the same request again with that header, and the code must not run twice.
     """
-    _refuse_more_streams(session)
+    refuse_more_streams(session)
     if last_event_id is not None:
         if last_event_id == 0:
             raise UsageError(
@@ -112,5 +112,5 @@ async def follow_events(
         # An EventSource reconnects when its stream ends, which would resume the session. Status 204 makes it stop.
         return Response(status_code=204)
     session = await registry(request).get(session_id)
-    _refuse_more_streams(session)
+    refuse_more_streams(session)
     return EventStream(session, after if last_event_id is None else last_event_id, full=full)
