@@ -298,6 +298,15 @@ def census(options):
     )
 
 
+def leftovers():
+    """Name the descriptors and the temporary files that there are, to show what has leaked."""
+    names = [str(path.relative_to(tempfile.gettempdir())) for path in Path(tempfile.gettempdir()).rglob("*")]
+    for path in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            names.append(f"descriptor {path.name}: {path.readlink()}")
+    return sorted(names)
+
+
 def run_round(drivers, operations):
     """Run this many operations on every session at once, and return how many sessions hung."""
     threads = {threading.Thread(target=each.drive, args=[operations], daemon=True): each for each in drivers}
@@ -339,6 +348,8 @@ def run_part(seed, arguments, options, before):
         f"Seed {seed}, {time.monotonic() - began:.0f} s, {done.total()} operations: {dict(done.most_common())}"
     )
     print(*faults[:10], ", ".join(f"{count} {kind}" for kind, count in counts.items()), sep="\n", flush=True)
+    if leaks:
+        print(*leftovers(), sep="\n", flush=True)
     return not any(counts.values())
 
 
