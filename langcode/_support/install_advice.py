@@ -31,6 +31,11 @@ def advise_ipykernel(python: str) -> str:
     return _advise(python, ["ipykernel"], "To run kernels there", for_development=True)
 
 
+def explain_missing_module(python: str, name: str) -> str:
+    """Return the error message for an interpreter that cannot import a module that kernels need."""
+    return f"{python} cannot import {name}. {advise_ipykernel(python)}"
+
+
 def advise_extra(extra: str) -> str:
     """Return a sentence that says how to add one of langcode's extras to this program's environment.
 

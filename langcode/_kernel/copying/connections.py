@@ -294,7 +294,9 @@ class HeldConnections:
         ]
         keys = {id(handle) for each in dropped for handle in each.database.handles} - {id(self._default)}
         keys.update(
-            key for key, each in self.handles.items() if is_a(each, _cursor_class()) and id(each.connection) in keys
+            key
+            for key, each in self.handles.items()
+            if is_a(each, _cursor_class()) and id(each.connection) in keys
         )
         self.databases = [each for each in self.databases if each not in dropped]
         self.handles = {key: each for key, each in self.handles.items() if key not in keys}

@@ -131,6 +131,12 @@ class HostLink:
                     os.close(descriptor)
             self._deliver(None)
 
+    def close_unclaimed(self) -> None:
+        """Close the descriptors that are still listed in the first message, as when its reader was cancelled."""
+        descriptors = ((self.first.done() and self.first.result()) or {}).get("descriptors", [])
+        while descriptors:
+            os.close(descriptors.pop())
+
     def close_in_fork(self) -> None:
         """Close the copy of the link that a fork of the host has inherited, without using the parent's core loop."""
         self._link.close()

@@ -211,9 +211,9 @@ class Template(Forkable):
                     self.can_fork, self.pid, self.variables_read = can_fork, pid, set(map(str, names))
                     return
                 case {"missing": name}:
-                    from langcode._support.install_advice import advise_ipykernel
+                    from langcode._support.install_advice import explain_missing_module
 
-                    raise BootError(f"{python} cannot import {name}. {advise_ipykernel(python)}")
+                    raise BootError(explain_missing_module(python, name))
                 case {"untested": versions}:
                     raise UntestedVersionError(versions)
                 case {"error": error, "variables_read": list(names)}:

@@ -90,9 +90,9 @@ def _check_for_missing_module(report: Path, python: str) -> None:
         name = json.loads(report.read_bytes())["missing"]
     except (OSError, ValueError, TypeError):
         return
-    from langcode._support.install_advice import advise_ipykernel
+    from langcode._support.install_advice import explain_missing_module
 
-    raise KernelError(f"{python} cannot import {name}. {advise_ipykernel(python)}") from None
+    raise KernelError(explain_missing_module(python, name)) from None
 
 
 @functools.cache
