@@ -78,9 +78,9 @@ class Publisher:
         elif is_agents:
             return
         elif kind == "stream":
-            self._gather(content["name"], content["text"])
+            self.gather(content["name"], content["text"])
         elif kind == "output_dropped":
-            self._gather("stderr", f"{content['reason']}\n")
+            self.gather("stderr", f"{content['reason']}\n")
         elif kind in _OUTPUTS:
             self.publish(kind, self.made_safe(content), self._parent_of(message))
 
@@ -102,7 +102,7 @@ class Publisher:
         if len(self.changed_widgets) > _WIDGETS_KEPT:
             del self.changed_widgets[next(iter(self.changed_widgets))]
 
-    def _gather(self, name: str, text: str) -> None:
+    def gather(self, name: str, text: str) -> None:
         joinable = 1 if len(self._pieces) < _ORDERED_PIECES else 2
         for gathered_name, texts in self._pieces[-joinable:]:
             if gathered_name == name:

@@ -62,6 +62,10 @@ class NotebookRequest:
     def display(self, bundle: dict[str, Any]) -> None:
         self.publish("display_data", {"data": bundle, "metadata": {}, "transient": {}})
 
+    def write(self, text: str, stream: str = "stdout") -> None:
+        """Print text as this cell's output. Many small pieces are sent as one message."""
+        self._publisher.gather(stream, text)
+
     def warn(self, text: str) -> None:
         self.publish("stream", {"name": "stderr", "text": f"{text}\n"})
 
