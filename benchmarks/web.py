@@ -40,7 +40,6 @@ with open({gate!r}) as gate:
 for number in range({lines}):
     time.sleep(max(0, start + number * {interval} - time.monotonic()))
     print(number, time.monotonic(), flush={flush})
-time.sleep({linger})
 """
 QUESTION = "Run this:\n{}# End"
 FLOODS = {
@@ -230,23 +229,43 @@ async def streaming(options: argparse.Namespace) -> bool:
         _, connect = stack.enter_context(server(state_dir))
         pool = await stack.enter_async_context(KernelPool(size=0))
         client = await stack.enter_async_context(connect())
-        kernels = [await stack.enter_async_context(pool.acquire()) for _ in range(options.sessions)]
-        sessions = [(client, name) for name in await each(lambda _: open_session(client), kernels)]
+        kernels, ids = await asyncio.gather(
+            each(lambda _: stack.enter_async_context(pool.acquire()), range(options.sessions)),
+            each(lambda _: open_session(client), range(options.sessions)),
+        )
+        sessions = [(client, session_id) for session_id in ids]
         heard = {name: [] for name in ways}
         for _ in range(options.rounds):
             for name, run in ways.items():
                 heard[name] += await one_round(run, kernels if run is direct else sessions, options)
+        return report_delays(heard, options.lines)
 
+
+def report_delays(heard: dict[str, list[Listener]], lines: int) -> bool:
+    """Print each way's figures, and return whether every line came.
+
+    All the cells end within one interval, while the others print their last line. So that line also shows what it
+    costs to finish so many cells or questions at once, and the 99th percentile is given without it too.
+    """
     figures, faults = {}, 0
     for name, listeners in heard.items():
         delays = [delay * 1000 for listener in listeners for delay in listener.delays]
-        wrong = sum(listener.numbers != list(range(options.lines)) for listener in listeners)
-        median, tail = figures[name] = statistics.median(delays), statistics.quantiles(delays, n=100)[-1]
+        earlier = [delay * 1000 for listener in listeners for delay in listener.delays[:-1]]
+        wrong = sum(listener.numbers != list(range(lines)) for listener in listeners)
         faults += wrong
+        figures[name] = {
+            "median": statistics.median(delays),
+            "99th percentile": statistics.quantiles(delays, n=100)[-1],
+            "without the last lines": statistics.quantiles(earlier, n=100)[-1],
+        }
+        ratios = [
+            f"{figure} {value:.2f} ms ({value / figures['stream_cell'][figure]:.1f} times)"
+            for figure, value in figures[name].items()
+        ]
         print(
-            f"streaming: {name:12} {len(delays):,} lines, {wrong} streams with any lost or misordered; "
-            f"median {median:.2f} ms ({median / figures['stream_cell'][0]:.1f} times stream_cell's), "
-            f"99th percentile {tail:.1f} ms ({tail / figures['stream_cell'][1]:.1f} times)"
+            f"streaming: {name:12} {len(delays):,} lines, {wrong} streams with any lost or misordered;",
+            ", ".join(ratios),
+            flush=True,
         )
     return not faults
 
@@ -411,9 +430,6 @@ def main() -> None:
     parser.add_argument("--sessions", type=int, default=200, help="that stream at once")
     parser.add_argument("--rate", type=float, default=2.5, help="lines a second, for each session")
     parser.add_argument("--lines", type=int, default=12)
-    parser.add_argument(
-        "--linger", type=float, default=0, help="seconds that a cell stays after its last line"
-    )
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--flush", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--live", type=int, default=50, help="sessions at the restart")
