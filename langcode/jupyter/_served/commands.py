@@ -6,8 +6,9 @@ import re
 from collections.abc import Mapping
 
 from langcode.jupyter._served.request import Command
+from langcode.jupyter._served.step_commands import STEP_COMMANDS
 
-COMMANDS: dict[str, Command] = {}
+COMMANDS: dict[str, Command] = {**STEP_COMMANDS}
 """By what a person types, such as "%undo" or "%%preview"."""
 
 _FIRST_LINE = re.compile(r"(?:[^\S\n]*+(?:#.*+)?\n)*+[^\S\n]*+(%%?\w++)(?![^\s])(.*+)\n?")

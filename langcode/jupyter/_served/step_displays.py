@@ -1,0 +1,154 @@
+"""What `%undo`, `%redo`, `%changes`, `%%preview` and `%commit` show, as plain text and as HTML."""
+
+from __future__ import annotations
+
+import html
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from langcode._support.text import clip, printable
+from langcode.jupyter._changes import Changes
+from langcode.jupyter._report import RestoreReport
+from langcode.jupyter._served.steps import MAX_STEPS, Step
+
+_LISTED = 8
+_CODE_CHARS = 70
+_SIGNS = {"added": "+", "changed": "~", "removed": "-"}
+_GREEN, _AMBER, _RED, _GREY = "#2da44e", "#bf8700", "#e5534b", "#8c959f"
+"""These show on both light and dark pages. Only signs and the border have them: text keeps the page's colour."""
+_SIGN_COLOURS = {"+": _GREEN, "~": _AMBER, "-": _RED, "!": _RED}
+_BOX = "margin: 0; padding: 0.2em 0 0.2em 0.8em; white-space: pre-wrap; overflow-wrap: anywhere; background: none"
+
+Bundle = dict[str, str]
+
+
+class _Line(NamedTuple):
+    text: str
+    sign: str = ""
+    is_heading: bool = False
+    indent: int = 0
+
+
+def undone(steps: Sequence[Step], report: RestoreReport, *, can_redo: bool) -> Bundle:
+    lines = [*_outcome("Undone", "Only partly undone", steps[::-1], report)]
+    if followers := sorted(set().union(*(step.followers for step in steps))):
+        lines.append(_Line(f"The undo also covers {', and '.join(followers)}."))
+    if not can_redo:
+        lines.append(_Line("This cannot be redone, since the state before the undo could not be kept."))
+    return _bundle(lines, _GREEN if report.complete else _AMBER)
+
+
+def redone(steps: Sequence[Step], report: RestoreReport) -> Bundle:
+    return _bundle(
+        _outcome("Redone", "Only partly redone", steps, report), _GREEN if report.complete else _AMBER
+    )
+
+
+def _outcome(whole: str, partly: str, steps: Sequence[Step], report: RestoreReport) -> Iterator[_Line]:
+    left = {*report.missing, *report.uncopied, *report.files_left}
+    for step in steps:
+        yield _Line(f"{whole if report.complete else partly}: {_title(step)}", is_heading=True)
+        # A journal's sentences are among the unknown changes, and in the report too.
+        yield from _changes(step.changes, leaving_out={*left, *report.remaining})
+    yield from _leftovers(report)
+
+
+def history(steps: Sequence[Step], redo_count: int, why_dropped: str | None) -> Bundle:
+    lines = [] if steps else [_Line("There is nothing to undo.", is_heading=True)]
+    for count, step in enumerate(reversed(steps), 1):
+        lines += [_Line(f"%undo {count}: {_title(step)}", is_heading=True), *_changes(step.changes)]
+    if redo_count:
+        lines.append(_Line(f"%redo can bring back {redo_count} step{'s' if redo_count > 1 else ''}."))
+    if why_dropped:
+        lines.append(_Line(f"Earlier steps were dropped, because {why_dropped}."))
+    elif steps:
+        lines.append(_Line(f"Up to {MAX_STEPS} steps are kept."))
+    return _bundle(lines, _GREY)
+
+
+def previewed(changes: Changes, report: RestoreReport, *, can_commit: bool) -> Bundle:
+    if not report.complete:
+        heading = "Preview, only partly undone"
+    elif changes:
+        heading = "Preview, undone. The cell would change:"
+    else:
+        heading = f"Preview, undone. {'No change was seen' if changes.unknown else 'Nothing changed'}."
+    told = {
+        str(RestoreReport(report.missing, report.uncopied, report.files_left, report.kept)),
+        *report.remaining,
+    }
+    lines = [
+        _Line(heading, is_heading=True),
+        *_changes(changes, leaving_out=told, with_diffs=True),
+        *_leftovers(report),
+    ]
+    if can_commit and (changes or changes.unknown):
+        lines.append(_Line("%commit keeps the result, without running the cell again."))
+    return _bundle(lines, _GREY if report.complete else _AMBER)
+
+
+def committed(changes: Changes, report: RestoreReport) -> Bundle:
+    heading = _Line("Committed" if report.complete else "Only partly committed", is_heading=True)
+    left = {*report.missing, *report.files_left, *changes.unknown}
+    lines = [heading, *_changes(changes, leaving_out=left), *_leftovers(report)]
+    return _bundle(lines, _GREEN if report.complete else _AMBER)
+
+
+def _title(step: Step) -> str:
+    lines = [line.strip() for line in step.code.splitlines() if line.strip()[:1] not in ("", "#")]
+    code = clip(lines[0], _CODE_CHARS) + (" …" if lines[1:] else "") if lines else ""
+    return f"{step.label} {code}".strip()
+
+
+def _changes(
+    changes: Changes, leaving_out: Iterable[str] = (), *, with_diffs: bool = False
+) -> Iterator[_Line]:
+    left_out = set(leaving_out)
+    for group in (changes.variables, changes.files):
+        shown = [change for change in group if change.name not in left_out]
+        for change in shown[:_LISTED]:
+            yield _Line(str(change), _SIGNS[change.kind], indent=2)
+            for line in change.diff.splitlines() if with_diffs else ():
+                yield (
+                    _Line(line[1:], line[:1], indent=6)
+                    if line[:1] in ("+", "-", " ")
+                    else _Line(line, indent=6)
+                )
+        yield from _more(len(shown))
+    yield from (_Line(sentence, "?", indent=2) for sentence in changes.unknown if sentence not in left_out)
+
+
+def _leftovers(report: RestoreReport) -> Iterator[_Line]:
+    def section(title: str, reasons: Mapping[str, str]) -> Iterator[_Line]:
+        if reasons:
+            yield _Line(title, is_heading=True)
+        yield from (
+            _Line(f"{name}: {reason}", "!", indent=2) for name, reason in list(reasons.items())[:_LISTED]
+        )
+        yield from _more(len(reasons))
+
+    yield from section("Missing, since they could not be copied", report.missing)
+    yield from section("Left as they are", {**report.uncopied, **report.files_left})
+    yield from (_Line(sentence, "!", indent=2) for sentence in report.remaining)
+    # Every file that a scan puts back is in `kept`, so one line must do for them all.
+    if folders := sorted({os.path.dirname(place) for place in report.kept.values()}):
+        yield _Line(f"The other versions of files are kept in {os.path.commonpath(folders)}")
+
+
+def _more(count: int) -> Iterator[_Line]:
+    if count > _LISTED:
+        yield _Line(f"and {count - _LISTED:,} more", indent=4)
+
+
+def _bundle(lines: Iterable[_Line], border: str) -> Bundle:
+    plain, marked = [], []
+    for line in lines:
+        text = printable(" ".join(line.text.splitlines())).encode(errors="backslashreplace").decode()
+        start = " " * line.indent + (f"{line.sign} " if line.sign else "")
+        plain.append(start + text)
+        sign = f'<span style="color: {_SIGN_COLOURS.get(line.sign, _GREY)}">{start}</span>' if start else ""
+        marked.append(f"<b>{html.escape(text)}</b>" if line.is_heading else sign + html.escape(text))
+    # Front ends typeset no mathematics inside `pre`.
+    box = '<pre style="{}; border-left: 3px solid {}">{}</pre>'.format(_BOX, border, "\n".join(marked))
+    return {"text/plain": "\n".join(plain), "text/html": box}
