@@ -47,7 +47,7 @@ _NO_CHECKPOINT = "no checkpoint could be taken"
 
 
 @dataclasses.dataclass(eq=False)
-class Step:
+class NotebookStep:
     """What `%undo` takes back as one.
 
     Attributes:
@@ -105,11 +105,11 @@ class Steps:
         self._session, self._memory = session, step_limits.StepMemory(session)
         self.why_dropped: str | None = None
         self.preview: tuple[str, PreviewOutcome] | None = None
-        self._done: list[Step] = []
-        self._undone: list[Step] = []
+        self._done: list[NotebookStep] = []
+        self._undone: list[NotebookStep] = []
         """The steps that can be redone. The next one is last."""
         self._why_no_redo: str | None = None
-        self._unfinished: Step | None = None
+        self._unfinished: NotebookStep | None = None
         """The step that is running, or whose `after` has yet to be taken."""
         self._present: Moment | None = None
         self._version = session.version
@@ -131,7 +131,7 @@ class Steps:
             self.preview = None
         if before is not None:
             self._session.checkpoints.share(before.point)
-            self._unfinished = Step(label, code, before, ends_redo=bool(self._undone))
+            self._unfinished = NotebookStep(label, code, before, ends_redo=bool(self._undone))
         self._start_once("memory", self._watch_memory)
         running = self._running = RunningStep(label, self._take_back)
         try:
@@ -225,18 +225,18 @@ class Steps:
             self._start_once("disk", self._watch_disk)
 
     @staticmethod
-    def _add_followers(earlier: list[Step], *followers: str) -> None:
+    def _add_followers(earlier: list[NotebookStep], *followers: str) -> None:
         if earlier:
             earlier[-1].followers.update(followers)
 
     # Finding out which cells changed something
 
-    def _comparison_of(self, step: Step) -> asyncio.Future[None]:
+    def _comparison_of(self, step: NotebookStep) -> asyncio.Future[None]:
         if step.comparison is None:
             step.comparison = core.spawn(self._compare(step))
         return step.comparison
 
-    async def _compare(self, step: Step) -> None:
+    async def _compare(self, step: NotebookStep) -> None:
         if step.after is not None:
             files = step.changes
             found = await compare(
@@ -249,7 +249,7 @@ class Steps:
             self._forget_after(step)
             self._note_changes(step, files, found)
 
-    def _note_changes(self, step: Step, files: Changes, variables: Changes) -> None:
+    def _note_changes(self, step: NotebookStep, files: Changes, variables: Changes) -> None:
         step.changes = Changes(variables.variables, files.files, unknown=variables.unknown + files.unknown)
         step.has_verdict.set()
         if step not in self._done:
@@ -264,11 +264,11 @@ class Steps:
         if len(real := [each for each in self._done if each.is_real]) > MAX_STEPS:
             self._drop(self._done.index(real[-MAX_STEPS]), _TOO_MANY)
 
-    async def _await_verdict(self, step: Step) -> None:
+    async def _await_verdict(self, step: NotebookStep) -> None:
         self._comparison_of(step)
         await step.has_verdict.wait()
 
-    async def _latest(self, count: int) -> list[Step]:
+    async def _latest(self, count: int) -> list[NotebookStep]:
         """Return the last `count` steps that changed something, or as many as there are."""
         self._drop_killed()
         while waiting := [step for step in self._done[-count:] if not step.has_verdict.is_set()]:
@@ -299,7 +299,7 @@ class Steps:
 
     # The commands
 
-    async def all(self) -> list[Step]:
+    async def all(self) -> list[NotebookStep]:
         """Return the steps that can be undone, each compared in full."""
         await self._begin()
         while waiting := [step for step in await self._latest(MAX_STEPS) if step.after is not None]:
@@ -310,7 +310,7 @@ class Steps:
     def redo_count(self) -> int:
         return len(self._undone)
 
-    async def undo(self, count: int) -> tuple[list[Step], RestoreReport]:
+    async def undo(self, count: int) -> tuple[list[NotebookStep], RestoreReport]:
         """Take back the last `count` steps. Raises `UsageError`, and changes nothing, if there are not so many."""
         present = await self._begin()
         steps = await self._latest(min(count, MAX_STEPS + 1))
@@ -330,7 +330,7 @@ class Steps:
             step.ends_redo = False
         return steps, report
 
-    def _move_to_undone(self, step: Step, redo_point: CheckpointState | None) -> None:
+    def _move_to_undone(self, step: NotebookStep, redo_point: CheckpointState | None) -> None:
         self._forget_after(step)
         if step not in self._done:
             self._end_redo(_SHORT_OF_MEMORY)
@@ -343,7 +343,7 @@ class Steps:
         else:
             step.redo_point = self._session.checkpoints.share(redo_point)
 
-    async def redo(self, count: int) -> tuple[list[Step], RestoreReport]:
+    async def redo(self, count: int) -> tuple[list[NotebookStep], RestoreReport]:
         """Bring back the last `count` undone steps. Raises `UsageError` if there are not so many."""
         await self._begin()
         self._drop_killed()
@@ -436,20 +436,20 @@ class Steps:
         self._why_no_redo = why if dropped else self._why_no_redo
         return [self._release(step) for step in dropped]
 
-    def _release(self, step: Step) -> asyncio.Future[None]:
+    def _release(self, step: NotebookStep) -> asyncio.Future[None]:
         self._forget_after(step)
         self._forget_redo_point(step)
         step.has_verdict.set()  # A command may be waiting for it.
         return self._release_point(step.before.point)
 
-    def _forget_after(self, step: Step) -> None:
+    def _forget_after(self, step: NotebookStep) -> None:
         after, step.after = step.after, None
         if step.comparison is not None:
             step.comparison.cancel()
         if after is not None:
             self._release_point(after.point)
 
-    def _forget_redo_point(self, step: Step) -> None:
+    def _forget_redo_point(self, step: NotebookStep) -> None:
         point, step.redo_point = step.redo_point, None
         if point is not None:
             self._release_point(point)
