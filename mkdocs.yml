@@ -32,5 +32,5 @@ nav:
   - The executor: [executor.md, workspace.md, systems.md, security.md]
   - Undoing: [checkpoints.md, saving.md, undoing-files.md]
   - Agents: [agent.md, models.md, context.md, evaluation.md, coa.md, autograms.md, own-executor.md]
-  - Commands: [cli.md, web.md]
+  - Commands: [cli.md, web.md, deploying.md]
   - More: [troubleshooting.md, api.md, performance.md, architecture.md, contributing.md]
