@@ -23,7 +23,7 @@ _BOX = "margin: 0; padding: 0.2em 0 0.2em 0.8em; white-space: pre-wrap; overflow
 Bundle = dict[str, str]
 
 
-class _Row(NamedTuple):
+class _ShownLine(NamedTuple):
     text: str
     sign: str = ""
     is_heading: bool = False
@@ -33,9 +33,9 @@ class _Row(NamedTuple):
 def undone(steps: Sequence[NotebookStep], report: RestoreReport, *, can_redo: bool) -> Bundle:
     lines = [*_outcome("Undone", "Only partly undone", steps[::-1], report)]
     if followers := sorted(set().union(*(step.followers for step in steps))):
-        lines.append(_Row(f"The undo also covers {', and '.join(followers)}."))
+        lines.append(_ShownLine(f"The undo also covers {', and '.join(followers)}."))
     if not can_redo:
-        lines.append(_Row("This cannot be redone, since the state before the undo could not be kept."))
+        lines.append(_ShownLine("This cannot be redone, since the state before the undo could not be kept."))
     return _bundle(lines, _GREEN if report.complete else _AMBER)
 
 
@@ -45,25 +45,27 @@ def redone(steps: Sequence[NotebookStep], report: RestoreReport) -> Bundle:
     )
 
 
-def _outcome(whole: str, partly: str, steps: Sequence[NotebookStep], report: RestoreReport) -> Iterator[_Row]:
+def _outcome(
+    whole: str, partly: str, steps: Sequence[NotebookStep], report: RestoreReport
+) -> Iterator[_ShownLine]:
     left = {*report.missing, *report.uncopied, *report.files_left}
     for step in steps:
-        yield _Row(f"{whole if report.complete else partly}: {_title(step)}", is_heading=True)
+        yield _ShownLine(f"{whole if report.complete else partly}: {_title(step)}", is_heading=True)
         # A journal's sentences are among the unknown changes, and in the report too.
         yield from _changes(step.changes, leaving_out={*left, *report.remaining})
     yield from _leftovers(report)
 
 
 def history(steps: Sequence[NotebookStep], redo_count: int, why_dropped: str | None) -> Bundle:
-    lines = [] if steps else [_Row("There is nothing to undo.", is_heading=True)]
+    lines = [] if steps else [_ShownLine("There is nothing to undo.", is_heading=True)]
     for count, step in enumerate(reversed(steps), 1):
-        lines += [_Row(f"%undo {count}: {_title(step)}", is_heading=True), *_changes(step.changes)]
+        lines += [_ShownLine(f"%undo {count}: {_title(step)}", is_heading=True), *_changes(step.changes)]
     if redo_count:
-        lines.append(_Row(f"%redo can bring back {redo_count} step{'s' if redo_count > 1 else ''}."))
+        lines.append(_ShownLine(f"%redo can bring back {redo_count} step{'s' if redo_count > 1 else ''}."))
     if why_dropped:
-        lines.append(_Row(f"Earlier steps were dropped, because {why_dropped}."))
+        lines.append(_ShownLine(f"Earlier steps were dropped, because {why_dropped}."))
     elif steps:
-        lines.append(_Row(f"Up to {MAX_STEPS} steps are kept."))
+        lines.append(_ShownLine(f"Up to {MAX_STEPS} steps are kept."))
     return _bundle(lines, _GREY)
 
 
@@ -79,17 +81,17 @@ def previewed(changes: Changes, report: RestoreReport, *, can_commit: bool) -> B
         *report.remaining,
     }
     lines = [
-        _Row(heading, is_heading=True),
+        _ShownLine(heading, is_heading=True),
         *_changes(changes, leaving_out=told, with_diffs=True),
         *_leftovers(report),
     ]
     if can_commit and (changes or changes.unknown):
-        lines.append(_Row("%commit keeps the result, without running the cell again."))
+        lines.append(_ShownLine("%commit keeps the result, without running the cell again."))
     return _bundle(lines, _GREY if report.complete else _AMBER)
 
 
 def committed(changes: Changes, report: RestoreReport) -> Bundle:
-    heading = _Row("Committed" if report.complete else "Only partly committed", is_heading=True)
+    heading = _ShownLine("Committed" if report.complete else "Only partly committed", is_heading=True)
     left = {*report.missing, *report.files_left, *changes.unknown}
     lines = [heading, *_changes(changes, leaving_out=left), *_leftovers(report)]
     return _bundle(lines, _GREEN if report.complete else _AMBER)
@@ -103,45 +105,47 @@ def _title(step: NotebookStep) -> str:
 
 def _changes(
     changes: Changes, leaving_out: Iterable[str] = (), *, with_diffs: bool = False
-) -> Iterator[_Row]:
+) -> Iterator[_ShownLine]:
     left_out = set(leaving_out)
     for group in (changes.variables, changes.files):
         shown = [change for change in group if change.name not in left_out]
         for change in shown[:_LISTED]:
-            yield _Row(str(change), _SIGNS[change.kind], indent=2)
+            yield _ShownLine(str(change), _SIGNS[change.kind], indent=2)
             for line in change.diff.splitlines() if with_diffs else ():
                 yield (
-                    _Row(line[1:], line[:1], indent=6)
+                    _ShownLine(line[1:], line[:1], indent=6)
                     if line[:1] in ("+", "-", " ")
-                    else _Row(line, indent=6)
+                    else _ShownLine(line, indent=6)
                 )
         yield from _more(len(shown))
-    yield from (_Row(sentence, "?", indent=2) for sentence in changes.unknown if sentence not in left_out)
+    yield from (
+        _ShownLine(sentence, "?", indent=2) for sentence in changes.unknown if sentence not in left_out
+    )
 
 
-def _leftovers(report: RestoreReport) -> Iterator[_Row]:
-    def section(title: str, reasons: Mapping[str, str]) -> Iterator[_Row]:
+def _leftovers(report: RestoreReport) -> Iterator[_ShownLine]:
+    def section(title: str, reasons: Mapping[str, str]) -> Iterator[_ShownLine]:
         if reasons:
-            yield _Row(title, is_heading=True)
+            yield _ShownLine(title, is_heading=True)
         yield from (
-            _Row(f"{name}: {reason}", "!", indent=2) for name, reason in list(reasons.items())[:_LISTED]
+            _ShownLine(f"{name}: {reason}", "!", indent=2) for name, reason in list(reasons.items())[:_LISTED]
         )
         yield from _more(len(reasons))
 
     yield from section("Missing, since they could not be copied", report.missing)
     yield from section("Left as they are", {**report.uncopied, **report.files_left})
-    yield from (_Row(sentence, "!", indent=2) for sentence in report.remaining)
+    yield from (_ShownLine(sentence, "!", indent=2) for sentence in report.remaining)
     # Every file that a scan puts back is in `kept`, so one line must do for them all.
     if folders := sorted({os.path.dirname(place) for place in report.kept.values()}):
-        yield _Row(f"The other versions of files are kept in {os.path.commonpath(folders)}")
+        yield _ShownLine(f"The other versions of files are kept in {os.path.commonpath(folders)}")
 
 
-def _more(count: int) -> Iterator[_Row]:
+def _more(count: int) -> Iterator[_ShownLine]:
     if count > _LISTED:
-        yield _Row(f"and {count - _LISTED:,} more", indent=4)
+        yield _ShownLine(f"and {count - _LISTED:,} more", indent=4)
 
 
-def _bundle(lines: Iterable[_Row], border: str) -> Bundle:
+def _bundle(lines: Iterable[_ShownLine], border: str) -> Bundle:
     plain, marked = [], []
     for line in lines:
         text = printable(" ".join(line.text.splitlines())).encode(errors="backslashreplace").decode()
