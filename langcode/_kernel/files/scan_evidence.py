@@ -11,6 +11,7 @@ kernel or the host. A line is a JSON list of the time, a kind and its arguments:
     program                         a cell starts a program
     connection, address             a cell connects to a socket
     excluded, kind, top, is_gone    a cell changes the excluded path `top`, or something in it
+    other_client                    someone else's cell runs in the kernel, so any change may be theirs
 
 The next session reads the file that a killed one left, so its name and these words are stored data.
 """
@@ -20,6 +21,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import sys
 import time
 from typing import Any
 
@@ -60,9 +62,7 @@ class _EvidenceWriter:
     def _append(self, *record: Any) -> None:
         """Add a line to the file. If that raises an exception, `is_cut_short` stays set."""
         was_cut_short, self.is_cut_short = self.is_cut_short, True
-        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
-        with open(self._path, "ab", opener=lambda path, _: os.open(path, flags | _BINARY, 0o600)) as file:
-            file.write(json.dumps([time.time(), *record]).encode() + b"\n")
+        _append_line(self._path, *record)
         self.is_cut_short = was_cut_short
 
     def _is_covered(self, path: str) -> bool:
@@ -124,6 +124,38 @@ class _EvidenceWriter:
 
     def on_connection(self, address: str) -> None:
         self._append("connection", address)
+
+
+class OtherClients:
+    """Adds a line of evidence if another client's cell runs before `stop`. Create it before the scan that it follows.
+
+    That cell may come between any two of the host's requests, even while no `_EvidenceWriter` listens.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._path, self._shell = os.path.join(folder, EVIDENCE_FILE), sys.modules["IPython"].get_ipython()
+        self._ours, self._is_listening = self._client(), True
+        self._shell.events.register("pre_run_cell", self._before_cell)
+
+    def _client(self) -> object:
+        return self._shell.kernel.get_parent("shell").get("header", {}).get("session")
+
+    def _before_cell(self, *_: object) -> None:
+        if self._is_listening and self._client() != self._ours:
+            self._is_listening = False
+            with contextlib.suppress(OSError), audit_hook.not_reported():
+                _append_line(self._path, "other_client")
+            # If the host has been killed, the listener would otherwise go on storing what others write.
+            audit_hook.listeners.pop("journal", None)
+
+    def stop(self) -> None:
+        self._shell.events.unregister("pre_run_cell", self._before_cell)
+
+
+def _append_line(path: str, *record: Any) -> None:
+    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+    with open(path, "ab", opener=lambda path, _: os.open(path, flags | _BINARY, 0o600)) as file:
+        file.write(json.dumps([time.time(), *record]).encode() + b"\n")
 
 
 _writers: dict[str, _EvidenceWriter] = {}

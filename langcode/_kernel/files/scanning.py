@@ -24,7 +24,7 @@ from typing import Any
 from . import audit_hook, descriptors, notebooks, places
 from .excluding import CACHE, ENVIRONMENT, Exclusions
 from .planning import OUTSIDE, UNKNOWN, group_of, is_database
-from .scan_evidence import EVIDENCE_FILE
+from .scan_evidence import EVIDENCE_FILE, OtherClients
 from .tracker import Tracker
 from .tree import Tree, full_stamp, is_folder, is_within, reason_for, stamp_of
 from .versions import Entry, inode_of
@@ -50,6 +50,7 @@ class _Evidence:
         has_programs: Whether any change may be the cells', as when they ran a program or the evidence is incomplete.
         has_unaudited_writers: Whether the cells could write without an audit event.
         was_killed: Whether the session was killed, so that a change may have come long after the cells.
+        has_other_clients: Whether someone else's cell ran in the kernel too, so that no change is known to be ours.
     """
 
     def __init__(self) -> None:
@@ -57,7 +58,7 @@ class _Evidence:
         self.written_inodes: set[int] = set()
         self.named: set[str] = set()
         self.open: set[tuple[int, int]] = set()
-        self.has_programs = self.has_unaudited_writers = self.was_killed = False
+        self.has_programs = self.has_unaudited_writers = self.was_killed = self.has_other_clients = False
 
 
 class ScanTracker(Tracker):
@@ -78,6 +79,7 @@ class ScanTracker(Tracker):
         self._reopened: dict[str, int] = {}
         """For each database, the newest mark when the cells last connected. The key "" stands for all databases."""
         self._claims_changes = False
+        self._other_clients: OtherClients | None = None
         self._refusal: str | None = None
         """Why the working folder cannot be scanned, or None if it can."""
 
@@ -100,8 +102,13 @@ class ScanTracker(Tracker):
             if refusal and strict and not refusal.startswith("permission"):
                 raise OSError(errno.ENOSPC, f"{self.tree.name(path)} cannot be kept: {refusal}")
 
-    def before_cells(self) -> bool:
-        """Record what others have changed since the last scan. Returns whether the folder can be scanned at all."""
+    def before_cells(self, is_shared: bool = False) -> bool:
+        """Record what others have changed since the last scan. Returns whether the folder can be scanned at all.
+
+        `is_shared` says that the tracker runs in a kernel in which other clients may run cells.
+        """
+        if is_shared and self._other_clients is None:
+            self._other_clients = OtherClients(self.journal.folder)
         if self._refusal is None:
             self._scan(None)
         self._check_unscanned_paths(None)
@@ -116,6 +123,9 @@ class ScanTracker(Tracker):
 
     def after_cells(self, kernel: dict[str, Any] | None) -> None:
         """Record what the cells changed. `kernel` is the result of `scan_evidence.end`, or None if there is none."""
+        if self._other_clients is not None:
+            self._other_clients.stop()
+            self._other_clients = None
         evidence = _Evidence()
         evidence.has_programs = self._claims_changes or not (kernel and kernel["is_complete"])
         self._claims_changes = False
@@ -197,6 +207,8 @@ class ScanTracker(Tracker):
                 evidence.has_programs |= kind == "program" and not evidence.was_killed
                 self._databases.add(path)
                 self._reopened[path] = newest
+            elif kind == "other_client":
+                evidence.has_other_clients = evidence.has_unaudited_writers = True
             elif kind == "connection":
                 self.add_remaining(audit_hook.describe_connection(path))
             elif kind == "excluded" and (arguments[0] == ENVIRONMENT or arguments[2]):
@@ -359,7 +371,8 @@ class ScanTracker(Tracker):
             and not self._is_open_in_host(group_of(path))
         ):
             journal.apply("change", path, old)
-            if status is None:  # Whoever removed the file, bringing it back destroys nothing.
+            # Whoever removed the file, bringing it back destroys nothing. But it could undo someone else's cell.
+            if status is None and not evidence.has_other_clients:
                 journal.apply("changed", {path: None})
             else:
                 journal.apply("leave", path, UNKNOWN)
@@ -369,6 +382,8 @@ class ScanTracker(Tracker):
 
     def _is_cells_work(self, path: str, status: os.stat_result | None, evidence: _Evidence) -> bool:
         """Whether the evidence shows, or makes it likely, that the cells changed this path."""
+        if evidence.has_other_clients:
+            return False
         group = group_of(path)
         if path in evidence.written:
             is_later = (

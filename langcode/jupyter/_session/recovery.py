@@ -38,7 +38,7 @@ class Recovery:
     """
 
     def __init__(self, kernels: Kernels, checkpoints: Checkpoints, *, is_enabled: bool) -> None:
-        self._kernels, self._checkpoints, self._is_enabled = kernels, checkpoints, is_enabled
+        self._kernels, self._checkpoints, self.is_enabled = kernels, checkpoints, is_enabled
         self.state = RecoveryState.EMPTY
         self.serves_undo = self._is_postponed = False
         self.has_deferred_loss = False
@@ -58,7 +58,7 @@ class Recovery:
         """Note that the variables may have changed."""
         if self.state is not RecoveryState.DEFERRED:
             self.state = RecoveryState.UNPROTECTED if self._point is None else RecoveryState.BEHIND
-            self._is_due = self._is_enabled
+            self._is_due = self.is_enabled
 
     def on_unchanged(self, before: Transcript, after: Transcript) -> None:
         """Note a cell that changed nothing. A checkpoint from just before it serves for the time after it too."""
@@ -70,7 +70,7 @@ class Recovery:
         back.
         """
         self._set_point(None)
-        self._is_due, self.has_deferred_loss = self._is_enabled, False
+        self._is_due, self.has_deferred_loss = self.is_enabled, False
         if self.state is not RecoveryState.DEFERRED:
             self.state = RecoveryState.EMPTY if is_empty else RecoveryState.UNPROTECTED
 

@@ -14,7 +14,18 @@ import uuid
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Protocol, TypeAlias, TypeVar, cast
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    cast,
+    runtime_checkable,
+)
 
 import anyio
 
@@ -89,7 +100,7 @@ class JournalKernels(KernelAccess, Protocol):
     is_closed: bool
 
 
-def _live_kernel(kernels: JournalKernels) -> Kernel | None:
+def live_kernel(kernels: JournalKernels) -> Kernel | None:
     """Return the session's kernel, or None if it has none. Files can be restored without starting a kernel."""
     kernel = kernels.current
     return None if kernels.is_closed or kernel is None or kernel.loss is not None else kernel
@@ -114,6 +125,8 @@ class JournalClient(ABC, Generic[Tracker_co]):
 
     needs_turn = False
     """Whether the tracker runs in the session's kernel, so that a request must wait for the session's turn."""
+    is_watched = False
+    """Whether the kernels have loaded the seccomp filter that pauses their writes."""
 
     def __init__(self, place: str, header: dict[str, Any]) -> None:
         """`place` is the folder that holds the working folder's journals. It must end with a path separator."""
@@ -200,6 +213,25 @@ class JournalClient(ABC, Generic[Tracker_co]):
     async def pause(self, kernels: JournalKernels, is_paused: bool) -> None:
         """Stop or resume counting the kernel's own writes as the cells'. A scan counts none outside cells anyway."""
 
+    async def claim_changes(self, kernels: JournalKernels) -> None:
+        """Make every change that the next `after_cells` finds count as the cells' work. Only a scan is in doubt."""
+
+    def has_open_files(self, kernel: Kernel) -> bool:
+        """For a scan, whether the kernel had a file open for writing when it was last asked."""
+        return False
+
+    async def refuse_connections(self, kernels: JournalKernels, refuses: bool) -> bool:
+        """Start or stop refusing connections, if `is_watched`. Returns whether any was refused since the last call."""
+        return False
+
+    def reserved(self) -> contextlib.AbstractAsyncContextManager[object]:
+        """Keep the cells of whoever else uses this journal, such as a notebook's owner, waiting for a block."""
+        return contextlib.nullcontext()
+
+    def note_failure(self, error: Exception) -> None:
+        """Make every existing mark's restore incomplete, since the tracker has missed a cell."""
+        self.failures.update(dict.fromkeys(self.marks, f"What a cell wrote is not known. {error}"))
+
     async def close(self, kernels: JournalKernels, dropped: list[MarkHandle]) -> KernelCall[object] | None:
         """Restore the oldest provisional mark, if any, and delete the journal.
 
@@ -215,6 +247,8 @@ class JournalClient(ABC, Generic[Tracker_co]):
 class WatchedJournal(JournalClient["WatchTracker"]):
     """A journal whose tracker runs in the supervisor, and is told of each write before it happens."""
 
+    is_watched = True
+
     def __init__(
         self, place: str, header: dict[str, Any], watching: Watching, tell: Callable[[str], None]
     ) -> None:
@@ -228,7 +262,7 @@ class WatchedJournal(JournalClient["WatchTracker"]):
 
     async def _add_kernel(self, kernels: JournalKernels) -> bool:
         """Have the tracker watch the session's present kernel. Returns True if it was not watching that kernel yet."""
-        kernel = _live_kernel(kernels)
+        kernel = live_kernel(kernels)
         if kernel is None or kernel in self._kernels:
             return False
         if (process := await self._watching.watch(kernel)) is None:
@@ -258,7 +292,6 @@ class WatchedJournal(JournalClient["WatchTracker"]):
         await self.ask(kernels, WatchTracker.pause, is_paused)
 
     async def refuse_connections(self, kernels: JournalKernels, refuses: bool) -> bool:
-        """Start or stop refusing the cells' connections. Returns whether any was refused since the last call."""
         return bool(await self.ask(kernels, WatchTracker.refuse_connections, refuses))
 
     async def close(self, kernels: JournalKernels, dropped: list[MarkHandle]) -> KernelCall[object] | None:
@@ -289,11 +322,11 @@ class ScannedJournal(JournalClient["ScanTracker"]):
         return KernelCall(kernel_side.files.scan_requests.answer, self.folder, self._header, method, request)
 
     async def claim_changes(self, kernels: JournalKernels) -> None:
-        """Make every change that the next `after_cells` finds count as the cells' work."""
         await self.ask(kernels, ScanTracker.claim_changes)
 
     async def before_cells(self, kernels: JournalKernels) -> None:
-        is_scanned = await self.ask(kernels, ScanTracker.before_cells)
+        is_shared = not (await kernels.ready()).is_ours
+        is_scanned = await self.ask(kernels, ScanTracker.before_cells, is_shared)
         if self._collects_evidence:
             await kernels.call(KernelCall(kernel_side.files.scan_evidence.begin, self.folder, is_scanned))
 
@@ -305,7 +338,6 @@ class ScannedJournal(JournalClient["ScanTracker"]):
         await self.ask(kernels, ScanTracker.after_cells, evidence if self._collects_evidence else None)
 
     def has_open_files(self, kernel: Kernel) -> bool:
-        """Whether the kernel had a file open for writing when it was last asked."""
         return bool(self._open.get(kernel))
 
     async def _ask_kernel(self, kernels: JournalKernels) -> Any:
@@ -322,7 +354,7 @@ class ScannedJournal(JournalClient["ScanTracker"]):
         return mark
 
     async def before_restoring(self, kernels: JournalKernels) -> None:
-        if _live_kernel(kernels) is not None:
+        if live_kernel(kernels) is not None:
             await self._ask_kernel(kernels)
         inodes = [inode for kernel, each in self._open.items() if kernel.loss is None for inode in each]
         await self.ask(kernels, ScanTracker.note_open_files, inodes)
@@ -334,6 +366,13 @@ class ScannedJournal(JournalClient["ScanTracker"]):
         request = {"marks": [each for each in self.marks.items() if each[0] not in gone]}
         self.marks.clear()
         return self._call_in_kernel(_name_of(Tracker.close), request)
+
+
+@runtime_checkable
+class JournalKeeper(Protocol):
+    """A kernel that has journals kept on its own machine, as one that a langcode kernel lends."""
+
+    def open_journal(self, options: FileTracking, tell: Callable[[str], None]) -> JournalClient[Tracker]: ...
 
 
 async def open_journal(
@@ -349,6 +388,8 @@ async def open_journal(
     `tell` is given notes for the session's next result, such as that a write was refused.
     """
     kernel = await kernels.ready()
+    if isinstance(kernel, JournalKeeper):
+        return kernel.open_journal(options, tell)
     view = backend.file_view()
     header: dict[str, Any] = {**dataclasses.asdict(options), "ours": [], "mounts": None, "has_network": True}
     if is_for_notebook:

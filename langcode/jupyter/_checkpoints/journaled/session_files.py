@@ -28,8 +28,6 @@ from langcode.jupyter._checkpoints.journaled.journals import (
     JournalClient,
     JournalKernels,
     MarkHandle,
-    ScannedJournal,
-    WatchedJournal,
     open_journal,
     recover_killed_sessions,
 )
@@ -113,7 +111,7 @@ class SessionFiles:
     @property
     def is_watched(self) -> bool:
         """Whether the session's kernels have loaded the seccomp filter that pauses their writes."""
-        return isinstance(self._shared.journal, WatchedJournal)
+        return self._shared.journal is not None and self._shared.journal.is_watched
 
     @property
     def needs_kernel(self) -> bool:
@@ -142,6 +140,8 @@ class SessionFiles:
             if starts_turn and self.is_tracked:
                 starts_turn = False  # It stays False if `waiting` is cancelled before the lock is free.
                 with waiting or contextlib.nullcontext():
+                    if self._is_tracked_fork and shared.journal is not None:
+                        await stack.enter_async_context(shared.journal.reserved())
                     await stack.enter_async_context(shared.turn)
                     starts_turn = True
             if starts_turn:
@@ -202,7 +202,7 @@ class SessionFiles:
                     break
             except (CheckpointError, KernelError) as error:
                 if is_last or kernel.loss is None:
-                    _note_failure(journal, error)
+                    journal.note_failure(error)
                     break
         self.are_cells_running, self._kernel = True, kernel
 
@@ -217,14 +217,14 @@ class SessionFiles:
                         self._kernels, kernel if kernel and kernel.loss is None else None
                     )
                 except (CheckpointError, KernelError) as error:
-                    _note_failure(journal, error)
+                    journal.note_failure(error)
 
     @contextlib.asynccontextmanager
     async def flushing(self) -> AsyncIterator[None]:
         """Surround work that flushes the kernel's open files, so that a scan counts those bytes as the cells'."""
         journal, kernel = self._journal, self._kernels.current
         async with contextlib.AsyncExitStack() as stack:
-            if isinstance(journal, ScannedJournal) and kernel is not None and journal.has_open_files(kernel):
+            if journal is not None and kernel is not None and journal.has_open_files(kernel):
                 await stack.enter_async_context(self.turn())
                 await stack.enter_async_context(self.cells())
             yield
@@ -238,7 +238,7 @@ class SessionFiles:
         async with self.turn(), contextlib.AsyncExitStack() as stack:
             if self._is_tracked_fork:
                 await stack.enter_async_context(self.cells())
-                if isinstance(self._journal, ScannedJournal):
+                if self._journal is not None:
                     await self._journal.claim_changes(self._kernels)
             elif (journal := self._journal) is not None:
                 await journal.pause(self._kernels, True)
@@ -248,9 +248,7 @@ class SessionFiles:
     async def refuse_connections(self, refuses: bool) -> bool:
         """Start or stop refusing connections, if `is_watched`. Returns whether any was refused since the last call."""
         journal = self._shared.journal
-        return isinstance(journal, WatchedJournal) and await journal.refuse_connections(
-            self._kernels, refuses
-        )
+        return journal is not None and await journal.refuse_connections(self._kernels, refuses)
 
     # Marks
 
@@ -267,16 +265,21 @@ class SessionFiles:
             return await self._mark(provisional, strict)
 
     async def _mark(self, provisional: bool, strict: bool) -> MarkHandle:
+        journal = await self.opened_journal(self._kernels)
+        return await journal.mark(self._kernels, provisional=provisional, strict=strict)
+
+    async def opened_journal(self, kernels: JournalKernels) -> JournalClient[Any]:
+        """Return the journal, which is opened through these `kernels` if there is none yet."""
         shared, options = self._shared, self._options or FileTracking()
         if shared.journal is None:
             shared.journal = await open_journal(
-                self._kernels,
+                kernels,
                 self._backend,
                 options,
                 self._tell_whoever_runs,
                 is_for_notebook=self.is_for_notebook,
             )
-        return await shared.journal.mark(self._kernels, provisional=provisional, strict=strict)
+        return shared.journal
 
     def _tell_whoever_runs(self, note: str) -> None:
         next((user for user in self._shared.users if user._in_turn), self)._tell(note)
@@ -346,11 +349,6 @@ class SessionFiles:
         await self.end_cells()
         shared.journal = None
         return await journal.close(self._kernels, shared.dropped)
-
-
-def _note_failure(journal: JournalClient[Any], error: Exception) -> None:
-    """Make every existing mark's restore incomplete, since the tracker has missed a cell."""
-    journal.failures.update(dict.fromkeys(journal.marks, f"What a cell wrote is not known. {error}"))
 
 
 def _with_failure(sentences: list[str], mark: MarkHandle) -> list[str]:
