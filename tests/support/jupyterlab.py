@@ -29,6 +29,7 @@ def serve(folder, program="jupyterlab", **environ):
     environ = os.environ | {name: str(folder / place) for name, place in places.items()} | environ
     flags = ["--port=0", "--ip=127.0.0.1", "--no-browser", "--allow-root", "--IdentityProvider.token=secret"]
     flags += ["--LabApp.extension_manager=readonly", "--LabApp.expose_app_in_browser=True"]
+    flags += ["--JupyterNotebookApp.expose_app_in_browser=True"]
     with (
         open(folder / "server.log", "w") as log,
         subprocess.Popen(
@@ -54,6 +55,7 @@ class Lab:
         self.page = page
         expect.set_options(timeout=60_000)
         page.goto(f"{url}{view}/{path.name}?token=secret&reset")
+        page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.isReady")
         expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_attached()
 
     def cell(self, index):

@@ -21,7 +21,7 @@ PATIENCE_SECONDS = 10
 _LIMITS = Limits(code_bytes=sys.maxsize)
 _WARNING = (
     f"The cell is still running. Unless it ends within {PATIENCE_SECONDS - WARNING_SECONDS} s, it will be ended and "
-    "undone. Press stop again to do that now."
+    "undone.\nPress stop again to do that now."
 )
 
 

@@ -21,6 +21,7 @@ _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 _WAITING_MESSAGES = 100_000
 """How many messages may wait for a client that has stopped reading. ZeroMQ drops the later ones."""
 _LINGER_MILLISECONDS = 1000
+_INPUT_TRIES, _INPUT_PAUSE_SECONDS = 50, 0.1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,6 +75,7 @@ class FrontSockets:
         socket.set(zmq.SNDHWM, _WAITING_MESSAGES)
         if kind == zmq.ROUTER:
             socket.set(zmq.ROUTER_HANDOVER, 1)  # A client that reconnects keeps its identity.
+            socket.set(zmq.ROUTER_MANDATORY, name == "stdin")
         elif kind == zmq.XPUB:
             socket.set(zmq.XPUB_VERBOSE, 1)  # Every subscriber gets its welcome.
         if info.get("curve_secretkey"):
@@ -125,8 +127,13 @@ class FrontSockets:
         metadata = {"status": content.get("status")} if kind == "execute_reply" else None
         self._send(request.channel, request.identities, kind, content, request.header, metadata, buffers)
 
-    def ask_for_input(self, request: Incoming, content: dict[str, Any]) -> None:
-        self._send("stdin", request.identities, "input_request", content, request.header)
+    def ask_for_input(self, request: Incoming, content: dict[str, Any], tries: int = _INPUT_TRIES) -> None:
+        """Send an input request. A new client's stdin socket may connect a moment after its shell socket."""
+        try:
+            self._send("stdin", request.identities, "input_request", content, request.header)
+        except zmq.ZMQError:
+            if tries:
+                core.loop.call_later(_INPUT_PAUSE_SECONDS, self.ask_for_input, request, content, tries - 1)
 
     def _send(
         self,
