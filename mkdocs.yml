@@ -28,7 +28,8 @@ plugins:
 nav:
   - index.md
   - Guides:
-      [embedding.md, recipes.md, frameworks.md, notebooks.md, streaming.md, untrusted-code.md, undo.md, answers.md]
+      [kernel.md, embedding.md, recipes.md, frameworks.md, notebooks.md, streaming.md,
+       untrusted-code.md, undo.md, answers.md]
   - The executor: [executor.md, workspace.md, systems.md, security.md]
   - Undoing: [checkpoints.md, saving.md, undoing-files.md]
   - Agents: [agent.md, models.md, context.md, evaluation.md, coa.md, autograms.md, own-executor.md]

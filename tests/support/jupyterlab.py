@@ -50,7 +50,11 @@ class Lab:
 
     def __init__(self, page, url, path, codes, kernel_name="langcode", view="lab/tree"):
         notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code) for code in codes])
-        notebook.metadata.kernelspec = {"name": kernel_name, "display_name": kernel_name, "language": "python"}
+        notebook.metadata.kernelspec = {
+            "name": kernel_name,
+            "display_name": kernel_name,
+            "language": "python",
+        }
         nbformat.write(notebook, path)
         self.page = page
         expect.set_options(timeout=60_000)

@@ -44,6 +44,7 @@ class Ran:
 class NotebookClient:
     def __init__(self, folder, *flags, kernel_name="langcode", portable=False, **environ):
         self.folder, self.manager = folder, KernelManager(kernel_name=kernel_name)
+        self.is_portable = portable
         argv = self.manager.kernel_spec.argv
         argv += flags
         if portable:

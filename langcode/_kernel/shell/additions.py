@@ -96,14 +96,21 @@ class Additions:
         options = request.get("metadata", {}).get("langcode")
         if self.interactive is not None:
             self.interactive.before_request(request)
+            if options:  # IPython's `exit()` would let an agent's cell run on, and then end the kernel.
+                self._shell.ask_exit = self._end_cell
         try:
             with self._providing_stdin(options["stdin"]) if options else contextlib.nullcontext():
                 yield
         finally:
+            if vars(self._shell).get("ask_exit") == self._end_cell:
+                del self._shell.ask_exit
             for tidy in self._tidying:
                 # The cell may have patched a function that this step uses.
                 with contextlib.suppress(Exception):
                     tidy()
+
+    def _end_cell(self) -> NoReturn:
+        raise SystemExit(self._shell.keepkernel_on_exit or 0)  # That is where `exit` has put its argument.
 
     @contextlib.contextmanager
     def _providing_stdin(self, text: str | None) -> Iterator[None]:

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import io
 import json
+import re
 import signal
 import sys
 import tokenize
@@ -31,6 +32,8 @@ _AS_SCRIPT = (
     "import os, sys; cells['__file__'] = sys.argv[0] = path; sys.path.insert(0, os.path.dirname(path))"
 )
 """Sets what `python script.py` would set, so that a script finds its own path and the modules beside it."""
+_KERNEL_COMMAND = re.compile(r"^(%(undo|redo|changes|commit)|%%preview)\b", re.MULTILINE)
+"""Only the langcode kernel can run a notebook that has one of these."""
 _WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
 _WIDGET_TIMEOUT = timedelta(minutes=1)
 _NOT_UNDONE = 3
@@ -80,6 +83,8 @@ def run_source(
         kernel = spec.get("name")
     tracking = {"track_files": tracking_without_own_files(images)} if dry_run or track_files else {}
     cells, state_file = _cells_to_run(notebook), StateFile(state)
+    if is_notebook and not kernel and any(_KERNEL_COMMAND.search(cell["source"]) for cell in cells):
+        kernel = "langcode"
 
     with (
         contextlib.nullcontext() if dry_run else state_file.locked(),

@@ -1,4 +1,4 @@
-"""The langcode kernel in real JupyterLab and Notebook. With LANGCODE_PICTURES set, pictures are saved in that folder."""
+"""The langcode kernel in real JupyterLab and Notebook. LANGCODE_PICTURES names a folder for pictures."""
 
 import os
 
@@ -84,7 +84,7 @@ def test_undo_takes_back_variables_and_files_but_not_the_notebook(page, url, fol
     sales.write_text(original := "region,units,price\nnorth,12,9.5\nsouth,,4.0\neast,7,12.0\n")
     codes = [
         'import pandas as pd\ndf = pd.read_csv("sales.csv")',
-        'df.drop(columns="price", inplace=True)\ndf.to_csv("sales.csv", index=False)',
+        'del df["price"]\ndf.to_csv("sales.csv", index=False)',
         "%undo",
         "df = None\nimport ctypes; ctypes.string_at(0)",
         "df",

@@ -134,7 +134,8 @@ picture.observe(out.capture()(lambda change: print(bytes(change.new))), "value")
 def test_a_crash_is_a_failed_cell(kernel):
     before = kernel.run("kept = [1]").reply["execution_count"]
     ran = kernel.run("kept.append(2); open('half.txt', 'w').close(); print('last words'); os.abort()")
-    assert not ran.ok and ran.text.startswith("last words") and "SIGABRT" in ran.text
+    assert not ran.ok and "abort" in ran.text.lower() and "before this cell" in ran.text
+    assert ran.text.startswith("last words") or kernel.is_portable  # ZeroMQ may not have sent them yet.
     assert kernel.value("kept") == "[1]" and not (kernel.folder / "half.txt").exists()
     ran = kernel.run(f"In[{before + 1}][:11]")
     assert (ran.text, ran.reply["execution_count"]) == ("'kept.append'", before + 3)
