@@ -15,6 +15,8 @@ import argparse
 import asyncio
 import contextlib
 import fcntl
+import functools
+import itertools
 import json
 import os
 import secrets
@@ -41,6 +43,7 @@ for number in range({lines}):
     time.sleep(max(0, start + number * {interval} - time.monotonic()))
     print(number, time.monotonic(), flush={flush})
 """
+WAYS = ("events", "ai-sdk", "ag-ui")
 QUESTION = "Run this:\n{}# End"
 FLOODS = {
     "lines": "while True: print('flood ' * 12)",
@@ -104,36 +107,28 @@ async def direct(jupyter, code: str, listener: Listener) -> None:
             listener.hear(event.content)
 
 
-async def own_events(session, code: str, listener: Listener) -> None:
-    client, session_id = session
-    async for event in post(client, f"/sessions/{session_id}/cells", {"code": code}):
-        if event["type"] == "execution_event":
-            listener.hear(event["content"])
+def request_for(way: str, session_id: str, code: str) -> tuple[str, dict]:
+    """Return the path and the body of the request that runs a cell in this way."""
+    question, name = QUESTION.format(code), secrets.token_hex()
+    if way == "ai-sdk":
+        message = {"id": name, "role": "user", "parts": [{"type": "text", "text": question}]}
+        return "/ai-sdk", {"id": session_id, "messages": [message]}
+    if way == "ag-ui":
+        message = {"id": name, "role": "user", "content": question}
+        return "/ag-ui", {"threadId": session_id, "runId": name, "messages": [message]}
+    return f"/sessions/{session_id}/cells", {"code": code}
 
 
-async def ai_sdk(session, code: str, listener: Listener) -> None:
-    client, session_id = session
-    message = {
-        "id": secrets.token_hex(),
-        "role": "user",
-        "parts": [{"type": "text", "text": QUESTION.format(code)}],
-    }
-    async for event in post(client, "/ai-sdk", {"id": session_id, "messages": [message]}):
-        if event["type"] == "tool-output-available":
-            listener.hear_again(event["output"])
-
-
-async def ag_ui(session, code: str, listener: Listener) -> None:
-    client, session_id = session
-    message = {"id": secrets.token_hex(), "role": "user", "content": QUESTION.format(code)}
-    async for event in post(
-        client, "/ag-ui", {"threadId": session_id, "runId": secrets.token_hex(), "messages": [message]}
-    ):
-        if event["type"] == "ACTIVITY_SNAPSHOT" and event["activityType"] == "cell":
-            listener.hear_again(event["content"])
-
-
-WAYS = {"stream_cell": direct, "events": own_events, "ai-sdk": ai_sdk, "ag-ui": ag_ui}
+async def served(way: str, client, session_id: str, code: str, listener: Listener) -> None:
+    async for event in post(client, *request_for(way, session_id, code)):
+        match event:
+            case {"type": "execution_event", "content": text}:
+                listener.hear(text)
+            case {"type": "tool-output-available", "output": cell} | {
+                "activityType": "cell",
+                "content": cell,
+            }:
+                listener.hear_again(cell)
 
 
 async def one_round(run, sessions, options: argparse.Namespace) -> list[Listener]:
@@ -223,7 +218,6 @@ async def each(work, items, at_once: int = 4) -> list:
 
 
 async def streaming(options: argparse.Namespace) -> bool:
-    ways = {name: run for name, run in WAYS.items() if name in ("stream_cell", *(options.way or WAYS))}
     async with contextlib.AsyncExitStack() as stack:
         state_dir = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         _, connect = stack.enter_context(server(state_dir))
@@ -233,11 +227,12 @@ async def streaming(options: argparse.Namespace) -> bool:
             each(lambda _: stack.enter_async_context(pool.acquire()), range(options.sessions)),
             each(lambda _: open_session(client), range(options.sessions)),
         )
-        sessions = [(client, session_id) for session_id in ids]
+        ways = {"stream_cell": direct}
+        ways |= {way: functools.partial(served, way, client) for way in options.way or WAYS}
         heard = {name: [] for name in ways}
         for _ in range(options.rounds):
             for name, run in ways.items():
-                heard[name] += await one_round(run, kernels if run is direct else sessions, options)
+                heard[name] += await one_round(run, kernels if run is direct else ids, options)
         return report_delays(heard, options.lines)
 
 
@@ -283,10 +278,11 @@ async def neighbour(options: argparse.Namespace) -> bool:
             await asyncio.sleep(0.02)
         return seconds
 
-    async def make_noise(session_id: str, code: str, begun: asyncio.Event) -> None:
-        async with noisy.stream("POST", f"/sessions/{session_id}/cells", json={"code": code}) as response:
+    async def make_noise(way: str, session_id: str, code: str, begun: asyncio.Event) -> None:
+        path, body = request_for(way, session_id, code)
+        async with noisy.stream("POST", path, json=body) as response:
             async for chunk in response.raise_for_status().aiter_raw():
-                if b"execution_event" in chunk:
+                if b"execution_event" in chunk or b'"running"' in chunk:
                     begun.set()
 
     with (
@@ -300,21 +296,21 @@ async def neighbour(options: argparse.Namespace) -> bool:
                 await open_session(noisy),
             )
             await time_cells()  # Whatever is loaded at first use is loaded now.
-            for kind, flood in FLOODS.items():
+            for way, (kind, flood) in itertools.product(options.way or WAYS, FLOODS.items()):
                 quiet, beside = [], []
                 for _ in range(options.rounds + 1):
                     quiet += await time_cells()
                     async with asyncio.TaskGroup() as group:
                         for session_id, code in ((burning, BURN), (flooding, flood)):
-                            group.create_task(make_noise(session_id, code, begun := asyncio.Event()))
+                            group.create_task(make_noise(way, session_id, code, begun := asyncio.Event()))
                             await begun.wait()
                         beside += await time_cells()
                         for session_id in (burning, flooding):
                             await noisy.post(f"/sessions/{session_id}/stop")
                 usual, slowed = statistics.median(quiet) * 1000, statistics.median(beside) * 1000
                 print(
-                    f"neighbour: a flood of {kind:13} median {slowed:.1f} ms, against {usual:.1f} ms when quiet "
-                    f"({slowed / usual:.2f} times)"
+                    f"neighbour: {way:6} a flood of {kind:13} median {slowed:.1f} ms, "
+                    f"against {usual:.1f} ms when quiet ({slowed / usual:.2f} times)"
                 )
     return True
 
@@ -425,7 +421,7 @@ def main() -> None:
     )
     parser.add_argument("--only", choices=parts, action="append", help="run this part, and not all")
     parser.add_argument(
-        "--way", choices=WAYS, action="append", help="compare stream_cell with this, and not all"
+        "--way", choices=WAYS, action="append", help="stream and flood in this way, and not in all"
     )
     parser.add_argument("--sessions", type=int, default=200, help="that stream at once")
     parser.add_argument("--rate", type=float, default=2.5, help="lines a second, for each session")

@@ -12,6 +12,9 @@
 #
 # If the server has a state folder, an idle session is *parked*: it is saved to its own folder (`_session_folder.py`)
 # and its kernel ends. The next request *resumes* it, on any *worker* (server process) that shares the state folder.
+# While one worker runs a session, the others pass its requests on to that one (`_forwarding.py`).
+#
+# `_user_limits.py` keeps one user from starving the others.
 #
 # `_settings.py` has what the *operator*, who starts the server, has set, and what a client may change.
 

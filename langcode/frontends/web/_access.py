@@ -22,6 +22,8 @@ UserId = str | int | UUID
 Authenticate = Callable[[Request], UserId | Awaitable[UserId | None] | None]
 
 _CALLER = "langcode.caller"
+_ENDING_WORK = ("stop", "restart", "close_session")
+"""How the names of the routes that end a running cell begin."""
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _PROBES = ("/health", "/ready")
 """These accept any Host, because load balancers request them by the server's IP address."""
@@ -79,6 +81,14 @@ class _GuardedRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
+        async def handle_in_turn(request: Request) -> Response:
+            user = request.scope.get(_CALLER)
+            # Requests that wait for a running cell must not keep their user from ending it.
+            if user is None or self.name.startswith(_ENDING_WORK):
+                return await handle(request)
+            async with registry(request).user_limits.turn_of(user):
+                return await handle(request)
+
         async def guarded(request: Request) -> Response:
             if not (self.name == "follow_events" and _has_read_token(request)):
                 if _CALLER not in request.scope:  # It is there if another worker has passed the request on.
@@ -88,7 +98,7 @@ class _GuardedRoute(APIRoute):
                 if user is not None and session_id is not None and not belongs_to(session_id, user):
                     raise no_such_session()
             identity = {_CALLER: caller(request)} if _CALLER in request.scope else {}
-            response = await registry(request).workers.answer(request, handle, identity)
+            response = await registry(request).workers.answer(request, handle_in_turn, identity)
             # Otherwise a proxy's cache may give one user's answer to another, if they are known by cookies.
             response.headers.setdefault("Cache-Control", "no-store")
             return response

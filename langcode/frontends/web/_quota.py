@@ -30,6 +30,7 @@ _PAUSE_PER_SECOND_OF_MEASURING = 4
 _SMALLEST_FILE_BYTES = 4096
 """An empty file counts as this much, since a disk can also run out of inodes."""
 _SIZE_DIGITS = 20
+_DOWNLOADS = 8
 
 
 class Quota:
@@ -58,10 +59,13 @@ class Quota:
         """During the block, the session counts as running a cell. Answers 429 or 507 if it may not."""
         self.refuse_full()
         most = self._limits.running_per_user
-        if (slot := take_slot(self._home / "slots", "running", most)) is None:
-            detail = (
-                f"You have your limit of {most} cells or questions running. Wait for one to end, or stop it."
-            )
+        detail = f"You have your limit of {most} cells or questions running. Wait for one to end, or stop it."
+        with self._counted("running", most, detail):
+            yield
+
+    @contextlib.contextmanager
+    def _counted(self, name: str, most: int, detail: str) -> Iterator[None]:
+        if (slot := take_slot(self._home / "slots", name, most)) is None:
             raise HTTPException(429, detail, {"Retry-After": "1"})
         try:
             yield
@@ -108,6 +112,13 @@ class Quota:
         finally:
             self._arriving_bytes -= received
             self._measured_at = -math.inf
+
+    @contextlib.contextmanager
+    def sending(self) -> Iterator[None]:
+        """For a download, which has a copy of its file on disk during the block. Answers 429 if there are too many."""
+        detail = f"You have your limit of {_DOWNLOADS} downloads under way. Wait for one to end."
+        with self._counted("download", _DOWNLOADS, detail):
+            yield
 
     async def refresh(self) -> None:
         """Measure again, unless the user cannot have run out of room since the last time."""

@@ -63,7 +63,7 @@ class Registry:
         self.settings, self.limits, self.state_dir = settings, limits, state_dir
         self.is_draining = False
         self.workers = Forwarder(state_dir, worker_host, limits, self._park_if_idle)
-        self._user_limits = UserLimits(state_dir, limits, self.workers)
+        self.user_limits = UserLimits(state_dir, limits, self.workers)
         self._running: dict[str, tuple[ServedSession, contextlib.AsyncExitStack]] = {}
         """Each running session by its id, with the stack that ends its kernel."""
         self._kernels = 0
@@ -219,7 +219,7 @@ class Registry:
         self.start_expiring()
         setup = await self._setup_for(manifest.user)
         if manifest.user is not None:
-            self.settings = await self._user_limits.with_process_limit(self.settings)
+            self.settings = await self.user_limits.with_process_limit(self.settings)
         options = SessionOptions(**manifest.options)
         settings = self.settings.for_session(options)
         kernel_options = dict(settings.kernel_options)
@@ -236,7 +236,7 @@ class Registry:
             resources.enter_context(self.workers.answering_for(folder))
             quota = None
             if manifest.user is not None:
-                admission = self._user_limits.admit(manifest.user, folder, is_new=not resume)
+                admission = self.user_limits.admit(manifest.user, folder, is_new=not resume)
                 quota = await resources.enter_async_context(admission)
             await self._make_room()
             self._kernels += 1

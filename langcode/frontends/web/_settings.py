@@ -159,6 +159,8 @@ class ServedSettings:
         found = {}
         for name, value in given.items():
             limit = getattr(most, name)
+            if name == "disk_bytes" and limit is None:  # It would take the place of the limit on /tmp.
+                limit = getattr(self.kernel_options.get("limits"), "tmp_bytes", None)
             if name == "model":
                 is_allowed, limit = value in self.allowed_models, list(self.allowed_models)
             elif name in {"sandbox", *_NEED_SANDBOX} and "url" in self.kernel_options:

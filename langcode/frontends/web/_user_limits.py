@@ -3,6 +3,7 @@
 - A user has only so many sessions with a kernel, on all workers together.
 - Each of those sandboxes has limits on memory, cores, processes and output (`with_fair_limits`). So a user's share
   is at most that many times as much, whether or not a cell is running.
+- A worker handles only so many of a user's requests at once, since they take its threads and its memory.
 - `_quota.py` counts a user's running cells and disk space. Here, a session that writes past the limit is stopped.
 """
 
@@ -13,6 +14,7 @@ import contextlib
 import dataclasses
 import os
 import tempfile
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -34,6 +36,7 @@ from langcode.jupyter import ExecutionEvent, KernelPool, Limits
 
 _LEAST_MEMORY_BYTES = 1 << 30
 _PROCESSES = 256
+_REQUESTS_AT_ONCE = 16
 _OUTPUT_SHARE = 0.03
 _STOPPING_SECONDS = 3
 _PARKING_TRIES = 5
@@ -65,6 +68,11 @@ class UserLimits:
         """Without a state folder, this stands in for one while any user has a session."""
         self._checked: ServedSettings | None = None
         self._checking = asyncio.Lock()
+        self._turns = weakref.WeakValueDictionary[str, asyncio.Semaphore]()
+
+    def turn_of(self, user: str) -> asyncio.Semaphore:
+        """Return what a user's request holds while its route runs. It is released before the response is sent."""
+        return self._turns.setdefault(user, asyncio.Semaphore(_REQUESTS_AT_ONCE))
 
     async def with_process_limit(self, settings: ServedSettings) -> ServedSettings:
         """Add a limit on processes to the server's settings, if they have none and this machine can enforce one.

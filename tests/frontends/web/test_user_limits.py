@@ -1,7 +1,9 @@
 """One user's limits, which hold across two workers and leave other users alone."""
 
 import contextlib
+import functools
 import os
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import httpx2
 import pytest
@@ -60,6 +62,20 @@ def test_running_cells_and_sessions_are_counted_over_all_workers(clients_of):
         busy.post("stop")
         assert list(events)[-1]["status"] == "stopped"
     assert idle.value("x") == "1"
+
+
+@needs_sandbox
+def test_waiting_requests_are_limited_and_do_not_keep_a_cell_from_being_stopped(clients_of):
+    session = Session(clients_of("gil")[0])
+    get = functools.partial(ThreadPoolExecutor(40).submit, session.client.get)
+    with session.stream("cells", code=f"open('a', 'w').close()\n{FOREVER}") as events:
+        until(events, "execution_event")
+        downloads = [get(f"{session.path}/files/a") for _ in range(9)]
+        assert next(as_completed(downloads)).result().status_code == 429
+        listings = [get(f"{session.path}/files") for _ in range(20)]
+        assert session.post("stop").status_code == 204
+    assert sorted(each.result().status_code for each in downloads + listings) == [200] * 28 + [429]
+    assert session.client.get(f"{session.path}/files/a").status_code == 200
 
 
 @needs_sandbox
@@ -126,6 +142,13 @@ def test_a_sandboxs_limits_are_filled_in_and_the_operators_are_kept():
     assert (fair.cpus, fair.total_memory_bytes, fair.tmp_bytes) == (3, 400 * MIB, 100 * MIB)
     default = with_fair_limits(None, LIMITS)
     assert default.cpus >= 1 and default.total_memory_bytes >= 1024 * MIB and default.output_share < 0.1
+
+
+@needs_sandbox
+def test_a_user_cannot_ask_for_more_than_a_share(clients_of):
+    client = clients_of("hal")[0]
+    for name in ("disk_bytes", "total_memory_bytes", "cpus"):
+        assert client.post("/sessions", json={name: 1 << 50}).status_code == 403
 
 
 def test_links_and_holes_take_no_room_and_a_folder_too_deep_to_measure_counts_as_full(tmp_path):

@@ -23,6 +23,7 @@ from tests.frontends.serving import (
     Session,
     command,
     connect,
+    fenced,
     needs_sandbox,
     printed,
     served,
@@ -30,8 +31,10 @@ from tests.frontends.serving import (
     types,
     until,
 )
+from tests.frontends.web.chatting import Director, Page, until_output
 from tests.support.processes import eventually
 
+MODEL = Director()
 ORIGIN = "https://app.example.com"
 NGINX = """
 daemon off; master_process off; pid {folder}/pid; error_log {folder}/errors;
@@ -61,7 +64,7 @@ def workers(state_dir):
         "allowed_origins": [ORIGIN],
         "web_limits": WebLimits(file_bytes=4 << 20),
     }
-    with served(**options) as holder, served(**options) as other:
+    with served(model=MODEL, **options) as holder, served(**options) as other:
         yield holder, other
 
 
@@ -82,6 +85,25 @@ def test_a_stream_is_live_and_can_be_stopped_and_resumed_through_another_worker(
         assert list(events)[-1]["status"] == "stopped"
     assert session.value("runs") == "1"
     assert workers[0].get(session.path).json() == workers[1].get(session.path).json()
+
+
+@pytest.mark.parametrize("path", ["/ai-sdk", "/ag-ui"])
+def test_a_chat_that_the_body_names_is_passed_on_and_stops_when_its_page_leaves(workers, session, path):
+    page, before = Page(workers[1], path, session.state["id"]), session.client.get(session.path).json()
+    with session.stream("events", after=before["last_event_id"]) as events:
+        with page.saying(MODEL.ask(fenced(FOREVER))) as frames:
+            until_output(frames)
+        assert until(events, "run_finished")[-1]["stop_reason"] == "stopped"
+
+
+def test_another_worker_lists_when_a_session_last_ran(workers, session):
+    def listed(client):
+        return next(each for each in client.get("/sessions").json() if each["id"] == session.state["id"])
+
+    session.run("1")
+    before = listed(workers[1])["updated"]
+    session.run("2")
+    assert before < listed(workers[1])["updated"] == listed(workers[0])["updated"]
 
 
 def test_files_and_headers_pass_both_ways(session):
@@ -213,6 +235,25 @@ def test_behind_nginx_a_worker_is_killed_and_nothing_runs_twice(tmp_path_factory
         assert [proxy.get(f"{session.path}/files/runs").text for _ in range(4)] == ["1\n" * 4] * 4
         assert types(session.history())[-3:] == ["cell_started", "failed", "resumed"]
         assert other.get(session.path).status_code == 200
+
+
+@pytest.mark.slow
+def test_a_worker_that_shuts_down_finishes_the_streams_that_were_passed_on(tmp_path):
+    with (
+        command("--state-dir", tmp_path, "--grace", "100ms") as (server, url),
+        connect(url) as holder,
+        served(state_dir=tmp_path) as other,
+    ):
+        session = Session(holder)
+        session.client = other
+        with (
+            session.stream("events") as everything,
+            session.stream("cells", code=f"x = 1\n{FOREVER}") as events,
+        ):
+            until(events, "execution_event")
+            server.terminate()
+            assert (list(events)[-1]["status"], list(everything)[-1]["type"]) == ("stopped", "parked")
+        assert session.value("x") == "1"
 
 
 @pytest.mark.slow

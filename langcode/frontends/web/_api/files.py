@@ -6,12 +6,13 @@ import tempfile
 from collections.abc import AsyncIterator
 from datetime import datetime
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import anyio
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import FileResponse
 from pydantic import BaseModel
-from starlette.background import BackgroundTask
+from starlette.types import Receive, Scope, Send
 
 from langcode.errors import WorkspaceError
 from langcode.frontends.web._access import guarded_router
@@ -32,6 +33,20 @@ _DOWNLOAD = {
     "Content-Security-Policy": "sandbox",
     "Cache-Control": "no-store",
 }
+
+
+class _Download(FileResponse):
+    """Sends a copy of a file. It then closes `scratch`, even if a bad range keeps a background task from running."""
+
+    def __init__(self, scratch: contextlib.ExitStack, path: Path, **options: Any) -> None:
+        super().__init__(path, **options)
+        self._scratch = scratch
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            await asyncio.to_thread(self._scratch.close)
 
 
 class ListedFile(BaseModel):
@@ -82,20 +97,22 @@ async def upload_file(request: Request, session: SessionForWork, path: str) -> N
 )
 async def download_file(session: Session, path: str) -> Response:
     """Download a file. This waits for a running cell."""
-    scratch = tempfile.TemporaryDirectory()
-    copy, files = Path(scratch.name, "content"), session.jupyter.files
-    try:
+    with contextlib.ExitStack() as stack:
+        if session.quota is not None:
+            stack.enter_context(session.quota.sending())
+        copy, files = (
+            Path(stack.enter_context(tempfile.TemporaryDirectory()), "content"),
+            session.jupyter.files,
+        )
         async with _not_found_if_missing(session, path):
             await files.download(path, copy, max_bytes=session.limits.file_bytes)
-    except BaseException:
-        scratch.cleanup()
-        raise
-    return FileResponse(
+        scratch = stack.pop_all()
+    return _Download(
+        scratch,
         copy,
         headers=_DOWNLOAD,
         media_type="application/octet-stream",
         filename=PurePosixPath(path).name,
-        background=BackgroundTask(scratch.cleanup),
     )
 
 
