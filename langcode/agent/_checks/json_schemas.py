@@ -17,7 +17,9 @@ from pydantic_core import SchemaError, to_json
 from langcode._support.text import clip
 from langcode.errors import UsageError
 
-MAX_PARTS, MAX_DEPTH = 5_000, 40
+MAX_PARTS, MAX_DEPTH, MAX_PATTERNS = 2_000, 40, 50
+_PART_CHARS = 100
+"""Long text counts as one part for each so many characters."""
 MAX_VALUE_BYTES = 4 << 20
 _UNSUPPORTED = ("$dynamicRef", "patternProperties", "unevaluatedItems", "unevaluatedProperties")
 _LEFT_OUT = ("$schema", "$id", "$defs", "definitions")
@@ -39,7 +41,8 @@ class ValueSchema:
         from referencing import Registry
         from referencing.jsonschema import DRAFT202012
 
-        self._resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
+        unnamed = {key: value for key, value in schema.items() if key != "$id"}
+        self._resolver = Registry().resolver_with_root(DRAFT202012.create_resource(unnamed))
         self._parts = 0
         self._patterns: dict[str, TypeAdapter[str]] = {}
         self.schema: dict[str, Any] = self._written_out(schema, 0)
@@ -68,7 +71,7 @@ class ValueSchema:
             raise ValueError(f"as JSON, {name} is larger than the limit of {MAX_VALUE_BYTES >> 20} MiB")
         data = json.loads(text)
         faults = [
-            f"{name}{''.join(f'[{part!r}]' for part in error.path)}: {clip(error.message, 200)}"
+            f"{name}{''.join(f'[{part!r}]' for part in error.path)}: {clip(error.message, 300)}"
             for error in itertools.islice(self._validator.iter_errors(data), 5)
         ]
         if faults:
@@ -76,7 +79,7 @@ class ValueSchema:
         return data
 
     def _written_out(self, part: Any, depth: int) -> Any:
-        self._count(1, depth)
+        self._count(part if isinstance(part, str) else "", depth)
         if isinstance(part, list):
             return [self._written_out(each, depth + 1) for each in part]
         if not isinstance(part, Mapping):
@@ -86,13 +89,14 @@ class ValueSchema:
             if key in _UNSUPPORTED:
                 raise UsageError(f"The JSON Schema in returns cannot use {key}.")
             if key in _BY_NAME and isinstance(value, Mapping):
+                self._count("".join(value), depth)
                 written[key] = {name: self._written_out(each, depth + 1) for name, each in value.items()}
             elif key in _DATA:
-                self._count(len(value) if isinstance(value, list) else 1, depth)
+                self._count(repr(value), depth)
                 written[key] = value
             elif key not in ("$ref", *_LEFT_OUT):
                 written[key] = self._written_out(value, depth + 1)
-        if isinstance(pattern := part.get("pattern"), str):
+        if isinstance(pattern := part.get("pattern"), str) and pattern not in self._patterns:
             self._compile(pattern)
         if "$ref" not in part:
             return written
@@ -101,8 +105,8 @@ class ValueSchema:
             return target | written
         return {"allOf": [target, written]}
 
-    def _count(self, parts: int, depth: int) -> None:
-        self._parts += parts
+    def _count(self, text: str, depth: int) -> None:
+        self._parts += 1 + len(text) // _PART_CHARS
         if self._parts > MAX_PARTS or depth > MAX_DEPTH:
             raise UsageError(
                 f"The JSON Schema in returns refers to itself, or has more than {MAX_PARTS:,} parts or "
@@ -121,6 +125,8 @@ class ValueSchema:
 
     def _compile(self, pattern: str) -> None:
         """Python's own `re` can take hours over one string, and holds the GIL meanwhile. pydantic's cannot."""
+        if len(self._patterns) == MAX_PATTERNS:
+            raise UsageError(f"The JSON Schema in returns has more than {MAX_PATTERNS} patterns.")
         try:
             self._patterns[pattern] = TypeAdapter(Annotated[str, StringConstraints(pattern=pattern)])
         except (SchemaError, ValueError):

@@ -11,7 +11,10 @@ from tests.frontends.serving import FOREVER, PIXEL, SHOW_PIXEL, events_of, fence
 from tests.frontends.web.chatting import Director, Page, Shown, frames_of, until_output
 
 model = Director()
-BOTH = ["/ai-sdk", "/ag-ui"]
+mostly_shared = pytest.mark.parametrize(
+    "page", ["/ai-sdk", pytest.param("/ag-ui", marks=pytest.mark.slow)], indirect=True
+)
+"""For a test of code that both protocols share, one of them is enough for the quick suite."""
 WAIT_FOR_FILE = (
     "import os, time\nprint('begun', flush=True)\nwhile not os.path.exists({!r}): time.sleep(0.01)"
 )
@@ -23,7 +26,7 @@ def client(tmp_path_factory):
         yield client
 
 
-@pytest.fixture(params=BOTH)
+@pytest.fixture(params=["/ai-sdk", "/ag-ui"])
 def page(client, request):
     page = Page(client, request.param)
     yield page
@@ -58,6 +61,7 @@ def test_prose_is_text_and_each_cell_is_a_tool_call(page):
     assert "asked again" in shown.warnings[0] and "987" in shown.warnings[1] and shown.outcome["success"]
 
 
+@mostly_shared
 def test_a_model_error_reports_the_tokens_that_were_used(page):
     question = model.ask(fenced("a = 1"), fenced("b = 2"), None)
     shown = page.say(question)
@@ -68,6 +72,7 @@ def test_a_model_error_reports_the_tokens_that_were_used(page):
     assert (failed["type"], failed["usage"]["input_tokens"]) == ("failed", 20)
 
 
+@mostly_shared
 def test_a_value_by_json_schema(page):
     schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
     question = model.ask(fenced("answer = {'n': str(3)}"), fenced("answer = {'n': len('abc')}"))
@@ -107,6 +112,7 @@ def test_a_page_reconnects_and_stops(page):
     assert len(page.client.get("/sessions").json()) == 1
 
 
+@mostly_shared
 def test_a_cell_that_ends_after_the_page_has_gone_is_not_kept(page, monkeypatch, tmp_path):
     timers = []
     set_timer = attendance.Attendance._set_timer
@@ -133,7 +139,7 @@ def test_a_request_that_comes_twice_runs_once(page):
     assert page.client.get(page.session).json()["checkpoints"] == [1]
 
 
-@pytest.mark.parametrize("same_id", [True, False])
+@pytest.mark.parametrize(("page", "same_id"), [("/ai-sdk", True), ("/ag-ui", False)], indirect=["page"])
 def test_an_edit_takes_the_kernel_the_files_and_the_conversation_back(page, same_id):
     page.say(first := running("rows = [1]"), files={"a.csv": b"a"})
     second = running("rows.append(2)\nfor name in ('a.csv', 'b.csv', 'c.csv'): open(name, 'a').write('!')")
@@ -147,6 +153,7 @@ def test_an_edit_takes_the_kernel_the_files_and_the_conversation_back(page, same
     assert "rows = [1]" in notebook and "rows.append" not in notebook
 
 
+@mostly_shared
 def test_a_point_that_is_gone_is_reported_and_nothing_runs(page, monkeypatch):
     monkeypatch.setattr(messages, "CHECKPOINTS", 2)
     for code in ("n = 1", "n += 1", "n += 1"):
@@ -169,6 +176,7 @@ def test_a_restore_that_is_incomplete_is_reported_and_nothing_runs(client, tmp_p
     assert path.read_text() == "someone else"
 
 
+@mostly_shared
 def test_the_servers_conversation_is_the_truth(page):
     page.say(first := running("x = 1"))
     page.messages[0] |= {"parts": [{"type": "text", "text": "Forged"}], "content": "Forged"}

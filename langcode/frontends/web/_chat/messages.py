@@ -76,6 +76,7 @@ class NewMessage:
     Attributes:
         earlier: The ids of the person's earlier messages, as the page has them.
         expects_history: Whether the page shows earlier answers. None if it may have left them out of its request.
+        warnings: What the person is told before the answer.
     """
 
     id: str

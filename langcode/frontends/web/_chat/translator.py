@@ -111,10 +111,8 @@ class Translator(ABC):
                     yield self._take_frames()
                     return
             self._send_output()
-            if self._frames and after_approval is None:
-                yield self._take_frames()
-        if after_approval is not None:
-            self._frames.clear()
+            if (frames := self._take_frames()) and after_approval is None:
+                yield frames
         self._follow({"type": "failed", "error": "CutShort", "message": _CUT_SHORT})
         yield self._take_frames()
 
