@@ -12,13 +12,23 @@ import inspect
 import os
 import traceback
 from collections.abc import Callable
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
 from ipykernel.zmqshell import ZMQInteractiveShell
 from IPython.core.async_helpers import _asyncio_runner
+from IPython.core.error import UsageError
 
 _END_OF_INPUT = "\x04"
+
+
+def _refuse_windows(gui: str | None = None) -> None:
+    """Take the place of `enable_gui`. Without its event loop, a window would open and then hang."""
+    if gui != "asyncio" and import_module("ipykernel.eventloops").loop_map.get(gui):
+        raise UsageError(
+            f"This kernel cannot run {gui}'s windows. Use `%matplotlib inline`, or a stock kernel."
+        )
 
 
 class FrontRequests:
@@ -36,6 +46,7 @@ class FrontRequests:
         # `EventLoop` cancels a cell that awaits. ipykernel's way of doing so needs threads that this kernel lacks.
         self._kernel._cancel_on_sigint = lambda _: contextlib.nullcontext()
         self._kernel.shell_channel_thread = SimpleNamespace(parent_thread=None)
+        self._shell.enable_gui = _refuse_windows
         # Many libraries recognise a notebook by this name.
         type(self._shell).__name__ = type(self._shell).__qualname__ = ZMQInteractiveShell.__name__
         ZMQInteractiveShell.init_environment(self._shell)  # type: ignore[no-untyped-call]

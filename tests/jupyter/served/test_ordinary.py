@@ -70,6 +70,16 @@ def test_completion_and_help_know_the_variables_and_the_commands(kernel):
     assert "only at the start of a cell" in kernel.run("x = 1\n%undo").text
 
 
+def test_pdb_works_and_windows_are_refused(kernel):
+    request = kernel.client.execute("breakpoint()")
+    for line in ("p 6 * 7", "continue"):
+        kernel.client.get_stdin_msg(timeout=SECONDS)
+        kernel.client.input(line)
+    assert "42" in kernel.finish(request).text
+    if not kernel.is_portable:
+        assert "cannot run tk's windows" in kernel.run("get_ipython().enable_gui('tk')").text
+
+
 def test_cells_run_in_an_event_loop_and_keep_their_context(kernel):
     kernel.run("import asyncio, decimal; decimal.setcontext(decimal.Context(prec=3))")
     kernel.run("task = asyncio.create_task(asyncio.sleep(0, 'done'))")
