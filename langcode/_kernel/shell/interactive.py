@@ -42,6 +42,8 @@ class InteractiveAdditions:
             for name, help_text in commands.items():
                 shell.register_magic_function(_placeholder(name, kind, help_text), kind, name)
         _hide_our_frames(shell)
+        self._app.init_pdb()
+        sys.breakpointhook = _enter_pdb
 
     def before_request(self, request: dict[str, Any]) -> None:
         self.load_profile()
@@ -115,6 +117,11 @@ def _placeholder(name: str, kind: str, help_text: str) -> Any:
 
     magic.__doc__ = help_text
     return magic
+
+
+def _enter_pdb(*_: object, **__: object) -> None:
+    """Stop at `breakpoint()`. A stock kernel would call on its visual debugger, which the front does not offer."""
+    import_module("IPython.core.debugger").set_trace(sys._getframe(1))
 
 
 def _hide_our_frames(shell: Any) -> None:
