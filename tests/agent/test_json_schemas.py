@@ -20,7 +20,8 @@ ROWS = {
 
 def test_a_value_is_described_fitted_and_validated(agent_of):
     wrong = "```python\nanswer = [{'pattern': 'a'.upper()}]\n```"
-    right = "```python\nimport pandas as pd\nanswer = pd.DataFrame({'pattern': list('ab'), 'n': pd.Series([1, None]) * 2})\n```"
+    table = "pd.DataFrame({'pattern': list('ab'), 'n': pd.Series([1, None]) * 2})"
+    right = f"```python\nimport pandas as pd\nanswer = {table}\n```"
     agent, model = agent_of(wrong, right)
     events = list(agent.stream("Which rows?", returns=ROWS))
     assert events[-1].value == [{"pattern": "a", "n": 2}, {"pattern": "b", "n": None}]

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from datetime import timedelta
 
 import pytest
 
@@ -99,6 +100,7 @@ def test_review_is_the_approval_step(page):
     assert page.say(running("print(x)")).printed == "1\n" and page.files() == {}
 
 
+@mostly_shared
 def test_a_page_reconnects_and_stops(page):
     with page.saying(running(f"x = 1\n{FOREVER}"), keepRunning=True) as frames:
         until_output(frames)
@@ -188,6 +190,7 @@ def test_the_servers_conversation_is_the_truth(page):
     assert first in model.requests[-1] and "Forged" not in "".join(model.requests)
 
 
+@mostly_shared
 def test_attachments_stay_in_the_folder_replace_nothing_and_are_never_fetched(page):
     large = bytes(2 << 20)
     page.say(running("pass\n1"), files={"../../a.csv": b"1", "C:\\x\\.a.csv": large, "..": b"3"})
@@ -215,3 +218,15 @@ def test_the_operators_review_comes_first_and_a_late_approval_keeps_nothing():
         waiting = page.say(running("x = 1"), review=True)
         client.post(f"/sessions/{session}/stop")
         assert page.decide(waiting.approval, approved=True).ends == [("stopped", True)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", ["/ai-sdk", "/ag-ui"])
+def test_an_approval_lapses_and_a_page_learns_so_after_the_session_was_parked(path, tmp_path):
+    with served(model=model, state_dir=tmp_path, web_limits=WebLimits(idle=timedelta(seconds=1))) as client:
+        page = Page(client, path)
+        waiting = page.say(running("x = 1"), review=True)
+        with client.stream("GET", f"{page.session}/events") as response:
+            until(events_of(response), "parked")
+        assert page.decide(waiting.approval, approved=True).ends == [("stopped", True)]
+        assert value(page, "'x' in dir()") == "False"
