@@ -25,6 +25,7 @@ from langcode.frontends._cli.flags import (
     KernelFlags,
     ModelOption,
     duration_option,
+    parse_size,
     timeout_option,
     with_kernel_flags,
 )
@@ -203,6 +204,25 @@ def serve(
         int | None,
         typer.Option(min=1, help="How many sessions may have a kernel at once.", show_default="64"),
     ] = None,
+    sessions_per_user: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="How many of one user's sessions may have a kernel at once.", show_default="8"
+        ),
+    ] = None,
+    running_per_user: Annotated[
+        int | None,
+        typer.Option(min=1, help="How many cells and questions one user may have running.", show_default="4"),
+    ] = None,
+    disk_per_user: Annotated[
+        int | None,
+        typer.Option(
+            parser=parse_size,
+            metavar="SIZE",
+            help="The space that one user's sessions may take.",
+            show_default="10G",
+        ),
+    ] = None,
     idle: Annotated[
         timedelta | None,
         duration_option(
@@ -295,6 +315,9 @@ def serve(
         idle=idle or WebLimits.idle,
         grace=grace or WebLimits.grace,
         retention=retention,
+        sessions_per_user=sessions_per_user or WebLimits.sessions_per_user,
+        running_per_user=running_per_user or WebLimits.running_per_user,
+        disk_bytes_per_user=WebLimits.disk_bytes_per_user if disk_per_user is None else disk_per_user,
     )
     listener, address = listen(host, port)
     with listener:

@@ -11,6 +11,7 @@ import contextlib
 import errno
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -168,6 +169,8 @@ def _size_of(top: str, if_hidden: int, without: str | None = None) -> int:
 
     A cell can make a folder that the server cannot look into, by its mode or its depth. That counts as `if_hidden`.
     """
+    if sys.platform == "win32":
+        raise NotImplementedError("Users' kernels need a sandbox, which needs Linux.")
     total, pending, seen = 0, [top], set()
     while pending:
         try:

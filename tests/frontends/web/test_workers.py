@@ -15,6 +15,7 @@ from fastapi import FastAPI
 
 from langcode.errors import UsageError
 from langcode.frontends.web import WebLimits, _forwarding, create_app
+from langcode.frontends.web._chat import attendance
 from langcode.frontends.web._session_folder import SessionFolder
 from tests.frontends.serving import (
     AUTH,
@@ -88,7 +89,10 @@ def test_a_stream_is_live_and_can_be_stopped_and_resumed_through_another_worker(
 
 
 @pytest.mark.parametrize("path", ["/ai-sdk", "/ag-ui"])
-def test_a_chat_that_the_body_names_is_passed_on_and_stops_when_its_page_leaves(workers, session, path):
+def test_a_chat_that_the_body_names_is_passed_on_and_stops_when_its_page_leaves(
+    workers, session, path, monkeypatch
+):
+    monkeypatch.setattr(attendance, "RECONNECT_SECONDS", 0.3)
     page, before = Page(workers[1], path, session.state["id"]), session.client.get(session.path).json()
     with session.stream("events", after=before["last_event_id"]) as events:
         with page.saying(MODEL.ask(fenced(FOREVER))) as frames:
@@ -166,7 +170,6 @@ def test_a_worker_host_that_others_could_not_use_is_refused(tmp_path):
         create_app(TOKEN, state_dir=tmp_path, worker_host="0.0.0.0")
 
 
-@pytest.mark.slow
 @needs_sandbox
 def test_a_mounted_app_knows_the_caller_by_what_the_outer_app_found(tmp_path):
     def outer_app():
