@@ -394,7 +394,7 @@ async def parking(options: argparse.Namespace) -> bool:
             return len(others), process.memory_full_info().uss / 2**20, sum(sizes)
 
         async with connect() as client:
-            await each(use_and_park, range(4))  # Whatever is loaded at first use is loaded now.
+            await each(use_and_park, range(12))  # Whatever is loaded at first use is loaded now.
             none = await measure()
             ids = await each(use, range(10))
             live = await measure()

@@ -37,7 +37,7 @@ from langcode.jupyter import ExecutionEvent, KernelPool, Limits
 _LEAST_MEMORY_BYTES = 1 << 30
 _PROCESSES = 256
 _REQUESTS_AT_ONCE = 16
-_OUTPUT_SHARE = 0.03
+_OUTPUT_SHARE = 0.02
 _STOPPING_SECONDS = 3
 _PARKING_TRIES = 5
 """Parking ends a sandbox and keeps its variables. If it fails this often, the kernel is restarted instead."""

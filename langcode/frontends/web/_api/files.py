@@ -35,7 +35,7 @@ _DOWNLOAD = {
 }
 
 
-class _Download(FileResponse):
+class _CopyResponse(FileResponse):
     """Sends a copy of a file. It then closes `scratch`, even if a bad range keeps a background task from running."""
 
     def __init__(self, scratch: contextlib.ExitStack, path: Path, **options: Any) -> None:
@@ -107,7 +107,7 @@ async def download_file(session: Session, path: str) -> Response:
         async with _not_found_if_missing(session, path):
             await files.download(path, copy, max_bytes=session.limits.file_bytes)
         scratch = stack.pop_all()
-    return _Download(
+    return _CopyResponse(
         scratch,
         copy,
         headers=_DOWNLOAD,
