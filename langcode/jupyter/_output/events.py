@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import base64
 import inspect
+import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -27,6 +29,8 @@ MsgType = Literal["stream", "error", "display_data", "execute_result", "update_d
 ContentType = Literal["console", "image", "code"]
 ContentFormat = Literal["output", "base64.png", "base64.jpeg", "html", "javascript"]
 Status = Literal["ok", "error", "stopped", "timeout", "died", "unknown"]
+
+_JSON_TYPE = re.compile(r"application/(.*\+)?json")
 
 
 @dataclass
@@ -237,7 +241,8 @@ class Outputs:
         outputs: list[dict[str, Any]] = []
         clear_on_next_output = False
         for event in events:
-            shown = {"data": event.data or {"text/plain": event.content}, "metadata": event.metadata}
+            data = dict(_notebook_form(mime, value) for mime, value in event.data.items())
+            shown = {"data": data or {"text/plain": event.content}, "metadata": event.metadata}
             for earlier in self._displays.get(event.display_id or "", ()):
                 earlier.update(shown)
             if event.msg_type == "update_display_data":
@@ -264,6 +269,18 @@ class Outputs:
             if "text" in output:
                 output["text"] = "".join(output["text"])
         return outputs
+
+
+def _notebook_form(mime: str, value: Any) -> tuple[str, Any]:
+    """Return one form of a display as a notebook may hold it: as text, unless its type ends in `/json` or `+json`."""
+    is_text = isinstance(value, str) or (
+        isinstance(value, list) and all(isinstance(each, str) for each in value)
+    )
+    if is_text or _JSON_TYPE.fullmatch(mime):
+        return mime, value
+    if mime.startswith("application/") and mime.endswith(".json"):  # As in Altair 6's "...vegalite.v6.json".
+        return f"{mime.removesuffix('.json')}+json", value
+    return mime, json.dumps(value)
 
 
 def show_events(events: Iterable[ExecutionEvent]) -> None:
