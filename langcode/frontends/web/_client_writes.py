@@ -9,9 +9,10 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import hashlib
+import io
 import tempfile
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from langcode.errors import WorkspaceError
 from langcode.jupyter import AsyncJupyter, RestoreReport
@@ -54,4 +55,4 @@ class ClientWrites:
 
 def _digest(content: IO[bytes]) -> bytes:
     content.seek(0)
-    return hashlib.file_digest(content, "sha256").digest()  # type: ignore[arg-type]
+    return hashlib.file_digest(cast(io.BufferedIOBase, content), "sha256").digest()

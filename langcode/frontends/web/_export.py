@@ -15,7 +15,7 @@ from langcode.jupyter.display import Notebook
 
 Record = dict[str, Any]
 Step = list[Record]
-"""The events of one cell, question, restart or incomplete undo."""
+"""The events of one cell, question, restart, incomplete undo, or resumption after a kill."""
 
 _STATE_LOST = "*The kernel's state was lost here.*"
 
@@ -47,7 +47,7 @@ def _kept_steps(history: Iterable[Record]) -> list[Step]:
         elif kind == "preview_closed":
             if event["committed"]:
                 kept.append(step)
-        elif kind == "restarted":
+        elif kind == "restarted" or (kind == "resumed" and event.get("lost_after") is not None):
             kept.append([event])
         elif kind == "checkpoint_saved":
             checkpoints[event["checkpoint"]] = list(kept)
@@ -68,6 +68,10 @@ def _add_step(notebook: Notebook, step: Step) -> None:
         match event:
             case {"type": "restarted"}:
                 notebook.add_restart("*The kernel was restarted here.*")
+            case {"type": "resumed", "lost_after": 0}:
+                notebook.add_restart(_STATE_LOST)
+            case {"type": "resumed"}:
+                notebook.add_text("*Here the variables went back to when the session was last saved.*")
             case {"type": "preview_closed", "committed": True}:
                 notebook.add_text(_note("That preview was kept only in part.", str(report_of(event))))
             case {"type": "preview_closed" | "restored"}:

@@ -1,13 +1,17 @@
 import base64
 import json
+import re
 import signal
 import socket
 
+import nbformat
 import pytest
 from fastapi import FastAPI
 from playwright.sync_api import expect
 
+from langcode.errors import ModelError
 from langcode.frontends.web import WebLimits, create_app
+from langcode.models import ModelReply, Usage
 from tests.frontends.serving import FOREVER, PIXEL, TOKEN, command, connect, fenced, serving
 from tests.support.browser import browser, page  # noqa: F401
 
@@ -22,7 +26,7 @@ LIMITS = WebLimits(checkpoints=2, replay_bytes=1 << 20)
 expect.set_options(timeout=30_000)
 
 
-def model(messages):
+def reply_to(messages):
     if "Explain" in str(messages) and "Keep going" not in str(messages):
         return f"In **short**: {MARKUP}\n\n- $51 and $61\n- $x^2$"
     if "Keep going" in str(messages):
@@ -30,9 +34,21 @@ def model(messages):
     return fenced("total = 6 * 7\nprint(total)" if "NameError" in messages[-1]["content"] else "nope")
 
 
+class Model:
+    async def generate(self, request, on_text=None):
+        messages = request.messages
+        if "Break down" not in str(messages):
+            await on_text(text := reply_to(messages))
+            return ModelReply(text)
+        if "second_mistake" in str(messages):
+            raise ModelError("The model is overloaded.")
+        code = "second_mistake" if "first_mistake" in str(messages) else "first_mistake"
+        return ModelReply(fenced(code), usage=Usage(input_tokens=100, output_tokens=20))
+
+
 @pytest.fixture(scope="module")
 def url():
-    kernels = create_app(TOKEN, model=model, agent_options={"max_cells": 1}, web_limits=LIMITS)
+    kernels = create_app(TOKEN, model=Model(), agent_options={"max_cells": 1}, web_limits=LIMITS)
     outer = FastAPI(lifespan=kernels.router.lifespan_context)
     outer.mount("/kernels", kernels)
     with serving(outer) as address:
@@ -69,6 +85,27 @@ def run(page, text, mode="code"):
 def expect_draft(page, text):
     expect(page.locator(".cm-line")).to_have_text(text.split("\n"))
     assert page.locator(".cm-line").all_text_contents() == text.split("\n")
+
+
+def preview(page, code):
+    """Start a preview, and return its card."""
+    number = page.locator(".card").count()
+    page.fill(EDITOR, code)
+    page.click("#preview")
+    expect(card := page.locator(".card").nth(number)).to_be_attached()
+    return card
+
+
+def press(page, name):
+    """Press a button when the page is ready for it. In the side panel, buttons show when their row is pointed at."""
+    expect(page.locator("#status")).to_have_text("Ready")
+    control = page.get_by_role("button", name=name, exact=True)
+    control.locator("..").hover()
+    control.click()
+
+
+def upload(page, name, content):
+    page.set_input_files("#chooser", {"name": name, "mimeType": "text/csv", "buffer": content})
 
 
 def downloaded(page, control):
@@ -116,8 +153,9 @@ def test_undo_brings_variables_back_within_the_servers_limit(app):
     expect(run(app, "x").locator(".value")).to_have_text("4")
     app.route("**/checkpoints", lambda route: route.fulfill(status=409, json={"detail": "The disk is full."}))
     run(app, "x = 5")
-    app.click("#undo")
-    expect(app.locator("#problem")).to_have_text("This step cannot be undone. The disk is full.")
+    expect(app.locator("#feed > .warning")).to_have_text("This step cannot be undone. The disk is full.")
+    expect(app.locator("#status")).to_have_text("Ready")
+    expect(app.locator("#undo")).to_be_disabled()
 
 
 def test_a_file_is_dropped_in_changed_previewed_undone_and_taken_away(app):
@@ -194,20 +232,20 @@ def test_one_edit_among_half_a_million_rows_is_listed(app):
 
 
 @pytest.mark.slow
-def test_cells_the_draft_and_the_variables_outlast_a_flood_a_crash_and_the_tab(app, url):
+def test_cells_the_draft_and_the_variables_outlast_a_flood_a_crash_and_the_tab(app):
     run(app, "x = 1; print('first')")
     run(app, "for _ in range(30): print('y' * 100_000, flush=True)")
     expect(run(app, "import os; os._exit(1)")).to_contain_text("as they were before this cell")
     app.fill(EDITOR, "a draft")
+    address = app.url
     app.goto("about:blank")
     tab = app.context.new_page()
-    tab.goto(url)
+    tab.goto(address)
     expect(tab.locator(".card")).to_have_count(3)
     expect(tab.locator(".terminal").first).to_have_text("first")
     expect_draft(tab, "a draft")
     expect(run(tab, "x").locator(".value")).to_have_text("1")
     tab.click("#new")
-    tab.get_by_role("button", name="Delete and start").click()
     expect(tab.locator("#welcome")).to_be_visible()
     expect(run(tab, "'x' in dir()").locator(".value")).to_have_text("False")
 
@@ -246,6 +284,22 @@ def test_real_plotly_and_altair_charts_are_drawn_and_saved(app):
         card = run(app, code)
         expect(card.frame_locator("iframe").locator(mark)).to_be_visible()
         assert downloaded(app, card.get_by_text("Save"))[1].startswith(b"\x89PNG")
+    notebook = json.loads(downloaded(app, app.locator("#notebook"))[1])
+    nbformat.validate(notebook)
+    assert notebook["cells"][1]["outputs"][0]["data"]["application/vnd.vegalite.v6+json"]["mark"]
+
+
+@pytest.mark.slow
+def test_an_animated_chart_plays_its_frames(app):
+    card = run(
+        app,
+        "import plotly.express as px\nrows = {'a': ['n', 'n'], 'b': [17, 29], 'year': [1, 2]}\n"
+        "px.bar(rows, x='a', y='b', text='b', animation_frame='year', range_y=[0, 30]).show()",
+    )
+    chart = card.frame_locator("iframe")
+    expect(chart.locator(".bartext")).to_have_text("17")
+    chart.locator(".updatemenu-button").first.click()
+    expect(chart.locator(".bartext")).to_have_text("29")
 
 
 @pytest.mark.slow
@@ -260,6 +314,7 @@ def test_a_lost_server_is_told_of_and_the_page_goes_on_when_it_is_back(page, tmp
     with command("--state-dir", tmp_path, "--port", url.split(":")[2].strip("/")) as (server, _):
         expect(page.locator(".feed .warning")).to_contain_text("ended without saving")
         expect(card.locator(".badge")).to_have_text("Failed")
+        expect(card.locator(".undone-mark")).to_have_text("Variables lost")
         expect(run(page, "import os; os.listdir()").locator(".value")).to_have_text("['a']")
         server.send_signal(signal.SIGTERM)
         expect(page.locator("#loss")).to_contain_text("has saved this session")
@@ -355,12 +410,201 @@ def test_the_editor_indents_and_keeps_what_the_server_refuses(app):
 def test_it_asks_for_the_token_and_goes_on_after_its_session_is_closed(page, url):
     page.goto(f"{url}#token=wrong")
     expect(page.get_by_text("The server refused the token")).to_be_visible()
-    page.get_by_label("Token").fill(TOKEN)
-    with page.expect_response("**/sessions") as created:
+    for pasted in (f" {url}#token={TOKEN} ", TOKEN):
+        page.goto(f"{url}#token=wrong")
+        page.get_by_label("Token").fill(pasted)
         page.get_by_role("button", name="Connect").click()
-    run(page, "x = 1")
+        run(page, "x = 1")
+        address = page.url
+        page.goto("about:blank")
+    page.goto(address)
+    expect(page.locator(".card")).to_have_count(1)
     with connect(url) as client:
-        client.delete(f"/sessions/{created.value.json()['id']}")
+        client.delete(f"/sessions/{address.partition('session=')[2]}")
     expect(page.locator(".divider")).to_contain_text("The session has ended")
     expect(page.locator("#undo")).to_be_disabled()
     expect(run(page, "'x' in dir()").locator(".value")).to_have_text("False")
+
+
+def test_two_tabs_hold_two_sessions_which_are_listed_renamed_opened_and_deleted(app, url):
+    run(app, "tab = 'first'")
+    app.fill(EDITOR, "a draft")
+    first = app.url
+    other = app.context.new_page()
+    other.goto(url)
+    expect(run(other, "'tab' in dir()").locator(".value")).to_have_text("False")
+    assert url != other.url != first
+    expect(other.locator("[aria-current] span")).to_have_text("'tab' in dir()")
+    press(other, "Rename tab = 'first'")
+    other.get_by_label("Title", exact=True).fill(MARKUP)
+    other.keyboard.press("Enter")
+    other.get_by_role("link", name=MARKUP).click()
+    expect(other).to_have_url(first)
+    expect(other).to_have_title(f"{MARKUP} · langcode")
+    expect(other.locator(".card .listing")).to_have_text("tab = 'first'")
+    expect_draft(other, "a draft")
+    for title in ("'tab' in dir()", MARKUP):
+        press(other, f"Delete {title}")
+        other.click("#confirm [value=yes]")
+        expect(other.get_by_role("link", name=title)).to_have_count(0)
+    expect(other).to_have_url(url)
+    expect(app.locator(".divider")).to_contain_text("The session has ended")
+
+
+@pytest.mark.slow
+def test_an_address_without_a_session_says_so_and_a_visit_alone_makes_none(app, url):
+    with connect(url) as client:
+        before = [each["id"] for each in client.get("/sessions").json()]
+        for name in ("0" * 32, "../options"):
+            app.goto(f"{url}?session={name}")
+            expect(app.locator(".divider")).to_contain_text("no session at this address")
+            expect(app).to_have_url(url)
+        assert [each["id"] for each in client.get("/sessions").json()] == before
+
+
+@pytest.mark.slow
+def test_a_long_list_of_sessions_comes_in_pages(app):
+    rows = [{"id": f"{n:032x}", "title": f"No. {n}", "updated": "2020-01-02T03:04:05Z"} for n in range(130)]
+    app.route(
+        re.compile(r"/sessions\?"),
+        lambda route: route.fulfill(json=rows[int(route.request.url.rpartition("=")[2]) :][:100]),
+    )
+    app.reload()
+    expect(app.locator("#session-list a")).to_have_count(100)
+    app.click("#more-sessions")
+    expect(app.locator("#session-list a")).to_have_count(130)
+    expect(app.locator("#more-sessions")).to_be_hidden()
+
+
+def test_previews_are_live_and_are_steps_only_if_kept(app):
+    first = run(app, "x = 1")
+    card = preview(app, FOREVER)
+    expect(card.locator(".terminal")).to_have_text("begun")
+    app.click("#stop")
+    press(app, "Discard")
+    card = preview(app, "x = 2")
+    expect(card.locator(".decision")).to_be_visible()
+    press(app, "Undo")
+    expect(card.locator(".kind")).to_have_text("Preview, discarded")
+    expect_draft(app, "x = 2")
+    expect(first).not_to_contain_class("undone")
+    card = preview(app, "import os; os._exit(1)")
+    expect(card.locator(".decision button")).to_have_text(["Discard"])
+    # The server has room for two checkpoints, so three previews would have pushed out the first cell's.
+    press(app, "Discard")
+    expect(card.locator(".decision")).to_have_count(0)
+    press(app, "Undo")
+    expect(first).to_contain_class("undone")
+
+
+@pytest.mark.slow
+def test_undone_steps_do_not_use_up_undo(app):
+    first = run(app, "x = 1")
+    for value in (2, 3):
+        card = run(app, f"x = {value}")
+        press(app, "Undo")
+        expect(card).to_contain_class("undone")
+    press(app, "Undo")
+    expect(first).to_contain_class("undone")
+
+
+def test_the_keyboard_is_never_trapped_and_never_loses_its_place(app):
+    card = preview(app, "x = 1")
+    keep = card.get_by_role("button", name="Keep")
+    expect(keep).to_be_visible()
+    expect(app.locator("#status")).to_have_text("Ready")
+    app.keyboard.type("y")
+    app.keyboard.press("Shift+Tab")
+    expect(keep).to_be_focused()
+    app.keyboard.press("Enter")
+    expect(card.locator(".kind")).to_have_text("Preview, kept")
+    expect(app.locator(EDITOR)).to_be_focused()
+    app.keyboard.press("End")
+    app.keyboard.press("Tab")
+    for key in ("Escape", "Shift+Tab", "Shift+Tab"):  # Passing through the editor does not change its text.
+        app.keyboard.press(key)
+    expect(card.get_by_role("button").or_(card.locator("summary")).last).to_be_focused()
+    expect_draft(app, "    y")
+    expect(app.locator("#notebook")).to_be_enabled()
+    app.focus("#notebook")
+    with app.expect_download():
+        app.keyboard.press("Enter")
+    expect(app.locator("#status")).to_have_text("Ready")
+    expect(app.locator("#notebook")).to_be_focused()
+
+
+@pytest.mark.slow
+def test_undo_past_an_upload_or_a_deletion_is_quiet_and_leaves_it(app):
+    card = run(app, "print('old', file=open('a.csv', 'w')); print('old', file=open('b.csv', 'w'))")
+    expect(app.locator(".file")).to_have_count(2)
+    upload(app, "a.csv", b"mine")
+    app.click("#confirm [value=yes]")
+    expect(app.locator(".divider")).to_contain_text("Added a.csv")
+    upload(app, "c.csv", b"new")
+    press(app, "Delete b.csv")
+    app.click("#confirm [value=yes]")
+    expect(app.locator(".divider").last).to_have_text("Deleted b.csv")
+    press(app, "Undo")
+    expect(card.locator(".undone-mark")).to_have_text("Undone")
+    expect(app.locator("#feed .warning")).to_have_count(0)
+    expect(app.locator(".file")).to_have_text(["a.csv4 B", "c.csv3 B"])
+
+
+@pytest.mark.slow
+def test_tokens_that_were_spent_before_a_model_error_are_shown(app):
+    card = run(app, "Break down.", "run")
+    expect(card.locator(".problem")).to_contain_text("overloaded")
+    expect(card.locator(".badge")).to_have_text("Failed · 240 tokens")
+
+
+@pytest.mark.slow
+def test_at_phone_width_nothing_overlaps_a_bars_label_and_the_lists_can_be_opened(app):
+    app.set_viewport_size({"width": 360, "height": 700})
+    card = run(app, "import tqdm\nfor _ in tqdm.trange(3, desc='Loading the orders of every region'): pass")
+    expect(card.locator("progress")).to_have_attribute("value", "100")
+    overflowing = "(elements) => elements.filter((each) => each.scrollWidth > each.clientWidth).length"
+    assert app.locator("html, .bar, .terminal, .meter > *").evaluate_all(overflowing) == 0
+    expect(app.locator("[aria-current]")).to_be_hidden()
+    app.get_by_role("button", name="Sessions and files").click()
+    expect(app.locator("[aria-current]")).to_be_visible()
+
+
+@pytest.mark.slow
+def test_cells_whose_kernel_was_lost_are_marked_until_undo_brings_them_back(page):
+    with serving(create_app(TOKEN, recover=False)) as url:
+        page.goto(f"{url}#token={TOKEN}")
+        first = run(page, "x = 1")
+        run(page, "import os; os._exit(1)")
+        expect(first.locator(".undone-mark")).to_have_text("Variables lost")
+        press(page, "Undo")
+        expect(first.locator(".undone-mark")).to_be_hidden()
+        expect(run(page, "x").locator(".value")).to_have_text("1")
+
+
+@pytest.mark.slow
+def test_sessions_outlast_a_closed_terminal_and_a_kill_and_are_listed_on_another_port(page, tmp_path):
+    def open_from_list(url):
+        page.goto(f"{url}#token={TOKEN}")
+        page.get_by_role("link", name="x = 1").click()
+        expect(page.locator(".divider").last).to_contain_text("Resumed")
+        expect(page.locator("#status")).to_have_text("Ready")
+        expect(page.locator("#undo")).to_be_disabled()
+        expect(page.get_by_title("Download a.csv")).to_be_visible()
+
+    with command(LANGCODE_STATE_DIR=str(tmp_path)) as (server, url):
+        page.goto(f"{url}#token={TOKEN}")
+        run(page, "x = 1")
+        upload(page, "a.csv", b"a")
+        expect(page.locator("#fate")).to_have_text("The server keeps these files with the session.")
+        expect(page.get_by_title("Download a.csv")).to_be_visible()
+        server.send_signal(signal.SIGHUP)
+        server.wait()
+    with command(LANGCODE_STATE_DIR=str(tmp_path)) as (server, url):
+        open_from_list(url)
+        run(page, "x += 1")
+    with command(LANGCODE_STATE_DIR=str(tmp_path)) as (server, url):
+        open_from_list(url)
+        expect(page.locator(".card .undone-mark")).to_have_text(["", "Variables lost"])
+        expect(run(page, "x").locator(".value")).to_have_text("1")
+        cells = json.loads(downloaded(page, page.locator("#notebook"))[1])["cells"]
+        assert "variables went back" in cells[2]["source"]

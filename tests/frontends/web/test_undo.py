@@ -37,6 +37,28 @@ def test_in_a_shared_folder_files_are_undone_and_another_sessions_work_stays(tmp
     assert left == ["cells", "cells-by-cell", "preview", "preview-by-cell", "price"]
 
 
+def test_a_file_that_the_client_replaced_or_deleted_is_not_reported_unless_something_else_changed_it(
+    tmp_path,
+):
+    names = ("replaced", "deleted", "edited", "reverted")
+    with served(cwd=tmp_path) as client:
+        session = Session(client)
+        session.post("checkpoints")
+        for name in names:
+            client.put(f"{session.path}/files/{name}", content="first")
+        session.run("print('kept', file=open('reverted', 'w'))")
+        session.post("checkpoints")
+        session.run(f"for name in {names}: print('cell', file=open(name, 'w'))")
+        client.put(f"{session.path}/files/replaced", content="second")
+        client.delete(f"{session.path}/files/deleted")
+        client.put(f"{session.path}/files/edited", content="second")
+        (tmp_path / "edited").write_text("someone else's")
+        (tmp_path / "reverted").write_text("first")
+        report = session.post("checkpoints/2/restore").json()
+    assert sorted(report["files_left"]) == ["edited", "reverted"]
+    assert (tmp_path / "replaced").read_text() == "second"
+
+
 def test_a_server_that_is_killed_in_a_preview_gives_the_file_back(tmp_path):
     (only := tmp_path / "only.csv").write_text("a\n")
     with (

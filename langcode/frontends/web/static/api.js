@@ -1,4 +1,4 @@
-// Sends requests to the server, and stores the token, the session's id and the draft between visits.
+// Sends requests to the server, and stores the token and the drafts between visits.
 
 // The key includes the path, because two langcode apps may be mounted on one origin and would share storage.
 const key = (name) => `langcode:${location.pathname}:${name}`;
@@ -8,8 +8,12 @@ export function recall(name) {
   return sessionStorage.getItem(key(name)) ?? localStorage.getItem(key(name));
 }
 
+/** Store a value. An empty one is removed. */
 export function remember(name, value) {
-  for (const storage of [sessionStorage, localStorage]) storage.setItem(key(name), value);
+  for (const storage of [sessionStorage, localStorage]) {
+    if (value) storage.setItem(key(name), value);
+    else storage.removeItem(key(name));
+  }
 }
 
 /** A request failed. `status` is the HTTP status, or 0 if the server did not answer. */
@@ -22,7 +26,9 @@ export class RequestError extends Error {
 
 /** Send a request with the token. A `body` that is not a blob is sent as JSON. Throws a `RequestError` if it fails. */
 export async function request(method, path, body) {
-  const headers = { Authorization: `Bearer ${(recall("token") ?? "").replace(/[^!-~]/g, "?")}` };
+  // Without a token, the server may know the user by a cookie.
+  const token = recall("token")?.replace(/[^!-~]/g, "?");
+  const headers = token ? { Authorization: `Bearer ${token}` } : {};
   if (body && !(body instanceof Blob)) {
     headers["Content-Type"] = "application/json";
     body = JSON.stringify(body);

@@ -12,6 +12,7 @@ const RUN_ENDINGS = {
   max_attempts: "Failed", repeated: "Repeated itself", rejected: "Not approved", budget: "Out of tokens", stopped: "Stopped",
   not_undone: "Could not be undone",
 };
+const FATES = { undone: "Undone", "partly-undone": "Not fully undone", lost: "Variables lost" };
 
 /** Something that Undo can take back: a card, or a restart. `actions` has the functions that its buttons call. */
 export class Step {
@@ -19,29 +20,31 @@ export class Step {
   checkpoint = null;
   /** If that checkpoint could not be taken, or does not cover files, the reason. */
   checkpointProblem = null;
-  undoneMark = make("span", "undone-mark");
+  /** The id of the event with which it became a step. */
+  eventId = null;
+  fateMark = make("span", "undone-mark");
 
   constructor(element, actions) {
     this.element = element;
     this.undoButton = button("quiet", "Undo from here", () => actions.undo(this));
+    this.undoButton.hidden = true;
   }
 
-  /** Show that the step was undone "wholly" or "partly". Pass null to remove the mark. */
-  markUndone(extent) {
-    this.element.classList.toggle("undone", extent === "wholly");
-    this.element.classList.toggle("partly-undone", extent === "partly");
-    this.undoneMark.textContent = { wholly: "Undone", partly: "Not fully undone" }[extent] ?? "";
+  /** Show what became of the step's effects, as a key of `FATES`. Pass null to remove the mark. */
+  showFate(fate) {
+    for (const each of Object.keys(FATES)) this.element.classList.toggle(each, each === fate);
+    this.fateMark.textContent = FATES[fate] ?? "";
   }
 }
 
-class Card extends Step {
+export class Card extends Step {
   badge = make("span", "badge");
 
   constructor(kind, text, mode, actions) {
     super(make("article", `card ${mode}-card`), actions);
     Object.assign(this, { text, mode, actions });
     const tools = make("span", "tools", copyButton(text), button("quiet", "Edit", () => actions.edit(text, mode)), this.undoButton);
-    this.element.append(make("header", "", make("span", "kind", kind), this.undoneMark, tools, this.badge));
+    this.element.append(make("header", "", make("span", "kind", kind), this.fateMark, tools, this.badge));
     this.mark("running", "Running");
   }
 
@@ -50,10 +53,16 @@ class Card extends Step {
     this.badge.textContent = label;
   }
 
-  fail(message) {
+  fail({ message, usage }) {
     this.element.append(make("p", "problem", message));
-    this.mark("failed", "Failed");
+    this.mark("failed", ["Failed", ...tokenCount(usage)].join(" · "));
   }
+}
+
+/** Return a list with the number of tokens in words, or an empty list if the model reported none. */
+function tokenCount(usage) {
+  const tokens = usage ? usage.input_tokens + usage.output_tokens : 0;
+  return tokens ? [count(tokens, "token")] : [];
 }
 
 function addOutput(output, event) {
@@ -84,6 +93,8 @@ export class CellCard extends Card {
 }
 
 export class PreviewCard extends CellCard {
+  /** Whether the code has run. If so, the server holds the preview until it is kept or discarded. */
+  hasRun = false;
   #decision = make("footer", "decision");
   #kind;
   #remains = [];
@@ -95,26 +106,32 @@ export class PreviewCard extends CellCard {
     this.element.classList.add("preview");
   }
 
+  get isOpen() {
+    return this.#decision.isConnected;
+  }
+
   /**
    * Show the changes, and the Keep and Discard buttons.
    * Old stored events have no `report`, so the card then does not say whether the preview was undone.
    */
-  showOutcome({ changes, report, refused }) {
+  showOutcome({ changes, report, refused, can_commit: canKeep = true }) {
+    this.hasRun = true;
     const boxes = report ? showReport(report) : [];
     const outcome = report && (isComplete(report) ? "Your variables and files are as they were." : "Some effects could not be undone. They stay even if you discard the preview.");
     this.#remains = boxes.filter((box) => box.classList.contains("remains"));
     this.#decision.append(
       make("span", "", outcome ?? ""),
       button("", "Discard", () => this.actions.closePreview(false)),
-      button("primary", "Keep", () => this.actions.closePreview(true)),
+      canKeep ? button("primary", "Keep", () => this.actions.closePreview(true)) : "",
     );
-    this.element.append(showChanges(report ? withoutReport(changes, report) : changes, { title: "Keep would change", isOpen: true }), ...boxes, this.#decision);
+    const title = canKeep ? "Keep would change" : "Had changed";
+    this.element.append(showChanges(report ? withoutReport(changes, report) : changes, { title, isOpen: true }), ...boxes, this.#decision);
     if (refused) this.#offerForce();
   }
 
-  fail(message, isRefused) {
-    super.fail(message);
-    if (!isRefused) return;
+  fail(event) {
+    super.fail(event);
+    if (!event.refused) return;
     this.#decision.append(make("span", "", "None of the code has run."));
     this.element.append(this.#decision);
     this.#offerForce();
@@ -218,11 +235,10 @@ export class QuestionCard extends Card {
     const alreadyShown = [...this.element.querySelectorAll("details[open] > .warning")].flatMap((each) => each.textContent.split("\n"));
     const guessed = answer && unsupported.length ? [`These numbers are not in any cell's output, and may be guesses: ${unsupported.join(", ")}.`] : [];
     this.element.append(warning([...guessed, ...warnings.filter((each) => !alreadyShown.includes(each))]));
-    const tokens = usage.input_tokens + usage.output_tokens;
     const facts = [
       success ? (answer ? "Answered" : "Passed") : RUN_ENDINGS[stop_reason] ?? "Failed",
       ...(this.#attempts.length ? [count(this.#attempts.length, this.mode === "chat" ? "step" : "attempt")] : []),
-      ...(tokens ? [count(tokens, "token")] : []),
+      ...tokenCount(usage),
     ];
     this.mark(success ? "passed" : stop_reason === "stopped" ? "stopped" : "failed", facts.join(" · "));
   }

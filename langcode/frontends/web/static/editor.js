@@ -20,7 +20,6 @@ const FOR_CODE = [
   cm.indentUnit.of("    "),
   cm.indentOnInput(),
   cm.bracketMatching(),
-  cm.keymap.of([cm.indentWithTab]),
 ];
 const FOR_PROSE = [cm.EditorView.contentAttributes.of({ spellcheck: "true", autocapitalize: "on" })];
 
@@ -36,6 +35,8 @@ export function listing(source) {
 
 export class Editor {
   #kind = new cm.Compartment();
+  /** Whether the focus has come from another control, and the user has not yet typed or clicked here. */
+  #isPassingThrough = false;
 
   constructor(element, { onSubmit, onLeave, onChange }) {
     const bind = (key, action) => ({ key, run: () => (action(), true) });
@@ -44,6 +45,7 @@ export class Editor {
       parent: element,
       extensions: [
         cm.keymap.of([bind("Shift-Enter", onSubmit), bind("Mod-Enter", onSubmit), bind("Escape", onLeave)]),
+        cm.keymap.of([{ key: "Tab", run: () => this.#indent(), shift: () => this.#dedent() }]),
         this.#kind.of([]),
         cm.keymap.of([...cm.defaultKeymap, ...cm.historyKeymap]),
         cm.history(),
@@ -51,6 +53,8 @@ export class Editor {
         cm.EditorView.cspNonce.of(element.dataset.nonce),
         cm.EditorView.contentAttributes.of({ "aria-label": "Code or question", "aria-describedby": "keys" }),
         cm.EditorView.updateListener.of((update) => update.docChanged && onChange()),
+        cm.EditorView.updateListener.of((update) => update.selectionSet && (this.#isPassingThrough = false)),
+        cm.EditorView.domEventHandlers({ focus: (event) => void (this.#isPassingThrough = event.relatedTarget !== null) }),
         // A dropped file is uploaded to the working folder. Stop the editor from pasting its text as well.
         cm.EditorView.domEventHandlers({ drop: (event) => event.dataTransfer.files.length > 0 }),
       ],
@@ -69,5 +73,20 @@ export class Editor {
   setKind(isCode, placeholder) {
     this.element.classList.toggle("prose", !isCode);
     this.view.dispatch({ effects: this.#kind.reconfigure([isCode ? FOR_CODE : FOR_PROSE, cm.placeholder(placeholder)]) });
+  }
+
+  // These two return false to leave the key to the browser, which then moves the focus.
+
+  #indent() {
+    return this.#isEditingCode && cm.indentWithTab.run(this.view);
+  }
+
+  #dedent() {
+    const before = this.text;
+    return this.#isEditingCode && cm.indentWithTab.shift(this.view) && this.text !== before;
+  }
+
+  get #isEditingCode() {
+    return !this.#isPassingThrough && !this.element.classList.contains("prose") && this.text !== "";
   }
 }

@@ -1,22 +1,24 @@
-// The Files panel. It lists the session's working folder, and uploads and downloads files.
+// The Files panel. It lists the session's working folder, and uploads, downloads and deletes files.
 
 import { button, byId, confirmed, count, make, save, size } from "./dom.js";
+import { iconButton, oneAtATime, showRows } from "./rows.js";
 
 const LISTED = 500;
 
 const address = (path) => `/files/${path.split("/").map(encodeURIComponent).join("/")}`;
 
 function spanOfTime(milliseconds) {
-  const [unit, length] = [["hour", 3.6e6], ["minute", 6e4]].find(([, each]) => milliseconds >= each) ?? ["second", 1e3];
+  const [unit, length] = [["day", 8.64e7], ["hour", 3.6e6], ["minute", 6e4]].find(([, each]) => milliseconds >= each) ?? ["second", 1e3];
   return count(Math.floor(milliseconds / length), unit);
 }
 
 /** Return a sentence that says whether the server will keep the files, and for how long. */
-function retentionNote({ shares_folder, keeps_sessions, idle, session }) {
+function retentionNote({ shares_folder, keeps_sessions, retention, idle, session }) {
   if (shares_folder) {
     const undo = session.track_files === false ? " Undo leaves its files as they are, since the server has --no-track-files." : "";
     return `This is the server's own folder, which every session shares.${undo}`;
   }
+  if (keeps_sessions && retention) return `The server deletes a session and its files after ${spanOfTime(retention)} without use.`;
   if (keeps_sessions) return "The server keeps these files with the session.";
   const when = idle ? `, or after ${spanOfTime(idle)} without use` : "";
   return `These files are deleted when the server stops${when}. Download what you want to keep.`;
@@ -24,8 +26,6 @@ function retentionNote({ shares_folder, keeps_sessions, idle, session }) {
 
 export class FilePanel {
   files = [];
-  #isListing = false;
-  #isStale = false;
 
   /** `withSession` is the function of that name in page.js. */
   constructor(session, withSession) {
@@ -35,40 +35,39 @@ export class FilePanel {
       this.#upload([...target.files]);
       target.value = "";
     });
-    byId("show-files").addEventListener("click", ({ currentTarget }) => {
-      currentTarget.ariaExpanded = document.body.classList.toggle("shows-files");
-    });
     for (const type of ["dragover", "dragleave", "drop"]) addEventListener(type, (event) => this.#drag(event));
   }
 
-  async refresh() {
-    this.#isStale = true;
-    if (this.#isListing) return;
-    this.#isListing = true;
-    while (this.#isStale) {
-      this.#isStale = false;
-      try {
-        this.files = this.session.state ? await (await this.session.request("GET", "/files")).json() : [];
-        this.#draw(this.files.length > LISTED ? `And ${count(this.files.length - LISTED, "more file")}.` : "");
-      } catch (error) {
-        if (error.status === 422) this.#draw(error.message);
-      }
+  refresh = oneAtATime(async () => {
+    try {
+      this.files = this.session.state ? await (await this.session.request("GET", "/files")).json() : [];
+      this.#draw(this.files.length > LISTED ? `And ${count(this.files.length - LISTED, "more file")}.` : "");
+    } catch (error) {
+      if (error.status === 422) this.#draw(error.message);
     }
-    this.#isListing = false;
-  }
+  });
 
   #draw(note) {
     const { server } = this.session;
-    const rows = this.files.slice(0, LISTED).map(({ path, size: bytes }) => {
-      const row = button("file", make("span", "", path), () => this.#download(path));
-      row.title = `Download ${path}`;
-      row.append(make("small", "", size(bytes)));
-      return make("li", "", row);
-    });
-    byId("file-list").replaceChildren(...rows, ...(note ? [make("li", "remark", note)] : []));
-    byId("file-count").textContent = this.files.length || "";
+    const items = [...this.files.slice(0, LISTED), ...(note ? [{ note }] : [])];
+    showRows(byId("file-list"), items, (item) => (item.note ? make("li", "remark", item.note) : this.#row(item)));
     byId("fate").textContent = server ? retentionNote(server) : "";
     byId("fate").className = this.files.length && !server.shares_folder && !server.keeps_sessions ? "warning" : "remark";
+  }
+
+  #row({ path, size: bytes }) {
+    const entry = button("entry file", make("span", "", path), () => this.#download(path));
+    entry.title = `Download ${path}`;
+    entry.append(make("small", "", size(bytes)));
+    return make("li", "row", entry, iconButton("delete", `Delete ${path}`, () => this.#delete(path)));
+  }
+
+  async #delete(path) {
+    if (!(await confirmed(`Delete ${path}?`, "Undo does not bring back a file that you delete here.", "Delete"))) return;
+    this.withSession(async () => {
+      this.#refuseWhileBusy();
+      await this.session.request("DELETE", address(path));
+    }, "Deleting");
   }
 
   #download(path) {
@@ -106,6 +105,6 @@ export class FilePanel {
 
   /** Files are transferred by the kernel. While it is busy the request would wait, and the page's buttons would stay disabled. */
   #refuseWhileBusy() {
-    if (this.session.state.busy) throw new Error("Files cannot be uploaded or downloaded while code is running. Wait for it to end, or stop it.");
+    if (this.session.state.busy) throw new Error("Files cannot be uploaded, downloaded or deleted while code is running. Wait for it to end, or stop it.");
   }
 }

@@ -2,11 +2,13 @@
 // events to the feed (feed.js), which shows them as cards (cards.js). A checkpoint is taken before each step, for Undo.
 
 import { recall, remember } from "./api.js";
-import { button, byId, confirmed, count, make, save } from "./dom.js";
+import { button, byId, confirmed, make, save } from "./dom.js";
 import { Editor } from "./editor.js";
 import { EXAMPLES } from "./examples.js";
 import { Feed } from "./feed.js";
 import { FilePanel } from "./files.js";
+import { restoreFocus } from "./focus.js";
+import { SessionList } from "./session-list.js";
 import { KEPT_CHECKPOINTS, Session } from "./session.js";
 
 const PLACEHOLDERS = {
@@ -15,7 +17,9 @@ const PLACEHOLDERS = {
   chat: "What would you like to know?",
 };
 const DRAFT_CHARS = 1_000_000;
-const FILE_EVENTS = ["cell_finished", "run_finished", "failed", "file_uploaded", "restored", "preview_closed", "session_closed"];
+const ENDINGS = ["cell_finished", "run_finished", "failed"];
+const FILE_EVENTS = [...ENDINGS, "file_uploaded", "file_deleted", "restored", "preview_closed", "session_closed"];
+const LIST_EVENTS = [...ENDINGS, "cell_started", "preview_started", "question_started", "file_uploaded", "session_closed"];
 
 const editor = new Editor(byId("editor"), {
   onSubmit: () => run(),
@@ -25,14 +29,18 @@ const editor = new Editor(byId("editor"), {
 const feed = new Feed(byId("feed"), { edit, undo, closePreview, forcePreview });
 const session = new Session({ onEvent, onChange: refresh, onError: showError, onReconnect });
 const filePanel = new FilePanel(session, withSession);
+const sessionList = new SessionList(session, attempt);
 /** A label, such as "Uploading", for each action in progress. The status shows the first. */
 const waits = [];
 /** Whether to keep the feed scrolled to its end as output arrives. */
 let followsEnd = true;
+/** The name under which the editor's text was last stored. Each session has its own draft. */
+let draftName = nameOfDraft();
 
 function onEvent(event) {
   feed.add(event);
   if (FILE_EVENTS.includes(event.type)) filePanel.refresh();
+  if (LIST_EVENTS.includes(event.type)) sessionList.refresh();
   if (event.type !== "execution_event" && event.type !== "model_text") refresh();
 }
 
@@ -51,7 +59,17 @@ function status() {
   if (feed.running) return ["running", "Running"];
   if (waits.length) return ["waiting", waits[0]];
   if (session.isParked) return ["waiting", "Saved"];
-  return session.state ? ["ready", "Ready"] : ["waiting", "No session"];
+  return session.state || (session.server && !session.id) ? ["ready", "Ready"] : ["waiting", "Not connected"];
+}
+
+/** Return whether the Undo button can do anything, and a sentence that says what, or why not. */
+function undoOffer() {
+  const step = feed.live.at(-1);
+  if (feed.openPreview) return [true, "Discard the preview"];
+  if (!step) return [false, "There is nothing to undo"];
+  if (session.state?.checkpoints.includes(step.checkpoint)) return [true, "Undo the last step's changes to variables and files"];
+  if (step.checkpoint === null) return [false, "No checkpoint was taken before the last step"];
+  return [false, `Undo goes back up to ${KEPT_CHECKPOINTS} steps, and not past a time when the session was saved to disk`];
 }
 
 /** Bring the status and the buttons up to date. */
@@ -65,9 +83,12 @@ function refresh() {
   byId("welcome").hidden = byId("feed").querySelector(".card, .divider button") !== null;
   byId("stop").hidden = !feed.running || !isOpen;
   byId("run").disabled = byId("preview").disabled = isBusy;
-  byId("restart").disabled = byId("new").disabled = byId("notebook").disabled = waits.length > 0 || !isOpen;
-  byId("undo").disabled = isBusy || !feed.live.length;
+  byId("restart").disabled = byId("notebook").disabled = waits.length > 0 || !isOpen;
+  const [canUndo, aboutUndo] = undoOffer();
+  Object.assign(byId("undo"), { disabled: isBusy || !canUndo, title: aboutUndo });
   feed.offerUndo(isBusy ? [] : session.state?.checkpoints ?? []);
+  if (draftName !== nameOfDraft()) keepDraft();
+  restoreFocus({ isBusy: waits.length > 0 });
 }
 
 /** Show an error, or ask for the token if that is what the server refused. */
@@ -77,19 +98,28 @@ function showError(error) {
   byId("login").showModal();
 }
 
-/** Open the session if need be, and run `work`. The status shows `label` meanwhile, and any error is shown afterwards. */
-async function withSession(work, label = "Working") {
+/** Run `work`. The status shows `label` meanwhile, and any error is shown afterwards. */
+async function attempt(work, label = "Working") {
   waits.push(label);
   byId("problem").hidden = true;
   refresh();
   try {
-    await session.open();
     await work();
   } catch (error) {
     showError(error);
   }
   waits.splice(waits.indexOf(label), 1);
   refresh();
+}
+
+/** Like `attempt`, for work that needs an open session. */
+function withSession(work, label) {
+  return attempt(() => session.open().then(work), label);
+}
+
+/** Take the checkpoint that the next step can be undone to. */
+async function checkpoint() {
+  feed.checkpointProblem = await session.checkpoint(feed.live.map((step) => step.checkpoint));
 }
 
 function mode() {
@@ -102,7 +132,7 @@ function run(route = mode() === "code" ? "/cells" : "/questions") {
   if (!text.trim() || byId("run").disabled) return;
   followsEnd = true;
   withSession(async () => {
-    feed.checkpointProblem = await session.checkpoint();
+    if (route !== "/preview") await checkpoint();
     await session.send(route, body);
     if (editor.text === text) editor.text = "";
     editor.view.focus();
@@ -113,28 +143,34 @@ async function forcePreview(code) {
   const text = "The code's network connections and tool calls will really happen. Discarding the preview will not undo them.";
   if (!(await confirmed("Run it anyway?", text, "Run it")) || byId("run").disabled) return;
   followsEnd = true;
-  withSession(async () => {
-    feed.checkpointProblem = await session.checkpoint();
-    await session.send("/preview", { code, force: true });
-  });
+  withSession(() => session.send("/preview", { code, force: true }));
 }
 
+/** A preview becomes a step only if it is kept, so its checkpoint is taken then. */
 function closePreview(commit) {
-  if (!waits.length) withSession(() => (commit ? session.send("/preview/commit") : session.request("DELETE", "/preview")));
+  if (waits.length) return;
+  withSession(async () => {
+    if (!commit) return session.request("DELETE", "/preview");
+    await checkpoint();
+    await session.send("/preview/commit");
+  });
 }
 
 function stop() {
   withSession(() => session.send("/stop"));
 }
 
+function undoLast() {
+  const preview = feed.openPreview;
+  if (!preview) return undo(feed.live.at(-1));
+  if (preview.hasRun) closePreview(false);
+  else feed.closePreview(false);
+  if (!editor.text) edit(preview.text, preview.mode);
+  refresh();
+}
+
 function undo(step) {
   withSession(async () => {
-    if (step.checkpoint === null) {
-      throw new Error(`This step cannot be undone. ${step.checkpointProblem ?? "No checkpoint was taken before it."}`);
-    }
-    if (!session.state.checkpoints.includes(step.checkpoint)) {
-      throw new Error(`This step can no longer be undone. Undo goes back up to ${KEPT_CHECKPOINTS} steps, and not past a time when the session was saved to disk.`);
-    }
     await session.send(`/checkpoints/${step.checkpoint}/restore`);
     if (step.checkpointProblem) feed.warn([`Files were not put back. ${step.checkpointProblem}`]);
     if (step.text && !editor.text) edit(step.text, step.mode);
@@ -147,20 +183,14 @@ async function restart() {
   withSession(async () => {
     await session.send("/stop");
     while (feed.running && !session.connectionProblem) await new Promise(requestAnimationFrame);
-    feed.checkpointProblem = await session.checkpoint();
+    await checkpoint();
     await session.send("/restart");
   });
 }
 
-async function startOver() {
-  const files = session.server.shares_folder || !filePanel.files.length ? "" : `, its ${count(filePanel.files.length, "file")}`;
-  const text = `This deletes the session's cells${files} and its variables, and cannot be undone. Download what you want to keep first.`;
-  if (!(await confirmed("Start a new session?", text, "Delete and start"))) return;
-  withSession(async () => {
-    await session.end();
-    feed.clear();
-    await session.open();
-  }, "Starting");
+/** On a narrow screen, the side panel lies over the feed, and only while it is asked for. */
+function showSide(isShown) {
+  byId("show-side").ariaExpanded = document.body.classList.toggle("shows-side", isShown);
 }
 
 function setMode(name) {
@@ -175,13 +205,18 @@ function edit(text, name) {
   editor.view.focus();
 }
 
+function nameOfDraft() {
+  return session.id ? `draft:${session.id}` : "draft";
+}
+
 function keepDraft() {
   remember("mode", mode());
-  remember("draft", editor.text.length > DRAFT_CHARS ? "" : editor.text);
+  if (draftName !== nameOfDraft()) remember(draftName, "");
+  remember((draftName = nameOfDraft()), editor.text.length > DRAFT_CHARS ? "" : editor.text);
 }
 
 /**
- * Store any token in the address, remove it from there, and open the session.
+ * Store any token in the address, remove it from there, and connect to the server.
  * The token is after #, which is never sent to a server.
  */
 function connect() {
@@ -190,16 +225,18 @@ function connect() {
     history.replaceState(null, "", location.pathname + location.search);
     byId("login").close();
   }
-  withSession(() => void filePanel.refresh(), "Starting");
+  // The list is shown even if this tab's session cannot be opened, so that the user can open or delete another.
+  attempt(() => session.connect().finally(() => [filePanel, sessionList].forEach((each) => each.refresh())), "Starting");
 }
 
 byId("run").addEventListener("click", () => run());
 byId("preview").addEventListener("click", () => run("/preview"));
 // Ignore the second click of a double click. It would stop the cell that the first had just run, or undo a second step.
 byId("stop").addEventListener("click", ({ detail }) => detail < 2 && stop());
-byId("undo").addEventListener("click", ({ detail }) => detail < 2 && undo(feed.live.at(-1)));
+byId("undo").addEventListener("click", ({ detail }) => detail < 2 && undoLast());
 byId("restart").addEventListener("click", restart);
-byId("new").addEventListener("click", startOver);
+byId("show-side").addEventListener("click", () => showSide(byId("show-side").ariaExpanded !== "true"));
+for (const part of document.querySelectorAll("main, .dock")) part.addEventListener("pointerdown", () => showSide(false));
 byId("notebook").addEventListener("click", () => {
   withSession(async () => save(await (await session.request("GET", "/notebook")).blob(), "session.ipynb"));
 });
@@ -208,7 +245,8 @@ byId("modes").addEventListener("change", ({ target }) => {
   keepDraft();
 });
 byId("login").addEventListener("submit", ({ target }) => {
-  remember("token", target.elements.token.value.trim());
+  // The user may paste the whole address that the server printed.
+  remember("token", target.elements.token.value.trim().replace(/^.*#token=/, ""));
   target.reset();
   connect();
 });
@@ -217,6 +255,8 @@ addEventListener("keydown", ({ key, ctrlKey, metaKey }) => {
   if (key === "." && (ctrlKey || metaKey) && feed.running) stop();
 });
 document.addEventListener("visibilitychange", () => (document.hidden ? session.pause() : session.listen()));
+// Another tab may have added, renamed or deleted a session.
+addEventListener("focus", () => session.server && sessionList.refresh());
 
 const scroller = byId("scroller");
 let lastTop = 0;
@@ -246,5 +286,5 @@ for (const { title, about, text, mode: name } of EXAMPLES) {
   example.append(make("span", "", about));
   byId("examples").append(example);
 }
-edit(recall("draft") ?? "", recall("mode") ?? "code");
+edit(recall(draftName) ?? "", recall("mode") ?? "code");
 connect();

@@ -1,12 +1,19 @@
 // This tab's session on the server. It opens the session, listens to its events, and reconnects when the server is lost.
+// The tab's address names the session. An address that names none gets a new session at the first cell or upload.
 
-import { recall, remember, request, requestJson } from "./api.js";
+import { request, requestJson } from "./api.js";
 
 export const KEPT_CHECKPOINTS = 20;
 const RETRY_MS = 1500;
 
+export function addressOf(id) {
+  return id ? `${location.pathname}?session=${id}` : location.pathname;
+}
+
 export class Session {
-  /** The server's latest answer to GET /sessions/{id}, or null if there is no session. */
+  /** The session's id, or null if there is none yet. Any other text in the address would change a request's path. */
+  id = new URLSearchParams(location.search).get("session")?.replace(/[^0-9a-f]/g, "0") || null;
+  /** The server's latest answer to GET /sessions/{id}, or null if no session is open. */
   state = null;
   /** The server's answer to GET /options. */
   server = null;
@@ -16,12 +23,13 @@ export class Session {
   #source = null;
   #lastId = 0;
   #retry = null;
-  #opening = null;
+  #connecting = null;
+  #creating = null;
 
   /**
    * `listeners` has four functions:
-   * - `onEvent` is called with each event.
-   * - `onChange` is called when the connection is lost or comes back.
+   * - `onEvent` is called with each event, which has its id as `eventId`.
+   * - `onChange` is called when the connection is lost or comes back, and when `id` changes.
    * - `onError` is called with an error that retrying will not cure, such as a wrong token.
    * - `onReconnect` is called when the connection comes back, and returns whether to send all events again.
    */
@@ -29,28 +37,51 @@ export class Session {
     Object.assign(this, listeners);
   }
 
-  /** Connect to the session that this browser used last, resuming it if it is parked. If there is none, start one. */
-  open() {
-    return (this.#opening ??= this.#open().finally(() => (this.#opening = null)));
+  /** Connect to the server, and to the session that the address names, if any. That resumes a parked session. */
+  connect() {
+    return (this.#connecting ??= this.#connect().finally(() => (this.#connecting = null)));
   }
 
-  async #open() {
+  /** Connect, and start a session if there is none. */
+  async open() {
+    await this.connect();
+    if (!this.state) await (this.#creating ??= this.#create().finally(() => (this.#creating = null)));
+  }
+
+  async #connect() {
     if (!this.state || this.connectionProblem) this.server = await requestJson("GET", "options");
-    const id = this.state?.id ?? recall("session");
-    const earlier = id && (await requestJson("GET", `sessions/${id}`).catch((error) => {
+    if (!this.id) return;
+    try {
+      const state = await requestJson("GET", `sessions/${this.id}`);
+      if (this.connectionProblem && this.onReconnect()) this.#lastId = 0;
+      this.#follow(state);
+    } catch (error) {
       if (error.status !== 404) throw error;
-      this.#receive({ type: "session_closed" });
-    }));
-    if (!earlier || (this.connectionProblem && this.onReconnect())) this.#lastId = 0;
+      this.#receive({ type: "session_closed", reason: this.state ? "requested" : "unknown" });
+    }
+  }
+
+  async #create() {
     const { recover, track_files } = this.server.session;
-    this.state = earlier || (await requestJson("POST", "sessions", { recover: recover ?? true, track_files: track_files ?? true }));
-    remember("session", this.state.id);
-    [this.connectionProblem, this.isParked] = [null, false];
+    const state = await requestJson("POST", "sessions", { recover: recover ?? true, track_files: track_files ?? true });
+    this.#setId(state.id);
+    this.#lastId = 0;
+    this.#follow(state);
+  }
+
+  #follow(state) {
+    [this.state, this.connectionProblem, this.isParked] = [state, null, false];
     this.listen();
   }
 
+  #setId(id) {
+    this.id = id;
+    history.replaceState(null, "", addressOf(id));
+    this.onChange();
+  }
+
   request(method, path, body) {
-    return request(method, `sessions/${this.state.id}${path}`, body);
+    return request(method, `sessions/${this.id}${path}`, body);
   }
 
   /** POST a request, and drop the response's body. The work goes on, and its events arrive through `listen`. */
@@ -58,22 +89,23 @@ export class Session {
     await (await this.request("POST", path, body)).body?.cancel();
   }
 
-  async end() {
-    await this.request("DELETE", "");
-    if (this.state) this.#receive({ type: "session_closed", reason: "requested" });
-  }
-
-  /** Take a checkpoint for Undo. If that fails, try again without files, and return the reason for the failure. */
-  async checkpoint() {
+  /**
+   * Take a checkpoint for Undo. If that fails, try again without files, and return the reason for the failure.
+   * To make room, a checkpoint that is not among those `needed`, such as an undone step's, goes before the oldest.
+   */
+  async checkpoint(needed) {
     const { checkpoints, options } = this.state;
-    const dropOldest = () => this.request("DELETE", `/checkpoints/${checkpoints.shift()}`);
+    const makeRoom = () => {
+      const [number] = checkpoints.splice(Math.max(0, checkpoints.findIndex((each) => !needed.includes(each))), 1);
+      return this.request("DELETE", `/checkpoints/${number}`);
+    };
     const take = (body) => this.send("/checkpoints", body).catch(async (error) => {
       if (error.status !== 429 || !checkpoints.length) throw error;
-      await dropOldest();
+      await makeRoom();
       await this.send("/checkpoints", body);
     });
     try {
-      if (checkpoints.length >= KEPT_CHECKPOINTS) await dropOldest();
+      if (checkpoints.length >= KEPT_CHECKPOINTS) await makeRoom();
       await take();
     } catch (error) {
       if (options.track_files) await take({ files: false }).catch(() => {});
@@ -90,7 +122,7 @@ export class Session {
     this.#source = new EventSource(`sessions/${id}/events?${query}`);
     this.#source.onmessage = ({ data, lastEventId }) => {
       this.#lastId = Number(lastEventId);
-      this.#receive(JSON.parse(data));
+      this.#receive({ ...JSON.parse(data), eventId: this.#lastId });
     };
     this.#source.onerror = () => this.#retryLater("The connection to the server is lost.");
   }
@@ -113,8 +145,8 @@ export class Session {
       if (event.reason === "shutdown") this.#retryLater("The server has shut down, and has saved this session.");
     } else if (event.type === "session_closed") {
       this.pause();
-      remember("session", "");
       [this.state, this.connectionProblem, this.isParked] = [null, null, false];
+      this.#setId(null);
     }
     this.onEvent(event);
   }
@@ -128,7 +160,7 @@ export class Session {
 
   async #reconnect() {
     try {
-      await this.open();
+      await this.connect();
       this.onChange();
     } catch (error) {
       if (error.status === 401 || !this.connectionProblem) this.onError(error);
