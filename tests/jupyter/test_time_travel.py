@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import gc
 import os
 import signal
@@ -10,6 +11,12 @@ import pytest
 from langcode.errors import CellTimeoutError, CheckpointError
 from langcode.jupyter import Jupyter, Limits, Sandbox
 from tests.support.processes import KERNEL_ENV, eventually, is_running, pid_of
+
+
+@pytest.fixture
+def open_session(tmp_path):
+    """tests/jupyter/remote/test_hub.py runs this file's tests again, with remote sessions."""
+    return functools.partial(Jupyter.local, KERNEL_ENV, cwd=tmp_path)
 
 
 def run(jupyter, code):
@@ -103,10 +110,10 @@ work()
 
 
 @pytest.mark.parametrize("sandboxed", [False, True], ids=["plain", "sandboxed"])
-def test_data_libraries_work_after_a_restore(sandboxed, request, tmp_path):
+def test_data_libraries_work_after_a_restore(sandboxed, request, open_session):
     if sandboxed:
         request.getfixturevalue("bubblewrap")
-    with Jupyter.local(KERNEL_ENV, cwd=tmp_path, sandbox=Sandbox() if sandboxed else None) as jupyter:
+    with open_session(sandbox=Sandbox() if sandboxed else None) as jupyter:
         run(jupyter, LIBRARIES)
         for _ in range(2):
             with jupyter.checkpoint() as point:
@@ -249,8 +256,8 @@ def test_200_generations_leave_descriptors_threads_and_stack_flat(jupyter):
     ],
     ids=["crash", "memory", "stuck"],
 )
-def test_recover_undoes_the_cell(code, status):
-    with Jupyter.local(KERNEL_ENV, recover=True, limits=Limits(memory_bytes=300 << 20)) as jupyter:
+def test_recover_undoes_the_cell(open_session, code, status):
+    with open_session(recover=True, limits=Limits(memory_bytes=300 << 20)) as jupyter:
         run(jupyter, "items = [1]")
         try:
             result = jupyter.run_cell(f"items.append(2)\n{code}", 500 if status == "timeout" else None)
@@ -261,8 +268,8 @@ def test_recover_undoes_the_cell(code, status):
         assert run(jupyter, "items") == "[1]"
 
 
-def test_recover_covers_a_death_between_cells():
-    with Jupyter.local(KERNEL_ENV, recover=True) as jupyter:
+def test_recover_covers_a_death_between_cells(open_session):
+    with open_session(recover=True) as jupyter:
         pid = pid_of(jupyter)
         run(jupyter, "x = 1")
         jupyter.checkpoint().close()  # Waits for the session to have saved that cell.
@@ -271,19 +278,19 @@ def test_recover_covers_a_death_between_cells():
         assert (result.stdout, result.state_lost) == ("1\n", False)
 
 
-def test_recover_takes_a_copy_where_it_cannot_fork_and_names_what_is_missing(tmp_path):
-    with Jupyter.local(KERNEL_ENV, cwd=tmp_path, recover=True) as jupyter:
+def test_recover_takes_a_copy_where_it_cannot_fork_and_names_what_is_missing(open_session):
+    with open_session(recover=True) as jupyter:
         run(jupyter, "import gzip; f = gzip.open('report.txt', 'w'); x = 1")
         result = jupyter.run_cell("x = 2; import os; os._exit(1)")
         assert (result.state_lost, list(result.missing), run(jupyter, "x")) == (False, ["f"], "1")
         assert "could not be copied, and are missing: f" in result.text
 
 
-def test_recover_says_when_it_cannot_and_keeps_the_last_good_checkpoint(tmp_path, monkeypatch):
+def test_recover_says_when_it_cannot_and_keeps_the_last_good_checkpoint(open_session, tmp_path, monkeypatch):
     async def refuse(*_, **__):
         raise CheckpointError("There is no room.")
 
-    with Jupyter.local(KERNEL_ENV, cwd=tmp_path, recover=True, track_files=True) as jupyter:
+    with open_session(recover=True, track_files=True) as jupyter:
         run(jupyter, "x = 1")
         jupyter.get("x")  # It waits for that cell's checkpoint.
         monkeypatch.setattr(jupyter._session.checkpoints, "take", refuse)
@@ -302,8 +309,8 @@ def test_recover_says_when_it_cannot_and_keeps_the_last_good_checkpoint(tmp_path
     ],
     ids=["broken", "blocked"],
 )
-def test_recover_does_not_go_back_to_a_state_that_cannot_run_code(poison):
-    with Jupyter.local(KERNEL_ENV, recover=True) as jupyter:
+def test_recover_does_not_go_back_to_a_state_that_cannot_run_code(open_session, poison):
+    with open_session(recover=True) as jupyter:
         run(jupyter, poison)
         time.sleep(0.5)
         stream = jupyter.stream_cell("1", 200)

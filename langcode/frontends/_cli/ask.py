@@ -15,6 +15,7 @@ from langcode.frontends._cli.flags import (
     KernelFlags,
     MaxTokensOption,
     ModelOption,
+    NotebookOption,
     StateOption,
     timeout_option,
     with_kernel_flags,
@@ -71,6 +72,7 @@ def ask(
     ] = False,
     timeout: Annotated[timedelta | None, timeout_option("60s")] = None,
     json_lines: JsonOption = False,
+    notebook: NotebookOption = None,
     *,
     flags: KernelFlags,
 ) -> None:
@@ -97,6 +99,7 @@ def ask(
         raise UsageError(
             "--review reads your answer from standard input, so the question cannot come from there."
         )
+    flags.options(notebook=notebook)  # Report flags that do not go together before any slow step.
     writer = as_model(model, max_tokens=max_tokens)
     writer.check_key()  # Report a missing API key now, and not after a slow crawl of the docs.
     question = sys.stdin.read() if question == "-" else question
@@ -111,7 +114,7 @@ def ask(
     tracking = {"track_files": tracking_without_own_files(images)} if covers_files else {}
     show, state_file = _AttemptPrinter(json_lines, images), StateFile(state)
     agent_options: dict[str, Any] = {} if timeout is None else {"timeout": timeout}
-    with state_file.locked(), flags.open(**tracking) as jupyter:
+    with state_file.locked(), flags.open(notebook, **tracking) as jupyter:
         state_file.load(jupyter.load)
         for path in file or ():
             jupyter.files.write(path.name, path)

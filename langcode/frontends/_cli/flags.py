@@ -95,6 +95,14 @@ StateOption = Annotated[
         "if the command succeeds.",
     ),
 ]
+NotebookOption = Annotated[
+    str | None,
+    _kernel_option(
+        "--notebook",
+        metavar="PATH",
+        help="With --url: work in the kernel of this open notebook. Give its path from the server's root folder.",
+    ),
+]
 JsonOption = Annotated[
     bool, typer.Option("--json", help="Print each event, such as a piece of output, as a line of JSON.")
 ]
@@ -199,13 +207,18 @@ class KernelFlags:
         ),
     ] = None
 
-    def options(self, cwd: Path | None = None) -> dict[str, Any]:
+    def options(self, cwd: Path | None = None, notebook: str | None = None) -> dict[str, Any]:
         """Return the flags as keywords of `Jupyter.local`, or with `--url` of `Jupyter.remote`.
 
         `KernelPool` takes either set. Raises `UsageError` if the flags cannot be used together.
         """
         self._check_combination(cwd)
-        options: dict[str, Any] = {}
+        if notebook is not None and self.url is None:
+            raise UsageError(
+                "--notebook needs --url, the address of the Jupyter server on which the notebook is open. "
+                "'jupyter server list' prints it."
+            )
+        options: dict[str, Any] = {} if notebook is None else {"notebook": notebook}
         if self.track_files is not None:
             options["track_files"] = self.track_files
         if self.url is not None:
@@ -219,11 +232,11 @@ class KernelFlags:
             options["cwd"] = cwd
         return options
 
-    def open(self, **more: Any) -> Jupyter:
+    def open(self, notebook: str | None = None, **more: Any) -> Jupyter:
         """Open the session that the flags ask for. `more` has further keywords of `Jupyter.local` or `remote`."""
         from langcode.jupyter import Jupyter
 
-        options = self.options() | more
+        options = self.options(notebook=notebook) | more
         return Jupyter.local(**options) if self.url is None else Jupyter.remote(**options)
 
     def _check_combination(self, cwd: Path | None) -> None:

@@ -24,6 +24,7 @@ from langcode.frontends._cli.flags import (
     CwdOption,
     KernelFlags,
     ModelOption,
+    NotebookOption,
     duration_option,
     parse_size,
     timeout_option,
@@ -109,6 +110,7 @@ def mcp(
         ),
     ] = timedelta(minutes=30),
     cwd: CwdOption = None,
+    notebook: NotebookOption = None,
     *,
     flags: KernelFlags,
 ) -> None:
@@ -128,7 +130,7 @@ def mcp(
         from langcode.frontends._mcp.server import KernelSource, read_servers
 
     servers = read_servers(expose or (), expose_config)
-    with KernelPool(size=0, recover=recover, **flags.options(cwd)) as pool:
+    with KernelPool(size=0, recover=recover, **flags.options(cwd, notebook)) as pool:
 
         def leave(number: int, frame: object) -> None:
             """Close the kernels and exit at once.

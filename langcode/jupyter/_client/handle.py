@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 import math
@@ -12,8 +13,6 @@ from concurrent.futures import Future
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-import anyio
-
 from langcode._support.arguments import Duration, check_count, to_seconds
 from langcode._support.kernel_calls import Caller, QuickCalls
 from langcode._support.loops import Job, core
@@ -23,6 +22,7 @@ from langcode.jupyter._checkpoints.journaled import FileTracking
 from langcode.jupyter._client.cell_stream import EventHandler
 from langcode.jupyter._client.checkpoint import Checkpoint, state_of
 from langcode.jupyter._limits import Limits
+from langcode.jupyter._report import RestoreReport
 from langcode.jupyter._sandbox import Sandbox
 from langcode.jupyter._session.cell import Cell
 from langcode.jupyter._session.kernels import Kernels, Settings
@@ -145,6 +145,7 @@ class Handle:
         *,
         kernel_id: str | None = None,
         kernel_name: str | None = None,
+        notebook: str | os.PathLike[str] | None = None,
         headers: Mapping[str, str] | None = None,
         timeout: Duration | None = None,
         event_handler: EventHandler | None = None,
@@ -153,19 +154,20 @@ class Handle:
         recover: bool = False,
         track_files: bool | FileTracking | None = None,
     ) -> Self:
-        """Start a kernel on a Jupyter server, or attach to the running one that `kernel_id` names.
+        """Start a kernel on a Jupyter server, or attach to the running one that `notebook` or `kernel_id` names.
 
         Args:
             url: The server's address. It may hold the token, as the link that Jupyter prints does.
             token: The server's token.
             kernel_id: A running kernel to attach to. Closing the session leaves it running.
-            kernel_name: One of the server's kernelspecs.
+            kernel_name: One of the server's kernelspecs. With "langcode", checkpoints are exact, as in a local session.
+            notebook: The path of an open notebook, from the server's root folder, whose kernel to attach to.
             headers: Further HTTP headers, for a proxy in front of the server.
             timeout: The default for every cell, in milliseconds or as a timedelta.
             event_handler: Called with each event, in the thread or task that consumes it.
             startup_timeout: How long a start, a checkpoint or a restore may take.
             limits: Bounds on output and code.
-            recover: After a crash or a kill, go back to a copy of the variables from just before that cell.
+            recover: After a crash or a kill, go back to the variables from just before that cell.
             track_files: True makes every checkpoint cover files. By default only previews and an agent's
                 attempts do, and False turns it off for attempts.
 
@@ -173,7 +175,7 @@ class Handle:
             The open session. Close it, or use it in a `with` block.
 
         Raises:
-            RemoteError: If the server cannot be reached, or refuses.
+            RemoteError: If the server cannot be reached or refuses, or the notebook is not open.
         """
         settings = _settings(timeout, startup_timeout, limits, recover, track_files)
         from langcode.jupyter._backends.remote import RemoteBackend
@@ -183,6 +185,7 @@ class Handle:
             token,
             kernel_id=kernel_id,
             kernel_name=kernel_name,
+            notebook=notebook,
             headers=headers,
             limits=limits,
             private_cwd=cls._private_cwd,
@@ -268,6 +271,15 @@ class Handle:
             code, self._session.settings.limits, timeout=self._limit(timeout), stdin=stdin, streamed=streamed
         )
 
+    def _restoring(self, point: Checkpoint) -> Callable[[Session], Awaitable[RestoreReport]]:
+        async def restore(session: Session) -> RestoreReport:
+            state = state_of(point)
+            if self._queue.sharing is not None:
+                self._queue.sharing.check_restorable(state)
+            return await session.restore(state)
+
+        return restore
+
     def _evaluation(self, expression: str, timeout: Duration | None) -> Callable[[Session], Awaitable[Any]]:
         if not isinstance(expression, str):
             raise UsageTypeError(f"expression must be a string, not {type(expression).__name__}.")
@@ -275,25 +287,37 @@ class Handle:
         return lambda session: session.evaluate(expression, seconds)
 
     @contextlib.contextmanager
-    def _requesting_hold(self, timeout: Duration | None) -> Iterator[Future[Self]]:
-        """Ask to hold the session. The future gets the held handle when its turn comes, and the hold ends with the
-        block.
+    def _requesting_hold(self, timeout: Duration | None) -> Iterator[tuple[Future[Self], Future[None]]]:
+        """Ask to hold the session. The hold ends with the block.
+
+        The first future gets the held handle when its turn comes. The caller waits for the second after the block. On a
+        notebook's langcode kernel, that ends when the notebook has kept the hold's work, and raises if it has not.
         """
         self._queue.check_usable()
-        seconds, granted = to_seconds(timeout) or self._seconds, Future[Any]()
+        seconds, granted, kept = to_seconds(timeout) or self._seconds, Future[Any](), Future[None]()
+        sharing, block = self._queue.sharing, asyncio.Event()
 
         async def keep() -> None:
-            async with self._queue.hold() as inner:
-                held = self._on(inner, self.event_handler, self._owner)
-                held._seconds = seconds
-                granted.set_result(held)
-                await anyio.sleep_forever()
+            try:
+                async with self._queue.hold() as inner:
+                    held = self._on(inner, self.event_handler, self._owner)
+                    held._seconds = seconds
+                    if sharing is None or sharing.reservation is None:
+                        kept.set_result(None)
+                    granted.set_result(held)
+                    await block.wait()
+            except Exception as error:
+                (kept if granted.done() else granted).set_exception(error)
+            if not kept.done():
+                kept.set_result(None)
 
         job = Job(core, keep)
         try:
-            yield granted
-        finally:
+            yield granted, kept
+        except BaseException:
             job.cancel()
+            raise
+        core.call_soon(block.set)
 
     def _run(self, work: Callable[[Session], Awaitable[T]]) -> T:
         """Block until `work` has had its turn on the core loop."""

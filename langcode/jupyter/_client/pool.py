@@ -40,7 +40,8 @@ class KernelPool:
     Args:
         size: How many kernels to keep ready.
         max_active: How many kernels can be in use at a time. Beyond that, `acquire` waits. None means no limit.
-        options: The arguments for `Jupyter.local`, or for `Jupyter.remote` if they include `url`.
+        options: The arguments for `Jupyter.local`, or for `Jupyter.remote` if they include `url`. With `notebook`, each
+            session attaches to that notebook's kernel instead of starting one.
 
     Raises:
         UsageError: If an argument is not valid.

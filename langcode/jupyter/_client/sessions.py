@@ -17,7 +17,7 @@ from langcode.errors import UsageError
 from langcode.jupyter._backends.interface import Backend
 from langcode.jupyter._changes import Changes
 from langcode.jupyter._client.cell_stream import AsyncCellStream, CellStream, EventHandler
-from langcode.jupyter._client.checkpoint import Checkpoint, state_of
+from langcode.jupyter._client.checkpoint import Checkpoint
 from langcode.jupyter._client.files import AsyncFiles, Files
 from langcode.jupyter._client.handle import Handle, caller_of
 from langcode.jupyter._client.map import map_cells
@@ -106,8 +106,9 @@ class Jupyter(Handle):
         Yields:
             The same session. Make your calls through this object: calls through the original wait too.
         """
-        with self._requesting_hold(timeout) as granted:
+        with self._requesting_hold(timeout) as (granted, kept):
             yield granted.result()
+        kept.result()
 
     def restart(self) -> None:
         """Stop the running cell, and replace the kernel with a fresh one. Checkpoints stay valid."""
@@ -153,7 +154,7 @@ class Jupyter(Handle):
             CheckpointError: If the checkpoint is closed or is of an unrelated session, or if someone else's
                 cell has run in the kernel since.
         """
-        return self._run(lambda session: session.restore(state_of(point)))
+        return self._run(self._restoring(point))
 
     def fork(self, *, force: bool = False, exact: bool = True, seed: int | None = None) -> Self:
         """Open an independent session with the same state, options and working folder.
@@ -442,8 +443,9 @@ class AsyncJupyter(Handle):
     @contextlib.asynccontextmanager
     async def hold(self, timeout: Duration | None = None) -> AsyncIterator[Self]:
         """Have the session to yourself for an `async with` block, while every other caller waits."""
-        with self._requesting_hold(timeout) as granted:
+        with self._requesting_hold(timeout) as (granted, kept):
             yield await wait(granted)
+        await wait(kept)
 
     async def restart(self) -> None:
         """Stop the running cell, and replace the kernel with a fresh one."""
@@ -462,7 +464,7 @@ class AsyncJupyter(Handle):
 
     async def restore(self, point: Checkpoint) -> RestoreReport:
         """Go back to a checkpoint, and return a report of anything that was not undone."""
-        return await self._arun(lambda session: session.restore(state_of(point)))
+        return await self._arun(self._restoring(point))
 
     async def fork(self, *, force: bool = False, exact: bool = True, seed: int | None = None) -> Self:
         """Open an independent session with the same state and options."""

@@ -10,7 +10,7 @@ import signal
 import sys
 import traceback
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -21,6 +21,7 @@ from langcode.errors import LangcodeError
 from langcode.jupyter._backends.interface import KernelListener, Message
 from langcode.jupyter._client.sessions import AsyncJupyter
 from langcode.jupyter._limits import Limits
+from langcode.jupyter._served.agent_turns import SharedNotebook
 from langcode.jupyter._served.commands import COMMANDS, find_command
 from langcode.jupyter._served.history import InputHistory
 from langcode.jupyter._served.lending import Lending
@@ -96,6 +97,8 @@ class ServedKernel:
         )
         self._steps, self._history = Steps(self._session), InputHistory()
         self._waiting: deque[Incoming] = deque()
+        self._lent_work: deque[Callable[[], Awaitable[None]]] = deque()
+        """The turns of attached clients. They wait while the notebook has requests, as during Run All."""
         self._running: NotebookRequest | None = None
         self._info: dict[str, Any] = {}
         self._widgets_are_ahead = False
@@ -104,7 +107,10 @@ class ServedKernel:
     async def run(self) -> None:
         self._sockets = FrontSockets(self._connection_file, self._on_message)
         self._publisher = Publisher(self._sockets, is_confined=self._is_confined)
-        self._lending = Lending(self._jupyter, self._options, self._steps, self._sockets, self._publisher)
+        notebook = SharedNotebook(
+            self._session, self._options, self._steps, self._publisher, self._queue_lent
+        )
+        self._lending = Lending(notebook, self._sockets)
         self._publisher.publish("status", {"execution_state": "starting"}, {})
         serving = core.spawn(self._serve())
         serving.add_done_callback(lambda _: self.shut_down())
@@ -160,6 +166,10 @@ class ServedKernel:
             self._history.add_result(message["content"])
         self._publisher.pass_on(message, listener)
 
+    def _queue_lent(self, work: Callable[[], Awaitable[None]]) -> None:
+        self._lent_work.append(work)
+        self._has_work.set()
+
     def _on_going_back(self) -> None:
         self._history.is_ahead = self._widgets_are_ahead = True
         self._has_work.set()
@@ -171,8 +181,12 @@ class ServedKernel:
         while True:
             await self._has_work.wait()
             self._has_work.clear()
-            while self._waiting and not self._is_ending.is_set():
-                await self._answer(self._waiting.popleft())
+            while (self._waiting or self._lent_work) and not self._is_ending.is_set():
+                if self._waiting:
+                    await self._answer(self._waiting.popleft())
+                else:
+                    async with self._holding():
+                        await self._lent_work.popleft()()
             if self._widgets_are_ahead:
                 async with self._holding():
                     await self._resend_widgets()

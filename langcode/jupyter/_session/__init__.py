@@ -17,4 +17,6 @@ The life of a checkpoint is in `checkpoints.py`. A checkpoint has two parts:
 A restore puts back both parts, and returns a `RestoreReport` of whatever it could not undo. `uncovered.py` finds
 the files that cells wrote after a checkpoint without files, so that the report can name them. During a preview,
 `trial.py` refuses the actions that no restore could undo.
+
+`sharing.py` has what differs for a session that is attached to someone else's kernel.
 """

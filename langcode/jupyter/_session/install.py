@@ -80,7 +80,7 @@ class Installation(Cell):
         )
 
     def _request(self, kernel: Kernel) -> Message:
-        has_pip = kernel.folder is not None and importlib.util.find_spec("pip")
+        has_pip = kernel.shared_folder is not None and importlib.util.find_spec("pip")
         host_pip = [sys.executable, "-m", "pip"] if has_pip else None
         call = self._in_sandbox or KernelCall(
             kernel_side.transfer.packages.install, self._packages, kernel.folder, host_pip

@@ -9,18 +9,24 @@ import asyncio
 import contextlib
 import contextvars
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import anyio
 
 from langcode._support.clear_errors import naming_shortage
 from langcode._support.loops import core
-from langcode.errors import UsageError
+from langcode.errors import KernelError, UsageError
 from langcode.jupyter._session.cell import Cell
 from langcode.jupyter._session.session import Session
+from langcode.jupyter._session.sharing import Sharing
 from langcode.jupyter._workspace.exposed_functions import called_by
 
 T = TypeVar("T")
+
+_NOT_BEGUN = {
+    "stopped": "The cell was stopped before it began.",
+    "timeout": "The cell timed out before it began, as the kernel was busy with someone else's. It will not run.",
+}
 
 lent: contextvars.ContextVar[Queue | None] = contextvars.ContextVar("lent", default=None)
 """The hold that this context's calls should join, even if they are made through another handle. See `Jupyter.lend`."""
@@ -32,6 +38,7 @@ class Queue:
     def __init__(self, session: Session, outer: Queue | None = None) -> None:
         """A queue with an `outer` queue is a hold: it keeps the outer queue's turn until it is released."""
         self.session = session
+        self.sharing: Sharing | None = Sharing.of(session) if outer is None else outer.sharing
         self._outer = outer
         self._inner: Queue | None = None
         self._lock = asyncio.Lock()
@@ -66,8 +73,18 @@ class Queue:
         outer = self._outer
         return outer is not None and outer._inner is self and (outer is other or outer._is_open_inside(other))
 
+    @property
+    def _shares_kernel(self) -> bool:
+        """Whether each turn must be a turn on someone else's kernel too. A hold has that turn already."""
+        return self._outer is None and self.sharing is not None and self.sharing.is_attached
+
+    def _kernels_turn(self) -> contextlib.AbstractAsyncContextManager[None]:
+        is_needed = self._shares_kernel and not self.session.kernels.is_closed
+        return self.sharing.turn() if self.sharing is not None and is_needed else contextlib.nullcontext()
+
     async def in_turn(self, work: Callable[[Session], Awaitable[T]]) -> T:
-        async with self._current._lock:
+        queue = self._current
+        async with queue._lock, queue._kernels_turn():
             self.session.kernels.check_open()
             with naming_shortage():
                 return await work(self.session)
@@ -75,7 +92,7 @@ class Queue:
     @contextlib.asynccontextmanager
     async def hold(self) -> AsyncIterator[Queue]:
         queue = self._current
-        async with queue._lock:
+        async with queue._lock, queue._kernels_turn():
             queue._inner = inner = Queue(self.session, queue)
             try:
                 yield inner
@@ -94,21 +111,47 @@ class Queue:
         async with self._lock:
             if cell not in self._waiting:
                 return
-            del self._waiting[cell]
-            self._running = cell
             try:
                 with naming_shortage():
-                    await self.session.run(cell)
+                    if self._shares_kernel:
+                        await self._run_in_shared_kernel(cell)
+                    else:
+                        self._begin(cell)
+                        await self.session.run(cell)
             except Exception as error:
+                self._waiting.pop(cell, None)
                 cell.mailbox.finish(error)
             finally:
                 self._running = None
 
-    def stop(self, cell: Cell) -> None:
-        cell.stop()
+    def _begin(self, cell: Cell) -> None:
+        del self._waiting[cell]
+        self._running = cell
+
+    async def _run_in_shared_kernel(self, cell: Cell) -> None:
+        """Wait for the kernel, within the cell's timeout. Give the result once the kernel has kept the work."""
+        result = None
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                with cell.waiting(), anyio.move_on_after(cell._timeout):
+                    await stack.enter_async_context(self._kernels_turn())
+                    if cell in self._waiting:
+                        self._begin(cell)
+                if self._running is not cell:
+                    self.stop(cell, "timeout")
+                    return
+                result = await self.session.run_now(cell)
+        except KernelError:
+            if result is None or result.status not in ("stopped", "unknown"):  # Those say what happened.
+                raise
+        assert result is not None
+        cell.mailbox.finish(result)
+
+    def stop(self, cell: Cell, reason: Literal["stopped", "timeout"] = "stopped") -> None:
+        cell.stop(reason)
         if cell in self._waiting:
             del self._waiting[cell]
-            cell.mailbox.finish(cell.conclude(["The cell was stopped before it began."], state_lost=False))
+            cell.mailbox.finish(cell.conclude([_NOT_BEGUN[reason]], state_lost=False))
 
     def stop_current(self) -> None:
         """Stop the running cell. If there is none, stop the cell that has been submitted and is about to run."""

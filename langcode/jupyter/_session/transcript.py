@@ -10,7 +10,7 @@ import tempfile
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any, Literal, Self
 
 from langcode.jupyter._output.buffer import EVENT_BYTES, EventBuffer, size_of
@@ -126,6 +126,15 @@ class Transcript:
     last: Place | None = None
     left_out: int = 0
     """How many entries after `last` were left out for lack of room."""
+    others: int = 0
+    """How many times other clients have had the kernel in between, as far as that is known."""
+
+    def after_others(self) -> Transcript:
+        """Return the transcript with a gap, for what other clients have run."""
+        gap = TranscriptEntry(
+            "gap", text="Other clients used the kernel here, and what they ran is not known."
+        )
+        return replace(self.with_entry(gap), others=self.others + 1)
 
     def with_entry(self, entry: TranscriptEntry, events: Sequence[ExecutionEvent] = ()) -> Transcript:
         kept = EventBuffer(MAX_CELL_BYTES)
@@ -134,9 +143,9 @@ class Transcript:
         output = json.dumps([vars(event) | {"time": None} for event in iter(kept.pop, None)]).encode()
         record = json.dumps([self.last, self.left_out, len(output), vars(entry)]).encode()
         try:
-            return Transcript(self.spool, (self.spool.append(record + output)[0], len(record)))
+            return replace(self, last=(self.spool.append(record + output)[0], len(record)), left_out=0)
         except OSError:  # A full disk must not fail the cell.
-            return Transcript(self.spool, self.last, self.left_out + 1)
+            return replace(self, left_out=self.left_out + 1)
 
     def _newest_first(self) -> Iterator[tuple[TranscriptEntry, Place | None]]:
         """Yield each entry, with the place of its output."""

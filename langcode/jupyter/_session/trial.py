@@ -70,7 +70,7 @@ class TrialGuard:
             return
         functions, kernel = self._kernels.functions, self._refusing_kernel
         self.state, self._refusing_kernel, functions.refuses_writes = None, None, False
-        state.was_refused = functions.has_refused
+        state.was_refused |= functions.has_refused
         with contextlib.suppress(CheckpointError, KernelError):
             if kernel is None:
                 state.was_refused |= await self._files.refuse_connections(False)

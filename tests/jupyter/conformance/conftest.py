@@ -19,6 +19,7 @@ if sys.platform == "linux":
         "forked": {"local", "pids", "pipe", "daemons"},
         "restored": {"local", "pids", "pipe", "daemons"},
         "sandboxed": {"local", "pipe"},
+        "borrowed": {"pipe"},
         "stock": {"local", "pids", "daemons"},
     }
 
@@ -26,7 +27,7 @@ if sys.platform == "linux":
 def pytest_generate_tests(metafunc):
     needed = {capability for mark in metafunc.definition.iter_markers("needs") for capability in mark.args}
     # A stock kernel differs from a portable one, and a restored from a forked one, mainly in how its process is kept.
-    slow = dict.fromkeys(["stock", "restored"], () if "pids" in needed else pytest.mark.slow)
+    slow = dict.fromkeys(["stock", "restored", "borrowed"], () if "pids" in needed else pytest.mark.slow)
     backends = [
         pytest.param(name, marks=slow.get(name, ())) for name, has in CAPABILITIES.items() if needed <= has
     ]
@@ -43,7 +44,9 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="session")
 def open_session(backend, request, tmp_path_factory, portable_options):
     def open_session(**options):
-        if backend == "remote":
+        if backend == "borrowed":
+            options["kernel_name"] = "langcode"
+        if backend in ("remote", "borrowed"):
             server = request.getfixturevalue("server")
             return Jupyter.remote(server.url, server.token, **options)
         options.setdefault("cwd", tmp_path_factory.mktemp("work"))

@@ -13,7 +13,8 @@ import pytest
 
 from langcode.errors import CellTimeoutError, RemoteError
 from langcode.jupyter import Jupyter
-from tests.jupyter.remote.conftest import TOKEN, api
+from tests.jupyter import test_time_travel
+from tests.jupyter.remote.conftest import TOKEN, add_kernelspec, api
 from tests.support.processes import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -28,6 +29,7 @@ c.JupyterHub.api_tokens = {{"{token}": "someone"}}
 c.JupyterHub.spawner_class = "simple"
 c.SimpleLocalProcessSpawner.home_dir_template = {home!r}
 c.Spawner.args = ["--allow-root"]
+c.Spawner.environment = {environ!r}
 c.Spawner.http_timeout = 120
 """
 
@@ -41,8 +43,9 @@ def hub(tmp_path_factory):
             name: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
             for name in ("public", "private", "routes")
         }
+    environ = {"JUPYTER_PATH": str(folder), "XDG_STATE_HOME": os.environ["XDG_STATE_HOME"]}
     (folder / "jupyterhub_config.py").write_text(
-        CONFIG.format(token=TOKEN, home=str(folder / "home"), **ports)
+        CONFIG.format(token=TOKEN, home=str(folder / "home"), environ=environ, **ports)
     )
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     with (folder / "log").open("w") as log:
@@ -74,7 +77,7 @@ def hub(tmp_path_factory):
     try:
         assert eventually(is_answering, 150), (folder / "log").read_text()
         yield SimpleNamespace(
-            origin=origin, url=f"{origin}/user/someone", token=TOKEN, set_running=set_running
+            origin=origin, url=f"{origin}/user/someone", token=TOKEN, folder=folder, set_running=set_running
         )
     finally:
         for each in [*process.children(recursive=True), process]:
@@ -120,3 +123,29 @@ def test_a_server_that_is_stopped_under_a_session_is_explained_and_can_come_back
             jupyter.run_cell("old")
         hub.set_running(True)
         assert jupyter.run_cell("'old' in dir()").text.splitlines()[0] == "False"
+
+
+@pytest.fixture
+def open_session(hub, tmp_path):
+    """Opens a session on a langcode kernel. What a local session takes as options goes in the kernelspec."""
+
+    def open_session(sandbox=None, limits=None, **options):
+        flags = ["--sandbox"] if sandbox else [f"--memory={limits.memory_bytes >> 20}MB"] if limits else []
+        start = f"import os; os.chdir({str(tmp_path)!r}); from langcode.frontends._cli import main; main()"
+        name = add_kernelspec(hub.folder, "travelling", *flags, program=("-c", start))
+        return Jupyter.remote(hub.url, hub.token, kernel_name=name, **options)
+
+    hub.set_running(True)
+    return open_session
+
+
+@pytest.fixture
+def jupyter(open_session):
+    with open_session() as session:
+        yield session
+
+
+if sys.platform == "linux":
+    globals().update(
+        {name: test for name, test in vars(test_time_travel).items() if name.startswith("test_")}
+    )

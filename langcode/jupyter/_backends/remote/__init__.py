@@ -7,6 +7,13 @@
 - `server_kernel.py` stands for one such kernel. It passes messages on, and works out what happened when they
   stop.
 - `websocket.py` carries those messages, and reconnects after a break.
+- `notebooks.py` finds the kernel of an open notebook.
+
+If the server's kernel is a langcode kernel, the session sends it no cells. It *borrows* that kernel's local backend
+instead, and so has exact checkpoints, watched files and the sandbox of the server's machine:
+
+- `loan.py` gives the kernel orders, through `_backends/control_stream.py`.
+- `borrowed.py` has the stand-ins for the kernels, checkpoints and journals that are lent.
 
 An ipykernel that we started is patched before its first cell (`_kernel/shell/stock.py`). A kernel that we
 attached to is not.

@@ -7,6 +7,7 @@ import contextlib
 import logging
 import ssl
 from typing import Any
+from urllib.parse import quote
 
 import httpx2
 from websockets import InvalidStatus, Subprotocol, WebSocketException
@@ -95,6 +96,32 @@ class Api:
     async def describe(self, kernel_id: str) -> dict[str, Any]:
         return await self._call("GET", f"kernels/{kernel_id}")
 
+    async def list_notebooks(self) -> list[tuple[str, str]]:
+        """Return the path and the kernel's id of each notebook that has a kernel."""
+        try:
+            sessions = await self._request("GET", "sessions")
+        except (HubServerStoppedError, UnreachableError):
+            raise
+        except RemoteError as error:
+            raise RemoteError(
+                f"{error} So its open notebooks are not known. Pass kernel_id instead."
+            ) from None
+        found = []
+        for session in sessions if isinstance(sessions, list) else ():
+            match session:
+                case {"type": "notebook", "path": str(path), "kernel": {"id": str(kernel_id)}}:
+                    found.append((path.lstrip("/"), kernel_id))
+        return found
+
+    async def has_file(self, path: str) -> bool:
+        if ".." in path.split("/"):
+            return False
+        try:
+            await self._call("GET", f"contents/{quote(path, errors='replace')}?content=0")
+        except NotFoundError:
+            return False
+        return True
+
     async def interrupt(self, kernel_id: str) -> None:
         await self._call("POST", f"kernels/{kernel_id}/interrupt", {})
 
@@ -170,6 +197,10 @@ class Api:
         await self._client.aclose()
 
     async def _call(self, method: str, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        answer = await self._request(method, path, body)
+        return answer if isinstance(answer, dict) else {}
+
+    async def _request(self, method: str, path: str, body: dict[str, Any] | None = None) -> object:
         try:
             response = await self._client.request(method, f"{self.root}/api/{path}", json=body)
             if await self._is_stopped_on_hub(response):
@@ -183,9 +214,8 @@ class Api:
             answer = response.json()
         except (ValueError, RecursionError):
             answer = None
-        answer = answer if isinstance(answer, dict) else {}
         if not response.is_success:
-            raise self._refusal(response, f"{method} /api/{path}", answer)
+            raise self._refusal(response, f"{method} /api/{path}", answer if isinstance(answer, dict) else {})
         return answer
 
     async def _is_stopped_on_hub(self, response: httpx2.Response) -> bool:

@@ -26,6 +26,7 @@ from langcode._kernel.transfer.wire import CALL_TAG
 from langcode._support.arguments import describe
 from langcode._support.loops import core
 from langcode.errors import RemoteError
+from langcode.jupyter._backends.control_stream import REPLY, REQUEST, Packet
 from langcode.jupyter._backends.interface import Channel, Kernel, KernelListener, Loss, Message
 from langcode.jupyter._backends.remote.api import Api, NotFoundError, UnreachableError
 from langcode.jupyter._backends.remote.websocket import KernelWebSocket
@@ -73,6 +74,10 @@ class RemoteKernel(Kernel):
 
     before_gentle_close: Callable[[], Awaitable[None]] | None = None
     """If set, this is awaited before a live kernel is shut down, while it can still run code."""
+    on_packet: Callable[[Packet], None] | None = None
+    on_break: Callable[[], None] | None = None
+    on_death: Callable[[Loss], None] | None = None
+    """These three are for the `Loan` of a langcode kernel, which sends no cells through this object."""
 
     def __init__(
         self,
@@ -84,7 +89,7 @@ class RemoteKernel(Kernel):
         """`delete` starts the kernel's deletion on the server. It is None for a kernel that we attached to."""
         super().__init__()
         self.id, self.is_ours = kernel_id, delete is not None
-        self.is_ipykernel = False
+        self._implementation: asyncio.Future[object] = core.loop.create_future()
         self._api, self._max_bytes, self._delete = api, max_bytes, delete
         self._socket = KernelWebSocket(self._open_socket, self._receive, self._on_break)
         self._request: _PendingRequest | None = None
@@ -93,6 +98,20 @@ class RemoteKernel(Kernel):
         self._probe_after = _FIRST_PROBE_SECONDS
         self._has_request = asyncio.Event()
         self._checking: asyncio.Future[None] | None = None
+
+    @property
+    def implementation(self) -> object:
+        """What the kernel calls itself, such as "ipython" or "langcode". None until it has said."""
+        return self._implementation.result() if self._implementation.done() else None
+
+    @property
+    def is_connected(self) -> bool:
+        return self._socket.is_open
+
+    @property
+    def connection_trouble(self) -> str:
+        """Why nothing is heard, as a whole sentence."""
+        return self._socket.last_error if self._socket.broken_at else "The server does not answer."
 
     async def connect(self, patience: float | None) -> None:
         """Open the WebSocket, and wait until the kernel answers a probe.
@@ -114,6 +133,12 @@ class RemoteKernel(Kernel):
                 self._quiet_since = core.loop.time()
                 self._probe()
                 await asyncio.wait([listener.ended], timeout=patience)
+                if not listener.ended.done():  # A busy kernel can still say on this channel what it is.
+                    self._socket.send("control", self.compose("kernel_info_request", {}))
+                    answers: list[asyncio.Future[Any]] = [listener.ended, self._implementation]
+                    await asyncio.wait(
+                        answers, timeout=_UNREACHED_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                    )
         finally:
             opening.cancel()
             self.unwatch()
@@ -137,6 +162,9 @@ class RemoteKernel(Kernel):
             self._request.answers[message["content"]["value"][:_SLOT_CHARS]] = message
         self._socket.send(channel, message)
 
+    def send_packet(self, packet: Packet) -> None:
+        self._socket.send("control", self.compose(REQUEST, packet))
+
     async def interrupt(self) -> None:
         request, trouble = self._request, f"The server did not answer in {describe(_INTERRUPT_SECONDS)}."
         with anyio.move_on_after(_INTERRUPT_SECONDS):
@@ -151,7 +179,7 @@ class RemoteKernel(Kernel):
             try:
                 await self._api.interrupt(self.id)
             except NotFoundError:
-                await self._check_existence()
+                await self.check_existence()
                 return
             except RemoteError as error:
                 trouble = str(error)
@@ -166,6 +194,8 @@ class RemoteKernel(Kernel):
             self.loses_nothing = self._request is not None and not self._was_written(self._request)
             core.spawn(self._socket.close())
         super().report(loss)
+        if self.loss is not None and self.on_death is not None:
+            self.on_death(self.loss)
 
     def explain_silence(self) -> Loss | None:
         request = self._request
@@ -206,15 +236,18 @@ class RemoteKernel(Kernel):
         kind, content, parent = message["msg_type"], message["content"], message["parent_header"]
         if self.loss is not None:
             return
+        if kind == "kernel_info_reply" and not self._implementation.done():
+            self._implementation.set_result(content.get("implementation"))
         if cause := self._cause_of_death(message):
             self.report(Loss(cause))
+        elif kind == REPLY and self.on_packet is not None:
+            self.on_packet(content)
         elif kind == "status" and "langcode_sent" in content:
             # The kernel waits for these receipts before it sends more. See `_kernel/shell/relay.py`.
             self._socket.send("control", self.compose("langcode_receipt", content))
         elif (request := self._request) is None:
             return
         elif parent.get("msg_id") in request.probes:
-            self.is_ipykernel |= content.get("implementation") == "ipython"
             lacking = request.probes[parent["msg_id"]]
             lacking.discard(content.get("execution_state", kind))
             if not lacking:
@@ -274,8 +307,7 @@ class RemoteKernel(Kernel):
 
     def _loss_from_outage(self, request: _PendingRequest) -> Loss:
         fate = "may have run, or still be running" if self._was_written(request) else "was not sent"
-        trouble = self._socket.last_error if self._socket.broken_at else "The server does not answer."
-        return Loss(f"The connection is down, and the cell {fate}. {trouble[:-1]}", "unknown")
+        return Loss(f"The connection is down, and the cell {fate}. {self.connection_trouble[:-1]}", "unknown")
 
     def _on_break(self) -> None:
         request = self._request
@@ -287,6 +319,8 @@ class RemoteKernel(Kernel):
             if self.setup is not None:
                 self._socket.send("control", self.compose("langcode_repeat", {}))
         self._probe()  # Its answer will show whether the kernel was restarted during the break.
+        if self.on_break is not None:
+            self.on_break()
 
     def _on_probe_answered(self, request: _PendingRequest) -> None:
         """Note that the pending request is over. If its reply never came, report that its outcome is unknown."""
@@ -303,7 +337,7 @@ class RemoteKernel(Kernel):
                     "10 MiB unless websocket_max_message_size is raised in its tornado_settings"
                 )
             self.report(Loss(cause, "unknown"))
-        elif self.is_ipykernel:  # Other kernels may answer a probe while a cell is still running.
+        elif self.implementation == "ipython":  # Others may answer a probe while a cell is still running.
             # An ipykernel that we have not patched sends no reply if an interrupt hits its own code.
             self.report(Loss("The kernel has moved on without saying how the cell ended", "unknown"))
 
@@ -334,7 +368,7 @@ class RemoteKernel(Kernel):
             if broken_at is not None and now - broken_at >= _OUTAGE_SECONDS and quiet >= _UNREACHED_SECONDS:
                 self.report(self._loss_from_outage(self._request))
             elif min(quiet, now - polled) >= _POLL_SECONDS:
-                await self._check_existence()
+                await self.check_existence()
                 polled = core.loop.time()
 
     async def _connect_briefly(self) -> None:
@@ -350,10 +384,10 @@ class RemoteKernel(Kernel):
             return await self._api.open_socket(self.id, self.session_id, self._max_bytes)
         except RemoteError as error:
             if not isinstance(error, UnreachableError):
-                await self._check_existence()
+                await self.check_existence()
             raise
 
-    async def _check_existence(self) -> None:
+    async def check_existence(self) -> None:
         """Ask the server about the kernel, and report a loss if the kernel is dead or deleted."""
         with contextlib.suppress(RemoteError), anyio.move_on_after(_INTERRUPT_SECONDS):
             try:
