@@ -1,5 +1,6 @@
 """Sandboxes that are started ahead, and get the user's folders only when a session takes them."""
 
+import contextlib
 import os
 
 import pytest
@@ -134,3 +135,18 @@ def test_a_folder_is_removed_once_the_host_has_descriptors_again(tmp_path):
             time.sleep(0.01)
     """
     assert run_host(program, cwd=tmp_path) == "True\n" and not os.listdir(tmp_path)
+
+
+def test_a_start_that_ends_just_as_the_sandbox_reports_leaves_no_descriptor(monkeypatch):
+    reported = {}
+
+    def fail(_, link, answer):
+        reported.update({descriptor: os.fstat(descriptor) for descriptor in answer["descriptors"]})
+        raise SandboxError("The start was given up.")
+
+    monkeypatch.setattr(RunningSandbox, "_accept_report", fail)
+    with pytest.raises(SandboxError, match="given up"):
+        Jupyter.local(sandbox=Sandbox(), limits=Limits(disk_bytes=(8 << 20) + 4096))
+    ((descriptor, folder),) = reported.items()
+    with contextlib.suppress(OSError):  # It is closed, unless its number has been used again.
+        assert not os.path.samestat(os.fstat(descriptor), folder)

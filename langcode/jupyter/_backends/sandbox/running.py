@@ -331,6 +331,7 @@ class RunningSandbox:
         holder = self._host.supervisor.new_process()
         with contextlib.ExitStack() as stack, contextlib.ExitStack() as on_failure:
             link = on_failure.enter_context(contextlib.closing(HostLink(_MAX_REPORTED_DESCRIPTORS)))
+            stack.callback(link.close_unclaimed)
             orders = on_failure.enter_context(contextlib.closing(HostLink()))
             holders_end, forks_end = map(stack.enter_context, socket.socketpair())
             # With this option, the holder's message tells the fork the holder's process id.
@@ -359,6 +360,7 @@ class RunningSandbox:
 
     async def _launch(self) -> None:
         link = self._cleanup.enter_context(contextlib.closing(HostLink(_MAX_REPORTED_DESCRIPTORS)))
+        self._cleanup.callback(link.close_unclaimed)
         process = self._process = self._host.supervisor.new_process()
         arguments = launch_arguments(kernel_side.confinement.confining.main)
         argv = [*self._command, self.installation.executable, "-I", "-S", *arguments]
@@ -403,12 +405,10 @@ class RunningSandbox:
         if self._tmp_bytes:
             expected += 1
         if len(descriptors) != expected:  # Linux drops those that the host has no room for.
-            for descriptor in descriptors:
-                os.close(descriptor)
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         shared = descriptors.pop() if self._tmp_bytes else None
         if self._proxy:
-            self._proxy.serve([socket.socket(fileno=descriptor) for descriptor in descriptors])
+            self._proxy.serve([socket.socket(fileno=descriptors.pop(0)) for _ in list(descriptors)])
         if shared is not None:
             # The shared folder is mounted only inside the sandbox. A link gives it the same path on the host.
             self._cleanup.callback(os.close, shared)
