@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     import langcode._kernel.inspecting.hints
     import langcode._kernel.inspecting.imports
     import langcode._kernel.inspecting.survey
+    import langcode._kernel.shell.asking
     import langcode._kernel.shell.interactive
     import langcode._kernel.shell.seeding
     import langcode._kernel.shell.stock

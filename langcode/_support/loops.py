@@ -18,7 +18,7 @@ import os
 import selectors
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar, cast
 
@@ -201,6 +201,22 @@ class LoopThread(Loop):
     def loop(self) -> asyncio.AbstractEventLoop:
         """The asyncio loop itself."""
         return self._started()
+
+    @contextlib.contextmanager
+    def without_thread(self) -> Iterator[None]:
+        """Within the block, use the caller's asyncio loop and start no thread, unless one has been started already.
+
+        A thread that stayed in a kernel would keep that kernel from ever being forked again.
+        """
+        with self._starting:
+            is_borrowed = self._native is None
+            if is_borrowed:
+                self._thread_id, self._native = threading.get_ident(), asyncio.get_running_loop()
+        try:
+            yield
+        finally:
+            if is_borrowed:
+                self._reset()
 
     def _started(self) -> asyncio.AbstractEventLoop:
         if self._native is None:

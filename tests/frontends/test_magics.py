@@ -1,6 +1,7 @@
 """In a stock ipykernel, driven as a notebook's front end drives it."""
 
 import os
+import signal
 import threading
 from dataclasses import dataclass
 from pathlib import Path
@@ -297,8 +298,8 @@ def test_a_question_says_which_version_of_a_changed_variable_it_uses(notebook):
         notebook.run(f"%%ask {line}\nQuestion {n}.")
         for n, line in enumerate(["rows --fresh", "", "rows", "rows"])
     )
-    assert "count 2" in unnamed.final.text and "still has its own rows" in unnamed.final.text
-    assert "count 3" in named.final.text and "uses the notebook's rows" in named.final.text
+    assert "count 2" in unnamed.final.text and "uses the copy of `rows`" in unnamed.final.text
+    assert "count 3" in named.final.text and "uses the notebook's `rows`" in named.final.text
     assert "earlier answer" not in first.text + later.text
 
 
@@ -311,7 +312,7 @@ def test_a_second_press_of_stop_changes_nothing(notebook):
 
     def press_again():
         eventually((folder / "stopping").exists)
-        notebook.manager.interrupt_kernel()
+        os.kill(notebook.manager.provisioner.pid, signal.SIGINT)
         (folder / "pressed").touch()
 
     (presser := threading.Thread(target=press_again)).start()

@@ -105,6 +105,9 @@ class AttemptsView:
                 if event.rollback_error:
                     self._area.write(f"Not fully rolled back. {event.rollback_error}\n")
 
+    def await_review(self) -> None:
+        self._draw("waiting for your review")
+
     def end(self, state: str) -> None:
         """Put how the current attempt ended in its heading, unless the attempt has ended already."""
         if self._is_open:

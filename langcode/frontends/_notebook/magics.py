@@ -137,7 +137,8 @@ class Langcode(Magics):
             tests = self._value(arguments.tests) if arguments.tests else None
             timeout = cell_timeout(arguments, self.timeout)
             kernel, remarks = self._second_kernel(arguments)
-            area.write(remarks := f"{remark}\n{remarks}".lstrip())
+            remarks = [remark, *remarks, *kernel.about_changed_copies()]
+            _print(remarks)
             options = self.agent_options | {"timeout": timeout, "history": self._history}
             question = NotebookQuestion(
                 area, arguments, self.model, kernel.jupyter, options, is_confined=kernel.is_confined
@@ -147,7 +148,7 @@ class Langcode(Magics):
                 outcome = question.ask(text, tests)
             finally:
                 kernel.note_changes(question.changed)
-        area.write(remarks)
+        _print(remarks)  # They have been cleared with the live view.
         if code := code_of(outcome):
             question.add_cell(self._added_cells, text, code)
         return outcome  # The notebook displays it, with failed attempts folded away.
@@ -163,7 +164,7 @@ class Langcode(Magics):
                 return
             timeout = cell_timeout(arguments, self.timeout)
             kernel, remarks = self._second_kernel(arguments)
-            area.write(remarks)
+            _print(remarks)
             held_back = []  # Tracebacks, and langcode's own notes. If the cell fails, they become its error.
             stream = kernel.jupyter.stream_cell(cell, timeout)
             try:
@@ -195,20 +196,24 @@ class Langcode(Magics):
             self._kernel.jupyter.close()
         self._kernel = self._history = None
 
-    def _second_kernel(self, arguments: argparse.Namespace) -> tuple[SecondKernel, str]:
+    def _second_kernel(self, arguments: argparse.Namespace) -> tuple[SecondKernel, list[str]]:
         """Start the second kernel if need be, and copy the named variables to it. Also return what to tell the user."""
         values = {name: self._value(name) for name in arguments.names}
         if arguments.fresh:
             self._start_over()
         if self._kernel is None:
             self._kernel = SecondKernel(self.kernel_options)
-        remarks = [*self._kernel.follow_folder(), *self._kernel.copy_in(values)]
-        return self._kernel, "".join(f"{each}\n" for each in remarks)
+        return self._kernel, [*self._kernel.follow_folder(), *self._kernel.copy_in(values)]
 
     def _value(self, name: str) -> Any:
         if name not in self.shell.user_ns:
             raise no_such_variable(name)
         return self.shell.user_ns[name]
+
+
+def _print(remarks: list[str]) -> None:
+    for remark in filter(None, remarks):
+        print(remark)
 
 
 def _is_note(event: ExecutionEvent) -> bool:

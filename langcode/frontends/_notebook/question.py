@@ -132,6 +132,7 @@ class NotebookQuestion:
                     self.changed.update(each.name for each in item.changes.variables)
 
     def _is_accepted(self, attempt: Attempt) -> bool:
+        self._view.await_review()
         if attempt.changes is not None:
             self._area.display(attempt.changes._repr_mimebundle_(), {})
         return self._area.ask("Keep these changes? [y/N] ").strip().lower() in ("y", "yes")

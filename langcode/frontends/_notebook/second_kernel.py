@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from langcode.errors import LangcodeError, UsageError
@@ -55,7 +55,7 @@ class SecondKernel:
             return []
         moved = self._start()
         try:
-            lost = ", ".join(_copy_variables(self.jupyter, moved))
+            lost = _listed(_copy_variables(self.jupyter, moved))
         except LangcodeError:  # The kernel is not Python, for example.
             lost = "its variables"
         self.jupyter.close()
@@ -66,21 +66,19 @@ class SecondKernel:
         """Set the variables that a magic names. Returns what to tell the user about those that an answer changed."""
         for name, value in values.items():
             self.jupyter.set(name, value)
-        replaced, kept = self._changed_by_answers & values.keys(), self._changed_by_answers - values.keys()
-        self._copied |= values.keys()
-        self._changed_by_answers = kept
-        remarks = []
-        if replaced:
-            remarks.append(
-                f"This uses the notebook's {', '.join(sorted(replaced))}. An earlier answer changed only a copy, "
-                "so that change counts here only if you have run its code."
-            )
-        if kept:
-            remarks.append(
-                f"The second kernel still has its own {', '.join(sorted(kept))}, which an earlier answer changed. "
-                "To use the notebook's, name it on the first line."
-            )
-        return remarks
+        replaced = _listed(self._changed_by_answers & values.keys())
+        self._copied.update(values)
+        self._changed_by_answers.difference_update(values)
+        remark = f"This uses the notebook's {replaced}, and not the copy that an earlier answer changed."
+        return [remark] if replaced else []
+
+    def about_changed_copies(self) -> list[str]:
+        """What to tell the user about variables that an answer changed, and that have not been copied again."""
+        names = _listed(self._changed_by_answers)
+        remark = (
+            f"This uses the copy of {names} that an earlier answer changed. Name it to use the notebook's."
+        )
+        return [remark] if names else []
 
     def copy_out(self, names: Sequence[str]) -> dict[str, Any]:
         """Return the values that the notebook is to get."""
@@ -94,6 +92,10 @@ class SecondKernel:
         self._changed_by_answers |= self._copied & names
 
 
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in sorted(names))
+
+
 def _copy_variables(source: Jupyter, target: Jupyter) -> list[str]:
     """Return the names of the variables that could not be copied."""
     folder = target.evaluate("__import__('os').getcwd()")
@@ -101,4 +103,4 @@ def _copy_variables(source: Jupyter, target: Jupyter) -> list[str]:
         source.save(path := os.path.join(scratch, "variables"))
         missing = target.load(path)
     target.evaluate(f"__import__('os').chdir({folder!r})")  # A saved state has its own working folder.
-    return sorted(missing)
+    return list(missing)
