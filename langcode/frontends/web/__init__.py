@@ -2,7 +2,7 @@
 
 # How the files work together:
 #
-# `_app.py` puts the app together. `_access.py` checks each request's host, origin and token, and then a route in
+# `_app.py` puts the app together. `_access.py` checks each request's host, origin and caller, and then a route in
 # `_api/` handles it. `_page.py` serves the page, whose files are in `static/`.
 #
 # A route finds its session in the registry (`_registry.py`). A session (`_served_session.py`) is a kernel with an
@@ -12,11 +12,14 @@
 #
 # If the server has a state folder, an idle session is *parked*: it is saved to its own folder (`_session_folder.py`)
 # and its kernel ends. The next request *resumes* it, on any *worker* (server process) that shares the state folder.
+# `_parking.py` does the saving and the loading.
 # While one worker runs a session, the others pass its requests on to that one (`_forwarding.py`).
 #
 # `_user_limits.py` keeps one user from starving the others.
 #
-# `_settings.py` has what the *operator*, who starts the server, has set, and what a client may change.
+# `_settings.py` has what the *operator*, who starts the server, has set, and what a client may change. On a
+# server with many users, `_separation.py` refuses the settings that would let them share files, and
+# `_session_setup.py` gives each user's kernels the operator's variables and code.
 
 from langcode._support.clear_errors import needs_extra
 

@@ -270,7 +270,7 @@ def test_every_route_of_a_session_needs_the_token(client, session):
     routes = [(method, path) for path in paths if path not in OPEN_ROUTES for method in paths[path]]
     assert len(routes) >= 23
     for method, path in routes:
-        path = path.format(session_id=session.state["id"], checkpoint=1, path="a")
+        path = path.format(session_id=session.state["id"], checkpoint=1, path="a", chat_id="a")
         for header in [b"", b"Bearer wrong", TOKEN.encode(), "Bearer é".encode()]:
             response = client.request(method, path, headers={"Authorization": header}, content="{")
             assert response.status_code == 401, (method, path, header)
