@@ -1,6 +1,6 @@
 """Decides whether the code of an answer is added to the notebook as a cell."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 
@@ -30,7 +30,7 @@ class AddedCells:
             self._first_run_as[self._running] = next(keys, None)
 
     def _forget(self, cell_id: str) -> None:
-        gone: set[tuple[str, str] | None]
+        gone: Collection[object]
         if cell_id in self._first_run_as:
             gone = {self._first_run_as.pop(cell_id)}
         else:  # The deleted cell was never run, so it may be any added cell that was never run.

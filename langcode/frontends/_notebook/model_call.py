@@ -7,7 +7,7 @@ import anyio
 
 from langcode._support.loops import callers
 from langcode.errors import ModelError
-from langcode.models import ForcedTool, ModelReply, ModelRequest, ToolRefusedError, as_model
+from langcode.models import ForcedTool, Model, ModelReply, ModelRequest, ToolRefusedError, as_model
 
 
 def prefers_tool(model: Any) -> bool:
@@ -18,11 +18,11 @@ def generate(model: Any, request: dict[str, Any]) -> dict[str, Any]:
     """Take a `ModelRequest` as JSON data, and return the reply or the failure as JSON data."""
     tool = ForcedTool(**request["tool"]) if request["tool"] else None
 
+    wrapped: Model = as_model(model)
+
     async def ask() -> ModelReply:
         with callers.without_thread():
-            return await as_model(model).generate(
-                ModelRequest(request["messages"], tool, request["variation"])
-            )
+            return await wrapped.generate(ModelRequest(request["messages"], tool, request["variation"]))
 
     try:
         return {"reply": dataclasses.asdict(anyio.run(ask))}
