@@ -33,5 +33,5 @@ nav:
   - The executor: [executor.md, workspace.md, systems.md, security.md]
   - Undoing: [checkpoints.md, saving.md, undoing-files.md]
   - Agents: [agent.md, models.md, context.md, evaluation.md, coa.md, autograms.md, own-executor.md]
-  - Commands: [cli.md, web.md, deploying.md]
+  - Commands: [cli.md, web.md, chat-pages.md, deploying.md]
   - More: [troubleshooting.md, api.md, performance.md, architecture.md, contributing.md]

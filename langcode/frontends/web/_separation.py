@@ -31,6 +31,11 @@ def kept_apart(kernel_options: Mapping[str, Any], state_dir: Path | None) -> dic
             "authenticate cannot go with Sandbox(write=...), because all users would share those files. "
             "Use read for data that everyone may see."
         )
+    if sandbox.network is True:
+        raise UsageError(
+            "authenticate cannot go with Sandbox(network=True), because users' cells could then reach each other, "
+            "and this server without its proxy. List the hosts that cells need instead."
+        )
     # Besides `read`, a sandbox sees the system's libraries and its Python.
     python = [kernel_options["env"]] if kernel_options.get("env") else [sys.prefix, sys.base_prefix]
     seen = [Path(path).expanduser().resolve() for path in (*sandbox.read, "/usr", "/lib", *python)]

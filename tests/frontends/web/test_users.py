@@ -229,6 +229,7 @@ def test_only_an_id_signs_a_user_in():
         ({"url": "http://localhost:1"}, "share its files"),
         ({"inherit_environ": True}, "secrets"),
         ({"sandbox": Sandbox(write=["/srv/out"])}, "share those files"),
+        ({"sandbox": Sandbox(network=True)}, "reach each other"),
         ({"sandbox": Sandbox(read=["/srv"]), "state_dir": "/srv/sessions"}, "state folder"),
         ({"sandbox": Sandbox(read=["/srv/sessions/users"]), "state_dir": "/srv/sessions"}, "state folder"),
         ({"sandbox": Sandbox(read=[tempfile.gettempdir()])}, "temporary folder"),
