@@ -134,6 +134,7 @@ def begin(
     files: bool,
     file: HostFile | None,
     offset: int,
+    released: list[str],
 ) -> tuple[CopyProgress, bytes]:
     """Start a copy, and answer as `proceed` does.
 
@@ -146,7 +147,9 @@ def begin(
         files: Whether the checkpoint covers files, and so includes the content of open database files.
         file: As for `proceed`.
         offset: As for `proceed`.
+        released: As for `release`.
     """
+    release(released)
     kernel_tracker().begin_request(root)
     _transfers[transfer] = _OutgoingCopy(None if known is None else set(known), copy, files).run()
     return proceed(transfer, file, offset)

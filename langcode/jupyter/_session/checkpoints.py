@@ -53,8 +53,11 @@ class Checkpoints:
     @contextlib.asynccontextmanager
     async def around_cells(self) -> AsyncIterator[None]:
         """Wrap the running of user code, so that its writes are recorded. The caller must hold `files.turn()`."""
-        with contextlib.suppress(CheckpointError):
-            await self.copies.release_values(self._kernels)
+        if (
+            not self._files.is_for_notebook
+        ):  # There a copy is closed at almost every cell, and the next one says so.
+            with contextlib.suppress(CheckpointError):
+                await self.copies.release_values(self._kernels)
         await self._uncovered.before_cells()
         self._is_around_cells = self._has_run_cells = True
         try:

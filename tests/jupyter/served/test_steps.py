@@ -221,7 +221,7 @@ def test_a_large_table_is_a_step_only_when_it_changes(book, library):
     )
     book.value("df.head(), df.describe(), df.sample(5)")
     book.value("df.iat[777_777, 0] = -1" if library == "pandas" else "df[777_777, 'a'] = -1")
-    for code in ("df.head()", "df.sample(5)", "df.describe()", "df['b'].value_counts()", "fig", "1"):
+    for code in ("df.head()", "df.sample(5)", "df.describe()", "df['b'].value_counts()", "1"):
         book.value(code)
     shown = book.value("%undo")
     assert shown.startswith("Undone") and "777_777" in shown

@@ -26,7 +26,7 @@ from langcode.jupyter._workspace.transfer import KernelAccess, Transfer, failing
 
 _SETUP = """
 PRAGMA page_size = 65536;
-PRAGMA auto_vacuum = FULL;
+PRAGMA auto_vacuum = INCREMENTAL;
 PRAGMA journal_mode = MEMORY;
 PRAGMA secure_delete = OFF;
 CREATE TABLE pieces (digest TEXT PRIMARY KEY, content BLOB);
@@ -181,9 +181,13 @@ class Copies:
         unneeded: set[str] = set()
         try:
             with _failing_to("copy the variables"):
-                await self.release_values(session)
                 manifest = await exchange.take(
-                    session, store_batch, known=list(used), copy=name if hold else None, files=files
+                    session,
+                    store_batch,
+                    known=list(used),
+                    copy=name if hold else None,
+                    files=files,
+                    released=await self._pop_closed(session),
                 )
                 digests = {digest for record in manifest.records for digest in record.digests}
                 if not digests <= used:
@@ -199,13 +203,16 @@ class Copies:
 
     async def release_values(self, session: KernelAccess) -> None:
         """Have the kernel drop what it holds for closed copies. If there are none, the kernel is not called."""
-        holding = self._holding.get(await session.ready(), [])
-        if closed := [copy for copy in holding if copy.is_closed]:
-            holding[:] = [copy for copy in holding if not copy.is_closed]
+        if closed := await self._pop_closed(session):
             with _failing_to("release a checkpoint"):
-                await session.call(
-                    KernelCall(kernel_side.copying.taking.release, copies=[copy.name for copy in closed])
-                )
+                await session.call(KernelCall(kernel_side.copying.taking.release, copies=closed))
+
+    async def _pop_closed(self, session: KernelAccess) -> list[str]:
+        """Return the names of the closed copies that the kernel has yet to be told of."""
+        holding = self._holding.get(await session.ready(), [])
+        closed = {copy for copy in holding if copy.is_closed}
+        holding[:] = [copy for copy in holding if copy not in closed]
+        return [copy.name for copy in closed]
 
     async def close(self) -> None:
         """Delete every copy."""
@@ -282,6 +289,12 @@ class PieceStore:
                 if not self._users[digest]:
                     del self._users[digest], self._sizes[digest]
                     database.execute("DELETE FROM pieces WHERE digest = ?", [digest])
+            # Later pieces fill the gaps. Closing a gap means moving pieces, so that waits until much is free.
+            free, total = database.execute(
+                "SELECT * FROM pragma_freelist_count, pragma_page_count"
+            ).fetchone()
+            if free > total / 2:
+                database.executescript("PRAGMA incremental_vacuum")
 
     def close(self) -> None:
         """Delete everything."""

@@ -163,6 +163,7 @@ async def take(
     copy: str | None = None,
     files: bool = False,
     file: BinaryIO | None = None,
+    released: Collection[str] = (),
 ) -> Manifest:
     """Have the kernel copy its variables, and return the manifest.
 
@@ -174,6 +175,7 @@ async def take(
         files: Whether to include the content of open database files.
         file: A saved state's file. If the kernel can open it, it writes there itself, from the present position
             on.
+        released: The names of closed copies, whose values the kernel is to drop first.
     """
     taking, root = kernel_side.copying.taking, (await session.ready()).folder
     target, offset = (await locate_for_kernel(session, file), file.tell()) if file else (None, 0)
@@ -191,6 +193,7 @@ async def take(
                 files=files,
                 file=target,
                 offset=offset,
+                released=list(released),
             )
         )
         while True:
