@@ -19,7 +19,7 @@ import langcode
 
 OPEN_DATABASE = "import sqlite3; database = sqlite3.connect('notes.db')"
 """An open database file rules out exact checkpoints."""
-FRAME = "import numpy as np, pandas as pd; df = pd.DataFrame(np.ones((2**24, 8)), columns=list('abcdefgh'), copy=False)"
+FRAME = "import numpy as np, pandas as pd; df = pd.DataFrame(np.ones((2**24, 8)), columns=list('abcdefgh'))"
 TYPING_SECONDS = 2
 """The time that a person takes to see a mistake and type `%undo`."""
 

@@ -11,7 +11,7 @@ import os
 import zlib
 from typing import Any, TypedDict
 
-from ..copying import settings
+from ..copying import background, settings
 from ..copying.holding import kernel_tracker
 from ..copying.patches import PatchTracker
 from ..introspection import get_shell, is_import, user_variables
@@ -30,6 +30,7 @@ class Outline(TypedDict):
     Attributes:
         entries: For each variable that was asked for, a reading that samples large values.
         reached: The variables that the cell's code can reach. Only the outline of a copy has any.
+        running: The threads and tasks that cells have left running, each as in "the thread 'poller'".
         imports: The name of each imported module, by its variable.
         settings: A checksum of each group of settings, by a title such as "options of pandas".
         patches: A checksum of each attribute of a module that cells may have changed, by a name such as "config.RATE".
@@ -37,6 +38,7 @@ class Outline(TypedDict):
 
     entries: dict[str, Entry]
     reached: list[str]
+    running: list[str]
     imports: dict[str, str]
     settings: dict[str, int]
     patches: dict[str, int]
@@ -76,6 +78,7 @@ def _outline(namespace: dict[str, Any], entries: dict[str, Entry], patches: dict
     return {
         "entries": entries,
         "reached": [],
+        "running": background.running(),
         "imports": {name: _name_of_import(value, name) for name, value in imports.items()},
         "settings": checksums,
         "patches": {name: Fingerprint(value, exact=True).checksum for name, value in patches.items()},

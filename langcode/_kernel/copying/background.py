@@ -123,10 +123,10 @@ def running_cell_code() -> list[str]:
     return _describe(threads, _tasks())
 
 
-def is_at_rest() -> bool:
-    """Whether no thread or task is running that could change the variables between cells."""
+def running() -> list[str]:
+    """Describe each thread and task that could change the variables between cells."""
     threads = set(threading.enumerate()) - {threading.main_thread(), threading.current_thread()}
-    return all(map(_is_housekeeping, threads)) and not _tasks()
+    return _describe([thread for thread in threads if not _is_housekeeping(thread)], _tasks())
 
 
 def _describe(threads: list[threading.Thread], tasks: list[Any]) -> list[str]:

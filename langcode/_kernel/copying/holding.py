@@ -78,6 +78,7 @@ class CheckpointTracker:
         root: The session's folder.
         clients: Which clients have run cells.
         patches: What cells have changed in modules.
+        first_background: What was running when the tracking began.
     """
 
     def __init__(self) -> None:
@@ -85,6 +86,7 @@ class CheckpointTracker:
         self.held: dict[str, HeldCheckpoint] = {}
         self.root = session_folder(None)
         self.clients, self.patches = ClientLog(shell, listener), PatchTracker(shell.user_ns)
+        self.first_background = BackgroundWork()
         self._first_settings = settings.read()
         """Each library's settings just after its import. Restoring a checkpoint from before the import sets these."""
         self._before_import: tuple[settings.Settings, set[str]] | None = None
@@ -130,6 +132,8 @@ class CheckpointTracker:
     def unpack(self, packed: dict[str, Any], context: rebuilding.UnpicklingContext) -> list[str]:
         """Apply what `pack` returned in another kernel. Returns the names of whatever is lost."""
         lost = settings.unpack(packed["settings"])
+        # This kernel may have been given later changes, as when it took over after a crash.
+        lost += [name for name in self.patches.write({}) if name not in packed["patches"]]
         for name, pickled in packed["patches"].items():
             try:
                 is_made = self.patches.apply(Patch(*rebuilding.load([pickled], [], context)))

@@ -37,6 +37,7 @@ from .taking import STEP_SECONDS, HostFile, digest_of, open_host_file, pieces, p
 
 _MAX_LISTED = 8
 """How many things one sentence of the report names."""
+_STILL_RUNNING = "These were started, and are still running"
 _READ_BYTES = 1 << 18
 """How much of a file is read at a time. A block of this size stays in the processor's cache."""
 _HUGE_BYTES = 4 << 20
@@ -340,6 +341,7 @@ class _VariableRestore:
             remaining = _listing(
                 "These are lost in the new kernel", self._tracker.unpack(state, self._context)
             )
+            remaining += _listing(_STILL_RUNNING, self._tracker.first_background.still_running())
         else:
             remaining = [
                 *_listing(
@@ -348,7 +350,7 @@ class _VariableRestore:
                 ),
                 *_listing("These files could not go back to their positions", _rewind_files(held, root)),
                 *_listing("These files were opened for writing, and could not be closed", left_open(held)),
-                *_listing("These were started, and are still running", held.background.still_running()),
+                *_listing(_STILL_RUNNING, held.background.still_running()),
                 *_listing("These processes were ended by an undo, and not started again", held.ended),
             ]
         if not settings.is_in_folder(state, root):

@@ -237,7 +237,7 @@ class _OutgoingCopy:
     def run(self) -> Generator[Piece, None, dict[str, Any]]:
         """Yield the pieces of the copy, and return its manifest."""
         tracker, groups = self._tracker, kernel_groups().current()
-        is_at_rest = background.is_at_rest()
+        is_at_rest = not background.running()
         lineage, state = tracker.clients.lineage(), settings.capture_basics(tracker.root)
         # Only for a checkpoint. This has the environment, whose secrets must not get into a saved state.
         if self._known is not None:

@@ -71,6 +71,8 @@ class ScanTracker(Tracker):
     ) -> None:
         super().__init__(folder, header, lock)
         self._is_in_kernel = self.journal.header["in_kernel"]
+        # A session that has attached to a stock kernel has its tracker there, and scans only around its own cells.
+        self._is_around_every_cell = self.journal.is_for_notebook and not self._is_in_kernel
         self._recent: dict[str, float] = dict.fromkeys(self.journal.present, time.monotonic())
         """Files that changed so recently that another write might keep their stamp, with when that was seen."""
         self._excluded: dict[str, str] = {}
@@ -267,7 +269,7 @@ class ScanTracker(Tracker):
         self.exclusions.forget_folders()
         header, present, started = self.journal.header, self.journal.present, time.monotonic()
         max_files, max_bytes = header["max_files"], header["max_bytes"]
-        if self.journal.is_for_notebook:
+        if self._is_around_every_cell:
             max_files = min(max_files, notebooks.MAX_SCANNED_FILES)
             max_bytes = min(max_bytes, notebooks.MAX_SCANNED_BYTES)
         try:
@@ -300,7 +302,7 @@ class ScanTracker(Tracker):
             self.journal.tidy()
 
     def _is_too_large(self, size: int) -> bool:
-        return self.journal.is_for_notebook and size > notebooks.MAX_COPIED_BYTES
+        return self._is_around_every_cell and size > notebooks.MAX_COPIED_BYTES
 
     def _is_saved_by_jupyter(
         self, path: str, stamps: dict[str, FullStamp], evidence: _Evidence | None
@@ -428,7 +430,7 @@ class ScanTracker(Tracker):
         if status is None:
             self.journal.apply("present", path, None, None)
             return
-        limit = notebooks.MAX_COPIED_BYTES if self.journal.is_for_notebook and not whatever_size else math.inf
+        limit = notebooks.MAX_COPIED_BYTES if self._is_around_every_cell and not whatever_size else math.inf
         entry = self.journal.store.keep(path, status, by_copy=True, max_size=limit)._replace(changed=0)
         self.journal.apply("present", path, entry, full_stamp(status))
         if self.journal.marks:

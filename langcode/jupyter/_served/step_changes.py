@@ -7,17 +7,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import anyio
 
 from langcode._support.kernel_calls import KernelCall, QuickCalls, kernel_side
 from langcode._support.loops import core
-from langcode.errors import CheckpointError, KernelError, LangcodeError
+from langcode.errors import CheckpointError, KernelError
 from langcode.jupyter._changes import Change, Changes
 from langcode.jupyter._checkpoints.copied import Copy
 from langcode.jupyter._session.checkpoint_state import CheckpointState
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     import langcode._kernel.changes.outlines  # noqa: F401
     from langcode._kernel.changes.outlines import Outline
 
+STARTED = "started"
+"""The summary of a change that is a new thread or task."""
 _NAMES_LISTED = 8
 
 
@@ -54,7 +57,7 @@ class Moment:
         known = last.outline["entries"] if last and last.outline else {}
         same = {name: known[name] for name in new if name in known and old.get(name) == new[name]}
         names = [name for name in (*new, *point.uncopied) if name not in same]
-        with contextlib.suppress(KernelError, TypeError, LookupError):
+        with contextlib.suppress(KernelError, TypeError, LookupError, AttributeError):
             unlocking = QuickCalls(
                 [KernelCall(kernel_side.copying.taking.release_locks, point.variables.name)]
             )
@@ -89,25 +92,35 @@ async def compare(
         return Changes()
     try:
         with anyio.fail_after(QUERY_SECONDS), contextlib.ExitStack() as kernels:
-            old, call_before = await _look_at(before, code, kernels)
-            new, call_after = await _look_at(after, code, kernels)
-            with _checking_answers():
-                variables, others = _changed_variables(old, new), _changed_settings(old, new)
-                if call_before is None and call_after is None:
-                    return _with_digests(
-                        before.point, after.point, new, variables, others + _patched(old, new)
-                    )
-                if call_before is None or call_after is None:
-                    return _from_samples(new, variables, others, "Values were compared only by samples.")
-                others += _patched(old, new)
-                if variables or others:
-                    on_first_look(_from_samples(new, variables, others))
-            in_full = await compare_variables(call_after, await survey_variables(call_before, code))
-            return Changes((*in_full.changes, *others), unknown=tuple(in_full.unknown))
+            return await _compare(before, after, code, on_first_look, kernels)
     except TimeoutError:
         return Changes(unknown=("The variables took too long to compare.",))
-    except (LangcodeError, OSError) as error:
+    except Exception as error:  # A kernel's answer may have any shape.
         return Changes(unknown=(f"The variables could not be compared. {error}",))
+
+
+async def _compare(
+    before: Moment,
+    after: Moment,
+    code: str,
+    on_first_look: Callable[[Changes], None],
+    kernels: contextlib.ExitStack,
+) -> Changes:
+    looks = [core.spawn(_look_at(moment, code, kernels)) for moment in (before, after)]
+    for look in looks:
+        kernels.callback(look.cancel)
+    (old, call_before), (new, call_after) = await asyncio.gather(*looks)
+    variables, others = _changed_variables(old, new), _changed_settings(old, new)
+    if call_before is None and call_after is None:
+        return _with_digests(before.point, after.point, new, variables, others + _patched(old, new))
+    if call_before is None or call_after is None:
+        doubt = "" if variables or others else "An exact checkpoint and a copy cannot be compared in full."
+        return _from_samples(new, variables, others, doubt)
+    others += _patched(old, new)
+    if variables or others:
+        on_first_look(_from_samples(new, variables, others))
+    in_full = await compare_variables(call_after, await survey_variables(call_before, code))
+    return Changes((*in_full.changes, *others), unknown=tuple(in_full.unknown))
 
 
 async def _look_at(moment: Moment, code: str, kernels: contextlib.ExitStack) -> tuple[Outline, Caller | None]:
@@ -128,14 +141,6 @@ async def _look_at(moment: Moment, code: str, kernels: contextlib.ExitStack) -> 
     return await call(KernelCall(kernel_side.changes.outlines.of_fork, code)), call
 
 
-@contextlib.contextmanager
-def _checking_answers() -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
-        raise KernelError("The kernel's description of them is malformed.") from error
-
-
 def _changed_variables(old: Outline, new: Outline) -> list[Change]:
     from langcode._kernel.changes import differences
 
@@ -154,6 +159,7 @@ def _changed_settings(old: Outline, new: Outline) -> list[Change]:
     changes += [
         Change(name, "removed", f"removed (import of {was[name]})") for name in was if name not in now
     ]
+    changes += [Change(each, "added", STARTED) for each in new["running"] if each not in old["running"]]
     # A library's options appear when it is imported, which is no change to them.
     titles = [
         title

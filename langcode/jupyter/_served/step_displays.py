@@ -10,10 +10,13 @@ from typing import NamedTuple
 from langcode._support.text import clip, printable
 from langcode.jupyter._changes import Changes
 from langcode.jupyter._report import RestoreReport
+from langcode.jupyter._served.step_changes import STARTED
 from langcode.jupyter._served.steps import MAX_STEPS, NotebookStep
 
 _LISTED = 8
 _CODE_CHARS = 70
+_SET_BY_IMPORTS = {"warning filters", "options of logging"}
+"""Most libraries change these as they load, so they are listed only if nothing else changed."""
 _SIGNS = {"added": "+", "changed": "~", "removed": "-"}
 _GREEN, _AMBER, _RED, _GREY = "#2da44e", "#bf8700", "#e5534b", "#8c959f"
 """These show on both light and dark pages. Only signs and the border have them: text keeps the page's colour."""
@@ -31,7 +34,7 @@ class _ShownLine(NamedTuple):
 
 
 def undone(steps: Sequence[NotebookStep], report: RestoreReport, *, can_redo: bool) -> Bundle:
-    lines = [*_outcome("Undone", "Only partly undone", steps[::-1], report)]
+    lines = [*_outcome("Undone", "Only partly undone", "Taken back:", steps[::-1], report)]
     if followers := sorted(set().union(*(step.followers for step in steps))):
         lines.append(_ShownLine(f"The undo also covers {', and '.join(followers)}."))
     if not can_redo:
@@ -40,19 +43,25 @@ def undone(steps: Sequence[NotebookStep], report: RestoreReport, *, can_redo: bo
 
 
 def redone(steps: Sequence[NotebookStep], report: RestoreReport) -> Bundle:
-    return _bundle(
-        _outcome("Redone", "Only partly redone", steps, report), _GREEN if report.complete else _AMBER
-    )
+    lines = [*_outcome("Redone", "Only partly redone", "Brought back:", steps, report)]
+    if steps[0].redo_displaces_work:
+        lines.append(_ShownLine("This replaces whatever widgets, threads or tasks have done since the undo."))
+    return _bundle(lines, _GREEN if report.complete else _AMBER)
 
 
 def _outcome(
-    whole: str, partly: str, steps: Sequence[NotebookStep], report: RestoreReport
+    whole: str, partly: str, lead_in: str, steps: Sequence[NotebookStep], report: RestoreReport
 ) -> Iterator[_ShownLine]:
     left = {*report.missing, *report.uncopied, *report.files_left}
     for step in steps:
+        # These are listed only as left: a copy cannot end a thread.
+        left.update(
+            each.name for each in step.changes.variables if each.summary == STARTED and not report.complete
+        )
         yield _ShownLine(f"{whole if report.complete else partly}: {_title(step)}", is_heading=True)
         # A journal's sentences are among the unknown changes, and in the report too.
-        yield from _changes(step.changes, leaving_out={*left, *report.remaining})
+        lines = list(_changes(step.changes, leaving_out={*left, *report.remaining}))
+        yield from [_ShownLine(lead_in), *lines] if lines and lines[0].sign != "?" else lines
     yield from _leftovers(report)
 
 
@@ -107,6 +116,8 @@ def _changes(
     changes: Changes, leaving_out: Iterable[str] = (), *, with_diffs: bool = False
 ) -> Iterator[_ShownLine]:
     left_out = set(leaving_out)
+    if changes.files or any(change.name not in _SET_BY_IMPORTS for change in changes.variables):
+        left_out |= _SET_BY_IMPORTS
     for group in (changes.variables, changes.files):
         shown = [change for change in group if change.name not in left_out]
         for change in shown[:_LISTED]:

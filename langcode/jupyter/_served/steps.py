@@ -11,6 +11,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 
@@ -58,6 +59,7 @@ class NotebookStep:
         changes: What it changed, as far as that is known yet.
         followers: What happened after it and is no step, and so goes back with it.
         ends_redo: Whether it came after the last undo, so that the undone steps are lost if it changed anything.
+        redo_displaces_work: Whether widgets, threads or tasks may have changed something since it was undone.
         redo_point: While it is undone, the checkpoint that `%redo` goes to.
     """
 
@@ -68,6 +70,7 @@ class NotebookStep:
     changes: Changes = dataclasses.field(default_factory=Changes)
     followers: set[str] = dataclasses.field(default_factory=set)
     ends_redo: bool = False
+    redo_displaces_work: bool = False
     redo_point: CheckpointState | None = None
     comparison: asyncio.Future[None] | None = None
     has_verdict: asyncio.Event = dataclasses.field(default_factory=asyncio.Event)
@@ -196,6 +199,8 @@ class Steps:
             self._session.recovery.on_change()
         if has_moved_on:
             self._add_followers(self._done, _BACKGROUND_WORK)
+            for step in self._undone:
+                step.redo_displaces_work = True
         await self._settle()
         self._version = self._session.version
         return self._present
@@ -238,16 +243,9 @@ class Steps:
 
     async def _compare(self, step: NotebookStep) -> None:
         if step.after is not None:
-            files = step.changes
-            found = await compare(
-                step.before, step.after, step.code, lambda so_far: self._note_changes(step, files, so_far)
-            )
-            step.comparison = (
-                core.loop.create_future()
-            )  # This task has done its work, and must not be cancelled.
-            step.comparison.set_result(None)
+            note = functools.partial(self._note_changes, step, step.changes)
+            note(await compare(step.before, step.after, step.code, note))
             self._forget_after(step)
-            self._note_changes(step, files, found)
 
     def _note_changes(self, step: NotebookStep, files: Changes, variables: Changes) -> None:
         step.changes = Changes(variables.variables, files.files, unknown=variables.unknown + files.unknown)
@@ -276,20 +274,15 @@ class Steps:
         return self._done[-count:]
 
     async def _use_idle_time(self) -> None:
-        while self._idle_timer is not None and (
-            waiting := [step for step in self._done if step.after is not None]
-        ):
+        while self._idle_timer is not None and (waiting := [step for step in self._done if step.after]):
             await asyncio.wait([self._comparison_of(waiting[-1])])
-        while (
-            self._idle_timer is not None
-            and self._has_old_fork()
-            and await call_user(self._memory.is_over_share)
-        ):
-            if self._idle_timer is not None and self._has_old_fork():
+        while self._can_spare_fork() and await call_user(self._memory.is_over_share):
+            if self._can_spare_fork():  # A cell may have come meanwhile.
                 await asyncio.gather(*self._drop(1, _OVER_SHARE))
 
-    def _has_old_fork(self) -> bool:
-        return any(step.before.point.is_exact for step in self._done[:-1])
+    def _can_spare_fork(self) -> bool:
+        """Whether the kernel is idle, and a step other than the last has an exact checkpoint."""
+        return self._idle_timer is not None and any(step.before.point.is_exact for step in self._done[:-1])
 
     def _stop_idling(self) -> None:
         """Start no more comparisons. One that has begun goes on, or a long one might never end."""
@@ -337,7 +330,8 @@ class Steps:
             return
         self._done.remove(step)
         self._undone.append(step)
-        step.ends_redo, self._why_no_redo = False, None
+        step.ends_redo = step.redo_displaces_work = False
+        self._why_no_redo = None
         if redo_point is None:
             self._end_redo(_NO_CHECKPOINT)
         else:
@@ -408,17 +402,14 @@ class Steps:
     async def _watch_disk(self) -> None:
         await asyncio.sleep(_DISK_SECONDS)
         while len(self._done) > 1 and (latest := self._session.recovery.point) is not None:
-            if (
-                not await call_user(step_limits.is_over_disk_limit, self._points(), latest)
-                or len(self._done) < 2
-            ):
+            is_over = await call_user(step_limits.is_over_disk_limit, self._points(), latest)
+            if not is_over or len(self._done) < 2:
                 return
             await asyncio.gather(*self._drop(1, _OVER_DISK))
 
     def _drop_killed(self) -> None:
-        if killed := [
-            place for place, step in enumerate(self._done) if step_limits.is_killed(step.before.point)
-        ]:
+        killed = [place for place, step in enumerate(self._done) if step_limits.is_killed(step.before.point)]
+        if killed:
             self._drop(killed[-1] + 1, _KILLED)
         points = (point for step in self._undone for point in (step.before.point, step.redo_point) if point)
         if any(map(step_limits.is_killed, points)):

@@ -48,14 +48,12 @@ class Checkpoints:
         self.copies: Copies = parent.copies if parent else Copies()
         self.open: set[CheckpointState] = set()
         self._uncovered = UncoveredWrites(kernels, backend)
-        self._is_around_cells = self._has_run_cells = False
+        self._is_around_cells = self._has_run_cells = self._follows_every_cell = False
 
     @contextlib.asynccontextmanager
     async def around_cells(self) -> AsyncIterator[None]:
         """Wrap the running of user code, so that its writes are recorded. The caller must hold `files.turn()`."""
-        if (
-            not self._files.is_for_notebook
-        ):  # There a copy is closed at almost every cell, and the next one says so.
+        if not self._follows_every_cell:  # Otherwise the next copy tells the kernel, which saves a request.
             with contextlib.suppress(CheckpointError):
                 await self.copies.release_values(self._kernels)
         await self._uncovered.before_cells()
@@ -107,6 +105,7 @@ class Checkpoints:
             CheckpointError: If no checkpoint can be taken.
         """
         await self._kernels.ready()
+        self._follows_every_cell |= for_undo
         mark, is_for_crash_only = None, for_recovery and not for_undo
         seconds = _RECOVERY_FORK_SECONDS if for_recovery else None
         async with contextlib.AsyncExitStack() as stack:

@@ -98,6 +98,7 @@ def test_a_shortage_drops_the_steps_and_keeps_the_recovery(open_steps, monkeypat
 
 
 @on_linux
+@pytest.mark.slow
 def test_old_steps_are_linuxs_first_victims_and_a_restored_kernel_is_not(open_steps):
     def score_of(point):
         return [

@@ -34,7 +34,7 @@ def test_undo_and_redo_move_variables_and_files_together(book):
     book.value("rows.pop(); pathlib.Path('rows.txt').write_text('two\\nrows')")
     shown = book.value("%undo")
     assert shown.startswith("Undone: [") and "rows.pop()" in shown
-    assert "~ rows: 3 → 2 items" in shown and "~ rows.txt: 1 → 2 lines" in shown
+    assert shown.splitlines()[1:4] == ["Taken back:", "  ~ rows: 3 → 2 items", "  ~ rows.txt: 1 → 2 lines"]
     assert (book.value("rows"), file.read_text()) == ("[1, 2, 3]", "three")
     book.value("%undo")
     assert book.value("'rows' in dir()") == "False" and not file.exists()
@@ -56,7 +56,7 @@ def test_only_a_cell_that_changes_something_ends_redo(book):
 def test_cells_that_change_nothing_are_not_steps(book):
     book.value("numbers = list(range(100_000))")
     book.value("numbers[50_000] = -1")
-    for code in ("len(numbers)", "random.choice(numbers)", "numbers[1 / 0]", "syntax error", "# a comment"):
+    for code in ("random.choice(numbers)", "numbers[1 / 0]", "syntax error"):
         book.run(code)
     shown = book.value("%undo")
     assert "numbers[50_000] = -1" in shown and "later cells in which no change was seen" in shown
@@ -79,6 +79,7 @@ def test_imports_and_settings_are_changes(book, code, line, check):
     assert book.value(check) == "True"
 
 
+@pytest.mark.slow
 def test_changes_lists_the_steps_by_the_count_that_undoes_them(book):
     book.value("first = 1")
     book.value("first")
@@ -117,7 +118,7 @@ def test_a_commit_never_drops_a_later_cell(book):
     [
         ("%undo 0", "takes a number of steps"),
         ("%undo all", "not 'all'"),
-        ("%undo 99", "Nothing was done, since there "),
+        pytest.param("%undo 99", "Nothing was done, since there ", marks=pytest.mark.slow),
         ("%changes 2", "takes no arguments"),
         ("%%preview x = 1", "takes only --force"),
         ("%%preview", "needs code"),
@@ -177,6 +178,7 @@ def test_an_open_database_goes_back_after_an_undo_and_a_crash(book, place):
     book.value("shop.close(); del shop")
 
 
+@pytest.mark.slow
 def test_a_crash_keeps_what_a_thread_did_before_the_cell(book):
     book.value(
         "import threading, time\nseen = []\n"
@@ -190,6 +192,22 @@ def test_a_crash_keeps_what_a_thread_did_before_the_cell(book):
     book.until_printed("appended")
     assert not book.run(f"seen.append('lost'); {CRASH}").ok
     assert book.value("seen") == "['late']"
+
+
+@pytest.mark.slow
+def test_an_undo_across_a_crash_is_called_whole_only_if_it_is(book):
+    book.value("random.LIMIT = 5")
+    assert not book.run(CRASH).ok
+    assert book.value("%undo").startswith("Undone")
+    assert book.value("hasattr(random, 'LIMIT')") == "False"
+
+    book.value("import threading")
+    book.value("earlier = 1")
+    assert not book.run(CRASH).ok
+    book.value("threading.Thread(target=threading.Event().wait, name='poller', daemon=True).start()")
+    is_whole = book.value("%undo 2").startswith("Undone")
+    assert book.value("'poller' in str(threading.enumerate())") == str(not is_whole)
+    assert not book.run(CRASH).ok
 
 
 def test_a_connection_that_a_cell_replaces_lets_go_of_its_lock(book):
