@@ -56,6 +56,8 @@ class Moment:
         old, new = _digests(last.point) if last else {}, _digests(point)
         known = last.outline["entries"] if last and last.outline else {}
         same = {name: known[name] for name in new if name in known and old.get(name) == new[name]}
+        if last and _database_digests(last.point) != _database_digests(point):
+            same = {name: entry for name, entry in same.items() if not entry.get("databases")}
         names = [name for name in (*new, *point.uncopied) if name not in same]
         with contextlib.suppress(KernelError, TypeError, LookupError, AttributeError):
             unlocking = QuickCalls(

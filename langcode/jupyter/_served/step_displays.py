@@ -144,7 +144,8 @@ def _leftovers(report: RestoreReport) -> Iterator[_ShownLine]:
         yield from _more(len(reasons))
 
     yield from section("Missing, since they could not be copied", report.missing)
-    yield from section("Left as they are", {**report.uncopied, **report.files_left})
+    yield from section("Left as they are, since they could not be copied", report.uncopied)
+    yield from section("Left as they are", report.files_left)
     yield from (_ShownLine(sentence, "!", indent=2) for sentence in report.remaining)
     # Every file that a scan puts back is in `kept`, so one line must do for them all.
     if folders := sorted({os.path.dirname(place) for place in report.kept.values()}):
