@@ -29,6 +29,8 @@ from .pickling import VariablePickler
 
 _PATCH_BYTES = 1 << 20
 """A changed attribute of a module is sent only if its pickle is smaller than this, as every copy pickles it again."""
+_MAGICS = "Langcode"
+"""The settings of `%%ask`. If a crash lost them, the next question would go to another model, or run unconfined."""
 
 
 class HeldCheckpoint:
@@ -115,17 +117,14 @@ class CheckpointTracker:
 
         The settings include the environment variables, which may hold secrets.
         """
-        patches = {}
-        for name, patch in self.patches.changed().items():
-            patches[name] = b""  # If it stays empty, `unpack` reports the patch as lost.
-            with contextlib.suppress(Refusal):
-                pickled = pickler.dump(tuple(patch))
-                stream, *buffers = pickled.parts
-                if not (buffers or pickled.files or pickled.handles) and sum(map(len, stream)) < _PATCH_BYTES:
-                    patches[name] = b"".join(stream)
+        patches, shell = self.patches.changed(), get_shell()
         return {
             "settings": settings.pack(settings.read()),
-            "patches": patches,
+            "patches": {name: _small_pickle(tuple(patch), pickler) for name, patch in patches.items()},
+            "extensions": sorted(shell.extension_manager.loaded),
+            "magics": {
+                name: _small_pickle(value, pickler) for name, value in shell.config.get(_MAGICS, {}).items()
+            },
             "running": running_cell_code(),
         }
 
@@ -141,7 +140,7 @@ class CheckpointTracker:
                 is_made = False
             if not is_made:
                 lost.append(name)
-        return [*lost, *packed["running"]]
+        return [*lost, *_restore_extensions(packed, context), *packed["running"]]
 
     def restore_modules_and_settings(self, held: HeldCheckpoint) -> list[str]:
         """Undo changes to modules and settings, and return the names of those that could not be undone.
@@ -203,3 +202,31 @@ def _only_imports(code: CodeType) -> bool:
 def kernel_tracker() -> CheckpointTracker:
     """Return this kernel's one `CheckpointTracker`."""
     return CheckpointTracker()
+
+
+def _small_pickle(value: Any, pickler: VariablePickler) -> bytes:
+    """Empty if the value is large or does not pickle. `unpack` then reports it as lost."""
+    with contextlib.suppress(Refusal):
+        pickled = pickler.dump(value)
+        stream, *buffers = pickled.parts
+        if not (buffers or pickled.files or pickled.handles) and sum(map(len, stream)) < _PATCH_BYTES:
+            return b"".join(stream)
+    return b""
+
+
+def _restore_extensions(packed: dict[str, Any], context: rebuilding.UnpicklingContext) -> list[str]:
+    """Load another kernel's IPython extensions, with the settings of our own. Returns the names of what is lost."""
+    shell, lost = get_shell(), []
+    for name, pickled in packed["magics"].items():
+        try:
+            shell.config[_MAGICS][name] = rebuilding.load([pickled], [], context)
+        except Exception:
+            lost.append(f"{_MAGICS}.{name}")
+    for name in packed["extensions"]:
+        try:
+            shell.extension_manager.load_extension(name)
+        except Exception:
+            lost.append(f"the extension {name}")
+    if magics := shell.magics_manager.registry.get(_MAGICS):
+        magics.update_config(shell.config)
+    return lost
