@@ -21,6 +21,7 @@ from langcode.jupyter._backends.control_stream import TurnEndedError
 from langcode.jupyter._backends.interface import Kernel
 from langcode.jupyter._served.lent_files import LentJournal
 from langcode.jupyter._served.publishing import Publisher
+from langcode.jupyter._served.step_changes import changed_files
 from langcode.jupyter._served.steps import RunningStep, Steps
 from langcode.jupyter._session.cell import Cell
 from langcode.jupyter._session.session import Session
@@ -115,9 +116,8 @@ class AgentTurn:
     @contextlib.asynccontextmanager
     async def around(self, cell: Cell, kernel: Kernel) -> AsyncIterator[None]:
         """Surround a client's request to the notebook's kernel, so that its writes are recorded for `%undo`."""
-        lines = [line.strip() for line in cell.code.splitlines() if line.strip()]
-        if lines and self._label is None:
-            self._label = f"{_LABEL} ({clip(lines[0], _LABEL_CHARS)})"
+        if self._label is None and (code := cell.code.strip()):
+            self._label = f"{_LABEL} ({clip(code.splitlines()[0], _LABEL_CHARS)})"
         self._cell = cell
         self._is_quiet.clear()
         try:
@@ -149,8 +149,8 @@ class AgentTurn:
                     self._granted.set_result((kernel, session.version))
                     await self._is_released.wait()
                     await self._finish(step)
-        except LangcodeError as error:
-            self.outcome = self.outcome or str(error)
+        except Exception as error:  # A client must not be able to end the notebook's kernel.
+            self.outcome = self.outcome or f"The notebook could not finish this session's turn. {error}"
             if not self._granted.done():
                 self._granted.set_exception(error)
         finally:
@@ -177,9 +177,14 @@ class AgentTurn:
             session.on_going_back()
         if self.cause is not None:
             self.outcome = f"{self.cause}. {await self._take_back(step)}"
-        elif self._has_changed:
+        elif self._has_changed or await self._has_written_files():
             step.label = self._label or _LABEL
             self._note_change()
+
+    async def _has_written_files(self) -> bool:
+        """An upload changes no variable. Unless it is a step too, undoing the owner's last cell would remove it."""
+        point = self._session.recovery.point
+        return point is not None and bool((await changed_files(self._session, point)).files)
 
     def _note_change(self) -> None:
         self._session.transcript = self._session.transcript.after_others()

@@ -21,6 +21,7 @@ from typing import Protocol
 
 import anyio
 
+from langcode._support.loops import core
 from langcode.errors import CheckpointError, KernelError
 from langcode.jupyter._backends.interface import Backend, Kernel
 from langcode.jupyter._session.checkpoint_state import CheckpointState
@@ -144,8 +145,10 @@ class Sharing:
         if (reservation := await self._backend.reserve()) is None:
             return
         self.reservation = reservation
-        loss = kernels.current.loss if kernels.current else None
-        kernels.current = reservation.kernel
+        earlier, kernels.current = kernels.current, reservation.kernel
+        loss = earlier.loss if earlier else None
+        if earlier is not None and earlier is not reservation.kernel:
+            core.spawn(earlier.close())
         if loss is not None:  # The notebook's whole kernel has been restarted, or replaced.
             kernels.notes.add(f"{loss.cause} before this cell. The variables that it had are gone.")
             kernels.notes.state_lost = True

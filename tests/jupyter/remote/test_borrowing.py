@@ -13,6 +13,7 @@ from langcode.jupyter._backends.remote import loan
 from langcode.models import ScriptedModel
 from tests.jupyter.remote.conftest import add_kernelspec, api, exists, waiting_for
 from tests.jupyter.workspace.conftest import run
+from tests.jupyter.workspace.test_install import wheel  # noqa: F401
 from tests.support.notebook_client import PORTABLE
 from tests.support.processes import eventually, is_running, pid_of
 
@@ -173,7 +174,7 @@ def test_a_deleted_kernel_is_replaced(lab, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_kernelspecs_sandbox_applies_and_a_cell_gives_no_orders(lab, bubblewrap, tmp_path):
+def test_the_kernelspecs_sandbox_applies_and_a_cell_gives_no_orders(lab, bubblewrap, tmp_path, wheel):  # noqa: F811
     (tmp_path / "secret").touch()
     name = add_kernelspec(lab.folder, "confined", "--sandbox")
     with KernelPool(0, url=lab.url, token=lab.token, kernel_name=name) as pool, pool.acquire() as jupyter:
@@ -184,6 +185,9 @@ def test_the_kernelspecs_sandbox_applies_and_a_cell_gives_no_orders(lab, bubblew
             run(jupyter, send.format(kind, forged))
         assert jupyter.preview("open('made', 'w').close()").report.complete
         assert jupyter.files.list() == []
+        jupyter.files.write(wheel.name, wheel)
+        jupyter.install(wheel.name)
+        assert run(jupyter, "import tiny_greeter; tiny_greeter.WORD") == "'hello'"
 
 
 @pytest.mark.slow

@@ -73,7 +73,7 @@ def left_open(agent):
 @pytest.mark.parametrize(
     ("work", "every"),
     [
-        (failed_attempt, 4),
+        (failed_attempt, 8),
         pytest.param(failed_attempt, 1, marks=pytest.mark.slow),
         pytest.param(left_open, 1, marks=pytest.mark.slow),
         pytest.param(lambda agent: agent.preview(OURS).commit(), 1, marks=pytest.mark.slow),

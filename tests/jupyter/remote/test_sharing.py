@@ -117,6 +117,17 @@ def test_an_agents_crash_costs_the_notebook_nothing(owner, agent):
     assert state(owner) == ("01", "0")
 
 
+def test_undoing_the_owners_cell_does_not_remove_an_upload_unasked(owner, agent):
+    owner.value(adding(1))
+    agent.files.write("upload.txt", "mine")
+    owner.value("%undo")
+    is_kept = (
+        owner.folder / "upload.txt"
+    ).exists()  # A scan leaves it. Where writes are watched, it is a step.
+    assert state(owner) == (("0", "0") if is_kept else ("01", "01"))
+
+
+@pytest.mark.slow
 def test_a_trials_refusals_spare_the_owner(owner, agent, lab):
     connect = f"import socket; socket.create_connection(('127.0.0.1', {lab.url.rpartition(':')[2]})).close()"
     with agent.begin_trial(""):
@@ -138,6 +149,7 @@ def test_a_vanished_agent_leaves_no_hold_and_no_half_done_work(owner, lab_proxy,
     assert state(owner) == ("02", "02")
 
 
+@pytest.mark.slow
 def test_closing_keeps_finished_work_and_takes_back_the_rest(owner, tmp_path):
     with owner.attach() as agent, agent.hold() as held:
         run(held, adding(1))

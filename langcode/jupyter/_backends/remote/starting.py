@@ -119,12 +119,8 @@ class RemoteBackend(SharedBackend):
     async def start(self) -> Kernel:
         if self._lender is None and (kernel := await self._attach()) is not None:
             return kernel
-        if (
-            self._lender is not None
-            and self.sharing is not None
-            and self.is_attached
-            and self.sharing.reservation is None
-        ):
+        is_in_turn = self.sharing is not None and self.sharing.reservation is not None
+        if self._lender is not None and self.is_attached and not is_in_turn:
             return BorrowedKernel(self._lender, "")  # The next turn replaces this with the notebook's kernel.
         return await self.start_own()
 
@@ -167,9 +163,7 @@ class RemoteBackend(SharedBackend):
         except BaseException:
             await front.close()
             raise
-        if (
-            self._lender is not None
-        ):  # The session and a fork both lost their kernels, and the other was quicker.
+        if self._lender is not None:  # A fork has lost its kernel too, and was quicker.
             await close_loan(loan)
         elif self._borrower is None:
             self._borrower = Borrower(self, loan, sandbox)
