@@ -241,7 +241,8 @@ class Outputs:
         outputs: list[dict[str, Any]] = []
         clear_on_next_output = False
         for event in events:
-            data = dict(_notebook_form(mime, value) for mime, value in event.data.items())
+            # A `TrustedBundle` must stay one.
+            data = type(event.data)(_notebook_form(mime, value) for mime, value in event.data.items())
             shown = {"data": data or {"text/plain": event.content}, "metadata": event.metadata}
             for earlier in self._displays.get(event.display_id or "", ()):
                 earlier.update(shown)
