@@ -9,6 +9,9 @@ from langcode.jupyter._backends.sandbox.hosts import parse_rule
 
 Paths = Sequence[str | os.PathLike[str]]
 
+secret_folders: set[str] = set()
+"""The real paths of folders that no sandbox of this process may see, even inside a folder that it is given."""
+
 
 @dataclass(frozen=True)
 class Sandbox:

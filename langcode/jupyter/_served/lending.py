@@ -16,14 +16,18 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import os
 from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 from typing import Any
+
+from jupyter_core.paths import jupyter_runtime_dir
 
 from langcode._support.loops import core
 from langcode._support.telemetry import log
 from langcode.errors import KernelError, LangcodeError
 from langcode.jupyter._backends.control_stream import REQUEST, VERSION, ControlStream, Packet
+from langcode.jupyter._sandbox import secret_folders
 from langcode.jupyter._served.agent_turns import SharedNotebook
 from langcode.jupyter._served.orders import ORDERS, TURN_ORDERS, Orders
 from langcode.jupyter._served.sockets import FrontSockets, Incoming
@@ -39,6 +43,11 @@ class Lending:
     def __init__(self, notebook: SharedNotebook, sockets: FrontSockets) -> None:
         self._notebook, self._sockets = notebook, sockets
         self._loans: dict[str, _Lent] = {}
+        # This folder has the key that orders are signed with, and the server's token. It is often in the home folder,
+        # and so inside the working folder of a sandboxed notebook.
+        runtime = os.path.realpath(jupyter_runtime_dir())
+        if os.path.isdir(runtime) and runtime != os.path.realpath(os.curdir):
+            secret_folders.add(runtime)
 
     def take(self, message: Incoming) -> bool:
         """Handle a message if it is for this class. Returns False for one that is not."""

@@ -9,7 +9,7 @@ from langcode.errors import CellTimeoutError, CheckpointError, KernelError
 from langcode.models import ScriptedModel
 from tests.jupyter.remote.conftest import Owner, add_kernelspec, api, waiting_for
 from tests.jupyter.workspace.conftest import run
-from tests.support.notebook_client import PORTABLE
+from tests.support.notebook_client import PORTABLE, NotebookClient
 from tests.support.processes import eventually
 
 
@@ -180,3 +180,11 @@ def test_the_agent_follows_a_restart_and_its_own_can_be_undone(owner, agent):
     assert (result.stdout, result.state_lost) == ("False\n", True)
     assert agent.preview("open('new.txt', 'w').close()").report.complete
     owner.client.wait_for_ready(60)
+
+
+@pytest.mark.slow
+def test_a_sandboxed_cell_cannot_read_the_key_that_orders_are_signed_with(bubblewrap, tmp_path):
+    (tmp_path / "runtime").mkdir()
+    (tmp_path / "runtime" / "kernel-1.json").touch()
+    with NotebookClient(tmp_path, "--sandbox", JUPYTER_RUNTIME_DIR=str(tmp_path / "runtime")) as owner:
+        assert owner.value("import os; os.listdir('runtime')") == "[]"

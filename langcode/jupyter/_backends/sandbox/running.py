@@ -57,7 +57,7 @@ from langcode.jupyter._backends.sandbox.hosts import AllowedHosts
 from langcode.jupyter._backends.sandbox.proxy import MAX_FORWARDED, Proxy
 from langcode.jupyter._backends.sandbox.resources import Resources, pool_sizes
 from langcode.jupyter._limits import Limits
-from langcode.jupyter._sandbox import Sandbox
+from langcode.jupyter._sandbox import Sandbox, secret_folders
 
 if TYPE_CHECKING:
     import langcode._kernel.confinement.confining  # noqa: F401
@@ -246,7 +246,7 @@ class RunningSandbox:
         return bubblewrap.command(mounts + covers, options)
 
     def _folders_to_hide(self, user_paths: Sequence[str]) -> list[str]:
-        """Return each path at which the sandbox would see the host's private folder, or the folder for journals.
+        """Return each path at which the sandbox would see the host's private folder, the journals, or a secret folder.
 
         The first has other kernels' sockets and files. A cell that could edit a journal could make the host write
         anywhere during an undo.
@@ -255,7 +255,10 @@ class RunningSandbox:
         shown_journals = _seen_through(user_paths, journals)
         if shown_journals:
             places.prepare(journals)  # A folder must exist before a mount can cover it.
-        return list(dict.fromkeys([host_folder, *_seen_through(user_paths, host_folder), *shown_journals]))
+        shown = [
+            path for folder in (host_folder, *secret_folders) for path in _seen_through(user_paths, folder)
+        ]
+        return list(dict.fromkeys([host_folder, *shown, *shown_journals]))
 
     def can_add(self, paths: Sequence[str]) -> bool:
         """Whether `add_paths` can show these paths in a sandbox like this one.
