@@ -44,7 +44,7 @@ class MemoryMap:
 
     def __init__(self) -> None:
         self.shared: list[MemoryRegion] = []
-        if _may_share_memory():
+        if may_share_memory("self"):
             self.shared = self._mappings_with(" rw-s ") + self._mappings_with(" rwxs ")
         self._semaphores = [
             (mapping.start, ctypes.string_at(mapping.start, mapping.end - mapping.start))
@@ -113,9 +113,9 @@ class MemoryMap:
         _renewed_semaphores.update(start for start, _ in self._semaphores)
 
 
-def _may_share_memory() -> bool:
-    """Return False if Linux says that no region is both writable and shared. It can be asked since version 6.11."""
-    descriptor = os.open("/proc/self/maps", os.O_RDONLY)
+def may_share_memory(process: int | str) -> bool:
+    """Return False if Linux says that a process has no writable, shared region. It can be asked since version 6.11."""
+    descriptor = os.open(f"/proc/{process}/maps", os.O_RDONLY)
     try:
         fcntl.ioctl(descriptor, _PROCMAP_QUERY, _FIRST_WRITABLE_AND_SHARED)
     except OSError as error:

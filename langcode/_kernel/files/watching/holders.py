@@ -14,6 +14,7 @@ import stat
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
+from ...forking.memory import may_share_memory
 from ...process import tags
 from ..versions import open_file
 
@@ -57,6 +58,8 @@ def written_by(pids: list[int]) -> dict[str, FileHolders]:
             for link in _writable_descriptors(pid):
                 with contextlib.suppress(OSError):
                     found[os.readlink(link)].descriptors.append(link)
+            if not may_share_memory(pid):  # Reading the map would take most of the time of a mark.
+                continue
             with open(f"/proc/{pid}/maps", "rb", buffering=0) as file:
                 maps = file.readall()
             for line in maps.splitlines() if b" rw-s " in maps else ():
