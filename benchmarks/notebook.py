@@ -4,7 +4,6 @@ import argparse
 import compileall
 import contextlib
 import itertools
-import os
 import statistics
 import subprocess
 import tempfile
@@ -25,11 +24,9 @@ TYPING_SECONDS = 2
 
 
 class Notebook:
-    def __init__(self, kernel_name, folder, **environ):
+    def __init__(self, kernel_name, folder):
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        self.manager, self.client = start_new_kernel(
-            kernel_name=kernel_name, cwd=folder, env=os.environ | environ, **quiet
-        )
+        self.manager, self.client = start_new_kernel(kernel_name=kernel_name, cwd=folder, **quiet)
 
     def run(self, code):
         """Run a cell, and return the text that it displays."""
@@ -56,10 +53,10 @@ class Notebook:
 
 
 @contextlib.contextmanager
-def notebook(kernel_name, **environ):
+def notebook(kernel_name):
     with (
         tempfile.TemporaryDirectory() as folder,
-        contextlib.closing(Notebook(kernel_name, folder, **environ)) as kernel,
+        contextlib.closing(Notebook(kernel_name, folder)) as kernel,
     ):
         kernel.folder = Path(folder)
         yield kernel
@@ -95,8 +92,8 @@ def starts(stack):
 def analyses(stack, kishu_path=None):
     table = write_table(Path(stack.enter_context(tempfile.TemporaryDirectory())))
 
-    def run_all(kernel_name, first="pass", **environ):
-        with notebook(kernel_name, **environ) as kernel:
+    def run_all(kernel_name, first="pass"):
+        with notebook(kernel_name) as kernel:
             (kernel.folder / table.name).symlink_to(table)
             (kernel.folder / "analysis.ipynb").write_text(EMPTY_NOTEBOOK)
             kernel.run(first)
@@ -117,7 +114,12 @@ def analyses(stack, kishu_path=None):
 
 
 EMPTY_NOTEBOOK = '{"cells": [], "metadata": {}, "nbformat": 4, "nbformat_minor": 5}'
-KISHU = "import sys; sys.path.append({path!r}); import kishu; kishu.init_kishu('analysis.ipynb')"
+KISHU = """import os, sys
+os.environ.update(KISHU_PATH_ROOT=os.getcwd(), ENV_KISHU_TEST_MODE="1", TEST_NOTEBOOK_PATH="analysis.ipynb")
+sys.path.append({path!r})
+import kishu
+kishu.init_kishu(os.path.abspath("analysis.ipynb"))"""
+"""In its test mode, Kishu needs no server, and does not wait for a browser to save the notebook."""
 
 
 def undoing(stack):

@@ -54,7 +54,7 @@ def _outcome(
 ) -> Iterator[_ShownLine]:
     left = {*report.missing, *report.uncopied, *report.files_left}
     for step in steps:
-        # These are listed only as left: a copy cannot end a thread.
+        # Restoring a copy cannot end a thread. The report then names it, and so it is not listed as taken back.
         left.update(
             each.name for each in step.changes.variables if each.summary == STARTED and not report.complete
         )

@@ -32,7 +32,7 @@ MAX_STEPS = 20
 MAX_CELLS = 60
 """How many are kept while cells come too quickly to be compared, as in Run All."""
 _IDLE_SECONDS = 0.25
-_DISK_SECONDS = 1.0
+_RESTING_SECONDS = _DISK_SECONDS = 1.0
 
 _QUIET_CELLS = "later cells in which no change was seen"
 _UNPROTECTED_CELLS = "later cells before which no checkpoint could be taken"
@@ -119,6 +119,8 @@ class Steps:
         self._restoring: CheckpointState | None = None
         self._running: RunningStep | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
+        self._is_awake = asyncio.Event()
+        """Clear while neither a cell nor a comparison is running, so that memory can be watched less closely."""
         self._tasks: dict[str, asyncio.Future[None]] = {}
 
     # Recording
@@ -279,6 +281,8 @@ class Steps:
         while self._can_spare_fork() and await call_user(self._memory.is_over_share):
             if self._can_spare_fork():  # A cell may have come meanwhile.
                 await asyncio.gather(*self._drop(1, _OVER_SHARE))
+        if self._idle_timer is not None:
+            self._is_awake.clear()
 
     def _can_spare_fork(self) -> bool:
         """Whether the kernel is idle, and a step other than the last has an exact checkpoint."""
@@ -286,6 +290,7 @@ class Steps:
 
     def _stop_idling(self) -> None:
         """Start no more comparisons. One that has begun goes on, or a long one might never end."""
+        self._is_awake.set()
         if self._idle_timer is not None:
             self._idle_timer.cancel()
             self._idle_timer = None
@@ -398,6 +403,8 @@ class Steps:
                 if room.spare < 0 and self._running is not None and session.recovery.point is not None:
                     await self._memory.move_to_disk(session.recovery.point, room)
                 await asyncio.sleep(room.pause)
+                with anyio.move_on_after(_RESTING_SECONDS):
+                    await self._is_awake.wait()
 
     async def _watch_disk(self) -> None:
         await asyncio.sleep(_DISK_SECONDS)

@@ -46,7 +46,9 @@ class Stepping:
 
 
 @pytest.fixture
-def open_steps(tmp_path):
+def open_steps(tmp_path, monkeypatch):
+    monkeypatch.setattr(step_limits, "_LONGEST_PAUSE", 0.02)
+    monkeypatch.setattr(steps, "_RESTING_SECONDS", 0.02)
     opened = []
 
     def open_one(**options):

@@ -161,7 +161,7 @@ def test_notebooks_and_jupyters_files_are_never_touched(book):
     assert renamed.read_text() == "by a cell"
 
 
-@pytest.mark.parametrize("place", [":memory:", "shop.db"])
+@pytest.mark.parametrize("place", [pytest.param(":memory:", marks=pytest.mark.slow), "shop.db"])
 def test_an_open_database_goes_back_after_an_undo_and_a_crash(book, place):
     rows = "shop.execute('select count(*) from sales').fetchone()[0]"
     book.value(f"import sqlite3; shop = sqlite3.connect({place!r}); shop.execute('create table sales (n)');")
