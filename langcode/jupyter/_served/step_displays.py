@@ -84,7 +84,8 @@ def previewed(changes: Changes, report: RestoreReport, *, can_commit: bool) -> B
     elif changes:
         heading = "Preview, undone. The cell would change:"
     else:
-        heading = f"Preview, undone. {'No change was seen' if changes.unknown else 'Nothing changed'}."
+        # A preview does not list imports and options, so it cannot say that nothing changed.
+        heading = "Preview, undone. No change to a variable or a file was seen."
     told = {
         str(RestoreReport(report.missing, report.uncopied, report.files_left, report.kept)),
         *report.remaining,
@@ -94,7 +95,7 @@ def previewed(changes: Changes, report: RestoreReport, *, can_commit: bool) -> B
         *_changes(changes, leaving_out=told, with_diffs=True),
         *_leftovers(report),
     ]
-    if can_commit and (changes or changes.unknown):
+    if can_commit:
         lines.append(_ShownLine("%commit keeps the result, without running the cell again."))
     return _bundle(lines, _GREY if report.complete else _AMBER)
 
