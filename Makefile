@@ -31,6 +31,7 @@ docs: $(VENV)/.for-development
 bench: $(VENV)/.for-development
 	$(INSTALL) --python $(VENV) --group bench
 	$(BIN)/python benchmarks/kernel.py --plot docs/images/speed.png
+	$(BIN)/python benchmarks/notebook.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/copies.py
 	$(BIN)/python benchmarks/files.py
@@ -63,13 +64,15 @@ test-windows: $(VENV)/.for-development
 
 # What depends on the version of Python, on other versions. The last run has kernels on an old Python, without langcode.
 EXECUTOR = -m pytest --numprocesses 3 --dist worksteal tests/jupyter/conformance tests/jupyter/test_time_travel.py \
-	tests/jupyter/copies/test_types.py tests/jupyter/test_newer_pythons.py
-FOR_EXECUTOR = --editable ".[data,server]" duckdb hypothesis polars pytest pytest-timeout pytest-xdist scikit-learn
+	tests/jupyter/copies/test_types.py tests/jupyter/test_newer_pythons.py $(NOTEBOOK_KERNEL)
+FOR_EXECUTOR = --editable ".[data,server]" duckdb hypothesis ipywidgets polars pytest pytest-timeout pytest-xdist \
+	scikit-learn
 test-all: test-on-3.12 test-on-3.13 test-on-3.14 test-on-3.15
 	$(BIN)/uv venv --quiet --clear --python 3.9 .venv-3.9
 	$(INSTALL) --python .venv-3.9 ipykernel duckdb matplotlib pandas polars pyarrow scikit-learn tqdm
 	LANGCODE_TEST_ENV=$(CURDIR)/.venv-3.9 $(BIN)/python $(EXECUTOR) -k "not remote"
 
+test-on-%: NOTEBOOK_KERNEL = tests/jupyter/served/test_ordinary.py tests/jupyter/served/test_steps.py
 test-on-3.12: FOR_EXECUTOR += "ipykernel==6.29.*"
 test-on-%: $(VENV)/.for-development
 	$(BIN)/uv venv --quiet --clear --python $* .venv-$*

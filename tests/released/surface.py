@@ -131,8 +131,7 @@ def describe_magics():
         f"%%{name} {flag}": {}
         for name, magic in shell.magics_manager.magics["cell"].items()
         if name in ("ask", "isolated")
-        for action in magic.parser._actions
-        for flag in action.option_strings
+        for flag in re.findall(r"(?<![\w-])--?[a-z][\w-]*", magic.__doc__)
     }
 
 
