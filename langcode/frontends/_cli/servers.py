@@ -300,7 +300,7 @@ def serve(
     from langcode.jupyter import KernelPool
 
     with needs_extra("web", "langcode serve"):
-        from langcode.frontends.web._app import DrainingServer
+        from langcode.frontends.web._shutdown import DrainingServer
 
     if authenticate is not None and flags.url is None:
         flags = dataclasses.replace(flags, sandbox=True)

@@ -12,7 +12,7 @@
 #
 # If the server has a state folder, an idle session is *parked*: it is saved to its own folder (`_session_folder.py`)
 # and its kernel ends. The next request *resumes* it, on any *worker* (server process) that shares the state folder.
-# `_parking.py` does the saving and the loading.
+# `_parking.py` does the saving and the loading, and `_shutdown.py` parks every session when the server stops.
 # While one worker runs a session, the others pass its requests on to that one (`_forwarding.py`).
 #
 # `_user_limits.py` keeps one user from starving the others.
@@ -24,10 +24,11 @@
 from langcode._support.clear_errors import needs_extra
 
 with needs_extra("web", "The web app"):
-    from langcode.frontends.web._app import create_app, drain
+    from langcode.frontends.web._app import create_app
     from langcode.frontends.web._chat.ag_ui import ag_ui_stream
     from langcode.frontends.web._chat.ai_sdk import ai_sdk_stream
     from langcode.frontends.web._session_setup import SessionSetup
     from langcode.frontends.web._settings import WebLimits
+    from langcode.frontends.web._shutdown import drain
 
 __all__ = ["SessionSetup", "WebLimits", "ag_ui_stream", "ai_sdk_stream", "create_app", "drain"]
