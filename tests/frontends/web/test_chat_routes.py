@@ -155,6 +155,16 @@ def test_an_edit_takes_the_kernel_the_files_and_the_conversation_back(page, same
     assert "rows = [1]" in notebook and "rows.append" not in notebook
 
 
+def test_an_edit_brings_back_a_deleted_file_whose_name_a_later_attachment_has(client):
+    page = Page(client, "/ai-sdk")
+    page.say(running("pass"), files={"a.csv": b"original"})
+    page.say(running("import os\nos.remove('a.csv')"))
+    page.say(running("pass"), files={"a.csv": b"later"})
+    shown = page.say(running("pass"), at=1)
+    assert (shown.error, page.files()) == (None, {"a.csv": b"original"})
+    client.delete(page.session)
+
+
 @mostly_shared
 def test_a_point_that_is_gone_is_reported_and_nothing_runs(page, monkeypatch):
     monkeypatch.setattr(messages, "CHECKPOINTS", 2)

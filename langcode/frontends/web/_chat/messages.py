@@ -204,7 +204,8 @@ async def _save_attachments(
     receiving = session.quota.receiving() if session.quota else contextlib.nullcontext(lambda _: None)
     with session.occupied(), receiving as count:
         count(sum(len(each.content) for each in attachments))
-        taken = {file.path.partition("/")[0].casefold() for file in await session.jupyter.files.list()}
+        present = [file.path for file in await session.jupyter.files.list()]
+        taken = {path.partition("/")[0].casefold() for path in (*present, *await _restorable_files(session))}
         for each in attachments:
             name = PurePosixPath(each.name)
             numbered = (f"{name.stem} ({number}){name.suffix}" for number in itertools.count(2))
@@ -212,6 +213,19 @@ async def _save_attachments(
             await session.upload(path, io.BytesIO(each.content), len(each.content))
             taken.add(path.casefold())
             paths.append(path)
+
+
+async def _restorable_files(session: ServedSession) -> list[str]:
+    """Return the files that cells have deleted, and that going back to a checkpoint would bring back.
+
+    A restore replaces no upload, so an attachment with one of those names would keep that file from coming back.
+    """
+    paths: list[str] = []
+    for point, _ in list(session.checkpoints.values()):
+        if point.covers_files:
+            changes = await session.jupyter.changes_since(await session.jupyter.take_snapshot("pass", point))
+            paths += [change.name for change in changes.files if change.kind == "removed"]
+    return paths
 
 
 def _start(session: ServedSession, message: NewMessage, paths: list[str], checkpoint: int | None) -> ChatTurn:
