@@ -267,15 +267,20 @@ class ServedSession:
         self.folder.record(self.manifest)
         self.log.append(events.FileUploaded(path=path, size=size))
 
-    async def delete_attachment(self, path: str) -> bool:
-        """Delete a file that came with a message. Return whether it is gone, as it may have been already."""
-        try:
-            await self.jupyter.files.delete(path)
-        except WorkspaceError:
-            return all(file.path != path for file in await self.jupyter.files.list())
+    async def delete_file(self, path: str) -> None:
+        await self.jupyter.files.delete(path)
+        await self.client_writes.add(path, None, self.manifest.checkpoints_made)
+        self.turns.disown(path)
         self.manifest.uploads = [each for each in self.manifest.uploads if each != path]
         self.folder.record(self.manifest)
         self.log.append(events.FileDeleted(path=path))
+
+    async def delete_attachment(self, path: str) -> bool:
+        """Delete a file that came with a message. Return whether it is gone, as it may have been already."""
+        try:
+            await self.delete_file(path)
+        except WorkspaceError:
+            return all(file.path != path for file in await self.jupyter.files.list())
         return True
 
     # Checkpoints

@@ -17,7 +17,6 @@ from starlette.types import Receive, Scope, Send
 from langcode.errors import WorkspaceError
 from langcode.frontends.web._access import guarded_router
 from langcode.frontends.web._api.arguments import Session, SessionForWork
-from langcode.frontends.web._events import FileDeleted
 from langcode.frontends.web._export import to_notebook
 from langcode.frontends.web._served_session import ServedSession
 
@@ -100,12 +99,9 @@ async def download_file(session: Session, path: str) -> Response:
     with contextlib.ExitStack() as stack:
         if session.quota is not None:
             stack.enter_context(session.quota.sending())
-        copy, files = (
-            Path(stack.enter_context(tempfile.TemporaryDirectory()), "content"),
-            session.jupyter.files,
-        )
+        copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "content")
         async with _not_found_if_missing(session, path):
-            await files.download(path, copy, max_bytes=session.limits.file_bytes)
+            await session.jupyter.files.download(path, copy, max_bytes=session.limits.file_bytes)
         scratch = stack.pop_all()
     return _CopyResponse(
         scratch,
@@ -120,11 +116,7 @@ async def download_file(session: Session, path: str) -> Response:
 async def delete_file(session: SessionForWork, path: str) -> None:
     """Delete a file. Restoring a checkpoint does not bring it back. This waits for a running cell."""
     async with _not_found_if_missing(session, path):
-        await session.jupyter.files.delete(path)
-    await session.client_writes.add(path, None, session.manifest.checkpoints_made)
-    session.manifest.uploads = [each for each in session.manifest.uploads if each != path]
-    session.folder.record(session.manifest)
-    session.log.append(FileDeleted(path=path))
+        await session.delete_file(path)
 
 
 @router.get(
