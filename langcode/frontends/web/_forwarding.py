@@ -118,10 +118,8 @@ class Forwarder:
     async def _connect(self, folder: SessionFolder) -> WorkerConnection | None:
         """Return a connection that the session's worker has accepted, or None if no other worker does so."""
         assert self._state_dir is not None
-        with (
-            contextlib.suppress(OSError),
-            contextlib.ExitStack() as on_failure,
-        ):  # TimeoutError is an OSError.
+        # This suppresses TimeoutError too, which is an OSError.
+        with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
             address = json.loads(folder.worker.read_bytes())
             if address == self._address:
                 return None
@@ -132,12 +130,10 @@ class Forwarder:
                     streams = await asyncio.open_connection(address["host"], address["port"])
                 connection = on_failure.enter_context(contextlib.closing(WorkerConnection(*streams)))
                 connection.writer.write(address["secret"].encode())
-                # The port of a worker that has died may now be some other program's, which would not know this.
+                # The port of a worker that has died may now be another program's, which would not know the reply.
+                reply = address["reply"].encode()
                 with contextlib.suppress(EOFError):
-                    if (
-                        await connection.reader.readexactly(len(address["reply"]))
-                        == address["reply"].encode()
-                    ):
+                    if await connection.reader.readexactly(len(reply)) == reply:
                         on_failure.pop_all()
                         return connection
         return None

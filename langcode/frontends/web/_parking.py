@@ -71,17 +71,17 @@ async def load_session(session: ServedSession, refusals: list[str]) -> None:
         try:
             session.agent.history[:] = History.from_json(folder.conversation.read_bytes())
         except DataError as error:
-            problems.append(f"The conversation could not be loaded: {error}")
+            name = _set_aside(folder.conversation)
+            problems.append(f"The conversation could not be loaded, and is kept as {name}: {error}")
     if folder.variables.exists():
         try:
             not_loaded = await session.jupyter.load(folder.variables)
         except ResourceError:
             raise  # The shortage, as of memory, may pass. So the session stays parked, and can be tried again.
         except LangcodeError as error:
-            # Another version of Python may be able to read the file, so the next save must not replace it.
-            kept = folder.variables.rename(folder.path / f"variables-{time.time_ns()}.state")
+            name = _set_aside(folder.variables)
             lost_after = manifest.saved_at = 0
-            problems.append(f"The variables could not be loaded, and are kept as {kept.name}: {error}")
+            problems.append(f"The variables could not be loaded, and are kept as {name}: {error}")
         else:
             missing |= not_loaded
             if names := failed_to_load(folder.variables, not_loaded):
@@ -100,6 +100,14 @@ async def load_session(session: ServedSession, refusals: list[str]) -> None:
         history.append({"role": "user", "content": _TO_THE_MODEL})
     session.log.append(Resumed(missing=missing, problems=problems, lost_after=lost_after))
     manifest.parked_at, manifest.problems = None, []
+
+
+def _set_aside(path: Path) -> str:
+    """Rename a file that cannot be loaded, so that the next save does not replace it. Return its new name.
+
+    Another version of Python or of langcode may be able to read it.
+    """
+    return path.rename(path.with_stem(f"{path.stem}-{time.time_ns()}")).name
 
 
 def _lost_after(session: ServedSession) -> int | None:

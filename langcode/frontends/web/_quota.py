@@ -19,7 +19,6 @@ from pathlib import Path
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
-from langcode._kernel.files import places
 from langcode.frontends.web._session_folder import SessionFolder
 from langcode.frontends.web._settings import WebLimits
 from langcode.frontends.web._slots import take_slot
@@ -32,6 +31,8 @@ _SMALLEST_FILE_BYTES = 4096
 """An empty file counts as this much, since a disk can also run out of inodes."""
 _SIZE_DIGITS = 20
 _DOWNLOADS = 8
+_REPLACED_MEANWHILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+"""The errors from opening a folder that a cell has just deleted or replaced."""
 
 
 class Quota:
@@ -131,9 +132,8 @@ class Quota:
         async with self.measuring:
             if self._measured_at < asked_at:  # Otherwise another task has just done it.
                 began = time.monotonic()
-                with contextlib.suppress(
-                    OSError
-                ):  # As when the server is out of descriptors. The last figures stay.
+                # If measuring fails, as when the server is out of descriptors, the last figures stay.
+                with contextlib.suppress(OSError):
                     self.written_bytes, self._total_bytes = await run_in_threadpool(self._measure)
                 self._measured_at, self._measuring_seconds = began, time.monotonic() - began
 
@@ -144,8 +144,7 @@ class Quota:
     def _measure(self) -> tuple[int, int]:
         """Record the session's size. Return the size of what its cells have written, and the user's total."""
         files, most = str(self._folder.files), self._limits.disk_bytes_per_user
-        journals = places.journals_of(places.home(), os.path.realpath(files))
-        written = _size_of(files, most) + _size_of(journals, most)
+        written = _size_of(files, most) + _size_of(str(self._folder.journals), most)
         own = written + _size_of(str(self._folder.path), most, without=files)
         if (recorded := own + self._arriving_bytes) != self._recorded_bytes:
             # One write of a fixed length, so that a reader never sees half of it, and a full disk does not refuse it.
@@ -187,10 +186,6 @@ def _size_of(top: str, if_hidden: int, without: str | None = None) -> int:
         except OSError as error:
             if error.errno in (errno.EACCES, errno.ENAMETOOLONG):
                 total += if_hidden
-            elif error.errno not in (
-                errno.ENOENT,
-                errno.ENOTDIR,
-                errno.ELOOP,
-            ):  # A cell has just replaced it.
+            elif error.errno not in _REPLACED_MEANWHILE:
                 raise
     return total

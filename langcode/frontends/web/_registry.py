@@ -26,7 +26,7 @@ from langcode.frontends.web._session_folder import (
     belongs_to,
     new_session_id,
     no_such_session,
-    read_manifests,
+    read_sessions,
     remove_unused,
 )
 from langcode.frontends.web._session_setup import SessionSetup
@@ -108,17 +108,21 @@ class Registry:
         """Return the sessions that have a kernel on this worker."""
         return [session for session, _ in self._running.values()]
 
-    async def manifests(self, user: str | None) -> dict[str, SessionManifest]:
-        """Return the manifests of all of a user's sessions, by id, without resuming any."""
+    async def sessions_of(self, user: str | None) -> dict[str, tuple[SessionManifest, bool]]:
+        """Return, by id, the manifest of each of a user's sessions and whether it is running. This resumes none."""
         stored = {}
         if self.state_dir is not None:
-            stored = await asyncio.to_thread(read_manifests, self.state_dir, user)
-        return stored | {each.id: each.manifest for each in self.running() if each.manifest.user == user}
+            stored = await asyncio.to_thread(read_sessions, self.state_dir, user)
+        here = (each for each in self.running() if each.manifest.user == user)
+        return stored | {each.id: (each.manifest, True) for each in here}
 
     async def relabel(
         self, session_id: str, title: str | None, metadata: dict[str, Any] | None
-    ) -> SessionManifest:
-        """Change a session's title and metadata without resuming it. None leaves one as it is."""
+    ) -> tuple[SessionManifest, bool]:
+        """Change a session's title and metadata without resuming it. None leaves one as it is.
+
+        Returns the manifest, and whether the session is running.
+        """
         with contextlib.ExitStack() as stack:
             if session := await self._settled(session_id):
                 folder, manifest = session.folder, session.manifest
@@ -129,7 +133,7 @@ class Registry:
             manifest.title = title or manifest.title
             manifest.metadata = manifest.metadata if metadata is None else metadata
             folder.write_manifest(manifest)
-        return manifest
+        return manifest, session is not None
 
     def manifest(self, session_id: str) -> SessionManifest | None:
         """Return a session's manifest without resuming the session, or None if there is no such session."""

@@ -36,6 +36,7 @@ from typing import Any, Self
 import filelock
 from starlette.exceptions import HTTPException
 
+from langcode._kernel.files import places
 from langcode._support.files import replacing
 from langcode._support.records import now, read_record, to_record
 from langcode._support.telemetry import log
@@ -45,6 +46,8 @@ from langcode.errors import DataError
 VERSION = 1
 _SESSION_ID = re.compile(r"([0-9a-f]{32}){1,2}")
 _TITLE_CHARACTERS = 80
+_DELETABLE_DEPTH = 8
+"""This many names of 255 bytes still fit in a path."""
 
 
 def _digest(text: str) -> str:
@@ -156,6 +159,8 @@ class SessionFolder:
             if path.is_relative_to(state_dir):
                 path.mkdir(0o700, exist_ok=True)
         folder.lock()
+        if not folder.has_session:
+            folder._empty()  # A kill may have cut short the deletion of an earlier chat with this id.
         return folder
 
     @classmethod
@@ -169,6 +174,21 @@ class SessionFolder:
     @property
     def has_session(self) -> bool:
         return self._manifest.exists()
+
+    @property
+    def journals(self) -> Path:
+        """The folder, outside this one, that has the earlier versions of its files for undoing."""
+        return Path(places.journals_of(places.home(), os.path.realpath(self.files)))
+
+    @property
+    def is_held(self) -> bool:
+        """Whether any worker has the lock. To find out, this takes the lock for a moment."""
+        try:
+            self.lock()
+        except HeldElsewhere:
+            return True
+        self.unlock()
+        return False
 
     @property
     def unused_seconds(self) -> float:
@@ -249,21 +269,34 @@ class SessionFolder:
     def remove(self) -> None:
         """Delete the folder. The manifest goes first, so that no worker resumes a half-deleted session."""
         self._manifest.unlink(missing_ok=True)
-        for parent, names, _ in os.walk(self.path):  # A cell may have made a folder read-only.
-            for path in (Path(parent, name) for name in names):
-                with contextlib.suppress(OSError):
-                    if not path.is_symlink():
-                        path.chmod(0o700)
-        # A chat can create a session with the same id again, so the lock is held until the rest has gone.
+        self._empty()  # A chat can create a session with the same id again, so the lock goes last.
+        if sys.platform == "win32":  # There, a file cannot be deleted while it is open.
+            self.unlock()
+        shutil.rmtree(self.path, ignore_errors=True)
+        self.unlock()
+
+    def _empty(self) -> None:
+        """Delete all but the lock. That includes the journals, which a killed worker leaves behind."""
+        shutil.rmtree(self.journals, ignore_errors=True)
+        _make_deletable(self.path)
         for path in list(self.path.glob("*")):
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
             elif path.name != "lock":
                 path.unlink(missing_ok=True)
-        if sys.platform == "win32":  # There, a file cannot be deleted while it is open.
-            self.unlock()
-        shutil.rmtree(self.path, ignore_errors=True)
-        self.unlock()
+
+
+def _make_deletable(top: Path) -> None:
+    """Cells can make folders that `rmtree` fails on. Unlock the read-only ones, and move the deep ones up to `top`."""
+    pending = [(top, 0)]
+    while pending:
+        folder, depth = pending.pop()
+        with contextlib.suppress(OSError):
+            folder.chmod(0o700)
+            if depth > _DELETABLE_DEPTH:
+                folder, depth = folder.rename(top / secrets.token_hex(8)), 1
+            with os.scandir(folder) as entries:
+                pending += [(Path(each), depth + 1) for each in entries if each.is_dir(follow_symlinks=False)]
 
 
 def _without_time(manifest: SessionManifest) -> str:
@@ -274,17 +307,19 @@ def folders_in(parent: Path) -> list[SessionFolder]:
     return [SessionFolder(path, path.name) for path in parent.glob("*") if _SESSION_ID.fullmatch(path.name)]
 
 
-def read_manifests(state_dir: Path, user: str | None) -> dict[str, SessionManifest]:
-    """Return the manifests of a user's sessions, by id. This blocks, so call it in a thread."""
-    manifests = {}
+def read_sessions(state_dir: Path, user: str | None) -> dict[str, tuple[SessionManifest, bool]]:
+    """Return, by id, the manifest of each of a user's sessions and whether a worker runs it. This blocks."""
+    found = {}
     for folder in folders_in(user_folder(state_dir, user)):
         try:
-            manifests[folder.id] = folder.read_manifest()
+            manifest = folder.read_manifest()
+            # The manifest of a session whose worker was killed still says that it runs.
+            found[folder.id] = manifest, manifest.parked_at is None and folder.is_held
         except HTTPException:
             pass  # It is being created or deleted.
         except (DataError, OSError) as error:
             log.warning("Web session %s cannot be listed: %s", folder.id, error)
-    return manifests
+    return found
 
 
 def remove_unused(state_dir: Path, seconds: float) -> None:

@@ -12,15 +12,13 @@ from pathlib import Path
 import pytest
 
 from langcode.frontends.web import WebLimits
-from langcode.frontends.web._session_folder import title_from
+from langcode.frontends.web._session_folder import SessionFolder, title_from
 from langcode.jupyter import Sandbox
-from langcode.models import ScriptedModel
 from tests.frontends.serving import (
     FOREVER,
     Session,
     command,
     connect,
-    fenced,
     needs_sandbox,
     served,
     until,
@@ -151,21 +149,35 @@ def test_a_server_without_a_state_folder_lists_its_running_sessions():
         assert (listed(alice, "id"), listed(operator, "id")) == ([session.state["id"]], [])
 
 
-def test_after_a_kill_the_model_remembers_and_is_told_what_is_lost(tmp_path):
-    model = ScriptedModel([fenced("x = 1"), fenced("y = 2"), "Noted."])
-    with served(state_dir=tmp_path / "live", model=model) as client:
+def test_a_deletion_follows_no_link_and_leaves_nothing_however_deep(tmp_path):
+    (tmp_path / "outside").mkdir(0o500)
+    folder = SessionFolder.create(tmp_path, "0" * 32)
+    folder.journals.mkdir(parents=True)
+    folder.files.mkdir()
+    (folder.files / "link").symlink_to(tmp_path / "outside")
+    for _ in range(sys.getrecursionlimit() + 1):
+        (wrapper := folder.path / "wrapper").mkdir()
+        folder.files.rename(wrapper / "inner").chmod(0o500)
+        wrapper.rename(folder.files)
+    folder.remove()
+    assert (os.listdir(tmp_path), folder.journals.exists()) == (["outside"], False)
+    assert stat.S_IMODE((tmp_path / "outside").stat().st_mode) == 0o500
+
+
+def test_a_new_chat_gets_nothing_of_one_whose_deletion_was_cut_short(tmp_path):
+    (tmp_path / ("0" * 32) / "files").mkdir(parents=True)
+    assert os.listdir(SessionFolder.create(tmp_path, "0" * 32).path) == ["lock"]
+
+
+def test_a_conversation_that_cannot_be_loaded_is_kept(tmp_path):
+    with served(state_dir=tmp_path) as client:
         session = Session(client)
-        saved = session.ask("A first question")[-1]["id"]
         session.post("park")
-        session.ask("A second question")
-        name = session.state["id"]  # The running session's folder is what a kill would leave.
-        shutil.copytree(tmp_path / "live" / name, tmp_path / "killed" / name)
-    with served(state_dir=tmp_path / "killed", model=model) as session.client:
-        assert session.history()[-1]["lost_after"] == saved
-        session.ask("And now?", mode="chat")
-        assert session.value("x, 'y' in dir()") == "(1, False)"
-    prompt = str(model.requests[-1].messages)
-    assert prompt.index("A second question") < prompt.index("variables is lost") < prompt.index("And now?")
+        folder = tmp_path / session.state["id"]
+        (folder / "conversation.json").write_text("damaged")
+        (problem,) = session.history()[-1]["problems"]
+    (kept,) = folder.glob("conversation-*.json")
+    assert kept.name in problem and kept.read_text() == "damaged"
 
 
 @pytest.mark.slow

@@ -49,7 +49,7 @@ class ListedSession(BaseModel):
     metadata: dict[str, Any]
     created: datetime
     updated: datetime = Field(description="When the session last ran something or got a file.")
-    parked: bool = Field(description="Whether the session has been saved, and waits on disk to be resumed.")
+    parked: bool = Field(description="Whether the session has no kernel, and waits on disk to be resumed.")
 
 
 class SessionState(ListedSession):
@@ -62,7 +62,7 @@ class SessionState(ListedSession):
     options: SessionOptions = Field(description="The options that apply to this session.")
 
 
-def _listed(session_id: str, manifest: SessionManifest) -> ListedSession:
+def _listed(session_id: str, manifest: SessionManifest, is_running: bool) -> ListedSession:
     return ListedSession(
         id=session_id,
         name=manifest.name,
@@ -70,14 +70,14 @@ def _listed(session_id: str, manifest: SessionManifest) -> ListedSession:
         metadata=manifest.metadata,
         created=manifest.created,
         updated=manifest.updated,
-        parked=manifest.parked_at is not None,
+        parked=not is_running,
     )
 
 
 def _state(session: ServedSession) -> SessionState:
     model = session.manifest.options.get("model")
     return SessionState(
-        **vars(_listed(session.id, session.manifest)),
+        **vars(_listed(session.id, session.manifest, is_running=True)),
         busy=session.is_busy,
         checkpoints=list(session.checkpoints),
         last_event_id=session.log.last_id,
@@ -109,9 +109,10 @@ async def list_sessions(
     """List the caller's sessions, running or parked, with the latest `updated` first. This resumes none of them."""
     if user is not None and caller(request) not in (None, user):
         raise HTTPException(403, "Only the server's token may list another user's sessions.")
-    manifests = await registry(request).manifests(caller(request) if user is None else user)
-    latest_first = sorted(manifests, key=lambda each: (manifests[each].updated, each), reverse=True)
-    return [_listed(each, manifests[each]) for each in latest_first[offset : offset + limit]]
+    found = await registry(request).sessions_of(caller(request) if user is None else user)
+    listed = [_listed(session_id, *each) for session_id, each in found.items()]
+    listed.sort(key=lambda each: (each.updated, each.id), reverse=True)
+    return listed[offset : offset + limit]
 
 
 @router.get("/sessions/{session_id}")
@@ -123,7 +124,7 @@ async def read_session(session: Session) -> SessionState:
 @router.patch("/sessions/{session_id}")
 async def update_session(request: Request, session_id: str, labels: SessionLabels) -> ListedSession:
     """Replace the title, the metadata or both. This does not resume a parked session."""
-    return _listed(session_id, await registry(request).relabel(session_id, labels.title, labels.metadata))
+    return _listed(session_id, *await registry(request).relabel(session_id, labels.title, labels.metadata))
 
 
 @router.delete("/sessions/{session_id}", status_code=204)
