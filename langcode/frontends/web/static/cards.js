@@ -204,6 +204,8 @@ class Attempt {
 
 export class QuestionCard extends Card {
   #attempts = [];
+  /** What is shown while a chat page decides whether to keep a cell. */
+  #approval = make("div", "");
 
   constructor(question, mode, actions) {
     super(mode === "chat" ? "Chat" : "Ask", question, mode, actions);
@@ -212,7 +214,16 @@ export class QuestionCard extends Card {
 
   add(event) {
     const last = this.#attempts.at(-1);
-    if (event.type === "attempt_started") {
+    if (this.#approval.isConnected && event.type !== "execution_event") {
+      this.#approval.remove();
+      this.mark("running", "Running");
+    }
+    if (event.type === "approval_requested") {
+      const note = make("span", "", "Approve or reject this cell in the chat page that asked. Stop undoes it.");
+      this.#approval.replaceChildren(showChanges(event.changes, { title: "Keeping it would change", isOpen: true }), make("footer", "decision", note));
+      this.element.append(this.#approval);
+      this.mark("running", "Waiting for approval");
+    } else if (event.type === "attempt_started") {
       if (last?.element.dataset.state === "failed") last.element.open = false;
       const candidate = event.candidate > 1 ? `, candidate ${event.candidate}` : "";
       this.#attempts.push(new Attempt(`${this.mode === "chat" ? "Step" : "Attempt"} ${event.attempt}${candidate}`, this.actions));
@@ -222,6 +233,11 @@ export class QuestionCard extends Card {
     } else {
       last?.add(event);
     }
+  }
+
+  fail(event) {
+    this.#approval.remove();
+    super.fail(event);
   }
 
   #finish({ success, stop_reason, answer, usage, unsupported = [], warnings = [] }) {

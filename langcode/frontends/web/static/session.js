@@ -97,7 +97,10 @@ export class Session {
     const { checkpoints, options } = this.state;
     const makeRoom = () => {
       const [number] = checkpoints.splice(Math.max(0, checkpoints.findIndex((each) => !needed.includes(each))), 1);
-      return this.request("DELETE", `/checkpoints/${number}`);
+      // A chat page may have deleted it already, which no event says.
+      return this.request("DELETE", `/checkpoints/${number}`).catch((error) => {
+        if (error.status !== 404) throw error;
+      });
     };
     const take = (body) => this.send("/checkpoints", body).catch(async (error) => {
       if (error.status !== 429 || !checkpoints.length) throw error;
