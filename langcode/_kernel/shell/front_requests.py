@@ -65,10 +65,8 @@ class FrontRequests:
                     self._shell.loop_runner = own_runner
                 if not self._pipe.is_ours:  # The cell called `os.fork()`, and this is the child.
                     os._exit(0)
-            for (
-                variable,
-                value,
-            ) in context.items():  # NumPy's print options, for example, must outlast the cell.
+            # NumPy's print options, for example, must outlast the cell.
+            for variable, value in context.items():
                 variable.set(value)
         except BaseException as error:
             if kind.endswith("_request"):
@@ -90,10 +88,8 @@ class FrontRequests:
     async def _execute(self, request: dict[str, Any]) -> None:
         content = request["content"]
         code, silent = content["code"], content["silent"]
-        if not silent:
-            self._send(
-                "execute_input", {}, request
-            )  # This tells the front that an interrupt will not be lost.
+        if not silent:  # This tells the front that an interrupt will not be lost.
+            self._send("execute_input", {}, request)
         reply = await self._kernel.do_execute(
             code,
             silent,

@@ -6,6 +6,7 @@ imports this module for its two constants, so IPython is imported only where it 
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -44,6 +45,8 @@ class InteractiveAdditions:
         _hide_our_frames(shell)
         self._app.init_pdb()
         sys.breakpointhook = _enter_pdb
+        # IPython would do this at the first completion, and the next cell would then seem to have changed an option.
+        logging.getLogger("parso").setLevel(logging.WARNING)
 
     def before_request(self, request: dict[str, Any]) -> None:
         self.load_profile()
