@@ -92,10 +92,13 @@ class AgentTurn:
         self._notebook.queue(self._run)
         return await self._granted
 
-    def end_early(self, cause: str) -> None:
-        if not self._is_released.is_set():
-            self.cause = cause
-            self._is_released.set()
+    def end_early(self, cause: str) -> bool:
+        """Have the turn taken back. Returns False if it has ended already."""
+        if self._is_released.is_set():
+            return False
+        self.cause = cause
+        self._is_released.set()
+        return True
 
     async def raise_if_ended_early(self) -> None:
         if self.cause is not None and self.has_begun:

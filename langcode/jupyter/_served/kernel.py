@@ -14,9 +14,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from importlib.metadata import version
 from typing import Any
 
+import anyio
+
 from langcode._kernel.shell.interactive import VARIABLE
 from langcode._support.kernel_calls import KernelCall, kernel_side
 from langcode._support.loops import core
+from langcode._support.telemetry import log
 from langcode.errors import LangcodeError
 from langcode.jupyter._backends.interface import KernelListener, Message
 from langcode.jupyter._client.sessions import AsyncJupyter
@@ -25,8 +28,8 @@ from langcode.jupyter._served.agent_turns import SharedNotebook
 from langcode.jupyter._served.commands import COMMANDS, find_command
 from langcode.jupyter._served.history import InputHistory
 from langcode.jupyter._served.lending import Lending
-from langcode.jupyter._served.publishing import Publisher
-from langcode.jupyter._served.relayed import RelayedCell
+from langcode.jupyter._served.publishing import COMMS, Publisher
+from langcode.jupyter._served.relayed import WARNING_SECONDS, RelayedCell
 from langcode.jupyter._served.request import Command, NotebookRequest
 from langcode.jupyter._served.sockets import FrontSockets, Incoming
 from langcode.jupyter._served.steps import Steps
@@ -35,11 +38,12 @@ from langcode.jupyter._session.session import Session
 OnCell = Callable[[str, Mapping[str, Any]], None]
 
 _QUESTIONS = ("complete_request", "inspect_request", "is_complete_request", "comm_info_request")
-_COMMS = ("comm_open", "comm_msg", "comm_close")
 _OUTPUT_BYTES = 1 << 30
 """The largest single display or widget message."""
 _STARTUP_MILLISECONDS = 600_000
 """How long the user's start-up files may take, and a checkpoint or a restore."""
+_ENDING_SECONDS = WARNING_SECONDS + 0.5
+"""How long a shutdown waits for the running cell. Jupyter allows 5 s, in which a preview must be undone too."""
 _LANGUAGE = {"name": "python", "mimetype": "text/x-python", "file_extension": ".py"}
 
 
@@ -91,15 +95,17 @@ class ServedKernel:
             recover=True,
         )
         self._session = self._jupyter._session
-        self._session.kernels.onlooker, self._session.on_going_back = (
-            self._on_inner_message,
-            self._on_going_back,
-        )
+        self._session.kernels.onlooker = self._on_inner_message
+        self._session.on_going_back = self._on_going_back
         self._steps, self._history = Steps(self._session), InputHistory()
         self._waiting: deque[Incoming] = deque()
         self._lent_work: deque[Callable[[], Awaitable[None]]] = deque()
         """The turns of attached clients. They wait while the notebook has requests, as during Run All."""
         self._running: NotebookRequest | None = None
+        self._stopped_early: Incoming | None = None
+        """A waiting cell that must not run, since stop was pressed when there was no cell to interrupt."""
+        self._preparing: anyio.CancelScope | None = None
+        """Around the checkpoint that follows a cell. A shutdown cancels it."""
         self._info: dict[str, Any] = {}
         self._widgets_are_ahead = False
         self._has_work, self._is_ending = asyncio.Event(), asyncio.Event()
@@ -116,8 +122,13 @@ class ServedKernel:
         serving.add_done_callback(lambda _: self.shut_down())
         try:
             await self._is_ending.wait()
-            self.stop()
+            # Let the inner kernel become idle. A busy one is killed, and loses what it has yet to write to its files.
+            if self._preparing is not None:
+                self._preparing.cancel()
+            if self._running is not None and not self._running.was_stopped:  # Jupyter usually stops it first.
+                self._running.stop()
             await self._lending.close()
+            await asyncio.wait([serving], timeout=_ENDING_SECONDS)
         finally:
             await self._session.close()
             self._publisher.flush()
@@ -127,19 +138,23 @@ class ServedKernel:
 
     def stop(self) -> None:
         """Act on the stop button."""
-        self._lending.stop()
+        if self._lending.stop():
+            return
         if self._running is not None:
             self._running.stop()
+        cells = (each for each in self._waiting if each.kind == "execute_request")
+        self._stopped_early = next((each for each in cells if not each.content.get("silent")), None)
 
     def shut_down(self) -> None:
         self._is_ending.set()
+        self._has_work.set()
 
     # Messages as they arrive
 
     def _on_message(self, message: Incoming) -> None:
         if self._lending.take(message):
             return
-        if message.channel == "shell":
+        if message.channel == "shell" and message.kind != "shutdown_request":  # Older clients send that here.
             self._waiting.append(message)
             self._has_work.set()
         elif message.channel == "stdin":
@@ -178,18 +193,24 @@ class ServedKernel:
 
     async def _serve(self) -> None:
         await self._start()
-        while True:
-            await self._has_work.wait()
+        while not self._is_ending.is_set():
+            try:
+                await self._do_next()
+            except Exception:  # Ending the front would cost the notebook its variables.
+                log.exception("The langcode kernel failed between two requests.")
+
+    async def _do_next(self) -> None:
+        if self._waiting:
+            await self._answer(self._waiting.popleft())
+        elif self._lent_work:
+            async with self._holding():
+                await self._lent_work.popleft()()
+        elif self._widgets_are_ahead:
+            async with self._holding():
+                await self._resend_widgets()
+        else:
             self._has_work.clear()
-            while (self._waiting or self._lent_work) and not self._is_ending.is_set():
-                if self._waiting:
-                    await self._answer(self._waiting.popleft())
-                else:
-                    async with self._holding():
-                        await self._lent_work.popleft()()
-            if self._widgets_are_ahead:
-                async with self._holding():
-                    await self._resend_widgets()
+            await self._has_work.wait()
 
     @contextlib.asynccontextmanager
     async def _holding(self) -> AsyncIterator[AsyncJupyter]:
@@ -222,19 +243,25 @@ class ServedKernel:
 
     async def _answer(self, incoming: Incoming) -> None:
         self._publisher.begin(incoming)
-        if incoming.kind not in ("execute_request", *_QUESTIONS, *_COMMS):
+        if incoming.kind not in ("execute_request", *_QUESTIONS, *COMMS):
             self._finish(incoming, self._own_reply(incoming))
             return
         async with self._holding() as held:
             request = self._running = self._request(incoming, held)
             is_cell = incoming.kind == "execute_request"
-            reply = await (self._execute(request) if is_cell else self._pass_on(request))
+            try:
+                reply = await (self._execute(request) if is_cell else self._pass_on(request))
+                reply = self._publisher.made_safe(reply)
+                await self._resend_widgets()
+            except Exception as error:  # Without a reply, the notebook would wait for ever.
+                reply = _failure(type(error).__name__, _explained(error))
             self._running = None
-            await self._resend_widgets()
             self._finish(incoming, reply)
             if is_cell:
                 self._act_on_reply(request, reply)
-                await self._steps.prepare_for_next_cell()
+            if is_cell and not self._is_ending.is_set():
+                with anyio.CancelScope() as self._preparing:
+                    await self._steps.prepare_for_next_cell()
 
     def _own_reply(self, request: Incoming) -> dict[str, Any]:
         try:
@@ -247,12 +274,13 @@ class ServedKernel:
     def _finish(self, request: Incoming, reply: dict[str, Any]) -> None:
         self._publisher.flush()
         if request.kind.endswith("_request"):
-            self._sockets.reply(request, self._publisher.made_safe(reply))
+            self._sockets.reply(request, reply)
         self._publisher.end(request)
 
     def _act_on_reply(self, request: NotebookRequest, reply: dict[str, Any]) -> None:
         """After an error, skip the cells that wait, as Run All expects. After `exit()`, shut down."""
-        if any(each.get("source") == "ask_exit" and not each.get("keepkernel") for each in reply["payload"]):
+        payloads = reply.get("payload", ())
+        if any(each.get("source") == "ask_exit" and not each.get("keepkernel") for each in payloads):
             self.shut_down()
         stops = request.incoming.content.get("stop_on_error", True) and not request.is_silent
         if reply["status"] == "error" and stops:
@@ -272,10 +300,7 @@ class ServedKernel:
 
     async def _pass_on(self, request: NotebookRequest) -> dict[str, Any]:
         cell = request.as_it_is()
-        try:
-            await self._session.pass_on(cell, may_change=request.incoming.kind in _COMMS)
-        except LangcodeError as error:
-            return _failure(type(error).__name__, str(error))
+        await self._session.pass_on(cell, may_change=request.incoming.kind in COMMS)
         for note in cell.notes:  # A widget's callback has crashed the kernel, and there is no cell to say so.
             self._session.kernels.notes.add_lasting(note)
         return cell.reply or _failure("KernelError", " ".join(cell.notes))
@@ -289,10 +314,8 @@ class ServedKernel:
             request.publish("execute_input", {"code": request.code, "execution_count": request.count})
         try:
             reply = await self._run_commands_and_code(request)
-        except LangcodeError as error:
-            reply = _shown(request, type(error).__name__, str(error))
         except Exception as error:
-            reply = _shown(request, type(error).__name__, "".join(traceback.format_exception(error)))
+            reply = _shown(request, type(error).__name__, _explained(error))
         if request.stores_history and request.code.strip():
             self._history.add(request.code)
         payloads = [*request.payloads, *reply.get("payload", ())]
@@ -301,6 +324,8 @@ class ServedKernel:
 
     async def _run_commands_and_code(self, request: NotebookRequest) -> dict[str, Any]:
         code = request.code
+        if request.incoming is self._stopped_early:
+            return self._not_begun(request)
         with request.command_scope:
             while found := find_command(code, self._commands):
                 command, line, body, code = found
@@ -317,11 +342,22 @@ class ServedKernel:
             contextlib.nullcontext() if request.is_silent else self._steps.step(f"[{request.count}]", code)
         ):
             await self._session.run_now(cell)
+        if cell.stopping and not request.is_silent:
+            self._stopped_early = None  # This cell got the stop. If it caught that, Run All goes on.
         if cell.lost_its_kernel:
             return _shown(request, "KernelCrash", "\n".join(cell.notes))
         for note in cell.notes:
             request.warn(note)
-        return cell.reply or _shown(request, "KeyboardInterrupt", "The cell was stopped before it began.")
+        return cell.reply or self._not_begun(request)
+
+    def _not_begun(self, request: NotebookRequest) -> dict[str, Any]:
+        self._history.is_ahead = True
+        return _shown(request, "KeyboardInterrupt", "The cell was stopped before it began.")
+
+
+def _explained(error: Exception) -> str:
+    """The message of one of langcode's own errors. Any other is a fault, and needs its traceback."""
+    return str(error) if isinstance(error, LangcodeError) else "".join(traceback.format_exception(error))
 
 
 def _failure(name: str, text: str) -> dict[str, Any]:

@@ -63,11 +63,10 @@ class Lending:
             self._loans[name].receive(message)
         return True
 
-    def stop(self) -> None:
-        """Act on the notebook's stop button."""
-        for loan in self._loans.values():
-            if loan.orders is not None:
-                loan.orders.stop()
+    def stop(self) -> bool:
+        """Act on the notebook's stop button. Returns whether that ended an attached client's turn."""
+        ended = [loan.orders.stop() for loan in self._loans.values() if loan.orders is not None]
+        return any(ended)
 
     async def close(self) -> None:
         """Free what clients still hold, since the kernel is shutting down."""

@@ -251,14 +251,15 @@ class Orders:
             await asyncio.wait([cell.ended], timeout=_OBEYING_SECONDS)
         self._client.shorten(_CHARS_AFTER_INTERRUPT)
 
-    def stop(self) -> None:
-        """Act on the stop button, or on the server's request for an interrupt."""
+    def stop(self) -> bool:
+        """Act on the stop button, or on the server's request for an interrupt. Returns whether that ended a turn."""
         if self._turn is not None and self._turn.has_begun:
-            self._turn.end_early("The notebook's owner pressed stop")
-        elif not self.is_attached:
+            return self._turn.end_early("The notebook's owner pressed stop")
+        if not self.is_attached:
             for lent in self._kernels.values():
                 if lent.cell is not None:
                     core.spawn(lent.kernel.interrupt())
+        return False
 
     # Files and packages
 

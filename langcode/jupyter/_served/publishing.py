@@ -19,9 +19,8 @@ _ORDERED_PIECES = 20
 """If standard output and error alternate more often than this in one gathering, the rest is grouped by stream."""
 _REQUESTS_KEPT = 1000
 _WIDGETS_KEPT = 500
-_DISPLAYS = ("display_data", "update_display_data", "execute_result")
-_OUTPUTS = (*_DISPLAYS, "error", "clear_output")
-_COMMS = ("comm_open", "comm_msg", "comm_close")
+_OUTPUTS = ("display_data", "update_display_data", "execute_result", "error", "clear_output")
+COMMS = ("comm_open", "comm_msg", "comm_close")
 
 
 class Publisher:
@@ -45,7 +44,7 @@ class Publisher:
     def begin(self, request: Incoming) -> None:
         """Announce a shell request. If it runs the user's code, printed text goes under it from now on."""
         self.publish("status", {"execution_state": "busy"}, request.header)
-        if request.kind == "execute_request" or request.kind in _COMMS:
+        if request.kind == "execute_request" or request.kind in COMMS:
             self._running = request.header
         if request.kind == "execute_request" and not request.content.get("silent"):
             self._last_cell = self._headers[request.id] = request.header
@@ -69,7 +68,7 @@ class Publisher:
         is_agents = (
             isinstance(listener, Cell) and not isinstance(listener, RelayedCell) and not listener.is_query
         )
-        if kind in _COMMS:
+        if kind in COMMS:
             if not self._is_confined:
                 self._note_widget(content)
                 self.flush()
@@ -78,7 +77,7 @@ class Publisher:
         elif is_agents:
             return
         elif kind == "stream":
-            self.gather(content["name"], content["text"])
+            self.gather(str(content["name"]), str(content["text"]))
         elif kind == "output_dropped":
             self.gather("stderr", f"{content['reason']}\n")
         elif kind in _OUTPUTS:
@@ -86,11 +85,17 @@ class Publisher:
 
     def made_safe(self, content: dict[str, Any]) -> dict[str, Any]:
         """Return a display, or a reply that has some, without scripts if they come from a sandbox."""
-        if self._is_confined and "data" in content:
-            content = content | {"data": inert(content["data"])}
-        if self._is_confined and "payload" in content:
-            content = content | {"payload": [self.made_safe(each) for each in content["payload"]]}
-        return content
+        if not self._is_confined:
+            return content
+        safe = dict(content)
+        if "data" in safe:
+            safe["data"] = inert(safe["data"])
+        if "payload" in safe:
+            safe["payload"] = [self.made_safe(each) for each in safe["payload"]]
+        if "user_expressions" in safe:
+            values = safe["user_expressions"].items()
+            safe["user_expressions"] = {name: self.made_safe(each) for name, each in values}
+        return safe
 
     def _parent_of(self, message: Message) -> dict[str, Any]:
         """A thread's display stays with the cell that started the thread, if the inner kernel knows which that is."""
@@ -103,6 +108,7 @@ class Publisher:
             del self.changed_widgets[next(iter(self.changed_widgets))]
 
     def gather(self, name: str, text: str) -> None:
+        """Add text that was printed to the stream `name`. It is sent within `_GATHER_SECONDS`."""
         joinable = 1 if len(self._pieces) < _ORDERED_PIECES else 2
         for gathered_name, texts in self._pieces[-joinable:]:
             if gathered_name == name:

@@ -54,9 +54,8 @@ class RelayedCell(Cell):
     def _request(self, kernel: Kernel) -> Message:
         metadata = {name: value for name, value in self._incoming.metadata.items() if name != "langcode"}
         request = kernel.compose(self._incoming.kind, self._content, metadata | {RELAYED: self._details})
-        request["header"]["msg_id"] = (
-            self._incoming.id
-        )  # An `Output` widget tells the page to capture by this id.
+        # An `Output` widget tells the page to capture by this id.
+        request["header"]["msg_id"] = self._incoming.id
         self.buffers = self._incoming.buffers
         return request
 
@@ -129,9 +128,10 @@ class RelayedCell(Cell):
         return self.loss.cause if self.loss else None
 
     def conclude(self, notes: list[str], *, state_lost: bool) -> ExecutionResult:
+        """Keep the notes for the front to show. The session gets no output, since the notebook has had it."""
         self.notes = notes
         reply = self.reply
-        if self._incoming.kind != "execute_request":
+        if self._incoming.kind != "execute_request":  # `Cell` would read any reply as that of a cell.
             self.reply = None
         try:
             return super().conclude([], state_lost=state_lost)

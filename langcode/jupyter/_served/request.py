@@ -28,6 +28,7 @@ class NotebookRequest:
         steps: The notebook's steps.
         count: The cell's number.
         payloads: What to add to the reply, such as the code of a new cell.
+        was_stopped: Whether the stop button has been pressed.
         command_scope: What the stop button cancels, unless a cell from `new_cell` is running.
     """
 
@@ -39,6 +40,7 @@ class NotebookRequest:
     _publisher: Publisher
     _history: InputHistory
     payloads: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    was_stopped: bool = False
     command_scope: anyio.CancelScope = dataclasses.field(default_factory=anyio.CancelScope)
     _cell: RelayedCell | None = None
     _input: asyncio.Future[str] | None = None
@@ -115,6 +117,7 @@ class NotebookRequest:
 
     def stop(self) -> None:
         """Act on the stop button."""
+        self.was_stopped = True
         if self._cell is not None and self._cell.reply is None and self._cell.loss is None:
             self._cell.stop()
         else:

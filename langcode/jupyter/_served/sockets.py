@@ -102,9 +102,8 @@ class FrontSockets:
         try:
             identities, parts = self._signer.feed_identities(frames)
             signed: Any = parts
-            self._signer.deserialize(
-                signed, content=False
-            )  # This checks the signature, and refuses a replay.
+            # This checks the signature, and refuses a replay.
+            self._signer.deserialize(signed, content=False)
             header, parent, metadata, content = (dict(json.loads(part) or {}) for part in signed[1:5])
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             log.warning("A message on the %s channel was dropped: %s", channel, error)

@@ -106,6 +106,15 @@ def test_the_stop_button_ends_and_undoes_the_agents_work(owner, agent, tmp_path)
     assert state(owner) == ("04", "04")
 
 
+def test_a_stop_that_ends_the_agents_turn_lets_the_owners_waiting_cell_run(owner, agent):
+    with pytest.raises(KernelError, match="owner pressed stop"), agent.hold() as held:
+        run(held, adding(1))
+        waiting = owner.client.execute(adding(2))
+        owner.press_stop()
+        assert owner.finish(waiting).ok
+    assert state(owner) == ("02", "02")
+
+
 def test_an_agents_crash_costs_the_notebook_nothing(owner, agent):
     with agent.hold() as held:
         run(held, "rows.append(1)")

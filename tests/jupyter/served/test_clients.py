@@ -124,6 +124,12 @@ def test_a_sandboxed_kernel_has_no_secrets_and_no_scripts(tmp_path, monkeypatch)
         ran = kernel.run(f"import ipywidgets; display({page}, raw=True); ipywidgets.HTML('<script>')")
         assert ran.of("display_data")[0]["data"]["text/html"] == "<b>bold</b>"
         assert "run()" not in str(ran.of("display_data")) and not ran.of("comm_open")
+        shown = kernel.run(
+            "from IPython.display import HTML", user_expressions={"a": f"HTML({page}['text/html'])"}
+        )
+        assert shown.reply["user_expressions"]["a"]["data"]["text/html"] == "<b>bold</b>"
+        # The front cannot make this reply safe. It must still answer, and go on.
+        assert not kernel.run("get_ipython().payload_manager.write_payload({'source': '', 'data': 1})").ok
         assert "memory limit" in kernel.run("import time; big = b'x' * 10**9; time.sleep(60)").text
         assert kernel.value("'os' in dir(), 'big' in dir()") == "(True, False)"
 
