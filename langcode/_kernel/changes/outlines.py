@@ -54,6 +54,7 @@ def of_fork(namespace: dict[str, Any], code: str) -> Outline:
         outline = _outline(namespace, variables.sample(namespace, None), patches)
     # Only an exact checkpoint takes these back.
     outline["settings"]["IPython's extensions"] = _checksum(sorted(get_shell().extension_manager.loaded))
+    outline["settings"]["IPython's configuration"] = _checksum(_configuration(get_shell().config))
     return outline
 
 
@@ -83,6 +84,12 @@ def _outline(namespace: dict[str, Any], entries: dict[str, Entry], patches: dict
         "settings": checksums,
         "patches": {name: Fingerprint(value, exact=True).checksum for name, value in patches.items()},
     }
+
+
+def _configuration(config: Any) -> list[tuple[str, str, int]]:
+    """List what `%config` has set. Each value is given by its address, which is the same in a fork."""
+    sections = ((name, section) for name, section in config.items() if isinstance(section, dict))
+    return [(name, key, id(value)) for name, section in sections for key, value in section.items()]
 
 
 def _name_of_import(value: Any, variable: str) -> str:

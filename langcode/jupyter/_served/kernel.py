@@ -44,6 +44,7 @@ _STARTUP_MILLISECONDS = 600_000
 """How long the user's start-up files may take, and a checkpoint or a restore."""
 _ENDING_SECONDS = WARNING_SECONDS + 0.5
 """How long a shutdown waits for the running cell. Jupyter allows 5 s, in which a preview must be undone too."""
+_QUIET_SECONDS, _QUIET_TRIES = 0.1, 50
 _LANGUAGE = {"name": "python", "mimetype": "text/x-python", "file_extension": ".py"}
 
 
@@ -255,6 +256,8 @@ class ServedKernel:
                 await self._resend_widgets()
             except Exception as error:  # Without a reply, the notebook would wait for ever.
                 reply = _failure(type(error).__name__, _explained(error))
+            if is_cell and self._publisher.has_captured_output:
+                await self._await_widgets_answers()
             self._running = None
             self._finish(incoming, reply)
             if is_cell:
@@ -262,6 +265,19 @@ class ServedKernel:
             if is_cell and not self._is_ending.is_set():
                 with anyio.CancelScope() as self._preparing:
                     await self._steps.prepare_for_next_cell()
+
+    async def _await_widgets_answers(self) -> None:
+        """Wait until the client has stopped answering output that an `Output` widget captured.
+
+        nbclient sends those answers on the socket on which it awaits the reply. If the reply arrives just before such
+        a send, it misses ZeroMQ's signal, and waits for ever.
+        """
+        self._publisher.flush()
+        for _ in range(_QUIET_TRIES):
+            waiting = len(self._waiting)
+            await asyncio.sleep(_QUIET_SECONDS)
+            if len(self._waiting) == waiting:
+                return
 
     def _own_reply(self, request: Incoming) -> dict[str, Any]:
         try:

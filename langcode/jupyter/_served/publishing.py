@@ -28,12 +28,14 @@ class Publisher:
 
     Attributes:
         changed_widgets: The ids of the comms that most recently had a message, in either direction.
+        has_captured_output: Whether an `Output` widget has captured any of the running request's output.
     """
 
     def __init__(self, sockets: FrontSockets, *, is_confined: bool) -> None:
         """With `is_confined`, the inner kernel is in a sandbox, which a script in its output could escape from."""
         self._sockets, self._is_confined = sockets, is_confined
         self.changed_widgets: dict[str, None] = {}
+        self.has_captured_output = False
         self._headers: dict[str, dict[str, Any]] = {}
         self._last_cell: dict[str, Any] = {}
         self._running: dict[str, Any] | None = None
@@ -44,6 +46,7 @@ class Publisher:
     def begin(self, request: Incoming) -> None:
         """Announce a shell request. If it runs the user's code, printed text goes under it from now on."""
         self.publish("status", {"execution_state": "busy"}, request.header)
+        self.has_captured_output = False
         if request.kind == "execute_request" or request.kind in COMMS:
             self._running = request.header
         if request.kind == "execute_request" and not request.content.get("silent"):
@@ -71,6 +74,9 @@ class Publisher:
         if kind in COMMS:
             if not self._is_confined:
                 self._note_widget(content)
+                match content:
+                    case {"data": {"state": {"msg_id": str(request_id)}}} if request_id:
+                        self.has_captured_output = True
                 self.flush()
                 metadata, buffers = message.get("metadata"), message.get("buffers", ())
                 self._sockets.publish(kind, content, self._parent_of(message), metadata, buffers)

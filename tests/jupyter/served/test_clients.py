@@ -1,9 +1,11 @@
 """The langcode kernel under the tools that people use: jupyter_kernel_test, nbclient and papermill."""
 
+import asyncio
 import json
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jupyter_kernel_test
@@ -68,9 +70,16 @@ class TestWelcome(jupyter_kernel_test.IopubWelcomeTests):
     kernel_name, support_iopub_welcome = "langcode", True
 
 
+def execute(codes, kernel_name, folder):
+    """Run these cells with nbclient. It gets a thread, since in the main one it leaves signal handlers behind."""
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code) for code in codes])
+    runner = Runner(notebook, kernel_name=kernel_name, allow_errors=True, coalesce_streams=True, timeout=30)
+    with ThreadPoolExecutor() as threads:
+        return threads.submit(asyncio.run, runner.async_execute(cwd=folder)).result()
+
+
 def outputs_of(kernel_name, folder):
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code) for code in CELLS])
-    Runner(notebook, kernel_name=kernel_name, allow_errors=True, coalesce_streams=True).execute(cwd=folder)
+    notebook = execute(CELLS, kernel_name, folder)
     widgets = notebook.metadata.widgets["application/vnd.jupyter.widget-state+json"]["state"].values()
     shown = [[cell.execution_count, cell.outputs] for cell in notebook.cells]
     shown += [each["state"].get("outputs") for each in widgets]
@@ -79,6 +88,13 @@ def outputs_of(kernel_name, folder):
 
 def test_an_unchanged_notebook_gives_the_same_outputs(tmp_path):
     assert outputs_of("langcode", tmp_path) == outputs_of("python3", tmp_path)
+
+
+@pytest.mark.slow
+def test_nbclient_misses_no_reply_while_it_answers_an_output_widget(tmp_path):
+    """Each missed reply would cost 30 s, and so exceed the test's time limit."""
+    codes = ["import ipywidgets", *["with ipywidgets.Output():\n    print('captured')"] * 100]
+    assert execute(codes, "langcode", tmp_path).cells[-1].execution_count == len(codes)
 
 
 @pytest.mark.slow
