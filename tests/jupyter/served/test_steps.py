@@ -249,6 +249,6 @@ def test_a_large_table_is_a_step_only_when_it_changes(book, library):
 @pytest.mark.skipif(sys.platform != "linux", reason="Only an exact checkpoint takes it back.")
 def test_a_config_cell_is_a_step_of_its_own(notebook):
     notebook.run("n = 1")
-    notebook.run("%config PlainTextFormatter.float_precision = '%.1f'")
-    assert notebook.value("1 / 4") == "0.2" and "configuration" in notebook.value("%undo")
-    assert notebook.value("n / 4") == "0.25"
+    notebook.run("%config InteractiveShell.ast_node_interactivity = 'all'")
+    assert notebook.value("1\n2") == "1\n2" and "configuration" in notebook.value("%undo")
+    assert notebook.value("2\nn") == "1"
