@@ -18,6 +18,8 @@ WARNING_SECONDS = 2
 PATIENCE_SECONDS = 10
 """How long a cell may go on after the stop button. People catch `KeyboardInterrupt` to save a model, for example."""
 
+_REPLY_SECONDS = 1
+"""How long a reply may lag behind the status "idle". A stock kernel sends none if its handler fails."""
 _LIMITS = Limits(code_bytes=sys.maxsize)
 _WARNING = (
     f"The cell is still running. Unless it ends within {PATIENCE_SECONDS - WARNING_SECONDS} s, it will be ended and "
@@ -67,6 +69,8 @@ class RelayedCell(Cell):
             self._has_begun |= not self._announces_itself
             if self._is_idle and not self._incoming.kind.endswith("_request"):
                 self.reply = {}  # A comm message has no reply.
+            elif self._is_idle and self.reply is None and self._incoming.kind != "execute_request":
+                core.loop.call_later(_REPLY_SECONDS, self._give_up_on_reply)
         elif kind == "execute_input":
             self._has_begun = True
         elif kind == "input_request":
@@ -77,6 +81,12 @@ class RelayedCell(Cell):
         elif kind == "stream" and "sudo" in self.code:  # The session explains why sudo failed.
             self.fold.feed(kind, content)
         if self.stopping or self.reply is not None:
+            self._changed.set()
+
+    def _give_up_on_reply(self) -> None:
+        if self.reply is None:
+            text = f"IPython failed to answer the {self._incoming.kind}."
+            self.reply = {"status": "error", "ename": "KernelError", "evalue": text, "traceback": [text]}
             self._changed.set()
 
     def answer_input(self, value: str) -> None:

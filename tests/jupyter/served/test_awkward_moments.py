@@ -76,6 +76,13 @@ def test_a_malformed_request_gets_an_error(shared_notebook, kind):
 
 
 @pytest.mark.slow
+def test_a_request_that_a_stock_inner_kernel_never_answers_gets_an_error(tmp_path):
+    with NotebookClient(tmp_path, portable=True) as notebook:
+        assert notebook.finish(notebook.send("complete_request", {})).reply["status"] == "error"
+        assert notebook.value("1") == "1"
+
+
+@pytest.mark.slow
 def test_stop_during_a_checkpoint_keeps_the_next_command_from_running(tmp_path):
     with NotebookClient(tmp_path, portable=True) as notebook:
         ids = queue(notebook, SLOW_TO_COPY, "%undo", "1")

@@ -7,7 +7,7 @@ import pytest
 from langcode.jupyter._served.steps import MAX_STEPS
 from tests.support.notebook_client import NotebookClient
 
-CRASH = "import ctypes; ctypes.string_at(0)"
+CRASH = "import os; os.abort()"
 OPEN_DATABASE = "import sqlite3; keeper = sqlite3.connect('keeper.db')"
 
 
