@@ -85,6 +85,8 @@ def start_early(environ: Mapping[str, str] | None = None, *, inherit_environ: bo
 
 def _order_template(supervisor: EarlySupervisor, environ: Mapping[str, str], inherit: bool) -> EarlyTemplate:
     """Send the supervisor the request that starts a template. The imports here run while the supervisor starts."""
+    if sys.platform != "linux":
+        raise OSError("Only Linux has templates.")
     from langcode._kernel.process import tags
     from langcode._kernel.process.link import encode
     from langcode._support.kernel_environment import kernel_environment

@@ -10,6 +10,7 @@ import math
 import os
 import pathlib
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -238,7 +239,7 @@ def _first_bytes(path: str, count: int) -> bytes:
     status = os.stat(path)
     for descriptor in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ()):
         with contextlib.suppress(OSError):
-            if os.path.samestat(os.fstat(descriptor), status):
+            if sys.platform != "win32" and os.path.samestat(os.fstat(descriptor), status):
                 return os.pread(descriptor, count, 0)
     with open(path, "rb") as file:
         return file.read(count)

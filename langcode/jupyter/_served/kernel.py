@@ -72,7 +72,7 @@ def _exit_with_jupyter() -> None:
 
     if parent := int(os.environ.get("JPY_PARENT_PID") or 0):
         if sys.platform == "win32":
-            ParentPollerWindows(parent_handle=parent).start()
+            ParentPollerWindows(parent_handle=parent).start()  # type: ignore[no-untyped-call]
         elif parent != 1:
             ParentPollerUnix().start()  # type: ignore[no-untyped-call]
 

@@ -76,6 +76,7 @@ def test_a_widget_is_live_and_goes_back_with_an_undo(page, url, folder):
     expect(lab.output(0)).to_contain_text("square 16")
     lab.output(0).locator(".noUi-handle").press("ArrowLeft")
     expect(lab.output(0)).to_contain_text("square 9")
+    expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_attached()
     picture(page, "widgets")
 
 
