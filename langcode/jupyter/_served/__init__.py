@@ -6,8 +6,8 @@ the user's code. That runs in the *inner* kernel of an ordinary local session, w
 The life of a cell:
 
 1. `sockets.py` receives the request, and `kernel.py` takes it when its turn comes.
-2. If the cell starts with a *command*, such as `%undo`, the front carries that out (`commands.py`). A command gets a
-   `NotebookRequest` (`request.py`).
+2. If the cell starts with a *command*, such as `%undo`, the front carries that out (`commands.py`,
+   `step_commands.py`). A command gets a `NotebookRequest` (`request.py`).
 3. Otherwise the cell is one step (`steps.py`), and goes to the inner kernel as it is (`relayed.py`).
 4. `publishing.py` passes the inner kernel's output to the notebook, and `history.py` numbers the cell.
 

@@ -1,4 +1,4 @@
-"""The commands that the front carries out itself, such as `%undo`, and how a cell is searched for one."""
+"""Searches a cell for a command that the front carries out itself, such as `%undo`."""
 
 from __future__ import annotations
 
@@ -6,10 +6,6 @@ import re
 from collections.abc import Mapping
 
 from langcode.jupyter._served.request import Command
-from langcode.jupyter._served.step_commands import STEP_COMMANDS
-
-COMMANDS: dict[str, Command] = {**STEP_COMMANDS}
-"""By what a person types, such as "%undo" or "%%preview"."""
 
 _FIRST_LINE = re.compile(r"(?:[^\S\n]*+(?:#.*+)?\n)*+[^\S\n]*+(%%?\w++)(?![^\s])(.*+)\n?")
 """A magic with its arguments, after any empty lines and comments. `%undo?` asks for help, and does not match."""

@@ -25,13 +25,14 @@ from langcode.jupyter._backends.interface import KernelListener, Message
 from langcode.jupyter._client.sessions import AsyncJupyter
 from langcode.jupyter._limits import Limits
 from langcode.jupyter._served.agent_turns import SharedNotebook
-from langcode.jupyter._served.commands import COMMANDS, find_command
+from langcode.jupyter._served.commands import find_command
 from langcode.jupyter._served.history import InputHistory
 from langcode.jupyter._served.lending import Lending
 from langcode.jupyter._served.publishing import COMMS, Publisher
 from langcode.jupyter._served.relayed import WARNING_SECONDS, RelayedCell
 from langcode.jupyter._served.request import Command, NotebookRequest
 from langcode.jupyter._served.sockets import FrontSockets, Incoming
+from langcode.jupyter._served.step_commands import STEP_COMMANDS
 from langcode.jupyter._served.steps import Steps
 from langcode.jupyter._session.session import Session
 
@@ -59,7 +60,9 @@ def serve(
         commands: Commands besides the kernel's own, by what a person types, such as "%%ask".
         on_cell: Called before each cell, with its code and the metadata of its request.
     """
-    kernel = ServedKernel(os.path.abspath(connection_file), dict(options), {**COMMANDS, **commands}, on_cell)
+    kernel = ServedKernel(
+        os.path.abspath(connection_file), dict(options), {**STEP_COMMANDS, **commands}, on_cell
+    )
     signal.signal(signal.SIGINT, lambda *_: core.call_soon(kernel.stop))
     signal.signal(signal.SIGTERM, lambda *_: core.call_soon(kernel.shut_down))
     _exit_with_jupyter()
@@ -171,11 +174,15 @@ class ServedKernel:
             self.shut_down()
         elif message.kind == "kernel_info_request":
             if self._info:  # Otherwise the kernel is still starting, and the client asks again.
-                self._publisher.publish("status", {"execution_state": "busy"}, message.header)
-                self._sockets.reply(message, self._info)
-                self._publisher.publish("status", {"execution_state": "idle"}, message.header)
+                self._reply_out_of_turn(message, self._info)
         elif message.kind.endswith("_request"):
             self._sockets.reply(message, _unsupported(message))
+
+    def _reply_out_of_turn(self, request: Incoming, reply: dict[str, Any]) -> None:
+        """Reply between the two statuses, without changing which cell the printed text goes under."""
+        self._publisher.publish("status", {"execution_state": "busy"}, request.header)
+        self._sockets.reply(request, reply)
+        self._publisher.publish("status", {"execution_state": "idle"}, request.header)
 
     def _on_inner_message(self, message: Message, listener: KernelListener | None) -> None:
         if message["msg_type"] == "execute_result" and isinstance(listener, RelayedCell):
@@ -302,9 +309,7 @@ class ServedKernel:
         if reply["status"] == "error" and stops:
             for skipped in [each for each in self._waiting if each.kind == "execute_request"]:
                 self._waiting.remove(skipped)
-                self._publisher.publish("status", {"execution_state": "busy"}, skipped.header)
-                self._sockets.reply(skipped, {"status": "aborted"})
-                self._publisher.publish("status", {"execution_state": "idle"}, skipped.header)
+                self._reply_out_of_turn(skipped, {"status": "aborted"})
 
     async def _resend_widgets(self) -> None:
         is_due, self._widgets_are_ahead = self._widgets_are_ahead, False

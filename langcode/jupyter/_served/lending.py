@@ -15,9 +15,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import os
-from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 from typing import Any
 
@@ -118,7 +116,7 @@ class _Lent:
 
     def _on_order(self, order: dict[str, Any]) -> None:
         """Start an order. Each runs up to its first wait before the next begins."""
-        core.spawn(self._answer(order.get("number"), functools.partial(self._carry_out, order)))
+        core.spawn(self._answer(order.get("number"), order))
 
     async def _carry_out(self, order: dict[str, Any]) -> object:
         name, arguments = order["order"], order["arguments"]
@@ -134,10 +132,10 @@ class _Lent:
         finally:
             self.orders.tell_losses()
 
-    async def _answer(self, number: object, work: Callable[[], Awaitable[object]]) -> None:
+    async def _answer(self, number: object, order: dict[str, Any]) -> None:
         answer: dict[str, Any]
         try:
-            answer = {"value": await work()}
+            answer = {"value": await self._carry_out(order)}
         except Exception as error:
             if not isinstance(error, LangcodeError):
                 log.exception("An order of a client failed.")

@@ -121,9 +121,6 @@ class RelayedCell(Cell):
             presses = self._presses
             await self._until(lambda: self._has_obeyed() or self._presses > presses)  # noqa: B023
 
-    def _has_obeyed(self) -> bool:
-        return self._has_ended or self.reply is not None
-
     async def _await_press(self, seconds: float) -> None:
         """Wait until the button is pressed again, or the cell ends or asks for input."""
         presses = self._presses

@@ -157,19 +157,19 @@ class Cell:
                         await self._changed.wait()
         return condition()
 
-    async def _interrupt(self, kernel: Kernel) -> None:
-        def obeyed() -> bool:
-            return self._has_ended or self.reply is not None
+    def _has_obeyed(self) -> bool:
+        return self._has_ended or self.reply is not None
 
+    async def _interrupt(self, kernel: Kernel) -> None:
         # Before the cell has begun, an interrupt would be lost, or would hit another client's cell.
-        await self._until(lambda: self._has_begun or obeyed(), GRACE_SECONDS)
+        await self._until(lambda: self._has_begun or self._has_obeyed(), GRACE_SECONDS)
         deadline = core.loop.time() + GRACE_SECONDS
-        while self._has_begun and not obeyed() and (left := deadline - core.loop.time()) > 0:
+        while self._has_begun and not self._has_obeyed() and (left := deadline - core.loop.time()) > 0:
             await kernel.interrupt()
-            await self._until(obeyed, min(left, _REPEAT_SECONDS))
-        if not obeyed():
+            await self._until(self._has_obeyed, min(left, _REPEAT_SECONDS))
+        if not self._has_obeyed():
             self.loss = kernel.explain_silence()
-        self.is_stuck = not obeyed()
+        self.is_stuck = not self._has_obeyed()
 
     async def _await_last_output(self) -> None:
         while not await self._until(lambda: self._has_ended, _IDLE_SECONDS):
